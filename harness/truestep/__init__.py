@@ -1,0 +1,73 @@
+"""truestep's public API. Importing it loads neither torch nor pytest."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from truestep import imports
+from truestep.errors import SetupError, Unsupported
+from truestep.features import FEATURES
+from truestep.findings import Finding, Verdict
+from truestep.numerics import Numerics
+from truestep.spec import RunSpec
+from truestep.target import Backend, Config, Option, Target, WorkloadInfo
+from truestep.trace import Checkpoint, State, Trace
+from truestep.trainer import Batch, Context, Progress, Trainer
+
+if TYPE_CHECKING:
+    from truestep.hookspecs import hookimpl
+    from truestep.toolkit import (
+        DTYPES,
+        new_checkpoint_folder,
+        numbered_checkpoints,
+        parameter_groups,
+    )
+    from truestep.workloads.base import Layout, Workload
+
+__version__ = "0.1.0"
+
+# pytest's process has no torch loaded, and a worker's environment has no pluggy.
+_LAZY = {
+    "hookimpl": "truestep.hookspecs",
+    "DTYPES": "truestep.toolkit",
+    "new_checkpoint_folder": "truestep.toolkit",
+    "numbered_checkpoints": "truestep.toolkit",
+    "parameter_groups": "truestep.toolkit",
+    "Layout": "truestep.workloads.base",
+    "Workload": "truestep.workloads.base",
+}
+
+__all__ = [
+    "DTYPES",
+    "FEATURES",
+    "Backend",
+    "Batch",
+    "Checkpoint",
+    "Config",
+    "Context",
+    "Finding",
+    "Layout",
+    "Numerics",
+    "Option",
+    "Progress",
+    "RunSpec",
+    "SetupError",
+    "State",
+    "Target",
+    "Trace",
+    "Trainer",
+    "Unsupported",
+    "Verdict",
+    "Workload",
+    "WorkloadInfo",
+    "hookimpl",
+    "new_checkpoint_folder",
+    "numbered_checkpoints",
+    "parameter_groups",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'truestep' has no attribute {name!r}")
+    return imports.resolve(f"{_LAZY[name]}:{name}")

@@ -1,0 +1,5 @@
+import sys
+
+from truestep.cli import main
+
+sys.exit(main())

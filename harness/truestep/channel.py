@@ -1,0 +1,41 @@
+"""The control channel between pytest and a worker: small files in a shared folder.
+
+Files need no open port, pass through any launcher, and are deaf to noise on stdout and stderr.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+
+class Channel:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def put(self, name: str, message: Any) -> None:
+        """Write a message so that a reader sees all of it or nothing."""
+        draft = self.folder / f".{name}.{os.getpid()}"
+        draft.write_text(json.dumps(message), encoding="utf-8")
+        draft.replace(self.folder / name)
+
+    def get(self, name: str) -> Any:
+        return json.loads((self.folder / name).read_text(encoding="utf-8"))
+
+    def drop(self, name: str) -> None:
+        (self.folder / name).unlink(missing_ok=True)
+
+    def names(self) -> set[str]:
+        # NFS caches "no such file" for many seconds; listing the folder refreshes that.
+        return set(os.listdir(self.folder))
+
+    def log(self, rank: int) -> Path:
+        return self.folder / f"rank{rank}.log"
+
+
+def pause(waiting_since: float) -> None:
+    """Poll often at first and rarely later: a short wait stays short and a long one is cheap."""
+    time.sleep(min(0.02, 0.0005 + (time.monotonic() - waiting_since) / 25))

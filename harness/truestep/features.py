@@ -1,0 +1,41 @@
+"""What a configuration can offer beyond training in fp32 with SGD and AdamW."""
+
+FEATURES = {
+    # Settings of a run: RunSpec.needs names these.
+    "bf16": "cases in bfloat16",
+    "fp16": "cases in float16",
+    "lamb": "cases with LAMB",
+    "schedule": "cases whose rate warms up and decays",
+    "groups": "cases with two parameter groups",
+    "clipping": "cases that clip the gradient's norm",
+    "accumulation": "cases with several micro-batches, and the batch-split check",
+    "token_weighting": "cases whose micro-batches weigh by their tokens",
+    "device_iterations": "unobserved runs of several steps to a call",
+    "static_loss_scale": "fp16 cases with a fixed loss scale",
+    "dynamic_loss_scale": "fp16 cases with a moving loss scale and a forced overflow",
+    "recompute": "the recompute suite",
+    "serialization": "cases with the embedding split in parts",
+    "dropout": "resume and recompute checks of the random state",
+    "momentum_masks": "the momentum-mask checks",
+    "sparsity": "the weight-mask checks",
+    "branching": "workloads whose forward pass depends on the data",
+    # Optional methods of the trainer.
+    "gradients": "gradient and update checks under every optimizer (Trainer.gradients)",
+    "optimizer_state": "checks of the optimizer's moments (Trainer.optimizer_state)",
+    "evaluation": "the evaluation checks (Trainer.evaluate)",
+    "export": "the from_pretrained check (Trainer.export)",
+    "checkpoint_listing": "the latest-checkpoint check (Trainer.checkpoints)",
+    # Guarantees: checked if claimed.
+    "bit_exact": "equal runs must agree bit for bit, not only within the noise",
+    "never_overwrites": "the check that two saves at one step both open",
+}
+
+TRAINER_METHODS = {
+    "gradients": "gradients",
+    "optimizer_state": "optimizer_state",
+    "evaluation": "evaluate",
+    "export": "export",
+    "checkpoint_listing": "checkpoints",
+    "sparsity": "prune",
+    "momentum_masks": "masks",
+}

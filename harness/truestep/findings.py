@@ -1,0 +1,79 @@
+"""What a check found, as data that serves the terminal and the results file alike."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from dataclasses import dataclass, field
+from typing import Any, Mapping
+
+STAGES = {
+    "start": "starting weights differ",
+    "forward": "the loss differs",
+    "gradient": "gradients differ",
+    "buffer": "buffers differ",
+    "update": "updates differ",
+    "optimizer": "the optimizer's state differs",
+    "replica": "replicas disagree",
+    "evaluation": "evaluation differs",
+    "save": "a save went wrong",
+    "load": "a load went wrong",
+    "mask": "masks do not hold",
+    "activity": "a feature was not active",
+}
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One difference. `error` and `limit` are relative to the right value's norm."""
+
+    stage: str
+    step: int
+    tensor: str
+    error: float | None = None
+    limit: float | None = None
+    factor: float | None = None
+    """Set when the tensor is the right one times this number."""
+    rank: int | None = None
+    detail: str = ""
+    hint: str = ""
+
+    @property
+    def excess(self) -> float:
+        """How many times over its limit this is; infinite where there is no measure."""
+        if self.error is None or not self.limit:
+            return math.inf
+        return self.error / self.limit
+
+
+@dataclass
+class Verdict:
+    """The outcome of one comparison."""
+
+    findings: list[Finding] = field(default_factory=list)
+    judged: int = 0
+    blind: int = 0
+    """Tensors whose limit would have let zero pass."""
+    closest: float = 0.0
+    """The largest error over limit among the tensors that passed."""
+    twins: int = 0
+    bit_exact: bool | None = None
+    compared: dict[str, int] = field(default_factory=dict)
+    """For each stage, how many tensors one step has."""
+
+    def absorb(self, other: Verdict) -> None:
+        self.findings += other.findings
+        self.judged += other.judged
+        self.blind += other.blind
+        self.closest = max(self.closest, other.closest)
+        self.twins += other.twins
+        self.compared.update(other.compared)
+        if other.bit_exact is not None:
+            self.bit_exact = other.bit_exact and self.bit_exact is not False
+
+    def to_json(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Verdict:
+        return cls(**{**data, "findings": [Finding(**finding) for finding in data["findings"]]})

@@ -1,0 +1,42 @@
+"""The hooks of a truestep plugin. They run in pytest's process, which must not import torch."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import pluggy
+
+from truestep.target import Config, Target, WorkloadInfo
+
+hookspec = pluggy.HookspecMarker("truestep")
+hookimpl = pluggy.HookimplMarker("truestep")
+
+
+@hookspec
+def truestep_targets() -> Sequence[Target]:
+    """Return the targets that this plugin offers. Called once, when the plugin is loaded."""
+    raise NotImplementedError
+
+
+@hookspec
+def truestep_workloads() -> Sequence[WorkloadInfo]:
+    """Return workloads that users can choose with `--workload`."""
+    raise NotImplementedError
+
+
+@hookspec
+def truestep_known_failures() -> Sequence[Path]:
+    """Return known-failure files. Their entries apply only to the targets that they name."""
+    raise NotImplementedError
+
+
+@hookspec(firstresult=True)
+def truestep_adapt_config(
+    target: Target, config: Config, options: Mapping[str, str], ranks: int
+) -> Config | None:
+    """Return `config` as the user's options change it, or None to leave it.
+
+    Called on the plugin that offers `target`, for each of its configurations in the run.
+    `options` has the defaults filled in. Raise `SetupError` for options that do not fit.
+    """

@@ -1,0 +1,139 @@
+"""The `device` fixture: one configuration of a target, as one case sees it."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from truestep.errors import Unsupported
+from truestep.findings import Finding, Verdict
+from truestep.host.known import KnownFailure
+from truestep.host.messages import describe_findings
+from truestep.host.scope import Case
+from truestep.host.station import Station, new_plan
+from truestep.spec import RunSpec
+from truestep.trace import Checkpoint, Trace
+
+_PROVEN_BY_ACTIVITY = {
+    "recompute": "was asked for, but no block ran twice",
+    "serialization": "was asked for, but the embedding was not split",
+}
+
+
+class Mismatch(AssertionError):
+    """A check found a difference."""
+
+
+class Device:
+    def __init__(self, station: Station, case: Case, known: Sequence[KnownFailure]) -> None:
+        self._station, self._scope, self._known = station, case.scope, known
+        self.config = case.scope.config
+        assert station.backend is not None
+        self.backend = station.backend
+        self.verdict = Verdict()
+        """All that this case's checks have found."""
+        self.traces: dict[Path, Trace] = {}
+        self.graphs: set[tuple[RunSpec, str]] = set()
+        self.known_hit: list[KnownFailure] = []
+
+    def train(
+        self,
+        spec: RunSpec,
+        steps: int,
+        *,
+        save: bool | Sequence[int] = False,
+        resume: Checkpoint | None = None,
+        weights_only: bool = False,
+        steps_before_load: int = 0,
+        observe: bool = True,
+        evaluate: Sequence[int] = (),
+        export: bool = False,
+        new_process: bool = False,
+    ) -> Trace:
+        """Train a new model on the target. Cases that ask for the same run share its trace.
+
+        `save` and `evaluate` list after how many of this run's steps to do so; `save=True` is
+        after the last. With `observe=False` no tensor is read between steps.
+        """
+        wanted = {"evaluation": evaluate, "export": export}
+        self._require(spec, [feature for feature, is_wanted in wanted.items() if is_wanted])
+        plan = new_plan(
+            steps,
+            observe=observe,
+            save=([steps] if save else []) if isinstance(save, bool) else list(save),
+            listing=self.config.has("checkpoint_listing"),
+            evaluate=list(evaluate),
+            export=export,
+            weights_only=weights_only,
+            steps_before=steps_before_load,
+            new_process=new_process,
+        )
+        if resume is not None:
+            state = resume.before
+            plan["resume"] = {
+                "path": str(resume.path),
+                "step": state.step,
+                "trace": state.folder.name,
+            }
+        trace = dataclasses.replace(self._station.record(self._scope, spec, plan), device=self)
+        self.traces[trace.folder] = trace
+        if evaluate:
+            self.graphs.add((spec.graph(), "evaluation"))
+        if steps:
+            self._require_activity(trace)
+        return trace
+
+    def call(self, spec: RunSpec, function: str, **arguments: Any) -> list[Any]:
+        """Call a `module:function` on every rank of the target's worker."""
+        self._require(spec, [])
+        return self._station.call(self._scope, spec, function, **arguments)
+
+    def judge(self, what: str, check: str, *traces: Trace, **settings: Any) -> Verdict:
+        """Have the reference worker call `check` on the traces, and fail on what it finds."""
+        __tracebackhide__ = True
+        views = [{"folder": str(t.folder), "steps": [s.number for s in t.steps]} for t in traces]
+        answer = self._station.judge(self._scope, check=check, traces=views, settings=settings)
+        verdict = Verdict.from_json(answer)
+        self.report(what, traces[0], verdict)
+        if not verdict.findings and verdict.judged <= verdict.blind:
+            raise Unsupported(
+                "too little could be judged: for most tensors, rounding noise is as large as "
+                "the value"
+            )
+        return verdict
+
+    def report(self, what: str, trace: Trace, verdict: Verdict) -> None:
+        """Fail unless every finding is a known failure; the case then goes on."""
+        __tracebackhide__ = True
+        self.verdict.absorb(verdict)
+        unexpected = []
+        for finding in verdict.findings:
+            entry = next((entry for entry in self._known if entry.expects(finding)), None)
+            if entry is None:
+                unexpected.append(finding)
+            elif entry not in self.known_hit:
+                self.known_hit.append(entry)
+        if unexpected:
+            where = self._scope.name + ("" if self.backend.hardware else f" [{self.backend.name}]")
+            shown = dataclasses.replace(verdict, findings=unexpected)
+            raise Mismatch(describe_findings(shown, what, where, trace))
+
+    def _require(self, spec: RunSpec, features: Sequence[str]) -> None:
+        if reason := self._scope.why_not(spec, features):
+            raise Unsupported(reason)
+        self.graphs.add((spec.graph(), "training"))
+
+    def _require_activity(self, trace: Trace) -> None:
+        """A feature that silently did nothing would make any comparison pass."""
+        __tracebackhide__ = True
+        needs = trace.spec.needs()
+        expected = {feature: 0 for feature in _PROVEN_BY_ACTIVITY if feature in needs}
+        counts = {**expected, **trace.activity}
+        findings = [
+            Finding("activity", 0, name, detail=_PROVEN_BY_ACTIVITY.get(name, "never happened"))
+            for name, count in counts.items()
+            if not count and (name in needs or name not in _PROVEN_BY_ACTIVITY)
+        ]
+        self.report("", trace, Verdict(findings))

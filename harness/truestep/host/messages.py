@@ -1,0 +1,52 @@
+"""Findings as a person reads them."""
+
+from __future__ import annotations
+
+from truestep.findings import STAGES, Finding, Verdict
+from truestep.trace import Trace
+
+_MOST_NAMED = 3
+
+
+def percent(share: float) -> str:
+    value = 100 * share
+    return f"{value:.0f}%" if value >= 10 else f"{value:.2g}%"
+
+
+def describe_finding(finding: Finding) -> str:
+    name = finding.tensor if finding.rank is None else f"{finding.tensor} on rank {finding.rank}"
+    text = f"{name} {finding.detail}" if finding.detail else name
+    if finding.error is not None:
+        text += f", off by {percent(finding.error)}"
+        text += f", limit {percent(finding.limit)}" if finding.limit else ""
+    return text
+
+
+def describe_findings(verdict: Verdict, what: str, where: str, trace: Trace) -> str:
+    """Lead with the first bad step and stage, since the later ones usually follow from it."""
+    order = list(STAGES)
+    findings = sorted(verdict.findings, key=lambda f: (f.step, order.index(f.stage), -f.excess))
+    first = findings[0]
+    group = [f for f in findings if (f.step, f.stage) == (first.step, first.stage)]
+    step = f" at step {first.step}" if first.step else ""
+    lines = [f"{STAGES[first.stage]}{step} on {where} ({trace.spec.describe()})"]
+    if what:
+        lines.append(f"compared: {what}")
+    total = verdict.compared.get(first.stage, 0)
+    if total > 1:
+        loss_matches = first.stage == "gradient" and "forward" in verdict.compared
+        remark = "; the loss matches" if loss_matches else ""
+        count = f"{len(group)} of {max(total, len(group))} tensors"
+        lines.append(
+            f"{count} {'is over its' if len(group) == 1 else 'are over their'} limit{remark}"
+        )
+    origin = f" (from {trace.spec.precision} noise)" if first.limit and verdict.compared else ""
+    lines.append(f"worst: {describe_finding(first)}{origin}")
+    lines += [f"also: {describe_finding(finding)}" for finding in group[1:_MOST_NAMED]]
+    if later := findings[len(group) :]:
+        stages = ", ".join(dict.fromkeys(finding.stage for finding in later))
+        lines.append(f"then: {len(later)} more ({stages}), first {describe_finding(later[0])}")
+    if hint := next((finding.hint for finding in group if finding.hint), ""):
+        lines.append(f"likely cause: {hint}")
+    lines.append(f"declared numerics: {trace.numerics.describe()}")
+    return "\n  ".join(lines)

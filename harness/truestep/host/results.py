@@ -1,0 +1,113 @@
+"""A run's results, gathered from its reports, and the file that holds them."""
+
+from __future__ import annotations
+
+import datetime
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import truestep
+from truestep.errors import SetupError
+from truestep.host.known import KnownFailure
+from truestep.host.run import Run
+from truestep.host.selection import Selection
+
+RESULTS_FORMAT = 1
+_INTERNAL = ("backend", "graphs", "known_hit", "notes", "quiet")
+
+
+class Results:
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self.started = datetime.datetime.now(datetime.timezone.utc)
+        self.records: list[dict[str, Any]] = []
+        self.backends: dict[str, dict[str, Any]] = {}
+
+    def add(self, record: dict[str, Any]) -> None:
+        self.records.append(record)
+        if record["backend"]:
+            self.backends.setdefault(record["target"], record["backend"])
+
+    def of(self, target: str) -> list[dict[str, Any]]:
+        return [record for record in self.records if record["target"] == target]
+
+    def unjudged_targets(self) -> list[str]:
+        """Targets that had cases, none of which came to a verdict."""
+        return [
+            selection.name
+            for selection in self.run.selections
+            if (records := self.of(selection.name))
+            and all(record["outcome"] in ("unsupported", "error") for record in records)
+        ]
+
+    def builds(self, target: str) -> int:
+        return len({graph for record in self.of(target) for graph in record.get("graphs", ())})
+
+    def notes(self, target: str) -> list[str]:
+        return list(dict.fromkeys(n for record in self.of(target) for n in record.get("notes", ())))
+
+    def stale_known_failures(self, whole_run: bool) -> Iterator[str]:
+        """Entries that now pass or match nothing. A plugin's own are for the whole full level."""
+        for entry in self.run.known:
+            records = [record for record in self.records if self._applies(entry, record)]
+            covered = [record for record in records if entry.covers(record["id"])]
+            passed = [record["id"] for record in covered if record["outcome"] == "passed"]
+            is_users = entry in self.run.users_known
+            if any(entry.origin in record.get("known_hit", ()) for record in covered):
+                continue
+            if passed:
+                yield f"a known failure now passes ({entry.origin}): {passed[0]}"
+            elif not covered and (is_users or (records and whole_run)):
+                yield f"a known failure matches no case of this run ({entry.origin})"
+
+    def _applies(self, entry: KnownFailure, record: dict[str, Any]) -> bool:
+        versions = self.backends.get(record["target"], {}).get("versions", {})
+        return entry.is_for(record["target"], record["config"]) and entry.holds_for(versions)
+
+    def _target(self, selection: Selection) -> dict[str, Any]:
+        backend = self.backends.get(selection.name, {})
+        return {
+            "name": selection.name,
+            "backend": backend.get("name"),
+            "hardware": backend.get("hardware", False),
+            "description": backend.get("description"),
+            "versions": backend.get("versions", {}),
+            "options": dict(selection.options),
+            "configs": {
+                config.name: {"from_stack": config.from_stack, "from_plugin": config.from_plugin}
+                for config in selection.configs
+            },
+            "builds": self.builds(selection.name),
+            "notes": self.notes(selection.name),
+        }
+
+    def write(self, path: Path, complete: bool) -> None:
+        settings = self.run.settings
+        cases = [{k: v for k, v in r.items() if k not in _INTERNAL} for r in self.records]
+        data = {
+            "format": RESULTS_FORMAT,
+            "truestep": truestep.__version__,
+            "started": self.started.isoformat(timespec="seconds"),
+            "complete": complete,
+            "level": settings.level,
+            "seed": settings.seed,
+            "targets": [self._target(selection) for selection in self.run.selections],
+            "cases": sorted(cases, key=lambda case: case["id"]),
+        }
+        # Through a draft, so that an earlier file is never left half overwritten.
+        draft = path.with_name(f".{path.name}.{os.getpid()}")
+        draft.write_text(json.dumps(data, indent=1) + "\n", encoding="utf-8")
+        draft.replace(path)
+
+
+def check_writable(path: Path) -> None:
+    """Fail before the run rather than after it."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise SetupError(f"{path} cannot be written: {error.strerror}") from None
+    if path.is_dir() or not os.access(path.parent, os.W_OK):
+        raise SetupError(f"{path} cannot be written; give --truestep-json the path of a file")

@@ -1,0 +1,86 @@
+"""What one pytest process knows of a truestep run: its targets, scopes and known failures."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from truestep.errors import SetupError
+from truestep.host.known import KnownFailure, read_known_failures
+from truestep.host.options import Settings
+from truestep.host.registry import Registry, unknown
+from truestep.host.scope import Scope
+from truestep.host.selection import select
+from truestep.host.station import Station
+from truestep.host.workdir import Workdir, new_run_folder
+
+
+class Run:
+    def __init__(self, settings: Settings, xdist: Mapping[str, str]) -> None:
+        """`xdist` is what an xdist worker was told; it is empty in any other process."""
+        self.settings, self._xdist = settings, xdist
+        self.registry = Registry(settings.plugins)
+        self.selections = select(self.registry, settings)
+        workloads = self.registry.workloads
+        chosen = tuple(dict.fromkeys(name.lower() for name in settings.workloads))
+        for name in chosen:
+            if name not in workloads:
+                raise unknown("workload", name, workloads)
+        self.scopes = [
+            Scope(
+                selection, config, settings.level, settings.seed, settings.ranks, workloads, chosen
+            )
+            for selection in self.selections
+            for config in selection.configs
+        ]
+        for scope in self.scopes:
+            scope.check_batch_options()
+        self.users_known = [
+            e for path in settings.known_failures for e in read_known_failures(path)
+        ]
+        self.known = [*self.users_known, *self._plugins_known()]
+        self.stations: dict[str, Station] = {}
+
+    def _plugins_known(self) -> list[KnownFailure]:
+        entries = []
+        for path in self.registry.known_failures:
+            try:
+                entries += read_known_failures(path)
+            except SetupError as error:
+                self.registry.refused.append(f"a plugin's known failures are refused: {error}")
+        return entries
+
+    @functools.cached_property
+    def workdir(self) -> Workdir:
+        given = self._xdist.get("truestep_run")
+        run = Path(given) if given else new_run_folder(self.settings.workdir)
+        # The process id keeps a replaced xdist worker out of its predecessor's files.
+        return Workdir(run, f"{self._xdist.get('workerid', 'main')}.{os.getpid()}")
+
+    @property
+    def has_workdir(self) -> bool:
+        return "workdir" in vars(self)
+
+    def station(self, scope: Scope) -> Station:
+        name = scope.selection.name
+        if name not in self.stations:
+            cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
+            share = max(1, cores // int(self._xdist.get("workercount", 1)))
+            self.stations[name] = Station(scope.selection, self.settings, self.workdir, share)
+        return self.stations[name]
+
+    def known_for(self, scope: Scope, case: str) -> list[KnownFailure]:
+        backend = self.station(scope).backend
+        return [
+            entry
+            for entry in self.known
+            if entry.is_for(scope.selection.name, scope.config.name)
+            and entry.covers(case)
+            and entry.holds_for(backend.versions if backend else {})
+        ]
+
+    def retire(self) -> None:
+        for station in self.stations.values():
+            station.retire()

@@ -1,0 +1,152 @@
+"""From what the user typed to the targets, configurations and options of a run."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import shutil
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from truestep.errors import SetupError
+from truestep.host.options import LEVELS, Settings
+from truestep.host.registry import Registry, unknown
+from truestep.target import Config, Option, Target
+
+BATCH_OPTIONS = (
+    Option("batch", "rows to a step, over all micro-batches and replicas", count=True),
+    Option("accumulation", "micro-batches to a step, on each replica", count=True),
+)
+"""Every target takes these. They pin the batch shape of each case that leaves it open."""
+
+
+@dataclass(frozen=True)
+class Selection:
+    """One target as this run uses it."""
+
+    target: Target
+    configs: tuple[Config, ...]
+    options: Mapping[str, str]
+    python: str
+    launcher: tuple[str, ...]
+
+    @property
+    def name(self) -> str:
+        return self.target.name
+
+
+def select(registry: Registry, settings: Settings) -> list[Selection]:
+    wanted: dict[str, list[str]] = {}
+    for text in settings.targets:
+        name, _, config = text.strip().lower().partition(":")
+        if name not in registry.targets:
+            problem = unknown("target", name, registry.targets)
+            raise SetupError("\n".join([str(problem), *registry.refused]))
+        wanted.setdefault(name, []).append(config)
+    targets = [registry.targets[name] for name in wanted]
+    options = _options(registry, targets, settings.target_options)
+    selections = []
+    for target in targets:
+        launcher = _launcher(_for_target(registry, target, settings.launchers))
+        python = _python(_for_target(registry, target, settings.pythons), launcher)
+        configs = tuple(
+            registry.adapt(target, options[target.name], settings.ranks, config)
+            for config in _configs(target, wanted[target.name], settings.level)
+        )
+        if settings.nodes > 1 and not launcher:
+            raise SetupError(
+                f"--target-nodes {settings.nodes} needs a --target-launcher that starts one "
+                f"task on each node, such as 'srun --nodes={settings.nodes}'"
+            )
+        selections.append(Selection(target, configs, options[target.name], python, launcher))
+    return selections
+
+
+def _configs(target: Target, names: Sequence[str], level: str) -> list[Config]:
+    offered = [config.name for config in target.configs]
+    for name in names:
+        if name and name not in offered:
+            raise unknown(f"{target.name} configuration", name, offered)
+    levels = LEVELS[: LEVELS.index(level) + 1]
+    return [c for c in target.configs if c.name in names or ("" in names and c.level in levels)]
+
+
+def _for_target(registry: Registry, target: Target, values: Sequence[str]) -> str:
+    """The value given as `NAME=value` for this target, or else the one given for all."""
+    general, own = "", None
+    for text in values:
+        name, equals, value = text.partition("=")
+        if not (equals and name.lower() in registry.targets):
+            general = text
+        elif name.lower() == target.name:
+            own = value
+    return general if own is None else own
+
+
+def _launcher(text: str) -> tuple[str, ...]:
+    try:
+        words = shlex.split(text)
+    except ValueError as error:
+        raise SetupError(f"--target-launcher {text!r} cannot be split: {error}") from None
+    if not words:
+        return ()
+    program = shutil.which(os.path.expanduser(words[0]))
+    if program is None:
+        raise SetupError(f"the launcher {words[0]!r} is not on PATH; correct --target-launcher")
+    return (os.path.abspath(program), *words[1:])
+
+
+def _python(text: str, launcher: Sequence[str]) -> str:
+    if not text:
+        return sys.executable
+    if launcher and os.sep not in text:
+        return text  # for the launcher's own PATH to resolve
+    path = os.path.expanduser(text)
+    if os.path.isdir(path):
+        path = os.path.join(path, "bin", "python")
+    if found := shutil.which(path):
+        # Not resolved: a venv's interpreter is a link, and knows its venv by the link's place.
+        return os.path.abspath(found)
+    if launcher:
+        return path  # it may exist only where the launcher goes
+    raise SetupError(
+        f"--target-python {text} is not a Python interpreter; give the path of one, such as "
+        "VENV/bin/python, or leave the option out to use pytest's own"
+    )
+
+
+def _options(
+    registry: Registry, targets: Sequence[Target], given: Sequence[str]
+) -> dict[str, dict[str, str]]:
+    offered = {t.name: {o.name: o for o in (*t.options, *BATCH_OPTIONS)} for t in targets}
+    values = {
+        name: {o.name: o.default for o in options.values() if o.default is not None}
+        for name, options in offered.items()
+    }
+    for text in given:
+        key, equals, value = (part.strip() for part in text.partition("="))
+        if not equals:
+            raise SetupError(f"--target-option {text!r} has no value; write KEY=VALUE")
+        owner, _, key = key.lower().replace("-", "_").rpartition(".")
+        if owner and owner not in registry.targets:
+            raise unknown("target", owner, registry.targets)
+        # A configuration file may hold options of targets that this run leaves out.
+        names = [name for name in offered if owner in ("", name)]
+        takers = [name for name in names if key in offered[name]]
+        if names and not takers:
+            choices = dict.fromkeys(option for name in names for option in offered[name])
+            raise unknown(f"option of {' or '.join(names)}", key, choices)
+        for name in takers:
+            values[name][key] = _checked(offered[name][key], value)
+    return values
+
+
+def _checked(option: Option, value: str) -> str:
+    if option.choices:
+        if value.lower() not in option.choices:
+            raise unknown(option.name, value, option.choices)
+        return value.lower()
+    if option.count and not (value.isdecimal() and int(value) > 0):
+        raise SetupError(f"option {option.name} is {value!r}; give a whole number above zero")
+    return value

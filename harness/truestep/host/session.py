@@ -1,0 +1,219 @@
+"""The pytest hooks of a run that uses truestep. They are registered for no other run."""
+
+from __future__ import annotations
+
+import dataclasses
+import shutil
+from collections.abc import Generator
+from typing import Any
+
+import pytest
+
+from truestep.errors import SetupError, Unsupported
+from truestep.host import terminal
+from truestep.host.device import Device
+from truestep.host.options import read_settings
+from truestep.host.outcomes import DEVICE, TargetStopped, case_id, case_of, settle_report
+from truestep.host.results import Results, check_writable
+from truestep.host.run import Run
+from truestep.host.scope import Case, expand
+from truestep.host.stopwatch import CLOCK
+from truestep.spec import RunSpec
+
+_LETTERS = {"known": "k", "unsupported": "u", "error": "E"}
+
+
+class Session:
+    def __init__(self, config: pytest.Config) -> None:
+        self.config = config
+        self.is_xdist_worker = hasattr(config, "workerinput")
+        self.run = Run(read_settings(config), getattr(config, "workerinput", {}))
+        self.results = Results(self.run)
+        self._announced: set[str] = set()
+        self._benchmarks_left_out = 0
+        self._deselected = False
+        if self.run.settings.json and not self.is_xdist_worker:
+            check_writable(self.run.settings.json)
+
+    def parametrize(self, metafunc: pytest.Metafunc) -> None:
+        marker = metafunc.definition.get_closest_marker("truestep_cases")
+        default = {"choose": lambda scope: [scope.shape(RunSpec())], "needs": ()}
+        chooser: Any = marker.kwargs if marker else default
+        cases = [case for scope in self.run.scopes for case in expand(scope, **chooser)]
+        # pytest would report a test without cases as skipped; this one is dropped instead.
+        values: list[Case | None] = [*cases] or [None]
+        ids = [case.id if case else "none" for case in values]
+        metafunc.parametrize("truestep_case", values, ids=ids, indirect=True)
+
+    def device(self, item: pytest.Item, case: Case) -> Device:
+        station = self.run.station(case.scope)
+        if reason := case.why_not():
+            raise Unsupported(reason)
+        station.preflight(case)
+        name = case.scope.selection.name
+        if station.problem and self.run.workdir.first_to_say(f"{name}.stopped"):
+            raise SetupError(f"target {name} cannot run, so its cases stop: {station.problem}")
+        if station.problem:
+            raise TargetStopped(f"not run, since the preflight of {name} failed")
+        item.stash[DEVICE] = Device(station, case, self.run.known_for(case.scope, case_id(item)))
+        return item.stash[DEVICE]
+
+    def pytest_report_header(self) -> list[str]:
+        return terminal.header(self.run)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
+        items[:] = [item for item in items if case_of(item) or not _takes(item, "truestep_case")]
+        timed = [item for item in items if _takes(item, "stopwatch") and case_of(item)]
+        for item in timed:
+            own = item.get_closest_marker("benchmark")
+            settings = {**(own.kwargs if own else {}), "timer": CLOCK}
+            item.add_marker(pytest.mark.benchmark(**settings), append=False)
+        if self.is_xdist_worker:
+            self.config.workeroutput["truestep_benchmarks"] = len(timed)  # type: ignore[attr-defined]
+            items[:] = [item for item in items if item not in timed]
+        # One configuration after another, so that one worker at a time holds the device.
+        places = [index for index, item in enumerate(items) if case_of(item)]
+        ordered = sorted((items[index] for index in places), key=self._scope_index)
+        for index, item in zip(places, ordered):
+            items[index] = item
+
+    def _scope_index(self, item: pytest.Item) -> int:
+        case = case_of(item)
+        assert case is not None
+        return self.run.scopes.index(case.scope)
+
+    def pytest_deselected(self) -> None:
+        self._deselected = True
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> bool | None:
+        if self.run.settings.plan:
+            for line in terminal.plan(self.run, session.items):
+                self._say(line)
+            return True
+        return None
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_protocol(
+        self, item: pytest.Item, nextitem: pytest.Item | None
+    ) -> Generator[None, object, object]:
+        case, following = case_of(item), case_of(nextitem)
+        if case is None:
+            return (yield)
+        station = self.run.station(case.scope)
+        if not self.is_xdist_worker and not case.why_not():
+            station.preflight(case)  # here, so that the backend is named above the first dot
+            if station.backend:
+                self._announce(case.scope.selection.name, dataclasses.asdict(station.backend))
+        result = yield
+        if self.run.settings.fresh_workers or (
+            following and following.scope.selection is not case.scope.selection
+        ):
+            station.retire()
+        elif following and following.scope is not case.scope:
+            station.trim(0)
+        else:
+            station.trim()
+        return result
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        error = call.excinfo.value if call.excinfo else None
+        if case_of(item) and isinstance(error, Unsupported | TargetStopped):
+            call.excinfo = None  # pytest would spend time on a traceback that nobody sees
+        report = yield
+        settle_report(self.run, item, error, report)
+        return report
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        record = getattr(report, "truestep", None)
+        if record and not self.is_xdist_worker:
+            self.results.add(record)
+            if record["backend"]:
+                self._announce(record["target"], record["backend"])
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_report_teststatus(self, report: pytest.TestReport) -> tuple[str, str, Any] | None:
+        record = getattr(report, "truestep", None)
+        if record and record.get("quiet"):
+            return "not run", "", "NOT RUN"
+        if record and record["outcome"] in _LETTERS:
+            outcome = record["outcome"]
+            colour = "red" if outcome == "error" else "yellow"
+            return outcome, _LETTERS[outcome], (outcome.upper(), {colour: True})
+        return None
+
+    def _announce(self, target: str, backend: dict[str, Any]) -> None:
+        if target not in self._announced:
+            self._announced.add(target)
+            self._say(terminal.banner(target, backend))
+
+    def _say(self, line: str) -> None:
+        if reporter := self.config.pluginmanager.get_plugin("terminalreporter"):
+            if reporter._tw.width_of_current_line:
+                reporter.write("\n")
+            reporter.currentfspath = None
+            reporter.write_line(line)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        node.workerinput["truestep_run"] = str(self.run.workdir.run)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any) -> None:
+        left_out = getattr(node, "workeroutput", {}).get("truestep_benchmarks", 0)
+        self._benchmarks_left_out = max(self._benchmarks_left_out, left_out)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_xdist_make_scheduler(self, config: pytest.Config, log: Any) -> Any:
+        if config.getoption("dist") != "load":
+            return None
+        from truestep.host.scheduling import SharedTraceScheduling
+
+        config.option.loadscopereorder = False
+        return SharedTraceScheduling(config, log)
+
+    def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
+        self.run.retire()
+        if self.is_xdist_worker:
+            return
+        if self.run.has_workdir:
+            shutil.rmtree(self.run.workdir.run, ignore_errors=True)
+        if exitstatus == pytest.ExitCode.OK and self.results.unjudged_targets():
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+        settings = self.run.settings
+        if settings.json and not (settings.plan or self.config.option.collectonly):
+            stopped = exitstatus not in (0, 1) or session.shouldstop or session.shouldfail
+            if self.results.records or not stopped:
+                self.results.write(settings.json, complete=not stopped)
+
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        lines = []
+        if self.results.records:
+            narrowed = self._deselected or self.config.option.keyword or self.run.settings.workloads
+            has_all = {"loss_match", "checkpoint", "recompute", "masks"} <= {
+                record["suite"] for record in self.results.records
+            }
+            whole_run = self.run.settings.level == "full" and has_all and not narrowed
+            lines += terminal.summary(self.results, whole_run)
+        if self._benchmarks_left_out:
+            lines.append(
+                f"{self._benchmarks_left_out} benchmarks were left out, since xdist cannot time "
+                "them; run the same command with --benchmark-only and without -n"
+            )
+        if lines:
+            terminalreporter.section("truestep")
+            for line in lines:
+                terminalreporter.write_line(line)
+
+    def pytest_unconfigure(self) -> None:
+        if line := terminal.last_line(self.results):
+            self._say(line)
+
+
+def _takes(item: pytest.Item, fixture: str) -> bool:
+    return fixture in getattr(item, "fixturenames", ())

@@ -1,0 +1,110 @@
+"""What truestep adds to pytest's output."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import pytest
+
+from truestep.host.outcomes import OUTCOMES, case_id, case_of
+from truestep.host.results import Results
+from truestep.host.run import Run
+from truestep.host.station import topology
+
+
+def header(run: Run) -> list[str]:
+    settings = run.settings
+    scopes = ", ".join(scope.name for scope in run.scopes)
+    lines = [f"truestep: {scopes}; level {settings.level}, seed {settings.seed}"]
+    for selection in run.selections:
+        if selection.options:
+            options = ", ".join(f"{key}={value}" for key, value in selection.options.items())
+            lines.append(f"truestep: options of {selection.name}: {options}")
+    return lines + [f"truestep: {reason}" for reason in run.registry.refused]
+
+
+def banner(target: str, backend: Mapping[str, Any]) -> str:
+    versions = ", ".join(f"{name} {version}" for name, version in backend["versions"].items())
+    return f"truestep: {target} runs on {backend['description']} ({versions})"
+
+
+def last_line(results: Results) -> str:
+    places = []
+    for selection in results.run.selections:
+        backend = results.backends.get(selection.name)
+        if selection.name in results.unjudged_targets():
+            place = f" on {backend['description']}" if backend else ""
+            places.append(f"nothing was judged for {selection.name}{place}")
+        elif backend:
+            places.append(f"{selection.name} ran on {backend['description']}")
+    return f"truestep: {'; '.join(places)}" if places else ""
+
+
+def summary(results: Results, whole_run: bool) -> Iterator[str]:
+    yield from _table(results)
+    for outcome in ("known", "unsupported"):
+        reasons: dict[tuple[str, str], list[str]] = collections.defaultdict(list)
+        for record in results.records:
+            if record["outcome"] == outcome:
+                reasons[record["target"], record["reason"]].append(record["config"])
+        for (target, reason), configs in reasons.items():
+            names = ",".join(dict.fromkeys(configs))
+            yield f"{outcome} on {target}:{names} ({len(configs)}): {reason}"
+    yield from results.stale_known_failures(whole_run)
+    for selection in results.run.selections:
+        name = selection.name
+        yield from (f"{name}: {note}" for note in results.notes(name))
+        exact = [r["bit_exact"] for r in results.of(name) if r.get("bit_exact") is not None]
+        if exact:
+            yield f"{name}: {sum(exact)} of {len(exact)} comparisons with itself were bit-exact"
+        if selection.target.compiles:
+            yield f"{name}: {results.builds(name)} builds"
+
+
+def _table(results: Results) -> Iterator[str]:
+    targets = [s.name for s in results.run.selections if results.of(s.name)]
+    titles = []
+    for target in targets:
+        backend = results.backends.get(target)
+        stand_in = backend and not backend["hardware"]
+        titles.append(f"{target} [{backend['name']}]" if backend and stand_in else target)
+    rows = [["suite", *titles]]
+    for suite in sorted({record["suite"] for record in results.records}):
+        cells = []
+        for target in targets:
+            outcomes = [r["outcome"] for r in results.of(target) if r["suite"] == suite]
+            cells.append(", ".join(f"{outcomes.count(o)} {o}" for o in OUTCOMES if o in outcomes))
+        rows.append([suite, *(cell or "-" for cell in cells)])
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    for row in rows:
+        yield "   ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip()
+
+
+def plan(run: Run, items: Sequence[pytest.Item]) -> Iterator[str]:
+    """Every case, and for each target how many graphs it builds and what it occupies."""
+    cases = [(item, case) for item in items if (case := case_of(item))]
+    for item, case in cases:
+        reason = case.why_not()
+        yield f"{case_id(item)}  (unsupported: {reason})" if reason else case_id(item)
+    for selection in run.selections:
+        own = [case for _, case in cases if case.scope.selection is selection]
+        runnable = [case for case in own if not case.why_not()]
+        graphs = {(c.scope.name, spec.graph(), "") for c in runnable for spec in c.specs}
+        graphs |= {
+            (c.scope.name, c.specs[0].graph(), "evaluation")
+            for c in runnable
+            if "evaluation" in c.needs
+        }
+        devices = [
+            c.scope.config.devices
+            * max(spec.replicas, topology(c.scope.config, spec, c.scope.ranks))
+            for c in runnable
+            for spec in c.specs
+        ]
+        builds = len(graphs) if selection.target.compiles else 0
+        yield (
+            f"{selection.name}: {len(own)} cases, {builds} builds, "
+            f"at most {max(devices, default=0)} devices at a time"
+        )

@@ -1,0 +1,90 @@
+"""The work folder: all that pytest shares with its workers."""
+
+from __future__ import annotations
+
+import hashlib
+import importlib.util
+import itertools
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+
+from truestep.errors import SetupError
+
+
+def new_run_folder(root: Path) -> Path:
+    """A folder of this run's own, so that two runs in one place do not meet."""
+    try:
+        is_new = not root.exists()
+        (root / "runs").mkdir(parents=True, exist_ok=True)
+        if is_new:
+            (root / ".gitignore").write_text("*\n")
+        return Path(tempfile.mkdtemp(dir=root / "runs", prefix="")).resolve()
+    except OSError as error:
+        raise SetupError(
+            f"the work folder {root} cannot be written ({error.strerror}); "
+            "give another with --truestep-workdir"
+        ) from None
+
+
+class Workdir:
+    """One pytest process's part of a run's folder."""
+
+    def __init__(self, run: Path, process: str) -> None:
+        self.run, self.root, self._own = run, run.parents[1], run / process
+        self._numbers = itertools.count()
+
+    def new(self, kind: str) -> Path:
+        return self._own / kind / str(next(self._numbers))
+
+    def cache(self, target: str) -> Path:
+        folder = self.root / "cache" / target
+        folder.mkdir(parents=True, exist_ok=True)
+        return folder
+
+    def stage(self, packages: Iterable[str]) -> Path:
+        """Copy these packages to where a worker on any node can import them; return boot.py.
+
+        A package that pytest cannot find is left to the target's own environment.
+        """
+        code = self._own / "code"
+        code.mkdir(parents=True, exist_ok=True)
+        for package in {"truestep", *packages}:
+            spec = importlib.util.find_spec(package)
+            if spec is None:
+                continue
+            if not spec.submodule_search_locations:
+                assert spec.origin is not None
+                shutil.copy2(spec.origin, code)
+            elif not (code / package).exists():
+                for location in spec.submodule_search_locations:
+                    hidden = shutil.ignore_patterns(".*")
+                    shutil.copytree(location, code / package, ignore=hidden, dirs_exist_ok=True)
+        return code / "truestep" / "worker" / "boot.py"
+
+    def keep_failure(self, case: str, traces: Iterable[Path]) -> Path:
+        """Keep a failing case's traces beyond the run."""
+        digest = hashlib.sha256(case.encode()).hexdigest()[:8]
+        folder = self.root / "failures" / f"{re.sub(r'[^A-Za-z0-9_.]+', '-', case)[:80]}{digest}"
+        shutil.rmtree(folder, ignore_errors=True)
+        for trace in traces:
+            shutil.copytree(trace, folder / trace.name, copy_function=_link, dirs_exist_ok=True)
+        return folder
+
+    def first_to_say(self, topic: str) -> bool:
+        """True for one caller among all the processes of the run."""
+        try:
+            (self.run / f"said.{topic}").touch(exist_ok=False)
+        except FileExistsError:
+            return False
+        return True
+
+
+def _link(source: str, destination: str) -> None:
+    try:
+        os.link(source, destination)
+    except OSError:
+        shutil.copy2(source, destination)

@@ -1,0 +1,102 @@
+"""truestep's entry into pytest: its options and fixtures. A run that uses neither is untouched."""
+
+from __future__ import annotations
+
+import importlib.util
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from truestep.errors import SetupError
+from truestep.host import options
+
+if TYPE_CHECKING:
+    from truestep.host.device import Device
+    from truestep.host.scope import Case
+    from truestep.host.session import Session
+    from truestep.host.stopwatch import Stopwatch
+    from truestep.spec import RunSpec
+
+_SESSION = "truestep-session"
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    options.add_options(parser)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_cmdline_main(config: pytest.Config) -> None:
+    if config.getoption("truestep:--truestep-plan") and hasattr(config.option, "numprocesses"):
+        config.option.numprocesses = 0
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "truestep_cases: set by truestep.testing.cases")
+    if not config.option.help and (options.any_given(config) or _names_the_suites(config)):
+        _session(config)
+
+
+def _names_the_suites(config: pytest.Config) -> bool:
+    spec = importlib.util.find_spec("truestep_suites")
+    if spec is None or spec.origin is None:
+        return False
+    suites = Path(spec.origin).resolve().parent
+    for argument in config.args:
+        path = (config.invocation_params.dir / argument.partition("::")[0]).resolve()
+        if argument.startswith("truestep_suites") or suites in (path, *path.parents):
+            return True
+        if path == suites.parent and path.name == "suites":
+            return True
+    return False
+
+
+def _session(config: pytest.Config) -> Session:
+    from truestep.host.session import Session
+
+    session = config.pluginmanager.get_plugin(_SESSION)
+    if not isinstance(session, Session):
+        try:
+            session = Session(config)
+        except SetupError as error:
+            raise pytest.UsageError(str(error)) from None
+        config.pluginmanager.register(session, _SESSION)
+    return session
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    if "truestep_case" in metafunc.fixturenames:
+        _session(metafunc.config).parametrize(metafunc)
+
+
+@pytest.fixture
+def truestep_case(request: pytest.FixtureRequest) -> Case:
+    """The target, configuration and specs of the current case."""
+    case: Case = request.param
+    return case
+
+
+@pytest.fixture
+def device(request: pytest.FixtureRequest, truestep_case: Case) -> Device:
+    """The target under test: `device.train(spec, steps)` gives a trace."""
+    return _session(request.config).device(request.node, truestep_case)
+
+
+@pytest.fixture
+def spec(truestep_case: Case) -> RunSpec:
+    """What the current case trains."""
+    return truestep_case.specs[0]
+
+
+@pytest.fixture
+def other_spec(truestep_case: Case) -> RunSpec:
+    """The second spec of a case that compares two."""
+    return truestep_case.specs[1]
+
+
+@pytest.fixture
+def stopwatch(device: Device, benchmark: Any) -> Stopwatch:
+    """Times the target's steps, for pytest-benchmark to show and store."""
+    from truestep.host.stopwatch import Stopwatch
+
+    return Stopwatch(device, benchmark)

@@ -1,0 +1,102 @@
+"""Making the CPU compute as a target declares that it does."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from typing import Any, Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_flatten, tree_map
+
+from truestep.numerics import Numerics
+from truestep.toolkit import DTYPES
+
+_PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "convolution", "convolution_backward"}
+
+
+class TanhGelu(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.gelu:
+            kwargs = {**(kwargs or {}), "approximate": "tanh"}
+        return func(*args, **(kwargs or {}))
+
+
+def round_to_tf32(value: Any) -> Any:
+    """Keep 10 bits of a float32 tensor's mantissa."""
+    if not isinstance(value, Tensor) or value.dtype != torch.float32:
+        return value
+    return ((value.contiguous().view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32)
+
+
+class Tf32Products(TorchDispatchMode):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.overloadpacket.__name__ in _PRODUCTS:
+            args = tree_map(round_to_tf32, args)
+        return func(*args, **(kwargs or {}))
+
+
+class HalfThroughFloat(TorchDispatchMode):
+    """Where the CPU has no float16 kernel, compute in float32 and round the outputs."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        try:
+            return func(*args, **(kwargs or {}))
+        except RuntimeError as error:
+            if "Half" not in str(error):
+                raise
+        wide_args = tree_map(functools.partial(_cast, torch.float16, torch.float32), args)
+        output = func(*wide_args, **(kwargs or {}))
+        for narrow, wide in zip(tree_flatten(args)[0], tree_flatten(wide_args)[0]):
+            if narrow is not wide and not torch.equal(narrow.float(), wide):
+                narrow.data.copy_(wide)  # the operation wrote to it, as to running statistics
+        return tree_map(functools.partial(_cast, torch.float32, torch.float16), output)
+
+
+def _cast(source: torch.dtype, to: torch.dtype, value: Any) -> Any:
+    return value.to(to) if isinstance(value, Tensor) and value.dtype == source else value
+
+
+@functools.lru_cache(maxsize=None)
+def _has_half_kernels() -> bool:
+    ones = torch.ones(2, 2, dtype=torch.float16)
+    try:
+        F.layer_norm(ones @ ones, (2,))
+    except RuntimeError:
+        return False
+    return True
+
+
+@contextlib.contextmanager
+def twin_kernels(numerics: Numerics) -> Iterator[None]:
+    """In force for a twin's forward and backward passes."""
+    with contextlib.ExitStack() as stack:
+        if numerics.tf32:
+            stack.enter_context(Tf32Products())
+        if numerics.compute == "fp16" and not _has_half_kernels():
+            stack.enter_context(HalfThroughFloat())
+        yield
+
+
+@contextlib.contextmanager
+def forward_rules(numerics: Numerics, is_twin: bool) -> Iterator[None]:
+    """In force for a forward pass."""
+    with contextlib.ExitStack() as stack:
+        if numerics.tanh_gelu:
+            stack.enter_context(TanhGelu())
+        if is_twin and numerics.autocast:
+            stack.enter_context(torch.autocast("cpu", DTYPES[numerics.compute]))
+        yield
+
+
+def round_for_storage(tensor: Tensor, numerics: Numerics, generator: torch.Generator) -> Tensor:
+    dtype = DTYPES[numerics.storage]
+    if numerics.stochastic_rounding and dtype != torch.float32:
+        info = torch.finfo(dtype)
+        gap = torch.exp2(tensor.abs().clamp(min=info.tiny).log2().floor()) * info.eps
+        tensor = tensor + gap * (torch.rand(tensor.shape, generator=generator) - 0.5)
+    return tensor.to(dtype)

@@ -1,0 +1,76 @@
+"""The comparisons that pytest can ask the reference worker for."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any, Mapping, Sequence
+
+from truestep.findings import Finding, Verdict
+from truestep.imports import resolve
+from truestep.reference import states
+from truestep.reference.model import CpuModel
+from truestep.trace import Trace
+from truestep.worker.serve import Rank
+
+_SAVED = ("weights", "masters", "optimizer", "progress")
+
+
+def judge(
+    this: Rank, check: str, traces: Sequence[Mapping[str, Any]], settings: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Call `check` with a `CpuModel` for each trace."""
+    views = [Trace.read(Path(trace["folder"])).only(trace["steps"]) for trace in traces]
+    verdict: Verdict = resolve(check)(*(CpuModel(view, this.threads) for view in views), **settings)
+    return verdict.to_json()
+
+
+def judge_replicas(cpu: CpuModel) -> Verdict:
+    verdict = Verdict()
+    for state in (cpu.trace.start, *(step.after for step in cpu.trace.steps if step.after)):
+        states.check_replicas(verdict, cpu, state)
+    return verdict
+
+
+def judge_saves(cpu: CpuModel) -> Verdict:
+    verdict = Verdict()
+    for saved in cpu.trace.checkpoints:
+        sections = (*_SAVED, "masks")
+        states.check_identical(verdict, "save", saved.after, saved.before, sections, "was changed")
+    return verdict
+
+
+def judge_load(cpu: CpuModel, source: CpuModel, saved_state: str, weights_only: bool) -> Verdict:
+    """The state just after the load equals the state at the save."""
+    verdict = Verdict()
+    trace = cpu.trace
+    if not states.check_weight_names(verdict, cpu, "load", trace.start):
+        return verdict
+    saved = next(c.before for c in source.trace.checkpoints if c.before.name == saved_state)
+    built, at_save = states.tensors(trace.built, "weights"), states.tensors(saved, "weights")
+    if all(name in at_save and states.identical(built[name], at_save[name]) for name in built):
+        detail = "were equal before the load, so it proves nothing"
+        verdict.findings.append(Finding("activity", saved.step, "weights", detail=detail))
+    sections = ("weights",) if weights_only else _SAVED
+    states.check_identical(verdict, "load", trace.start, saved, sections, "is not as it was saved")
+    if weights_only:
+        states.check_progress(verdict, "load", trace.start, trace.built)
+    states.check_copies(verdict, cpu, trace.start, "load")
+    states.check_replicas(verdict, cpu, trace.start)
+    return verdict
+
+
+def judge_export(cpu: CpuModel) -> Verdict:
+    verdict = Verdict()
+    final = cpu.trace.final
+    try:
+        model, stray = cpu.workload.open_export(cpu.trace.export_folder)
+    except Exception as error:  # whatever stops transformers from opening it is the finding
+        detail = f"does not open: {type(error).__name__}: {error}"
+        return Verdict([Finding("save", final.step, "export", detail=detail)])
+    for name in stray:
+        verdict.findings.append(Finding("save", final.step, name, detail="is missing or extra"))
+    opened, weights = model.state_dict(), states.tensors(final, "weights")
+    for name in (*cpu.parameters, *cpu.aliases):
+        where, trained = ("save", final.step, name), weights[cpu.aliases.get(name, name)]
+        states.require_equal(verdict, where, opened[name], trained, "differs in the export")
+    return verdict

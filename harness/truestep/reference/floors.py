@@ -1,0 +1,149 @@
+"""Limits that come from the CPU's own rounding error, never from a hand-set tolerance."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Callable, Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from truestep.findings import Finding, Verdict
+
+MARGIN = 4.0
+NOISE_MARGIN = 32.0
+"""For a tensor that is all rounding noise, such as the gradient of attention's key bias."""
+LEAST_FLOOR = 2.0**-15
+FLOAT32_EPSILON = 2.0**-23
+MOST_TWINS = 64
+
+
+def norm(tensor: Tensor) -> float:
+    return float(torch.linalg.vector_norm(tensor, dtype=torch.float64))
+
+
+def distance(one: Tensor, other: Tensor) -> float:
+    return norm(one.double() - other.double())
+
+
+def spacing(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """The gap between neighbouring numbers of `dtype` at each element."""
+    info = torch.finfo(dtype)
+    exponent = tensor.double().abs().clamp(min=info.tiny).log2().floor()
+    return torch.exp2(exponent) * info.eps
+
+
+def forgiven_norm(difference: Tensor, slack: Tensor | None) -> float:
+    return norm(difference if slack is None else (difference.abs() - slack).clamp(min=0))
+
+
+@dataclass
+class Gauge:
+    """One tensor of the target, held against its right value."""
+
+    stage: str
+    step: int
+    name: str
+    error: float
+    size: float
+    """The norm of what there is to see, against which the error is reported."""
+    floor: float
+    error_of_nothing: float
+    """The error that a target would have if it had computed nothing."""
+    fit: tuple[float, float] | None = None
+    """The multiple of the right value that is nearest, and how far off that still is."""
+
+    @classmethod
+    def measure(
+        cls,
+        stage: str,
+        step: int,
+        name: str,
+        actual: Tensor,
+        exact: Tensor,
+        floor: float | None = None,
+        slack: Tensor | None = None,
+    ) -> Gauge:
+        """`slack` is what each element may be off for free, where it was rounded for storage."""
+        actual, exact = actual.double(), exact.double()
+        size = norm(exact)
+        floor = LEAST_FLOOR * size if floor is None else floor
+        error = forgiven_norm(actual - exact, slack)
+        nothing = size if slack is None else forgiven_norm(exact, slack)
+        gauge = cls(stage, step, name, error, size, floor, nothing)
+        if gauge.over and size > 0 and math.isfinite(error) and exact.numel() > 1:
+            factor = float((actual * exact).sum()) / size**2
+            gauge.fit = factor, forgiven_norm(actual - factor * exact, slack)
+        return gauge
+
+    def widen(self, noise: float) -> None:
+        if math.isfinite(noise):
+            self.floor = max(self.floor, noise)
+
+    @property
+    def limit(self) -> float:
+        is_noise = self.size < self.floor and self.stage != "update"
+        return self.floor * (NOISE_MARGIN if is_noise else MARGIN)
+
+    @property
+    def over(self) -> bool:
+        return not self.error <= self.limit
+
+    def beyond_reach(self, twins: int, smooth: bool) -> bool:
+        """Whether more twins would be wasted. Near a kink, one twin in many shows the noise."""
+        if not math.isfinite(self.error):
+            return True
+        far = self.error > 8 * self.limit
+        if smooth:
+            return far and twins >= 3
+        return far and twins >= 8 and self.error > 0.5 * self.size
+
+    def finding(self) -> Finding:
+        where = (self.stage, self.step, self.name)
+        if not math.isfinite(self.error):
+            return Finding(*where, detail="is NaN or infinite")
+        if self.size == 0:
+            detail = "moved, and should not have" if self.stage == "update" else "should be zero"
+            return Finding(*where, detail=f"{detail} (norm {self.error:.2g})")
+        fits = self.fit is not None and self.fit[1] <= self.limit * max(1, abs(self.fit[0]))
+        factor = self.fit[0] if self.fit and fits else None
+        return Finding(*where, self.error / self.size, self.limit / self.size, factor)
+
+
+def settle(gauges: Sequence[Gauge], run_twin: Callable[[int], None], smooth: bool) -> int:
+    """Run twin 0, then nudged twins while anything is over. Return how many were nudged."""
+    run_twin(0)
+    twins = 0
+    while twins < MOST_TWINS and any(g.over and not g.beyond_reach(twins, smooth) for g in gauges):
+        twins += 1
+        run_twin(twins)
+    return twins
+
+
+def tally(verdict: Verdict, gauges: Iterable[Gauge]) -> None:
+    """Add the gauges to the verdict. A tensor is reported at its first bad step only."""
+    reported = {(finding.stage, finding.tensor) for finding in verdict.findings}
+    per_step: dict[tuple[str, int], int] = {}
+    for gauge in gauges:
+        per_step[gauge.stage, gauge.step] = per_step.get((gauge.stage, gauge.step), 0) + 1
+        if gauge.over:
+            verdict.judged += 1
+            if (gauge.stage, gauge.name) not in reported:
+                reported.add((gauge.stage, gauge.name))
+                verdict.findings.append(gauge.finding())
+        elif gauge.size > 0:
+            if gauge.error_of_nothing <= gauge.limit:
+                verdict.blind += 1
+            else:
+                verdict.judged += 1
+            if gauge.limit > 0:
+                verdict.closest = max(verdict.closest, gauge.error / gauge.limit)
+    for (stage, _), count in per_step.items():
+        verdict.compared[stage] = max(count, verdict.compared.get(stage, 0))
+
+
+def report(verdict: Verdict, finding: Finding) -> None:
+    """Add a finding that no gauge measures, unless that tensor has one at that stage."""
+    if all((f.stage, f.tensor) != (finding.stage, finding.tensor) for f in verdict.findings):
+        verdict.findings.append(finding)

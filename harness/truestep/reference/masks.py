@@ -1,0 +1,62 @@
+"""Exact zeros behind a mask, and life in front of it."""
+
+from __future__ import annotations
+
+from truestep.findings import Finding, Verdict
+from truestep.reference import states
+from truestep.reference.floors import report
+from truestep.reference.model import CpuModel
+from truestep.tensorfile import TensorFile
+from truestep.trace import State
+
+
+def judge_masks(cpu: CpuModel, owner: CpuModel) -> Verdict:
+    """After each step the masks in force are those that `owner`'s run was given."""
+    verdict = Verdict()
+    masks = TensorFile.open(owner.trace.given_file).section("masks")
+    on_weights = owner.spec.sparsity is not None
+    for step in cpu.trace.steps:
+        assert step.after is not None
+        if on_weights and step.number <= owner.spec.prune_after:
+            continue
+        shown = states.tensors(step.after, "masks")
+        for name in shown:
+            verdict.judged += 1
+            if name not in masks or not states.identical(shown[name], masks[name]):
+                detail = "has another mask" if name in masks else "has a mask that it was not given"
+                report(verdict, Finding("mask", step.number, name, detail=detail))
+        if masks:
+            _check_zeros(verdict, step.after, masks, on_weights)
+        else:
+            _check_unmasked(verdict, step.after, cpu)
+    return verdict
+
+
+def _momentum(state: State) -> TensorFile:
+    adam = states.tensors(state, "optimizer/exp_avg")
+    return adam or states.tensors(state, "optimizer/momentum_buffer")
+
+
+def _check_zeros(verdict: Verdict, state: State, masks: TensorFile, on_weights: bool) -> None:
+    masked = states.tensors(state, "weights") if on_weights else _momentum(state)
+    what = "weight" if on_weights else "momentum"
+    for name, mask in masks.items():
+        verdict.judged += 1
+        if name not in masked:
+            detail = f"shows no {what}"
+        elif leaks := int((masked[name][~mask] != 0).sum()):
+            detail = f"has {leaks} of {int((~mask).sum())} masked {what} elements that are not zero"
+        elif mask.all() or not (masked[name][mask] != 0).any():
+            detail = f"has no masked element, or no live {what}, so zeros prove nothing"
+        else:
+            continue
+        report(verdict, Finding("mask", state.step, name, detail=detail))
+
+
+def _check_unmasked(verdict: Verdict, state: State, cpu: CpuModel) -> None:
+    momentum = _momentum(state)
+    for name in cpu.workload.layout.maskable:
+        verdict.judged += 1
+        if name in momentum and (momentum[name] == 0).float().mean() > 0.25:
+            detail = "has masked momentum in a run without a mask"
+            report(verdict, Finding("mask", state.step, name, detail=detail))

@@ -1,0 +1,155 @@
+"""Judging each step's loss, gradients and buffers from the target's own weights."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Mapping
+
+import torch
+from torch import Tensor
+
+from truestep.errors import Unsupported
+from truestep.findings import Finding, Verdict
+from truestep.reference import hints, states
+from truestep.reference.floors import Gauge, distance, report, settle, spacing, tally
+from truestep.reference.model import CpuModel, Outcome
+from truestep.trace import Evaluation, Step
+
+
+def judge_gradients(cpu: CpuModel, whole_batch: bool = False) -> Verdict:
+    """With `whole_batch`, the exact model sees all of a step's rows at once."""
+    verdict = Verdict()
+    if not states.check_weight_names(verdict, cpu, "start", cpu.trace.built):
+        return verdict
+    states.check_start(verdict, cpu)
+    verdict.judged = 0  # equal starting weights must not make up for blind gradients
+    for step in cpu.trace.steps:
+        _judge_step(verdict, cpu, step, whole_batch)
+    hints.explain_factor(verdict, cpu.spec)
+    return verdict
+
+
+def _judge_step(verdict: Verdict, cpu: CpuModel, step: Step, whole_batch: bool) -> None:
+    assert step.before is not None
+    weights = states.tensors(step.before, "weights")
+    masks = cpu.weight_masks(step.number)
+    exact = cpu.replay(weights, cpu.batch(step.batch, whole_batch), masks=masks)
+    shown: Mapping[str, Tensor] = {}
+    clip = _clip_shown(cpu, exact)
+    gauges = []
+    if step.loss is not None:
+        loss = torch.tensor(step.loss, dtype=torch.float64)
+        gauges.append(Gauge.measure("forward", step.number, "loss", loss, exact.loss))
+    if step.number != cpu.spec.overflow_step:
+        shown, slack = _shown_gradients(cpu, step)
+        states.check_names(verdict, "gradient", step.number, shown, exact.gradients, cpu.parameters)
+        for name, parameter in cpu.parameters.items():
+            if name in shown and shown[name].shape == parameter.shape:
+                right = exact.gradients.get(name, torch.zeros(parameter.shape)) * clip
+                where = ("gradient", step.number, name)
+                gauges.append(Gauge.measure(*where, shown[name], right, slack=slack.get(name)))
+
+    def run_twin(twin: int) -> None:
+        outcome = _twin(cpu, step, weights, twin)
+        twin_clip = _clip_shown(cpu, outcome)
+        for gauge in gauges:
+            if gauge.stage == "forward":
+                gauge.widen(distance(outcome.loss, exact.loss))
+            elif gauge.name in exact.gradients:
+                ours = outcome.gradients[gauge.name] * twin_clip
+                gauge.widen(distance(ours, exact.gradients[gauge.name] * clip))
+
+    already_failed = {(finding.stage, finding.tensor) for finding in verdict.findings}
+    gauges = [gauge for gauge in gauges if (gauge.stage, gauge.name) not in already_failed]
+    verdict.twins += settle(gauges, run_twin, cpu.workload.smooth)
+    tally(verdict, gauges)
+    if not already_failed:
+        hints.explain_micro_batches(verdict, cpu, step, shown)
+
+
+def _twin(cpu: CpuModel, step: Step, weights: Mapping[str, Tensor], twin: int) -> Outcome:
+    assert step.before is not None
+    return cpu.replay(
+        weights,
+        cpu.batch(step.batch),
+        twin=twin,
+        loss_scale=step.before.loss_scale,
+        masks=cpu.weight_masks(step.number),
+    )
+
+
+def _clip_shown(cpu: CpuModel, outcome: Outcome) -> float:
+    if not cpu.numerics.gradients_clipped:
+        return 1.0
+    return cpu.optimizer(is_twin=False).clip_factor(outcome.gradients.values())
+
+
+def _shown_gradients(cpu: CpuModel, step: Step) -> tuple[Mapping[str, Tensor], dict[str, Tensor]]:
+    """The target's gradients, and what each element may be off for having been read indirectly."""
+    if cpu.shows_gradients:
+        return states.tensors(step.after, "gradients"), {}
+    spec = cpu.spec
+    if spec.optimizer != "sgd" or spec.clip is not None or spec.schedule != "constant":
+        raise Unsupported("only a plain SGD step reveals gradients that a target does not show")
+    before, after = (states.updated_weights(state) for state in (step.before, step.after))
+    revealed, slack = {}, {}
+    for name in cpu.parameters:
+        old, new = before[name], after[name]
+        rate = spec.hyperparameters(old.ndim)[0]
+        revealed[name] = (old.double() - new.double()) / rate
+        gaps = 1.0 if cpu.numerics.stochastic_rounding else 0.5
+        slack[name] = spacing(new, new.dtype) * gaps / rate
+    return revealed, slack
+
+
+def judge_buffers(cpu: CpuModel) -> Verdict:
+    """Buffers are those of replica 0, which sees only its own micro-batches."""
+    verdict = Verdict()
+    if states.check_weight_names(verdict, cpu, "start", cpu.trace.built):
+        for step in cpu.trace.steps:
+            _judge_buffers(verdict, cpu, step)
+    return verdict
+
+
+def _judge_buffers(verdict: Verdict, cpu: CpuModel, step: Step) -> None:
+    before, after = (states.tensors(state, "weights") for state in (step.before, step.after))
+    exact = cpu.replay(before, cpu.batch(step.batch)).buffers
+    gauges = []
+    for name, right in exact.items():
+        where = ("buffer", step.number, name)
+        if right.is_floating_point():
+            gauges.append(Gauge.measure(*where, after[name], right))
+        elif not states.identical(after[name], right):
+            values = f": {after[name]}, not {right}" if right.numel() == 1 else ""
+            report(verdict, Finding(*where, detail=f"differs{values}"))
+
+    def run_twin(twin: int) -> None:
+        buffers = _twin(cpu, step, before, twin).buffers
+        for gauge in gauges:
+            gauge.widen(distance(buffers[gauge.name], exact[gauge.name]))
+
+    verdict.twins += settle(gauges, run_twin, cpu.workload.smooth)
+    tally(verdict, gauges)
+
+
+def judge_evaluations(cpu: CpuModel) -> Verdict:
+    verdict = Verdict()
+    for evaluation in cpu.trace.evaluations:
+        _judge_evaluation(verdict, cpu, evaluation)
+    return verdict
+
+
+def _judge_evaluation(verdict: Verdict, cpu: CpuModel, evaluation: Evaluation) -> None:
+    weights, batch = states.tensors(evaluation.state, "weights"), cpu.batch(evaluation.batch)
+    # Evaluation averages over micro-batches, however training weighs them.
+    batch = dataclasses.replace(batch, spec=batch.spec.replace(weighting="equal"))
+
+    def loss(twin: int | None) -> Tensor:
+        return cpu.replay(weights, batch, twin=twin, training=False).loss
+
+    exact, shown = loss(None), torch.tensor(evaluation.loss, dtype=torch.float64)
+    gauge = Gauge.measure("evaluation", evaluation.state.step, "loss", shown, exact)
+    verdict.twins += settle(
+        [gauge], lambda twin: gauge.widen(distance(loss(twin), exact)), cpu.workload.smooth
+    )
+    tally(verdict, [gauge])

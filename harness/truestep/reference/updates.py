@@ -1,0 +1,164 @@
+"""Judging the optimizer apart from the model: CPU optimizers are fed the target's gradients."""
+
+from __future__ import annotations
+
+import math
+from typing import Mapping
+
+import torch
+from torch import Tensor
+
+from truestep.errors import Unsupported
+from truestep.findings import Finding, Verdict
+from truestep.reference import hints, states
+from truestep.reference.floors import (
+    FLOAT32_EPSILON,
+    Gauge,
+    distance,
+    norm,
+    report,
+    spacing,
+    tally,
+)
+from truestep.reference.model import CpuModel
+from truestep.toolkit import DTYPES
+from truestep.trace import Step, Trace
+
+
+def history(trace: Trace) -> list[Step]:
+    """Every step that shaped the optimizer's state up to the end of `trace`."""
+    whole = Trace.read(trace.folder)
+    earlier = history(Trace.read(whole.resumed_from)) if whole.resumed_from else []
+    last = trace.steps[-1].number if trace.steps else whole.start.step
+    earlier = [step for step in earlier if step.number <= whole.start.step]
+    return earlier + [step for step in whole.steps if step.number <= last]
+
+
+def judge_updates(cpu: CpuModel) -> Verdict:
+    verdict = Verdict()
+    if not states.check_weight_names(verdict, cpu, "start", cpu.trace.built):
+        return verdict
+    if not (cpu.shows_gradients or cpu.workload.known_gradient):
+        raise Unsupported("without gradients an optimizer can be judged only on the probe")
+    judge = _UpdateJudge(cpu)
+    for step in history(cpu.trace):
+        judge.follow(step, verdict if step in cpu.trace.steps else Verdict())
+    hints.explain_factor(verdict, cpu.spec)
+    if cpu.spec.clip is not None and cpu.spec.clip < 1 and not judge.clipped:
+        detail = f"never bit: no gradient's norm reached {cpu.spec.clip:g}"
+        verdict.findings.append(Finding("activity", 0, "clipping", detail=detail))
+    return verdict
+
+
+class _UpdateJudge:
+    def __init__(self, cpu: CpuModel) -> None:
+        self.cpu = cpu
+        self.exact, self.twin = cpu.optimizer(is_twin=False), cpu.optimizer(is_twin=True)
+        self.generator = torch.Generator().manual_seed(0)
+        self.clipped = cpu.numerics.gradients_clipped
+        self.good_steps = 0
+
+    def follow(self, step: Step, verdict: Verdict) -> None:
+        cpu = self.cpu
+        assert step.after is not None
+        before, after = states.updated_weights(step.before), states.updated_weights(step.after)
+        overflowed = step.number == cpu.spec.overflow_step
+        self._check_loss_scale(verdict, step, overflowed)
+        gradients = {} if overflowed else self._gradients(step)
+        unclipped = not (cpu.shows_gradients and cpu.numerics.gradients_clipped)
+        clip, twin_clip = (
+            optimizer.clip_factor(gradients.values()) if unclipped else 1.0
+            for optimizer in (self.exact, self.twin)
+        )
+        self.clipped |= clip < 1
+        masks = cpu.weight_masks(step.number)
+        gauges = []
+        for name in cpu.parameters:
+            old, new = before[name], after[name]
+            if overflowed or name not in cpu.trainable:
+                detail = "moved on a step that overflowed" if overflowed else "is frozen, and moved"
+                states.require_equal(verdict, ("update", step.number, name), new, old, detail)
+                verdict.judged -= 1  # standing still must not make up for blind updates
+                continue
+            gradient = gradients.get(name)
+            right = self.exact.update(name, old, gradient, clip)
+            twin = self.twin.update(name, old, self._blur(gradient), twin_clip)
+            if name in masks:
+                right, twin = right * masks[name], twin * masks[name]
+            gauges.append(self._gauge(step, name, old, new, right, twin))
+        if not overflowed:
+            self.exact.finish_step()
+            self.twin.finish_step()
+        tally(verdict, gauges + self._state_gauges(verdict, step))
+        counted = verdict.judged
+        states.check_copies(verdict, cpu, step.after, "update")
+        verdict.judged = counted
+
+    def _gradients(self, step: Step) -> Mapping[str, Tensor]:
+        cpu = self.cpu
+        if cpu.shows_gradients:
+            return states.tensors(step.after, "gradients")
+        weights, masks = states.tensors(step.before, "weights"), cpu.weight_masks(step.number)
+        return cpu.replay(weights, cpu.batch(step.batch), masks=masks).gradients
+
+    def _blur(self, gradient: Tensor | None) -> Tensor | None:
+        """Move the twin's gradient as far as the optimizer's may be from the one we hold.
+
+        Adam magnifies that wherever an element is about as small as eps.
+        """
+        numerics = self.cpu.numerics
+        if gradient is None or (self.cpu.shows_gradients and not numerics.gradients_recombined):
+            return gradient
+        signs = torch.randint(2, gradient.shape, generator=self.generator) * 2 - 1
+        if not self.cpu.shows_gradients:
+            info = torch.finfo(DTYPES[numerics.compute])
+            underflow = info.tiny / self.cpu.spec.first_loss_scale
+            return gradient + (gradient.abs() + underflow) * (gradient != 0) * signs * info.eps
+        present = gradient != 0
+        typical = norm(gradient) / math.sqrt(max(1, int(present.sum())))
+        return gradient + present * signs * (4 * FLOAT32_EPSILON * typical)
+
+    def _gauge(
+        self, step: Step, name: str, old: Tensor, new: Tensor, right: Tensor, twin: Tensor
+    ) -> Gauge:
+        is_adam = self.cpu.spec.optimizer in ("adamw", "lamb")
+        reach = right.abs() + (self.exact.rate(old) if is_adam else 0.0)
+        slack = None
+        if new.element_size() < 4:
+            gaps = 1.0 if self.cpu.numerics.stochastic_rounding else 0.5
+            slack = spacing(torch.maximum(right.abs(), new.double().abs()), new.dtype) * gaps
+        floor = max(distance(twin, right), FLOAT32_EPSILON * norm(reach))
+        change = new.double() - old.double()
+        return Gauge.measure("update", step.number, name, change, right - old, floor, slack)
+
+    def _state_gauges(self, verdict: Verdict, step: Step) -> list[Gauge]:
+        gauges = []
+        masked = self.cpu.weight_masks(step.number)
+        for slot, exact in self.exact.state.items():
+            shown = states.tensors(step.after, f"optimizer/{slot}")
+            for name in exact if shown else ():
+                where = ("optimizer", step.number, f"{slot}/{name}")
+                if name not in shown or shown[name].shape != exact[name].shape:
+                    report(verdict, Finding(*where, detail="is missing or has the wrong shape"))
+                    continue
+                # Behind a weight mask a stack may keep old momentum or clear it.
+                keep = masked.get(name, torch.tensor(True))
+                gauge = Gauge.measure(*where, shown[name] * keep, exact[name] * keep)
+                gauge.widen(distance(self.twin.state[slot][name], exact[name]))
+                gauges.append(gauge)
+        return gauges
+
+    def _check_loss_scale(self, verdict: Verdict, step: Step, overflowed: bool) -> None:
+        assert step.before is not None
+        assert step.after is not None
+        spec, expected = self.cpu.spec, step.before.loss_scale
+        self.good_steps = 0 if overflowed else self.good_steps + 1
+        if spec.loss_scaling != "dynamic":
+            expected = spec.first_loss_scale
+        elif overflowed:
+            expected /= 2
+        elif self.good_steps % spec.scale_growth_steps == 0:
+            expected *= 2
+        if step.after.loss_scale != expected:
+            detail = f"is {step.after.loss_scale:g}, not {expected:g}"
+            report(verdict, Finding("update", step.number, "loss scale", detail=detail))

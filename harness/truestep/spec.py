@@ -1,0 +1,213 @@
+"""What to train: everything that a target and the CPU must agree on."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from typing import Any, Mapping
+
+from truestep.errors import SetupError
+
+PRECISIONS = ("fp32", "bf16", "fp16")
+OPTIMIZERS = ("sgd", "momentum", "adamw", "lamb")
+_DEFAULT_RATES = {"sgd": 0.125, "momentum": 0.05, "adamw": 2e-3, "lamb": 1e-2}
+_CHOICES = {
+    "precision": PRECISIONS,
+    "optimizer": OPTIMIZERS,
+    "schedule": ("constant", "cosine"),
+    "weighting": ("equal", "tokens"),
+    "loss_scaling": ("none", "static", "dynamic"),
+}
+_COUNTS = ("micro_batch", "accumulation", "replicas", "serialization", "device_iterations")
+
+
+@dataclass(frozen=True)
+class RunSpec:
+    """One training set-up.
+
+    Hyperparameters default to values that no library has as its own, so a stack that drops one
+    is caught.
+    """
+
+    workload: str = "bert"
+    precision: str = "fp32"
+
+    optimizer: str = "sgd"
+    """`sgd` is plain. `momentum` is SGD with momentum and L2 decay."""
+    lr: float | None = None
+    """None picks a rate that suits the optimizer; `rate` is the value in force."""
+    betas: tuple[float, float] = (0.85, 0.97)
+    eps: float = 3e-6
+    momentum: float = 0.8
+    weight_decay: float = 0.05
+    schedule: str = "constant"
+    warmup_steps: int = 2
+    total_steps: int = 12
+    final_rate_factor: float = 0.1
+    groups: bool = False
+    """Vectors get half the rate and no decay."""
+    clip: float | None = None
+
+    micro_batch: int = 2
+    accumulation: int = 1
+    replicas: int = 1
+    weighting: str = "equal"
+    device_iterations: int = 1
+
+    loss_scaling: str = "none"
+    loss_scale: float = 256.0
+    scale_growth_steps: int = 2
+    overflow_step: int | None = None
+    """The step whose batch makes every fp16 gradient overflow."""
+
+    recompute: bool = False
+    serialization: int = 1
+    dropout: float = 0.0
+
+    momentum_mask: int | None = None
+    """The seed of masks on the optimizer's momentum."""
+    sparsity: int | None = None
+    """The seed of masks on the weights."""
+    prune_after: int = 0
+    """How many steps are taken before the weight masks are set."""
+
+    seed: int = 0
+    weights_seed: int = 0
+    variants: tuple[tuple[str, str], ...] = ()
+    """Values of the settings that only this target has: see `Config.variants`."""
+
+    def __post_init__(self) -> None:
+        for name, choices in _CHOICES.items():
+            if getattr(self, name) not in choices:
+                raise SetupError(
+                    f"{name} {getattr(self, name)!r} is unknown; choose from {', '.join(choices)}"
+                )
+        for name in _COUNTS:
+            if getattr(self, name) < 1:
+                raise SetupError(f"{name} is {getattr(self, name)}; it must be 1 or more")
+
+    def replace(self, **changes: Any) -> RunSpec:
+        return dataclasses.replace(self, **changes)
+
+    def with_other_weights(self) -> RunSpec:
+        """The same run from other starting weights and another random state."""
+        return self.replace(weights_seed=self.weights_seed + 1)
+
+    def with_variant(self, name: str, value: str) -> RunSpec:
+        return self.replace(variants=tuple(sorted({**dict(self.variants), name: value}.items())))
+
+    def variant(self, name: str, default: str = "") -> str:
+        return dict(self.variants).get(name, default)
+
+    @property
+    def global_batch(self) -> int:
+        return self.micro_batch * self.accumulation * self.replicas
+
+    def split(self, global_batch: int, accumulation: int) -> RunSpec:
+        """Spread `global_batch` rows over the replicas and `accumulation` micro-batches."""
+        parts = accumulation * self.replicas
+        if global_batch % parts:
+            below = global_batch // parts * parts
+            sizes = " or ".join(str(size) for size in (below, below + parts) if size)
+            raise SetupError(
+                f"a batch of {global_batch} does not divide into {accumulation} micro-batches "
+                f"× {self.replicas} replicas; use a multiple of {parts}, such as {sizes}"
+            )
+        return self.replace(micro_batch=global_batch // parts, accumulation=accumulation)
+
+    @property
+    def rate(self) -> float:
+        return _DEFAULT_RATES[self.optimizer] if self.lr is None else self.lr
+
+    def rate_factor(self, updates: int) -> float:
+        """What the schedule multiplies the rate by after `updates` updates.
+
+        A step skipped for overflow is no update.
+        """
+        if self.schedule == "constant":
+            return 1.0
+        if updates < self.warmup_steps:
+            return (updates + 1) / (self.warmup_steps + 1)
+        progress = min(1.0, (updates - self.warmup_steps) / (self.total_steps - self.warmup_steps))
+        cosine = (1 + math.cos(math.pi * progress)) / 2
+        return self.final_rate_factor + (1 - self.final_rate_factor) * cosine
+
+    def hyperparameters(self, dimensions: int) -> tuple[float, float]:
+        """The base rate and the weight decay of a tensor with this many dimensions."""
+        if self.groups and dimensions < 2:
+            return self.rate / 2, 0.0
+        return self.rate, 0.0 if self.optimizer == "sgd" else self.weight_decay
+
+    @property
+    def first_loss_scale(self) -> float:
+        return 1.0 if self.loss_scaling == "none" else self.loss_scale
+
+    def needs(self) -> list[str]:
+        """The features that a configuration must have to run this."""
+        used = {
+            self.precision: self.precision != "fp32",
+            "lamb": self.optimizer == "lamb",
+            "schedule": self.schedule != "constant",
+            "groups": self.groups,
+            "clipping": self.clip is not None,
+            "accumulation": self.accumulation > 1,
+            "token_weighting": self.weighting == "tokens",
+            "device_iterations": self.device_iterations > 1,
+            "static_loss_scale": self.loss_scaling == "static",
+            "dynamic_loss_scale": self.loss_scaling == "dynamic",
+            "recompute": self.recompute,
+            "serialization": self.serialization > 1,
+            "dropout": self.dropout > 0,
+            "momentum_masks": self.momentum_mask is not None,
+            "sparsity": self.sparsity is not None,
+        }
+        return [feature for feature, is_used in used.items() if is_used]
+
+    def graph(self) -> RunSpec:
+        """This spec less what a compiled graph takes as data: equal graphs are built once."""
+        return self.replace(
+            seed=0,
+            weights_seed=0,
+            lr=None,
+            schedule="constant",
+            prune_after=0,
+            sparsity=None if self.sparsity is None else 0,
+        )
+
+    @property
+    def label(self) -> str:
+        """The spec's part of a case id. It leaves out seeds and hyperparameters."""
+        optional = {
+            self.schedule: self.schedule != "constant",
+            "groups": self.groups,
+            f"clip{self.clip or 0:g}": self.clip is not None,
+            f"mb{self.micro_batch}": self.micro_batch != 2,
+            f"acc{self.accumulation}": self.accumulation > 1,
+            f"rep{self.replicas}": self.replicas > 1,
+            "tokens": self.weighting == "tokens",
+            f"iter{self.device_iterations}": self.device_iterations > 1,
+            f"{self.loss_scaling}_scale": self.loss_scaling != "none",
+            "overflow": self.overflow_step is not None,
+            "recompute": self.recompute,
+            f"serial{self.serialization}": self.serialization > 1,
+            "dropout": self.dropout > 0,
+            "momentum_mask": self.momentum_mask is not None,
+            "sparse_late" if self.prune_after else "sparse": self.sparsity is not None,
+        }
+        words = [self.workload, self.precision, self.optimizer]
+        words += [word for word, applies in optional.items() if applies]
+        return "-".join(words + [f"{name}.{value}" for name, value in self.variants])
+
+    def describe(self) -> str:
+        replicas = f" × {self.replicas} replicas" if self.replicas > 1 else ""
+        batches = f"{self.accumulation} micro-batch{'es' if self.accumulation > 1 else ''}"
+        return f"{self.workload}, {self.precision}, {self.optimizer}, {batches}{replicas}"
+
+    def to_json(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> RunSpec:
+        variants = tuple((name, value) for name, value in data["variants"])
+        return cls(**{**data, "betas": tuple(data["betas"]), "variants": variants})

@@ -1,0 +1,105 @@
+"""What a plugin declares. Nothing here may need torch or the vendor's SDK."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Callable, Mapping
+
+from truestep.spec import RunSpec
+
+
+@dataclass(frozen=True)
+class Option:
+    """A setting that users give as `--target-option NAME=VALUE`."""
+
+    name: str
+    help: str
+    default: str | None = None
+    choices: tuple[str, ...] = ()
+    count: bool = False
+    """The value must be a whole number above zero."""
+
+
+@dataclass(frozen=True)
+class Config:
+    """One way to run a target, chosen as `--target NAME:CONFIG`."""
+
+    name: str
+    summary: str = ""
+    from_stack: tuple[str, ...] = ()
+    """The `truestep.FEATURES` that the stack itself supplies."""
+    from_plugin: tuple[str, ...] = ()
+    """Those that the plugin adds. Results keep the two apart."""
+    variants: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """Settings of this stack alone, default first. The cases cover every value."""
+    replicated: bool = False
+    """The batch is split over `--target-ranks` replicas."""
+    distributed: bool = False
+    """There is one process to a rank, started by torchrun."""
+    devices: int = 1
+    """How many devices one replica or rank occupies."""
+    min_accumulation: int = 1
+    refuse: Callable[[RunSpec], str | None] | None = None
+    """Gives the reason why a combination of features cannot run, or None if it can."""
+    level: str = "quick"
+    """The lowest level that includes this configuration unasked."""
+
+    def has(self, feature: str) -> bool:
+        return feature in self.from_stack or feature in self.from_plugin
+
+
+@dataclass(frozen=True)
+class Target:
+    """A training stack."""
+
+    name: str
+    summary: str
+    trainer: str
+    """`module:Class`, imported only in the worker."""
+    configs: tuple[Config, ...] = (Config("default"),)
+    options: tuple[Option, ...] = ()
+    compiles: bool = False
+    """Each distinct graph takes minutes to build, so the quick level uses few."""
+
+
+@dataclass(frozen=True)
+class Backend:
+    """What a target really ran on. It is printed and stored with every result."""
+
+    name: str
+    hardware: bool
+    """True only if the device that the target is named for did the arithmetic."""
+    description: str
+    versions: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class WorkloadInfo:
+    """What can be known of a workload without building it."""
+
+    name: str
+    summary: str
+    factory: str
+    """`module:name` of a callable that gives a `truestep.Workload`."""
+    requires: tuple[str, ...] = ()
+    """Modules that the target's interpreter must have."""
+    traits: tuple[str, ...] = ()
+    """Any of `WORKLOAD_TRAITS`."""
+    loss_scale: float = 256.0
+    """A scale at which its fp16 gradients neither vanish nor overflow."""
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> WorkloadInfo:
+        return cls(**{**data, "requires": tuple(data["requires"]), "traits": tuple(data["traits"])})
+
+
+WORKLOAD_TRAITS = {
+    "blocks": "has blocks to recompute or to place on devices",
+    "dropout": "honours RunSpec.dropout",
+    "embedding": "has an embedding that can be split",
+    "buffers": "has buffers that training changes",
+    "padding": "has rows with different numbers of tokens",
+    "splits": "has a loss that does not depend on how the batch is split",
+    "export": "is a transformers model",
+    "branching": "takes a path that depends on the data",
+}

@@ -1,0 +1,119 @@
+"""What a suite is written with. Each assertion has the reference worker judge traces."""
+
+from __future__ import annotations
+
+from truestep.findings import Finding, Verdict
+from truestep.host.device import Device, Mismatch
+from truestep.host.scope import Scope, cases
+from truestep.host.stopwatch import Stopwatch, Throughput
+from truestep.trace import Checkpoint, Trace
+
+__all__ = [
+    "Device",
+    "Mismatch",
+    "Scope",
+    "Stopwatch",
+    "Throughput",
+    "assert_buffers_match",
+    "assert_evaluations_match",
+    "assert_export_opens",
+    "assert_gradients_match",
+    "assert_loaded",
+    "assert_loss_curve_matches",
+    "assert_losses_close",
+    "assert_masked",
+    "assert_replicas_agree",
+    "assert_same",
+    "assert_saves_change_nothing",
+    "assert_that",
+    "assert_updates_match",
+    "cases",
+]
+
+__tracebackhide__ = True
+
+
+def _judge(what: str, check: str, *traces: Trace, **settings: object) -> None:
+    traces[0].device.judge(what, f"truestep.reference.{check}", *traces, **settings)
+
+
+def assert_gradients_match(trace: Trace, whole_batch: bool = False) -> None:
+    """The starting weights, and each step's loss and gradients, are the CPU's.
+
+    With `whole_batch`, the CPU takes all of a step's rows in one pass.
+    """
+    what = "with one whole batch on the CPU" if whole_batch else ""
+    _judge(what, "replay:judge_gradients", trace, whole_batch=whole_batch)
+
+
+def assert_buffers_match(trace: Trace) -> None:
+    """Each step changes the buffers as it does on the CPU."""
+    _judge("", "replay:judge_buffers", trace)
+
+
+def assert_updates_match(trace: Trace) -> None:
+    """Given the target's gradients, a CPU optimizer makes the same updates and state."""
+    _judge("", "updates:judge_updates", trace)
+
+
+def assert_loss_curve_matches(trace: Trace) -> None:
+    """A CPU that trains on by itself from the same start has the same losses."""
+    _judge("with a free-running CPU", "free_run:judge_loss_curve", trace)
+
+
+def assert_losses_close(trace: Trace, *, atol: float, rtol: float) -> None:
+    """As `assert_loss_curve_matches`, for a scenario whose vendor states a tolerance."""
+    what = f"with a free-running CPU, within atol {atol:g} and rtol {rtol:g}"
+    _judge(what, "free_run:judge_losses_close", trace, atol=atol, rtol=rtol)
+
+
+def assert_evaluations_match(trace: Trace) -> None:
+    """Each evaluation gave the CPU's loss for the weights of that moment."""
+    _judge("", "replay:judge_evaluations", trace)
+
+
+def assert_replicas_agree(trace: Trace) -> None:
+    """Every rank holds the same weights after every step."""
+    _judge("", "checks:judge_replicas", trace)
+
+
+def assert_same(actual: Trace, expected: Trace, what: str = "with the target's own run") -> None:
+    """Two runs of the target agree: bit for bit where it claims that, or else within the noise."""
+    if not actual.steps or len(actual.steps) != len(expected.steps):
+        raise ValueError(f"cannot compare {len(actual.steps)} steps with {len(expected.steps)}")
+    same_graph = actual.spec.graph() == expected.spec.graph()
+    bit_exact = same_graph and actual.device.config.has("bit_exact")
+    _judge(what, "same:judge_same", actual, expected, bit_exact=bit_exact)
+
+
+def assert_saves_change_nothing(trace: Trace) -> None:
+    """Weights, optimizer state and masks are the same just before and just after each save."""
+    _judge("before and after the save", "checks:judge_saves", trace)
+
+
+def assert_loaded(trace: Trace, checkpoint: Checkpoint) -> None:
+    """`trace` began with the state that was saved, bit for bit; or its weights, if only those."""
+    _judge(
+        "just after the load with just before the save",
+        "checks:judge_load",
+        trace,
+        Trace.read(checkpoint.before.folder),
+        saved_state=checkpoint.before.name,
+        weights_only=trace.resumed_from is None,
+    )
+
+
+def assert_export_opens(trace: Trace) -> None:
+    """transformers' `from_pretrained` opens the export, and finds the trained weights."""
+    _judge("", "checks:judge_export", trace)
+
+
+def assert_masked(trace: Trace, masks_of: Trace | None = None) -> None:
+    """There are exact zeros wherever the masks given to `masks_of` (by default `trace`) say."""
+    _judge("", "masks:judge_masks", trace, masks_of or trace)
+
+
+def assert_that(holds: bool, trace: Trace, stage: str, subject: str, otherwise: str) -> None:
+    """A plain fact about a run, reported as a finding so that it can be a known failure."""
+    findings = [] if holds else [Finding(stage, trace.final.step, subject, detail=otherwise)]
+    trace.device.report("", trace, Verdict(findings, judged=1))

@@ -1,0 +1,40 @@
+"""Pieces that most trainers need."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from truestep.spec import RunSpec
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def parameter_groups(model: nn.Module, spec: RunSpec) -> list[dict[str, Any]]:
+    """The trainable parameters as torch's optimizers take them, with the spec's rate and decay."""
+    groups: dict[tuple[float, float], list[nn.Parameter]] = {}
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            groups.setdefault(spec.hyperparameters(parameter.ndim), []).append(parameter)
+    return [
+        {"params": parameters, "lr": rate, "weight_decay": decay}
+        for (rate, decay), parameters in groups.items()
+    ]
+
+
+def new_checkpoint_folder(root: Path, step: int) -> Path:
+    """The first of `step_N`, `step_N.1`, ... that does not exist yet. It is not created."""
+    names = (f"step_{step}.{copy}" if copy else f"step_{step}" for copy in itertools.count())
+    return next(root / name for name in names if not (root / name).exists())
+
+
+def numbered_checkpoints(root: Path) -> list[Path]:
+    """The folders that `new_checkpoint_folder` named, oldest first."""
+    matches = {path: re.fullmatch(r"step_(\d+)(?:\.(\d+))?", path.name) for path in root.iterdir()}
+    order = {path: (int(m[1]), int(m[2] or 0)) for path, m in matches.items() if m}
+    return sorted(order, key=order.__getitem__)

@@ -1,0 +1,168 @@
+"""What a plugin implements in the worker."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Callable, ContextManager, Mapping, Sequence
+
+from truestep.numerics import Numerics
+from truestep.spec import RunSpec
+from truestep.target import Backend
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+    from truestep.workloads.base import Workload
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The rows of one step for all replicas, in the order [accumulation, replica, row]."""
+
+    index: int
+    inputs: Mapping[str, Tensor]
+    spec: RunSpec
+
+    def micro_batches(self, replica: int = 0) -> list[dict[str, Tensor]]:
+        rows, replicas = self.spec.micro_batch, self.spec.replicas
+        starts = [(turn * replicas + replica) * rows for turn in range(self.spec.accumulation)]
+        return [
+            {name: tensor[start : start + rows] for name, tensor in self.inputs.items()}
+            for start in starts
+        ]
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How far a run has come. `save` stores it and `load` gives it back."""
+
+    step: int = 0
+    position: int = 0
+    """The index of the next batch."""
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a trainer may need besides the model and the spec."""
+
+    config: str
+    options: Mapping[str, str]
+    workload: Workload
+    example: Batch
+    seed: int
+    """For the device's random stream. torch's own is already seeded with it."""
+    cache: Path
+    """A folder that outlives the run, for compiled graphs."""
+    observed: bool = True
+    """Whether tensors will be read after each step."""
+    rank: int = 0
+    ranks: int = 1
+    momentum_masks: Mapping[str, Tensor] = field(default_factory=dict)
+    compiling: Callable[[], ContextManager[Any]] = contextlib.nullcontext
+    """Time spent under `with context.compiling():` has its own limit and is reported apart."""
+
+
+class Trainer(abc.ABC):
+    """Trains `model` on a target. `model(inputs)` gives the loss of one micro-batch.
+
+    Tensors go by the plain model's names and shapes, and may be on any device. Every rank makes
+    the same calls in the same order, so a method may use collectives.
+    """
+
+    numerics = Numerics()
+
+    def __init__(self, model: nn.Module, spec: RunSpec, context: Context) -> None:
+        self.model = model
+        self.spec = spec
+        self.context = context
+
+    @classmethod
+    @abc.abstractmethod
+    def backend(cls, options: Mapping[str, str]) -> Backend:
+        """Find the stack and the device, or raise `SetupError` with the cure."""
+
+    def step(self, batch: Batch) -> float:
+        """Make one update, and return the mean loss of the micro-batches that this process saw."""
+        raise NotImplementedError(f"{type(self).__name__} must define step() or run()")
+
+    @abc.abstractmethod
+    def weights(self) -> Mapping[str, Tensor]:
+        """Parameters and buffers as `state_dict` names them, with any mask applied."""
+
+    @abc.abstractmethod
+    def save(self, root: Path, progress: Progress) -> Path:
+        """Write a checkpoint under `root` with the stack's own code, and return its path."""
+
+    @abc.abstractmethod
+    def load(self, path: Path, weights_only: bool) -> Progress:
+        """Restore what `save` wrote. Weights alone give `Progress()`."""
+
+    def run(self, batches: Sequence[Batch], after_step: Callable[[float | None], None]) -> None:
+        """Train on the batches. A stack that owns its loop overrides this in place of `step`.
+
+        Call `after_step` once for each step, with None for a loss that was not fetched. In an
+        observed run it reads the trainer's tensors.
+        """
+        for batch in batches:
+            after_step(self.step(batch))
+
+    def gradients(self) -> Mapping[str, Tensor]:
+        """The last step's gradients: averaged over micro-batches and replicas, and unscaled."""
+        return {}
+
+    def master_weights(self) -> Mapping[str, Tensor]:
+        """The wide copies that the optimizer updates, where there are any."""
+        return {}
+
+    def optimizer_state(self) -> Mapping[str, Mapping[str, Tensor]]:
+        """Slot, then tensor name. `exp_avg`, `exp_avg_sq` and `momentum_buffer` meet the CPU's."""
+        return {}
+
+    def loss_scale(self) -> float:
+        """The scale that the next step will use."""
+        return self.spec.first_loss_scale
+
+    def evaluate(self, batch: Batch) -> float:
+        """The mean loss of this process's micro-batches in evaluation mode."""
+        raise NotImplementedError
+
+    def prune(self, masks: Mapping[str, Tensor]) -> None:
+        """From now on keep each named weight at zero wherever its mask is False."""
+        raise NotImplementedError
+
+    def masks(self) -> Mapping[str, Tensor]:
+        """The momentum or weight masks in force."""
+        return {}
+
+    def export(self, folder: Path) -> None:
+        """Write a folder that transformers' `from_pretrained` opens."""
+        raise NotImplementedError
+
+    def checkpoints(self, root: Path) -> Sequence[Path]:
+        """The checkpoints under `root`, the one that a resume would choose last."""
+        raise NotImplementedError
+
+    def activity(self) -> Mapping[str, int]:
+        """How often each feature acted, counted from the stack. Zero fails the case.
+
+        truestep counts "recompute" itself where Python runs each forward pass.
+        """
+        return {}
+
+    @classmethod
+    def counts_recompute(cls, config: str) -> bool:
+        """True if `activity` has "recompute", so that truestep adds no hooks to the model."""
+        return False
+
+    def notes(self) -> Sequence[str]:
+        """Lines for the report, such as which layer sits on which device."""
+        return ()
+
+    def synchronize(self) -> None:  # noqa: B027
+        """Wait for the device, before a clock is read."""
+
+    def close(self) -> None:  # noqa: B027
+        """Free the device. Called after errors too."""

@@ -1,0 +1,114 @@
+"""A worker's loop: take a request, call the function that it names, reply."""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import importlib.util
+import itertools
+import os
+import select
+import signal
+import sys
+import threading
+import time
+import traceback
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Iterator, Mapping
+
+from truestep.channel import Channel, pause
+from truestep.errors import SetupError, Unsupported
+from truestep.imports import resolve
+
+_ORPHAN_SECONDS = 120
+
+
+@dataclass
+class Rank:
+    """This process, as the first argument of every function that a request calls."""
+
+    channel: Channel
+    rank: int
+    ranks: int
+    threads: int
+    """This process's share of the cores."""
+    compile_seconds: float = 0.0
+
+    @contextlib.contextmanager
+    def compiling(self) -> Iterator[None]:
+        marker, began = f"compiling.{self.rank}", time.monotonic()
+        self.channel.put(marker, None)
+        try:
+            yield
+        finally:
+            self.compile_seconds += time.monotonic() - began
+            self.channel.drop(marker)
+
+
+def serve(folder: Path, rank: int, settings: Mapping[str, Any]) -> None:
+    channel = Channel(folder)
+    _log_to(channel.log(rank))
+    threading.Thread(target=_leave_with_pytest, args=(channel,), daemon=True).start()
+    this = Rank(channel, rank, settings["ranks"], settings["threads"])
+    for number in itertools.count():
+        idle_since = time.monotonic()
+        while f"{number}.request" not in (names := channel.names()):
+            if "stop" in names:
+                os._exit(0)  # tearing torch down takes longer than most cases
+            pause(idle_since)
+        channel.put(f"{number}.reply.{rank}", _answer(this, channel.get(f"{number}.request")))
+
+
+def _answer(this: Rank, request: Mapping[str, Any]) -> dict[str, Any]:
+    try:
+        for module in ("torch", "numpy"):
+            if importlib.util.find_spec(module) is None:
+                raise SetupError(
+                    f"{sys.executable} has no {module}; install it there, "
+                    "or give another --target-python"
+                )
+        return {"result": resolve(request["function"])(this, **request["arguments"])}
+    except Unsupported as reason:
+        return {"unsupported": str(reason)}
+    except SetupError as problem:
+        return {"setup_error": str(problem)}
+    except Exception as error:
+        traceback.print_exc()
+        return {"error": f"{type(error).__name__}: {error}"}
+    finally:
+        sys.stdout.flush()
+        sys.stderr.flush()
+
+
+def _log_to(path: Path) -> None:
+    log = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    faulthandler.enable()
+    # A hung worker is ended with SIGTERM, and its log then shows where it stood.
+    faulthandler.register(signal.SIGTERM, all_threads=False, chain=True)
+
+
+def _leave_with_pytest(channel: Channel) -> None:
+    """Exit once pytest is gone, so that a killed run never holds a device.
+
+    Standard input hangs up at once, but not every launcher passes it on; the heartbeat stops
+    wherever the worker is.
+    """
+    stdin = select.poll()
+    stdin.register(0, select.POLLHUP)
+    if stdin.poll(0):
+        stdin.unregister(0)
+    beat, silent_seconds = None, 0
+    while silent_seconds < _ORPHAN_SECONDS and not stdin.poll(1000):
+        try:
+            latest = channel.get("heartbeat")
+        except OSError:
+            if not channel.folder.exists():
+                break
+            latest = beat
+        silent_seconds = silent_seconds + 1 if latest == beat else 0
+        beat = latest
+    os._exit(1)

@@ -1,0 +1,102 @@
+"""Building a plugin's trainer for one request, and the preflight."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import importlib.metadata
+import platform
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Iterator, Mapping
+
+import torch
+from torch import nn
+
+from truestep.errors import SetupError
+from truestep.features import TRAINER_METHODS
+from truestep.imports import resolve
+from truestep.spec import RunSpec
+from truestep.target import WorkloadInfo
+from truestep.trainer import Context, Trainer
+from truestep.worker.serve import Rank
+from truestep.workloads.base import derive_seed, open_workload
+
+_THREADED_FROM_PARAMETERS = 2_000_000
+
+
+@dataclass
+class Session:
+    """A model, not yet handed to the trainer that will be built for it."""
+
+    trainer_class: type[Trainer]
+    model: nn.Module
+    spec: RunSpec
+    context: Context
+
+    @classmethod
+    def prepare(cls, this: Rank, job: Mapping[str, Any], observed: bool) -> Session:
+        spec = RunSpec.from_json(job["spec"])
+        workload = open_workload(WorkloadInfo.from_json(job["workload"]))
+        model = workload.build(spec)
+        use_threads(model, this.threads)
+        context = Context(
+            config=job["config"],
+            options=job["options"],
+            workload=workload,
+            example=workload.batch(spec, 0),
+            seed=derive_seed("stream", spec.seed, spec.weights_seed, this.rank),
+            cache=Path(job["cache"]),
+            observed=observed,
+            rank=this.rank,
+            ranks=this.ranks,
+            momentum_masks=workload.masks(model, spec.momentum_mask),
+            compiling=this.compiling,
+        )
+        return cls(resolve(job["trainer"]), model, spec, context)
+
+    @contextlib.contextmanager
+    def trainer(self) -> Iterator[Trainer]:
+        torch.manual_seed(self.context.seed)
+        trainer = self.trainer_class(self.model, self.spec, self.context)
+        try:
+            yield trainer
+        except BaseException:
+            with contextlib.suppress(Exception):  # the first error is the one to report
+                trainer.close()
+            raise
+        trainer.close()
+
+
+def use_threads(model: nn.Module, available: int) -> None:
+    """Threads only slow a small model down."""
+    large = sum(p.numel() for p in model.parameters()) >= _THREADED_FROM_PARAMETERS
+    torch.set_num_threads(available if large else 1)
+
+
+def prepare(this: Rank, workload: Mapping[str, Any]) -> None:
+    """Import a workload's libraries."""
+    open_workload(WorkloadInfo.from_json(workload))
+
+
+def describe(
+    this: Rank, trainer: str, options: Mapping[str, str], features: list[str]
+) -> dict[str, Any]:
+    """Import the trainer, check it against what its plugin claims, and find the device."""
+    trainer_class = resolve(trainer)
+    if not (isinstance(trainer_class, type) and issubclass(trainer_class, Trainer)):
+        raise SetupError(f"{trainer} must be a subclass of truestep.Trainer")
+    if missing := sorted(trainer_class.__abstractmethods__):
+        raise SetupError(f"{trainer} must define {', '.join(missing)}")
+    for feature in features:
+        method = TRAINER_METHODS.get(feature)
+        if method and getattr(trainer_class, method) is getattr(Trainer, method):
+            raise SetupError(
+                f"{trainer} has no {method}(), but its plugin claims {feature!r}; "
+                "define the method or drop the claim"
+            )
+    backend = trainer_class.backend(options)
+    versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        versions["transformers"] = importlib.metadata.version("transformers")
+    return {**dataclasses.asdict(backend), "versions": {**versions, **backend.versions}}

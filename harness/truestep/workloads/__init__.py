@@ -1,0 +1,1 @@
+"""Small seeded models and their data. Only `catalog` may be imported without torch."""

@@ -1,0 +1,140 @@
+"""What a workload is: a model, its loss and its rows."""
+
+from __future__ import annotations
+
+import abc
+import hashlib
+import importlib.util
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Callable, Mapping
+
+import torch
+from torch import Tensor, nn
+
+from truestep.errors import Unsupported
+from truestep.imports import resolve
+from truestep.spec import RunSpec
+from truestep.target import WorkloadInfo
+from truestep.trainer import Batch
+
+IGNORED_LABEL = -100
+_OVERFLOW_GAIN = 2.0**40
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Names of the modules that a target may recompute, place, split or mask."""
+
+    blocks: tuple[str, ...] = ()
+    after_blocks: str | None = None
+    """The first module that runs after the last block."""
+    embedding: str | None = None
+    head: str | None = None
+    """The linear layer that shares the embedding's weight."""
+    maskable: tuple[str, ...] = ()
+    """Parameters that the mask checks may mask."""
+
+
+class Workload(abc.ABC):
+    layout = Layout()
+    smooth = True
+    """False if a rounding error can flip an activation, as with ReLU."""
+    known_gradient = False
+    """True if the gradient does not depend on the weights, so a target need not show it."""
+
+    @abc.abstractmethod
+    def module(self, spec: RunSpec) -> nn.Module:
+        """Build the model in fp32. torch's generator has been seeded."""
+
+    @abc.abstractmethod
+    def rows(self, count: int, index: int, generator: torch.Generator) -> dict[str, Tensor]:
+        """The `count` rows of batch `index`. Each tensor has rows along dimension 0."""
+
+    def loss(self, forward: Callable[..., Any], inputs: Mapping[str, Tensor]) -> Tensor:
+        """The loss of a micro-batch, given the module's own `forward`."""
+        loss: Tensor = forward(**inputs)
+        return loss
+
+    def tokens(self, inputs: Mapping[str, Tensor]) -> int:
+        """How many predictions the loss of this micro-batch is the mean of."""
+        if "labels" in inputs:
+            return int((inputs["labels"] != IGNORED_LABEL).sum())
+        return len(next(iter(inputs.values())))
+
+    def open_export(self, folder: Path) -> tuple[nn.Module, list[str]]:
+        """Open what `Trainer.export` wrote. Return the model and the names that did not load."""
+        raise NotImplementedError
+
+    def build(self, spec: RunSpec) -> nn.Module:
+        """The seeded model, whose `forward` takes a micro-batch and gives its loss."""
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(derive_seed("weights", spec.seed, spec.weights_seed))
+            model = self.module(spec)
+        # A subclass, not a wrapper, so that tensors keep the plain model's names.
+        plain: Any = type(model)
+
+        def forward(module: nn.Module, inputs: Mapping[str, Tensor]) -> Tensor:
+            own = {name: tensor for name, tensor in inputs.items() if name != "overflow"}
+            loss = self.loss(plain.forward.__get__(module), own)
+            return with_overflow(loss, inputs)
+
+        members = {"forward": forward, "__module__": plain.__module__}
+        model.__class__ = type(plain.__name__, (plain,), members)
+        return model.train()
+
+    def batch(self, spec: RunSpec, index: int) -> Batch:
+        generator = torch.Generator().manual_seed(derive_seed("data", spec.seed, index))
+        inputs = self.rows(spec.global_batch, index, generator)
+        if spec.overflow_step is not None:
+            # One row, so that on several ranks the others must learn of the overflow.
+            inputs["overflow"] = torch.zeros(spec.global_batch, dtype=torch.int32)
+            inputs["overflow"][-1] = index + 1 == spec.overflow_step
+        return Batch(index, inputs, spec)
+
+    def masks(self, model: nn.Module, seed: int | None) -> dict[str, Tensor]:
+        """Masks that keep about half of each maskable weight; none without a seed."""
+        if seed is None:
+            return {}
+        generator = torch.Generator().manual_seed(derive_seed("masks", seed))
+        return {
+            name: torch.rand(model.get_parameter(name).shape, generator=generator) < 0.5
+            for name in self.layout.maskable
+        }
+
+
+def with_overflow(loss: Tensor, inputs: Mapping[str, Tensor]) -> Tensor:
+    if "overflow" not in inputs:
+        return loss
+    return loss * (1 + _OVERFLOW_GAIN * inputs["overflow"].to(loss.dtype).sum())
+
+
+def open_workload(info: WorkloadInfo) -> Workload:
+    for module in info.requires:
+        if importlib.util.find_spec(module) is None:
+            raise Unsupported(f"workload {info.name} needs {module} in the target's interpreter")
+    workload: Workload = resolve(info.factory)()
+    return workload
+
+
+def derive_seed(*parts: object) -> int:
+    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:4], "big") >> 1
+
+
+def widen(tensor: Tensor) -> Tensor:
+    """Take a 16-bit tensor to float32, and leave a wider one as it is."""
+    return tensor.float() if tensor.element_size() < 4 else tensor
+
+
+def spread_weights(model: nn.Module) -> nn.Module:
+    """Move weights off their usual start.
+
+    Zero biases, unit gains and near-uniform attention hide whole classes of fault.
+    """
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.ndim < 2:
+                parameter.add_(torch.randn(parameter.shape) * 0.1)
+            else:
+                parameter.copy_(torch.randn(parameter.shape) * 0.7 / parameter[0].numel() ** 0.5)
+    return model

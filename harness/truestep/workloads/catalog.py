@@ -1,0 +1,63 @@
+"""The built-in workloads."""
+
+from __future__ import annotations
+
+from truestep.target import WorkloadInfo
+
+_TRANSFORMER = ("blocks", "dropout", "embedding")
+_HUGGING_FACE = (*_TRANSFORMER, "padding", "export")
+
+BUILT_IN = (
+    WorkloadInfo(
+        "bert",
+        "transformers' BERT for pre-training, with padded rows and a tied head",
+        "truestep.workloads.bert:Bert",
+        requires=("transformers",),
+        traits=_HUGGING_FACE,
+    ),
+    WorkloadInfo(
+        "gpt2",
+        "transformers' GPT-2, with padded rows and a tied head",
+        "truestep.workloads.gpt2:Gpt2",
+        requires=("transformers",),
+        traits=(*_HUGGING_FACE, "splits"),
+    ),
+    WorkloadInfo(
+        "gpt",
+        "a GPT in plain torch, with a tied head",
+        "truestep.workloads.gpt:Gpt",
+        traits=(*_TRANSFORMER, "splits"),
+    ),
+    WorkloadInfo(
+        "gpt_unit",
+        "the same GPT, unit-scaled",
+        "truestep.workloads.unit_scaled:UnitScaledGpt",
+        traits=("blocks", "dropout"),
+        loss_scale=4.0,
+    ),
+    WorkloadInfo(
+        "awkward",
+        "BatchNorm, frozen, unused and reused layers, odd sizes and a float32 buffer",
+        "truestep.workloads.awkward:Awkward",
+        traits=("blocks", "dropout", "embedding", "buffers"),
+    ),
+    WorkloadInfo(
+        "branching",
+        "a network with a layer that only some steps use",
+        "truestep.workloads.awkward:Branching",
+        traits=("branching",),
+    ),
+    WorkloadInfo(
+        "probe",
+        "a loss whose gradient is its input, to judge an optimizer alone",
+        "truestep.workloads.probe:Probe",
+        traits=("splits",),
+    ),
+    WorkloadInfo(
+        "bert_text",
+        "Graphcore's three-layer test BERT on text from the bert-base-uncased tokenizer",
+        "truestep.workloads.bert_text:BertOnText",
+        requires=("transformers",),
+        traits=_HUGGING_FACE,
+    ),
+)

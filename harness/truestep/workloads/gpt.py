@@ -1,0 +1,84 @@
+"""A GPT in plain torch, so that a target needs no other library."""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from truestep.spec import RunSpec
+from truestep.workloads.base import Layout, Workload, spread_weights, widen
+
+VOCABULARY, LENGTH, WIDTH, HEADS, LAYERS = 96, 12, 32, 2, 2
+
+
+def causal_attention(qkv: Tensor, scale: float, dropout: nn.Module) -> Tensor:
+    rows, length, _ = qkv.shape
+    query, key, value = qkv.reshape(rows, length, 3, HEADS, -1).permute(2, 0, 3, 1, 4)
+    positions = torch.arange(length, device=qkv.device)
+    # -1e4 fits in fp16, and its exponential is zero in every type.
+    scores = (query @ key.transpose(-1, -2) * scale).masked_fill(
+        positions[:, None] < positions, -1e4
+    )
+    mixed: Tensor = dropout(scores.softmax(-1)) @ value
+    return mixed.transpose(1, 2).reshape(rows, length, -1)
+
+
+class Block(nn.Module):
+    def __init__(
+        self,
+        dropout: nn.Module,
+        linear: type[nn.Linear] = nn.Linear,
+        norm: type[nn.LayerNorm] = nn.LayerNorm,
+    ) -> None:
+        super().__init__()
+        self.attention_norm = norm(WIDTH)
+        self.qkv = linear(WIDTH, 3 * WIDTH)
+        self.project = linear(WIDTH, WIDTH)
+        self.mlp_norm = norm(WIDTH)
+        self.up = linear(WIDTH, 2 * WIDTH)
+        self.down = linear(2 * WIDTH, WIDTH)
+        self.dropout = dropout
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        qkv = self.qkv(self.attention_norm(hidden))
+        mixed = causal_attention(qkv, (WIDTH // HEADS) ** -0.5, self.dropout)
+        hidden = hidden + self.dropout(self.project(mixed))
+        hidden = hidden + self.dropout(self.down(F.gelu(self.up(self.mlp_norm(hidden)))))
+        return hidden
+
+
+class GptModel(nn.Module):
+    def __init__(self, dropout: float) -> None:
+        super().__init__()
+        self.tokens = nn.Embedding(VOCABULARY, WIDTH)
+        self.positions = nn.Embedding(LENGTH, WIDTH)
+        self.blocks = nn.ModuleList(Block(nn.Dropout(dropout)) for _ in range(LAYERS))
+        self.norm = nn.LayerNorm(WIDTH)
+        self.head = nn.Linear(WIDTH, VOCABULARY, bias=False)
+        self.head.weight = self.tokens.weight
+
+    def forward(self, input_ids: Tensor, labels: Tensor) -> Tensor:
+        positions = torch.arange(input_ids.shape[1], device=input_ids.device)
+        hidden = self.tokens(input_ids) + self.positions(positions)
+        for block in self.blocks:
+            hidden = block(hidden)
+        logits = widen(self.head(self.norm(hidden)))
+        return F.cross_entropy(logits.flatten(0, 1), labels.flatten())
+
+
+class Gpt(Workload):
+    layout = Layout(
+        blocks=tuple(f"blocks.{index}" for index in range(LAYERS)),
+        after_blocks="norm",
+        embedding="tokens",
+        head="head",
+        maskable=("blocks.0.up.weight", "blocks.1.project.weight"),
+    )
+
+    def module(self, spec: RunSpec) -> nn.Module:
+        return spread_weights(GptModel(spec.dropout))
+
+    def rows(self, count: int, index: int, generator: torch.Generator) -> dict[str, Tensor]:
+        tokens = torch.randint(VOCABULARY, (count, LENGTH + 1), generator=generator)
+        return {"input_ids": tokens[:, :-1].contiguous(), "labels": tokens[:, 1:].contiguous()}

@@ -1,0 +1,40 @@
+"""What the workloads built on transformers share."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import Tensor, nn
+
+from truestep.workloads.base import Workload, widen
+
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+
+
+class HuggingFaceWorkload(Workload):
+    model_class: Any
+    attention = "eager"
+
+    def from_config(self, config: Any) -> nn.Module:
+        config._attn_implementation = self.attention
+        model: nn.Module = self.model_class(config)
+        return model
+
+    def open_export(self, folder: Path) -> tuple[nn.Module, list[str]]:
+        model, report = self.model_class.from_pretrained(folder, output_loading_info=True)
+        return model, sorted([*report["missing_keys"], *report["unexpected_keys"]])
+
+
+def padding_mask(count: int, length: int, generator: torch.Generator) -> Tensor:
+    """Rows of uneven length: 1 for a token, 0 for padding."""
+    lengths = torch.randint(length // 3, length + 1, (count, 1), generator=generator)
+    return (torch.arange(length) < lengths).long()
+
+
+def token_loss(logits: Tensor, labels: Tensor) -> Tensor:
+    return F.cross_entropy(widen(logits).reshape(-1, logits.shape[-1]), labels.reshape(-1))

@@ -1,0 +1,45 @@
+"""The optimizer probe: its loss is sum(weight × input), so its gradient is the input."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, nn
+
+from truestep.spec import RunSpec
+from truestep.workloads.base import Layout, Workload, widen
+
+_SHAPES = {"matrix": (11, 7), "vector": (13,), "faint": (5, 9)}
+# Gradients of about the size of Adam's eps show where it is added.
+_GRADIENT_SIZES = {"matrix": 1.0, "vector": 0.25, "faint": 2.0**-16}
+
+
+class Product(nn.Module):
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(shape) * 0.25)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        weight = widen(self.weight)
+        return (weight * inputs.to(weight.dtype)).sum() / len(inputs)
+
+
+class ProbeModel(nn.ModuleDict):
+    def forward(self, **inputs: Tensor) -> Tensor:
+        return torch.stack([product(inputs[name]) for name, product in self.items()]).sum()
+
+
+class Probe(Workload):
+    layout = Layout(maskable=("matrix.weight", "faint.weight"))
+    known_gradient = True
+
+    def module(self, spec: RunSpec) -> nn.Module:
+        return ProbeModel({name: Product(shape) for name, shape in _SHAPES.items()})
+
+    def rows(self, count: int, index: int, generator: torch.Generator) -> dict[str, Tensor]:
+        rows = {}
+        for name, shape in _SHAPES.items():
+            # The rows of a step share their signs, so that their sum does not cancel.
+            signs = torch.randint(2, shape, generator=generator) * 2 - 1
+            sizes = torch.randint(1, 17, (count, *shape), generator=generator) / 16
+            rows[name] = signs * sizes * _GRADIENT_SIZES[name]
+        return rows

@@ -1,0 +1,213 @@
+"""A plain PyTorch training loop, as a truestep trainer."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import platform
+from pathlib import Path
+from typing import Any, Callable, ContextManager, Mapping, Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils import prune
+from torch.utils.checkpoint import checkpoint
+
+import truestep
+from truestep import Backend, Batch, Context, Numerics, Progress, RunSpec, Trainer, Unsupported
+from truestep_torch.lamb import Lamb
+
+
+class TorchTrainer(Trainer):
+    device = torch.device("cpu")
+
+    @classmethod
+    def backend(cls, options: Mapping[str, str]) -> Backend:
+        return Backend("cpu", True, f"the CPU ({platform.machine()})")
+
+    def __init__(self, model: nn.Module, spec: RunSpec, context: Context) -> None:
+        super().__init__(model.to(self.device), spec, context)
+        self.numerics = Numerics(compute=spec.precision, autocast=spec.precision != "fp32")
+        self.scaler = self.build_scaler()
+        if spec.recompute:
+            reentrant = spec.variant("checkpointing") == "reentrant"
+            for name in context.workload.layout.blocks:
+                block = model.get_submodule(name)
+                block.forward = functools.partial(_recomputed, block.forward, reentrant)
+        self.runner = self.wrap(model)
+        self.parameters = dict(model.named_parameters())
+        self.optimizer = self.build_optimizer()
+        self.schedule = torch.optim.lr_scheduler.LambdaLR(self.optimizer, spec.rate_factor)
+        self.last_gradients: dict[str, Tensor] = {}
+
+    def wrap(self, model: nn.Module) -> nn.Module:
+        if self.context.config != "ddp":
+            return model
+        if not dist.is_initialized():
+            dist.init_process_group("gloo")
+        return DistributedDataParallel(
+            model,
+            # Small enough that a small model, too, is reduced in several buckets.
+            bucket_cap_mb=sum(p.numel() for p in model.parameters()) / 2**20,
+            find_unused_parameters=self.spec.variant("checkpointing") != "reentrant",
+        )
+
+    def build_optimizer(self) -> torch.optim.Optimizer:
+        spec, groups = self.spec, truestep.parameter_groups(self.model, self.spec)
+        if spec.optimizer == "adamw":
+            return torch.optim.AdamW(groups, betas=spec.betas, eps=spec.eps)
+        if spec.optimizer == "lamb":
+            given = self.context.momentum_masks
+            masks = {self.parameters[name]: given[name].to(self.device) for name in given}
+            return Lamb(groups, spec.betas, spec.eps, masks)  # type: ignore[arg-type]
+        momentum = spec.momentum if spec.optimizer == "momentum" else 0.0
+        return torch.optim.SGD(groups, lr=spec.rate, momentum=momentum)
+
+    def build_scaler(self) -> Any:
+        spec = self.spec
+        if not hasattr(torch.amp, "GradScaler"):
+            if spec.precision == "fp16":
+                raise Unsupported("fp16 autocast with a gradient scaler needs torch 2.3")
+            return torch.cuda.amp.GradScaler(enabled=False)
+        return torch.amp.GradScaler(
+            self.device.type,
+            init_scale=spec.first_loss_scale,
+            growth_interval=spec.scale_growth_steps if spec.loss_scaling == "dynamic" else 2**30,
+            enabled=spec.loss_scaling != "none",
+        )
+
+    def step(self, batch: Batch) -> float:
+        self.optimizer.zero_grad()
+        loss = self.accumulate(batch.micro_batches(self.context.rank))
+        self.scaler.unscale_(self.optimizer)
+        if self.context.observed:
+            with_gradient = {n: p.grad for n, p in self.parameters.items() if p.grad is not None}
+            self.last_gradients = {name: grad.clone() for name, grad in with_gradient.items()}
+        if self.spec.clip is not None:
+            nn.utils.clip_grad_norm_(self.model.parameters(), self.spec.clip)
+        scale = self.loss_scale()
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        if self.loss_scale() >= scale:  # else the step overflowed and was skipped
+            self.schedule.step()
+        return loss
+
+    def accumulate(self, micro_batches: Sequence[Mapping[str, Tensor]]) -> float:
+        total = torch.zeros((), device=self.device)
+        for turn, (inputs, share) in enumerate(zip(micro_batches, self.shares(micro_batches)), 1):
+            with self.reducing(turn == len(micro_batches)):
+                loss = self.forward(self.runner, inputs) * share
+                self.scaler.scale(loss).backward()
+            total += loss.detach()
+        return float(total)
+
+    def shares(self, micro_batches: Sequence[Mapping[str, Tensor]]) -> list[float]:
+        if self.spec.weighting == "equal":
+            return [1 / len(micro_batches)] * len(micro_batches)
+        counts = [self.context.workload.tokens(inputs) for inputs in micro_batches]
+        total = torch.tensor(sum(counts), device=self.device)
+        if self.context.ranks > 1:
+            dist.all_reduce(total)
+        # The gradients will be averaged over the ranks, where these shares want a sum.
+        return [count * self.context.ranks / int(total) for count in counts]
+
+    def reducing(self, now: bool) -> ContextManager[Any]:
+        waits = isinstance(self.runner, DistributedDataParallel) and not now
+        return self.runner.no_sync() if waits else contextlib.nullcontext()  # type: ignore[operator]
+
+    def forward(self, module: nn.Module, inputs: Mapping[str, Tensor]) -> Tensor:
+        inputs = {name: tensor.to(self.device) for name, tensor in inputs.items()}
+        with contextlib.ExitStack() as stack:
+            if self.numerics.autocast:
+                dtype = truestep.DTYPES[self.spec.precision]
+                stack.enter_context(torch.autocast(self.device.type, dtype))
+            loss: Tensor = module(inputs)
+        return loss
+
+    @torch.no_grad()
+    def evaluate(self, batch: Batch) -> float:
+        self.model.eval()
+        micro_batches = batch.micro_batches(self.context.rank)
+        losses = [float(self.forward(self.runner, inputs)) for inputs in micro_batches]
+        self.model.train()
+        return sum(losses) / len(losses)
+
+    def weights(self) -> Mapping[str, Tensor]:
+        state = dict(self.model.state_dict())
+        for name in [key[: -len("_orig")] for key in state if key.endswith("_orig")]:
+            state[name] = state.pop(f"{name}_orig") * state.pop(f"{name}_mask")
+        return state
+
+    def gradients(self) -> Mapping[str, Tensor]:
+        return self.last_gradients
+
+    def optimizer_state(self) -> Mapping[str, Mapping[str, Tensor]]:
+        slots: dict[str, dict[str, Tensor]] = {}
+        for name, parameter in self.parameters.items():
+            for slot, value in self.optimizer.state.get(parameter, {}).items():
+                if value is not None:
+                    slots.setdefault(slot, {})[name] = value
+        return slots
+
+    def loss_scale(self) -> float:
+        return float(self.scaler.get_scale())
+
+    def prune(self, masks: Mapping[str, Tensor]) -> None:
+        for name, mask in masks.items():
+            module, _, attribute = name.rpartition(".")
+            prune.custom_from_mask(
+                self.model.get_submodule(module), attribute, mask.to(self.device)
+            )
+
+    def masks(self) -> Mapping[str, Tensor]:
+        buffers = dict(self.model.named_buffers())
+        on_momentum = getattr(self.optimizer, "masks", {})
+        found = {
+            name: buffers.get(f"{name}_mask", on_momentum.get(parameter))
+            for name, parameter in self.parameters.items()
+        }
+        return {name: mask.bool() for name, mask in found.items() if mask is not None}
+
+    def parts(self) -> dict[str, Any]:
+        return {"optimizer": self.optimizer, "schedule": self.schedule, "scaler": self.scaler}
+
+    def save(self, root: Path, progress: Progress) -> Path:
+        folder = truestep.new_checkpoint_folder(root, progress.step)
+        self.barrier()  # every rank must choose the name before any makes the folder
+        folder.mkdir(exist_ok=True)
+        torch.save(torch.get_rng_state(), folder / f"random{self.context.rank}.pt")
+        if self.context.rank == 0:
+            state = {name: part.state_dict() for name, part in self.parts().items()}
+            state.update(model=self.model.state_dict(), progress=dataclasses.asdict(progress))
+            torch.save(state, folder / "state.pt")
+        self.barrier()
+        return folder
+
+    def load(self, path: Path, weights_only: bool) -> Progress:
+        state = torch.load(path / "state.pt", map_location="cpu")
+        self.model.load_state_dict(state["model"])
+        if weights_only:
+            return Progress()
+        for name, part in self.parts().items():
+            part.load_state_dict(state[name])
+        torch.set_rng_state(torch.load(path / f"random{self.context.rank}.pt"))
+        return Progress(**state["progress"])
+
+    def checkpoints(self, root: Path) -> Sequence[Path]:
+        return truestep.numbered_checkpoints(root)
+
+    def export(self, folder: Path) -> None:
+        if self.context.rank == 0:
+            self.model.save_pretrained(folder)  # type: ignore[operator]
+
+    def barrier(self) -> None:
+        if self.context.ranks > 1:
+            dist.barrier()
+
+
+def _recomputed(forward: Callable[..., Any], reentrant: bool, *args: Any, **kwargs: Any) -> Any:
+    # The reentrant form takes no keyword arguments.
+    return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=reentrant)

@@ -1,0 +1,1 @@
+"""The conformance suites. They judge targets, and name no vendor."""

@@ -1,0 +1,90 @@
+"""Which specs each level runs on a configuration."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from truestep import RunSpec
+from truestep.testing import Scope
+from truestep_suites import pairwise
+from truestep_suites.themes import (
+    ACCUMULATION,
+    BITING_CLIP,
+    COSINE,
+    DYNAMIC_SCALE,
+    GROUPS,
+    IDLE_CLIP,
+    RECOMPUTE,
+    SERIALIZATION,
+    STATIC_SCALE,
+    Settings,
+    themed,
+)
+
+WORKLOADS = ("gpt", "bert", "gpt2", "gpt_unit", "awkward", "branching", "probe")
+AGAINST_THE_CPU = ("everything", "plain", "awkward", "fp16", "bf16", "probe", "branching")
+_FP16 = {"precision": "fp16"}
+_AXES: tuple[Sequence[Settings], ...] = (
+    ({}, {"precision": "bf16"}, {**_FP16, **STATIC_SCALE}, {**_FP16, **DYNAMIC_SCALE}),
+    [{"optimizer": name} for name in ("sgd", "momentum", "adamw", "lamb")],
+    ({}, {"clip": BITING_CLIP}, {"clip": IDLE_CLIP}),
+    *(({}, on) for on in (COSINE, GROUPS, ACCUMULATION, RECOMPUTE, SERIALIZATION)),
+    ({}, {"weighting": "tokens"}),
+)
+
+
+def specs(scope: Scope, *themes: str) -> list[RunSpec]:
+    """The named themes; at the full level also every pair of settings."""
+    return themed(scope, *themes) + (_all_pairs(scope) if scope.level == "full" else [])
+
+
+def training_specs(scope: Scope) -> list[RunSpec]:
+    """Every spec whose steps are judged against the CPU."""
+    return specs(scope, *AGAINST_THE_CPU) + variant_specs(scope)
+
+
+def variant_specs(scope: Scope, themes: Sequence[str] = ("plain", "everything")) -> list[RunSpec]:
+    """Each of the target's own settings, in the first of the themes that can have it."""
+    bases = themed(scope, *themes)
+    found = []
+    for name, values in scope.config.variants.items():
+        for value in values[1:]:
+            varied = (base.with_variant(name, value) for base in bases)
+            found += runnable(scope, varied)[:1]
+    return found
+
+
+def runnable(scope: Scope, candidates: Iterable[RunSpec]) -> list[RunSpec]:
+    return [spec for spec in candidates if scope.can_run(spec)]
+
+
+def changed(scope: Scope, spec: RunSpec, **changes: Any) -> RunSpec:
+    """`spec` with the changes, less any of the target's own settings that no longer apply."""
+    other = spec.replace(**changes, variants=())
+    for name, value in spec.variants:
+        if scope.can_run(other.with_variant(name, value)):
+            other = other.with_variant(name, value)
+    return other
+
+
+@functools.lru_cache(maxsize=64)
+def _all_pairs(scope: Scope) -> list[RunSpec]:
+    workloads = [{"workload": name} for name in scope.chosen_workloads or WORKLOADS]
+    axes = (workloads, *_AXES)
+    variants = list(scope.config.variants.items())
+
+    def spec_of(row: pairwise.Row) -> RunSpec:
+        settings = {key: value for axis, i in zip(axes, row) for key, value in axis[i].items()}
+        own = [(name, values[i]) for (name, values), i in zip(variants, row[len(axes) :]) if i]
+        return scope.shape(RunSpec(**settings, variants=tuple(sorted(own))))
+
+    @functools.cache
+    def allowed(row: pairwise.Row) -> bool:
+        spec = spec_of(row)
+        weighs_the_same = spec.weighting == "tokens" and not scope.has_trait(spec, "padding")
+        return not weighs_the_same and scope.can_run(spec)
+
+    sizes = [len(axis) for axis in axes] + [len(values) for _, values in variants]
+    return [spec_of(row) for row in pairwise.cover(sizes, allowed)]

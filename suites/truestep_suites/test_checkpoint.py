@@ -1,0 +1,140 @@
+"""Nothing is lost through a checkpoint."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from truestep import RunSpec
+from truestep.testing import (
+    Device,
+    Scope,
+    assert_export_opens,
+    assert_loaded,
+    assert_same,
+    assert_saves_change_nothing,
+    assert_that,
+    assert_updates_match,
+    cases,
+)
+from truestep_suites.matrix import changed, runnable, specs, variant_specs
+from truestep_suites.themes import SAVE_AFTER, STEPS, themed
+
+REST = STEPS - SAVE_AFTER
+RESUMED = "the resumed run with an unbroken one"
+
+
+def resumable(scope: Scope) -> Iterator[RunSpec]:
+    yield from specs(scope, "everything", "awkward", "fp16", "probe", "dropout")
+    yield from variant_specs(scope, ("everything",))
+    if scope.compiles:  # these graphs are built anyway
+        yield from themed(scope, "plain")
+
+
+@cases(resumable)
+def test_resume_continues_the_same_run(device: Device, spec: RunSpec) -> None:
+    """Weights with their ties, frozen tensors, optimizer, schedule, loss scale, data and step."""
+    unbroken = device.train(spec, steps=STEPS)
+    saving = device.train(spec, steps=STEPS, save=[SAVE_AFTER])
+    resumed = device.train(spec.with_other_weights(), steps=REST, resume=saving.checkpoint)
+    assert_loaded(resumed, saving.checkpoint)
+    assert_same(resumed, unbroken[SAVE_AFTER:], RESUMED)
+
+
+@cases(resumable)
+def test_saving_disturbs_nothing(device: Device, spec: RunSpec) -> None:
+    saving = device.train(spec, steps=STEPS, save=[SAVE_AFTER])
+    assert_saves_change_nothing(saving)
+    assert_same(saving, device.train(spec, steps=STEPS), "a run that saves with one that does not")
+
+
+@cases(lambda scope: themed(scope, "awkward", *["dropout", "fp16"] * (scope.level == "full")))
+def test_resume_into_a_trainer_that_has_trained(device: Device, spec: RunSpec) -> None:
+    saving = device.train(spec, steps=STEPS, save=[SAVE_AFTER])
+    resumed = device.train(
+        spec.with_other_weights(), steps=REST, resume=saving.checkpoint, steps_before_load=2
+    )
+    assert_loaded(resumed, saving.checkpoint)
+    assert_same(resumed, saving[SAVE_AFTER:], RESUMED)
+
+
+def with_random_state(scope: Scope) -> list[RunSpec]:
+    """Starting a process is slow, so the quick level does it for one configuration."""
+    siblings = [s for s in scope.siblings() if runnable(s, themed(s, "dropout"))]
+    if not siblings:
+        return themed(scope, "everything")
+    if scope.level == "quick" and siblings[0].name != scope.name:
+        return []
+    return runnable(scope, themed(scope, "dropout")) or themed(scope, "everything")
+
+
+@cases(with_random_state)
+def test_resume_in_a_new_process(device: Device, spec: RunSpec) -> None:
+    saving = device.train(spec, steps=STEPS, save=[SAVE_AFTER])
+    resumed = device.train(
+        spec.with_other_weights(), steps=REST, resume=saving.checkpoint, new_process=True
+    )
+    assert_loaded(resumed, saving.checkpoint)
+    assert_same(resumed, saving[SAVE_AFTER:], RESUMED)
+
+
+@cases(lambda scope: specs(scope, "awkward", "probe"))
+def test_weights_only_load(device: Device, spec: RunSpec) -> None:
+    """The step restarts at 0 with a new optimizer, and training goes on from those weights."""
+    saving = device.train(spec, steps=STEPS, save=[SAVE_AFTER])
+    tuned = device.train(
+        spec.with_other_weights(), steps=2, resume=saving.checkpoint, weights_only=True
+    )
+    assert_loaded(tuned, saving.checkpoint)
+    if device.config.has("gradients") or spec.workload == "probe":
+        assert_updates_match(tuned)
+
+
+@cases(lambda scope: themed(scope, "awkward"), needs=["never_overwrites"])
+def test_two_saves_at_one_step_both_open(device: Device, spec: RunSpec) -> None:
+    saving = device.train(spec, steps=2, save=[2, 2])
+    first, second = saving.checkpoints
+    assert_that(
+        first.path != second.path, saving, "save", "checkpoint", "took the first one's name"
+    )
+    for checkpoint in (first, second):
+        assert_loaded(device.train(spec.with_other_weights(), 0, resume=checkpoint), checkpoint)
+
+
+@cases(lambda scope: themed(scope, "awkward"), needs=["checkpoint_listing"])
+def test_latest_is_chosen_by_number(device: Device, spec: RunSpec) -> None:
+    """As text, 9 comes after 10."""
+    saving = device.train(spec, steps=10, save=[9, 10], observe=False)
+    listed = [path.name for path in saving.checkpoint.listed_after or ()]
+    is_last = listed[-1:] == [saving.checkpoint.path.name]
+    assert_that(is_last, saving, "load", "latest checkpoint", f"is not step 10's, among {listed}")
+
+
+def exportable(scope: Scope) -> Iterator[RunSpec]:
+    for spec in themed(scope, "everything", *["bf16"] * (scope.level == "full")):
+        if scope.has_trait(spec, "export"):
+            yield spec
+            if scope.level == "full":
+                others = [(on, factor) for on in (False, True) for factor in (1, 2)]
+                yield from runnable(
+                    scope, (changed(scope, spec, recompute=on, serialization=f) for on, f in others)
+                )
+
+
+@cases(exportable)
+def test_checkpoint_before_the_first_step(device: Device, spec: RunSpec) -> None:
+    """Scenario A2, first half."""
+    fresh = device.train(spec, steps=0, save=True)
+    saved = fresh.checkpoint
+    if device.config.has("checkpoint_listing"):
+        listings = (saved.listed_before, saved.listed_after)
+        is_alone = listings == ((), (saved.path,))
+        assert_that(is_alone, fresh, "save", "listing", f"before and after the save is {listings}")
+    resumed = device.train(spec.with_other_weights(), steps=2, resume=saved)
+    assert_loaded(resumed, saved)
+    assert_same(resumed, device.train(spec, steps=STEPS)[:2], RESUMED)
+
+
+@cases(exportable, needs=["export"])
+def test_export_opens_with_from_pretrained(device: Device, spec: RunSpec) -> None:
+    """Scenario A2, second half, after real training."""
+    assert_export_opens(device.train(spec, steps=2, export=True, observe=False))

@@ -1,0 +1,152 @@
+"""The target trains the same model as a CPU."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import pytest
+
+from truestep import RunSpec, SetupError
+from truestep.testing import (
+    Device,
+    Scope,
+    assert_buffers_match,
+    assert_evaluations_match,
+    assert_gradients_match,
+    assert_loss_curve_matches,
+    assert_losses_close,
+    assert_replicas_agree,
+    assert_same,
+    assert_updates_match,
+    cases,
+)
+from truestep_suites.matrix import changed, runnable, specs, training_specs
+from truestep_suites.themes import STEPS, themed
+
+
+def with_visible_gradients(scope: Scope) -> Iterator[RunSpec]:
+    """Where the target cannot show its gradients, a plain SGD step reveals them."""
+    for spec in training_specs(scope):
+        if scope.config.has("gradients"):
+            yield spec
+            continue
+        # A 16-bit weight hides any step that is not far larger than itself.
+        lr = None if spec.precision == "fp32" else 16 * spec.loss_scale
+        plain = {"optimizer": "sgd", "schedule": "constant", "groups": False, "clip": None}
+        yield changed(scope, spec, **plain, lr=lr, overflow_step=None)
+
+
+@cases(with_visible_gradients)
+def test_gradients(device: Device, spec: RunSpec) -> None:
+    survives_its_step = spec.rate < 1
+    assert_gradients_match(device.train(spec, steps=STEPS if survives_its_step else 1))
+
+
+def with_known_gradients(scope: Scope) -> Iterator[RunSpec]:
+    """Adam cannot be judged from a real model's weights alone, but on the probe it can."""
+    for spec in training_specs(scope):
+        if scope.config.has("gradients"):
+            yield spec
+            continue
+        lr = None if spec.precision == "fp32" else 0.1
+        bare = {"recompute": False, "serialization": 1, "weighting": "equal"}
+        yield changed(scope, spec, **bare, workload="probe", lr=lr)
+
+
+@cases(with_known_gradients)
+def test_updates(device: Device, spec: RunSpec) -> None:
+    assert_updates_match(device.train(spec, steps=STEPS))
+
+
+@cases(lambda scope: [s for s in training_specs(scope) if scope.has_trait(s, "buffers")])
+def test_buffers(device: Device, spec: RunSpec) -> None:
+    assert_buffers_match(device.train(spec, steps=STEPS))
+
+
+@cases(lambda scope: [s for s in specs(scope, "everything") if s.precision == "fp32"])
+def test_loss_curve(device: Device, spec: RunSpec) -> None:
+    assert_loss_curve_matches(device.train(spec, steps=10, observe=False))
+
+
+@cases(lambda scope: runnable(scope, training_specs(scope)) if scope.config.distributed else [])
+def test_replicas_agree(device: Device, spec: RunSpec) -> None:
+    trace = device.train(spec, steps=STEPS)
+    if trace.ranks == 1:
+        pytest.skip("there is one rank only")
+    assert_replicas_agree(trace)
+
+
+def unobserved(scope: Scope) -> Iterator[tuple[RunSpec, RunSpec]]:
+    for spec in specs(scope, "everything", "awkward"):
+        yield spec, spec
+    for spec in specs(scope, "plain"):
+        several = spec.replace(device_iterations=2)
+        yield spec, several if scope.can_run(several) else spec
+
+
+@cases(unobserved)
+def test_unobserved_run_ends_the_same(device: Device, spec: RunSpec, other_spec: RunSpec) -> None:
+    """Reading tensors after each step can hide a race, or a weight that never left the host."""
+    unwatched = device.train(other_spec, steps=STEPS, observe=False)
+    assert_same(
+        unwatched, device.train(spec, steps=STEPS), "an unobserved run with an observed one"
+    )
+
+
+def splits(scope: Scope) -> Iterator[tuple[RunSpec, RunSpec]]:
+    for spec in specs(scope, "plain"):
+        even = spec.weighting == "tokens" or not scope.has_trait(spec, "padding")
+        if scope.has_trait(spec, "splits") and even and spec.precision == "fp32":
+            rows = spec.micro_batch * spec.accumulation
+            counts = [n for n in range(1, rows + 1) if rows % n == 0 and n != spec.accumulation]
+            others = [spec.split(spec.global_batch, count) for count in counts]
+            yield from ((spec, other) for other in (runnable(scope, others) or others)[:1])
+
+
+@cases(splits, needs=["accumulation"])
+def test_any_split_gives_the_same_update(
+    device: Device, spec: RunSpec, other_spec: RunSpec
+) -> None:
+    """Scenario C1."""
+    with pytest.raises(SetupError, match=f"batch of {spec.global_batch} does not divide"):
+        spec.split(spec.global_batch, spec.global_batch + 1)
+    one, other = device.train(spec, steps=STEPS), device.train(other_spec, steps=STEPS)
+    if device.config.has("gradients") or (spec.optimizer, spec.clip) == ("sgd", None):
+        assert_gradients_match(one[:1], whole_batch=True)
+    assert_same(other, one, "two splits of one batch")
+
+
+def evaluated(scope: Scope) -> list[RunSpec]:
+    if scope.level == "full":
+        return themed(scope, "awkward", "dropout", "everything", "fp16", "bf16")
+    return themed(scope, "awkward", *(() if scope.compiles else ("dropout",)))
+
+
+@cases(evaluated, needs=["evaluation"])
+def test_evaluation(device: Device, spec: RunSpec) -> None:
+    """Scenario C4. With dropout, a run left in evaluation mode or a spent random number shows."""
+    interleaved = device.train(spec, steps=STEPS, evaluate=[2, 4])
+    assert_evaluations_match(interleaved)
+    assert_same(interleaved, device.train(spec, steps=STEPS), "a run with evaluation and without")
+
+
+def graphcore_bert(scope: Scope) -> list[RunSpec]:
+    base = RunSpec("bert_text", optimizer="adamw", micro_batch=1, accumulation=10)
+    base = base.replace(lr=1e-3, betas=(0.9, 0.999), eps=1e-8, weight_decay=0.01)
+    settings = [(True, 2), (True, 1), (False, 2), (False, 1)]
+
+    def variants(where: Scope) -> list[RunSpec]:
+        shaped = where.shape(base, pinned=False)
+        return [shaped.replace(recompute=on, serialization=factor) for on, factor in settings]
+
+    if scope.level == "full":
+        return variants(scope)
+    # Its vocabulary makes it slow, so the quick level runs it once, where most of it applies.
+    best = max(scope.siblings(), key=lambda sibling: len(runnable(sibling, variants(sibling))))
+    return (runnable(scope, variants(scope)) or [base])[:1] if best.name == scope.name else []
+
+
+@cases(graphcore_bert)
+def test_bert_pretraining_losses(device: Device, spec: RunSpec) -> None:
+    """Scenario A3, with its vendor's tolerance."""
+    assert_losses_close(device.train(spec, steps=10, observe=False), atol=1e-6, rtol=1e-5)
