@@ -12,12 +12,13 @@ from truestep.numerics import Numerics
 from truestep.spec import RunSpec
 from truestep.target import Backend, Config, Option, Target, WorkloadInfo
 from truestep.trace import Checkpoint, State, Trace
-from truestep.trainer import Batch, Context, Progress, Trainer
+from truestep.trainer import Batch, Context, Progress, Site, Trainer
 
 if TYPE_CHECKING:
     from truestep.hookspecs import hookimpl
     from truestep.toolkit import (
         DTYPES,
+        apply_pruning,
         new_checkpoint_folder,
         numbered_checkpoints,
         parameter_groups,
@@ -30,6 +31,7 @@ __version__ = "0.1.0"
 _LAZY = {
     "hookimpl": "truestep.hookspecs",
     "DTYPES": "truestep.toolkit",
+    "apply_pruning": "truestep.toolkit",
     "new_checkpoint_folder": "truestep.toolkit",
     "numbered_checkpoints": "truestep.toolkit",
     "parameter_groups": "truestep.toolkit",
@@ -52,6 +54,7 @@ __all__ = [
     "Progress",
     "RunSpec",
     "SetupError",
+    "Site",
     "State",
     "Target",
     "Trace",
@@ -60,6 +63,7 @@ __all__ = [
     "Verdict",
     "Workload",
     "WorkloadInfo",
+    "apply_pruning",
     "hookimpl",
     "new_checkpoint_folder",
     "numbered_checkpoints",

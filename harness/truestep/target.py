@@ -39,6 +39,8 @@ class Config:
     devices: int = 1
     """How many devices one replica or rank occupies."""
     min_accumulation: int = 1
+    workload_traits: tuple[str, ...] = ()
+    """What a workload must have to run here, as a pipeline needs "blocks"."""
     refuse: Callable[[RunSpec], str | None] | None = None
     """Gives the reason why a combination of features cannot run, or None if it can."""
     level: str = "quick"

@@ -5,10 +5,10 @@ from __future__ import annotations
 import itertools
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, Mapping
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from truestep.spec import RunSpec
 
@@ -38,3 +38,11 @@ def numbered_checkpoints(root: Path) -> list[Path]:
     matches = {path: re.fullmatch(r"step_(\d+)(?:\.(\d+))?", path.name) for path in root.iterdir()}
     order = {path: (int(m[1]), int(m[2] or 0)) for path, m in matches.items() if m}
     return sorted(order, key=order.__getitem__)
+
+
+def apply_pruning(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """A state dict with each `NAME_orig` and `NAME_mask` of `torch.nn.utils.prune` as `NAME`."""
+    plain = dict(state)
+    for name in [key[: -len("_orig")] for key in state if key.endswith("_orig")]:
+        plain[name] = plain.pop(f"{name}_orig") * plain.pop(f"{name}_mask")
+    return plain

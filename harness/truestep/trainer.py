@@ -45,6 +45,15 @@ class Progress:
 
 
 @dataclass(frozen=True)
+class Site:
+    """How the user set the target up, for `Trainer.backend` to check."""
+
+    options: Mapping[str, str]
+    python_given: bool = False
+    """`--target-python` points to the real stack, so no stand-in may run unasked."""
+
+
+@dataclass(frozen=True)
 class Context:
     """What a trainer may need besides the model and the spec."""
 
@@ -81,7 +90,7 @@ class Trainer(abc.ABC):
 
     @classmethod
     @abc.abstractmethod
-    def backend(cls, options: Mapping[str, str]) -> Backend:
+    def backend(cls, site: Site) -> Backend:
         """Find the stack and the device, or raise `SetupError` with the cure."""
 
     def step(self, batch: Batch) -> float:

@@ -25,7 +25,7 @@ class TorchTrainer(Trainer):
     device = torch.device("cpu")
 
     @classmethod
-    def backend(cls, options: Mapping[str, str]) -> Backend:
+    def backend(cls, site: truestep.Site) -> Backend:
         return Backend("cpu", True, f"the CPU ({platform.machine()})")
 
     def __init__(self, model: nn.Module, spec: RunSpec, context: Context) -> None:
@@ -136,10 +136,7 @@ class TorchTrainer(Trainer):
         return sum(losses) / len(losses)
 
     def weights(self) -> Mapping[str, Tensor]:
-        state = dict(self.model.state_dict())
-        for name in [key[: -len("_orig")] for key in state if key.endswith("_orig")]:
-            state[name] = state.pop(f"{name}_orig") * state.pop(f"{name}_mask")
-        return state
+        return truestep.apply_pruning(self.model.state_dict())
 
     def gradients(self) -> Mapping[str, Tensor]:
         return self.last_gradients

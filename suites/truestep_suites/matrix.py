@@ -47,7 +47,7 @@ def training_specs(scope: Scope) -> list[RunSpec]:
 
 def variant_specs(scope: Scope, themes: Sequence[str] = ("plain", "everything")) -> list[RunSpec]:
     """Each of the target's own settings, in the first of the themes that can have it."""
-    bases = themed(scope, *themes)
+    bases = [] if scope.compiles and scope.level == "quick" else themed(scope, *themes)
     found = []
     for name, values in scope.config.variants.items():
         for value in values[1:]:
@@ -58,6 +58,12 @@ def variant_specs(scope: Scope, themes: Sequence[str] = ("plain", "everything"))
 
 def runnable(scope: Scope, candidates: Iterable[RunSpec]) -> list[RunSpec]:
     return [spec for spec in candidates if scope.can_run(spec)]
+
+
+def left_alone(scope: Scope, spec: RunSpec) -> RunSpec:
+    """`spec` as it runs when nobody looks: several steps to a call, where the target can."""
+    several = spec.replace(device_iterations=2)
+    return several if scope.can_run(several) else spec
 
 
 def changed(scope: Scope, spec: RunSpec, **changes: Any) -> RunSpec:

@@ -20,7 +20,7 @@ from truestep.testing import (
     assert_updates_match,
     cases,
 )
-from truestep_suites.matrix import changed, runnable, specs, training_specs
+from truestep_suites.matrix import changed, left_alone, runnable, specs, training_specs
 from truestep_suites.themes import STEPS, themed
 
 
@@ -80,8 +80,7 @@ def unobserved(scope: Scope) -> Iterator[tuple[RunSpec, RunSpec]]:
     for spec in specs(scope, "everything", "awkward"):
         yield spec, spec
     for spec in specs(scope, "plain"):
-        several = spec.replace(device_iterations=2)
-        yield spec, several if scope.can_run(several) else spec
+        yield spec, left_alone(scope, spec)
 
 
 @cases(unobserved)

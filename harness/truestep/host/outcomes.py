@@ -70,7 +70,8 @@ def settle_report(
 ) -> None:
     """Rewrite the report for its outcome, and attach the case's record as `report.truestep`."""
     case = case_of(item)
-    if case is None or report.when == "teardown" or (report.when == "setup" and report.passed):
+    is_set_up = report.when == "setup" and error is None
+    if case is None or is_set_up or report.when == "teardown":
         return
     device = item.stash.get(DEVICE, None)
     outcome, reason = _outcome(error, report, device)

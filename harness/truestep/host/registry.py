@@ -111,6 +111,7 @@ def _check_target(target: Target, taken: Iterable[str]) -> None:
     for index, config in enumerate(target.configs):
         _check_name("configuration", config.name, [c.name for c in target.configs[:index]])
         _check_known("feature", (*config.from_stack, *config.from_plugin), FEATURES)
+        _check_known("trait", config.workload_traits, WORKLOAD_TRAITS)
 
 
 def _check_name(kind: str, name: str, taken: Iterable[str]) -> None:

@@ -92,10 +92,13 @@ class Scope:
             needs.append("branching")
         for feature in needs:
             if not self.config.has(feature):
-                return f"{feature.replace('_', ' ')} is not offered"
+                return f"it does not offer {feature.replace('_', ' ')}"
             trait = _TRAIT_FOR_FEATURE.get(feature)
             if trait and not self.has_trait(spec, trait):
                 return f"{feature} needs a workload that {WORKLOAD_TRAITS[trait]}"
+        for trait in self.config.workload_traits:
+            if not self.has_trait(spec, trait):
+                return f"it needs a workload that {WORKLOAD_TRAITS[trait]}"
         if spec.replicas > 1 and not self.config.replicated:
             return "there is one replica only"
         if spec.accumulation < self.config.min_accumulation:

@@ -29,6 +29,7 @@ class Selection:
     configs: tuple[Config, ...]
     options: Mapping[str, str]
     python: str
+    python_given: bool
     launcher: tuple[str, ...]
 
     @property
@@ -49,7 +50,8 @@ def select(registry: Registry, settings: Settings) -> list[Selection]:
     selections = []
     for target in targets:
         launcher = _launcher(_for_target(registry, target, settings.launchers))
-        python = _python(_for_target(registry, target, settings.pythons), launcher)
+        given = _for_target(registry, target, settings.pythons)
+        python = _python(given, launcher)
         configs = tuple(
             registry.adapt(target, options[target.name], settings.ranks, config)
             for config in _configs(target, wanted[target.name], settings.level)
@@ -59,7 +61,9 @@ def select(registry: Registry, settings: Settings) -> list[Selection]:
                 f"--target-nodes {settings.nodes} needs a --target-launcher that starts one "
                 f"task on each node, such as 'srun --nodes={settings.nodes}'"
             )
-        selections.append(Selection(target, configs, options[target.name], python, launcher))
+        selections.append(
+            Selection(target, configs, options[target.name], python, bool(given), launcher)
+        )
     return selections
 
 

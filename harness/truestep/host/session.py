@@ -72,6 +72,11 @@ class Session:
         if self.is_xdist_worker:
             self.config.workeroutput["truestep_benchmarks"] = len(timed)  # type: ignore[attr-defined]
             items[:] = [item for item in items if item not in timed]
+        # Left out by the user's choice, which is not the same as unsupported.
+        if self.config.getoption("benchmark_only", False):
+            items[:] = [item for item in items if item in timed or not case_of(item)]
+        if self.config.getoption("benchmark_skip", False):
+            items[:] = [item for item in items if item not in timed]
         # One configuration after another, so that one worker at a time holds the device.
         places = [index for index, item in enumerate(items) if case_of(item)]
         ordered = sorted((items[index] for index in places), key=self._scope_index)

@@ -94,7 +94,7 @@ class Station:
         request = worker.send(
             "truestep.worker.session:describe",
             trainer=self.selection.target.trainer,
-            options=self.selection.options,
+            site={"options": self.selection.options, "python_given": self.selection.python_given},
             features=sorted({f for c in configs for f in (*c.from_stack, *c.from_plugin)}),
         )
         self.backend = Backend(**worker.receive(request, self._startup_limit)[0])

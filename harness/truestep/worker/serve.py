@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import faulthandler
+import gc
 import importlib.util
 import itertools
 import os
@@ -50,6 +51,8 @@ def serve(folder: Path, rank: int, settings: Mapping[str, Any]) -> None:
     channel = Channel(folder)
     _log_to(channel.log(rank))
     threading.Thread(target=_leave_with_pytest, args=(channel,), daemon=True).start()
+    # Imports make millions of lasting objects, and collecting among them costs seconds.
+    gc.set_threshold(50_000)
     this = Rank(channel, rank, settings["ranks"], settings["threads"])
     for number in itertools.count():
         idle_since = time.monotonic()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import gc
 import importlib.metadata
 import platform
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ from truestep.features import TRAINER_METHODS
 from truestep.imports import resolve
 from truestep.spec import RunSpec
 from truestep.target import WorkloadInfo
-from truestep.trainer import Context, Trainer
+from truestep.trainer import Context, Site, Trainer
 from truestep.worker.serve import Rank
 from truestep.workloads.base import derive_seed, open_workload
 
@@ -77,10 +78,12 @@ def use_threads(model: nn.Module, available: int) -> None:
 def prepare(this: Rank, workload: Mapping[str, Any]) -> None:
     """Import a workload's libraries."""
     open_workload(WorkloadInfo.from_json(workload))
+    gc.collect()
+    gc.freeze()  # later collections then skip all that the imports made
 
 
 def describe(
-    this: Rank, trainer: str, options: Mapping[str, str], features: list[str]
+    this: Rank, trainer: str, site: Mapping[str, Any], features: list[str]
 ) -> dict[str, Any]:
     """Import the trainer, check it against what its plugin claims, and find the device."""
     trainer_class = resolve(trainer)
@@ -95,7 +98,7 @@ def describe(
                 f"{trainer} has no {method}(), but its plugin claims {feature!r}; "
                 "define the method or drop the claim"
             )
-    backend = trainer_class.backend(options)
+    backend = trainer_class.backend(Site(**site))
     versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
     with contextlib.suppress(importlib.metadata.PackageNotFoundError):
         versions["transformers"] = importlib.metadata.version("transformers")

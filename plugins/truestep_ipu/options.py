@@ -1,0 +1,55 @@
+"""PopTorch's options and optimizer for a spec."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import nn
+
+import truestep
+from truestep import Context, RunSpec
+
+
+def common_options(poptorch: Any, backend: str, spec: RunSpec, context: Context) -> Any:
+    options = poptorch.Options()
+    options.useIpuModel(backend == "ipu_model")
+    if backend != "ipu_model":
+        options.enableExecutableCaching(str(context.cache / backend))
+    options.replicationFactor(spec.replicas)
+    options.autoRoundNumIPUs(True)
+    # Every micro-batch's loss and gradient come back, and are summed on the host in float32.
+    options.outputMode(poptorch.OutputMode.All)
+    options.Precision.setPartialsType(torch.float32)
+    options.broadcastBuffers(False)
+    if context.config == "pipelined":
+        options.setExecutionStrategy(poptorch.PipelinedExecution(poptorch.AutoStage.AutoIncrement))
+    return options
+
+
+def training_options(poptorch: Any, backend: str, spec: RunSpec, context: Context) -> Any:
+    options = common_options(poptorch, backend, spec, context)
+    options.deviceIterations(spec.device_iterations)
+    options.Training.gradientAccumulation(spec.accumulation)
+    options.Training.accumulationAndReplicationReductionType(poptorch.ReductionType.Mean)
+    options.Precision.enableStochasticRounding(spec.variant("rounding") == "stochastic")
+    options.randomSeed(context.seed)
+    if context.config == "pipelined" and not spec.recompute:
+        options._Popart.set("autoRecomputation", 0)  # a pipeline recomputes unless told not to
+    return options
+
+
+def build_optimizer(poptorch: Any, model: nn.Module, spec: RunSpec) -> Any:
+    """Whatever is not passed here is compiled in as a constant, so the rate always is."""
+    groups = truestep.parameter_groups(model, spec)
+    common = {"lr": spec.rate, "loss_scaling": spec.first_loss_scale}
+    if spec.optimizer == "sgd":
+        return poptorch.optim.SGD(groups, **common)
+    common["weight_decay"] = spec.weight_decay
+    if spec.optimizer == "momentum":
+        return poptorch.optim.SGD(groups, momentum=spec.momentum, **common)
+    if spec.optimizer == "lamb":
+        return poptorch.optim.LAMB(groups, betas=spec.betas, eps=spec.eps, **common)
+    return poptorch.optim.AdamW(
+        groups, betas=spec.betas, eps=spec.eps, max_grad_norm=spec.clip, **common
+    )

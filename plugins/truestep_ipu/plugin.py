@@ -1,0 +1,79 @@
+"""What the `ipu` target offers."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Mapping
+
+from truestep import Config, Option, RunSpec, SetupError, Target, hookimpl
+
+FROM_POPTORCH = (
+    *("fp16", "static_loss_scale", "lamb", "schedule", "groups", "clipping", "accumulation"),
+    *("device_iterations", "dropout", "gradients", "optimizer_state", "evaluation"),
+)
+FROM_PLUGIN = ("serialization", "sparsity", "export", "checkpoint_listing", "never_overwrites")
+VARIANTS = {"rounding": ("nearest", "stochastic")}
+MOST_IPUS = 64
+
+
+def refuse(spec: RunSpec) -> str | None:
+    if spec.clip is not None and spec.optimizer != "adamw":
+        return "of PopTorch's optimizers only AdamW clips the averaged, unscaled gradient"
+    if spec.device_iterations > 1 and spec.schedule != "constant":
+        return "the rate cannot change between device iterations"
+    if spec.variant("rounding") == "stochastic" and spec.precision != "fp16":
+        return "stochastic rounding applies to fp16"
+    if spec.serialization > 1 and spec.optimizer == "lamb":
+        return "LAMB scales each part of a split embedding by that part's own norm"
+    return None
+
+
+_SINGLE = Config("single", "one IPU", FROM_POPTORCH, FROM_PLUGIN, variants=VARIANTS, refuse=refuse)
+IPU = Target(
+    name="ipu",
+    summary="Graphcore IPUs through PopTorch",
+    trainer="truestep_ipu.trainer:IpuTrainer",
+    compiles=True,
+    configs=(
+        _SINGLE,
+        dataclasses.replace(
+            _SINGLE,
+            name="pipelined",
+            summary="embedding and head on IPU 0, the blocks on the others",
+            # PopTorch recomputes only in a pipeline.
+            from_stack=(*FROM_POPTORCH, "recompute"),
+            workload_traits=("blocks",),
+        ),
+        dataclasses.replace(
+            _SINGLE, name="replicated", summary="one IPU to each replica", replicated=True
+        ),
+    ),
+    options=(
+        Option(
+            "backend",
+            "auto takes hardware, else the vendor's IPU Model, else the bundled emulator",
+            "auto",
+            ("auto", "hardware", "ipu_model", "emulator"),
+        ),
+        Option("ipus", "IPUs in the pipeline", "2", ("2", "4", "8", "16")),
+    ),
+)
+
+
+@hookimpl
+def truestep_targets() -> list[Target]:
+    return [IPU]
+
+
+@hookimpl
+def truestep_adapt_config(config: Config, options: Mapping[str, str], ranks: int) -> Config | None:
+    if config.replicated and (ranks & (ranks - 1) or ranks > MOST_IPUS):
+        raise SetupError(
+            f"ipu:replicated cannot have {ranks} replicas, since IPUs come in powers of two; "
+            "give --target-ranks 1, 2, 4, 8, 16, 32 or 64"
+        )
+    if config.name != "pipelined":
+        return None
+    ipus = int(options["ipus"])
+    stages = ipus + 1  # the head returns to the embedding's IPU
+    return dataclasses.replace(config, devices=ipus, min_accumulation=2 * stages - 1)
