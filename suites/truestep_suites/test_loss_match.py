@@ -129,7 +129,7 @@ def test_evaluation(device: Device, spec: RunSpec) -> None:
     assert_same(interleaved, device.train(spec, steps=STEPS), "a run with evaluation and without")
 
 
-def graphcore_bert(scope: Scope) -> list[RunSpec]:
+def bert_on_text(scope: Scope) -> list[RunSpec]:
     base = RunSpec("bert_text", optimizer="adamw", micro_batch=1, accumulation=10)
     base = base.replace(lr=1e-3, betas=(0.9, 0.999), eps=1e-8, weight_decay=0.01)
     settings = [(True, 2), (True, 1), (False, 2), (False, 1)]
@@ -145,7 +145,7 @@ def graphcore_bert(scope: Scope) -> list[RunSpec]:
     return (runnable(scope, variants(scope)) or [base])[:1] if best.name == scope.name else []
 
 
-@cases(graphcore_bert)
+@cases(bert_on_text)
 def test_bert_pretraining_losses(device: Device, spec: RunSpec) -> None:
     """Scenario A3, with its vendor's tolerance."""
     assert_losses_close(device.train(spec, steps=10, observe=False), atol=1e-6, rtol=1e-5)

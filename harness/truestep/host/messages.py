@@ -10,7 +10,7 @@ _MOST_NAMED = 3
 
 def percent(share: float) -> str:
     value = 100 * share
-    return f"{value:.0f}%" if value >= 10 else f"{value:.2g}%"
+    return f"{value:.0f}%" if 10 <= value < 1e6 else f"{value:.2g}%"
 
 
 def describe_finding(finding: Finding) -> str:

@@ -17,7 +17,7 @@ LEVELS = ("quick", "full")
 _OPTIONS: dict[str, tuple[str | None, bool, str]] = {
     "--target": ("NAME[:CONFIG]", True, "the stack to judge; repeatable (default: cpu)"),
     "--target-python": ("[NAME=]PATH", True, "the target's interpreter"),
-    "--target-launcher": ("[NAME=]CMD", True, "a prefix for workers, such as 'srun --ipus=4'"),
+    "--target-launcher": ("[NAME=]CMD", True, "a prefix for workers, such as 'srun -p test'"),
     "--target-option": ("[NAME.]KEY=VALUE", True, "a target's setting; see 'truestep targets'"),
     "--target-timeout": ("SECONDS", False, "the limit for one request to a worker (default: 300)"),
     "--target-compile-timeout": ("SECONDS", False, "the limit for one compilation (default: 3600)"),

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import os
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -42,6 +42,7 @@ class Run:
         ]
         self.known = [*self.users_known, *self._plugins_known()]
         self.stations: dict[str, Station] = {}
+        self._workdir: Workdir | None = None
 
     def _plugins_known(self) -> list[KnownFailure]:
         entries = []
@@ -52,16 +53,20 @@ class Run:
                 self.registry.refused.append(f"a plugin's known failures are refused: {error}")
         return entries
 
-    @functools.cached_property
-    def workdir(self) -> Workdir:
+    def open_workdir(self) -> None:
         given = self._xdist.get("truestep_run")
         run = Path(given) if given else new_run_folder(self.settings.workdir)
         # The process id keeps a replaced xdist worker out of its predecessor's files.
-        return Workdir(run, f"{self._xdist.get('workerid', 'main')}.{os.getpid()}")
+        self._workdir = Workdir(run, f"{self._xdist.get('workerid', 'main')}.{os.getpid()}")
 
     @property
-    def has_workdir(self) -> bool:
-        return "workdir" in vars(self)
+    def workdir(self) -> Workdir:
+        assert self._workdir is not None
+        return self._workdir
+
+    def close_workdir(self) -> None:
+        if self._workdir is not None and not self._xdist:
+            shutil.rmtree(self._workdir.run, ignore_errors=True)
 
     def station(self, scope: Scope) -> Station:
         name = scope.selection.name

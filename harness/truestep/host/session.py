@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import shutil
 from collections.abc import Generator
 from typing import Any
 
@@ -34,6 +33,8 @@ class Session:
         self._deselected = False
         if self.run.settings.json and not self.is_xdist_worker:
             check_writable(self.run.settings.json)
+        if not (config.option.collectonly or self.run.settings.plan):
+            self.run.open_workdir()
 
     def parametrize(self, metafunc: pytest.Metafunc) -> None:
         marker = metafunc.definition.get_closest_marker("truestep_cases")
@@ -186,8 +187,6 @@ class Session:
         self.run.retire()
         if self.is_xdist_worker:
             return
-        if self.run.has_workdir:
-            shutil.rmtree(self.run.workdir.run, ignore_errors=True)
         if exitstatus == pytest.ExitCode.OK and self.results.unjudged_targets():
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
         settings = self.run.settings
@@ -197,7 +196,7 @@ class Session:
                 self.results.write(settings.json, complete=not stopped)
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
-        lines = []
+        lines: list[str] = []
         if self.results.records:
             narrowed = self._deselected or self.config.option.keyword or self.run.settings.workloads
             has_all = {"loss_match", "checkpoint", "recompute", "masks"} <= {
@@ -216,6 +215,7 @@ class Session:
                 terminalreporter.write_line(line)
 
     def pytest_unconfigure(self) -> None:
+        self.run.close_workdir()
         if line := terminal.last_line(self.results):
             self._say(line)
 

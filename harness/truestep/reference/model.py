@@ -10,7 +10,6 @@ from typing import Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
-from truestep.numerics import Numerics
 from truestep.reference.arithmetic import forward_rules, twin_kernels
 from truestep.reference.optimizer import CpuOptimizer
 from truestep.spec import RunSpec

@@ -24,6 +24,8 @@ class CpuOptimizer:
         self.momentum_masks = momentum_masks
         self.dtype = DTYPES[numerics.optimizer] if is_twin else torch.float64
         self.state: dict[str, dict[str, Tensor]] = {}
+        self.bulk: dict[tuple[str, str], float] = {}
+        """The norm that each state would have if its terms never cancelled."""
         self.updates = 0
         self._counts: dict[str, int] = {}
 
@@ -86,4 +88,5 @@ class CpuOptimizer:
         if slot != "exp_avg_sq" and name in self.momentum_masks:
             value = value * self.momentum_masks[name]
         slots[name] = value
+        self.bulk[slot, name] = self.bulk.get((slot, name), 0.0) * keep + norm(term)
         return value

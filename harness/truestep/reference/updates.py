@@ -57,6 +57,8 @@ class _UpdateJudge:
         self.generator = torch.Generator().manual_seed(0)
         self.clipped = cpu.numerics.gradients_clipped
         self.good_steps = 0
+        # On a tensor of a few elements, the one twin may happen to round almost perfectly.
+        self.rounding = torch.finfo(DTYPES[cpu.numerics.optimizer]).eps / 2
 
     def follow(self, step: Step, verdict: Verdict) -> None:
         cpu = self.cpu
@@ -122,12 +124,16 @@ class _UpdateJudge:
         self, step: Step, name: str, old: Tensor, new: Tensor, right: Tensor, twin: Tensor
     ) -> Gauge:
         is_adam = self.cpu.spec.optimizer in ("adamw", "lamb")
-        reach = right.abs() + (self.exact.rate(old) if is_adam else 0.0)
+        stride = self.exact.rate(old) if is_adam else 0.0
         slack = None
         if new.element_size() < 4:
             gaps = 1.0 if self.cpu.numerics.stochastic_rounding else 0.5
             slack = spacing(torch.maximum(right.abs(), new.double().abs()), new.dtype) * gaps
-        floor = max(distance(twin, right), FLOAT32_EPSILON * norm(reach))
+        floor = max(
+            distance(twin, right),
+            FLOAT32_EPSILON * norm(right.abs() + stride),
+            self.rounding * norm((right - old).abs() + stride),
+        )
         change = new.double() - old.double()
         return Gauge.measure("update", step.number, name, change, right - old, floor, slack)
 
@@ -145,6 +151,7 @@ class _UpdateJudge:
                 keep = masked.get(name, torch.tensor(True))
                 gauge = Gauge.measure(*where, shown[name] * keep, exact[name] * keep)
                 gauge.widen(distance(self.twin.state[slot][name], exact[name]))
+                gauge.widen(self.rounding * self.exact.bulk[slot, name])
                 gauges.append(gauge)
         return gauges
 

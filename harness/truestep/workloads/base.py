@@ -19,7 +19,6 @@ from truestep.target import WorkloadInfo
 from truestep.trainer import Batch
 
 IGNORED_LABEL = -100
-_OVERFLOW_GAIN = 2.0**40
 
 
 @dataclass(frozen=True)
@@ -104,9 +103,11 @@ class Workload(abc.ABC):
 
 
 def with_overflow(loss: Tensor, inputs: Mapping[str, Tensor]) -> Tensor:
+    """The same loss, whose gradient is beyond even float32 if a row is marked to overflow."""
     if "overflow" not in inputs:
         return loss
-    return loss * (1 + _OVERFLOW_GAIN * inputs["overflow"].to(loss.dtype).sum())
+    gain = inputs["overflow"].to(loss.dtype).sum() * 2.0**70
+    return loss + (loss - loss.detach()) * gain * gain
 
 
 def open_workload(info: WorkloadInfo) -> Workload:

@@ -1,4 +1,4 @@
-"""The model of Graphcore's CPU-against-IPU test, on text from BERT's real tokenizer."""
+"""The model of scenario A3, on text from BERT's real tokenizer."""
 
 from __future__ import annotations
 

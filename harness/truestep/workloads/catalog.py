@@ -55,7 +55,7 @@ BUILT_IN = (
     ),
     WorkloadInfo(
         "bert_text",
-        "Graphcore's three-layer test BERT on text from the bert-base-uncased tokenizer",
+        "scenario A3's three-layer BERT, on text from the bert-base-uncased tokenizer",
         "truestep.workloads.bert_text:BertOnText",
         requires=("transformers",),
         traits=_HUGGING_FACE,

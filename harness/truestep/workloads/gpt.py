@@ -44,8 +44,8 @@ class Block(nn.Module):
         qkv = self.qkv(self.attention_norm(hidden))
         mixed = causal_attention(qkv, (WIDTH // HEADS) ** -0.5, self.dropout)
         hidden = hidden + self.dropout(self.project(mixed))
-        hidden = hidden + self.dropout(self.down(F.gelu(self.up(self.mlp_norm(hidden)))))
-        return hidden
+        change = self.dropout(self.down(F.gelu(self.up(self.mlp_norm(hidden)))))
+        return torch.add(hidden, change)
 
 
 class GptModel(nn.Module):

@@ -1,0 +1,1 @@
+"""Targets that exist to test truestep: faulty, odd or broken on purpose."""

@@ -1,0 +1,74 @@
+"""Each planted fault, the case that must catch it, and what that case must say."""
+
+from typing import NamedTuple
+
+
+class Fault(NamedTuple):
+    name: str
+    check: str
+    spec: str
+    stage: str
+    says: str = ""
+
+
+PLAIN, ADAM, DROPOUT = "gpt-fp32-sgd", "bert-fp32-adamw", "gpt-fp32-adamw"
+RESUME = "test_resume_continues_the_same_run"
+
+FAULTS = [
+    Fault("summed", "test_gradients", PLAIN, "gradient", "×3, the number of micro-batches"),
+    Fault("summed", "test_any_split_gives_the_same_update", PLAIN, "gradient"),
+    Fault("dropped", "test_gradients", PLAIN, "gradient", "micro-batch 2 of 3 is left out"),
+    Fault("last_only", "test_gradients", PLAIN, "gradient", "accumulation is lost"),
+    Fault("one_percent", "test_gradients", ADAM, "gradient", "×1.01 in size"),
+    Fault("ten_percent", "test_gradients", "gpt2-bf16", "gradient", "×1.1"),
+    Fault("norm_lost", "test_gradients", PLAIN, "gradient", "blocks.1.mlp_norm.weight"),
+    Fault("not_a_number", "test_gradients", PLAIN, "gradient", "is NaN or infinite"),
+    Fault("no_gradients", "test_gradients", PLAIN, "gradient", "is missing"),
+    Fault("renamed", "test_gradients", PLAIN, "start", "is not in the model"),
+    Fault("reinitialised", "test_gradients", PLAIN, "start", "not what the trainer was given"),
+    Fault("equal_shares", "test_gradients", "gpt2-bf16", "gradient"),
+    Fault("beta2", "test_updates", ADAM, "update"),
+    Fault("eps", "test_updates", ADAM, "update"),
+    Fault("decay", "test_updates", ADAM, "update"),
+    Fault("unclipped", "test_updates", ADAM, "update"),
+    Fault("untied", "test_updates", PLAIN, "update", "to which it is tied"),
+    Fault("stuck_rate", "test_updates", ADAM, "update", "×0.5 in size"),
+    Fault("stuck_rate", "test_loss_curve", ADAM, "forward"),
+    Fault("stuck_scale", "test_updates", "fp16", "update", "loss scale is 4, not 2"),
+    Fault("decay", "test_bert_pretraining_losses", "bert_text", "forward"),
+    Fault("stale_buffers", "test_buffers", "awkward", "buffer"),
+    Fault("drifting", "test_replicas_agree", PLAIN, "replica", "on rank 1"),
+    Fault("shy", "test_unobserved_run_ends_the_same", PLAIN, "update"),
+    Fault("evaluates_training", "test_evaluation", "awkward", "evaluation"),
+    Fault("stays_evaluating", "test_evaluation", DROPOUT, "gradient"),
+    Fault("optimizer_lost", RESUME, ADAM, "load", "exp_avg"),
+    Fault("optimizer_lost", "test_checkpoints_cross", "vs-no_recompute", "load"),
+    Fault("schedule_lost", RESUME, ADAM, "update"),
+    Fault("scale_lost", RESUME, "fp16", "load", "loss scale"),
+    Fault("position_lost", RESUME, ADAM, "load", "data position is 0, not 3"),
+    Fault("frozen_lost", RESUME, "awkward", "load", "frozen"),
+    Fault("random_lost", "test_resume_in_a_new_process", DROPOUT, "gradient"),
+    Fault("save_draws", "test_saving_disturbs_nothing", DROPOUT, "gradient"),
+    Fault("keeps_old_state", "test_resume_into_a_trainer_that_has_trained", "awkward", "load"),
+    Fault("loads_everything", "test_weights_only_load", "awkward", "update"),
+    Fault("overwrites", "test_two_saves_at_one_step_both_open", "awkward", "save"),
+    Fault("text_order", "test_latest_is_chosen_by_number", "awkward", "load"),
+    Fault("loads_nothing", "test_checkpoint_before_the_first_step", ADAM, "load"),
+    Fault("stale_export", "test_export_opens_with_from_pretrained", ADAM, "save"),
+    Fault("recompute_off", "test_on_equals_off", ADAM, "activity", "no block ran twice"),
+    Fault("new_dropout", "test_on_equals_off", DROPOUT, "gradient"),
+    Fault("masked_once", "test_masks_hold", "sparse", "mask", "are not zero"),
+    Fault("save_fills_masks", "test_a_save_leaves_masks_unchanged", "sparse", "save"),
+    Fault("mask_lost", "test_the_checkpoints_weight_mask_is_restored", "sparse", "mask"),
+    Fault("saved_mask_wins", "test_the_new_runs_momentum_mask_wins", "momentum_mask", "mask"),
+    Fault("saved_mask_wins", "test_no_momentum_mask_comes_from_a_checkpoint", "lamb", "mask"),
+]
+
+IPU_FAULTS = [
+    Fault("summed", "test_updates", PLAIN, "update", "×5, the number of micro-batches"),
+    Fault("stuck_rate", "test_updates", ADAM, "update"),
+    Fault("recompute_off", "test_on_equals_off", ADAM, "activity", "no block ran twice"),
+    Fault("serialization_off", "test_gradients", ADAM, "activity", "was not split"),
+    Fault("random_lost", RESUME, DROPOUT, "gradient"),
+    Fault("never_uploaded", "test_masks_hold", "sparse", "mask"),
+]

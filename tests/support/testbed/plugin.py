@@ -1,0 +1,68 @@
+import dataclasses
+
+from truestep import Config, Target, hookimpl
+from truestep_ipu.plugin import IPU
+from truestep_torch.plugin import CPU
+
+from .catalog import FAULTS, IPU_FAULTS
+
+
+def _like(target, name, new_name, **changes):
+    config = next(config for config in target.configs if config.name == name)
+    # Without the claim, two runs that differ have to be judged against the noise.
+    features = tuple(feature for feature in config.from_stack if feature != "bit_exact")
+    return dataclasses.replace(config, name=new_name, from_stack=features, variants={}, **changes)
+
+
+APPLIANCE_FEATURES = ("bf16", "schedule", "groups", "clipping", "accumulation", "dropout")
+
+
+@hookimpl
+def truestep_targets():
+    faults = dict.fromkeys(fault.name for fault in FAULTS)
+    return [
+        Target(
+            "faulty",
+            "plain PyTorch with one planted fault to a configuration",
+            "testbed.faults:Faulty",
+            tuple(_like(CPU, "ddp" if n == "drifting" else "eager", n) for n in faults),
+        ),
+        Target(
+            "faulty_ipu",
+            "the IPU plugin with one planted fault to a configuration",
+            "testbed.ipu_faults:FaultyIpu",
+            tuple(_like(IPU, "pipelined", fault.name) for fault in IPU_FAULTS),
+            IPU.options,
+        ),
+        Target(
+            "jittery",
+            "healthy, and never the same twice",
+            "testbed.odd:Jittery",
+            (_like(CPU, "eager", "default"),),
+        ),
+        Target(
+            "appliance",
+            "owns its loop and shows only weights",
+            "testbed.odd:Appliance",
+            tuple(Config(name, "", APPLIANCE_FEATURES) for name in ("healthy", "summed", "beta2")),
+        ),
+        Target(
+            "fragile",
+            "dies on the awkward workload",
+            "testbed.odd:Fragile",
+            (
+                *(Config(name) for name in ("crash", "hang", "raises", "slow_compile")),
+                *(
+                    Config(name, replicated=True, distributed=True)
+                    for name in ("rank_crash", "rank_hang")
+                ),
+            ),
+        ),
+        Target("absent", "its trainer does not import", "testbed.no_such_module:Trainer"),
+        Target(
+            "boastful",
+            "claims what it lacks",
+            "testbed.odd:Appliance",
+            (Config("default", from_stack=("gradients",)),),
+        ),
+    ]

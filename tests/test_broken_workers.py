@@ -1,0 +1,89 @@
+"""A worker that breaks down is one error, and leaves nothing behind."""
+
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+from driving import SUITES, TESTBED, environment, run_suites
+
+AROUND_THE_BREAK = "test_gradients and (gpt-fp32 or awkward or probe)"
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("fragile")
+    return run_suites(
+        folder, *TESTBED, "--target=fragile", "--target-timeout=8", "-k", AROUND_THE_BREAK
+    )
+
+
+@pytest.mark.parametrize(
+    ("config", "says"),
+    [
+        ("crash", "the fragile worker was killed by SIGSEGV"),
+        ("hang", "the fragile worker did not answer in 8 s (--target-timeout)"),
+        ("raises", "the fragile worker raised RuntimeError: tile 7 is on fire"),
+        ("rank_crash", "rank 1 of the fragile worker was killed by SIGSEGV"),
+        ("rank_hang", "1 of the fragile worker did not answer in 8 s"),
+    ],
+)
+def test_it_is_one_error_with_the_log_and_the_run_goes_on(run, config, says):
+    outcomes = {c["workload"]: c["outcome"] for c in run.cases if c["config"] == config}
+    assert outcomes == {"gpt": "passed", "awkward": "error", "probe": "passed"}
+    reason = run.case(f"fragile:{config}-awkward")["reason"]
+    assert says in reason.splitlines()[0]
+    assert "the last words of the device" in reason
+    assert 'odd.py", line' in reason
+
+
+def test_compiling_has_its_own_limit(run):
+    assert run.case("fragile:slow_compile-awkward")["outcome"] == "passed"
+
+
+@pytest.mark.parametrize(
+    ("target", "says"),
+    [
+        ("absent", "No module named 'testbed.no_such_module'"),
+        ("boastful", "has no gradients(), but its plugin claims 'gradients'"),
+    ],
+)
+def test_a_failed_preflight_stops_its_target_with_one_message(tmp_path, target, says):
+    targets = (f"--target={target}", "--target=cpu:eager")
+    run = run_suites(tmp_path, *TESTBED, *targets, "-k", "gpt-fp32-sgd and loss_match")
+    assert run.status == 1
+    assert [says in case["reason"] for case in run.cases].count(True) == 1
+    assert " 1 error" in run.output
+    assert {case["outcome"] for case in run.cases if case["target"] == "cpu"} == {"passed"}
+    assert f"nothing was judged for {target}" in run.output.splitlines()[-1]
+
+
+def test_an_interpreter_without_torch_is_named(tmp_path):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "bare"], check=True)
+    run = run_suites(tmp_path, f"--target-python={tmp_path / 'bare'}")
+    assert run.status == 1
+    assert "bare/bin/python has no torch; install it there" in run.output
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+def test_no_worker_outlives_pytest(tmp_path, ending):
+    words = ["pytest", SUITES, *TESTBED, "--target=fragile:rank_hang", "-k", AROUND_THE_BREAK]
+    pytest_process = psutil.Popen(
+        [sys.executable, "-m", *words],
+        cwd=tmp_path,
+        env=environment(),
+        stdout=subprocess.DEVNULL,
+        # A shell's background jobs inherit an ignored SIGINT.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+    while not any("last words" in log.read_text() for log in tmp_path.rglob("rank1.log")):
+        assert pytest_process.poll() is None
+        time.sleep(0.2)
+    workers = pytest_process.children(recursive=True)
+    assert len(workers) == 4  # the reference, torchrun and two ranks
+    pytest_process.send_signal(ending)
+    pytest_process.wait()
+    _, alive = psutil.wait_procs(workers, timeout=30)
+    assert [p for p in alive if p.status() != psutil.STATUS_ZOMBIE] == []

@@ -1,0 +1,116 @@
+"""The `ipu` target says what it ran on, and uses the emulator only where nothing real is near."""
+
+import sys
+
+import pytest
+from driving import environment, run_suites
+
+from truestep import SetupError, Site
+from truestep_ipu import backend
+
+ONE_CASE = ("--target=ipu", "-k", "test_gradients and gpt-fp32")
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("ipu")
+
+
+@pytest.fixture(scope="module")
+def quick(folder):
+    return run_suites(folder, "--target=ipu")
+
+
+def test_the_quick_level_passes_in_all_four_suites(quick):
+    assert quick.status == 0, quick.output
+    passed = [case for case in quick.cases if case["outcome"] == "passed"]
+    assert {c["suite"] for c in passed} >= {"loss_match", "checkpoint", "recompute", "masks"}
+    in_fp32 = [c for c in passed if "test_gradients" in c["id"] and "fp32" in c["id"]]
+    assert {case["config"] for case in in_fp32} == {"single", "pipelined", "replicated"}
+
+
+def test_every_output_names_the_emulator(quick):
+    lines = quick.output.splitlines()
+    caveat = "emulator, which proves the plugin and the suites, not an IPU"
+    first_case = next(i for i, line in enumerate(lines) if ".py ." in line)
+    assert any(caveat in line for line in lines[:first_case])
+    assert caveat in lines[-1]
+    (target,) = quick.results["targets"]
+    assert (target["backend"], target["hardware"]) == ("emulator", False)
+    assert "IPU 1: bert.encoder.layer.0, bert.encoder.layer.1 > IPU 0: bert.pooler" in quick.output
+
+
+def test_builds_are_few_and_counted_truly(quick, folder):
+    executables = list(folder.glob(".truestep/cache/ipu/emulator/*.popef"))
+    offline = sum("cannot be reached" in case["reason"] for case in quick.cases)
+    assert len(executables) == quick.results["targets"][0]["builds"] == 12 - offline
+    assert "12 builds" in run_suites(folder, "--target=ipu", "--truestep-plan").output
+
+
+def test_recompute_is_still_proved_from_cached_executables(quick, folder):
+    for forgotten in (False, True):
+        for file in folder.glob(".truestep/cache/ipu/*.recomputed") if forgotten else ():
+            file.unlink()
+        again = run_suites(folder, "--target=ipu", "-k", "on_equals_off and dropout")
+        assert list(again.verdicts.values()) == ["passed"]
+
+
+def test_require_hardware_fails_on_the_emulator(tmp_path):
+    run = run_suites(tmp_path, *ONE_CASE, "--require-hardware")
+    assert run.status == 1
+    assert "--require-hardware was given, but this is truestep's CPU emulator" in run.output
+
+
+def test_a_target_python_without_poptorch_is_an_error(tmp_path):
+    run = run_suites(tmp_path, *ONE_CASE, f"--target-python={sys.executable}")
+    assert run.status == 1
+    assert "has no poptorch, but --target-python was given" in run.output
+
+
+def test_four_ipus_and_four_replicas(tmp_path):
+    arguments = ("--target-option=ipus=4", "--target-ranks=4", "--workload=gpt")
+    run = run_suites(tmp_path, "--target=ipu", *arguments, "-k", "test_gradients and fp32")
+    assert set(run.verdicts.values()) == {"passed"}
+    assert "IPU 1: blocks.0 > IPU 2: blocks.1 > IPU 0: norm" in run.output
+
+
+@pytest.mark.parametrize(
+    ("present", "name", "hardware"), [(True, "hardware", True), (False, "ipu_model", False)]
+)
+def test_a_real_poptorch_is_preferred(tmp_path, present, name, hardware):
+    # The emulator under poptorch's name shows which way the choice goes, and no more.
+    (tmp_path / "poptorch.py").write_text(
+        f"from truestep_ipu.emulator import *\nipuHardwareIsAvailable = lambda: {present}\n"
+    )
+    chosen = ("--target=ipu:single", "-k", "test_gradients and gpt-fp32")
+    run = run_suites(tmp_path, *chosen, env=environment(tmp_path))
+    (target,) = run.results["targets"]
+    assert (run.status, target["backend"], target["hardware"]) == (0, name, hardware)
+
+
+@pytest.fixture
+def describe(monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    backend.load.cache_clear()
+    yield lambda asked: backend.describe(Site({"backend": asked}))
+    backend.load.cache_clear()
+
+
+def test_signs_of_the_sdk_stop_the_emulator_unless_it_is_asked_for(describe, monkeypatch, tmp_path):
+    assert describe("auto").name == "emulator"
+    with pytest.raises(SetupError, match="backend=hardware was asked for"):
+        describe("hardware")
+    (tmp_path / "gc-monitor").touch(0o755)
+    with pytest.raises(SetupError, match=r"gc-monitor is on PATH.*--target-python"):
+        describe("auto")
+    monkeypatch.setenv("POPLAR_SDK_ENABLED", "/sdk")
+    with pytest.raises(SetupError, match="POPLAR_SDK_ENABLED is set"):
+        describe("auto")
+    assert describe("emulator").name == "emulator"
+
+
+def test_a_broken_poptorch_is_an_error(describe, tmp_path):
+    (tmp_path / "poptorch.py").write_text("raise ImportError('libpoplar.so: not found')")
+    with pytest.raises(SetupError, match=r"fails to import \(libpoplar.so"):
+        describe("auto")

@@ -1,0 +1,105 @@
+import subprocess
+import sys
+
+import pytest
+from driving import ROOT, TESTBED, run_suites
+
+from truestep import Finding, SetupError
+from truestep.host.known import read_known_failures
+from truestep.host.registry import Registry
+
+ENTRY = """
+[[failure]]
+target = "faulty"
+cases = "loss_match::test_gradients[faulty:CONFIG-*"
+stage = "gradient"
+factor = 3
+versions = { torch = ">=2.0" }
+reason = "sums, café"
+"""
+
+
+def read(tmp_path, data):
+    path = tmp_path / "known.toml"
+    path.write_bytes(data if isinstance(data, bytes) else data.encode())
+    return read_known_failures(path)
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        ENTRY.encode("utf-8-sig"),
+        ENTRY.encode("utf-16"),
+        ENTRY.replace("\n", "\r\n").encode(),
+        ENTRY.replace('stage = "gradient"', 'Stage = ["Gradient"]').replace("failure", "Failure"),
+    ],
+)
+def test_files_work_as_editors_save_them(tmp_path, saved):
+    assert read(tmp_path, saved) == read(tmp_path, ENTRY)
+
+
+@pytest.mark.parametrize(
+    ("text", "says"),
+    [
+        (ENTRY.replace("factor = 3", ""), "entry 1: name the tensors or the factor"),
+        (ENTRY.replace("factor = 3", "factor = '3'"), "give a number"),
+        (ENTRY.replace("reason", "raeson"), "did you mean 'reason'"),
+        (ENTRY.replace('"gradient"', '"backward"'), "unknown stage 'backward'"),
+        (ENTRY.replace('">=2.0"', '"two"'), "write ranges"),
+        (ENTRY.replace('{ torch = ">=2.0" }', '">=2.0"'), "write ranges"),
+        (ENTRY.replace("[[failure]]", "[failure]"), "double brackets"),
+        (ENTRY.replace("[[failure]]", "[[failures]]"), "did you mean 'failure'"),
+        ("format = 2\n" + ENTRY, "this truestep reads format = 1"),
+        (ENTRY + "oops", "is not valid TOML"),
+        (ENTRY.encode("latin-1"), "line 8: this is not UTF-8"),
+        pytest.param("#" * 2**21, "over the limit of 1 MiB", id="huge"),
+    ],
+)
+def test_a_wrong_file_is_refused_with_the_cure(tmp_path, text, says):
+    with pytest.raises(SetupError, match=says):
+        read(tmp_path, text)
+
+
+def test_an_entry_expects_only_what_it_names(tmp_path):
+    (entry,) = read(tmp_path, ENTRY + 'tensors = "blocks.*"')
+    assert entry.expects(Finding("gradient", 1, "blocks.0.up.weight", factor=3.001))
+    assert not entry.expects(Finding("gradient", 1, "norm.weight", factor=3.0))
+    assert not entry.expects(Finding("gradient", 1, "blocks.0.up.weight", factor=2.0))
+    assert not entry.expects(Finding("gradient", 1, "blocks.0.up.weight"))
+    assert not entry.expects(Finding("update", 1, "blocks.0.up.weight", factor=3.0))
+    assert entry.holds_for({"torch": "2.13.0+cpu"})
+    assert not entry.holds_for({"torch": "1.13.1"})
+    assert not entry.holds_for({})
+
+
+def test_known_other_stale_and_unmatched_entries_in_one_run(tmp_path):
+    configs = ("summed", "one_percent", "beta2", "no_such_case")
+    entries = [ENTRY.replace("CONFIG", config) for config in configs]
+    entries.append(ENTRY.replace("CONFIG", "ten_percent").replace("3", "1.1").replace(">=", "<"))
+    (tmp_path / "known.toml").write_text("".join(entries))
+    targets = [f"--target=faulty:{config}" for config in (*configs[:3], "ten_percent")]
+    chosen = "test_gradients and gpt-fp32"
+    run = run_suites(tmp_path, *TESTBED, *targets, "--known-failures=known.toml", "-k", chosen)
+    assert {case["config"]: case["outcome"] for case in run.cases} == {
+        "summed": "known",
+        "one_percent": "failed",
+        "beta2": "passed",
+        "ten_percent": "failed",
+    }
+    assert run.case("summed")["reason"] == "sums, café"
+    assert f"a known failure now passes ({tmp_path}/known.toml, entry 3)" in run.output
+    assert f"matches no case of this run ({tmp_path}/known.toml, entry 4)" in run.output
+
+
+SCRIPTS = sorted(
+    {entry.script for path in Registry().known_failures for entry in read_known_failures(path)}
+)
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_each_bundled_entry_has_a_script_that_shows_the_fault(script, tmp_path):
+    assert "import truestep" not in (ROOT / script).read_text()
+    done = subprocess.run(
+        [sys.executable, ROOT / script], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert done.stdout.splitlines()[-1].startswith("FAULT"), done.stdout + done.stderr
