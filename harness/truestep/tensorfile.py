@@ -5,8 +5,10 @@ A vendor's environment has only torch and numpy, so the library cannot be assume
 
 from __future__ import annotations
 
+import functools
 import json
 import struct
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Iterator, Mapping
 
@@ -27,6 +29,7 @@ _CODES = {
 }
 _DTYPES = {code: dtype for dtype, code in _CODES.items()}
 _LENGTH = struct.Struct("<Q")
+_SMALL_BYTES = 1 << 20
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
@@ -48,35 +51,57 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
             file.write(flat.view(torch.uint8).numpy().data)
 
 
+@dataclass(frozen=True)
+class _Contents:
+    path: Path
+    header: Mapping[str, Any]
+    start: int
+    data: bytes | None
+    """All that follows the header, if the file is small."""
+
+    def read(self, begin: int, end: int) -> bytearray:
+        if self.data is not None:
+            return bytearray(self.data[begin:end])
+        data = bytearray(end - begin)
+        with self.path.open("rb") as file:
+            file.seek(self.start + begin)
+            file.readinto(data)
+        return data
+
+
+@functools.lru_cache(maxsize=64)
+def _contents(path: Path, size: int, modified: int) -> _Contents:
+    with path.open("rb") as file:
+        (length,) = _LENGTH.unpack(file.read(_LENGTH.size))
+        header = json.loads(file.read(length))
+        data = file.read() if size <= _SMALL_BYTES else None
+    return _Contents(path, header, _LENGTH.size + length, data)
+
+
 class TensorFile(Mapping[str, Tensor]):
     """Reads one tensor at a time, so a large model is never held whole."""
 
-    def __init__(self, path: Path, header: Mapping[str, Any], start: int) -> None:
-        self._path, self._header, self._start = path, header, start
+    def __init__(self, contents: _Contents, header: Mapping[str, Any]) -> None:
+        self._contents, self._header = contents, header
 
     @classmethod
     def open(cls, path: Path) -> TensorFile:
-        with path.open("rb") as file:
-            (length,) = _LENGTH.unpack(file.read(_LENGTH.size))
-            return cls(path, json.loads(file.read(length)), _LENGTH.size + length)
+        status = path.stat()
+        contents = _contents(path, status.st_size, status.st_mtime_ns)
+        return cls(contents, contents.header)
 
     def section(self, name: str) -> TensorFile:
         """The tensors stored as `name/...`, without that prefix."""
         prefix = f"{name}/"
         header = {k[len(prefix) :]: v for k, v in self._header.items() if k.startswith(prefix)}
-        return TensorFile(self._path, header, self._start)
+        return TensorFile(self._contents, header)
 
     def __getitem__(self, name: str) -> Tensor:
         entry = self._header[name]
-        begin, end = entry["data_offsets"]
-        dtype = _DTYPES[entry["dtype"]]
-        if begin == end:
+        data, dtype = self._contents.read(*entry["data_offsets"]), _DTYPES[entry["dtype"]]
+        if not data:
             return torch.empty(entry["shape"], dtype=dtype)
-        data = bytearray(end - begin)
-        with self._path.open("rb") as file:
-            file.seek(self._start + begin)
-            file.readinto(data)
-        return torch.frombuffer(data, dtype=dtype).reshape(entry["shape"])
+        return torch.frombuffer(data, dtype=dtype).view(entry["shape"])
 
     def __contains__(self, name: object) -> bool:
         return name in self._header

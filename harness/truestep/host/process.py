@@ -16,10 +16,11 @@ from typing import Any
 
 from truestep.channel import Channel, pause
 from truestep.errors import SetupError, Unsupported, WorkerError
+from truestep.host.logs import quoted, tail
 
 _HEARTBEAT_SECONDS = 5
 _STRAGGLER_SECONDS = 2
-_TAIL_LINES = 20
+_TAIL_LINES = 25
 
 
 class Worker:
@@ -74,8 +75,10 @@ class Worker:
             return [replies[rank]["result"] for rank in range(self.ranks)]
         if len(replies) == self.ranks and all("unsupported" in r for r in replies.values()):
             raise Unsupported(replies[0]["unsupported"])
+        # Read before the stop, which adds each rank's stack to its log.
+        failure = self._failure(replies)
         self.stop(force=True)
-        raise self._failure(replies)
+        raise failure
 
     def _wait(self, number: int, limit: float, compile_limit: float) -> dict[int, Any]:
         replies: dict[int, Any] = {}
@@ -137,7 +140,7 @@ class Worker:
 
     def _death(self, replies: Mapping[int, Any]) -> tuple[int, int] | None:
         """The rank that ended by itself, and its exit status."""
-        log = _tail(self._channel.folder / "launcher.log", 200)
+        log = tail(self._channel.folder / "launcher.log", 200)
         if found := re.search(r"failed \(exitcode: (-?\d+)\) local_rank: (\d+)", log):
             named = re.search(r"Root Cause.*?rank\s*: (\d+)", log, re.DOTALL)
             return int(named[1] if named else found[2]), int(found[1])
@@ -147,10 +150,10 @@ class Worker:
 
     def _tails(self, ranks: Sequence[int]) -> str:
         logs = [self._channel.log(rank) for rank in ranks[:2]]
-        tails = {log.name: _tail(log, _TAIL_LINES) for log in logs}
+        tails = {log.name: tail(log, _TAIL_LINES) for log in logs}
         if self.ranks == 1 or not any(tails.values()):
-            tails = {"launcher.log": _tail(self._channel.folder / "launcher.log", 10), **tails}
-        shown = [f"the end of {name}:\n{_indent(tail)}" for name, tail in tails.items() if tail]
+            tails = {"launcher.log": tail(self._channel.folder / "launcher.log", 10), **tails}
+        shown = [f"the end of {name}:\n{quoted(text)}" for name, text in tails.items() if text]
         return "\n".join(shown) or "its log is empty"
 
     def stop(self, force: bool = False) -> None:
@@ -189,18 +192,3 @@ def _phase(names: set[str], replies: Mapping[int, Any]) -> str:
     if any("result" not in reply for reply in replies.values()):
         return "straggling"
     return "compiling" if any(name.startswith("compiling.") for name in names) else "running"
-
-
-def _tail(path: Path, lines: int) -> str:
-    try:
-        with path.open("rb") as file:
-            file.seek(max(0, path.stat().st_size - 400 * lines))
-            text = file.read(400 * lines).decode(errors="replace")
-    except OSError:
-        return ""
-    printable = re.sub(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b-\x1f]", "", text)
-    return "\n".join(line[:300] for line in printable.rstrip().splitlines()[-lines:])
-
-
-def _indent(text: str) -> str:
-    return "\n".join(f"  | {line}" for line in text.splitlines())

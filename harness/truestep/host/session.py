@@ -20,6 +20,7 @@ from truestep.host.stopwatch import CLOCK
 from truestep.spec import RunSpec
 
 _LETTERS = {"known": "k", "unsupported": "u", "error": "E"}
+_LOOK_AHEAD_CASES = 40
 
 
 class Session:
@@ -62,22 +63,32 @@ class Session:
     def pytest_report_header(self) -> list[str]:
         return terminal.header(self.run)
 
+    @pytest.hookimpl(wrapper=True)
+    def pytest_pycollect_makeitem(self) -> Generator[None, Any, Any]:
+        made = yield
+        if isinstance(made, list):
+            return [item for item in made if case_of(item) or not _takes(item, "truestep_case")]
+        return made
+
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
-        items[:] = [item for item in items if case_of(item) or not _takes(item, "truestep_case")]
         timed = [item for item in items if _takes(item, "stopwatch") and case_of(item)]
         for item in timed:
             own = item.get_closest_marker("benchmark")
             settings = {**(own.kwargs if own else {}), "timer": CLOCK}
             item.add_marker(pytest.mark.benchmark(**settings), append=False)
-        if self.is_xdist_worker:
-            self.config.workeroutput["truestep_benchmarks"] = len(timed)  # type: ignore[attr-defined]
-            items[:] = [item for item in items if item not in timed]
-        # Left out by the user's choice, which is not the same as unsupported.
+        # Left out, which is not the same as unsupported.
+        left_out = []
         if self.config.getoption("benchmark_only", False):
-            items[:] = [item for item in items if item in timed or not case_of(item)]
-        if self.config.getoption("benchmark_skip", False):
-            items[:] = [item for item in items if item not in timed]
+            left_out = [item for item in items if case_of(item) and item not in timed]
+        elif self.config.getoption("benchmark_skip", False):
+            left_out = timed
+        elif self.is_xdist_worker:
+            left_out = timed
+            self.config.workeroutput["truestep_benchmarks"] = len(timed)  # type: ignore[attr-defined]
+        if left_out:
+            self.config.hook.pytest_deselected(items=left_out)
+            items[:] = [item for item in items if item not in left_out]
         # One configuration after another, so that one worker at a time holds the device.
         places = [index for index, item in enumerate(items) if case_of(item)]
         ordered = sorted((items[index] for index in places), key=self._scope_index)
@@ -112,6 +123,8 @@ class Session:
             station.preflight(case)  # here, so that the backend is named above the first dot
             if station.backend:
                 self._announce(case.scope.selection.name, dataclasses.asdict(station.backend))
+            if (later := self._later_case(item)) and not self.run.settings.fresh_workers:
+                station.anticipate(later)
         result = yield
         if self.run.settings.fresh_workers or (
             following and following.scope.selection is not case.scope.selection
@@ -122,6 +135,16 @@ class Session:
         else:
             station.trim()
         return result
+
+    def _later_case(self, item: pytest.Item) -> Case | None:
+        """The first case of the target's next configuration, once this one is well under way."""
+        items, case = item.session.items, case_of(item)
+        assert case is not None
+        index = items.index(item)
+        for later in map(case_of, items[index : index + _LOOK_AHEAD_CASES]):
+            if later and later.scope is not case.scope and not later.why_not():
+                return later if later.scope.selection is case.scope.selection else None
+        return None
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(

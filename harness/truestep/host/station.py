@@ -41,6 +41,7 @@ class Station:
         """Why the preflight failed, if it did."""
         self._cores = cores
         self._workers: dict[int, Worker] = {}
+        self._spares: dict[int, Worker] = {}
         self._reference: Worker | None = None
         self._prepared: dict[Worker, set[str]] = {}
         self._traces: dict[str, tuple[Trace, int]] = {}
@@ -89,7 +90,10 @@ class Station:
         if ranks in self._workers and self._workers[ranks].alive:
             return self._workers[ranks]
         self.retire_workers()  # they may hold the devices that this one needs
-        worker = self._workers[ranks] = self._start("worker", self.selection.launcher, ranks, scope)
+        worker = self._spares.pop(ranks, None) or self._start(
+            "worker", self.selection.launcher, ranks, scope
+        )
+        self._workers[ranks] = worker
         configs = self.selection.configs
         request = worker.send(
             "truestep.worker.session:describe",
@@ -99,6 +103,17 @@ class Station:
         )
         self.backend = Backend(**worker.receive(request, self._startup_limit)[0])
         return worker
+
+    def anticipate(self, case: Case) -> None:
+        """Let a later case's worker do its imports now, on a core that would be idle.
+
+        It takes no device before its turn. Behind a launcher it would take an allocation.
+        """
+        scope, spec = case.scope, case.specs[0]
+        ranks = topology(scope.config, spec, scope.ranks)
+        if not (self.selection.launcher or ranks in self._workers or self._spares or self.problem):
+            spare = self._spares[ranks] = self._start("worker", (), ranks, scope)
+            self._prepare(spare, scope, spec)
 
     @property
     def _startup_limit(self) -> float:
@@ -183,10 +198,9 @@ class Station:
 
     def retire(self) -> None:
         self.retire_workers()
-        if self._reference is not None:
-            self._reference.stop(force=True)
-            del self._prepared[self._reference]
-            self._reference = None
+        for worker in self._prepared:  # the reference, and any spare
+            worker.stop(force=True)
+        self._prepared, self._spares, self._reference = {}, {}, None
         self.trim(0)
 
 

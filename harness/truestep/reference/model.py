@@ -32,7 +32,7 @@ class Outcome:
     buffers: dict[str, Tensor]
 
 
-@functools.lru_cache(maxsize=4)
+@functools.lru_cache(maxsize=16)
 def _skeleton(info: WorkloadInfo, types: tuple[str, str] | None) -> tuple[Workload, nn.Module]:
     """A model whose tensors each replay overwrites. Building one costs more than a step."""
     workload = open_workload(info)

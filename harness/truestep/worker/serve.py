@@ -89,7 +89,7 @@ def _log_to(path: Path) -> None:
     os.dup2(log, 1)
     os.dup2(log, 2)
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
-    faulthandler.enable()
+    faulthandler.enable(all_threads=False)
     # A hung worker is ended with SIGTERM, and its log then shows where it stood.
     faulthandler.register(signal.SIGTERM, all_threads=False, chain=True)
 

@@ -31,12 +31,13 @@ class Bert(HuggingFaceWorkload):
     layout = bert_layout(2)
     vocabulary = 96
     length = 12
+    width = 32
     mask_token = 1
 
     def config(self, spec: RunSpec) -> Any:
         return BertConfig(
             vocab_size=self.vocabulary,
-            hidden_size=32,
+            hidden_size=self.width,
             num_hidden_layers=len(self.layout.blocks),
             num_attention_heads=2,
             intermediate_size=48,

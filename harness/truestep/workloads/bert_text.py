@@ -43,6 +43,7 @@ class BertOnText(Bert):
     layout = bert_layout(3)
     vocabulary = 30400
     length = 24
+    width = 16
     mask_token = 103
 
     def module(self, spec: RunSpec) -> nn.Module:

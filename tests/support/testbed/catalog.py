@@ -24,7 +24,7 @@ FAULTS = [
     Fault("norm_lost", "test_gradients", PLAIN, "gradient", "blocks.1.mlp_norm.weight"),
     Fault("not_a_number", "test_gradients", PLAIN, "gradient", "is NaN or infinite"),
     Fault("no_gradients", "test_gradients", PLAIN, "gradient", "is missing"),
-    Fault("renamed", "test_gradients", PLAIN, "start", "is not in the model"),
+    Fault("renamed", "test_gradients", PLAIN, "start", "is missing"),
     Fault("reinitialised", "test_gradients", PLAIN, "start", "not what the trainer was given"),
     Fault("equal_shares", "test_gradients", "gpt2-bf16", "gradient"),
     Fault("beta2", "test_updates", ADAM, "update"),

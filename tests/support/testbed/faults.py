@@ -48,11 +48,11 @@ class Faulty(TorchTrainer):
 
     def accumulate(self, micro_batches):
         loss = super().accumulate(micro_batches)
-        kept = {"dropped": [0, 2], "last_only": [-1]}.get(self.fault)
+        kept = {"dropped": micro_batches[::2], "last_only": micro_batches[-1:]}.get(self.fault)
         if kept:
             self.optimizer.zero_grad()
-            for index in kept:
-                (self.model(micro_batches[index]) / len(micro_batches)).backward()
+            for inputs in kept:
+                (self.model(inputs) / len(micro_batches)).backward()
         factor = {"summed": len(micro_batches), "one_percent": 1.01, "ten_percent": 1.1}
         factor["shy"] = 1 if self.context.observed else 1.01
         for parameter in self.parameters.values():

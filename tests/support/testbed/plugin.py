@@ -31,7 +31,7 @@ def truestep_targets():
             "faulty_ipu",
             "the IPU plugin with one planted fault to a configuration",
             "testbed.ipu_faults:FaultyIpu",
-            tuple(_like(IPU, "pipelined", fault.name) for fault in IPU_FAULTS),
+            tuple(_like(IPU, "pipelined", fault.name, min_accumulation=5) for fault in IPU_FAULTS),
             IPU.options,
         ),
         Target(
