@@ -105,6 +105,7 @@ def run(info, spec, steps, folder):
         "config": "eager",
         "features": ["gradients"],
         "options": {},
+        "data": {},
         "spec": spec.to_json(),
         "workload": dataclasses.asdict(info),
         "cache": str(folder),

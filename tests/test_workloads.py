@@ -48,9 +48,9 @@ def test_the_awkward_network_has_its_awkward_parts():
     _, model, batch = built("awkward")
     model(batch.inputs).backward()
     without = {name.rpartition(".")[0] for name, p in model.named_parameters() if p.grad is None}
-    assert without == {"blocks.0.frozen", "unused"}
+    assert without == {"blocks.0.frozen", "stem.unused"}
     assert not model.head.weight.is_contiguous()
-    assert not torch.equal(model.frequencies, model.frequencies.half().float())
+    assert not torch.equal(model.stem.frequencies, model.stem.frequencies.half().float())
 
 
 def test_the_probes_gradient_is_its_input():

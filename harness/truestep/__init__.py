@@ -23,19 +23,22 @@ if TYPE_CHECKING:
         numbered_checkpoints,
         parameter_groups,
     )
-    from truestep.workloads.base import Layout, Workload
+    from truestep.userfiles import read_user_file
+    from truestep.workloads.base import Layout, Stage, Workload
 
 __version__ = "0.1.0"
 
 # pytest's process has no torch loaded, and a worker's environment has no pluggy.
 _LAZY = {
     "hookimpl": "truestep.hookspecs",
+    "read_user_file": "truestep.userfiles",
     "DTYPES": "truestep.toolkit",
     "apply_pruning": "truestep.toolkit",
     "new_checkpoint_folder": "truestep.toolkit",
     "numbered_checkpoints": "truestep.toolkit",
     "parameter_groups": "truestep.toolkit",
     "Layout": "truestep.workloads.base",
+    "Stage": "truestep.workloads.base",
     "Workload": "truestep.workloads.base",
 }
 
@@ -55,6 +58,7 @@ __all__ = [
     "RunSpec",
     "SetupError",
     "Site",
+    "Stage",
     "State",
     "Target",
     "Trace",
@@ -68,6 +72,7 @@ __all__ = [
     "new_checkpoint_folder",
     "numbered_checkpoints",
     "parameter_groups",
+    "read_user_file",
 ]
 
 

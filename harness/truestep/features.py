@@ -25,6 +25,7 @@ FEATURES = {
     "evaluation": "the evaluation checks (Trainer.evaluate)",
     "export": "the from_pretrained check (Trainer.export)",
     "checkpoint_listing": "the latest-checkpoint check (Trainer.checkpoints)",
+    "resharding": "the check that resumes on another number of ranks (Trainer.load)",
     # Guarantees: checked if claimed.
     "bit_exact": "equal runs must agree bit for bit, not only within the noise",
     "never_overwrites": "the check that two saves at one step both open",

@@ -31,6 +31,25 @@ def truestep_known_failures() -> Sequence[Path]:
     raise NotImplementedError
 
 
+@hookspec
+def truestep_checks() -> Sequence[Path]:
+    """Return test files with checks that only this plugin's stack has.
+
+    They join the suites, and have cases only on this plugin's targets.
+    """
+    raise NotImplementedError
+
+
+@hookspec(firstresult=True)
+def truestep_configs(
+    target: Target, options: Mapping[str, str], ranks: int
+) -> Sequence[Config] | None:
+    """Return configurations to offer in place of the target's own, or None to keep those.
+
+    For an option that names the user's own settings. Raise `SetupError` if they cannot be read.
+    """
+
+
 @hookspec(firstresult=True)
 def truestep_adapt_config(
     target: Target, config: Config, options: Mapping[str, str], ranks: int

@@ -41,11 +41,15 @@ class Numerics:
     """Adam adds eps before it corrects the second moment's bias."""
     lamb_bias_correction: bool = True
     lamb_weight_norm_cap: float | None = None
+    rate_factors: tuple[float, ...] | None = None
+    """What the stack's own scheduler documents for each update, in place of the spec's curve."""
 
     def describe(self) -> str:
         """What differs from plain PyTorch in fp32."""
         changed = [
-            field.name if value is True else f"{field.name}={value}"
+            field.name
+            if value is True or isinstance(value, (list, tuple))
+            else f"{field.name}={value}"
             for field in dataclasses.fields(self)
             if (value := getattr(self, field.name)) != field.default
         ]

@@ -33,22 +33,25 @@ def pytest_cmdline_main(config: pytest.Config) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "truestep_cases: set by truestep.testing.cases")
-    if not config.option.help and (options.any_given(config) or _names_the_suites(config)):
+    if config.option.help:
+        return
+    named = [_part_of_the_suites(config, argument) for argument in config.args]
+    if "all" in named:
+        _session(config).add_plugins_checks()
+    elif "some" in named or options.any_given(config):
         _session(config)
 
 
-def _names_the_suites(config: pytest.Config) -> bool:
+def _part_of_the_suites(config: pytest.Config, argument: str) -> str:
     spec = importlib.util.find_spec("truestep_suites")
     if spec is None or spec.origin is None:
-        return False
+        return "none"
     suites = Path(spec.origin).resolve().parent
-    for argument in config.args:
-        path = (config.invocation_params.dir / argument.partition("::")[0]).resolve()
-        if argument.startswith("truestep_suites") or suites in (path, *path.parents):
-            return True
-        if path == suites.parent and path.name == "suites":
-            return True
-    return False
+    path = (config.invocation_params.dir / argument.partition("::")[0]).resolve()
+    is_checkout = path == suites.parent and path.name == "suites"
+    if argument == "truestep_suites" or path == suites or is_checkout:
+        return "all"
+    return "some" if argument.startswith("truestep_suites.") or suites in path.parents else "none"
 
 
 def _session(config: pytest.Config) -> Session:

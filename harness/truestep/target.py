@@ -32,6 +32,14 @@ class Config:
     """Those that the plugin adds. Results keep the two apart."""
     variants: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """Settings of this stack alone, default first. The cases cover every value."""
+    full_only: tuple[str, ...] = ()
+    """Variants that are too slow for the quick level, such as those that compile."""
+    fixed: Mapping[str, Any] = field(default_factory=dict)
+    """Fields of `RunSpec` that every case must have, as where the user's own file sets them."""
+    data: Mapping[str, Any] = field(default_factory=dict)
+    """Anything in JSON that the trainer needs, as `Context.data`."""
+    notes: tuple[str, ...] = ()
+    """Lines for the summary and the results."""
     replicated: bool = False
     """The batch is split over `--target-ranks` replicas."""
     distributed: bool = False
@@ -103,5 +111,6 @@ WORKLOAD_TRAITS = {
     "padding": "has rows with different numbers of tokens",
     "splits": "has a loss that does not depend on how the batch is split",
     "export": "is a transformers model",
+    "stages": "can be cut into the stages of a pipeline",
     "branching": "takes a path that depends on the data",
 }

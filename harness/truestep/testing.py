@@ -51,9 +51,12 @@ def assert_buffers_match(trace: Trace) -> None:
     _judge("", "replay:judge_buffers", trace)
 
 
-def assert_updates_match(trace: Trace) -> None:
-    """Given the target's gradients, a CPU optimizer makes the same updates and state."""
-    _judge("", "updates:judge_updates", trace)
+def assert_updates_match(trace: Trace, clipping_bites: bool = False) -> None:
+    """Given the target's gradients, a CPU optimizer makes the same updates and state.
+
+    With `clipping_bites`, some step's gradient must also have reached the threshold.
+    """
+    _judge("", "updates:judge_updates", trace, clipping_bites=clipping_bites)
 
 
 def assert_loss_curve_matches(trace: Trace) -> None:
@@ -82,7 +85,7 @@ def assert_same(actual: Trace, expected: Trace, what: str = "with the target's o
     if not actual.steps or len(actual.steps) != len(expected.steps):
         raise ValueError(f"cannot compare {len(actual.steps)} steps with {len(expected.steps)}")
     same_graph = actual.spec.graph() == expected.spec.graph()
-    bit_exact = same_graph and actual.device.config.has("bit_exact")
+    bit_exact = same_graph and not expected.imported and actual.device.config.has("bit_exact")
     _judge(what, "same:judge_same", actual, expected, bit_exact=bit_exact)
 
 

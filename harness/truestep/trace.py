@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Mapping
 
+from truestep.errors import SetupError
 from truestep.numerics import Numerics
 from truestep.spec import RunSpec
 from truestep.target import WorkloadInfo
@@ -79,6 +80,8 @@ class Trace:
     seconds: Mapping[str, float]
     resumed_from: Path | None
     """The folder of the trace whose optimizer state this run continues."""
+    imported: bool = False
+    """It was recorded by an earlier run, perhaps under another release of the stack."""
     device: Any = field(default=None, compare=False, repr=False)
 
     def __getitem__(self, steps: slice) -> Trace:
@@ -110,6 +113,8 @@ class Trace:
     @classmethod
     def read(cls, folder: Path) -> Trace:
         data = json.loads((folder / "trace.json").read_text(encoding="utf-8"))
+        if data["format"] != TRACE_FORMAT:
+            raise SetupError(f"{folder} has trace format {data['format']}; upgrade truestep")
         states = {name: State(folder, name, **state) for name, state in data["states"].items()}
 
         def paths(names: list[str] | None) -> tuple[Path, ...] | None:

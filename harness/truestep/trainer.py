@@ -69,6 +69,7 @@ class Context:
     """Whether tensors will be read after each step."""
     rank: int = 0
     ranks: int = 1
+    data: Mapping[str, Any] = field(default_factory=dict)
     momentum_masks: Mapping[str, Tensor] = field(default_factory=dict)
     compiling: Callable[[], ContextManager[Any]] = contextlib.nullcontext
     """Time spent under `with context.compiling():` has its own limit and is reported apart."""
@@ -169,6 +170,10 @@ class Trainer(abc.ABC):
     def notes(self) -> Sequence[str]:
         """Lines for the report, such as which layer sits on which device."""
         return ()
+
+    def peak_memory(self) -> int | None:
+        """The most bytes that the device has held since this trainer was built."""
+        return None
 
     def synchronize(self) -> None:  # noqa: B027
         """Wait for the device, before a clock is read."""

@@ -40,20 +40,47 @@ def specs(scope: Scope, *themes: str) -> list[RunSpec]:
     return themed(scope, *themes) + (_all_pairs(scope) if scope.level == "full" else [])
 
 
+def some_specs(scope: Scope, *themes: str) -> list[RunSpec]:
+    """The named themes; at the full level also a sample of the pairs, for a secondary check."""
+    return themed(scope, *themes) + specs(scope)[::5]
+
+
+def at_full(scope: Scope, *themes: str) -> tuple[str, ...]:
+    return themes if scope.level == "full" else ()
+
+
 def training_specs(scope: Scope) -> list[RunSpec]:
     """Every spec whose steps are judged against the CPU."""
-    return specs(scope, *AGAINST_THE_CPU) + variant_specs(scope)
+    return specs(scope, *AGAINST_THE_CPU) + variant_specs(scope, "plain", "bf16", "everything")
 
 
-def variant_specs(scope: Scope, themes: Sequence[str] = ("plain", "everything")) -> list[RunSpec]:
-    """Each of the target's own settings, in the first of the themes that can have it."""
-    bases = [] if scope.compiles and scope.level == "quick" else themed(scope, *themes)
-    found = []
-    for name, values in scope.config.variants.items():
-        for value in values[1:]:
-            varied = (base.with_variant(name, value) for base in bases)
-            found += runnable(scope, varied)[:1]
+def variant_specs(scope: Scope, *themes: str) -> list[RunSpec]:
+    """The themes with the target's own settings, several to a spec, until each has had a turn.
+
+    A setting that an earlier theme has taken is not repeated at the quick level.
+    """
+    is_quick = scope.level == "quick"
+    settings = [
+        (name, value)
+        for name, values in scope.config.variants.items()
+        for value in values[1:]
+        if not (is_quick and (scope.compiles or name in scope.config.full_only))
+    ]
+    found: list[RunSpec] = []
+    for base in runnable(scope, themed(scope, *themes)):
+        taken = {setting for spec in found for setting in spec.variants if is_quick}
+        waiting = [setting for setting in settings if setting not in taken]
+        while (spec := _packed(scope, base, waiting)) != base:
+            found.append(spec)
+            waiting = [setting for setting in waiting if setting not in spec.variants]
     return found
+
+
+def _packed(scope: Scope, spec: RunSpec, settings: Sequence[tuple[str, str]]) -> RunSpec:
+    for name, value in settings:
+        if not spec.variant(name) and scope.can_run(spec.with_variant(name, value)):
+            spec = spec.with_variant(name, value)
+    return spec
 
 
 def runnable(scope: Scope, candidates: Iterable[RunSpec]) -> list[RunSpec]:

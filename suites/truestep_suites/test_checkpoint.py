@@ -16,7 +16,7 @@ from truestep.testing import (
     assert_updates_match,
     cases,
 )
-from truestep_suites.matrix import changed, runnable, specs, variant_specs
+from truestep_suites.matrix import at_full, changed, runnable, some_specs, specs, variant_specs
 from truestep_suites.themes import SAVE_AFTER, STEPS, themed
 
 REST = STEPS - SAVE_AFTER
@@ -25,7 +25,7 @@ RESUMED = "the resumed run with an unbroken one"
 
 def resumable(scope: Scope) -> Iterator[RunSpec]:
     yield from specs(scope, "everything", "awkward", "fp16", "probe", "dropout")
-    yield from variant_specs(scope, ("everything",))
+    yield from variant_specs(scope, *at_full(scope, "dropout"))
     if scope.compiles:  # these graphs are built anyway
         yield from themed(scope, "plain")
 
@@ -47,7 +47,7 @@ def test_saving_disturbs_nothing(device: Device, spec: RunSpec) -> None:
     assert_same(saving, device.train(spec, steps=STEPS), "a run that saves with one that does not")
 
 
-@cases(lambda scope: themed(scope, "awkward", *["dropout", "fp16"] * (scope.level == "full")))
+@cases(lambda scope: themed(scope, "awkward", *at_full(scope, "dropout", "fp16")))
 def test_resume_into_a_trainer_that_has_trained(device: Device, spec: RunSpec) -> None:
     saving = device.train(spec, steps=STEPS, save=[SAVE_AFTER])
     resumed = device.train(
@@ -77,7 +77,49 @@ def test_resume_in_a_new_process(device: Device, spec: RunSpec) -> None:
     assert_same(resumed, saving[SAVE_AFTER:], RESUMED)
 
 
-@cases(lambda scope: specs(scope, "awkward", "probe"))
+def on_other_ranks(scope: Scope) -> Iterator[tuple[RunSpec, RunSpec]]:
+    """Each change of ranks starts new processes, so this is for the full level."""
+    for spec in themed(scope, *at_full(scope, "probe")):
+        if spec.replicas > 1:
+            fewer = spec.replace(replicas=spec.replicas // 2)
+            rows = fewer.replicas * spec.micro_batch
+            yield spec, fewer.replace(accumulation=spec.global_batch // rows)
+
+
+@cases(on_other_ranks, needs=["resharding"])
+def test_resume_on_another_number_of_ranks(
+    device: Device, spec: RunSpec, other_spec: RunSpec
+) -> None:
+    saving = device.train(spec, steps=STEPS, save=[SAVE_AFTER])
+    resumed = device.train(other_spec.with_other_weights(), steps=REST, resume=saving.checkpoint)
+    assert_loaded(resumed, saving.checkpoint)
+    assert_same(resumed, saving[SAVE_AFTER:], RESUMED)
+
+
+def across_releases(scope: Scope) -> list[RunSpec]:
+    return runnable(scope, specs(scope, "everything", "awkward", "fp16", "probe"))
+
+
+@cases(lambda scope: across_releases(scope) if scope.save_to else [])
+def test_save_for_another_release(device: Device, spec: RunSpec) -> None:
+    saving = device.train(spec, steps=STEPS, save=[SAVE_AFTER])
+    assert_saves_change_nothing(saving)
+    device.keep(saving)
+
+
+@cases(lambda scope: across_releases(scope) if scope.resume_from else [])
+def test_resume_from_another_release(device: Device, spec: RunSpec) -> None:
+    """The old release may have trained wrongly, so the CPU judges what follows the load."""
+    saving = device.fetch(spec)
+    resumed = device.train(saving.spec.with_other_weights(), steps=REST, resume=saving.checkpoint)
+    assert_loaded(resumed, saving.checkpoint)
+    if device.config.has("gradients"):
+        assert_updates_match(resumed)
+    else:
+        assert_same(resumed, saving[SAVE_AFTER:], "the resumed run with the earlier release's")
+
+
+@cases(lambda scope: some_specs(scope, "awkward", "probe"))
 def test_weights_only_load(device: Device, spec: RunSpec) -> None:
     """The step restarts at 0 with a new optimizer, and training goes on from those weights."""
     saving = device.train(spec, steps=STEPS, save=[SAVE_AFTER])
@@ -110,7 +152,7 @@ def test_latest_is_chosen_by_number(device: Device, spec: RunSpec) -> None:
 
 
 def exportable(scope: Scope) -> Iterator[RunSpec]:
-    for spec in themed(scope, "everything", *["bf16"] * (scope.level == "full")):
+    for spec in themed(scope, "everything", *at_full(scope, "bf16")):
         if scope.has_trait(spec, "export"):
             yield spec
             if scope.level == "full":
@@ -120,11 +162,19 @@ def exportable(scope: Scope) -> Iterator[RunSpec]:
                 )
 
 
-@cases(exportable)
+def unstarted(scope: Scope) -> list[RunSpec]:
+    return [
+        *(list(exportable(scope)) or themed(scope, "everything")),
+        *variant_specs(scope, *at_full(scope, "dropout")),
+    ]
+
+
+@cases(unstarted)
 def test_checkpoint_before_the_first_step(device: Device, spec: RunSpec) -> None:
     """Scenario A2, first half."""
     fresh = device.train(spec, steps=0, save=True)
     saved = fresh.checkpoint
+    assert_saves_change_nothing(fresh)
     if device.config.has("checkpoint_listing"):
         listings = (saved.listed_before, saved.listed_after)
         is_alone = listings == ((), (saved.path,))

@@ -20,8 +20,8 @@ from truestep.testing import (
     assert_updates_match,
     cases,
 )
-from truestep_suites.matrix import changed, left_alone, runnable, specs, training_specs
-from truestep_suites.themes import STEPS, themed
+from truestep_suites.matrix import changed, left_alone, runnable, some_specs, specs, training_specs
+from truestep_suites.themes import BITING_CLIP, STEPS, themed
 
 
 def with_visible_gradients(scope: Scope) -> Iterator[RunSpec]:
@@ -55,7 +55,7 @@ def with_known_gradients(scope: Scope) -> Iterator[RunSpec]:
 
 @cases(with_known_gradients)
 def test_updates(device: Device, spec: RunSpec) -> None:
-    assert_updates_match(device.train(spec, steps=STEPS))
+    assert_updates_match(device.train(spec, steps=STEPS), clipping_bites=spec.clip == BITING_CLIP)
 
 
 @cases(lambda scope: [s for s in training_specs(scope) if scope.has_trait(s, "buffers")])
@@ -63,7 +63,7 @@ def test_buffers(device: Device, spec: RunSpec) -> None:
     assert_buffers_match(device.train(spec, steps=STEPS))
 
 
-@cases(lambda scope: [s for s in specs(scope, "everything") if s.precision == "fp32"])
+@cases(lambda scope: [s for s in some_specs(scope, "everything") if s.precision == "fp32"])
 def test_loss_curve(device: Device, spec: RunSpec) -> None:
     assert_loss_curve_matches(device.train(spec, steps=10, observe=False))
 
@@ -77,9 +77,9 @@ def test_replicas_agree(device: Device, spec: RunSpec) -> None:
 
 
 def unobserved(scope: Scope) -> Iterator[tuple[RunSpec, RunSpec]]:
-    for spec in specs(scope, "everything", "awkward"):
+    for spec in themed(scope, "everything", "awkward"):
         yield spec, spec
-    for spec in specs(scope, "plain"):
+    for spec in some_specs(scope, "plain"):
         yield spec, left_alone(scope, spec)
 
 

@@ -20,7 +20,7 @@ from truestep.testing import (
     assert_updates_match,
     cases,
 )
-from truestep_suites.matrix import runnable, specs
+from truestep_suites.matrix import runnable, some_specs
 from truestep_suites.themes import SAVE_AFTER, STEPS, themed
 
 REST = STEPS - SAVE_AFTER
@@ -28,15 +28,15 @@ REST = STEPS - SAVE_AFTER
 
 def sparse(scope: Scope) -> Iterator[RunSpec]:
     yield from themed(scope, "sparse")
-    for index, spec in enumerate(specs(scope)):
+    for index, spec in enumerate(some_specs(scope)):
         # LAMB's step depends on the norm of weights and momentum that a mask may only hide.
-        if spec.optimizer != "lamb" and index % 3 == 0:
+        if spec.optimizer != "lamb":
             yield from runnable(scope, [spec.replace(sparsity=1, prune_after=index % 2 * 2)])
 
 
 def momentum_masked(scope: Scope) -> Iterator[RunSpec]:
     yield from themed(scope, "momentum_mask")
-    with_momentum = (spec for spec in specs(scope) if spec.optimizer != "sgd")
+    with_momentum = (spec for spec in some_specs(scope) if spec.optimizer != "sgd")
     yield from runnable(scope, (spec.replace(momentum_mask=1) for spec in with_momentum))
 
 

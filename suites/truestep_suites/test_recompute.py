@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from truestep import RunSpec
 from truestep.testing import Device, Scope, assert_loaded, assert_same, assert_that, cases
-from truestep_suites.matrix import changed, specs, variant_specs
+from truestep_suites.matrix import at_full, changed, some_specs, variant_specs
 from truestep_suites.themes import SAVE_AFTER, STEPS, themed
 
 Pair = tuple[RunSpec, RunSpec]
@@ -19,7 +19,11 @@ def _switched_off(scope: Scope, spec: RunSpec) -> RunSpec:
 def on_and_off(scope: Scope) -> Iterator[Pair]:
     if not scope.config.has("recompute"):
         yield from ((spec.replace(recompute=True), spec) for spec in themed(scope, "plain"))
-    for spec in specs(scope, "everything", "dropout", "awkward") + variant_specs(scope):
+    themes = ("everything", "dropout", "awkward")
+    varied = variant_specs(
+        scope, *(at_full(scope, "dropout", "awkward") or ("plain", "bf16", "everything"))
+    )
+    for spec in some_specs(scope, *themes) + varied:
         if spec.recompute:
             yield spec, _switched_off(scope, spec)
 
@@ -34,7 +38,7 @@ def test_on_equals_off(device: Device, spec: RunSpec, other_spec: RunSpec) -> No
 
 
 def both_ways(scope: Scope) -> Iterator[Pair]:
-    for spec in themed(scope, "everything", *["dropout", "awkward"] * (scope.level == "full")):
+    for spec in themed(scope, "everything", *at_full(scope, "dropout", "awkward")):
         others = [_switched_off(scope, spec)]
         if scope.level == "full":
             others += [changed(scope, spec, recompute=False), changed(scope, spec, serialization=1)]

@@ -35,6 +35,9 @@ class Theme:
 
     def fit(self, scope: Scope, workload: str | None = None) -> RunSpec:
         core = self.core.replace(workload=workload or self.core.workload)
+        fits = all(scope.has_trait(core, trait) for trait in scope.config.workload_traits)
+        if not (fits or workload) and scope.has_trait(core, "export"):
+            core = core.replace(workload="gpt")  # the nearest model that is not transformers'
         spec = scope.shape(core)
         is_cheap = not scope.compiles or scope.level == "full"
         for extra in (*self.extras, *(self.if_cheap if is_cheap else ())):

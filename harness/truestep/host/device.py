@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import json
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from truestep.errors import Unsupported
+from truestep.errors import SetupError, Unsupported
 from truestep.findings import Finding, Verdict
 from truestep.host.known import KnownFailure
 from truestep.host.messages import describe_findings
@@ -36,6 +38,8 @@ class Device:
         """All that this case's checks have found."""
         self.traces: dict[Path, Trace] = {}
         self.graphs: set[tuple[RunSpec, str]] = set()
+        self.notes: list[str] = []
+        """Lines for the summary and the results."""
         self.known_hit: list[KnownFailure] = []
 
     def train(
@@ -85,6 +89,34 @@ class Device:
             self._require_activity(trace)
         return trace
 
+    def keep(self, trace: Trace) -> None:
+        """Store a trace, with its checkpoints, in the folder of `--truestep-save-to`."""
+        assert self._scope.save_to is not None
+        kept = self._scope.save_to / self._kept_name(trace.spec)
+        try:
+            shutil.rmtree(kept, ignore_errors=True)
+            shutil.copytree(trace.folder, kept)
+            (kept / "versions.json").write_text(json.dumps(self.backend.versions))
+        except OSError as error:
+            raise SetupError(f"{kept} cannot be written: {error}") from None
+
+    def fetch(self, spec: RunSpec) -> Trace:
+        """The trace that an earlier run kept for this spec, in `--truestep-resume-from`."""
+        assert self._scope.resume_from is not None
+        kept = self._scope.resume_from / self._kept_name(spec)
+        if not (kept / "versions.json").exists():
+            raise Unsupported("the earlier run kept no checkpoint for this case")
+        # A copy, since the worker sees only the work folder and a load may convert in place.
+        folder = shutil.copytree(kept, self._station.workdir.new("traces"))
+        versions = json.loads((folder / "versions.json").read_text())
+        listed = ", ".join(f"{name} {version}" for name, version in versions.items())
+        self.notes.append(f"resumed checkpoints that were saved under {listed}")
+        self.traces[folder] = dataclasses.replace(Trace.read(folder), imported=True, device=self)
+        return self.traces[folder]
+
+    def _kept_name(self, spec: RunSpec) -> str:
+        return f"{self._scope.name.replace(':', '.')}-{spec.label}"
+
     def call(self, spec: RunSpec, function: str, **arguments: Any) -> list[Any]:
         """Call a `module:function` on every rank of the target's worker."""
         self._require(spec, [])
@@ -104,7 +136,7 @@ class Device:
             )
         return verdict
 
-    def report(self, what: str, trace: Trace, verdict: Verdict) -> None:
+    def report(self, what: str, subject: Trace | RunSpec, verdict: Verdict) -> None:
         """Fail unless every finding is a known failure; the case then goes on."""
         __tracebackhide__ = True
         self.verdict.absorb(verdict)
@@ -118,7 +150,7 @@ class Device:
         if unexpected:
             where = self._scope.name + ("" if self.backend.hardware else f" [{self.backend.name}]")
             shown = dataclasses.replace(verdict, findings=unexpected)
-            raise Mismatch(describe_findings(shown, what, where, trace))
+            raise Mismatch(describe_findings(shown, what, where, subject))
 
     def _require(self, spec: RunSpec, features: Sequence[str]) -> None:
         if reason := self._scope.why_not(spec, features):

@@ -16,7 +16,7 @@ from packaging.version import InvalidVersion, Version
 from truestep.errors import SetupError
 from truestep.findings import STAGES, Finding
 from truestep.host.registry import unknown
-from truestep.host.userfiles import read_text
+from truestep.userfiles import read_user_file
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -74,7 +74,7 @@ class KnownFailure:
 
 def read_known_failures(path: Path) -> list[KnownFailure]:
     try:
-        data = _lower_keys(tomllib.loads(read_text(path, "known-failures file", _MOST_BYTES)))
+        data = _lower_keys(tomllib.loads(read_user_file(path, "known-failures file", _MOST_BYTES)))
     except tomllib.TOMLDecodeError as error:
         raise SetupError(f"{path} is not valid TOML: {error}") from None
     if data.get("format", KNOWN_FORMAT) != KNOWN_FORMAT:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from truestep.findings import STAGES, Finding, Verdict
+from truestep.spec import RunSpec
 from truestep.trace import Trace
 
 _MOST_NAMED = 3
@@ -22,14 +23,15 @@ def describe_finding(finding: Finding) -> str:
     return text
 
 
-def describe_findings(verdict: Verdict, what: str, where: str, trace: Trace) -> str:
+def describe_findings(verdict: Verdict, what: str, where: str, subject: Trace | RunSpec) -> str:
     """Lead with the first bad step and stage, since the later ones usually follow from it."""
+    spec = subject.spec if isinstance(subject, Trace) else subject
     order = list(STAGES)
     findings = sorted(verdict.findings, key=lambda f: (f.step, order.index(f.stage), -f.excess))
     first = findings[0]
     group = [f for f in findings if (f.step, f.stage) == (first.step, first.stage)]
     step = f" at step {first.step}" if first.step else ""
-    lines = [f"{STAGES[first.stage]}{step} on {where} ({trace.spec.describe()})"]
+    lines = [f"{STAGES[first.stage]}{step} on {where} ({spec.describe()})"]
     if what:
         lines.append(f"compared: {what}")
     total = verdict.compared.get(first.stage, 0)
@@ -40,7 +42,7 @@ def describe_findings(verdict: Verdict, what: str, where: str, trace: Trace) -> 
         lines.append(
             f"{count} {'is over its' if len(group) == 1 else 'are over their'} limit{remark}"
         )
-    origin = f" (from {trace.spec.precision} noise)" if first.limit and verdict.compared else ""
+    origin = f" (from {spec.precision} noise)" if first.limit and verdict.compared else ""
     lines.append(f"worst: {describe_finding(first)}{origin}")
     lines += [f"also: {describe_finding(finding)}" for finding in group[1:_MOST_NAMED]]
     if later := findings[len(group) :]:
@@ -48,5 +50,6 @@ def describe_findings(verdict: Verdict, what: str, where: str, trace: Trace) -> 
         lines.append(f"then: {len(later)} more ({stages}), first {describe_finding(later[0])}")
     if hint := next((finding.hint for finding in group if finding.hint), ""):
         lines.append(f"likely cause: {hint}")
-    lines.append(f"declared numerics: {trace.numerics.describe()}")
+    if isinstance(subject, Trace):
+        lines.append(f"declared numerics: {subject.numerics.describe()}")
     return "\n  ".join(lines)

@@ -31,6 +31,8 @@ _OPTIONS: dict[str, tuple[str | None, bool, str]] = {
     "--truestep-workdir": ("DIR", False, "the folder shared with workers (default: .truestep)"),
     "--truestep-fresh-workers": (None, False, "start new processes for every case"),
     "--truestep-json": ("FILE", False, "write the results here"),
+    "--truestep-save-to": ("DIR", False, "keep checkpoints here, for another release to resume"),
+    "--truestep-resume-from": ("DIR", False, "judge resumes from the checkpoints kept here"),
     "--truestep-plugin": ("MODULE", True, "load a plugin that is not installed; repeatable"),
     "--truestep-plan": (None, False, "print cases, builds and devices, and run nothing"),
 }
@@ -76,6 +78,8 @@ class Settings:
     workdir: Path
     fresh_workers: bool
     json: Path | None
+    save_to: Path | None
+    resume_from: Path | None
     plugins: list[str]
     plan: bool
 
@@ -115,6 +119,10 @@ class _Reader:
         base = config.inipath.parent if config.inipath and not typed else None
         return (base or config.invocation_params.dir) / Path(text).expanduser()
 
+    def optional_path(self, flag: str) -> Path | None:
+        text = self.value(flag)
+        return self.path(flag, text) if text else None
+
 
 def any_given(config: pytest.Config) -> bool:
     return any(_Reader(config).on_command_line(flag) is not None for flag in _OPTIONS)
@@ -142,7 +150,9 @@ def read_settings(config: pytest.Config) -> Settings:
             f"{ranks} ranks do not divide over {nodes} nodes; "
             f"give --target-ranks a multiple of {nodes}"
         )
-    json = read.value("--truestep-json")
+    resume_from = read.optional_path("--truestep-resume-from")
+    if resume_from and not any(resume_from.glob("*/trace.json")):
+        raise SetupError(f"{resume_from} holds no checkpoints; fill it with --truestep-save-to")
     return Settings(
         targets=read.value("--target") or ["cpu"],
         pythons=read.value("--target-python", []),
@@ -165,7 +175,9 @@ def read_settings(config: pytest.Config) -> Settings:
         seed=read.number("--truestep-seed", 0),
         workdir=read.path("--truestep-workdir", read.value("--truestep-workdir", ".truestep")),
         fresh_workers=read.value("--truestep-fresh-workers", False),
-        json=read.path("--truestep-json", json) if json else None,
+        json=read.optional_path("--truestep-json"),
+        save_to=read.optional_path("--truestep-save-to"),
+        resume_from=resume_from,
         plugins=read.value("--truestep-plugin", []),
         plan=read.value("--truestep-plan", False),
     )

@@ -29,6 +29,8 @@ _REPEATED_FLAGS = (
     "--truestep-level",
     "--truestep-seed",
     "--truestep-plugin",
+    "--truestep-save-to",
+    "--truestep-resume-from",
 )
 
 
@@ -137,7 +139,7 @@ def _record(run: Run, item: pytest.Item, case: Case, device: Device | None) -> d
         "from_plugin": [
             f for f in (*case.specs[0].needs(), *case.needs) if f in scope.config.from_plugin
         ],
-        "notes": list(dict.fromkeys(note for trace in traces for note in trace.notes)),
+        "notes": [*device.notes, *(note for trace in traces for note in trace.notes)],
         "graphs": sorted(hashlib.sha256(graph).hexdigest()[:12] for graph in graphs),
         "known_hit": [entry.origin for entry in device.known_hit],
     }

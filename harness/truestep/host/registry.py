@@ -34,6 +34,7 @@ class Registry:
         self.targets: dict[str, Target] = {}
         self.workloads: dict[str, WorkloadInfo] = {info.name: info for info in BUILT_IN}
         self.known_failures: list[Path] = []
+        self.checks: dict[str, list[Path]] = {}
         self.refused: list[str] = []
         self._hooks: dict[str, Any] = {}
         loaders: list[tuple[str, Callable[[], object]]] = []
@@ -53,6 +54,11 @@ class Registry:
                 kind = "" if isinstance(error, SetupError) else f"{type(error).__name__}: "
                 self.refused.append(f"plugin {name} is refused: {kind}{error}")
 
+    def configs(self, target: Target, options: Mapping[str, str], ranks: int) -> Sequence[Config]:
+        hook = self._hooks[target.name].truestep_configs
+        configs: Sequence[Config] | None = hook(target=target, options=options, ranks=ranks)
+        return configs or target.configs
+
     def adapt(
         self, target: Target, options: Mapping[str, str], ranks: int, config: Config
     ) -> Config:
@@ -71,6 +77,7 @@ class Registry:
         targets = _returned(manager, "truestep_targets", Target)
         workloads = _returned(manager, "truestep_workloads", WorkloadInfo)
         known_failures = _returned(manager, "truestep_known_failures", Path)
+        checks = _returned(manager, "truestep_checks", Path)
         for target in targets:
             _check_target(target, self.targets)
         for workload in workloads:
@@ -79,6 +86,7 @@ class Registry:
         self.targets.update({target.name: target for target in targets})
         self._hooks.update({target.name: manager.hook for target in targets})
         self.workloads.update({workload.name: workload for workload in workloads})
+        self.checks.update({target.name: checks for target in targets})
         self.known_failures += known_failures
 
 

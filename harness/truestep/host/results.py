@@ -47,7 +47,10 @@ class Results:
         return len({graph for record in self.of(target) for graph in record.get("graphs", ())})
 
     def notes(self, target: str) -> list[str]:
-        return list(dict.fromkeys(n for record in self.of(target) for n in record.get("notes", ())))
+        scopes = [scope for scope in self.run.scopes if scope.selection.name == target]
+        notes = [note for scope in scopes for note in scope.config.notes]
+        notes += [note for record in self.of(target) for note in record.get("notes", ())]
+        return list(dict.fromkeys(notes))
 
     def stale_known_failures(self, whole_run: bool) -> Iterator[str]:
         """Entries that now pass or match nothing. A plugin's own are for the whole full level."""

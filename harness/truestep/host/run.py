@@ -28,10 +28,9 @@ class Run:
         for name in chosen:
             if name not in workloads:
                 raise unknown("workload", name, workloads)
+        common = (settings.level, settings.seed, settings.ranks, workloads, chosen)
         self.scopes = [
-            Scope(
-                selection, config, settings.level, settings.seed, settings.ranks, workloads, chosen
-            )
+            Scope(selection, config, *common, settings.save_to, settings.resume_from)
             for selection in self.selections
             for config in selection.configs
         ]

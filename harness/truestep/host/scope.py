@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 
@@ -30,6 +31,9 @@ class Scope:
     workloads: Mapping[str, WorkloadInfo]
     chosen_workloads: tuple[str, ...]
     """Those named with `--workload`; empty if the suites may choose."""
+    save_to: Path | None = None
+    resume_from: Path | None = None
+    """Folders for checkpoints that pass from one release of the stack to another."""
 
     @property
     def name(self) -> str:
@@ -58,6 +62,7 @@ class Scope:
             accumulation=accumulation,
             loss_scale=self.workloads[spec.workload].loss_scale,
         )
+        spec = spec.replace(**self.config.fixed)
         options = self.selection.options if pinned else {}
         if "accumulation" in options:
             spec = spec.replace(accumulation=int(options["accumulation"]))

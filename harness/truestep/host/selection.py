@@ -52,9 +52,10 @@ def select(registry: Registry, settings: Settings) -> list[Selection]:
         launcher = _launcher(_for_target(registry, target, settings.launchers))
         given = _for_target(registry, target, settings.pythons)
         python = _python(given, launcher)
+        offered = registry.configs(target, options[target.name], settings.ranks)
         configs = tuple(
             registry.adapt(target, options[target.name], settings.ranks, config)
-            for config in _configs(target, wanted[target.name], settings.level)
+            for config in _configs(target, offered, wanted[target.name], settings.level)
         )
         if settings.nodes > 1 and not launcher:
             raise SetupError(
@@ -67,13 +68,14 @@ def select(registry: Registry, settings: Settings) -> list[Selection]:
     return selections
 
 
-def _configs(target: Target, names: Sequence[str], level: str) -> list[Config]:
-    offered = [config.name for config in target.configs]
+def _configs(
+    target: Target, offered: Sequence[Config], names: Sequence[str], level: str
+) -> list[Config]:
     for name in names:
-        if name and name not in offered:
-            raise unknown(f"{target.name} configuration", name, offered)
+        if name and all(config.name != name for config in offered):
+            raise unknown(f"{target.name} configuration", name, (c.name for c in offered))
     levels = LEVELS[: LEVELS.index(level) + 1]
-    return [c for c in target.configs if c.name in names or ("" in names and c.level in levels)]
+    return [c for c in offered if c.name in names or ("" in names and c.level in levels)]
 
 
 def _for_target(registry: Registry, target: Target, values: Sequence[str]) -> str:

@@ -37,11 +37,19 @@ class Session:
         if not (config.option.collectonly or self.run.settings.plan):
             self.run.open_workdir()
 
+    def add_plugins_checks(self) -> None:
+        files = (self.run.registry.checks[selection.name] for selection in self.run.selections)
+        self.config.args += dict.fromkeys(str(file) for own in files for file in own)
+
     def parametrize(self, metafunc: pytest.Metafunc) -> None:
         marker = metafunc.definition.get_closest_marker("truestep_cases")
         default = {"choose": lambda scope: [scope.shape(RunSpec())], "needs": ()}
         chooser: Any = marker.kwargs if marker else default
-        cases = [case for scope in self.run.scopes for case in expand(scope, **chooser)]
+        owners = [
+            t for t, files in self.run.registry.checks.items() if metafunc.definition.path in files
+        ]
+        scopes = [s for s in self.run.scopes if not owners or s.selection.name in owners]
+        cases = [case for scope in scopes for case in expand(scope, **chooser)]
         # pytest would report a test without cases as skipped; this one is dropped instead.
         values: list[Case | None] = [*cases] or [None]
         ids = [case.id if case else "none" for case in values]

@@ -148,6 +148,7 @@ class Station:
             "config": scope.config.name,
             "features": [*scope.config.from_stack, *scope.config.from_plugin],
             "options": self.selection.options,
+            "data": scope.config.data,
             "spec": spec.to_json(),
             "workload": dataclasses.asdict(scope.workloads[spec.workload]),
             "cache": str(self.workdir.cache(self.selection.name)),

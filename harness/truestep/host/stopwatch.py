@@ -16,6 +16,8 @@ class Throughput:
     samples_per_second: float
     step_seconds: list[float]
     compile_seconds: float
+    peak_memory: int | None
+    """Bytes on the fullest device, where the target can tell."""
 
 
 class ReplayClock:
@@ -46,6 +48,7 @@ class Stopwatch:
             spec.global_batch / statistics.median(seconds),
             seconds,
             max(rank["compile_seconds"] for rank in ranks),
+            max((rank["peak_memory"] for rank in ranks if rank["peak_memory"]), default=None),
         )
         benchmark.group = f"one training step on {backend.description}"
         benchmark.extra_info.update(
@@ -53,6 +56,7 @@ class Stopwatch:
             hardware=backend.hardware,
             samples_per_second=throughput.samples_per_second,
             compile_seconds=throughput.compile_seconds,
+            peak_memory=throughput.peak_memory,
         )
         remaining = iter(seconds)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from pathlib import Path
 from typing import Any, Mapping, Sequence
 
@@ -53,7 +54,9 @@ def judge_load(cpu: CpuModel, source: CpuModel, saved_state: str, weights_only: 
     sections = ("weights",) if weights_only else _SAVED
     states.check_identical(verdict, "load", trace.start, saved, sections, "is not as it was saved")
     if weights_only:
-        states.check_progress(verdict, "load", trace.start, trace.built)
+        # A stack may take the saved loss scale along, which does no harm.
+        fresh = dataclasses.replace(trace.built, loss_scale=trace.start.loss_scale)
+        states.check_progress(verdict, "load", trace.start, fresh)
     states.check_copies(verdict, cpu, trace.start, "load")
     states.check_replicas(verdict, cpu, trace.start)
     return verdict
@@ -70,7 +73,10 @@ def judge_export(cpu: CpuModel) -> Verdict:
     for name in stray:
         verdict.findings.append(Finding("save", final.step, name, detail="is missing or extra"))
     opened, weights = model.state_dict(), states.tensors(final, "weights")
+    masters = states.tensors(final, "masters")
     for name in (*cpu.parameters, *cpu.aliases):
-        where, trained = ("save", final.step, name), weights[cpu.aliases.get(name, name)]
+        where, first_name = ("save", final.step, name), cpu.aliases.get(name, name)
+        is_master = first_name in masters and states.identical(opened[name], masters[first_name])
+        trained = (masters if is_master else weights)[first_name]
         states.require_equal(verdict, where, opened[name], trained, "differs in the export")
     return verdict

@@ -39,7 +39,9 @@ class CpuOptimizer:
         return self.spec.clip / (total + self.numerics.clip_eps) * (1 + skew)
 
     def rate(self, weight: Tensor) -> float:
-        return self.spec.hyperparameters(weight.ndim)[0] * self.spec.rate_factor(self.updates)
+        declared = self.numerics.rate_factors
+        factor = declared[self.updates] if declared else self.spec.rate_factor(self.updates)
+        return self.spec.hyperparameters(weight.ndim)[0] * factor
 
     def update(self, name: str, weight: Tensor, gradient: Tensor | None, clip: float) -> Tensor:
         """The new weight. Call `finish_step` once every tensor has had its turn."""

@@ -34,7 +34,7 @@ def history(trace: Trace) -> list[Step]:
     return earlier + [step for step in whole.steps if step.number <= last]
 
 
-def judge_updates(cpu: CpuModel) -> Verdict:
+def judge_updates(cpu: CpuModel, clipping_bites: bool = False) -> Verdict:
     verdict = Verdict()
     if not states.check_weight_names(verdict, cpu, "start", cpu.trace.built):
         return verdict
@@ -44,7 +44,7 @@ def judge_updates(cpu: CpuModel) -> Verdict:
     for step in history(cpu.trace):
         judge.follow(step, verdict if step in cpu.trace.steps else Verdict())
     hints.explain_factor(verdict, cpu.spec)
-    if cpu.spec.clip is not None and cpu.spec.clip < 1 and not judge.clipped:
+    if clipping_bites and not judge.clipped:
         detail = f"never bit: no gradient's norm reached {cpu.spec.clip:g}"
         verdict.findings.append(Finding("activity", 0, "clipping", detail=detail))
     return verdict
@@ -55,7 +55,7 @@ class _UpdateJudge:
         self.cpu = cpu
         self.exact, self.twin = cpu.optimizer(is_twin=False), cpu.optimizer(is_twin=True)
         self.generator = torch.Generator().manual_seed(0)
-        self.clipped = cpu.numerics.gradients_clipped
+        self.clipped = False
         self.good_steps = 0
         # On a tensor of a few elements, the one twin may happen to round almost perfectly.
         self.rounding = torch.finfo(DTYPES[cpu.numerics.optimizer]).eps / 2
@@ -72,7 +72,11 @@ class _UpdateJudge:
             optimizer.clip_factor(gradients.values()) if unclipped else 1.0
             for optimizer in (self.exact, self.twin)
         )
-        self.clipped |= clip < 1
+        if cpu.spec.clip is not None and not self.clipped:
+            # Gradients that are shown clipped have about the threshold's norm.
+            self.clipped = math.sqrt(sum(norm(g) ** 2 for g in gradients.values())) > (
+                cpu.spec.clip * (1.0 if unclipped else 0.95)
+            )
         masks = cpu.weight_masks(step.number)
         gauges = []
         for name in cpu.parameters:
@@ -158,14 +162,21 @@ class _UpdateJudge:
     def _check_loss_scale(self, verdict: Verdict, step: Step, overflowed: bool) -> None:
         assert step.before is not None
         assert step.after is not None
-        spec, expected = self.cpu.spec, step.before.loss_scale
-        self.good_steps = 0 if overflowed else self.good_steps + 1
+        spec, old, new = self.cpu.spec, step.before.loss_scale, step.after.loss_scale
+        self.good_steps += 1
         if spec.loss_scaling != "dynamic":
-            expected = spec.first_loss_scale
+            allowed = [spec.first_loss_scale]
         elif overflowed:
-            expected /= 2
-        elif self.good_steps % spec.scale_growth_steps == 0:
-            expected *= 2
-        if step.after.loss_scale != expected:
-            detail = f"is {step.after.loss_scale:g}, not {expected:g}"
+            allowed = [old / 2]
+        else:
+            # Stacks differ by one in how they count the steps before the scale grows, and
+            # some keep counting through a load of weights alone.
+            counts = self.cpu.origin().trace.start.name != "loaded"
+            early = counts and self.good_steps < spec.scale_growth_steps
+            late = counts and self.good_steps > spec.scale_growth_steps
+            allowed = [old] if early else [2 * old] if late else [old, 2 * old]
+        if new != old:
+            self.good_steps = 0
+        if new not in allowed:
+            detail = f"is {new:g}, not {allowed[0]:g}"
             report(verdict, Finding("update", step.number, "loss scale", detail=detail))

@@ -51,6 +51,7 @@ class Session:
             observed=observed,
             rank=this.rank,
             ranks=this.ranks,
+            data=job["data"],
             momentum_masks=workload.masks(model, spec.momentum_mask),
             compiling=this.compiling,
         )

@@ -24,4 +24,8 @@ def time_steps(this: Rank, job: Mapping[str, Any], warmup: int, rounds: int) -> 
             trainer.run(batches, lambda loss: None)
             trainer.synchronize()
             seconds.append((time.perf_counter() - began) / steps)
-    return {"step_seconds": seconds[warmup:], "compile_seconds": this.compile_seconds}
+        return {
+            "step_seconds": seconds[warmup:],
+            "compile_seconds": this.compile_seconds,
+            "peak_memory": trainer.peak_memory(),
+        }

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from typing import Mapping
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from truestep.spec import RunSpec
-from truestep.workloads.base import Layout, Workload, spread_weights, widen
+from truestep.workloads.base import Chain, Layout, Stage, Workload, spread_weights, widen
 
 # Odd sizes, so that nothing divides by the number of ranks.
 FEATURES, WIDTH, LENGTH, CLASSES = 7, 13, 9, 5
@@ -52,32 +54,42 @@ class TwiceBlock(nn.Module):
         return hidden + change
 
 
-class AwkwardModel(nn.Module):
+class Stem(nn.Module):
     frequencies: Tensor
 
-    def __init__(self, dropout: float) -> None:
+    def __init__(self) -> None:
         super().__init__()
         self.register_buffer("frequencies", 1.7 ** -torch.arange(float(FEATURES)) * 3.01)
-        self.stem = nn.Linear(FEATURES, WIDTH)
+        self.project = nn.Linear(FEATURES, WIDTH)
         self.table = nn.Embedding(KINDS, WIDTH, padding_idx=PADDING_KIND)
-        self.blocks = nn.ModuleList([NormedBlock(dropout), TwiceBlock()])
         self.unused = nn.Linear(WIDTH, 3)
+
+    def forward(self, inputs: Mapping[str, Tensor]) -> Tensor:
+        waves = (inputs["features"].to(self.frequencies.dtype) * self.frequencies).sin()
+        hidden = self.project(waves.to(self.project.weight.dtype))
+        return torch.add(hidden, self.table(inputs["kinds"]))
+
+
+class AwkwardModel(Chain):
+    def __init__(self, dropout: float) -> None:
+        super().__init__()
+        self.stem = Stem()
+        self.blocks = nn.ModuleList([NormedBlock(dropout), TwiceBlock()])
         self.head = nn.Linear(WIDTH, CLASSES)
         self.head.weight = nn.Parameter(torch.empty(WIDTH, CLASSES).t())  # not contiguous
 
-    def forward(self, features: Tensor, kinds: Tensor, labels: Tensor) -> Tensor:
-        waves = (features.to(self.frequencies.dtype) * self.frequencies).sin()
-        hidden = self.stem(waves.to(self.stem.weight.dtype)) + self.table(kinds)
-        for block in self.blocks:
-            hidden = block(hidden)
-        return F.cross_entropy(widen(self.head(hidden)).flatten(0, 1), labels.flatten())
+    def stages(self) -> list[Stage]:
+        return [Stage(name) for name in ("stem", "blocks.0", "blocks.1", "head")]
+
+    def score(self, output: Tensor, inputs: Mapping[str, Tensor]) -> Tensor:
+        return F.cross_entropy(widen(output).flatten(0, 1), inputs["labels"].flatten())
 
 
 class Awkward(Workload):
     layout = Layout(
         blocks=("blocks.0", "blocks.1"),
         after_blocks="head",
-        embedding="table",
+        embedding="stem.table",
         maskable=("blocks.0.mix.weight", "blocks.1.reused.weight"),
     )
 

@@ -35,6 +35,33 @@ class Layout:
     """Parameters that the mask checks may mask."""
 
 
+@dataclass(frozen=True)
+class Stage:
+    """One link of a model that is a chain. The first takes the inputs, the rest one tensor."""
+
+    module: str
+    """The only submodule that it uses."""
+    run: Callable[[Any], Tensor] | None = None
+    """By default the submodule itself."""
+
+
+class Chain(nn.Module, abc.ABC):
+    """A model that a pipeline can cut between any two of its stages."""
+
+    @abc.abstractmethod
+    def stages(self) -> list[Stage]: ...
+
+    @abc.abstractmethod
+    def score(self, output: Tensor, inputs: Mapping[str, Tensor]) -> Tensor:
+        """The loss, from the last stage's output."""
+
+    def forward(self, **inputs: Tensor) -> Tensor:
+        value: Any = inputs
+        for stage in self.stages():
+            value = (stage.run or self.get_submodule(stage.module))(value)
+        return self.score(value, inputs)
+
+
 class Workload(abc.ABC):
     layout = Layout()
     smooth = True
@@ -64,6 +91,11 @@ class Workload(abc.ABC):
     def open_export(self, folder: Path) -> tuple[nn.Module, list[str]]:
         """Open what `Trainer.export` wrote. Return the model and the names that did not load."""
         raise NotImplementedError
+
+    def stages(self, model: nn.Module) -> tuple[list[Stage], Callable[..., Tensor]]:
+        """For a workload with the trait "stages": those, and `loss(output, inputs)`."""
+        assert isinstance(model, Chain)
+        return model.stages(), lambda out, inputs: with_overflow(model.score(out, inputs), inputs)
 
     def build(self, spec: RunSpec) -> nn.Module:
         """The seeded model, whose `forward` takes a micro-batch and gives its loss."""

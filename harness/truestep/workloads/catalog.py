@@ -26,20 +26,20 @@ BUILT_IN = (
         "gpt",
         "a GPT in plain torch, with a tied head",
         "truestep.workloads.gpt:Gpt",
-        traits=(*_TRANSFORMER, "splits"),
+        traits=(*_TRANSFORMER, "splits", "stages"),
     ),
     WorkloadInfo(
         "gpt_unit",
         "the same GPT, unit-scaled",
         "truestep.workloads.unit_scaled:UnitScaledGpt",
-        traits=("blocks", "dropout"),
+        traits=("blocks", "dropout", "stages"),
         loss_scale=4.0,
     ),
     WorkloadInfo(
         "awkward",
         "BatchNorm, frozen, unused and reused layers, odd sizes and a float32 buffer",
         "truestep.workloads.awkward:Awkward",
-        traits=("blocks", "dropout", "embedding", "buffers"),
+        traits=("blocks", "dropout", "embedding", "buffers", "stages"),
     ),
     WorkloadInfo(
         "branching",

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from typing import Mapping
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from truestep.spec import RunSpec
-from truestep.workloads.base import Layout, Workload, spread_weights, widen
+from truestep.workloads.base import Chain, Layout, Stage, Workload, spread_weights, widen
 
 VOCABULARY, LENGTH, WIDTH, HEADS, LAYERS = 96, 12, 32, 2, 2
 
@@ -48,7 +50,7 @@ class Block(nn.Module):
         return torch.add(hidden, change)
 
 
-class GptModel(nn.Module):
+class GptModel(Chain):
     def __init__(self, dropout: float) -> None:
         super().__init__()
         self.tokens = nn.Embedding(VOCABULARY, WIDTH)
@@ -58,13 +60,21 @@ class GptModel(nn.Module):
         self.head = nn.Linear(WIDTH, VOCABULARY, bias=False)
         self.head.weight = self.tokens.weight
 
-    def forward(self, input_ids: Tensor, labels: Tensor) -> Tensor:
-        positions = torch.arange(input_ids.shape[1], device=input_ids.device)
-        hidden = self.tokens(input_ids) + self.positions(positions)
-        for block in self.blocks:
-            hidden = block(hidden)
-        logits = widen(self.head(self.norm(hidden)))
-        return F.cross_entropy(logits.flatten(0, 1), labels.flatten())
+    def stages(self) -> list[Stage]:
+        return [
+            Stage("tokens", lambda inputs: self.tokens(inputs["input_ids"])),
+            Stage("positions", self.add_positions),
+            *(Stage(f"blocks.{index}") for index in range(LAYERS)),
+            Stage("norm"),
+            Stage("head"),
+        ]
+
+    def add_positions(self, hidden: Tensor) -> Tensor:
+        positions = torch.arange(hidden.shape[1], device=hidden.device).expand(len(hidden), -1)
+        return torch.add(hidden, self.positions(positions))
+
+    def score(self, output: Tensor, inputs: Mapping[str, Tensor]) -> Tensor:
+        return F.cross_entropy(widen(output).flatten(0, 1), inputs["labels"].flatten())
 
 
 class Gpt(Workload):

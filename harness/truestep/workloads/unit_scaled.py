@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from typing import Mapping
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -93,9 +93,9 @@ class Block(gpt.Block):
         return mixed
 
 
-class UnitScaledGptModel(nn.Module):
+class UnitScaledGptModel(gpt.GptModel):
     def __init__(self, dropout: float) -> None:
-        super().__init__()
+        nn.Module.__init__(self)
         self.tokens = Embedding(gpt.VOCABULARY, gpt.WIDTH)
         self.positions = Embedding(gpt.LENGTH, gpt.WIDTH)
         self.blocks = nn.ModuleList(Block(dropout) for _ in range(gpt.LAYERS))
@@ -105,12 +105,11 @@ class UnitScaledGptModel(nn.Module):
             if parameter.ndim == 2:
                 nn.init.normal_(parameter)
 
-    def forward(self, input_ids: Tensor, labels: Tensor) -> Tensor:
-        positions = torch.arange(input_ids.shape[1], device=input_ids.device).expand_as(input_ids)
-        hidden = (self.tokens(input_ids) + self.positions(positions)) * 0.5**0.5
-        for block in self.blocks:
-            hidden = block(hidden)
-        logits = widen(self.head(self.norm(hidden))).flatten(0, 1)
+    def add_positions(self, hidden: Tensor) -> Tensor:
+        return super().add_positions(hidden) * math.sqrt(0.5)
+
+    def score(self, output: Tensor, inputs: Mapping[str, Tensor]) -> Tensor:
+        logits, labels = widen(output).flatten(0, 1), inputs["labels"]
         logits = scale_gradient(logits, gpt.VOCABULARY / math.sqrt(gpt.VOCABULARY - 1))
         total = F.cross_entropy(logits, labels.flatten(), reduction="sum")
         return scale_value(total, 1 / len(logits))

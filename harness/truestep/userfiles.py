@@ -8,7 +8,7 @@ from pathlib import Path
 from truestep.errors import SetupError
 
 
-def read_text(path: Path, kind: str, most_bytes: int) -> str:
+def read_user_file(path: Path, kind: str, most_bytes: int) -> str:
     try:
         with path.open("rb") as file:
             data = file.read(most_bytes + 1)
