@@ -109,6 +109,7 @@ def run(info, spec, steps, folder):
         "spec": spec.to_json(),
         "workload": dataclasses.asdict(info),
         "cache": str(folder),
+        "scratch": str(folder),
     }
     part = record(Rank(Channel(folder), 0, 1, 1), job, {**new_plan(steps), "folder": str(folder)})
     (folder / "trace.json").write_text(json.dumps({**part, "resumed_from": None}))

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
         new_checkpoint_folder,
         numbered_checkpoints,
         parameter_groups,
+        unpruned_name,
     )
     from truestep.userfiles import read_user_file
     from truestep.workloads.base import Layout, Stage, Workload
@@ -37,6 +38,7 @@ _LAZY = {
     "new_checkpoint_folder": "truestep.toolkit",
     "numbered_checkpoints": "truestep.toolkit",
     "parameter_groups": "truestep.toolkit",
+    "unpruned_name": "truestep.toolkit",
     "Layout": "truestep.workloads.base",
     "Stage": "truestep.workloads.base",
     "Workload": "truestep.workloads.base",
@@ -73,6 +75,7 @@ __all__ = [
     "numbered_checkpoints",
     "parameter_groups",
     "read_user_file",
+    "unpruned_name",
 ]
 
 

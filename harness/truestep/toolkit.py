@@ -40,9 +40,14 @@ def numbered_checkpoints(root: Path) -> list[Path]:
     return sorted(order, key=order.__getitem__)
 
 
+def unpruned_name(name: str) -> str:
+    """A parameter's name before `torch.nn.utils.prune` added `_orig` to it."""
+    return name[: -len("_orig")] if name.endswith("_orig") else name
+
+
 def apply_pruning(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """A state dict with each `NAME_orig` and `NAME_mask` of `torch.nn.utils.prune` as `NAME`."""
     plain = dict(state)
-    for name in [key[: -len("_orig")] for key in state if key.endswith("_orig")]:
+    for name in [unpruned_name(key) for key in state if key.endswith("_orig")]:
         plain[name] = plain.pop(f"{name}_orig") * plain.pop(f"{name}_mask")
     return plain

@@ -65,6 +65,8 @@ class Context:
     """For the device's random stream. torch's own is already seeded with it."""
     cache: Path
     """A folder that outlives the run, for compiled graphs."""
+    scratch: Path
+    """A folder for this request alone, which all ranks share."""
     observed: bool = True
     """Whether tensors will be read after each step."""
     rank: int = 0

@@ -147,7 +147,9 @@ class IpuTrainer(Trainer):
         averaged = {}
         for name in self.anchors:
             each = self.executor.getAnchoredTensor(name).reshape(count, *shapes[name])
-            averaged[_unpruned(name)] = each.float().mean(0) / self.spec.first_loss_scale
+            averaged[truestep.unpruned_name(name)] = (
+                each.float().mean(0) / self.spec.first_loss_scale
+            )
         return self.serialization.joined(averaged)
 
     def optimizer_state(self) -> Mapping[str, Mapping[str, Tensor]]:
@@ -157,7 +159,7 @@ class IpuTrainer(Trainer):
             slot, _, name = key.partition(f"___{WithLoss.PREFIX}")
             if slot == "Accl1" and self.spec.optimizer == "momentum":
                 slot, value = "momentum_buffer", value / self.spec.first_loss_scale
-            slots.setdefault(_SLOTS.get(slot, slot), {})[_unpruned(name)] = value
+            slots.setdefault(_SLOTS.get(slot, slot), {})[truestep.unpruned_name(name)] = value
         return slots
 
     def prune(self, masks: Mapping[str, Tensor]) -> None:
@@ -228,10 +230,6 @@ def _unused_parameters(model: nn.Module, example: Batch) -> set[str]:
     trial = copy.deepcopy(model)
     trial(example.micro_batches()[0]).backward()
     return {name for name, parameter in trial.named_parameters() if parameter.grad is None}
-
-
-def _unpruned(name: str) -> str:
-    return name[: -len("_orig")] if name.endswith("_orig") else name
 
 
 def _renamed(

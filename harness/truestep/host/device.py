@@ -118,9 +118,15 @@ class Device:
         return f"{self._scope.name.replace(':', '.')}-{spec.label}"
 
     def call(self, spec: RunSpec, function: str, **arguments: Any) -> list[Any]:
-        """Call a `module:function` on every rank of the target's worker."""
+        """Call `function(context, spec, **arguments)` on every rank, and return each one's JSON.
+
+        `function` is `module:name`, in the package of the target's trainer.
+        """
+        return self.request(spec, "session:call", name=function, arguments=arguments)
+
+    def request(self, spec: RunSpec, service: str, /, **arguments: Any) -> list[Any]:
         self._require(spec, [])
-        return self._station.call(self._scope, spec, function, **arguments)
+        return self._station.call(self._scope, spec, f"truestep.worker.{service}", **arguments)
 
     def judge(self, what: str, check: str, *traces: Trace, **settings: Any) -> Verdict:
         """Have the reference worker call `check` on the traces, and fail on what it finds."""

@@ -121,9 +121,12 @@ class Case:
     scope: Scope
     specs: tuple[RunSpec, ...]
     needs: tuple[str, ...] = ()
+    labels: bool = True
 
     @property
     def id(self) -> str:
+        if not self.labels:
+            return self.scope.name
         words = [self.scope.name, self.specs[0].label]
         for other in self.specs[1:]:
             ours, theirs = (spec.label.split("-") for spec in (self.specs[0], other))
@@ -140,19 +143,20 @@ class Case:
 Chooser = Callable[[Scope], Iterable[RunSpec | tuple[RunSpec, RunSpec]]]
 
 
-def cases(choose: Chooser, needs: Iterable[str] = ()) -> pytest.MarkDecorator:
+def cases(choose: Chooser, needs: Iterable[str] = (), labels: bool = True) -> pytest.MarkDecorator:
     """Run the test on each spec, or pair of specs, that `choose` gives for a configuration.
 
     Where the configuration lacks one of the features in `needs`, one case says so.
+    `labels=False` keeps the spec out of the case's id, for a check with a model of its own.
     """
-    return pytest.mark.truestep_cases(choose=choose, needs=tuple(needs))
+    return pytest.mark.truestep_cases(choose=choose, needs=tuple(needs), labels=labels)
 
 
-def expand(scope: Scope, choose: Chooser, needs: tuple[str, ...]) -> list[Case]:
+def expand(scope: Scope, choose: Chooser, needs: tuple[str, ...], labels: bool) -> list[Case]:
     """The cases of one test on one configuration. Those unsupported for one reason are one."""
     found: dict[str, Case] = {}
     for item in choose(scope):
-        case = Case(scope, item if isinstance(item, tuple) else (item,), needs)
+        case = Case(scope, item if isinstance(item, tuple) else (item,), needs, labels)
         if not scope.chosen_workloads or case.specs[0].workload in scope.chosen_workloads:
             found.setdefault(case.why_not() or case.id, case)
     return list(found.values())

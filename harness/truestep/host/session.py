@@ -43,7 +43,7 @@ class Session:
 
     def parametrize(self, metafunc: pytest.Metafunc) -> None:
         marker = metafunc.definition.get_closest_marker("truestep_cases")
-        default = {"choose": lambda scope: [scope.shape(RunSpec())], "needs": ()}
+        default = {"choose": lambda scope: [scope.shape(RunSpec())], "needs": (), "labels": True}
         chooser: Any = marker.kwargs if marker else default
         owners = [
             t for t, files in self.run.registry.checks.items() if metafunc.definition.path in files

@@ -89,7 +89,8 @@ class Station:
         ranks = topology(scope.config, spec, scope.ranks)
         if ranks in self._workers and self._workers[ranks].alive:
             return self._workers[ranks]
-        self.retire_workers()  # they may hold the devices that this one needs
+        if self.selection.launcher or (self.backend and self.backend.hardware):
+            self.retire_workers()  # they may hold the devices that this one needs
         worker = self._spares.pop(ranks, None) or self._start(
             "worker", self.selection.launcher, ranks, scope
         )
@@ -143,7 +144,10 @@ class Station:
         if (request := self._prepare(worker, scope, spec)) is not None:
             worker.receive(request, self._startup_limit)
             self._prepared[worker].add(spec.workload)
+        scratch = self.workdir.new("scratch")
+        scratch.mkdir(parents=True)
         job = {
+            "scratch": str(scratch),
             "trainer": self.selection.target.trainer,
             "config": scope.config.name,
             "features": [*scope.config.from_stack, *scope.config.from_plugin],
@@ -154,7 +158,10 @@ class Station:
             "cache": str(self.workdir.cache(self.selection.name)),
         }
         request = worker.send(function, job=job, **arguments)
-        return worker.receive(request, self.settings.timeout, self.settings.compile_timeout)
+        try:
+            return worker.receive(request, self.settings.timeout, self.settings.compile_timeout)
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
 
     def judge(self, scope: Scope, **arguments: Any) -> Any:
         reference = self._reference_worker(scope)

@@ -41,8 +41,7 @@ class Stopwatch:
         benchmark, backend = self._benchmark, self._device.backend
         if benchmark.disabled:
             raise Unsupported("benchmarks are disabled, and none passes unmeasured")
-        function = "truestep.worker.timing:time_steps"
-        ranks = self._device.call(spec, function, warmup=warmup, rounds=rounds)
+        ranks = self._device.request(spec, "timing:time_steps", warmup=warmup, rounds=rounds)
         seconds = [max(times) for times in zip(*(rank["step_seconds"] for rank in ranks))]
         throughput = Throughput(
             spec.global_batch / statistics.median(seconds),

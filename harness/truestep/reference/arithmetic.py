@@ -52,12 +52,18 @@ class HalfThroughFloat(TorchDispatchMode):
         wide_args = tree_map(functools.partial(_cast, torch.float16, torch.float32), args)
         output = func(*wide_args, **(kwargs or {}))
         for narrow, wide in zip(tree_flatten(args)[0], tree_flatten(wide_args)[0]):
-            if narrow is not wide and not torch.equal(narrow.float(), wide):
+            if (
+                isinstance(wide, Tensor)
+                and narrow is not wide
+                and not torch.equal(narrow.float(), wide)
+            ):
                 narrow.data.copy_(wide)  # the operation wrote to it, as to running statistics
         return tree_map(functools.partial(_cast, torch.float32, torch.float16), output)
 
 
 def _cast(source: torch.dtype, to: torch.dtype, value: Any) -> Any:
+    if value is source:
+        return to
     return value.to(to) if isinstance(value, Tensor) and value.dtype == source else value
 
 

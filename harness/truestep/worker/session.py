@@ -48,6 +48,7 @@ class Session:
             example=workload.batch(spec, 0),
             seed=derive_seed("stream", spec.seed, spec.weights_seed, this.rank),
             cache=Path(job["cache"]),
+            scratch=Path(job["scratch"]),
             observed=observed,
             rank=this.rank,
             ranks=this.ranks,
@@ -74,6 +75,13 @@ def use_threads(model: nn.Module, available: int) -> None:
     """Threads only slow a small model down."""
     large = sum(p.numel() for p in model.parameters()) >= _THREADED_FROM_PARAMETERS
     torch.set_num_threads(available if large else 1)
+
+
+def call(this: Rank, job: Mapping[str, Any], name: str, arguments: Mapping[str, Any]) -> Any:
+    """Call a plugin's own function as `function(context, spec, **arguments)`."""
+    session = Session.prepare(this, job, observed=True)
+    torch.manual_seed(session.context.seed)
+    return resolve(name)(session.context, session.spec, **arguments)
 
 
 def prepare(this: Rank, workload: Mapping[str, Any]) -> None:

@@ -1,0 +1,93 @@
+"""The documented ways to drive a data-parallel engine through one step."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from typing import Any, Callable, Mapping, Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from truestep import Batch, Context, RunSpec, Unsupported
+
+
+class DataParallel:
+    def __init__(self, deepspeed: Any, model: nn.Module, spec: RunSpec, context: Context) -> None:
+        self.module, self.spec, self.context = model, spec, context
+        self.loop = spec.variant("loop", "managed")
+        needed = {"torch_style": "scale", "unmanaged": "managed_gradient_accumulation"}.get(
+            self.loop
+        )
+        if needed and not hasattr(deepspeed.DeepSpeedEngine, needed):
+            raise Unsupported(f"deepspeed {deepspeed.__version__} has no {self.loop} loop")
+        for name in context.workload.layout.blocks if spec.recompute else ():
+            block = model.get_submodule(name)
+            block.forward = functools.partial(
+                _recomputed, checkpoint_function(deepspeed, spec), block.forward
+            )
+
+    def step(self, engine: Any, batch: Batch) -> float:
+        micro_batches = self._on_device(engine, batch)
+        count, losses = len(micro_batches), []
+        for turn, (inputs, weight) in enumerate(
+            zip(micro_batches, self._weights(engine, batch)), 1
+        ):
+            is_last = turn == count
+            if self.loop == "boundary":
+                engine.set_gradient_accumulation_boundary(is_last)
+            waits = self.loop == "no_sync" and not is_last
+            with engine.no_sync() if waits else contextlib.nullcontext():
+                loss = engine(inputs) * weight
+                if self.loop == "predivided":
+                    engine.backward(loss / count, scale_wrt_gas=False)
+                elif self.loop == "torch_style":
+                    engine.scale(loss).backward()
+                else:
+                    engine.backward(loss)
+            if is_last or self.loop not in ("boundary", "unmanaged"):
+                engine.step()
+            losses.append(loss.detach())
+        return float(torch.stack(losses).mean())
+
+    def _weights(self, engine: Any, batch: Batch) -> list[float]:
+        """What each loss is multiplied by, given that the engine averages over all of them."""
+        if self.spec.weighting == "equal":
+            return [1.0] * self.spec.accumulation
+        counts = [self.context.workload.tokens(m) for m in batch.micro_batches(self.context.rank)]
+        total = torch.tensor(sum(counts), device=engine.device)
+        dist.all_reduce(total)
+        return [count * len(counts) * self.context.ranks / int(total) for count in counts]
+
+    @torch.no_grad()
+    def evaluate(self, engine: Any, batch: Batch) -> float:
+        engine.eval()
+        losses = [engine(inputs) for inputs in self._on_device(engine, batch)]
+        engine.train()
+        return float(torch.stack(losses).mean())
+
+    def _on_device(self, engine: Any, batch: Batch) -> Sequence[Mapping[str, Tensor]]:
+        return [
+            {name: tensor.to(engine.device) for name, tensor in inputs.items()}
+            for inputs in batch.micro_batches(self.context.rank)
+        ]
+
+
+def checkpoint_function(deepspeed: Any, spec: RunSpec) -> Any:
+    is_reentrant = spec.variant("checkpointing") == "reentrant"
+    checkpointing = deepspeed.checkpointing
+    return checkpointing.checkpoint if is_reentrant else checkpointing.non_reentrant_checkpoint
+
+
+def _recomputed(checkpoint: Any, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """DeepSpeed takes no keyword arguments, and unwraps a tuple of one tensor."""
+    wrapped = []
+
+    def run(*args: Any) -> Any:
+        output = forward(*args, **kwargs)
+        wrapped.append(isinstance(output, tuple))
+        return output
+
+    output = checkpoint(run, *args)
+    return (output,) if wrapped[0] and isinstance(output, Tensor) else output

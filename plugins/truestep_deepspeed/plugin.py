@@ -1,0 +1,140 @@
+"""What the `deepspeed` target offers."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from pathlib import Path
+from typing import Any, Mapping
+
+from truestep import Config, Option, RunSpec, Target, hookimpl
+from truestep_deepspeed.user_config import read_user_config
+
+FROM_DEEPSPEED = (
+    *("bf16", "fp16", "static_loss_scale", "dynamic_loss_scale", "schedule", "groups"),
+    *("clipping", "accumulation", "recompute", "gradients", "optimizer_state", "evaluation"),
+    "checkpoint_listing",
+)
+# DeepSpeed does not save the random state, so resuming with dropout is the plugin's doing.
+FROM_PLUGIN = ("dropout", "sparsity")
+_LOOPS = ("managed", "predivided", "boundary", "no_sync", "torch_style", "unmanaged")
+_COMPILED = {"optimizer": ("torch", "deepspeed"), "scheduler": ("torch", "deepspeed")}
+_CHECKPOINTING = {"checkpointing": ("non_reentrant", "reentrant")}
+_ZERO = {
+    "buckets": ("below_a_tensor", "one_tensor", "whole_model"),
+    "accumulate": ("native", "fp32"),
+}
+
+
+def refuse(default_stage: int, spec: RunSpec) -> str | None:
+    stage, loop = int(spec.variant("stage", str(default_stage))), spec.variant("loop")
+    reasons = {
+        "the loop matters only with accumulation": loop and spec.accumulation == 1,
+        "no_sync does not work with partitioned gradients": loop == "no_sync" and stage > 1,
+        "a plain backward() needs ZeRO": loop == "torch_style" and stage == 0,
+        "reentrant checkpointing is a way to recompute": (
+            spec.variant("checkpointing") and not spec.recompute
+        ),
+        "ZeRO 2 and 3 assert that a reentrant block reduces no layer twice": (
+            spec.variant("checkpointing") and stage > 1 and spec.workload == "awkward"
+        ),
+        "accumulating in fp32 is for ZeRO in 16 bits": (
+            spec.variant("accumulate") and (spec.precision == "fp32" or stage == 0)
+        ),
+        "of DeepSpeed's own optimizers only AdamW is judged": (
+            spec.variant("optimizer") and spec.optimizer != "adamw"
+        ),
+        "DeepSpeed's scheduler needs a moving rate": (
+            spec.variant("scheduler") and spec.schedule == "constant"
+        ),
+    }
+    return next((reason for reason, applies in reasons.items() if applies), None)
+
+
+def _data_parallel(name: str, summary: str, zero: Mapping[str, Any], **more: Any) -> Config:
+    stage = zero["stage"]
+    unusable = {"no_sync"} if stage > 1 else {"torch_style"} if stage == 0 else set()
+    loops = tuple(loop for loop in _LOOPS if loop not in unusable)
+    return Config(
+        name,
+        summary,
+        from_stack=(*FROM_DEEPSPEED, "branching", "export", "resharding"),
+        from_plugin=(*FROM_PLUGIN, "token_weighting"),
+        variants={"loop": loops, **(_ZERO if stage else {}), **_CHECKPOINTING, **_COMPILED, **more},
+        full_only=("optimizer",),
+        data={"config": {"zero_optimization": dict(zero)}},
+        refuse=functools.partial(refuse, stage),
+        replicated=True,
+        distributed=True,
+    )
+
+
+_REDUCTIONS = ("scatter", "all_reduce", "overlapped", "not_contiguous", "round_robin")
+_OFFLOAD = {"stage": 2, "offload_optimizer": {"device": "cpu"}}
+DEEPSPEED = Target(
+    name="deepspeed",
+    summary="the DeepSpeed engine, on GPUs or else on its CPU accelerator",
+    trainer="truestep_deepspeed.trainer:DeepSpeedTrainer",
+    configs=(
+        _data_parallel("zero0", "data parallel, nothing partitioned", {"stage": 0}),
+        _data_parallel("zero1", "optimizer state partitioned", {"stage": 1}, reduction=_REDUCTIONS),
+        _data_parallel("zero2", "gradients partitioned too", {"stage": 2}, reduction=_REDUCTIONS),
+        _data_parallel("zero3", "parameters partitioned too", {"stage": 3}),
+        _data_parallel(
+            "offload",
+            "the optimizer on the host; at stage 3, parameters too",
+            _OFFLOAD,
+            stage=("2", "1", "3"),
+        ),
+        Config(
+            "pipeline",
+            "one pipeline stage to a rank",
+            from_stack=FROM_DEEPSPEED,
+            from_plugin=FROM_PLUGIN,
+            variants={"stage": ("0", "1"), **_CHECKPOINTING, **_COMPILED},
+            full_only=("optimizer",),
+            data={"config": {"zero_optimization": {"stage": 0}}, "pipeline": True},
+            workload_traits=("stages",),
+            refuse=functools.partial(refuse, 0),
+            distributed=True,
+        ),
+    ),
+    options=(
+        Option("config", "judge this ds_config.json in place of the built-in configurations"),
+        Option("accelerator", "auto takes GPUs if there are any", "auto", ("auto", "cuda", "cpu")),
+    ),
+)
+
+
+@hookimpl
+def truestep_targets() -> list[Target]:
+    return [DEEPSPEED]
+
+
+@hookimpl
+def truestep_configs(options: Mapping[str, str], ranks: int) -> list[Config] | None:
+    if "config" not in options:
+        return None
+    user = read_user_config(Path(options["config"]).expanduser(), ranks)
+    base = _data_parallel("user", options["config"], user.config["zero_optimization"])
+    return [
+        dataclasses.replace(
+            base,
+            from_stack=tuple(f for f in base.from_stack if f not in user.switched_off),
+            # The file does not say how the engine is driven, or how activations are recomputed.
+            variants={name: base.variants[name] for name in ("loop", "checkpointing")},
+            fixed=user.fixed,
+            data={"config": user.config},
+            notes=tuple(user.notes),
+        )
+    ]
+
+
+@hookimpl
+def truestep_checks() -> list[Path]:
+    return [Path(__file__).parent / "checks" / "test_onebit.py"]
+
+
+@hookimpl
+def truestep_known_failures() -> list[Path]:
+    return [Path(__file__).with_name("known_failures.toml")]

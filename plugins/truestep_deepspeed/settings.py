@@ -1,0 +1,101 @@
+"""The config that DeepSpeed is given for one spec."""
+
+from __future__ import annotations
+
+import copy
+import math
+from typing import Any, Mapping
+
+from truestep import RunSpec
+
+# In units of the model's largest tensor. At DeepSpeed's defaults a small model is one bucket,
+# and ZeRO 3 never releases a parameter.
+SIZE_THRESHOLDS = {
+    "reduce_bucket_size": 0.75,
+    "allgather_bucket_size": 4.0,
+    "sub_group_size": 4.0,
+    "prefetch_bucket_size": 2.0,
+    "param_persistence_threshold": 0.125,
+    "model_persistence_threshold": 1000.0,
+    "max_live_parameters": 4.0,
+    "max_reuse_distance": 1.0,
+}
+_BUCKETS = {"one_tensor": 1.0, "whole_model": 1000.0}
+_REDUCTIONS: dict[str, dict[str, bool]] = {
+    "all_reduce": {"reduce_scatter": False},
+    "overlapped": {"overlap_comm": True},
+    "not_contiguous": {"contiguous_gradients": False},
+    "round_robin": {"round_robin_gradients": True},
+}
+
+
+def engine_config(base: Mapping[str, Any], spec: RunSpec, largest_tensor: int) -> dict[str, Any]:
+    config = copy.deepcopy(dict(base))
+    config.update(
+        train_micro_batch_size_per_gpu=spec.micro_batch,
+        gradient_accumulation_steps=spec.accumulation,
+        gradient_clipping=spec.clip or 0.0,  # left out, it would be 1.0
+        zero_allow_untested_optimizer=True,
+        zero_force_ds_cpu_optimizer=False,
+    )
+    config.setdefault("steps_per_print", 10**9)
+    config.setdefault("bf16", {})["enabled"] = spec.precision == "bf16"
+    config.setdefault("fp16", {}).update(
+        enabled=spec.precision == "fp16",
+        loss_scale=0 if spec.loss_scaling == "dynamic" else spec.first_loss_scale,
+        initial_scale_power=int(math.log2(spec.loss_scale)),
+        loss_scale_window=spec.scale_growth_steps,
+        hysteresis=1,
+    )
+    if spec.variant("accumulate") == "fp32":
+        config["data_types"] = {"grad_accum_dtype": "fp32"}
+    if spec.variant("loop") == "unmanaged":
+        config["managed_gradient_accumulation"] = False
+    _set_zero(config["zero_optimization"], spec, largest_tensor)
+    _set_optimizer(config, spec)
+    _set_scheduler(config, spec)
+    return config
+
+
+def _set_zero(zero: dict[str, Any], spec: RunSpec, largest_tensor: int) -> None:
+    if stage := spec.variant("stage"):
+        zero["stage"] = int(stage)
+        if stage == "3":
+            zero["offload_param"] = {"device": "cpu"}
+    zero.update(_REDUCTIONS.get(spec.variant("reduction"), {}))
+    shares = dict(SIZE_THRESHOLDS)
+    shares["reduce_bucket_size"] = _BUCKETS.get(
+        spec.variant("buckets"), shares["reduce_bucket_size"]
+    )
+    zero.update({key: math.ceil(share * largest_tensor) for key, share in shares.items()})
+    zero["allgather_bucket_size"] = math.ceil(zero["allgather_bucket_size"] / 64) * 64  # aligned
+
+
+def _set_optimizer(config: dict[str, Any], spec: RunSpec) -> None:
+    if spec.variant("optimizer") == "deepspeed":
+        config["optimizer"] = {"type": "AdamW", "params": {}}
+    if "optimizer" in config:
+        params = config["optimizer"]["params"]
+        params.update(optimizer_arguments(spec))
+        if spec.optimizer != "adamw":
+            config["optimizer"]["type"] = "SGD"  # looked up in torch.optim, by this spelling
+
+
+def optimizer_arguments(spec: RunSpec) -> dict[str, Any]:
+    """Each parameter group brings its own decay."""
+    if spec.optimizer == "adamw":
+        return {"lr": spec.rate, "betas": spec.betas, "eps": spec.eps}
+    return {"lr": spec.rate, "momentum": spec.momentum if spec.optimizer == "momentum" else 0.0}
+
+
+def _set_scheduler(config: dict[str, Any], spec: RunSpec) -> None:
+    if spec.variant("scheduler") == "deepspeed":
+        params = {"warmup_min_ratio": 0.25, "cos_min_ratio": spec.final_rate_factor}
+        config["scheduler"] = {"type": "WarmupCosineLR", "params": params}
+    if "scheduler" in config:
+        kind, params = config["scheduler"]["type"], config["scheduler"]["params"]
+        params["warmup_num_steps"] = spec.warmup_steps
+        if kind != "WarmupLR":
+            params["total_num_steps"] = spec.total_steps
+        if kind != "WarmupCosineLR":
+            params["warmup_max_lr"] = spec.rate

@@ -1,0 +1,196 @@
+"""Training through `deepspeed.initialize`."""
+
+from __future__ import annotations
+
+import functools
+from pathlib import Path
+from typing import Any, Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import prune
+
+import truestep
+from truestep import Backend, Batch, Context, Numerics, Progress, RunSpec, Trainer
+from truestep_deepspeed import checkpoints, runtime, schedules, settings
+from truestep_deepspeed.loops import DataParallel
+from truestep_deepspeed.pipeline import Pipeline
+from truestep_deepspeed.views import Views
+
+_SLOTS = {"sgd": (), "momentum": ("momentum_buffer",), "adamw": ("exp_avg", "exp_avg_sq")}
+_PRECISIONS = {dtype: name for name, dtype in truestep.DTYPES.items()}
+
+
+class DeepSpeedTrainer(Trainer):
+    @classmethod
+    def backend(cls, site: truestep.Site) -> Backend:
+        return runtime.describe(site)
+
+    def __init__(self, model: nn.Module, spec: RunSpec, context: Context) -> None:
+        super().__init__(model, spec, context)
+        self.deepspeed = runtime.start(context)
+        for parameter in model.parameters():
+            parameter.data = parameter.data.contiguous()  # DeepSpeed raises on any other
+        maskable = context.workload.layout.maskable if spec.sparsity is not None else ()
+        # ZeRO flattens the parameters, so a mask of ones must be in place before it does.
+        pruned = [prune.identity(*self._owner(name)) for name in maskable]
+        self.views = Views(model)
+        largest = max(parameter.numel() for parameter in model.parameters())
+        self.config = settings.engine_config(context.data["config"], spec, largest)
+        kind = Pipeline if context.data.get("pipeline") else DataParallel
+        self.driver = kind(self.deepspeed, model, spec, context)
+        self.engine = self._initialize()
+        for module in pruned:
+            # ZeRO 3's hook must gather the weight before pruning's hook reads it.
+            hooks = module._forward_pre_hooks
+            for key in [
+                k for k, hook in hooks.items() if isinstance(hook, prune.BasePruningMethod)
+            ]:
+                hooks.move_to_end(key)
+        self.views.attach(self.engine, context.observed)
+        self.numerics = self._declare()
+        self.buckets = self.most_buckets = 0
+        self._count_buckets()
+        if self.engine.device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats()
+
+    def _owner(self, name: str) -> tuple[nn.Module, str]:
+        module, _, attribute = name.rpartition(".")
+        return self.model.get_submodule(module), attribute
+
+    def _initialize(self) -> Any:
+        spec, config, module = self.spec, self.config, self.driver.module
+        groups = truestep.parameter_groups(module, spec)
+        arguments: dict[str, Any] = {"model_parameters": groups}
+        if "optimizer" not in config:
+            kind = torch.optim.AdamW if spec.optimizer == "adamw" else torch.optim.SGD
+            arguments = {"optimizer": kind(groups, **settings.optimizer_arguments(spec))}
+        elif spec.optimizer == "adamw" and not config["optimizer"]["params"].get("torch_adam"):
+            zero = config["zero_optimization"]
+            offload = (zero.get("offload_optimizer") or {}).get("device", "none") != "none"
+            builder = "CPUAdamBuilder" if offload or zero.get("cpu_offload") else "FusedAdamBuilder"
+            with self.context.compiling():
+                runtime.build_op(self.deepspeed, builder, self.context.cache)
+        if "scheduler" not in config:
+            arguments["lr_scheduler"] = functools.partial(
+                torch.optim.lr_scheduler.LambdaLR, lr_lambda=spec.rate_factor
+            )
+        if "activation_checkpointing" in config:
+            self.deepspeed.checkpointing.configure(None, deepspeed_config=config)
+        return self.deepspeed.initialize(model=module, config=config, **arguments)[0]
+
+    def _declare(self) -> Numerics:
+        engine, precision = self.engine, self.spec.precision
+        # Up to some release, DeepSpeed casts buffers along with the parameters.
+        probe = torch.zeros(1, device=engine.device)
+        probe += any(
+            b.is_floating_point() and b.element_size() < 4 for b in engine.module.buffers()
+        )
+        torch.distributed.all_reduce(probe)
+        scheduler = self.config.get("scheduler")
+        accumulation, reduction = engine.get_data_types()[1], engine.communication_data_type
+        # Only some stages widen before they add; the others add in the model's own type.
+        widens = engine.zero_optimization_stage() == 3
+        return Numerics(
+            storage=precision,
+            buffers=precision if probe else "fp32",
+            compute=precision,
+            accumulation=_PRECISIONS[accumulation] if widens else precision,
+            reduction=_PRECISIONS[reduction],
+            gradients_clipped=True,
+            unused_get_zeros=True,
+            rate_factors=scheduler and schedules.rate_factors(scheduler),
+        )
+
+    def _count_buckets(self) -> None:
+        wrapper = self.engine.optimizer
+        names = ("reduce_ipg_grads", "partition_grads")
+        name = next((name for name in names if hasattr(wrapper, name)), None)
+        # A pipeline's stage, and a bucket as large as the model, need not fill several.
+        self.has_buckets = bool(name) and not (
+            self.engine.pipeline_parallelism or self.spec.variant("buckets") == "whole_model"
+        )
+        if name and self.has_buckets:
+            reduce = getattr(wrapper, name)
+
+            def counted(*args: Any, **kwargs: Any) -> Any:
+                self.buckets += 1
+                return reduce(*args, **kwargs)
+
+            def restart(*_: Any) -> None:
+                self.most_buckets, self.buckets = max(self.most_buckets, self.buckets), 0
+
+            setattr(wrapper, name, counted)
+            self.model.register_forward_pre_hook(restart)
+
+    def step(self, batch: Batch) -> float:
+        self.views.forget_gradients()
+        return self.driver.step(self.engine, batch)
+
+    def evaluate(self, batch: Batch) -> float:
+        return self.driver.evaluate(self.engine, batch)
+
+    def weights(self) -> Mapping[str, Tensor]:
+        return self.views.weights()
+
+    def master_weights(self) -> Mapping[str, Tensor]:
+        return self.views.masters()
+
+    def gradients(self) -> Mapping[str, Tensor]:
+        return self.views.gradients()
+
+    def optimizer_state(self) -> Mapping[str, Mapping[str, Tensor]]:
+        return {slot: self.views.optimizer_slot(slot) for slot in _SLOTS[self.spec.optimizer]}
+
+    def loss_scale(self) -> float:
+        if self.spec.precision != "fp16":
+            return 1.0
+        wrapper = self.engine.optimizer
+        return float(getattr(wrapper, "loss_scale_config", wrapper).cur_scale)
+
+    def prune(self, masks: Mapping[str, Tensor]) -> None:
+        for name, mask in masks.items():
+            self.model.get_buffer(f"{name}_mask").copy_(mask)
+
+    def masks(self) -> Mapping[str, Tensor]:
+        return self.views.masks()
+
+    def save(self, root: Path, progress: Progress) -> Path:
+        return checkpoints.save(self.engine, root, progress)
+
+    def load(self, path: Path, weights_only: bool) -> Progress:
+        return checkpoints.load(self.engine, path, weights_only)
+
+    def checkpoints(self, root: Path) -> Sequence[Path]:
+        latest = [checkpoints.latest(root)] if (root / "latest").exists() else []
+        found = [
+            *(path for path in root.iterdir() if path.is_dir() and path not in latest),
+            *latest,
+        ]
+        torch.distributed.barrier()  # so that no rank starts to save while another lists
+        return found
+
+    def export(self, folder: Path) -> None:
+        checkpoints.export(self.engine, self.model, folder)
+
+    def activity(self) -> Mapping[str, int]:
+        found = {}
+        has_trained = self.buckets + self.most_buckets > 0 or self.engine.micro_steps > 0
+        if self.has_buckets and has_trained:
+            found["reducing in several buckets"] = max(0, max(self.most_buckets, self.buckets) - 1)
+        if self.engine.zero_optimization_stage() == 3:
+            found["releasing parameters"] = sum(p.numel() == 0 for p in self.model.parameters())
+        return found
+
+    def notes(self) -> Sequence[str]:
+        return [runtime.CPU_SUBSTITUTIONS] if self.engine.device.type == "cpu" else []
+
+    def peak_memory(self) -> int | None:
+        return torch.cuda.max_memory_allocated() if self.engine.device.type == "cuda" else None
+
+    def synchronize(self) -> None:
+        self.deepspeed.get_accelerator().synchronize()
+
+    def close(self) -> None:
+        self.engine.destroy()
+        self.deepspeed.utils.groups.mpu = None  # a pipeline's would break the next engine
