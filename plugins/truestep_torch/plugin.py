@@ -1,14 +1,16 @@
-"""What the target offers. This runs in pytest's process, so it imports no torch."""
+"""What the targets offer. This runs in pytest's process, so it imports no torch."""
 
 from __future__ import annotations
 
+import dataclasses
 from pathlib import Path
+from typing import Mapping
 
-from truestep import Config, RunSpec, Target, hookimpl
+from truestep import Config, Option, RunSpec, Target, hookimpl
 
 FROM_TORCH = (
     *("bf16", "fp16", "static_loss_scale", "dynamic_loss_scale"),
-    *("schedule", "groups", "clipping", "accumulation", "recompute", "dropout", "sparsity"),
+    *("schedule", "groups", "clipping", "accumulation", "recompute", "dropout"),
     *("branching", "gradients", "optimizer_state", "evaluation", "export"),
 )
 FROM_PLUGIN = (
@@ -18,50 +20,109 @@ FROM_PLUGIN = (
     "checkpoint_listing",
     "never_overwrites",
 )
-VARIANTS = {"checkpointing": ("non_reentrant", "reentrant")}
+CHECKPOINTING = {"checkpointing": ("non_reentrant", "reentrant")}
+FORMAT = {"format": ("torch_save", "dcp")}
+COMPILERS = ("aot_eager_decomp_partition", "inductor")
 
 
 def refuse(spec: RunSpec) -> str | None:
     if spec.momentum_mask is not None and spec.optimizer != "lamb":
         return "only this plugin's LAMB takes momentum masks"
-    if spec.variant("checkpointing") == "reentrant":
-        if not spec.recompute:
-            return "reentrant checkpointing is a way to recompute"
-        if spec.replicas > 1 and spec.workload == "awkward":
-            return "DDP documents that it cannot find unused layers under reentrant checkpointing"
+    if spec.variant("checkpointing") and not spec.recompute:
+        return f"{spec.variant('checkpointing')} checkpointing is a way to recompute"
+    if spec.variant("mixed_precision") and spec.precision == "fp32":
+        return "autocast is for bf16 and fp16"
+    if spec.variant("matmul") and spec.precision != "fp32":
+        return "TF32 is a way to multiply in fp32"
     return None
+
+
+def refuse_in_ddp(spec: RunSpec) -> str | None:
+    if spec.variant("checkpointing") == "reentrant" and spec.workload == "awkward":
+        return "DDP documents that it cannot find unused layers under reentrant checkpointing"
+    return refuse(spec)
+
+
+EAGER = Config(
+    "eager",
+    "one process",
+    from_stack=(*FROM_TORCH, "sparsity", "bit_exact"),
+    from_plugin=FROM_PLUGIN,
+    variants={**CHECKPOINTING, **FORMAT},
+    full_only=("format",),
+    refuse=refuse,
+)
+DDP = dataclasses.replace(
+    EAGER,
+    name="ddp",
+    summary="DistributedDataParallel",
+    from_stack=(*FROM_TORCH, "sparsity", "resharding"),
+    refuse=refuse_in_ddp,
+    replicated=True,
+    distributed=True,
+)
+COMPILE = Config(
+    "compile",
+    "torch.compile on the whole model",
+    from_stack=(*FROM_TORCH, "sparsity"),
+    from_plugin=FROM_PLUGIN,
+    variants={"checkpointing": ("non_reentrant", "memory_budget")},
+    refuse=refuse,
+)
+FSDP2 = Config(
+    "fsdp2",
+    "fully_shard on each block, saved with torch.distributed.checkpoint",
+    # torch's pruning renames parameters, which FSDP2 then no longer finds.
+    from_stack=(*FROM_TORCH, "resharding"),
+    from_plugin=FROM_PLUGIN,
+    variants={
+        **CHECKPOINTING,
+        "mixed_precision": ("policy", "autocast"),
+        "reduce": ("last_time", "every_time"),
+    },
+    refuse=refuse,
+    replicated=True,
+    distributed=True,
+)
+
+
+def _compiler(default: str) -> Option:
+    return Option("compiler", "the backend of torch.compile", default, COMPILERS)
 
 
 CPU = Target(
     name="cpu",
     summary="plain PyTorch on the CPU",
     trainer="truestep_torch.trainer:TorchTrainer",
-    configs=(
-        Config(
-            "eager",
-            "one process",
-            from_stack=(*FROM_TORCH, "bit_exact"),
-            from_plugin=FROM_PLUGIN,
-            variants=VARIANTS,
-            refuse=refuse,
-        ),
-        Config(
-            "ddp",
-            "DistributedDataParallel on gloo",
-            from_stack=FROM_TORCH,
-            from_plugin=FROM_PLUGIN,
-            variants=VARIANTS,
-            refuse=refuse,
-            replicated=True,
-            distributed=True,
-        ),
+    configs=(EAGER, DDP, *(dataclasses.replace(c, level="full") for c in (COMPILE, FSDP2))),
+    options=(_compiler("aot_eager_decomp_partition"),),
+)
+GPU = Target(
+    name="gpu",
+    summary="plain PyTorch on CUDA",
+    trainer="truestep_torch.cuda:CudaTrainer",
+    configs=tuple(
+        dataclasses.replace(config, variants={**config.variants, "matmul": ("fp32", "tf32")})
+        for config in (EAGER, DDP, COMPILE, FSDP2)
+    ),
+    options=(
+        _compiler("inductor"),
+        Option("deterministic", "use only deterministic kernels", "on", ("on", "off")),
     ),
 )
 
 
 @hookimpl
 def truestep_targets() -> list[Target]:
-    return [CPU]
+    return [CPU, GPU]
+
+
+@hookimpl
+def truestep_adapt_config(config: Config, options: Mapping[str, str]) -> Config | None:
+    if options.get("deterministic") != "off":
+        return None
+    features = tuple(feature for feature in config.from_stack if feature != "bit_exact")
+    return dataclasses.replace(config, from_stack=features)
 
 
 @hookimpl

@@ -7,18 +7,17 @@ import dataclasses
 import functools
 import platform
 from pathlib import Path
-from typing import Any, Callable, ContextManager, Mapping, Sequence
+from typing import Any, ContextManager, Mapping, Sequence
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import prune
-from torch.utils.checkpoint import checkpoint
 
 import truestep
-from truestep import Backend, Batch, Context, Numerics, Progress, RunSpec, Trainer, Unsupported
+from truestep import Backend, Batch, Context, Progress, RunSpec, Trainer
 from truestep_torch.lamb import Lamb
+from truestep_torch.strategy import require_torch, strategy_for
 
 
 class TorchTrainer(Trainer):
@@ -30,50 +29,36 @@ class TorchTrainer(Trainer):
 
     def __init__(self, model: nn.Module, spec: RunSpec, context: Context) -> None:
         super().__init__(model.to(self.device), spec, context)
-        self.numerics = Numerics(compute=spec.precision, autocast=spec.precision != "fp32")
         self.scaler = self.build_scaler()
-        if spec.recompute:
-            reentrant = spec.variant("checkpointing") == "reentrant"
-            for name in context.workload.layout.blocks:
-                block = model.get_submodule(name)
-                block.forward = functools.partial(_recomputed, block.forward, reentrant)
-        self.runner = self.wrap(model)
+        self.strategy = strategy_for(context.config)(model, spec, context, self.device)
+        self.numerics = self.strategy.numerics
+        self.uses_dcp = self.strategy.checkpoint_format == "dcp"
+        if self.uses_dcp:
+            require_torch((2, 6), "this use of torch.distributed.checkpoint")
         self.parameters = dict(model.named_parameters())
         self.optimizer = self.build_optimizer()
         self.schedule = torch.optim.lr_scheduler.LambdaLR(self.optimizer, spec.rate_factor)
         self.last_gradients: dict[str, Tensor] = {}
-
-    def wrap(self, model: nn.Module) -> nn.Module:
-        if self.context.config != "ddp":
-            return model
-        if not dist.is_initialized():
-            dist.init_process_group("gloo")
-        return DistributedDataParallel(
-            model,
-            # Small enough that a small model, too, is reduced in several buckets.
-            bucket_cap_mb=sum(p.numel() for p in model.parameters()) / 2**20,
-            find_unused_parameters=self.spec.variant("checkpointing") != "reentrant",
-        )
 
     def build_optimizer(self) -> torch.optim.Optimizer:
         spec, groups = self.spec, truestep.parameter_groups(self.model, self.spec)
         if spec.optimizer == "adamw":
             return torch.optim.AdamW(groups, betas=spec.betas, eps=spec.eps)
         if spec.optimizer == "lamb":
-            given = self.context.momentum_masks
-            masks = {self.parameters[name]: given[name].to(self.device) for name in given}
+            given = {self.parameters[n]: mask for n, mask in self.context.momentum_masks.items()}
+            masks = {p: self.strategy.placed_like(p, mask) for p, mask in given.items()}
             return Lamb(groups, spec.betas, spec.eps, masks)  # type: ignore[arg-type]
         momentum = spec.momentum if spec.optimizer == "momentum" else 0.0
         return torch.optim.SGD(groups, lr=spec.rate, momentum=momentum)
 
     def build_scaler(self) -> Any:
         spec = self.spec
-        if not hasattr(torch.amp, "GradScaler"):
-            if spec.precision == "fp16":
-                raise Unsupported("fp16 autocast with a gradient scaler needs torch 2.3")
-            return torch.cuda.amp.GradScaler(enabled=False)
-        return torch.amp.GradScaler(
-            self.device.type,
+        if spec.precision == "fp16" and self.device.type == "cpu":
+            require_torch((2, 3), "fp16 autocast with a gradient scaler")
+        scaler: Any = torch.cuda.amp.GradScaler
+        if hasattr(torch.amp, "GradScaler"):
+            scaler = functools.partial(torch.amp.GradScaler, self.device.type)
+        return scaler(
             init_scale=spec.first_loss_scale,
             growth_interval=spec.scale_growth_steps if spec.loss_scaling == "dynamic" else 2**30,
             enabled=spec.loss_scaling != "none",
@@ -99,7 +84,7 @@ class TorchTrainer(Trainer):
         total = torch.zeros((), device=self.device)
         for turn, (inputs, share) in enumerate(zip(micro_batches, self.shares(micro_batches)), 1):
             with self.reducing(turn == len(micro_batches)):
-                loss = self.forward(self.runner, inputs) * share
+                loss = self.forward(inputs) * share
                 self.scaler.scale(loss).backward()
             total += loss.detach()
         return float(total)
@@ -115,31 +100,29 @@ class TorchTrainer(Trainer):
         return [count * self.context.ranks / int(total) for count in counts]
 
     def reducing(self, now: bool) -> ContextManager[Any]:
-        waits = isinstance(self.runner, DistributedDataParallel) and not now
-        return self.runner.no_sync() if waits else contextlib.nullcontext()  # type: ignore[operator]
+        return self.strategy.reducing(now)
 
-    def forward(self, module: nn.Module, inputs: Mapping[str, Tensor]) -> Tensor:
+    def forward(self, inputs: Mapping[str, Tensor]) -> Tensor:
         inputs = {name: tensor.to(self.device) for name, tensor in inputs.items()}
         with contextlib.ExitStack() as stack:
             if self.numerics.autocast:
                 dtype = truestep.DTYPES[self.spec.precision]
                 stack.enter_context(torch.autocast(self.device.type, dtype))
-            loss: Tensor = module(inputs)
-        return loss
+            return self.strategy.forward(inputs)
 
     @torch.no_grad()
     def evaluate(self, batch: Batch) -> float:
         self.model.eval()
         micro_batches = batch.micro_batches(self.context.rank)
-        losses = [float(self.forward(self.runner, inputs)) for inputs in micro_batches]
+        losses = [float(self.forward(inputs)) for inputs in micro_batches]
         self.model.train()
         return sum(losses) / len(losses)
 
     def weights(self) -> Mapping[str, Tensor]:
-        return truestep.apply_pruning(self.model.state_dict())
+        return truestep.apply_pruning(self.strategy.whole(self.model.state_dict()))
 
     def gradients(self) -> Mapping[str, Tensor]:
-        return self.last_gradients
+        return self.strategy.whole(self.last_gradients)
 
     def optimizer_state(self) -> Mapping[str, Mapping[str, Tensor]]:
         slots: dict[str, dict[str, Tensor]] = {}
@@ -147,7 +130,7 @@ class TorchTrainer(Trainer):
             for slot, value in self.optimizer.state.get(parameter, {}).items():
                 if value is not None:
                     slots.setdefault(slot, {})[name] = value
-        return slots
+        return {slot: self.strategy.whole(tensors) for slot, tensors in slots.items()}
 
     def loss_scale(self) -> float:
         return float(self.scaler.get_scale())
@@ -166,45 +149,70 @@ class TorchTrainer(Trainer):
             name: buffers.get(f"{name}_mask", on_momentum.get(parameter))
             for name, parameter in self.parameters.items()
         }
-        return {name: mask.bool() for name, mask in found.items() if mask is not None}
+        return self.strategy.whole(
+            {n: mask.bool() for n, mask in found.items() if mask is not None}
+        )
 
     def parts(self) -> dict[str, Any]:
-        return {"optimizer": self.optimizer, "schedule": self.schedule, "scaler": self.scaler}
+        """What `torch.save` stores."""
+        parts = {"schedule": self.schedule, "scaler": self.scaler}
+        return (
+            parts if self.uses_dcp else {"model": self.model, "optimizer": self.optimizer, **parts}
+        )
+
+    def random_state(self) -> dict[str, Tensor]:
+        return {"cpu": torch.get_rng_state()}
+
+    def set_random_state(self, state: Mapping[str, Tensor]) -> None:
+        torch.set_rng_state(state["cpu"])
 
     def save(self, root: Path, progress: Progress) -> Path:
         folder = truestep.new_checkpoint_folder(root, progress.step)
         self.barrier()  # every rank must choose the name before any makes the folder
         folder.mkdir(exist_ok=True)
-        torch.save(torch.get_rng_state(), folder / f"random{self.context.rank}.pt")
+        torch.save(self.random_state(), folder / f"random{self.context.rank}.pt")
+        if self.uses_dcp:
+            from truestep_torch import dcp
+
+            dcp.save(folder, self.model, self.optimizer)
         if self.context.rank == 0:
             state = {name: part.state_dict() for name, part in self.parts().items()}
-            state.update(model=self.model.state_dict(), progress=dataclasses.asdict(progress))
-            torch.save(state, folder / "state.pt")
+            torch.save({**state, "progress": dataclasses.asdict(progress)}, folder / "state.pt")
         self.barrier()
         return folder
 
     def load(self, path: Path, weights_only: bool) -> Progress:
+        if self.uses_dcp:
+            from truestep_torch import dcp
+
+            dcp.load(path, self.model, None if weights_only else self.optimizer)
         state = torch.load(path / "state.pt", map_location="cpu")
-        self.model.load_state_dict(state["model"])
+        for name, part in self.parts().items():
+            if name == "model" or not weights_only:
+                part.load_state_dict(state[name])
         if weights_only:
             return Progress()
-        for name, part in self.parts().items():
-            part.load_state_dict(state[name])
-        torch.set_rng_state(torch.load(path / f"random{self.context.rank}.pt"))
+        self.set_random_state(torch.load(path / f"random{self.context.rank}.pt"))
         return Progress(**state["progress"])
 
     def checkpoints(self, root: Path) -> Sequence[Path]:
         return truestep.numbered_checkpoints(root)
 
     def export(self, folder: Path) -> None:
+        weights = self.strategy.whole(self.model.state_dict())
         if self.context.rank == 0:
-            self.model.save_pretrained(folder)  # type: ignore[operator]
+            self.model.save_pretrained(folder, state_dict=weights)  # type: ignore[operator]
+
+    def activity(self) -> Mapping[str, int]:
+        return self.strategy.activity()
+
+    @classmethod
+    def counts_recompute(cls, config: str) -> bool:
+        return config == "compile"  # a hook would break the graph
+
+    def close(self) -> None:
+        self.strategy.close()
 
     def barrier(self) -> None:
         if self.context.ranks > 1:
             dist.barrier()
-
-
-def _recomputed(forward: Callable[..., Any], reentrant: bool, *args: Any, **kwargs: Any) -> Any:
-    # The reentrant form takes no keyword arguments.
-    return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=reentrant)

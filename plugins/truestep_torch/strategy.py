@@ -1,0 +1,96 @@
+"""How a configuration runs the model. `Eager` and `Ddp` are here; the others have a module each."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+from typing import Any, Callable, ContextManager, Mapping
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
+
+from truestep import Context, Numerics, RunSpec, Unsupported
+
+
+class Eager:
+    """Changes `model` in place, so its tensors keep their names."""
+
+    def __init__(self, model: nn.Module, spec: RunSpec, context: Context, device: torch.device):
+        self.model, self.spec, self.context, self.device = model, spec, context, device
+        self.numerics = Numerics(compute=spec.precision, autocast=spec.precision != "fp32")
+        self.checkpoint_format = spec.variant("format", "torch_save")
+        way = spec.variant("checkpointing", "non_reentrant")
+        if spec.recompute and way != "memory_budget":  # there the compiler decides
+            for name in context.workload.layout.blocks:
+                block = model.get_submodule(name)
+                block.forward = functools.partial(_recomputed, block.forward, way == "reentrant")
+
+    def forward(self, inputs: Mapping[str, Tensor]) -> Tensor:
+        loss: Tensor = self.model(inputs)
+        return loss
+
+    def reducing(self, now: bool) -> ContextManager[Any]:
+        """Around a micro-batch: whether its backward pass averages the gradients over the ranks."""
+        return contextlib.nullcontext()
+
+    def whole(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Gather tensors that are split over the ranks."""
+        return dict(tensors)
+
+    def placed_like(self, parameter: Tensor, tensor: Tensor) -> Tensor:
+        return tensor.to(self.device)
+
+    def activity(self) -> Mapping[str, int]:
+        return {}
+
+    def close(self) -> None:
+        """Undo what was done to the process, which will run other cases."""
+
+
+class Ddp(Eager):
+    def __init__(self, model: nn.Module, spec: RunSpec, context: Context, device: torch.device):
+        super().__init__(model, spec, context, device)
+        join_ranks(device)
+        self.replica = DistributedDataParallel(
+            model,
+            # Small enough that a small model, too, is reduced in several buckets.
+            bucket_cap_mb=sum(p.numel() for p in model.parameters()) / 2**20,
+            find_unused_parameters=spec.variant("checkpointing") != "reentrant",
+        )
+
+    def forward(self, inputs: Mapping[str, Tensor]) -> Tensor:
+        loss: Tensor = self.replica(inputs)
+        return loss
+
+    def reducing(self, now: bool) -> ContextManager[Any]:
+        return contextlib.nullcontext() if now else self.replica.no_sync()
+
+
+def strategy_for(config: str) -> type[Eager]:
+    # Imported late: they take seconds to load, and an old torch lacks what they import.
+    late = {"compile": ("compiled", "Compiled", (2, 7)), "fsdp2": ("fsdp2", "Fsdp2", (2, 6))}
+    if config not in late:
+        return Ddp if config == "ddp" else Eager
+    module, name, release = late[config]
+    require_torch(release, f"the {config} configuration")
+    found: type[Eager] = getattr(importlib.import_module(f"truestep_torch.{module}"), name)
+    return found
+
+
+def require_torch(release: tuple[int, int], what: str) -> None:
+    if tuple(int(part) for part in torch.__version__.split(".")[:2]) < release:
+        raise Unsupported(f"{what} needs torch {release[0]}.{release[1]} or later")
+
+
+def join_ranks(device: torch.device) -> None:
+    if not dist.is_initialized():
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+
+
+def _recomputed(forward: Callable[..., Any], reentrant: bool, *args: Any, **kwargs: Any) -> Any:
+    # The reentrant form takes no keyword arguments.
+    return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=reentrant)
