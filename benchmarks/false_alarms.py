@@ -33,6 +33,8 @@ from truestep.workloads.catalog import BUILT_IN
 from truestep.workloads.hugging_face import token_loss
 from truestep_torch.trainer import TorchTrainer
 
+NARROW = ("storage", "buffers", "compute", "accumulation", "optimizer")
+
 
 class ResNet(Workload):
     """Convolutions, BatchNorm, ReLU and max pooling, on images of 3×64×64."""
@@ -73,7 +75,7 @@ class OtherKernels(TorchTrainer):
                 layer.forward = functools.partial(convolve_in_float32, layer)
         super().__init__(model.bfloat16() if narrow else model, spec, context)
         if narrow:
-            self.numerics = Numerics(*["bf16"] * 3, accumulation="bf16", optimizer="bf16")
+            self.numerics = Numerics(**dict.fromkeys(NARROW, "bf16"))
 
     def step(self, batch):
         torch.backends.mkldnn.enabled = self.spec.precision == "bf16"

@@ -6,11 +6,13 @@ import argparse
 import sys
 import textwrap
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import pytest
 
 import truestep
 from truestep.errors import SetupError
+from truestep.host.compare import Comparison, read_results
 from truestep.host.registry import Registry, unknown
 from truestep.host.selection import BATCH_OPTIONS
 from truestep.target import Target
@@ -30,6 +32,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     targets.add_argument("names", nargs="*", metavar="TARGET")
     targets.add_argument("--truestep-plugin", action="append", default=[], metavar="MODULE")
     targets.set_defaults(carry_out=_targets)
+    compare = commands.add_parser("compare", help="what an upgrade broke, fixed or dropped")
+    compare.add_argument("old", type=Path, metavar="OLD.json")
+    compare.add_argument("new", type=Path, metavar="NEW.json")
+    compare.add_argument("--all", action="store_true", help="list every case that changed")
+    compare.set_defaults(carry_out=_compare)
     parsed = parser.parse_args(arguments)
     try:
         status: int = parsed.carry_out(parsed)
@@ -42,6 +49,12 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(arguments: Sequence[str]) -> int:
     words = ["--truestep-plan" if word == "--plan" else word for word in arguments]
     return int(pytest.main(["--pyargs", "truestep_suites", *words]))
+
+
+def _compare(parsed: argparse.Namespace) -> int:
+    comparison = Comparison(read_results(parsed.old), read_results(parsed.new))
+    print(*comparison.lines(parsed.all), sep="\n")
+    return int(comparison.is_regression)
 
 
 def _targets(parsed: argparse.Namespace) -> int:

@@ -16,6 +16,8 @@ class Numerics:
     storage: str = "fp32"
     """The type of the weights that `Trainer.weights` shows."""
     buffers: str = "fp32"
+    buffers_per_replica: bool = False
+    """Each rank evaluates with its own buffers, and not with rank 0's."""
     compute: str = "fp32"
     autocast: bool = False
     """Only some operations use `compute`, as under `torch.autocast`."""

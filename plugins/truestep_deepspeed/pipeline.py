@@ -37,14 +37,14 @@ class Pipeline:
             run = stage.run or module
             if index == 0:
                 run = functools.partial(_with_names, run, names)
-            if layout.head and stage.module in (layout.embedding, layout.head):
+            layer = (RecomputedLayer if stage.module in layout.blocks else Layer)(module, run)
+            if layout.head and stage.module == layout.embedding:
+                tied = layer
+                layer = _tied_spec(deepspeed, tied, None)
+            elif stage.module == layout.head:
                 # Both ends use the one parameter, whose gradient DeepSpeed reduces between them.
-                tied = model.get_submodule(str(layout.embedding))
-                forward = functools.partial(_ignoring_module, run)
-                layers.append(_tied_spec(deepspeed, tied, forward))
-            else:
-                kind = RecomputedLayer if stage.module in layout.blocks else Layer
-                layers.append(kind(module, run))
+                layer = _tied_spec(deepspeed, tied, functools.partial(_ignoring_module, run))
+            layers.append(layer)
         self.module = deepspeed.PipelineModule(
             layers,
             num_stages=context.ranks,
@@ -62,14 +62,18 @@ class Pipeline:
         return float(engine.eval_batch(_rows(batch)))
 
 
-def _tied_spec(deepspeed: Any, module: nn.Module, forward: Callable[..., Tensor]) -> Any:
+def _tied_spec(deepspeed: Any, module: nn.Module, forward: Callable[..., Tensor] | None) -> Any:
+    """DeepSpeed saves a tied layer only where it has no `forward` of its own."""
+
     class Existing(nn.Module):
         """A layer spec wants a class to build."""
 
         def __new__(cls) -> Any:
             return module
 
-    return deepspeed.pipe.TiedLayerSpec("embedding", Existing, forward_fn=forward)
+    return deepspeed.pipe.TiedLayerSpec(
+        "embedding", Existing, forward_fn=forward, tied_weight_attr=["module.weight"]
+    )
 
 
 def _with_names(run: Callable[[Any], Tensor], names: list[str], inputs: Any) -> Tensor:

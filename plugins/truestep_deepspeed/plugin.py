@@ -21,7 +21,7 @@ _LOOPS = ("managed", "predivided", "boundary", "no_sync", "torch_style", "unmana
 _COMPILED = {"optimizer": ("torch", "deepspeed"), "scheduler": ("torch", "deepspeed")}
 _CHECKPOINTING = {"checkpointing": ("non_reentrant", "reentrant")}
 _ZERO = {
-    "buckets": ("below_a_tensor", "one_tensor", "whole_model"),
+    "buckets": ("several", "below_a_tensor", "one_tensor", "whole_model"),
     "accumulate": ("native", "fp32"),
 }
 

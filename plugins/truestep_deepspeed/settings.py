@@ -4,23 +4,22 @@ from __future__ import annotations
 
 import copy
 import math
-from typing import Any, Mapping
+from typing import Any, Mapping, Sequence
 
 from truestep import RunSpec
 
-# In units of the model's largest tensor. At DeepSpeed's defaults a small model is one bucket,
-# and ZeRO 3 never releases a parameter.
+# As shares of the model's parameters. At DeepSpeed's defaults a small model is one bucket, and
+# ZeRO 3 never releases a parameter.
 SIZE_THRESHOLDS = {
-    "reduce_bucket_size": 0.75,
-    "allgather_bucket_size": 4.0,
-    "sub_group_size": 4.0,
-    "prefetch_bucket_size": 2.0,
-    "param_persistence_threshold": 0.125,
-    "model_persistence_threshold": 1000.0,
-    "max_live_parameters": 4.0,
-    "max_reuse_distance": 1.0,
+    "reduce_bucket_size": 0.5,
+    "allgather_bucket_size": 0.5,
+    "sub_group_size": 0.5,
+    "prefetch_bucket_size": 0.5,
+    "param_persistence_threshold": 0.02,
+    "model_persistence_threshold": 1.0,
+    "max_live_parameters": 0.75,
+    "max_reuse_distance": 0.25,
 }
-_BUCKETS = {"one_tensor": 1.0, "whole_model": 1000.0}
 _REDUCTIONS: dict[str, dict[str, bool]] = {
     "all_reduce": {"reduce_scatter": False},
     "overlapped": {"overlap_comm": True},
@@ -29,7 +28,8 @@ _REDUCTIONS: dict[str, dict[str, bool]] = {
 }
 
 
-def engine_config(base: Mapping[str, Any], spec: RunSpec, largest_tensor: int) -> dict[str, Any]:
+def engine_config(base: Mapping[str, Any], spec: RunSpec, sizes: Sequence[int]) -> dict[str, Any]:
+    """`sizes` has the number of elements of each trainable tensor."""
     config = copy.deepcopy(dict(base))
     config.update(
         train_micro_batch_size_per_gpu=spec.micro_batch,
@@ -51,23 +51,25 @@ def engine_config(base: Mapping[str, Any], spec: RunSpec, largest_tensor: int) -
         config["data_types"] = {"grad_accum_dtype": "fp32"}
     if spec.variant("loop") == "unmanaged":
         config["managed_gradient_accumulation"] = False
-    _set_zero(config["zero_optimization"], spec, largest_tensor)
+    _set_zero(config["zero_optimization"], spec, sizes)
     _set_optimizer(config, spec)
     _set_scheduler(config, spec)
     return config
 
 
-def _set_zero(zero: dict[str, Any], spec: RunSpec, largest_tensor: int) -> None:
+def _set_zero(zero: dict[str, Any], spec: RunSpec, sizes: Sequence[int]) -> None:
     if stage := spec.variant("stage"):
         zero["stage"] = int(stage)
         if stage == "3":
             zero["offload_param"] = {"device": "cpu"}
     zero.update(_REDUCTIONS.get(spec.variant("reduction"), {}))
-    shares = dict(SIZE_THRESHOLDS)
-    shares["reduce_bucket_size"] = _BUCKETS.get(
-        spec.variant("buckets"), shares["reduce_bucket_size"]
-    )
-    zero.update({key: math.ceil(share * largest_tensor) for key, share in shares.items()})
+    zero.update({key: math.ceil(share * sum(sizes)) for key, share in SIZE_THRESHOLDS.items()})
+    buckets = {
+        "below_a_tensor": max(sizes) - 1,
+        "one_tensor": max(sizes),
+        "whole_model": 2 * sum(sizes),
+    }
+    zero["reduce_bucket_size"] = buckets.get(spec.variant("buckets"), zero["reduce_bucket_size"])
     zero["allgather_bucket_size"] = math.ceil(zero["allgather_bucket_size"] / 64) * 64  # aligned
 
 

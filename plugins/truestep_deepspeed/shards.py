@@ -1,8 +1,8 @@
 """Whole tensors from the pieces that ZeRO and pipelines spread over the ranks.
 
-DeepSpeed's `safe_get_full_*` functions take a collective for each tensor, and `safe_get_full_grad`
-gives another tensor's gradient under `round_robin_gradients`. So this reads what the optimizer
-itself holds and is given, and takes one collective for the whole model.
+DeepSpeed's `safe_get_full_*` functions take a collective for each tensor, and give another
+tensor's values under `round_robin_gradients`. So this reads what the optimizer itself
+holds and is given, and takes one collective for the whole model.
 """
 
 from __future__ import annotations
@@ -32,9 +32,8 @@ def master_pieces(engine: Any, parameters: Mapping[str, nn.Parameter]) -> list[P
     trainable = {name: p for name, p in parameters.items() if p.requires_grad}
     if engine.zero_optimization_stage() == 3:
         return [piece for name, p in trainable.items() for piece in _zero3(wrapper, name, p)]
-    if any(hasattr(parameter, "_hp_mapping") for parameter in trainable.values()):
-        flats = [flat for group in engine.basic_optimizer.param_groups for flat in group["params"]]
-        return [piece for name, p in trainable.items() for piece in _mapped(flats, name, p)]
+    if engine.zero_optimization() or hasattr(wrapper, "fp32_groups_flat_partition"):
+        return list(_partitioned(engine, names))
     if dist.get_rank(engine.data_parallel_group):
         return []  # every replica has the whole of it
     if not hasattr(wrapper, "fp16_groups"):
@@ -67,14 +66,20 @@ def zero3_partition(name: str, parameter: Any) -> Iterator[Piece]:
         yield Piece(name, start, min(size, parameter.ds_numel - start), parameter.ds_tensor)
 
 
-def _mapped(flats: list[Tensor], name: str, parameter: Any) -> Iterator[Piece]:
-    mapping = parameter._hp_mapping
-    if mapping is None:
-        return
-    whole, own = mapping.lp_fragment_address, mapping.hp_fragment_address
-    address = mapping.hp_fragment.data_ptr() - own.start * mapping.hp_fragment.element_size()
-    (flat,) = (flat for flat in flats if flat.data_ptr() == address)
-    yield Piece(name, whole.start, whole.numel, flat, own.start)
+def _partitioned(engine: Any, names: Mapping[int, str]) -> Iterator[Piece]:
+    """Each group's parameters are views of one flat tensor, of which a rank has one slice."""
+    wrapper, rank = engine.optimizer, dist.get_rank(engine.data_parallel_group)
+    if hasattr(wrapper, "bit16_groups"):
+        groups, masters = wrapper.bit16_groups, wrapper.single_partition_of_fp32_groups
+    else:
+        groups, masters = wrapper.bf16_groups, wrapper.fp32_groups_flat_partition
+    for group, master in zip(groups, masters):
+        first = rank * master.numel()
+        for parameter in group:
+            place = parameter.storage_offset()
+            begin, end = max(place, first), min(place + parameter.numel(), first + master.numel())
+            if begin < end:
+                yield Piece(names[id(parameter)], begin - place, end - begin, master, begin - first)
 
 
 def assemble(

@@ -35,8 +35,8 @@ class DeepSpeedTrainer(Trainer):
         # ZeRO flattens the parameters, so a mask of ones must be in place before it does.
         pruned = [prune.identity(*self._owner(name)) for name in maskable]
         self.views = Views(model)
-        largest = max(parameter.numel() for parameter in model.parameters())
-        self.config = settings.engine_config(context.data["config"], spec, largest)
+        sizes = [shape.numel() for shape in self.views.trainable.values()]
+        self.config = settings.engine_config(context.data["config"], spec, sizes)
         kind = Pipeline if context.data.get("pipeline") else DataParallel
         self.driver = kind(self.deepspeed, model, spec, context)
         self.engine = self._initialize()
@@ -97,6 +97,7 @@ class DeepSpeedTrainer(Trainer):
             compute=precision,
             accumulation=_PRECISIONS[accumulation] if widens else precision,
             reduction=_PRECISIONS[reduction],
+            buffers_per_replica=not engine.pipeline_parallelism,
             gradients_clipped=True,
             unused_get_zeros=True,
             rate_factors=scheduler and schedules.rate_factors(scheduler),

@@ -168,7 +168,7 @@ def _zero(user: UserConfig) -> None:
         raise SetupError(f"zero_optimization.stage is {json.dumps(zero['stage'])}; give 0 to 3")
     for key in [key for key in zero if key.replace("stage3_", "") in SIZE_THRESHOLDS]:
         share = SIZE_THRESHOLDS[key.replace("stage3_", "")]
-        user.scaled(key, zero.pop(key), f"{share:g} × its largest tensor")
+        user.scaled(key, zero.pop(key), f"{share:.0%} of its parameters")
     for name in ("offload_optimizer", "offload_param"):
         if zero.get(name) and _section(zero, name).get("device") == "nvme":
             user.notes.append(f"NOT JUDGED: {name}.device = nvme; host memory is used in its place")

@@ -20,6 +20,7 @@ from truestep_suites.themes import (
     SERIALIZATION,
     STATIC_SCALE,
     Settings,
+    has_many_configs,
     themed,
 )
 
@@ -42,7 +43,13 @@ def specs(scope: Scope, *themes: str) -> list[RunSpec]:
 
 def some_specs(scope: Scope, *themes: str) -> list[RunSpec]:
     """The named themes; at the full level also a sample of the pairs, for a secondary check."""
-    return themed(scope, *themes) + specs(scope)[::5]
+    return themed(scope, *themes) + sample(scope, specs(scope), 5)
+
+
+def sample(scope: Scope, candidates: Sequence[RunSpec], stride: int) -> list[RunSpec]:
+    """Every `stride`th; where a target has many configurations, they share those out."""
+    chosen, names = list(candidates[::stride]), [sibling.name for sibling in scope.siblings()]
+    return chosen[names.index(scope.name) :: len(names)] if has_many_configs(scope) else chosen
 
 
 def at_full(scope: Scope, *themes: str) -> tuple[str, ...]:

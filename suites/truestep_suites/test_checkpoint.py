@@ -16,16 +16,25 @@ from truestep.testing import (
     assert_updates_match,
     cases,
 )
-from truestep_suites.matrix import at_full, changed, runnable, some_specs, specs, variant_specs
-from truestep_suites.themes import SAVE_AFTER, STEPS, themed
+from truestep_suites.matrix import (
+    at_full,
+    changed,
+    runnable,
+    sample,
+    some_specs,
+    specs,
+    variant_specs,
+)
+from truestep_suites.themes import SAVE_AFTER, STEPS, has_many_configs, in_turn, themed
 
 REST = STEPS - SAVE_AFTER
 RESUMED = "the resumed run with an unbroken one"
 
 
 def resumable(scope: Scope) -> Iterator[RunSpec]:
-    yield from specs(scope, "everything", "awkward", "fp16", "probe", "dropout")
-    yield from variant_specs(scope, *at_full(scope, "dropout"))
+    yield from themed(scope, *in_turn(scope, 2, "everything"), "awkward", "fp16", "probe")
+    yield from themed(scope, *in_turn(scope, 0, "dropout"))
+    yield from sample(scope, specs(scope) + variant_specs(scope, *at_full(scope, "dropout")), 1)
     if scope.compiles:  # these graphs are built anyway
         yield from themed(scope, "plain")
 
@@ -47,7 +56,7 @@ def test_saving_disturbs_nothing(device: Device, spec: RunSpec) -> None:
     assert_same(saving, device.train(spec, steps=STEPS), "a run that saves with one that does not")
 
 
-@cases(lambda scope: themed(scope, "awkward", *at_full(scope, "dropout", "fp16")))
+@cases(lambda scope: themed(scope, *in_turn(scope, 1, "awkward"), *at_full(scope, "fp16")))
 def test_resume_into_a_trainer_that_has_trained(device: Device, spec: RunSpec) -> None:
     saving = device.train(spec, steps=STEPS, save=[SAVE_AFTER])
     resumed = device.train(
@@ -58,11 +67,13 @@ def test_resume_into_a_trainer_that_has_trained(device: Device, spec: RunSpec) -
 
 
 def with_random_state(scope: Scope) -> list[RunSpec]:
-    """Starting a process is slow, so the quick level does it for one configuration."""
+    """Starting a process is slow, so one configuration may do it for all."""
     siblings = [s for s in scope.siblings() if runnable(s, themed(s, "dropout"))]
     if not siblings:
         return themed(scope, "everything")
-    if scope.level == "quick" and siblings[0].name != scope.name:
+    # The last of many leaves the fewest libraries to import again.
+    chosen = siblings[-1] if has_many_configs(scope) else siblings[0]
+    if (scope.level == "quick" or has_many_configs(scope)) and chosen.name != scope.name:
         return []
     return runnable(scope, themed(scope, "dropout")) or themed(scope, "everything")
 
@@ -119,7 +130,7 @@ def test_resume_from_another_release(device: Device, spec: RunSpec) -> None:
         assert_same(resumed, saving[SAVE_AFTER:], "the resumed run with the earlier release's")
 
 
-@cases(lambda scope: some_specs(scope, "awkward", "probe"))
+@cases(lambda scope: some_specs(scope, *in_turn(scope, 3, "awkward"), "probe"))
 def test_weights_only_load(device: Device, spec: RunSpec) -> None:
     """The step restarts at 0 with a new optimizer, and training goes on from those weights."""
     saving = device.train(spec, steps=STEPS, save=[SAVE_AFTER])
@@ -142,7 +153,7 @@ def test_two_saves_at_one_step_both_open(device: Device, spec: RunSpec) -> None:
         assert_loaded(device.train(spec.with_other_weights(), 0, resume=checkpoint), checkpoint)
 
 
-@cases(lambda scope: themed(scope, "awkward"), needs=["checkpoint_listing"])
+@cases(lambda scope: themed(scope, *in_turn(scope, 0, "awkward")), needs=["checkpoint_listing"])
 def test_latest_is_chosen_by_number(device: Device, spec: RunSpec) -> None:
     """As text, 9 comes after 10."""
     saving = device.train(spec, steps=10, save=[9, 10], observe=False)
@@ -152,10 +163,10 @@ def test_latest_is_chosen_by_number(device: Device, spec: RunSpec) -> None:
 
 
 def exportable(scope: Scope) -> Iterator[RunSpec]:
-    for spec in themed(scope, "everything", *at_full(scope, "bf16")):
+    for spec in themed(scope, *in_turn(scope, 2, "everything"), *at_full(scope, "bf16")):
         if scope.has_trait(spec, "export"):
             yield spec
-            if scope.level == "full":
+            if scope.level == "full" and not has_many_configs(scope):
                 others = [(on, factor) for on in (False, True) for factor in (1, 2)]
                 yield from runnable(
                     scope, (changed(scope, spec, recompute=on, serialization=f) for on, f in others)
@@ -164,8 +175,8 @@ def exportable(scope: Scope) -> Iterator[RunSpec]:
 
 def unstarted(scope: Scope) -> list[RunSpec]:
     return [
-        *(list(exportable(scope)) or themed(scope, "everything")),
-        *variant_specs(scope, *at_full(scope, "dropout")),
+        *(list(exportable(scope)) or themed(scope, *in_turn(scope, 2, "everything"))),
+        *sample(scope, variant_specs(scope, *at_full(scope, "dropout")), 1),
     ]
 
 

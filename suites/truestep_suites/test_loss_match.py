@@ -20,8 +20,16 @@ from truestep.testing import (
     assert_updates_match,
     cases,
 )
-from truestep_suites.matrix import changed, left_alone, runnable, some_specs, specs, training_specs
-from truestep_suites.themes import BITING_CLIP, STEPS, themed
+from truestep_suites.matrix import (
+    changed,
+    left_alone,
+    runnable,
+    sample,
+    some_specs,
+    specs,
+    training_specs,
+)
+from truestep_suites.themes import BITING_CLIP, STEPS, has_many_configs, in_turn, steps_for, themed
 
 
 def with_visible_gradients(scope: Scope) -> Iterator[RunSpec]:
@@ -39,7 +47,7 @@ def with_visible_gradients(scope: Scope) -> Iterator[RunSpec]:
 @cases(with_visible_gradients)
 def test_gradients(device: Device, spec: RunSpec) -> None:
     survives_its_step = spec.rate < 1
-    assert_gradients_match(device.train(spec, steps=STEPS if survives_its_step else 1))
+    assert_gradients_match(device.train(spec, steps=steps_for(spec) if survives_its_step else 1))
 
 
 def with_known_gradients(scope: Scope) -> Iterator[RunSpec]:
@@ -55,29 +63,35 @@ def with_known_gradients(scope: Scope) -> Iterator[RunSpec]:
 
 @cases(with_known_gradients)
 def test_updates(device: Device, spec: RunSpec) -> None:
-    assert_updates_match(device.train(spec, steps=STEPS), clipping_bites=spec.clip == BITING_CLIP)
+    assert_updates_match(
+        device.train(spec, steps=steps_for(spec)), clipping_bites=spec.clip == BITING_CLIP
+    )
 
 
 @cases(lambda scope: [s for s in training_specs(scope) if scope.has_trait(s, "buffers")])
 def test_buffers(device: Device, spec: RunSpec) -> None:
-    assert_buffers_match(device.train(spec, steps=STEPS))
+    assert_buffers_match(device.train(spec, steps=steps_for(spec)))
 
 
-@cases(lambda scope: [s for s in some_specs(scope, "everything") if s.precision == "fp32"])
+@cases(
+    lambda scope: [
+        s for s in some_specs(scope, *in_turn(scope, 1, "everything")) if s.precision == "fp32"
+    ]
+)
 def test_loss_curve(device: Device, spec: RunSpec) -> None:
     assert_loss_curve_matches(device.train(spec, steps=10, observe=False))
 
 
 @cases(lambda scope: runnable(scope, training_specs(scope)) if scope.config.distributed else [])
 def test_replicas_agree(device: Device, spec: RunSpec) -> None:
-    trace = device.train(spec, steps=STEPS)
+    trace = device.train(spec, steps=steps_for(spec))
     if trace.ranks == 1:
         pytest.skip("there is one rank only")
     assert_replicas_agree(trace)
 
 
 def unobserved(scope: Scope) -> Iterator[tuple[RunSpec, RunSpec]]:
-    for spec in themed(scope, "everything", "awkward"):
+    for spec in themed(scope, *in_turn(scope, 2, "everything", "awkward")):
         yield spec, spec
     for spec in some_specs(scope, "plain"):
         yield spec, left_alone(scope, spec)
@@ -86,14 +100,15 @@ def unobserved(scope: Scope) -> Iterator[tuple[RunSpec, RunSpec]]:
 @cases(unobserved)
 def test_unobserved_run_ends_the_same(device: Device, spec: RunSpec, other_spec: RunSpec) -> None:
     """Reading tensors after each step can hide a race, or a weight that never left the host."""
-    unwatched = device.train(other_spec, steps=STEPS, observe=False)
+    steps = steps_for(spec) * other_spec.device_iterations
+    unwatched = device.train(other_spec, steps=steps, observe=False)
     assert_same(
-        unwatched, device.train(spec, steps=STEPS), "an unobserved run with an observed one"
+        unwatched, device.train(spec, steps=steps), "an unobserved run with an observed one"
     )
 
 
 def splits(scope: Scope) -> Iterator[tuple[RunSpec, RunSpec]]:
-    for spec in specs(scope, "plain"):
+    for spec in specs(scope, *in_turn(scope, 2, "plain")):
         even = spec.weighting == "tokens" or not scope.has_trait(spec, "padding")
         if scope.has_trait(spec, "splits") and even and spec.precision == "fp32":
             rows = spec.micro_batch * spec.accumulation
@@ -109,7 +124,7 @@ def test_any_split_gives_the_same_update(
     """Scenario C1."""
     with pytest.raises(SetupError, match=f"batch of {spec.global_batch} does not divide"):
         spec.split(spec.global_batch, spec.global_batch + 1)
-    one, other = device.train(spec, steps=STEPS), device.train(other_spec, steps=STEPS)
+    one, other = (device.train(s, steps=steps_for(spec)) for s in (spec, other_spec))
     if device.config.has("gradients") or (spec.optimizer, spec.clip) == ("sgd", None):
         assert_gradients_match(one[:1], whole_batch=True)
     assert_same(other, one, "two splits of one batch")
@@ -117,8 +132,14 @@ def test_any_split_gives_the_same_update(
 
 def evaluated(scope: Scope) -> list[RunSpec]:
     if scope.level == "full":
-        return themed(scope, "awkward", "dropout", "everything", "fp16", "bf16")
-    return themed(scope, "awkward", *(() if scope.compiles else ("dropout",)))
+        return themed(scope, "awkward", "dropout") + sample(
+            scope, themed(scope, "everything", "fp16", "bf16"), 1
+        )
+    return themed(
+        scope,
+        *in_turn(scope, 3, "awkward"),
+        *(() if scope.compiles else in_turn(scope, -1, "dropout")),
+    )
 
 
 @cases(evaluated, needs=["evaluation"])
@@ -139,7 +160,11 @@ def bert_on_text(scope: Scope) -> list[RunSpec]:
         return [shaped.replace(recompute=on, serialization=factor) for on, factor in settings]
 
     if scope.level == "full":
-        return variants(scope)
+        return (
+            sample(scope, runnable(scope, variants(scope)), 1)
+            if has_many_configs(scope)
+            else variants(scope)
+        )
     # Its vocabulary makes it slow, so the quick level runs it once, where most of it applies.
     best = max(scope.siblings(), key=lambda sibling: len(runnable(sibling, variants(sibling))))
     return (runnable(scope, variants(scope)) or [base])[:1] if best.name == scope.name else []

@@ -21,13 +21,13 @@ from truestep.testing import (
     cases,
 )
 from truestep_suites.matrix import runnable, some_specs
-from truestep_suites.themes import SAVE_AFTER, STEPS, themed
+from truestep_suites.themes import SAVE_AFTER, STEPS, in_turn, themed
 
 REST = STEPS - SAVE_AFTER
 
 
 def sparse(scope: Scope) -> Iterator[RunSpec]:
-    yield from themed(scope, "sparse")
+    yield from themed(scope, *in_turn(scope, 2, "sparse"))
     for index, spec in enumerate(some_specs(scope)):
         # LAMB's step depends on the norm of weights and momentum that a mask may only hide.
         if spec.optimizer != "lamb":
@@ -35,7 +35,7 @@ def sparse(scope: Scope) -> Iterator[RunSpec]:
 
 
 def momentum_masked(scope: Scope) -> Iterator[RunSpec]:
-    yield from themed(scope, "momentum_mask")
+    yield from themed(scope, *in_turn(scope, 0, "momentum_mask"))
     with_momentum = (spec for spec in some_specs(scope) if spec.optimizer != "sgd")
     yield from runnable(scope, (spec.replace(momentum_mask=1) for spec in with_momentum))
 

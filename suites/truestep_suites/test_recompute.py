@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from truestep import RunSpec
 from truestep.testing import Device, Scope, assert_loaded, assert_same, assert_that, cases
-from truestep_suites.matrix import at_full, changed, some_specs, variant_specs
-from truestep_suites.themes import SAVE_AFTER, STEPS, themed
+from truestep_suites.matrix import at_full, changed, sample, some_specs, variant_specs
+from truestep_suites.themes import SAVE_AFTER, STEPS, in_turn, themed
 
 Pair = tuple[RunSpec, RunSpec]
 
@@ -19,11 +19,9 @@ def _switched_off(scope: Scope, spec: RunSpec) -> RunSpec:
 def on_and_off(scope: Scope) -> Iterator[Pair]:
     if not scope.config.has("recompute"):
         yield from ((spec.replace(recompute=True), spec) for spec in themed(scope, "plain"))
-    themes = ("everything", "dropout", "awkward")
-    varied = variant_specs(
-        scope, *(at_full(scope, "dropout", "awkward") or ("plain", "bf16", "everything"))
-    )
-    for spec in some_specs(scope, *themes) + varied:
+    themes = (*in_turn(scope, 1, "everything"), *in_turn(scope, -1, "dropout"), "awkward")
+    varied = variant_specs(scope, *at_full(scope, "dropout", "awkward"))
+    for spec in some_specs(scope, *themes) + sample(scope, varied, 1):
         if spec.recompute:
             yield spec, _switched_off(scope, spec)
 
@@ -38,7 +36,9 @@ def test_on_equals_off(device: Device, spec: RunSpec, other_spec: RunSpec) -> No
 
 
 def both_ways(scope: Scope) -> Iterator[Pair]:
-    for spec in themed(scope, "everything", *at_full(scope, "dropout", "awkward")):
+    for spec in themed(scope, *in_turn(scope, 1, "everything")) + sample(
+        scope, themed(scope, *at_full(scope, "dropout", "awkward")), 1
+    ):
         others = [_switched_off(scope, spec)]
         if scope.level == "full":
             others += [changed(scope, spec, recompute=False), changed(scope, spec, serialization=1)]

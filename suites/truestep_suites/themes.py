@@ -78,6 +78,27 @@ THEMES = {
 }
 
 
+def steps_for(spec: RunSpec) -> int:
+    """Plain SGD carries nothing from step to step, so a few steps show all that it can do."""
+    return 3 if spec.optimizer == "sgd" and spec.loss_scaling != "dynamic" else STEPS
+
+
+def has_many_configs(scope: Scope) -> bool:
+    return len(scope.selection.configs) > 4
+
+
+def in_turn(scope: Scope, turn: int, *names: str) -> tuple[str, ...]:
+    """The themes, if a secondary check on them falls to this configuration.
+
+    At the quick level, a target with many configurations has them take turns.
+    """
+    if scope.level == "full" or not has_many_configs(scope):
+        return names
+    theme = THEMES[names[0]]
+    able = [s for s in scope.siblings() if s.can_run(s.shape(theme.core))] or scope.siblings()
+    return names if able[turn % len(able)].name == scope.name else ()
+
+
 def themed(scope: Scope, *names: str) -> list[RunSpec]:
     """The named themes as this configuration runs them, on the user's workloads if any."""
     ours = _assigned(scope) if scope.compiles and scope.level == "quick" else THEMES

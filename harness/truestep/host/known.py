@@ -60,7 +60,9 @@ class KnownFailure:
             return False
 
     def covers(self, case: str) -> bool:
-        return _matches(self.cases, case)
+        """A pattern that starts with `!` takes cases out again."""
+        exceptions = [pattern[1:] for pattern in self.cases if pattern.startswith("!")]
+        return _matches(self.cases, case) and not _matches(exceptions, case)
 
     def expects(self, finding: Finding) -> bool:
         if finding.stage not in self.stages or not _matches(self.tensors, finding.tensor):

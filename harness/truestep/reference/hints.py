@@ -15,7 +15,7 @@ from truestep.reference import states
 from truestep.reference.floors import norm
 from truestep.reference.model import CpuModel
 from truestep.spec import RunSpec
-from truestep.trace import Step
+from truestep.trace import Step, Trace
 
 
 def _first_findings(verdict: Verdict, stage: str) -> list[Finding]:
@@ -30,7 +30,7 @@ def _set_hint(verdict: Verdict, findings: list[Finding], hint: str) -> None:
     ]
 
 
-def explain_factor(verdict: Verdict, spec: RunSpec) -> None:
+def explain_factor(verdict: Verdict, trace: Trace) -> None:
     """Nearly every bad tensor is the right one times one number."""
     for stage in ("gradient", "update"):
         findings = _first_findings(verdict, stage)
@@ -41,12 +41,21 @@ def explain_factor(verdict: Verdict, spec: RunSpec) -> None:
         alike = sum(math.isclose(f, factor, rel_tol=0.03, abs_tol=1e-6) for f in factors)
         if alike >= 0.75 * len(findings):
             whole = len(findings) >= 0.75 * verdict.compared[stage]
-            _set_hint(verdict, findings, _name_factor(stage, factor, spec, whole))
+            step = next(step for step in trace.steps if step.number == findings[0].step)
+            _set_hint(verdict, findings, _name_factor(stage, factor, trace.spec, step, whole))
 
 
-def _name_factor(stage: str, factor: float, spec: RunSpec, whole: bool) -> str:
+def _name_factor(stage: str, factor: float, spec: RunSpec, step: Step, whole: bool) -> str:
     if abs(factor) < 1e-6:
         return "the gradient is zero, so it is lost" if stage == "gradient" else "nothing moves"
+    if step.before and step.after:
+        change = step.before.loss_scale / step.after.loss_scale
+        if whole and change != 1 and math.isclose(factor, change, rel_tol=0.03):
+            return (
+                f"it is ×{change:g} as the loss scale changes, so it is unscaled by the new scale"
+            )
+    if whole and step.number > 1:
+        return f"it has the right direction, and is ×{factor:.4g} in size from step {step.number}"
     meanings = {
         spec.first_loss_scale: "the loss scale",
         spec.accumulation * spec.replicas: "the number of micro-batches on all replicas",

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from typing import Mapping
 
 import torch
@@ -25,7 +24,7 @@ def judge_gradients(cpu: CpuModel, whole_batch: bool = False) -> Verdict:
     verdict.judged = 0  # equal starting weights must not make up for blind gradients
     for step in cpu.trace.steps:
         _judge_step(verdict, cpu, step, whole_batch)
-    hints.explain_factor(verdict, cpu.spec)
+    hints.explain_factor(verdict, cpu.trace)
     return verdict
 
 
@@ -140,12 +139,18 @@ def judge_evaluations(cpu: CpuModel) -> Verdict:
 
 
 def _judge_evaluation(verdict: Verdict, cpu: CpuModel, evaluation: Evaluation) -> None:
-    weights, batch = states.tensors(evaluation.state, "weights"), cpu.batch(evaluation.batch)
+    batch, spec = cpu.batch(evaluation.batch), cpu.spec
     # Evaluation averages over micro-batches, however training weighs them.
-    batch = dataclasses.replace(batch, spec=batch.spec.replace(weighting="equal"))
+    share = [1 / (spec.accumulation * spec.replicas)] * spec.accumulation
 
     def loss(twin: int | None) -> Tensor:
-        return cpu.replay(weights, batch, twin=twin, training=False).loss
+        parts = []
+        for replica in range(spec.replicas):
+            rank = replica if cpu.numerics.buffers_per_replica else 0
+            weights = states.tensors(evaluation.state, "weights", rank)
+            shares = [share if other == replica else [] for other in range(spec.replicas)]
+            parts.append(cpu.replay(weights, batch, twin=twin, training=False, shares=shares).loss)
+        return torch.stack(parts).sum()
 
     exact, shown = loss(None), torch.tensor(evaluation.loss, dtype=torch.float64)
     gauge = Gauge.measure("evaluation", evaluation.state.step, "loss", shown, exact)

@@ -43,7 +43,7 @@ def judge_updates(cpu: CpuModel, clipping_bites: bool = False) -> Verdict:
     judge = _UpdateJudge(cpu)
     for step in history(cpu.trace):
         judge.follow(step, verdict if step in cpu.trace.steps else Verdict())
-    hints.explain_factor(verdict, cpu.spec)
+    hints.explain_factor(verdict, cpu.trace)
     if clipping_bites and not judge.clipped:
         detail = f"never bit: no gradient's norm reached {cpu.spec.clip:g}"
         verdict.findings.append(Finding("activity", 0, "clipping", detail=detail))

@@ -32,7 +32,7 @@ FAULTS = [
     Fault("decay", "test_updates", ADAM, "update"),
     Fault("unclipped", "test_updates", ADAM, "update"),
     Fault("untied", "test_updates", PLAIN, "update", "to which it is tied"),
-    Fault("stuck_rate", "test_updates", ADAM, "update", "×0.5 in size"),
+    Fault("stuck_rate", "test_updates", ADAM, "update", "×0.5 in size from step 2"),
     Fault("stuck_rate", "test_loss_curve", ADAM, "forward"),
     Fault("stuck_scale", "test_updates", "fp16", "update", "loss scale is 4, not 2"),
     Fault("decay", "test_bert_pretraining_losses", "bert_text", "forward"),
