@@ -72,6 +72,16 @@ def test_an_entry_expects_only_what_it_names(tmp_path):
     assert not entry.holds_for({})
 
 
+def test_a_pattern_with_an_exclamation_mark_takes_cases_out(tmp_path):
+    text = ENTRY.replace('"loss_match::test_gradients[faulty:CONFIG-*"', '["*fp16*", "!*zero1*"]')
+    (entry,) = read(tmp_path, text)
+    assert [entry.covers(case) for case in ("zero0-fp16", "zero1-fp16", "zero0")] == [
+        True,
+        False,
+        False,
+    ]
+
+
 def test_known_other_stale_and_unmatched_entries_in_one_run(tmp_path):
     configs = ("summed", "one_percent", "beta2", "no_such_case")
     entries = [ENTRY.replace("CONFIG", config) for config in configs]

@@ -5,7 +5,7 @@ import shlex
 
 import pytest
 from driving import SUITES, TESTBED, command, run_suites
-from testbed.catalog import FAULTS, IPU_FAULTS
+from testbed.catalog import FAULTS, IPU_FAULTS, SHOWN_ELSEWHERE
 
 PLANTED = [("faulty", fault) for fault in FAULTS] + [("faulty_ipu", f) for f in IPU_FAULTS]
 
@@ -42,7 +42,7 @@ def test_the_fault_is_caught(run, target, fault):
 def test_every_check_has_a_fault():
     files = [path for path in SUITES.rglob("test_*.py") if path.stem != "test_throughput"]
     checks = {name for path in files for name in re.findall(r"def (test_\w+)", path.read_text())}
-    assert checks == {fault.check for fault in FAULTS}
+    assert checks == {fault.check for fault in FAULTS} | SHOWN_ELSEWHERE
 
 
 def test_a_failure_reads_as_a_diagnosis(run):

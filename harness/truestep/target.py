@@ -70,6 +70,8 @@ class Target:
     options: tuple[Option, ...] = ()
     compiles: bool = False
     """Each distinct graph takes minutes to build, so the quick level uses few."""
+    shares_checks: bool = False
+    """The configurations are many and alike, so they take turns at the secondary checks."""
 
 
 @dataclass(frozen=True)

@@ -75,6 +75,7 @@ DEEPSPEED = Target(
     name="deepspeed",
     summary="the DeepSpeed engine, on GPUs or else on its CPU accelerator",
     trainer="truestep_deepspeed.trainer:DeepSpeedTrainer",
+    shares_checks=True,
     configs=(
         _data_parallel("zero0", "data parallel, nothing partitioned", {"stage": 0}),
         _data_parallel("zero1", "optimizer state partitioned", {"stage": 1}, reduction=_REDUCTIONS),

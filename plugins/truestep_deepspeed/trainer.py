@@ -105,7 +105,8 @@ class DeepSpeedTrainer(Trainer):
 
     def _count_buckets(self) -> None:
         wrapper = self.engine.optimizer
-        names = ("reduce_ipg_grads", "partition_grads")
+        # Not ZeRO 3's partition_grads: DeepSpeed behaves differently once that is replaced.
+        names = ("reduce_ipg_grads", f"_{type(wrapper).__name__}__reduce_and_partition_ipg_grads")
         name = next((name for name in names if hasattr(wrapper, name)), None)
         # A pipeline's stage, and a bucket as large as the model, need not fill several.
         self.has_buckets = bool(name) and not (

@@ -20,7 +20,6 @@ from truestep_suites.themes import (
     SERIALIZATION,
     STATIC_SCALE,
     Settings,
-    has_many_configs,
     themed,
 )
 
@@ -49,7 +48,7 @@ def some_specs(scope: Scope, *themes: str) -> list[RunSpec]:
 def sample(scope: Scope, candidates: Sequence[RunSpec], stride: int) -> list[RunSpec]:
     """Every `stride`th; where a target has many configurations, they share those out."""
     chosen, names = list(candidates[::stride]), [sibling.name for sibling in scope.siblings()]
-    return chosen[names.index(scope.name) :: len(names)] if has_many_configs(scope) else chosen
+    return chosen[names.index(scope.name) :: len(names)] if scope.shares_checks else chosen
 
 
 def at_full(scope: Scope, *themes: str) -> tuple[str, ...]:

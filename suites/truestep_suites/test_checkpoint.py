@@ -25,7 +25,7 @@ from truestep_suites.matrix import (
     specs,
     variant_specs,
 )
-from truestep_suites.themes import SAVE_AFTER, STEPS, has_many_configs, in_turn, themed
+from truestep_suites.themes import SAVE_AFTER, STEPS, in_turn, themed
 
 REST = STEPS - SAVE_AFTER
 RESUMED = "the resumed run with an unbroken one"
@@ -72,8 +72,8 @@ def with_random_state(scope: Scope) -> list[RunSpec]:
     if not siblings:
         return themed(scope, "everything")
     # The last of many leaves the fewest libraries to import again.
-    chosen = siblings[-1] if has_many_configs(scope) else siblings[0]
-    if (scope.level == "quick" or has_many_configs(scope)) and chosen.name != scope.name:
+    chosen = siblings[-1] if scope.shares_checks else siblings[0]
+    if (scope.level == "quick" or scope.shares_checks) and chosen.name != scope.name:
         return []
     return runnable(scope, themed(scope, "dropout")) or themed(scope, "everything")
 
@@ -166,7 +166,7 @@ def exportable(scope: Scope) -> Iterator[RunSpec]:
     for spec in themed(scope, *in_turn(scope, 2, "everything"), *at_full(scope, "bf16")):
         if scope.has_trait(spec, "export"):
             yield spec
-            if scope.level == "full" and not has_many_configs(scope):
+            if scope.level == "full" and not scope.shares_checks:
                 others = [(on, factor) for on in (False, True) for factor in (1, 2)]
                 yield from runnable(
                     scope, (changed(scope, spec, recompute=on, serialization=f) for on, f in others)

@@ -26,10 +26,9 @@ from truestep_suites.matrix import (
     runnable,
     sample,
     some_specs,
-    specs,
     training_specs,
 )
-from truestep_suites.themes import BITING_CLIP, STEPS, has_many_configs, in_turn, steps_for, themed
+from truestep_suites.themes import BITING_CLIP, STEPS, in_turn, steps_for, themed
 
 
 def with_visible_gradients(scope: Scope) -> Iterator[RunSpec]:
@@ -108,7 +107,7 @@ def test_unobserved_run_ends_the_same(device: Device, spec: RunSpec, other_spec:
 
 
 def splits(scope: Scope) -> Iterator[tuple[RunSpec, RunSpec]]:
-    for spec in specs(scope, *in_turn(scope, 2, "plain")):
+    for spec in some_specs(scope, *in_turn(scope, 2, "plain")):
         even = spec.weighting == "tokens" or not scope.has_trait(spec, "padding")
         if scope.has_trait(spec, "splits") and even and spec.precision == "fp32":
             rows = spec.micro_batch * spec.accumulation
@@ -162,7 +161,7 @@ def bert_on_text(scope: Scope) -> list[RunSpec]:
     if scope.level == "full":
         return (
             sample(scope, runnable(scope, variants(scope)), 1)
-            if has_many_configs(scope)
+            if scope.shares_checks
             else variants(scope)
         )
     # Its vocabulary makes it slow, so the quick level runs it once, where most of it applies.

@@ -83,16 +83,12 @@ def steps_for(spec: RunSpec) -> int:
     return 3 if spec.optimizer == "sgd" and spec.loss_scaling != "dynamic" else STEPS
 
 
-def has_many_configs(scope: Scope) -> bool:
-    return len(scope.selection.configs) > 4
-
-
 def in_turn(scope: Scope, turn: int, *names: str) -> tuple[str, ...]:
     """The themes, if a secondary check on them falls to this configuration.
 
     At the quick level, a target with many configurations has them take turns.
     """
-    if scope.level == "full" or not has_many_configs(scope):
+    if scope.level == "full" or not scope.shares_checks:
         return names
     theme = THEMES[names[0]]
     able = [s for s in scope.siblings() if s.can_run(s.shape(theme.core))] or scope.siblings()

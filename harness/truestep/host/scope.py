@@ -43,6 +43,10 @@ class Scope:
     def compiles(self) -> bool:
         return self.selection.target.compiles
 
+    @property
+    def shares_checks(self) -> bool:
+        return self.selection.target.shares_checks and len(self.selection.configs) > 1
+
     def siblings(self) -> list[Scope]:
         """The scopes of all this target's configurations in the run, this one included."""
         return [dataclasses.replace(self, config=config) for config in self.selection.configs]

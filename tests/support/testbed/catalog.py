@@ -49,6 +49,9 @@ FAULTS = [
     Fault("frozen_lost", RESUME, "awkward", "load", "frozen"),
     Fault("random_lost", "test_resume_in_a_new_process", DROPOUT, "gradient"),
     Fault("save_draws", "test_saving_disturbs_nothing", DROPOUT, "gradient"),
+    Fault(
+        "save_decays", "test_saving_disturbs_nothing", "awkward", "save", "head.bias was changed"
+    ),
     Fault("keeps_old_state", "test_resume_into_a_trainer_that_has_trained", "awkward", "load"),
     Fault("loads_everything", "test_weights_only_load", "awkward", "update"),
     Fault("overwrites", "test_two_saves_at_one_step_both_open", "awkward", "save"),
@@ -63,6 +66,13 @@ FAULTS = [
     Fault("saved_mask_wins", "test_the_new_runs_momentum_mask_wins", "momentum_mask", "mask"),
     Fault("saved_mask_wins", "test_no_momentum_mask_comes_from_a_checkpoint", "lamb", "mask"),
 ]
+
+# These checks have no case at the quick level, and are shown to fail in test_upgrades.py.
+SHOWN_ELSEWHERE = {
+    "test_resume_on_another_number_of_ranks",
+    "test_save_for_another_release",
+    "test_resume_from_another_release",
+}
 
 IPU_FAULTS = [
     Fault("summed", "test_updates", PLAIN, "update", "×5, the number of micro-batches"),

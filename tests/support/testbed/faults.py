@@ -100,6 +100,8 @@ class Faulty(TorchTrainer):
         folder = super().save(root, progress)
         if self.fault == "save_draws":
             torch.rand(1)
+        if self.fault == "save_decays":
+            self.model.head.bias.data *= 0.999
         if self.fault == "save_fills_masks":
             for name in self.masks():
                 self.model.get_buffer(f"{name}_mask").fill_(1)
@@ -136,3 +138,10 @@ class Faulty(TorchTrainer):
 
     def export(self, folder):
         (self.at_start if self.fault == "stale_export" else self.model).save_pretrained(folder)
+
+
+class ForgetfulDdp(TorchTrainer):
+    def load(self, path, weights_only):
+        progress = super().load(path, weights_only)
+        self.optimizer.state.clear()
+        return progress

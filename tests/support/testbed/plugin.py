@@ -35,6 +35,12 @@ def truestep_targets():
             IPU.options,
         ),
         Target(
+            "faulty_ranks",
+            "DDP that loses its optimizer on a load",
+            "testbed.faults:ForgetfulDdp",
+            (_like(CPU, "ddp", "ddp"),),
+        ),
+        Target(
             "jittery",
             "healthy, and never the same twice",
             "testbed.odd:Jittery",
