@@ -48,7 +48,7 @@ def test_the_quick_level_touches_every_check_and_setting(tmp_path, target):
 
 
 def test_the_scenario_table_names_real_cases(tmp_path):
-    ids = [c.split()[0] for t in ("cpu", "ipu") for c in planned(tmp_path, t, "full")]
+    ids = [c.split()[0] for t in ("cpu", "ipu", "deepspeed") for c in planned(tmp_path, t, "full")]
     named = re.findall(r"`(\w+::test_[^`]+)`", (ROOT / "docs" / "scenarios.md").read_text())
     assert len(named) >= 7
     for pattern in named:
