@@ -55,7 +55,7 @@ class ResNet(Workload):
         }
 
     def loss(self, forward, inputs):
-        pixels = inputs["pixels"].to(next(forward.__self__.parameters()).dtype)
+        pixels = inputs["pixels"].to(next(forward.args[0].parameters()).dtype)
         return token_loss(forward(pixels).logits, inputs["labels"])
 
 

@@ -27,7 +27,10 @@ def run(tmp_path_factory):
         ("hang", "the fragile worker did not answer in 8 s (--target-timeout)"),
         ("raises", "the fragile worker raised RuntimeError: tile 7 is on fire"),
         ("rank_crash", "rank 1 of the fragile worker was killed by SIGSEGV"),
-        ("rank_hang", "1 of the fragile worker did not answer in 8 s"),
+        (
+            "rank_hang",
+            "rank 1 of the fragile worker did not answer in 8 s (--target-timeout); the",
+        ),
     ],
 )
 def test_it_is_one_error_with_the_log_and_the_run_goes_on(run, config, says):

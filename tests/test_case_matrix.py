@@ -33,7 +33,7 @@ def planned(folder, target, level):
     return [line for line in lines if "::test_" in line]
 
 
-@pytest.mark.parametrize("target", ["cpu", "ipu"])
+@pytest.mark.parametrize("target", ["cpu:eager", "ipu"])
 def test_the_quick_level_touches_every_check_and_setting(tmp_path, target):
     quick, full = (planned(tmp_path, target, level) for level in ("quick", "full"))
 
@@ -43,7 +43,7 @@ def test_the_quick_level_touches_every_check_and_setting(tmp_path, target):
         return {re.sub(r"^(acc|mb|clip|no_|sparse|serial|rounding).*", r"\1", w) for w in found}
 
     # On an IPU each of these would be one more build.
-    spared = {"probe", "rounding"} if target == "ipu" else {"static_scale"}
+    spared = {"probe", "rounding"} if target == "ipu" else {"static_scale", "format.dcp"}
     assert words(full) - words(quick) == spared
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import io
 import sys
 import textwrap
 from collections.abc import Iterator, Sequence
@@ -20,6 +21,9 @@ from truestep.target import Target
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")  # an ASCII locale has no "×"
     if arguments[:1] == ["run"]:
         return _run(arguments[1:])
     parser = argparse.ArgumentParser(prog="truestep", description="Judge a training stack.")

@@ -31,6 +31,9 @@ def refuse(default_stage: int, spec: RunSpec) -> str | None:
     reasons = {
         "the loop matters only with accumulation": loop and spec.accumulation == 1,
         "no_sync does not work with partitioned gradients": loop == "no_sync" and stage > 1,
+        "the unmanaged loop overlaps communication only at ZeRO 2": (
+            loop == "unmanaged" and spec.variant("reduction") == "overlapped" and stage != 2
+        ),
         "a plain backward() needs ZeRO": loop == "torch_style" and stage == 0,
         "reentrant checkpointing is a way to recompute": (
             spec.variant("checkpointing") and not spec.recompute

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -88,7 +89,11 @@ def _section(table: dict[str, Any], key: str) -> dict[str, Any]:
 
 def _number(table: dict[str, Any], key: str, default: float, least: float = 0) -> float:
     value = table.get(key, default)
-    if isinstance(value, bool) or not isinstance(value, (int, float)) or not value >= least:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, (int, float))
+        or not least <= value < math.inf
+    ):
         raise SetupError(f'{key} is {json.dumps(value)}; give "auto" or a number from {least} up')
     return value
 
@@ -166,6 +171,7 @@ def _zero(user: UserConfig) -> None:
     zero = _section(user.config, "zero_optimization")
     if zero.setdefault("stage", 0) not in (0, 1, 2, 3):
         raise SetupError(f"zero_optimization.stage is {json.dumps(zero['stage'])}; give 0 to 3")
+    zero["stage"] = int(zero["stage"])
     for key in [key for key in zero if key.replace("stage3_", "") in SIZE_THRESHOLDS]:
         share = SIZE_THRESHOLDS[key.replace("stage3_", "")]
         user.scaled(key, zero.pop(key), f"{share:.0%} of its parameters")

@@ -20,6 +20,7 @@ from truestep.host.logs import quoted, tail
 
 _HEARTBEAT_SECONDS = 5
 _STRAGGLER_SECONDS = 2
+_ROLL_CALL_SECONDS = 3
 _TAIL_LINES = 25
 
 
@@ -119,8 +120,25 @@ class Worker:
 
     def _time_out(self, replies: Mapping[int, Any], what: str) -> WorkerError:
         silent = [rank for rank in range(self.ranks) if rank not in replies]
+        late = self._laggards(silent)
         self.stop(force=True)
-        return WorkerError(f"{self._who(silent)} {what}\n{self._tails(silent)}")
+        waiting = "; the others wait for it in a collective" if late != silent else ""
+        return WorkerError(f"{self._who(late)} {what}{waiting}\n{self._tails(late)}")
+
+    def _laggards(self, silent: list[int]) -> list[int]:
+        """In a hung collective every rank is silent. The one at fault has begun the fewest."""
+        if len(silent) < 2:
+            return silent
+        self._channel.put("roll_call", None)
+        answers = {rank: f"collectives.{rank}" for rank in silent}
+        began = time.monotonic()
+        while not self._channel.names() >= set(answers.values()):
+            if time.monotonic() - began > _ROLL_CALL_SECONDS:
+                break
+            pause(began)
+        names = self._channel.names()
+        begun = {r: self._channel.get(name) if name in names else -1 for r, name in answers.items()}
+        return [rank for rank in silent if begun[rank] == min(begun.values())]
 
     def _failure(self, replies: Mapping[int, Any]) -> Exception:
         for reply in replies.values():

@@ -71,7 +71,9 @@ def judge_same(actual: CpuModel, expected: CpuModel, bit_exact: bool) -> Verdict
         verdict.judged = 0
         _judge_within_noise(verdict, actual, expected)
         # Free-running weights drift, so a lost moment shows best in the run's own updates.
-        if ours.resumed_from and actual.shows_gradients and ours.steps[0].after:
+        # An optimizer that is wrong in the unbroken run too is no fault of the checkpoint.
+        is_observed = actual.shows_gradients and ours.steps[0].after and theirs.steps[0].after
+        if ours.resumed_from and is_observed and not judge_updates(expected).findings:
             own_updates = judge_updates(actual)
             for finding in own_updates.findings:
                 report(verdict, finding)

@@ -50,7 +50,7 @@ class Rank:
 def serve(folder: Path, rank: int, settings: Mapping[str, Any]) -> None:
     channel = Channel(folder)
     _log_to(channel.log(rank))
-    threading.Thread(target=_leave_with_pytest, args=(channel,), daemon=True).start()
+    threading.Thread(target=_watch, args=(channel, rank), daemon=True).start()
     # Imports make millions of lasting objects, and collecting among them costs seconds.
     gc.set_threshold(50_000)
     this = Rank(channel, rank, settings["ranks"], settings["threads"])
@@ -94,11 +94,18 @@ def _log_to(path: Path) -> None:
     faulthandler.register(signal.SIGTERM, all_threads=False, chain=True)
 
 
-def _leave_with_pytest(channel: Channel) -> None:
-    """Exit once pytest is gone, so that a killed run never holds a device.
+def _collectives_begun() -> int:
+    c10d = sys.modules.get("torch.distributed.distributed_c10d")
+    with contextlib.suppress(AttributeError, RuntimeError):
+        return sum(group._get_sequence_number_for_group() for group in c10d._world.pg_map)  # type: ignore[union-attr]
+    return 0
 
-    Standard input hangs up at once, but not every launcher passes it on; the heartbeat stops
-    wherever the worker is.
+
+def _watch(channel: Channel, rank: int) -> None:
+    """Say how far this rank has come when pytest asks; exit once pytest is gone.
+
+    A killed run must never hold a device. Standard input hangs up at once, but not every
+    launcher passes it on; the heartbeat stops wherever the worker is.
     """
     stdin = select.poll()
     stdin.register(0, select.POLLHUP)
@@ -108,6 +115,8 @@ def _leave_with_pytest(channel: Channel) -> None:
     while silent_seconds < _ORPHAN_SECONDS and not stdin.poll(1000):
         try:
             latest = channel.get("heartbeat")
+            if "roll_call" in channel.names():
+                channel.put(f"collectives.{rank}", _collectives_begun())
         except OSError:
             if not channel.folder.exists():
                 break

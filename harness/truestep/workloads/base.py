@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import functools
 import hashlib
 import importlib.util
 from dataclasses import dataclass
@@ -107,7 +108,7 @@ class Workload(abc.ABC):
 
         def forward(module: nn.Module, inputs: Mapping[str, Tensor]) -> Tensor:
             own = {name: tensor for name, tensor in inputs.items() if name != "overflow"}
-            loss = self.loss(plain.forward.__get__(module), own)
+            loss = self.loss(functools.partial(plain.forward, module), own)
             return with_overflow(loss, inputs)
 
         members = {"forward": forward, "__module__": plain.__module__}
