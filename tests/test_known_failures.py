@@ -113,3 +113,14 @@ def test_each_bundled_entry_has_a_script_that_shows_the_fault(script, tmp_path):
         [sys.executable, ROOT / script], cwd=tmp_path, capture_output=True, text=True
     )
     assert done.stdout.splitlines()[-1].startswith("FAULT"), done.stdout + done.stderr
+
+
+@pytest.mark.parametrize(("raises", "outcome"), [("*tile 7*", "known"), ("*tile 8*", "error")])
+def test_an_exception_can_be_known(tmp_path, raises, outcome):
+    entry = ENTRY.replace('stage = "gradient"\nfactor = 3', f'raises = "{raises}"')
+    (tmp_path / "known.toml").write_text(
+        entry.replace("faulty", "fragile").replace("CONFIG", "raises")
+    )
+    arguments = ("--target=fragile:raises", "--known-failures=known.toml")
+    run = run_suites(tmp_path, *TESTBED, *arguments, "-k", "test_gradients and awkward")
+    assert list(run.verdicts.values()) == [outcome]

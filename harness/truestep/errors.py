@@ -11,3 +11,6 @@ class Unsupported(Exception):
 
 class WorkerError(Exception):
     """A worker crashed, raised or ran out of time."""
+
+    exception = ""
+    """What the worker raised, as `Type: message`, if that is how it ended."""

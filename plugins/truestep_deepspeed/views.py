@@ -34,11 +34,13 @@ class Views:
         if observed:
             engine.basic_optimizer.register_step_pre_hook(self._note_gradients)
 
-    def _note_gradients(self, optimizer: Any, *_: Any) -> None:
+    def _note_gradients(self, optimizer: Any, args: Any, kwargs: Mapping[str, Any]) -> None:
+        # At ZeRO 3, DeepSpeed's CPU Adam unscales and clips as it reads.
+        factor = kwargs.get("grad_scale", 1.0)
         for group in optimizer.param_groups:
             for holder in group["params"]:
                 if holder.grad is not None:
-                    self._given[id(holder)] = holder.grad.clone()
+                    self._given[id(holder)] = holder.grad * factor
 
     def forget_gradients(self) -> None:
         self._given.clear()

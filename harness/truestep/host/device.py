@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from truestep.errors import SetupError, Unsupported
+from truestep.errors import SetupError, Unsupported, WorkerError
 from truestep.findings import Finding, Verdict
 from truestep.host.known import KnownFailure
 from truestep.host.messages import describe_findings
@@ -157,6 +157,12 @@ class Device:
             where = self._scope.name + ("" if self.backend.hardware else f" [{self.backend.name}]")
             shown = dataclasses.replace(verdict, findings=unexpected)
             raise Mismatch(describe_findings(shown, what, where, subject))
+
+    def is_known(self, error: WorkerError) -> bool:
+        """Whether a known failure expects the stack to raise this."""
+        entries = [entry for entry in self._known if entry.expects_exception(error.exception)]
+        self.known_hit += entries[:1]
+        return bool(entries)
 
     def _require(self, spec: RunSpec, features: Sequence[str]) -> None:
         if reason := self._scope.why_not(spec, features):

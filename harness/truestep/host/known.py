@@ -25,7 +25,7 @@ else:
 
 KNOWN_FORMAT = 1
 _MOST_BYTES = 1 << 20
-_KEYS = ("target", "cases", "stage", "tensors", "factor", "versions", "reason", "script")
+_KEYS = ("target", "cases", "stage", "tensors", "factor", "raises", "versions", "reason", "script")
 
 
 def _matches(patterns: Sequence[str], text: str) -> bool:
@@ -42,6 +42,7 @@ class KnownFailure:
     stages: tuple[str, ...]
     tensors: tuple[str, ...]
     factor: float | None
+    raises: tuple[str, ...]
     versions: Mapping[str, SpecifierSet]
     reason: str
     script: str
@@ -63,6 +64,9 @@ class KnownFailure:
         """A pattern that starts with `!` takes cases out again."""
         exceptions = [pattern[1:] for pattern in self.cases if pattern.startswith("!")]
         return _matches(self.cases, case) and not _matches(exceptions, case)
+
+    def expects_exception(self, exception: str) -> bool:
+        return bool(exception) and _matches(self.raises, exception.splitlines()[0])
 
     def expects(self, finding: Finding) -> bool:
         if finding.stage not in self.stages or not _matches(self.tensors, finding.tensor):
@@ -110,10 +114,16 @@ def _entry(origin: str, entry: Mapping[str, Any]) -> KnownFailure:
     for key in entry:
         if key not in _KEYS:
             raise unknown("key", key, _KEYS)
-    for key in ("target", "cases", "stage", "versions", "reason"):
+    for key in (
+        "target",
+        "cases",
+        "raises" if "raises" in entry else "stage",
+        "versions",
+        "reason",
+    ):
         if not entry.get(key):
             raise SetupError(f"{key} is missing or empty")
-    if "tensors" not in entry and "factor" not in entry:
+    if "stage" in entry and "tensors" not in entry and "factor" not in entry:
         raise SetupError("name the tensors or the factor that it expects")
     stages = tuple(stage.lower() for stage in _texts(entry, "stage"))
     for stage in stages:
@@ -129,6 +139,7 @@ def _entry(origin: str, entry: Mapping[str, Any]) -> KnownFailure:
         stages=stages,
         tensors=_texts(entry, "tensors") or ("*",),
         factor=factor,
+        raises=_texts(entry, "raises"),
         versions=_versions(entry["versions"]),
         reason=" ".join(" ".join(_texts(entry, "reason")).split()),
         script=" ".join(_texts(entry, "script")),

@@ -99,8 +99,9 @@ def settle_report(
 def _outcome(
     error: BaseException | None, report: pytest.TestReport, device: Device | None
 ) -> tuple[str, str]:
-    if device and device.known_hit and (error is None or isinstance(error, Unsupported)):
-        return "known", "; ".join(entry.reason for entry in device.known_hit)
+    is_known = device and isinstance(error, WorkerError) and device.is_known(error)
+    if device and device.known_hit and (is_known or isinstance(error, Unsupported | None)):
+        return "known", "; ".join(dict.fromkeys(entry.reason for entry in device.known_hit))
     if error is None:
         return ("passed", "") if report.passed else ("failed", str(report.longrepr))
     if isinstance(error, Unsupported) or report.skipped:

@@ -154,7 +154,9 @@ class Worker:
             return WorkerError(f"{self._who([rank])} {how}\n{self._tails([rank])}")
         rank, reply = next((r, reply) for r, reply in replies.items() if "result" not in reply)
         what = f"raised {reply['error']}" if "error" in reply else f"alone said {reply}"
-        return WorkerError(f"{self._who([rank])} {what}\n{self._tails([rank])}")
+        failure = WorkerError(f"{self._who([rank])} {what}\n{self._tails([rank])}")
+        failure.exception = reply.get("error", "")
+        return failure
 
     def _death(self, replies: Mapping[int, Any]) -> tuple[int, int] | None:
         """The rank that ended by itself, and its exit status."""

@@ -45,6 +45,7 @@ class Station:
         self._reference: Worker | None = None
         self._prepared: dict[Worker, set[str]] = {}
         self._traces: dict[str, tuple[Trace, int]] = {}
+        self._errors: dict[str, WorkerError] = {}
         self._preflight_done = False
 
     def preflight(self, case: Case) -> None:
@@ -175,6 +176,8 @@ class Station:
         if key in self._traces:
             self._traces[key] = self._traces.pop(key)
             return self._traces[key][0]
+        if key in self._errors:  # running it again would cost another worker
+            raise self._errors[key]
         if plan["new_process"]:
             self.retire_workers()
         folder = self.workdir.new("traces")
@@ -182,8 +185,10 @@ class Station:
         arguments = {**plan, "folder": str(folder)}
         try:
             parts = self.call(scope, spec, "truestep.worker.record:record", plan=arguments)
-        except BaseException:
+        except BaseException as error:
             shutil.rmtree(folder, ignore_errors=True)
+            if isinstance(error, WorkerError):
+                self._errors[key] = error
             raise
         continues = plan["resume"] and not plan["weights_only"]
         merged = {**_merge(parts), "resumed_from": plan["resume"]["trace"] if continues else None}
@@ -210,6 +215,7 @@ class Station:
             worker.stop(force=True)
         self._prepared, self._spares, self._reference = {}, {}, None
         self.trim(0)
+        self._errors.clear()
 
 
 def new_plan(steps: int, **changes: Any) -> dict[str, Any]:
