@@ -15,11 +15,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from packaging.version import Version
 
 from truestep import Backend, Context, SetupError, Site, Unsupported
 
-_OLDEST = "0.18.2"
 CPU_SUBSTITUTIONS = (
     "on the CPU accelerator, collectives use gloo and not the shared-memory op, and DeepSpeed's "
     "test for fp16 support is overridden"
@@ -46,8 +44,6 @@ def describe(site: Site) -> Backend:
             )
     on_gpus = uses_gpus(site.options)
     versions = {"deepspeed": load(on_gpus).__version__}
-    if Version(versions["deepspeed"]) < Version(_OLDEST):
-        raise SetupError(f"deepspeed {versions['deepspeed']} is too old; use {_OLDEST} or later")
     if on_gpus:
         versions["cuda"] = str(torch.version.cuda)
         return Backend("cuda", True, f"{torch.cuda.get_device_name(0)} with NCCL", versions)
