@@ -19,9 +19,20 @@ import torch
 from truestep import Backend, Context, SetupError, Site, Unsupported
 
 CPU_SUBSTITUTIONS = (
-    "on the CPU accelerator, collectives use gloo and not the shared-memory op, and DeepSpeed's "
-    "test for fp16 support is overridden"
+    "on the CPU accelerator, collectives use gloo and not the shared-memory op, the test for fp16 "
+    "support is overridden, and activation checkpointing is given a dummy stream"
 )
+
+
+class _WithDummyStream:
+    """Older releases make a stream that they never use, and the CPU accelerator has none."""
+
+    def __init__(self, accelerator: Any) -> None:
+        self._accelerator = accelerator
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(self._accelerator, name)
+        return (lambda **_: None) if name == "Stream" and value is None else value
 
 
 def uses_gpus(options: Any) -> bool:
@@ -65,6 +76,8 @@ def load(on_gpus: bool) -> Any:
         # It takes minutes to compile, and `deepspeed.comm.torch` as an attribute is torch itself.
         vars(sys.modules["deepspeed.comm.torch"])["build_shm_op"] = lambda: None
         deepspeed.get_accelerator().is_fp16_supported = lambda: True
+        accelerator = _WithDummyStream(deepspeed.get_accelerator())
+        deepspeed.checkpointing.get_accelerator = lambda: accelerator
     _reuse_process_groups(deepspeed.comm)
     return deepspeed
 

@@ -32,7 +32,7 @@ def master_pieces(engine: Any, parameters: Mapping[str, nn.Parameter]) -> list[P
     trainable = {name: p for name, p in parameters.items() if p.requires_grad}
     if engine.zero_optimization_stage() == 3:
         return [piece for name, p in trainable.items() for piece in _zero3(wrapper, name, p)]
-    if engine.zero_optimization() or hasattr(wrapper, "fp32_groups_flat_partition"):
+    if hasattr(wrapper, "bit16_groups") or hasattr(wrapper, "bf16_groups"):
         return list(_partitioned(engine, names))
     if dist.get_rank(engine.data_parallel_group):
         return []  # every replica has the whole of it

@@ -110,7 +110,9 @@ def _mirror(raw: dict[str, Any], ranks: int) -> UserConfig:
     if not _is_auto(raw.get("gradient_clipping")):
         user.fixed["clip"] = _number(raw, "gradient_clipping", 1.0) or None
         if "gradient_clipping" not in raw:
-            user.notes.append("gradient_clipping is not set, so it is taken as 1.0, the default in 0.20")
+            user.notes.append(
+                "gradient_clipping is not set, so it is taken as 1.0, the default in 0.20"
+            )
     for key in [key for key in _REPORTING if user.config.pop(key, None)]:
         user.notes.append(f"left out, since it only reports: {key}")
     for name, allowed in _SAME_ARITHMETIC.items():
