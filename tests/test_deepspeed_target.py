@@ -117,7 +117,7 @@ def test_what_the_file_sets_reaches_the_engine(tmp_path):
     config = engine_config(user.config, RunSpec(**user.fixed), [100, 60])
     assert config["optimizer"]["params"] == {"lr": 3e-4, "betas": (0.9, 0.95), "eps": 1e-8}
     assert (config["gradient_accumulation_steps"], config["gradient_clipping"]) == (3, 1.0)
-    assert (config["bf16"]["enabled"], config["fp16"]["enabled"]) == (True, False)
+    assert (config["bf16"], config["fp16"]) == ({"enabled": True}, {"enabled": False})
     assert config["zero_optimization"]["round_robin_gradients"]
     assert config["zero_optimization"]["reduce_bucket_size"] == 80
 

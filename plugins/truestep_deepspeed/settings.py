@@ -40,13 +40,14 @@ def engine_config(base: Mapping[str, Any], spec: RunSpec, sizes: Sequence[int]) 
     )
     config.setdefault("steps_per_print", 10**9)
     config.setdefault("bf16", {})["enabled"] = spec.precision == "bf16"
-    config.setdefault("fp16", {}).update(
-        enabled=spec.precision == "fp16",
-        loss_scale=0 if spec.loss_scaling == "dynamic" else spec.first_loss_scale,
-        initial_scale_power=int(math.log2(spec.loss_scale)),
-        loss_scale_window=spec.scale_growth_steps,
-        hysteresis=1,
-    )
+    config.setdefault("fp16", {})["enabled"] = spec.precision == "fp16"
+    if spec.precision == "fp16":  # a scale set for any other precision could hide a fault
+        config["fp16"].update(
+            loss_scale=0 if spec.loss_scaling == "dynamic" else spec.first_loss_scale,
+            initial_scale_power=int(math.log2(spec.loss_scale)),
+            loss_scale_window=spec.scale_growth_steps,
+            hysteresis=1,
+        )
     if spec.variant("accumulate") == "fp32":
         config["data_types"] = {"grad_accum_dtype": "fp32"}
     if spec.variant("loop") == "unmanaged":
