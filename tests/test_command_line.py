@@ -1,6 +1,7 @@
 """What users type: short errors for bad input, and silence where truestep is not used."""
 
 import json
+import socket
 
 import pytest
 from driving import SUITES, command, environment, run_suites
@@ -134,7 +135,10 @@ def test_a_disabled_benchmark_does_not_pass(tmp_path):
 
 
 def test_offline_only_the_tokenizers_case_is_unsupported(tmp_path):
-    offline = environment(HF_HOME=str(tmp_path), HF_HUB_OFFLINE="1")
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        nowhere = f"http://127.0.0.1:{closed.getsockname()[1]}"
+    offline = environment(HF_HOME=str(tmp_path), HF_ENDPOINT=nowhere)
     chosen = "pretraining_losses or test_gradients and bert-"
     run = run_suites(tmp_path, "--target=cpu:eager", "-k", chosen, env=offline)
     assert run.status == 0

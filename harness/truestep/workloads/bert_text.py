@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import functools
+import os
+import urllib.error
+import urllib.request
 from typing import Any
 
 import torch
@@ -19,9 +22,26 @@ _VERBS = ("outlasted", "quietly followed", "never noticed", "was blamed for", "r
 _OBJECTS = ("the harvest", "two unfinished bridges", "a borrowed violin", "last winter's fog")
 
 
+def _hub_answers() -> bool:
+    """The hub's client retries for minutes before it gives up, so ask once first."""
+    if os.environ.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE"):
+        return False
+    endpoint = os.environ.get("HF_ENDPOINT", "https://huggingface.co")
+    request = urllib.request.Request(
+        f"{endpoint}/{TOKENIZER}/resolve/main/vocab.txt", method="HEAD"
+    )
+    try:
+        urllib.request.urlopen(request, timeout=10).close()
+    except OSError as error:
+        return isinstance(error, urllib.error.HTTPError)
+    return True
+
+
 @functools.lru_cache(maxsize=None)
 def _tokenizer() -> Any:
     for local_files_only in (True, False):
+        if not (local_files_only or _hub_answers()):
+            break
         try:
             tokenizer = BertTokenizerFast.from_pretrained(
                 TOKENIZER, local_files_only=local_files_only
