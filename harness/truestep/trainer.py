@@ -153,6 +153,22 @@ class Trainer(abc.ABC):
         """Write a folder that transformers' `from_pretrained` opens."""
         raise NotImplementedError
 
+    def plain_weights(self, checkpoint: Path) -> Mapping[str, Tensor]:
+        """A checkpoint's weights as a plain model's state, for another stack to go on from.
+
+        Override it where the stack has a converter of its own, which is then on trial.
+        """
+        self.load(checkpoint, weights_only=True)
+        return {**self.weights(), **self.master_weights()}
+
+    @classmethod
+    def read_plain(cls, file: Path) -> Mapping[str, Tensor]:
+        """Open a state that `torch.save` wrote. Override it where the stack has its own reader."""
+        import torch
+
+        state: Mapping[str, Tensor] = torch.load(file, weights_only=True)
+        return state
+
     def checkpoints(self, root: Path) -> Sequence[Path]:
         """The checkpoints under `root`, the one that a resume would choose last."""
         raise NotImplementedError

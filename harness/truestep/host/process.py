@@ -28,8 +28,16 @@ class Worker:
     """Any error ends all of its processes: ranks that disagree cannot be trusted again."""
 
     def __init__(
-        self, title: str, command: Sequence[str], folder: Path, settings: Mapping[str, Any]
+        self,
+        title: str,
+        command: Sequence[str],
+        folder: Path,
+        settings: Mapping[str, Any],
+        tell: Callable[[str], None] = lambda line: None,
+        held: Sequence[int] = (),
     ) -> None:
+        """`tell` shows the user a line at once. The processes keep the descriptors `held` open."""
+        self._tell = tell
         folder.mkdir(parents=True)
         self.title, self.ranks = title, settings["ranks"]
         self.alive = True
@@ -45,6 +53,7 @@ class Worker:
                     stdout=log,
                     stderr=subprocess.STDOUT,
                     start_new_session=True,
+                    pass_fds=held,
                 )
             except OSError as error:
                 raise SetupError(f"{command[0]} cannot be run: {error.strerror}") from None

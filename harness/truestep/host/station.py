@@ -78,6 +78,7 @@ class Station:
             "distributed": ranks > 0,
             "ranks": max(1, ranks),
             "nodes": min(self.settings.nodes, max(1, ranks)),
+            "environment": {},
             "threads": max(1, self._cores // max(1, ranks)),
         }
         command = [*launcher, self.selection.python, str(boot)]

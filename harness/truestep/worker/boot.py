@@ -33,6 +33,7 @@ def main() -> None:
     is_rank = "--rank" in sys.argv
     if not is_rank:
         (channel / "launched").touch()
+        os.environ.update(settings["environment"])
         os.environ.setdefault("OMP_NUM_THREADS", "1")
         # Stacks call tools that sit beside the interpreter, whose environment is not activated.
         path = [str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)]

@@ -1,0 +1,1 @@
+"""What the `cerebras` target offers."""
