@@ -1,1 +1,82 @@
-"""What the `cerebras` target offers."""
+"""What the target offers. This runs in pytest's process, so it imports no torch."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from pathlib import Path
+from typing import Mapping
+
+from truestep import Config, RunSpec, Target, hookimpl
+from truestep_cerebras.settings import OPTIONS, Settings
+
+_EVERYWHERE = ("bf16", "lamb", "schedule", "groups", "clipping", "sparsity", "evaluation")
+# The SDK refuses a path that exists, and leaves the choice of another to its caller.
+_NAMING = ("checkpoint_listing", "never_overwrites")
+
+EAGER = Config(
+    "eager",
+    "the SDK's CPU backend, with gradients and optimizer state in view",
+    from_stack=(*_EVERYWHERE, "branching", "gradients", "optimizer_state", "bit_exact"),
+    # On the CPU the SDK tiles no batch, has no recompute, and saves no random state.
+    from_plugin=(*_NAMING, "accumulation", "recompute", "dropout"),
+)
+REHEARSAL = Config(
+    "rehearsal",
+    "the appliance's jobs on the SDK's CPU backend: weights only, through checkpoints",
+    from_stack=(*_EVERYWHERE, "bit_exact"),
+    from_plugin=_NAMING,
+)
+CEREBRAS = Target(
+    name="cerebras",
+    summary="cerebras-pytorch: its CPU backend and validate-only, or a cluster",
+    trainer="truestep_cerebras.trainer:CerebrasTrainer",
+    configs=(EAGER, REHEARSAL),
+    options=OPTIONS,
+)
+
+
+def refuse_on_cluster(settings: Settings, spec: RunSpec) -> str | None:
+    tile = settings.micro_batch_size if isinstance(settings.micro_batch_size, int) else 1
+    least = tile * settings.cluster.get("num_csx", 1)
+    if spec.global_batch < least:
+        return f"num_csx × micro_batch_size needs more rows; add --target-option batch={least}"
+    if spec.variant("mode"):  # the plugin's own cases, which take no step
+        return None
+    if settings.compile_only:
+        return "compile-only takes no step"
+    if spec.workload == "bert_text":
+        return "scenario A3's tolerance is for fp32, and a wafer multiplies in 16 bits"
+    return None
+
+
+@hookimpl
+def truestep_targets() -> list[Target]:
+    return [CEREBRAS]
+
+
+@hookimpl
+def truestep_configs(options: Mapping[str, str]) -> list[Config] | None:
+    settings = Settings.read(options)
+    if not settings.address:
+        return None
+    return [
+        dataclasses.replace(
+            REHEARSAL,
+            name="compile_only" if settings.compile_only else "appliance",
+            summary=f"the cluster at {settings.address}",
+            from_stack=_EVERYWHERE,
+            fixed={"precision": "bf16"},  # the CSX backend cannot turn mixed precision off
+            refuse=functools.partial(refuse_on_cluster, settings),
+        )
+    ]
+
+
+@hookimpl
+def truestep_checks() -> list[Path]:
+    return sorted((Path(__file__).parent / "checks").glob("test_*.py"))
+
+
+@hookimpl
+def truestep_known_failures() -> list[Path]:
+    return [Path(__file__).with_name("known_failures.toml")]

@@ -1,0 +1,117 @@
+"""An appliance's unit of work: a checkpoint and batches go in, checkpoints and losses come out.
+
+A job on the CSX backend gets its own process, `python -m truestep_cerebras.job`. That backend
+changes plain CPU results for good, and a failed lowering breaks the next one.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+import time
+import traceback
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from truestep import RunSpec, Workload
+from truestep_cerebras import lowering, sdk
+from truestep_cerebras.program import Program
+from truestep_cerebras.sdk import cstorch
+from truestep_cerebras.settings import Settings
+
+_CANCEL_SECONDS = 30
+
+
+class JobFailed(Exception):
+    """The message is the SDK's, or says how the job's process ended."""
+
+
+@dataclass(frozen=True)
+class Job:
+    mode: str
+    """`cpu`, `validate_only`, `compile_only` or `wafer`."""
+    folder: Path
+    workload: Workload
+    spec: RunSpec
+    settings: Settings
+    batches: range
+    every_step: bool = False
+    """Write a checkpoint after every step, and not only after the last."""
+    evaluate: bool = False
+
+    def checkpoint(self, step: int) -> Path:
+        """The state after this many of the job's steps. The caller writes that for 0."""
+        return self.folder / "states" / f"{step}.mdl"
+
+    def carry_out(self) -> dict[str, Any]:
+        if self.mode == "cpu":
+            backend = sdk.cpu_backend(self.folder / "artifacts")
+        else:
+            backend = sdk.csx_backend(self.mode, self.settings, self.folder)
+        program = Program(self.workload.build(self.spec), self.spec, backend)
+        program.restore(cstorch.load(str(self.checkpoint(0))))
+
+        def save(step: int) -> None:
+            cstorch.save(program.state(), str(self.checkpoint(step)))
+
+        if self.evaluate:
+            program.evaluate(self.folder, self.batches.start)
+        else:
+            interval = self.settings.loss_interval
+            program.train(self.folder, self.batches, save, self.every_step, interval)
+        losses = [program.losses.get(step + 1) for step in range(len(self.batches))]
+        return {"losses": losses, **({} if self.mode == "cpu" else lowering.evidence(backend))}
+
+    def carry_out_apart(self) -> dict[str, Any]:
+        paths = [str(sdk.CODE), *filter(None, [os.environ.get("PYTHONPATH")])]
+        environment = {
+            **os.environ,
+            "PYTHONPATH": os.pathsep.join(paths),
+            "PATH": lowering.search_path(),
+        }
+        command = [sys.executable, "-m", __name__]
+        # The SDK drops files in the working folder when it meets an operation that it lacks.
+        with subprocess.Popen(
+            command, stdin=subprocess.PIPE, cwd=self.folder, env=environment
+        ) as process:
+            assert process.stdin is not None
+            pickle.dump(self, process.stdin)
+            process.stdin.flush()
+            status = process.wait()
+        report = self.folder / "report.json"
+        if not report.exists():
+            raise JobFailed(f"the SDK's process ended with status {status}; see the worker's log")
+        outcome: dict[str, Any] = json.loads(report.read_text(encoding="utf-8"))
+        if "error" in outcome:
+            raise JobFailed(outcome["error"])
+        return outcome
+
+
+def _end_with_the_worker() -> None:
+    """A killed run must not hold a wafer. The SDK cancels its job on an interrupt."""
+    while os.read(0, 1):
+        pass
+    os.kill(os.getpid(), signal.SIGINT)
+    time.sleep(_CANCEL_SECONDS)
+    os._exit(1)
+
+
+def main() -> None:
+    job = pickle.load(sys.stdin.buffer)
+    threading.Thread(target=_end_with_the_worker, daemon=True).start()
+    try:
+        outcome = job.carry_out()
+    except Exception as error:
+        traceback.print_exc()
+        outcome = {"error": lowering.explain(error)}
+    (job.folder / "report.json").write_text(json.dumps(outcome), encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,52 @@
+"""The SDK's optimizers and schedulers for a spec, and how they differ from torch's."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import nn
+
+import truestep
+from truestep import Numerics, RunSpec
+from truestep_cerebras.sdk import cstorch
+
+
+def numerics(spec: RunSpec) -> Numerics:
+    is_lamb = spec.optimizer == "lamb"
+    return Numerics(
+        compute=spec.precision,
+        autocast=spec.precision != "fp32",
+        eps_before_correction=spec.optimizer == "adamw",
+        lamb_bias_correction=not is_lamb,
+        lamb_weight_norm_cap=10.0 if is_lamb else None,
+    )
+
+
+def build_optimizer(model: nn.Module, spec: RunSpec) -> Any:
+    groups = truestep.parameter_groups(model, spec)
+    for number, group in enumerate(groups):
+        group["tags"] = f"group{number}"
+    if spec.optimizer in ("adamw", "lamb"):
+        kind = cstorch.optim.AdamW if spec.optimizer == "adamw" else cstorch.optim.Lamb
+        return kind(groups, lr=spec.rate, betas=spec.betas, eps=spec.eps)
+    momentum = spec.momentum if spec.optimizer == "momentum" else 0.0
+    return cstorch.optim.SGD(groups, lr=spec.rate, momentum=momentum)
+
+
+def build_schedules(optimizer: Any, spec: RunSpec) -> list[Any]:
+    """One to a group, since the SDK's schedulers take rates and not factors."""
+    if spec.schedule == "constant":
+        return []
+    rates = [(group["lr"], list(group["tags"])) for group in optimizer.param_groups]
+    return [_warm_up_and_decay(optimizer, spec, rate, tags) for rate, tags in rates]
+
+
+def _warm_up_and_decay(optimizer: Any, spec: RunSpec, rate: float, tags: list[str]) -> Any:
+    kinds, warmup = cstorch.optim.lr_scheduler, spec.warmup_steps
+    last, decay = rate * spec.final_rate_factor, spec.total_steps - warmup
+    parts = [kinds.CosineDecayLR(optimizer, rate, last, decay, param_group_tags=tags)]
+    if not warmup:
+        return parts[0]
+    first = rate / (warmup + 1)
+    parts.insert(0, kinds.LinearLR(optimizer, first, rate, warmup, param_group_tags=tags))
+    return kinds.SequentialLR(optimizer, parts, [warmup], param_group_tags=tags)

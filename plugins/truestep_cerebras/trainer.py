@@ -1,0 +1,158 @@
+"""The trainer. Its model is always on the SDK's CPU backend, where it is saved and loaded.
+
+`eager` trains that model. The other configurations send its state to a job, and take each step's
+weights from the checkpoints that come back.
+"""
+
+from __future__ import annotations
+
+import functools
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any, Callable, Mapping, Sequence
+
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+from torch.utils.checkpoint import checkpoint
+
+import truestep
+from truestep import Backend, Batch, Context, Progress, RunSpec, Site, Trainer, Unsupported
+from truestep_cerebras import feed, optimizers, sdk
+from truestep_cerebras.job import Job
+from truestep_cerebras.program import Program
+from truestep_cerebras.sdk import cstorch
+from truestep_cerebras.settings import Settings
+
+AfterStep = Callable[[Any], None]
+
+
+class CerebrasTrainer(Trainer):
+    @classmethod
+    def backend(cls, site: Site) -> Backend:
+        return sdk.describe(Settings.read(site.options))
+
+    def __init__(self, model: nn.Module, spec: RunSpec, context: Context) -> None:
+        super().__init__(model, spec, context)
+        self.settings = Settings.read(context.options)
+        self.numerics = optimizers.numerics(spec)
+        self.is_eager = context.config == "eager"
+        for name in context.workload.layout.blocks if spec.recompute else ():
+            block = model.get_submodule(name)
+            block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
+        self.program = Program(model, spec, sdk.cpu_backend(context.scratch / "artifacts"))
+        self.last_gradients: Mapping[str, Tensor] = {}
+        if self.is_eager and context.observed:
+            self.program.show_gradients = self._keep_gradients
+
+    def _keep_gradients(self, gradients: Mapping[str, Tensor]) -> None:
+        self.last_gradients = gradients
+
+    def run(self, batches: Sequence[Batch], after_step: AfterStep) -> None:
+        job = self.new_job(batches)
+        if self.is_eager:
+            self._run_here(job, after_step)
+        else:
+            for step, loss in enumerate(self.submit(job)["losses"], 1):
+                if job.every_step or step == len(batches):
+                    self.program.restore(_read(job.checkpoint(step)))
+                after_step(loss)
+        shutil.rmtree(job.folder)
+
+    def _run_here(self, job: Job, after_step: AfterStep) -> None:
+        def report(last: int) -> None:
+            for step in range(last if job.every_step else 1, last + 1):
+                after_step(self.program.losses.get(step))
+
+        sdk.cpu_backend(job.folder / "artifacts")
+        interval = self.settings.loss_interval
+        self.program.train(job.folder, job.batches, report, job.every_step, interval)
+
+    def evaluate(self, batch: Batch) -> float:
+        job = self.new_job([batch], evaluate=True)
+        if self.is_eager:
+            sdk.cpu_backend(job.folder / "artifacts")
+            self.program.evaluate(job.folder, batch.index)
+        loss: float = self.program.losses[1] if self.is_eager else self.submit(job)["losses"][0]
+        shutil.rmtree(job.folder)
+        return loss
+
+    def new_job(self, batches: Sequence[Batch], evaluate: bool = False) -> Job:
+        """A folder with the batches, and what is to be done with them."""
+        folder = Path(tempfile.mkdtemp(prefix="job", dir=self.context.scratch))
+        folder.chmod(self.context.scratch.stat().st_mode)  # for the cluster's input workers
+        feed.write_batches(folder, batches)
+        return Job(
+            self.spec.variant("mode", "wafer" if self.settings.address else "cpu"),
+            folder,
+            self.context.workload,
+            self.spec,
+            self.settings,
+            range(batches[0].index, batches[-1].index + 1),
+            every_step=self.context.observed,
+            evaluate=evaluate,
+        )
+
+    def submit(self, job: Job) -> dict[str, Any]:
+        job.checkpoint(0).parent.mkdir()
+        cstorch.save(self.program.state(), str(job.checkpoint(0)))
+        if job.mode == "cpu" and not self.spec.variant("mode"):
+            return job.carry_out()  # a process for each would take seconds
+        with self.context.compiling():  # with the wait in the cluster's queue
+            return job.carry_out_apart()
+
+    def synchronize(self) -> None:
+        if not self.is_eager:
+            raise Unsupported("a job's time is its start-up and its checkpoints, not its steps")
+
+    def weights(self) -> Mapping[str, Tensor]:
+        # As they are stored: applying the masks here would hide a weight that came back.
+        return self.program.split(self.model.state_dict())[0]
+
+    def masks(self) -> Mapping[str, Tensor]:
+        return self.program.split(self.model.state_dict())[1]
+
+    def prune(self, masks: Mapping[str, Tensor]) -> None:
+        self.program.prune(masks)
+
+    def gradients(self) -> Mapping[str, Tensor]:
+        return self.last_gradients
+
+    def optimizer_state(self) -> Mapping[str, Mapping[str, Tensor]]:
+        slots: dict[str, dict[str, Tensor]] = {}
+        for name, parameter in self.model.named_parameters() if self.is_eager else ():
+            for slot, value in self.program.optimizer.state.get(parameter, {}).items():
+                slots.setdefault(slot, {})[name] = value
+        return slots
+
+    def save(self, root: Path, progress: Progress) -> Path:
+        file = truestep.new_checkpoint_folder(root, progress.step)
+        # The data position is the restartable loader's own. The SDK has no global step.
+        cstorch.save({**self.program.state(), "global_step": progress.step}, str(file))
+        return file
+
+    def load(self, path: Path, weights_only: bool) -> Progress:
+        state = _read(path)
+        if weights_only:
+            self.program.restore_model(state["model"])
+            return Progress()
+        self.program.restore(state)
+        return Progress(state["global_step"], self.program.loader_state["position"])
+
+    def checkpoints(self, root: Path) -> Sequence[Path]:
+        return truestep.numbered_checkpoints(root)
+
+    def plain_weights(self, checkpoint: Path) -> Mapping[str, Tensor]:
+        return self.program.split(_read(checkpoint)["model"])[0]
+
+    @classmethod
+    def read_plain(cls, file: Path) -> Mapping[str, Tensor]:
+        return _read(file, weights_only=True)
+
+
+def _read(file: Path, **options: Any) -> dict[str, Any]:
+    """`cstorch.load` gives tensors that read the file when first used, and it may be gone then."""
+    state: dict[str, Any] = tree_map_only(
+        Tensor, lambda tensor: tensor.detach().clone(), cstorch.load(str(file), **options)
+    )
+    return state
