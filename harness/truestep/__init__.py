@@ -10,7 +10,7 @@ from truestep.features import FEATURES
 from truestep.findings import Finding, Verdict
 from truestep.numerics import Numerics
 from truestep.spec import RunSpec
-from truestep.target import Backend, Config, Option, Target, WorkloadInfo
+from truestep.target import Backend, Config, Devices, Option, Target, WorkloadInfo
 from truestep.trace import Checkpoint, State, Trace
 from truestep.trainer import Batch, Context, Progress, Site, Trainer
 
@@ -52,6 +52,7 @@ __all__ = [
     "Checkpoint",
     "Config",
     "Context",
+    "Devices",
     "Finding",
     "Layout",
     "Numerics",

@@ -15,7 +15,7 @@ import truestep
 from truestep.errors import SetupError
 from truestep.host.compare import Comparison, read_results
 from truestep.host.registry import Registry, unknown
-from truestep.host.selection import BATCH_OPTIONS
+from truestep.host.selection import COMMON_OPTIONS
 from truestep.target import Target
 
 
@@ -91,7 +91,7 @@ def _describe(target: Target) -> Iterator[str]:
             if words:
                 text = f"{title}: {', '.join(words)}"
                 yield textwrap.fill(text, 100, initial_indent=" " * 6, subsequent_indent=" " * 8)
-    for option in (*target.options, *BATCH_OPTIONS):
+    for option in (*target.options, *COMMON_OPTIONS):
         value = "|".join(option.choices) or ("N" if option.count else "VALUE")
         default = f" (default: {option.default})" if option.default else ""
         yield f"  --target-option {option.name}={value}  {option.help}{default}"

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pluggy
 
-from truestep.target import Config, Target, WorkloadInfo
+from truestep.target import Config, Devices, Target, WorkloadInfo
 
 hookspec = pluggy.HookspecMarker("truestep")
 hookimpl = pluggy.HookimplMarker("truestep")
@@ -58,4 +58,12 @@ def truestep_adapt_config(
 
     Called on the plugin that offers `target`, for each of its configurations in the run.
     `options` has the defaults filled in. Raise `SetupError` for options that do not fit.
+    """
+
+
+@hookspec(firstresult=True)
+def truestep_devices(target: Target, options: Mapping[str, str]) -> Devices | None:
+    """Return how to find the devices that `target` occupies, or None if it takes none.
+
+    Workers then lease them, and `-n auto` counts them.
     """

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -29,6 +30,22 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_cmdline_main(config: pytest.Config) -> None:
     if config.getoption("truestep:--truestep-plan") and hasattr(config.option, "numprocesses"):
         config.option.numprocesses = 0
+
+
+@pytest.hookimpl(optionalhook=True, tryfirst=True)
+def pytest_xdist_auto_num_workers(config: pytest.Config) -> int | None:
+    named = {_part_of_the_suites(config, argument) for argument in config.args}
+    is_ours = named - {"none"} or options.any_given(config)
+    if not is_ours or os.environ.get("PYTEST_XDIST_AUTO_NUM_WORKERS"):
+        return None
+    from truestep.host import capacity
+    from truestep.host.run import Run
+
+    try:
+        scopes = Run(options.read_settings(config), {}).scopes
+    except SetupError as error:
+        raise pytest.UsageError(str(error)) from None
+    return capacity.auto_workers(scopes, capacity.cores(), capacity.free_memory())
 
 
 def pytest_configure(config: pytest.Config) -> None:

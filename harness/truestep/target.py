@@ -75,6 +75,23 @@ class Target:
 
 
 @dataclass(frozen=True)
+class Devices:
+    """How to find the devices of pytest's machine, so that each serves one worker at a time.
+
+    A worker finds the ids that it holds in `$TRUESTEP_DEVICES`, with commas between them.
+    """
+
+    kind: str
+    """Targets that name the same kind share one pool."""
+    lister: tuple[str, ...] = ()
+    """A command that lists them."""
+    pattern: str = r"^(\S+)"
+    """A regular expression whose one group finds each id in that list."""
+    variable: str | None = None
+    """An environment variable with which the stack limits a process to some of them."""
+
+
+@dataclass(frozen=True)
 class Backend:
     """What a target really ran on. It is printed and stored with every result."""
 

@@ -18,6 +18,7 @@ __all__ = [
     "assert_evaluations_match",
     "assert_export_opens",
     "assert_gradients_match",
+    "assert_handed_over",
     "assert_loaded",
     "assert_loss_curve_matches",
     "assert_losses_close",
@@ -104,6 +105,13 @@ def assert_loaded(trace: Trace, checkpoint: Checkpoint) -> None:
         saved_state=checkpoint.before.name,
         weights_only=trace.resumed_from is None,
     )
+
+
+def assert_handed_over(trace: Trace, checkpoint: Checkpoint) -> None:
+    """`trace` was given the weights that another device held when it saved, bit for bit."""
+    source, state = Trace.read(checkpoint.before.folder), checkpoint.before.name
+    what = "the weights that arrived with those that were saved"
+    _judge(what, "checks:judge_handover", trace, source, saved_state=state)
 
 
 def assert_export_opens(trace: Trace) -> None:

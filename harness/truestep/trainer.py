@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Callable, ContextManager, Mapping, Sequence
 
+from truestep.imports import resolve
 from truestep.numerics import Numerics
 from truestep.spec import RunSpec
 from truestep.target import Backend
@@ -164,9 +165,7 @@ class Trainer(abc.ABC):
     @classmethod
     def read_plain(cls, file: Path) -> Mapping[str, Tensor]:
         """Open a state that `torch.save` wrote. Override it where the stack has its own reader."""
-        import torch
-
-        state: Mapping[str, Tensor] = torch.load(file, weights_only=True)
+        state: Mapping[str, Tensor] = resolve("torch:load")(file, weights_only=True)
         return state
 
     def checkpoints(self, root: Path) -> Sequence[Path]:

@@ -62,6 +62,11 @@ def _make_universal(path: Path) -> str:
     return output.name
 
 
+def join_shards(path: Path) -> Any:
+    zero_to_fp32 = importlib.import_module("deepspeed.utils.zero_to_fp32")
+    return zero_to_fp32.get_fp32_state_dict_from_zero_checkpoint(str(path.parent), path.name)
+
+
 def export(engine: Any, model: Any, folder: Path) -> None:
     """With ZeRO, as its users do: save a checkpoint, and join its shards with `zero_to_fp32`."""
     state = None
@@ -70,7 +75,6 @@ def export(engine: Any, model: Any, folder: Path) -> None:
         engine.save_checkpoint(str(shards))
         dist.barrier()
         if dist.get_rank() == 0:
-            zero_to_fp32 = importlib.import_module("deepspeed.utils.zero_to_fp32")
-            state = zero_to_fp32.get_fp32_state_dict_from_zero_checkpoint(str(shards))
+            state = join_shards(latest(shards))
     if dist.get_rank() == 0:
         model.save_pretrained(folder, state_dict=state)

@@ -7,7 +7,7 @@ import functools
 from pathlib import Path
 from typing import Any, Mapping
 
-from truestep import Config, Option, RunSpec, Target, hookimpl
+from truestep import Config, Devices, Option, RunSpec, Target, hookimpl
 from truestep_deepspeed.user_config import read_user_config
 
 FROM_DEEPSPEED = (
@@ -142,3 +142,9 @@ def truestep_checks() -> list[Path]:
 @hookimpl
 def truestep_known_failures() -> list[Path]:
     return [Path(__file__).with_name("known_failures.toml")]
+
+
+@hookimpl
+def truestep_devices(options: Mapping[str, str]) -> Devices | None:
+    gpus = Devices("gpu", ("nvidia-smi", "-L"), r"^GPU (\d+):", "CUDA_VISIBLE_DEVICES")
+    return gpus if options["accelerator"] != "cpu" else None

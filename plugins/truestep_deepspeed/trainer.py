@@ -172,6 +172,11 @@ class DeepSpeedTrainer(Trainer):
         torch.distributed.barrier()  # so that no rank starts to save while another lists
         return found
 
+    def plain_weights(self, checkpoint: Path) -> Mapping[str, Tensor]:
+        if self.engine.zero_optimization() and not self.engine.pipeline_parallelism:
+            return checkpoints.join_shards(checkpoint) if self.context.rank == 0 else {}
+        return super().plain_weights(checkpoint)
+
     def export(self, folder: Path) -> None:
         checkpoints.export(self.engine, self.model, folder)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from typing import Mapping
 
-from truestep import Config, Option, RunSpec, SetupError, Target, hookimpl
+from truestep import Config, Devices, Option, RunSpec, SetupError, Target, hookimpl
 
 FROM_POPTORCH = (
     *("fp16", "static_loss_scale", "lamb", "schedule", "groups", "clipping", "accumulation"),
@@ -77,3 +77,11 @@ def truestep_adapt_config(config: Config, options: Mapping[str, str], ranks: int
     ipus = int(options["ipus"])
     stages = ipus + 1  # the head returns to the embedding's IPU
     return dataclasses.replace(config, devices=ipus, min_accumulation=2 * stages - 1)
+
+
+@hookimpl
+def truestep_devices(options: Mapping[str, str]) -> Devices | None:
+    # The list also has each group of IPUs that can be attached as one.
+    single = r"^-\+- Id: *\[(\d+)\], \w+: *\[(?!Multi)"
+    ipus = Devices("ipu", ("gc-info", "--list-devices"), single)
+    return ipus if options["backend"] in ("auto", "hardware") else None

@@ -34,7 +34,7 @@ class CudaTrainer(TorchTrainer):
         return Backend(
             "cuda",
             True,
-            f"{torch.cuda.device_count()} × {torch.cuda.get_device_name(0)}",
+            torch.cuda.get_device_name(0),
             {name: str(version) for name, version in versions.items() if version},
         )
 

@@ -6,7 +6,7 @@ import dataclasses
 from pathlib import Path
 from typing import Mapping
 
-from truestep import Config, Option, RunSpec, Target, hookimpl
+from truestep import Config, Devices, Option, RunSpec, Target, hookimpl
 
 FROM_TORCH = (
     *("bf16", "fp16", "static_loss_scale", "dynamic_loss_scale"),
@@ -128,3 +128,9 @@ def truestep_adapt_config(config: Config, options: Mapping[str, str]) -> Config 
 @hookimpl
 def truestep_known_failures() -> list[Path]:
     return [Path(__file__).with_name("known_failures.toml")]
+
+
+@hookimpl
+def truestep_devices(target: Target) -> Devices | None:
+    gpus = Devices("gpu", ("nvidia-smi", "-L"), r"^GPU (\d+):", "CUDA_VISIBLE_DEVICES")
+    return gpus if target.name == "gpu" else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import json
 import shutil
@@ -13,7 +14,7 @@ from truestep.errors import SetupError, Unsupported, WorkerError
 from truestep.findings import Finding, Verdict
 from truestep.host.known import KnownFailure
 from truestep.host.messages import describe_findings
-from truestep.host.scope import Case
+from truestep.host.scope import Scope
 from truestep.host.station import Station, new_plan
 from truestep.spec import RunSpec
 from truestep.trace import Checkpoint, Trace
@@ -29,9 +30,12 @@ class Mismatch(AssertionError):
 
 
 class Device:
-    def __init__(self, station: Station, case: Case, known: Sequence[KnownFailure]) -> None:
-        self._station, self._scope, self._known = station, case.scope, known
-        self.config = case.scope.config
+    def __init__(
+        self, station: Station, scope: Scope, known: Sequence[KnownFailure], cpu: Scope | None
+    ) -> None:
+        self._station, self._scope, self._known, self._cpu = station, scope, known, cpu
+        self.config = scope.config
+        self._name = scope.name
         assert station.backend is not None
         self.backend = station.backend
         self.verdict = Verdict()
@@ -42,6 +46,15 @@ class Device:
         """Lines for the summary and the results."""
         self.known_hit: list[KnownFailure] = []
 
+    @property
+    def cpu(self) -> Device:
+        """Plain PyTorch in the reference's process. What it finds counts for this case."""
+        if self._cpu is None:
+            raise Unsupported("the cpu target is not installed")
+        cpu = copy.copy(self)
+        cpu._scope, cpu.config, cpu.graphs = self._cpu, self._cpu.config, set()
+        return cpu
+
     def train(
         self,
         spec: RunSpec,
@@ -50,6 +63,7 @@ class Device:
         save: bool | Sequence[int] = False,
         resume: Checkpoint | None = None,
         weights_only: bool = False,
+        start_from: Trace | None = None,
         steps_before_load: int = 0,
         observe: bool = True,
         evaluate: Sequence[int] = (),
@@ -59,7 +73,8 @@ class Device:
         """Train a new model on the target. Cases that ask for the same run share its trace.
 
         `save` and `evaluate` list after how many of this run's steps to do so; `save=True` is
-        after the last. With `observe=False` no tensor is read between steps.
+        after the last. With `observe=False` no tensor is read between steps. `start_from` is
+        a run of any device, whose last checkpoint gives the starting weights.
         """
         wanted = {"evaluation": evaluate, "export": export}
         self._require(spec, [feature for feature, is_wanted in wanted.items() if is_wanted])
@@ -73,6 +88,7 @@ class Device:
             weights_only=weights_only,
             steps_before=steps_before_load,
             new_process=new_process,
+            start_from=start_from and str(start_from.device.plain_checkpoint(start_from)),
         )
         if resume is not None:
             state = resume.before
@@ -88,6 +104,13 @@ class Device:
         if steps:
             self._require_activity(trace)
         return trace
+
+    def plain_checkpoint(self, trace: Trace) -> Path:
+        """Have the target turn the last checkpoint of its run into a `torch.save` of weights."""
+        file = trace.folder / "plain.pt"
+        paths = {"checkpoint": str(trace.checkpoint.path), "file": str(file)}
+        self.request(trace.spec.with_other_weights(), "handover:convert", **paths)
+        return file
 
     def keep(self, trace: Trace) -> None:
         """Store a trace, with its checkpoints, in the folder of `--truestep-save-to`."""
@@ -154,7 +177,7 @@ class Device:
             elif entry not in self.known_hit:
                 self.known_hit.append(entry)
         if unexpected:
-            where = self._scope.name + ("" if self.backend.hardware else f" [{self.backend.name}]")
+            where = self._name + ("" if self.backend.hardware else f" [{self.backend.name}]")
             shown = dataclasses.replace(verdict, findings=unexpected)
             raise Mismatch(describe_findings(shown, what, where, subject))
 

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import math
+import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pytest
 
 from truestep.errors import SetupError
 
 LEVELS = ("quick", "full")
+DEFAULT_TARGET = "cpu"
 
 # Flag, then its value's name (None for a switch), whether it repeats, and its help.
 _OPTIONS: dict[str, tuple[str | None, bool, str]] = {
@@ -60,11 +62,23 @@ def add_options(parser: pytest.Parser) -> None:
             parser.addini(_key(flag), f"as {flag}", type=kind, default=None)
 
 
+class Given(NamedTuple):
+    """A value that names a program, and where it was written."""
+
+    text: str
+    folder: Path
+    is_typed: bool
+
+    def locate(self, program: str) -> str:
+        """A bare name is left for PATH; a path is relative to where it was written."""
+        return str(self.folder / os.path.expanduser(program)) if os.sep in program else program
+
+
 @dataclass(frozen=True)
 class Settings:
     targets: list[str]
-    pythons: list[str]
-    launchers: list[str]
+    pythons: list[Given]
+    launchers: list[Given]
     target_options: list[str]
     timeout: float
     compile_timeout: float
@@ -119,6 +133,11 @@ class _Reader:
         base = config.inipath.parent if config.inipath and not typed else None
         return (base or config.invocation_params.dir) / Path(text).expanduser()
 
+    def programs(self, flag: str) -> list[Given]:
+        here, file = self.config.invocation_params.dir, self.config.inipath
+        filed = [Given(t, file.parent if file else here, False) for t in self.in_file(flag) or []]
+        return filed + [Given(text, here, True) for text in self.on_command_line(flag) or []]
+
     def optional_path(self, flag: str) -> Path | None:
         text = self.value(flag)
         return self.path(flag, text) if text else None
@@ -154,9 +173,9 @@ def read_settings(config: pytest.Config) -> Settings:
     if resume_from and not any(resume_from.glob("*/trace.json")):
         raise SetupError(f"{resume_from} holds no checkpoints; fill it with --truestep-save-to")
     return Settings(
-        targets=read.value("--target") or ["cpu"],
-        pythons=read.value("--target-python", []),
-        launchers=read.value("--target-launcher", []),
+        targets=read.value("--target") or [DEFAULT_TARGET],
+        pythons=read.programs("--target-python"),
+        launchers=read.programs("--target-launcher"),
         # Settings add up, and the command line has the last word on each.
         target_options=[
             *(read.in_file("--target-option") or []),

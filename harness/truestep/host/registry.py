@@ -16,7 +16,7 @@ import pluggy
 from truestep import hookspecs
 from truestep.errors import SetupError
 from truestep.features import FEATURES
-from truestep.target import WORKLOAD_TRAITS, Config, Target, WorkloadInfo
+from truestep.target import WORKLOAD_TRAITS, Config, Devices, Target, WorkloadInfo
 from truestep.workloads.catalog import BUILT_IN
 
 _Item = TypeVar("_Item")
@@ -67,6 +67,12 @@ class Registry:
         if not isinstance(adapted, Config | None):
             raise SetupError(f"truestep_adapt_config of {target.name} must return a Config or None")
         return adapted or config
+
+    def devices(self, target: Target, options: Mapping[str, str]) -> Devices | None:
+        devices = self._hooks[target.name].truestep_devices(target=target, options=options)
+        if not isinstance(devices, Devices | None):
+            raise SetupError(f"truestep_devices of {target.name} must return a Devices or None")
+        return devices
 
     def _add(self, plugin: object) -> None:
         # A manager to each plugin, so that a refused one leaves nothing behind.

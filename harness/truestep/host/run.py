@@ -8,11 +8,13 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from truestep.errors import SetupError
+from truestep.host import capacity
+from truestep.host.crew import Crew
 from truestep.host.known import KnownFailure, read_known_failures
 from truestep.host.options import Settings
 from truestep.host.registry import Registry, unknown
 from truestep.host.scope import Scope
-from truestep.host.selection import select
+from truestep.host.selection import plain_cpu, select
 from truestep.host.station import Station
 from truestep.host.workdir import Workdir, new_run_folder
 
@@ -34,6 +36,8 @@ class Run:
             for selection in self.selections
             for config in selection.configs
         ]
+        cpu = plain_cpu(self.registry)
+        self.cpu = Scope(cpu, cpu.configs[0], *common) if cpu else None
         for scope in self.scopes:
             scope.check_batch_options()
         self.users_known = [
@@ -70,10 +74,18 @@ class Run:
     def station(self, scope: Scope) -> Station:
         name = scope.selection.name
         if name not in self.stations:
-            cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
-            share = max(1, cores // int(self._xdist.get("workercount", 1)))
-            self.stations[name] = Station(scope.selection, self.settings, self.workdir, share)
+            share = max(1, capacity.cores() // int(self._xdist.get("workercount", 1)))
+            trainers = [s.selection.target.trainer for s in (scope, self.cpu) if s]
+            crew = Crew(
+                scope.selection, self.settings, self.workdir, share, trainers, self._give_up_leases
+            )
+            self.stations[name] = Station(crew, self.settings, self.workdir)
         return self.stations[name]
+
+    def _give_up_leases(self) -> None:
+        for station in self.stations.values():
+            if station.crew.selection.pool:
+                station.crew.retire_workers()
 
     def known_for(self, scope: Scope, case: str) -> list[KnownFailure]:
         backend = self.station(scope).backend

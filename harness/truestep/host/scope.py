@@ -51,6 +51,15 @@ class Scope:
         """The scopes of all this target's configurations in the run, this one included."""
         return [dataclasses.replace(self, config=config) for config in self.selection.configs]
 
+    def processes(self, replicas: int) -> int:
+        """How many ranks torchrun starts for a run; 0 for one plain process."""
+        if not self.config.distributed:
+            return 0
+        return replicas if self.config.replicated else self.ranks
+
+    def devices(self, replicas: int) -> int:
+        return self.config.devices * max(replicas, self.processes(replicas))
+
     def has_trait(self, spec: RunSpec, trait: str) -> bool:
         return trait in self.workloads[spec.workload].traits
 

@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 import os
+import re
 import shlex
 import shutil
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from truestep.errors import SetupError
-from truestep.host.options import LEVELS, Settings
+from truestep.host.leases import Pool, find_pool
+from truestep.host.options import DEFAULT_TARGET, LEVELS, Given, Settings
 from truestep.host.registry import Registry, unknown
 from truestep.target import Config, Option, Target
 
-BATCH_OPTIONS = (
+COMMON_OPTIONS = (
     Option("batch", "rows to a step, over all micro-batches and replicas", count=True),
     Option("accumulation", "micro-batches to a step, on each replica", count=True),
+    Option("devices", "the devices to lease: a count, ids with commas, or 'shared' for no leases"),
 )
-"""Every target takes these. They pin the batch shape of each case that leaves it open."""
+"""Every target takes these. The first two pin the batch shape of each case that leaves it open."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,7 @@ class Selection:
     python: str
     python_given: bool
     launcher: tuple[str, ...]
+    pool: Pool | None = None
 
     @property
     def name(self) -> str:
@@ -62,10 +67,19 @@ def select(registry: Registry, settings: Settings) -> list[Selection]:
                 f"--target-nodes {settings.nodes} needs a --target-launcher that starts one "
                 f"task on each node, such as 'srun --nodes={settings.nodes}'"
             )
-        selections.append(
-            Selection(target, configs, options[target.name], python, bool(given), launcher)
-        )
+        own = options[target.name]
+        devices = registry.devices(target, own)
+        pool = find_pool(target.name, devices, own.get("devices", ""), bool(launcher))
+        selections.append(Selection(target, configs, own, python, bool(given.text), launcher, pool))
     return selections
+
+
+def plain_cpu(registry: Registry) -> Selection | None:
+    """The default target's first configuration, to and from which weights are handed over."""
+    if (target := registry.targets.get(DEFAULT_TARGET)) is None:
+        return None
+    options = _options(registry, [target], [])[target.name]
+    return Selection(target, target.configs[:1], options, sys.executable, False, ())
 
 
 def _configs(
@@ -78,44 +92,52 @@ def _configs(
     return [c for c in offered if c.name in names or ("" in names and c.level in levels)]
 
 
-def _for_target(registry: Registry, target: Target, values: Sequence[str]) -> str:
-    """The value given as `NAME=value` for this target, or else the one given for all."""
-    general, own = "", None
-    for text in values:
-        name, equals, value = text.partition("=")
-        if not (equals and name.lower() in registry.targets):
-            general = text
+def _for_target(registry: Registry, target: Target, given: Sequence[Given]) -> Given:
+    """The value given as `NAME=value` for this target, or else the one given for all.
+
+    Either, on the command line, comes before both in the configuration file.
+    """
+    fitting = []
+    for value in given:
+        name, equals, text = (part.strip() for part in value.text.partition("="))
+        if not (equals and re.fullmatch(r"\w+", name)):
+            fitting.append((value.is_typed, False, value))
+        elif name.lower() not in registry.targets:
+            raise unknown("target", name, registry.targets)
         elif name.lower() == target.name:
-            own = value
-    return general if own is None else own
+            fitting.append((value.is_typed, True, value._replace(text=text)))
+    ranked = sorted(fitting, key=lambda entry: entry[:2])
+    return ranked[-1][2] if ranked else Given("", Path(), False)
 
 
-def _launcher(text: str) -> tuple[str, ...]:
+def _launcher(given: Given) -> tuple[str, ...]:
+    text = given.text
     try:
         words = shlex.split(text)
     except ValueError as error:
         raise SetupError(f"--target-launcher {text!r} cannot be split: {error}") from None
     if not words:
         return ()
-    program = shutil.which(os.path.expanduser(words[0]))
+    program = shutil.which(given.locate(words[0]))
     if program is None:
         raise SetupError(f"the launcher {words[0]!r} is not on PATH; correct --target-launcher")
     return (os.path.abspath(program), *words[1:])
 
 
-def _python(text: str, launcher: Sequence[str]) -> str:
+def _python(given: Given, launcher: Sequence[str]) -> str:
+    text = given.text
     if not text:
         return sys.executable
     if launcher and os.sep not in text:
         return text  # for the launcher's own PATH to resolve
-    path = os.path.expanduser(text)
+    path = str(given.folder / text) if (given.folder / text).is_dir() else given.locate(text)
     if os.path.isdir(path):
         path = os.path.join(path, "bin", "python")
     if found := shutil.which(path):
         # Not resolved: a venv's interpreter is a link, and knows its venv by the link's place.
         return os.path.abspath(found)
     if launcher:
-        return path  # it may exist only where the launcher goes
+        return os.path.expanduser(text)  # it may exist only where the launcher goes
     raise SetupError(
         f"--target-python {text} is not a Python interpreter; give the path of one, such as "
         "VENV/bin/python, or leave the option out to use pytest's own"
@@ -125,7 +147,7 @@ def _python(text: str, launcher: Sequence[str]) -> str:
 def _options(
     registry: Registry, targets: Sequence[Target], given: Sequence[str]
 ) -> dict[str, dict[str, str]]:
-    offered = {t.name: {o.name: o for o in (*t.options, *BATCH_OPTIONS)} for t in targets}
+    offered = {t.name: {o.name: o for o in (*t.options, *COMMON_OPTIONS)} for t in targets}
     values = {
         name: {o.name: o.default for o in options.values() if o.default is not None}
         for name, options in offered.items()
@@ -144,7 +166,13 @@ def _options(
             choices = dict.fromkeys(option for name in names for option in offered[name])
             raise unknown(f"option of {' or '.join(names)}", key, choices)
         for name in takers:
-            values[name][key] = _checked(offered[name][key], value)
+            try:
+                values[name][key] = _checked(offered[name][key], value)
+            except SetupError as error:
+                if len(takers) == 1:
+                    raise
+                cure = f"to set it for one target only, write TARGET.{key}={value}"
+                raise SetupError(f"{name}: {error}; {cure}") from None
     return values
 
 

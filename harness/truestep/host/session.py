@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Generator
 from typing import Any
@@ -11,6 +12,7 @@ import pytest
 from truestep.errors import SetupError, Unsupported
 from truestep.host import terminal
 from truestep.host.device import Device
+from truestep.host.notices import Crier
 from truestep.host.options import read_settings
 from truestep.host.outcomes import DEVICE, TargetStopped, case_id, case_of, settle_report
 from truestep.host.results import Results, check_writable
@@ -32,10 +34,21 @@ class Session:
         self._announced: set[str] = set()
         self._benchmarks_left_out = 0
         self._deselected = False
+        self._crier: Crier | None = None
         if self.run.settings.json and not self.is_xdist_worker:
             check_writable(self.run.settings.json)
         if not (config.option.collectonly or self.run.settings.plan):
             self.run.open_workdir()
+            self._crier = None if self.is_xdist_worker else self._open_crier()
+
+    def _open_crier(self) -> Crier:
+        def is_mid_line() -> bool:
+            reporter = self.config.pluginmanager.get_plugin("terminalreporter")
+            return bool(reporter and reporter._tw.width_of_current_line)
+
+        capture = self.config.pluginmanager.get_plugin("capturemanager")
+        with capture.global_and_fixture_disabled() if capture else contextlib.nullcontext():
+            return Crier(self.run.workdir.notices, is_mid_line)
 
     def add_plugins_checks(self) -> None:
         files = (self.run.registry.checks[selection.name] for selection in self.run.selections)
@@ -65,7 +78,8 @@ class Session:
             raise SetupError(f"target {name} cannot run, so its cases stop: {station.problem}")
         if station.problem:
             raise TargetStopped(f"not run, since the preflight of {name} failed")
-        item.stash[DEVICE] = Device(station, case, self.run.known_for(case.scope, case_id(item)))
+        known = self.run.known_for(case.scope, case_id(item))
+        item.stash[DEVICE] = Device(station, case.scope, known, self.run.cpu)
         return item.stash[DEVICE]
 
     def pytest_report_header(self) -> list[str]:
@@ -127,13 +141,15 @@ class Session:
         if case is None:
             return (yield)
         station = self.run.station(case.scope)
-        if not self.is_xdist_worker and not case.why_not():
-            station.preflight(case)  # here, so that the backend is named above the first dot
-            if station.backend:
-                self._announce(case.scope.selection.name, dataclasses.asdict(station.backend))
-            if (later := self._later_case(item)) and not self.run.settings.fresh_workers:
-                station.anticipate(later)
-        result = yield
+        with station.crew.on_duty():
+            if not self.is_xdist_worker and not case.why_not():
+                station.preflight(case)  # here, so that the backend is named above the first dot
+                if station.backend:
+                    self._announce(case.scope.selection.name, dataclasses.asdict(station.backend))
+                later = self._later_case(item)
+                if later and not (self.run.settings.fresh_workers or station.problem):
+                    station.crew.anticipate(later.scope, later.specs[0])
+            result = yield
         if self.run.settings.fresh_workers or (
             following and following.scope.selection is not case.scope.selection
         ):
@@ -216,6 +232,8 @@ class Session:
 
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
         self.run.retire()
+        if self._crier:
+            self._crier.stop()
         if self.is_xdist_worker:
             return
         if exitstatus == pytest.ExitCode.OK and self.results.unjudged_targets():

@@ -11,7 +11,6 @@ import pytest
 from truestep.host.outcomes import OUTCOMES, case_id, case_of
 from truestep.host.results import Results
 from truestep.host.run import Run
-from truestep.host.station import topology
 
 
 def header(run: Run) -> list[str]:
@@ -22,6 +21,8 @@ def header(run: Run) -> list[str]:
         if selection.options:
             options = ", ".join(f"{key}={value}" for key, value in selection.options.items())
             lines.append(f"truestep: options of {selection.name}: {options}")
+        if pool := selection.pool:
+            lines.append(f"truestep: {selection.name} leases {pool.kind} {', '.join(pool.ids)}")
     return lines + [f"truestep: {reason}" for reason in run.registry.refused]
 
 
@@ -97,12 +98,7 @@ def plan(run: Run, items: Sequence[pytest.Item]) -> Iterator[str]:
             for c in runnable
             if "evaluation" in c.needs
         }
-        devices = [
-            c.scope.config.devices
-            * max(spec.replicas, topology(c.scope.config, spec, c.scope.ranks))
-            for c in runnable
-            for spec in c.specs
-        ]
+        devices = [c.scope.devices(spec.replicas) for c in runnable for spec in c.specs]
         builds = len(graphs) if selection.target.compiles else 0
         yield (
             f"{selection.name}: {len(own)} cases, {builds} builds, "

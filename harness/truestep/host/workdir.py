@@ -13,6 +13,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from truestep.errors import SetupError
+from truestep.host import notices
 
 
 def new_run_folder(root: Path) -> Path:
@@ -35,10 +36,15 @@ class Workdir:
 
     def __init__(self, run: Path, process: str) -> None:
         self.run, self.root, self._own = run, run.parents[1], run / process
+        self.notices = run / "notices"
         self._numbers = itertools.count()
 
     def new(self, kind: str) -> Path:
         return self._own / kind / str(next(self._numbers))
+
+    def tell(self, line: str) -> None:
+        """Show the user a line at once, from any process of the run."""
+        notices.tell(self.notices, line)
 
     def cache(self, target: str) -> Path:
         folder = self.root / "cache" / target

@@ -10,6 +10,7 @@ from truestep.findings import Finding, Verdict
 from truestep.imports import resolve
 from truestep.reference import states
 from truestep.reference.model import CpuModel
+from truestep.tensorfile import TensorFile
 from truestep.trace import Trace
 from truestep.worker.serve import Rank
 
@@ -59,6 +60,17 @@ def judge_load(cpu: CpuModel, source: CpuModel, saved_state: str, weights_only: 
         states.check_progress(verdict, "load", trace.start, fresh)
     states.check_copies(verdict, cpu, trace.start, "load")
     states.check_replicas(verdict, cpu, trace.start)
+    return verdict
+
+
+def judge_handover(cpu: CpuModel, source: CpuModel, saved_state: str) -> Verdict:
+    verdict = Verdict(compared={"load": len(cpu.parameters) + len(cpu.buffers)})
+    saved = next(c.before for c in source.trace.checkpoints if c.before.name == saved_state)
+    given = TensorFile.open(cpu.trace.given_file).section("weights")
+    held = states.updated_weights(saved)
+    for name in (*cpu.parameters, *cpu.buffers):
+        where = ("load", saved.step, name)
+        states.require_equal(verdict, where, given[name], held[name], "is not as it was saved")
     return verdict
 
 

@@ -40,6 +40,10 @@ class Session:
         spec = RunSpec.from_json(job["spec"])
         workload = open_workload(WorkloadInfo.from_json(job["workload"]))
         model = workload.build(spec)
+        trainer_class = resolve(job["trainer"])
+        if job["start_from"]:
+            # A tensor that is missing keeps another value, and so becomes a finding.
+            model.load_state_dict(trainer_class.read_plain(Path(job["start_from"])), strict=False)
         use_threads(model, this.threads)
         context = Context(
             config=job["config"],
@@ -56,7 +60,7 @@ class Session:
             momentum_masks=workload.masks(model, spec.momentum_mask),
             compiling=this.compiling,
         )
-        return cls(resolve(job["trainer"]), model, spec, context)
+        return cls(trainer_class, model, spec, context)
 
     @contextlib.contextmanager
     def trainer(self) -> Iterator[Trainer]:

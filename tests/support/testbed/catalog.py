@@ -58,6 +58,8 @@ FAULTS = [
     Fault("text_order", "test_latest_is_chosen_by_number", "awkward", "load"),
     Fault("loads_nothing", "test_checkpoint_before_the_first_step", ADAM, "load"),
     Fault("stale_export", "test_export_opens_with_from_pretrained", ADAM, "save"),
+    Fault("frozen_lost", "test_continue_on_the_cpu", "awkward", "load", "frozen"),
+    Fault("one_percent", "test_continue_from_the_cpu", "awkward", "gradient"),
     Fault("recompute_off", "test_on_equals_off", ADAM, "activity", "no block ran twice"),
     Fault("new_dropout", "test_on_equals_off", DROPOUT, "gradient"),
     Fault("masked_once", "test_masks_hold", "sparse", "mask", "are not zero"),

@@ -10,6 +10,8 @@ from torch.utils.checkpoint import checkpoint
 
 from truestep_torch.trainer import TorchTrainer
 
+from .odd import Appliance
+
 _SPEC_FAULTS = {
     "beta2": {"betas": (0.85, 0.999)},
     "eps": {"eps": 1e-8},
@@ -145,3 +147,9 @@ class ForgetfulDdp(TorchTrainer):
         progress = super().load(path, weights_only)
         self.optimizer.state.clear()
         return progress
+
+
+class HalfReader(Appliance):
+    @classmethod
+    def read_plain(cls, file):
+        return {name: tensor.half() for name, tensor in super().read_plain(file).items()}

@@ -41,6 +41,9 @@ def truestep_targets():
             (_like(CPU, "ddp", "ddp"),),
         ),
         Target(
+            "half_reader", "rounds the plain weights that it reads", "testbed.faults:HalfReader"
+        ),
+        Target(
             "jittery",
             "healthy, and never the same twice",
             "testbed.odd:Jittery",

@@ -1,0 +1,163 @@
+"""Workers lease devices, and `-n auto` fits the machine."""
+
+import random
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from driving import SUITES, command, environment, run_suites
+
+from truestep import Config, Devices, SetupError, Target
+from truestep.host.capacity import auto_workers
+from truestep.host.leases import Pool, find_pool
+from truestep.host.scope import Scope
+from truestep.host.selection import Selection
+from truestep_ipu import plugin as ipu
+from truestep_torch import plugin as torch_plugin
+
+TENANT = ("--truestep-plugin=testbed.tenant", "--target=tenant")
+GIB = 1 << 30
+
+
+@pytest.fixture(autouse=True)
+def private_leases(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+
+
+def test_more_workers_than_devices_never_share_one(tmp_path):
+    run = run_suites(tmp_path, *TENANT, "-n3", "-k", "test_gradients and gpt-fp32")
+    outcomes = {case["config"]: case["outcome"] for case in run.cases}
+    assert outcomes == {"a": "passed", "b": "passed", "both": "passed", "three": "unsupported"}
+    assert sorted(run.results["targets"][0]["notes"]) == ["a held 1", "b held 1", "both held 2"]
+    assert "tenant leases npu A, B" in run.output
+    assert "it needs 3 devices, and there are 2" in run.output
+
+
+def test_an_idle_worker_yields_its_device(tmp_path):
+    (tmp_path / "test_idle.py").write_text(
+        "from truestep import RunSpec\n"
+        "from truestep.host.leases import Pool\n"
+        "from truestep.testing import cases\n"
+        "@cases(lambda scope: [RunSpec('probe')])\n"
+        "def test_leaves_a_warm_worker(device, spec): device.train(spec, 1)\n"
+        "def test_wants_every_device(): assert Pool('npu', ('A', 'B')).lease(2).ids == ['A', 'B']\n"
+    )
+    run = run_suites(tmp_path, TENANT[0], "--target=tenant:a", paths=["test_idle.py"])
+    assert "2 passed" in run.output
+
+
+@pytest.mark.parametrize("size", [4, 16])
+def test_eight_tenants_of_mixed_sizes_all_get_their_turn(size):
+    pool, taken, guard = Pool("npu", tuple(map(str, range(size)))), set(), threading.Lock()
+
+    def tenant(seed):
+        counts = random.Random(seed).choices([1, 1, 2, 4, size], k=4)
+        for count in counts:
+            lease = pool.lease(count)
+            with guard:
+                assert len(lease.ids) == count
+                assert not taken & set(lease.ids)
+                taken.update(lease.ids)
+            time.sleep(0.005)
+            with guard:
+                taken.difference_update(lease.ids)
+            lease.release()
+        return len(counts)
+
+    with ThreadPoolExecutor(8) as tenants:
+        assert sum(tenants.map(tenant, range(8))) == 32
+
+
+def test_the_lease_lasts_as_long_as_the_worker_and_no_longer():
+    pool = Pool("npu", ("A",))
+    lease = pool.lease(1)
+    worker = subprocess.Popen(
+        [sys.executable, "-c", "input()"], stdin=-1, pass_fds=lease.descriptors
+    )
+    lease.release()  # as when pytest is killed
+    with ThreadPoolExecutor(1) as other:
+        waiting = other.submit(pool.lease, 1)
+        while not pool.is_wanted():
+            time.sleep(0.01)
+        assert not waiting.done()
+        worker.kill()
+        worker.communicate()
+        assert waiting.result().ids == ["A"]
+    assert not pool.is_wanted()
+
+
+def fake_tool(tmp_path, monkeypatch, name, output):
+    (tmp_path / name).write_text(f"#!/bin/sh\n/bin/cat <<'END'\n{output}\nEND\n")
+    (tmp_path / name).chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("given", "visible", "launcher", "ids"),
+    [
+        ("", None, False, ("0", "1")),
+        ("", "3, 5,7", False, ("3", "5", "7")),
+        ("", "", False, None),
+        ("", None, True, None),
+        ("2", "3,5,7", False, ("3", "5")),
+        ("3", None, True, ("0", "1", "2")),
+        ("1,", None, False, ("1",)),
+        ("Shared", None, False, None),
+    ],
+)
+def test_which_gpus_are_leased(tmp_path, monkeypatch, given, visible, launcher, ids):
+    listing = "GPU 0: NVIDIA H100 (UUID: GPU-a)\nGPU 1: NVIDIA H100 (UUID: GPU-b)"
+    fake_tool(tmp_path, monkeypatch, "nvidia-smi", listing)
+    if visible is not None:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    pool = find_pool("gpu", torch_plugin.truestep_devices(torch_plugin.GPU), given, launcher)
+    assert (pool and pool.ids) == ids
+
+
+@pytest.mark.parametrize("word", ["target:", "type:     "])
+def test_groups_of_ipus_are_not_counted(tmp_path, monkeypatch, word):
+    lines = [f"-+- Id:  [0], {word} [Fabric]", f"-+- Id: [1], {word} [PCIe]"]
+    lines += [f"-+- Id: [2], {word} [Multi IPU]", " |--- Id: [0], DNC Id: [0]"]
+    fake_tool(tmp_path, monkeypatch, "gc-info", "\n".join(lines))
+    assert find_pool("ipu", ipu.truestep_devices({"backend": "auto"}), "", False).ids == ("0", "1")
+    assert ipu.truestep_devices({"backend": "emulator"}) is None
+
+
+@pytest.mark.parametrize("given", ["0", "all", ",", "-2"])
+def test_a_bad_device_list_is_refused(given):
+    with pytest.raises(SetupError, match="give a count"):
+        find_pool("gpu", Devices("gpu"), given, False)
+
+
+def scope(devices=0, launcher=(), **config):
+    pool = Pool("npu", tuple(map(str, range(devices)))) if devices else None
+    selection = Selection(Target("npu", "", "a:B"), (), {}, "python", False, launcher, pool)
+    return Scope(selection, Config("c", **config), "quick", 0, 2, {}, ())
+
+
+@pytest.mark.parametrize(
+    ("scopes", "cores", "gibibytes", "workers"),
+    [
+        ([scope()], 8, 64, 8),
+        ([scope()], 64, 8, 5),
+        ([scope(distributed=True)], 64, 8, 2),
+        ([scope(4)], 64, 512, 4),
+        ([scope(16, replicated=True)], 64, 512, 8),
+        ([scope(launcher=("srun",))], 128, 512, 4),
+        ([scope(1, replicated=True)], 64, 1, 1),
+    ],
+)
+def test_auto_is_what_the_devices_and_the_memory_carry(scopes, cores, gibibytes, workers):
+    assert auto_workers(scopes, cores, gibibytes * GIB) == workers
+
+
+def test_auto_reaches_xdist(tmp_path):
+    words = ["pytest", SUITES, *TENANT, "-n", "auto", "-k", "no_such_case"]
+    run = command(tmp_path, *words, env=environment(NPUS="B"))
+    assert "created: 1/1 worker" in run.output
