@@ -21,6 +21,13 @@ def write_batches(folder: Path, batches: Sequence[Batch]) -> None:
         np.savez(folder / f"{batch.index}.npz", **arrays)
 
 
+def loader(folder: Path, indices: range) -> Any:
+    """The SDK's loader, set to go on from the first of these batches."""
+    made = cstorch.utils.data.DataLoader(input_function, str(folder), indices.stop)
+    made.load_state_dict({"position": indices.start})
+    return made
+
+
 def input_function(folder: str, end: int) -> Feed:
     return Feed(Path(folder), end)
 

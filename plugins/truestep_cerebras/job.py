@@ -1,7 +1,7 @@
 """An appliance's unit of work: a checkpoint and batches go in, checkpoints and losses come out.
 
-A job on the CSX backend gets its own process, `python -m truestep_cerebras.job`. That backend
-changes plain CPU results for good, and a failed lowering breaks the next one.
+A job on the CSX backend gets its own process. That backend changes plain CPU results for good, and a
+failed lowering breaks the next one.
 """
 
 from __future__ import annotations
@@ -26,6 +26,8 @@ from truestep_cerebras.sdk import cstorch
 from truestep_cerebras.settings import Settings
 
 _CANCEL_SECONDS = 30
+# Collecting garbage among what the imports make would cost a second for each job.
+_START = f"import gc; gc.set_threshold(500_000); from {__name__} import main; main()"
 
 
 class JobFailed(Exception):
@@ -42,7 +44,7 @@ class Job:
     settings: Settings
     batches: range
     every_step: bool = False
-    """Write a checkpoint after every step, and not only after the last."""
+    """Write the weights after every step, besides the whole state after the last."""
     evaluate: bool = False
 
     def checkpoint(self, step: int) -> Path:
@@ -58,7 +60,9 @@ class Job:
         program.restore(cstorch.load(str(self.checkpoint(0))))
 
         def save(step: int) -> None:
-            cstorch.save(program.state(), str(self.checkpoint(step)))
+            is_last = step == len(self.batches)
+            state = program.state() if is_last else {"model": program.model.state_dict()}
+            cstorch.save(state, str(self.checkpoint(step)))
 
         if self.evaluate:
             program.evaluate(self.folder, self.batches.start)
@@ -68,14 +72,14 @@ class Job:
         losses = [program.losses.get(step + 1) for step in range(len(self.batches))]
         return {"losses": losses, **({} if self.mode == "cpu" else lowering.evidence(backend))}
 
-    def carry_out_apart(self) -> dict[str, Any]:
+    def carry_out_apart(self, search_path: str | None = None) -> dict[str, Any]:
         paths = [str(sdk.CODE), *filter(None, [os.environ.get("PYTHONPATH")])]
         environment = {
             **os.environ,
             "PYTHONPATH": os.pathsep.join(paths),
-            "PATH": lowering.search_path(),
+            "PATH": search_path or lowering.search_path(),
         }
-        command = [sys.executable, "-m", __name__]
+        command = [sys.executable, "-c", _START]
         # The SDK drops files in the working folder when it meets an operation that it lacks.
         with subprocess.Popen(
             command, stdin=subprocess.PIPE, cwd=self.folder, env=environment
@@ -111,7 +115,6 @@ def main() -> None:
         traceback.print_exc()
         outcome = {"error": lowering.explain(error)}
     (job.folder / "report.json").write_text(json.dumps(outcome), encoding="utf-8")
-
-
-if __name__ == "__main__":
-    main()
+    if job.mode in ("cpu", "validate_only"):  # no cluster to take leave of
+        sys.stdout.flush()
+        os._exit(0)

@@ -28,8 +28,8 @@ def evidence(backend: Any) -> dict[str, Any]:
     """The size of the IR, and the settings as the SDK holds them after the run."""
     artifacts = Path(backend.artifact_dir) / "executors" / "latest"
     file = artifacts / "cirh.mlir"
-    operations = file.read_text(encoding="utf-8").count("cirh.") if file.exists() else 0
-    if not operations:
+    text = file.read_text(encoding="utf-8") if file.exists() else ""
+    if "cirh." not in text:
         causes = [path.read_text(encoding="utf-8") for path in artifacts.glob("traceback_*.json")]
         raise FalsePass(f"the SDK reported success, but wrote no IR. {' '.join(causes)[:600]}")
     flags, cluster = cstorch.backends.csx, backend.cluster_config
@@ -37,7 +37,8 @@ def evidence(backend: Any) -> dict[str, Any]:
     fields["mount_dirs"] = [str(mount.path) for mount in fields["mount_dirs"]]
     fields["notifications"] = [dataclasses.asdict(target) for target in fields["notifications"]]
     return {
-        "operations": operations,
+        "operations": text.count("cirh."),
+        "sparse": "sparsity" in text,
         "precision_level": flags.precision.optimization_level,
         "micro_batch_size": flags.performance.micro_batch_size,
         "cluster": fields,
@@ -49,7 +50,8 @@ def explain(error: BaseException) -> str:
     libraries = (str(_SDK.parent), str(Path(torch.__file__).parent), str(Path(__file__).parent))
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if not frame.filename.startswith(libraries) and frame.line]
-    message = f"{type(error).__name__}: {' '.join(str(error).split())[:800]}"
+    words = str(error).partition("Check graph dump")[0].split()  # a native stack trace follows
+    message = f"{type(error).__name__}: {' '.join(words)[:800]}"
     if not own:
         return message
     return f"{message} (at {Path(own[-1].filename).name}:{own[-1].lineno}: {own[-1].line})"

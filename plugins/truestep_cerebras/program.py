@@ -86,7 +86,7 @@ class Program:
 
         `at_checkpoint` is called after the last step, or after every one, with its number.
         """
-        loader = _loader(folder, indices)
+        loader = feed.loader(folder, indices)
         executor = cstorch.utils.data.DataExecutor(
             loader,
             num_steps=len(indices),
@@ -102,7 +102,7 @@ class Program:
         self._execute(executor, self.step, cstorch.checkpoint_closure(checkpoint))
 
     def evaluate(self, folder: Path, index: int) -> None:
-        loader = _loader(folder, range(index, index + 1))
+        loader = feed.loader(folder, range(index, index + 1))
         self.compiled.eval()
         executor = cstorch.utils.data.DataExecutor(loader, num_steps=1)
         self._execute(executor, torch.no_grad()(self._mean_loss), lambda: None)
@@ -165,9 +165,3 @@ class Program:
             schedule.load_state_dict(saved)
         self.loader_state = state["dataloader"]
         torch.set_rng_state(state["random"].detach().clone())
-
-
-def _loader(folder: Path, indices: range) -> Any:
-    loader = cstorch.utils.data.DataLoader(feed.input_function, str(folder), indices.stop)
-    loader.load_state_dict({"position": indices.start})
-    return loader

@@ -54,8 +54,10 @@ class CerebrasTrainer(Trainer):
             self._run_here(job, after_step)
         else:
             for step, loss in enumerate(self.submit(job)["losses"], 1):
-                if job.every_step or step == len(batches):
+                if step == len(batches):
                     self.program.restore(_read(job.checkpoint(step)))
+                elif job.every_step:
+                    self.program.restore_model(_read(job.checkpoint(step))["model"])
                 after_step(loss)
         shutil.rmtree(job.folder)
 
@@ -93,9 +95,12 @@ class CerebrasTrainer(Trainer):
             evaluate=evaluate,
         )
 
-    def submit(self, job: Job) -> dict[str, Any]:
+    def hand_over(self, job: Job) -> None:
         job.checkpoint(0).parent.mkdir()
         cstorch.save(self.program.state(), str(job.checkpoint(0)))
+
+    def submit(self, job: Job) -> dict[str, Any]:
+        self.hand_over(job)
         if job.mode == "cpu" and not self.spec.variant("mode"):
             return job.carry_out()  # a process for each would take seconds
         with self.context.compiling():  # with the wait in the cluster's queue

@@ -1,0 +1,1 @@
+"""Checks that only Cerebras's stack has."""

@@ -1,0 +1,46 @@
+"""Uses of the SDK that go wrong in silence. The trainer avoids them; a user's script may not."""
+
+from __future__ import annotations
+
+import pytest
+
+from truestep import Finding, RunSpec, Verdict
+from truestep.testing import Device, Scope, cases
+from truestep_cerebras.checks.common import expect, in_mode
+
+# Each compares values that are copied, or are a few float32 operations apart.
+LIMIT = 4 * 2.0**-23
+TRAPS = {
+    "mask_before_the_first_run": ("load", "live weights"),
+    "mask_through_the_parent": ("load", "mask"),
+    "file_overwritten_after_a_load": ("load", "weight"),
+    "adam_state_from_torch": ("load", "beta1_power"),
+    "loss_scale_on_the_cpu": ("gradient", "weight"),
+}
+
+
+def once(scope: Scope) -> list[RunSpec]:
+    return [scope.shape(RunSpec("probe"))] if scope.config.name == "eager" else []
+
+
+@pytest.mark.parametrize("trap", TRAPS)
+@cases(once, labels=False)
+def test_trap(device: Device, spec: RunSpec, trap: str) -> None:
+    (seen,) = device.call(spec, f"truestep_cerebras.traps:{trap}")
+    stage, subject = TRAPS[trap]
+    finding = Finding(stage, 0, subject, seen["error"], LIMIT, seen["factor"])
+    device.report(trap, spec, Verdict([] if seen["error"] <= LIMIT else [finding], judged=1))
+
+
+def slow(scope: Scope) -> list[RunSpec]:
+    is_due = scope.config.name == "rehearsal" and scope.level == "full"
+    return [in_mode(scope, "validate_only", "probe")] if is_due else []
+
+
+@cases(slow, labels=False)
+def test_a_failed_lowering_raises(device: Device, spec: RunSpec) -> None:
+    (failure,) = device.call(spec, "truestep_cerebras.traps:failed_lowering")
+    seen = {"lowering of lerp": "fails" if failure else "succeeds"}
+    expect(device, spec, "activity", seen, {"lowering of lerp": "fails"})
+    seen = {"validate_only": "silent" if failure.startswith("FalsePass") else "loud"}
+    expect(device, spec, "activity", seen, {"validate_only": "loud"})
