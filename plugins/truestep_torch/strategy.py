@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
-from truestep import Context, Numerics, RunSpec, Unsupported
+from truestep import DTYPES, Context, Numerics, RunSpec, Unsupported
+from truestep_torch import old_half
 
 
 class Eager:
@@ -23,11 +24,20 @@ class Eager:
         self.model, self.spec, self.context, self.device = model, spec, context, device
         self.numerics = Numerics(compute=spec.precision, autocast=spec.precision != "fp32")
         self.checkpoint_format = spec.variant("format", "torch_save")
+        self._rounds = spec.precision == "fp16" and old_half.is_needed(device)
         way = spec.variant("checkpointing", "non_reentrant")
         if spec.recompute and way != "memory_budget":  # there the compiler decides
             for name in context.workload.layout.blocks:
                 block = model.get_submodule(name)
-                block.forward = functools.partial(_recomputed, block.forward, way == "reentrant")
+                forward = block.forward
+                if self._rounds:  # recompute restores only torch's own autocast
+                    forward = functools.partial(_rounding, forward)
+                block.forward = functools.partial(_recomputed, forward, way == "reentrant")
+
+    def autocast(self) -> ContextManager[Any]:
+        if self._rounds:
+            return old_half.RoundedProducts()
+        return torch.autocast(self.device.type, DTYPES[self.spec.precision])
 
     def forward(self, inputs: Mapping[str, Tensor]) -> Tensor:
         loss: Tensor = self.model(inputs)
@@ -55,6 +65,10 @@ class Ddp(Eager):
     def __init__(self, model: nn.Module, spec: RunSpec, context: Context, device: torch.device):
         super().__init__(model, spec, context, device)
         join_ranks(device)
+        if torch.__version__ < "2.1":
+            # Its gloo cannot broadcast bool, in which GPT-2 keeps a constant mask.
+            flags = [name for name, b in model.named_buffers() if b.dtype == torch.bool]
+            DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, flags)
         self.replica = DistributedDataParallel(
             model,
             # Small enough that a small model, too, is reduced in several buckets.
@@ -89,6 +103,11 @@ def require_torch(release: tuple[int, int], what: str) -> None:
 def join_ranks(device: torch.device) -> None:
     if not dist.is_initialized():
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+
+
+def _rounding(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with old_half.RoundedProducts():
+        return forward(*args, **kwargs)
 
 
 def _recomputed(forward: Callable[..., Any], reentrant: bool, *args: Any, **kwargs: Any) -> Any:

@@ -16,6 +16,7 @@ from torch.nn.utils import prune
 
 import truestep
 from truestep import Backend, Batch, Context, Progress, RunSpec, Trainer
+from truestep_torch import old_half
 from truestep_torch.lamb import Lamb
 from truestep_torch.strategy import require_torch, strategy_for
 
@@ -25,7 +26,8 @@ class TorchTrainer(Trainer):
 
     @classmethod
     def backend(cls, site: truestep.Site) -> Backend:
-        return Backend("cpu", True, f"the CPU ({platform.machine()})")
+        notice = f"; {old_half.NOTICE}" if old_half.is_needed(cls.device) else ""
+        return Backend("cpu", True, f"the CPU ({platform.machine()}){notice}")
 
     def __init__(self, model: nn.Module, spec: RunSpec, context: Context) -> None:
         super().__init__(model.to(self.device), spec, context)
@@ -53,10 +55,10 @@ class TorchTrainer(Trainer):
 
     def build_scaler(self) -> Any:
         spec = self.spec
-        if spec.precision == "fp16" and self.device.type == "cpu":
-            require_torch((2, 3), "fp16 autocast with a gradient scaler")
         scaler: Any = torch.cuda.amp.GradScaler
-        if hasattr(torch.amp, "GradScaler"):
+        if old_half.is_needed(self.device):
+            scaler = old_half.Scaler
+        elif hasattr(torch.amp, "GradScaler"):
             scaler = functools.partial(torch.amp.GradScaler, self.device.type)
         return scaler(
             init_scale=spec.first_loss_scale,
@@ -104,10 +106,7 @@ class TorchTrainer(Trainer):
 
     def forward(self, inputs: Mapping[str, Tensor]) -> Tensor:
         inputs = {name: tensor.to(self.device) for name, tensor in inputs.items()}
-        with contextlib.ExitStack() as stack:
-            if self.numerics.autocast:
-                dtype = truestep.DTYPES[self.spec.precision]
-                stack.enter_context(torch.autocast(self.device.type, dtype))
+        with self.strategy.autocast() if self.numerics.autocast else contextlib.nullcontext():
             return self.strategy.forward(inputs)
 
     @torch.no_grad()

@@ -40,6 +40,20 @@ class Tf32Products(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
+class HalfProducts(TorchDispatchMode):
+    """Stands in for float16 autocast where the CPU has none: products take and give float16."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.overloadpacket.__name__ not in _PRODUCTS:
+            return func(*args, **(kwargs or {}))
+        return tree_map(_round_to_half, func(*tree_map(_round_to_half, args), **(kwargs or {})))
+
+
+def _round_to_half(value: Any) -> Any:
+    is_float = isinstance(value, Tensor) and value.dtype == torch.float32
+    return value.half().float() if is_float else value
+
+
 class HalfThroughFloat(TorchDispatchMode):
     """Where the CPU has no float16 kernel, compute in float32 and round the outputs."""
 
@@ -77,13 +91,20 @@ def _has_half_kernels() -> bool:
     return True
 
 
+def _lacks_autocast(numerics: Numerics) -> bool:
+    # Asked for float16, an older torch only warns and computes in float32.
+    return numerics.autocast and numerics.compute == "fp16" and torch.__version__ < "2.3"
+
+
 @contextlib.contextmanager
 def twin_kernels(numerics: Numerics) -> Iterator[None]:
     """In force for a twin's forward and backward passes."""
     with contextlib.ExitStack() as stack:
         if numerics.tf32:
             stack.enter_context(Tf32Products())
-        if numerics.compute == "fp16" and not _has_half_kernels():
+        if _lacks_autocast(numerics):
+            stack.enter_context(HalfProducts())
+        elif numerics.compute == "fp16" and not _has_half_kernels():
             stack.enter_context(HalfThroughFloat())
         yield
 
@@ -94,7 +115,7 @@ def forward_rules(numerics: Numerics, is_twin: bool) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if numerics.tanh_gelu:
             stack.enter_context(TanhGelu())
-        if is_twin and numerics.autocast:
+        if is_twin and numerics.autocast and not _lacks_autocast(numerics):
             stack.enter_context(torch.autocast("cpu", DTYPES[numerics.compute]))
         yield
 
