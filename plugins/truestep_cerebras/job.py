@@ -57,7 +57,7 @@ class Job:
         else:
             backend = sdk.csx_backend(self.mode, self.settings, self.folder)
         program = Program(self.workload.build(self.spec), self.spec, backend)
-        program.restore(cstorch.load(str(self.checkpoint(0))))
+        program.restore(sdk.read(self.checkpoint(0)))
 
         def save(step: int) -> None:
             is_last = step == len(self.batches)

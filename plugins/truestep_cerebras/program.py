@@ -164,4 +164,4 @@ class Program:
         for schedule, saved in zip(self.schedules, state["schedules"]):
             schedule.load_state_dict(saved)
         self.loader_state = state["dataloader"]
-        torch.set_rng_state(state["random"].detach().clone())
+        torch.set_rng_state(state["random"])

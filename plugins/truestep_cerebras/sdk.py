@@ -7,6 +7,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
 from truestep import Backend, SetupError
 from truestep_cerebras.settings import Settings
 
@@ -26,9 +29,9 @@ except Exception as error:  # beside another torch, its native library fails in 
     _problem = "is not installed" if _is_absent else f"does not import ({error})"
     raise SetupError(f"cerebras-pytorch {_problem} in {sys.executable}. {_CURE}") from None
 
-__all__ = ["NO_CLUSTER", "cluster_config", "cpu_backend", "cstorch", "csx_backend", "describe"]
+__all__ = ["CODE", "cluster_config", "cpu_backend", "cstorch", "csx_backend", "describe", "read"]
 
-NO_CLUSTER = "127.0.0.1:9"
+_NO_CLUSTER = "127.0.0.1:9"
 """Given no address, the SDK would take the site's own cluster from a file."""
 CODE = Path(__file__).resolve().parents[1]
 """The copy of truestep's packages in the work folder."""
@@ -67,7 +70,7 @@ def cluster_config(settings: Settings, folder: Path, offline: bool = False) -> A
     fields["mount_dirs"] = [*fields.get("mount_dirs", ()), str(CODE), str(folder)]
     fields["python_paths"] = [*fields.get("python_paths", ()), str(CODE)]
     if offline or not settings.address:
-        fields["mgmt_address"] = NO_CLUSTER
+        fields["mgmt_address"] = _NO_CLUSTER
     if "credentials_path" in fields and not Path(fields["credentials_path"]).is_file():
         raise SetupError(
             f"option credentials_path is {fields['credentials_path']}, which is not a file; "
@@ -103,3 +106,11 @@ def csx_backend(mode: str, settings: Settings, folder: Path) -> Any:
         compile_only=mode == "compile_only",
         cluster_config=cluster_config(settings, folder, offline=mode == "validate_only"),
     )
+
+
+def read(file: Path, **options: Any) -> dict[str, Any]:
+    """`cstorch.load` gives tensors that read the file when first used, and it may be gone then."""
+    state: dict[str, Any] = tree_map_only(
+        Tensor, lambda tensor: tensor.detach().clone(), cstorch.load(str(file), **options)
+    )
+    return state

@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any, Callable, Mapping, Sequence
 
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 import truestep
@@ -55,9 +54,9 @@ class CerebrasTrainer(Trainer):
         else:
             for step, loss in enumerate(self.submit(job)["losses"], 1):
                 if step == len(batches):
-                    self.program.restore(_read(job.checkpoint(step)))
+                    self.program.restore(sdk.read(job.checkpoint(step)))
                 elif job.every_step:
-                    self.program.restore_model(_read(job.checkpoint(step))["model"])
+                    self.program.restore_model(sdk.read(job.checkpoint(step))["model"])
                 after_step(loss)
         shutil.rmtree(job.folder)
 
@@ -137,7 +136,7 @@ class CerebrasTrainer(Trainer):
         return file
 
     def load(self, path: Path, weights_only: bool) -> Progress:
-        state = _read(path)
+        state = sdk.read(path)
         if weights_only:
             self.program.restore_model(state["model"])
             return Progress()
@@ -148,16 +147,8 @@ class CerebrasTrainer(Trainer):
         return truestep.numbered_checkpoints(root)
 
     def plain_weights(self, checkpoint: Path) -> Mapping[str, Tensor]:
-        return self.program.split(_read(checkpoint)["model"])[0]
+        return self.program.split(sdk.read(checkpoint)["model"])[0]
 
     @classmethod
     def read_plain(cls, file: Path) -> Mapping[str, Tensor]:
-        return _read(file, weights_only=True)
-
-
-def _read(file: Path, **options: Any) -> dict[str, Any]:
-    """`cstorch.load` gives tensors that read the file when first used, and it may be gone then."""
-    state: dict[str, Any] = tree_map_only(
-        Tensor, lambda tensor: tensor.detach().clone(), cstorch.load(str(file), **options)
-    )
-    return state
+        return sdk.read(file, weights_only=True)

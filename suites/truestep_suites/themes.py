@@ -86,13 +86,21 @@ def steps_for(spec: RunSpec) -> int:
 def in_turn(scope: Scope, turn: int, *names: str) -> tuple[str, ...]:
     """The themes, if a secondary check on them falls to this configuration.
 
-    At the quick level, a target with many configurations has them take turns.
+    At the quick level, a target with many configurations has them take turns, and one that hides
+    its gradients leaves the largest theme to one that shows them.
     """
+    if scope.level == "quick" and names[0] == "everything" and _sees_less(scope):
+        return ()
     if scope.level == "full" or not scope.shares_checks:
         return names
     theme = THEMES[names[0]]
     able = [s for s in scope.siblings() if s.can_run(s.shape(theme.core))] or scope.siblings()
     return names if able[turn % len(able)].name == scope.name else ()
+
+
+def _sees_less(scope: Scope) -> bool:
+    shown_elsewhere = any(sibling.config.has("gradients") for sibling in scope.siblings())
+    return shown_elsewhere and not scope.config.has("gradients")
 
 
 def themed(scope: Scope, *names: str) -> list[RunSpec]:

@@ -1,0 +1,39 @@
+"""The `cerebras` target's options, as pytest's process reads them."""
+
+import pytest
+
+from truestep import RunSpec, SetupError
+from truestep_cerebras.plugin import truestep_configs
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "cure"),
+    [
+        ("mgmt_address", "localhost", "HOST:PORT"),
+        ("mgmt_address", "", "HOST:PORT"),
+        ("mgmt_address", "localhost:99999", "HOST:PORT"),
+        ("mgmt_address", "local host:9", "HOST:PORT"),
+        ("mgmt_namespace", "", "give a value"),
+        ("max_wgt_servers", "-1", "a whole number"),
+        ("micro_batch_size", "0", "auto, none or a number"),
+        ("notifications", "me@example.com", "a list in JSON"),
+        ("compile_only", "true", "mgmt_address=HOST:PORT"),
+    ],
+)
+def test_a_bad_option_names_itself_and_the_cure(name, value, cure):
+    with pytest.raises(SetupError, match=f"{name}.*{cure}"):
+        truestep_configs({name: value})
+
+
+def test_only_an_address_leads_to_a_cluster():
+    assert truestep_configs({"num_csx": "2", "mgmt_namespace": "ours"}) is None
+    (config,) = truestep_configs({"mgmt_address": "127.0.0.1:9"})
+    assert config.name == "appliance"
+    assert not config.has("gradients")
+
+
+def test_a_batch_too_small_for_the_cluster_is_refused_with_the_cure():
+    options = {"mgmt_address": "127.0.0.1:9", "num_csx": "2", "micro_batch_size": "3"}
+    (config,) = truestep_configs(options)
+    assert "batch=6" in config.refuse(RunSpec(micro_batch=2))
+    assert config.refuse(RunSpec(micro_batch=6)) is None

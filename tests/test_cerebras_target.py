@@ -1,0 +1,166 @@
+"""The `cerebras` target on the real SDK. Every address here is on loopback."""
+
+import json
+import re
+import socket
+import subprocess
+
+import pytest
+from driving import ROOT, SUPPORT, environment, run_suites
+from testbed.cerebras_faults import FAULTS, plant
+
+from truestep_cerebras import plugin
+from truestep_cerebras.settings import CLUSTER_OPTIONS
+
+HELPERS = SUPPORT / "testbed" / "cerebras_sdk.py"
+ONE_CASE = ("-k", "test_gradients and gpt-fp32 and eager")
+
+
+@pytest.fixture(scope="module")
+def python():
+    return subprocess.check_output([ROOT / "scripts" / "cerebras-env"], text=True).strip()
+
+
+@pytest.fixture
+def run(python, tmp_path):
+    def run(*arguments, **options):
+        words = [f"--target-option={key}={value}" for key, value in options.items()]
+        # Nothing of a site that has a cluster, or of a cloud, may be picked up.
+        site = {"CSCONFIG_PATH": str(tmp_path / "absent"), "AWS_EC2_METADATA_DISABLED": "true"}
+        env = environment(tmp_path, no_proxy="localhost,127.0.0.1", **site)
+        target = ("--target=cerebras", f"--target-python={python}")
+        return run_suites(tmp_path, *target, *words, *arguments, env=env)
+
+    return run
+
+
+@pytest.fixture
+def in_sdk(python, tmp_path):
+    def in_sdk(*words):
+        env = environment(ROOT / "harness", ROOT / "plugins")
+        output = subprocess.check_output([python, HELPERS, *words], cwd=tmp_path, env=env)
+        return json.loads(output.splitlines()[-1])
+
+    return in_sdk
+
+
+@pytest.fixture
+def cluster(python):
+    """Its address, and a function that stops it and gives the calls that it got."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([python, HELPERS, "cluster"], **pipes) as server:
+        # The SDK pings any host but this one.
+        address = f"localhost:{int(server.stdout.readline())}"
+        yield address, lambda: re.findall(r"^/\S+", server.communicate("")[0], re.MULTILINE)
+
+
+def test_every_check_of_the_plugin_fails_on_its_planted_fault(run, tmp_path):
+    """The first is sparsity that is applied to the model and not to the optimizer."""
+    plant(tmp_path)
+    outcome = run("-k", " or ".join(check for check, _, _ in FAULTS))
+    assert outcome.status == 1, outcome.output
+    for check, words, _ in FAULTS:
+        case = outcome.case(check)
+        assert case["outcome"] == "failed", case
+        assert words in case["reason"], case["reason"]
+    assert "the step does not lower" in outcome.output
+    checks = (file.read_text() for file in plugin.truestep_checks())
+    names = {name for source in checks for name in re.findall(r"def (test_\w+)", source)}
+    # These three fail on the SDK's own faults, or on a cluster's refusal, below.
+    names -= {"test_trap", "test_a_failed_lowering_raises", "test_the_step_compiles"}
+    assert not [n for n in names if not any(n.startswith(c.split("[")[0]) for c, _, _ in FAULTS)]
+
+
+def test_outputs_say_what_ran_and_the_false_pass_is_seen(run):
+    outcome = run("--truestep-level=full", "-k", "traps or (evaluation_lowers and probe)")
+    assert outcome.status == 0, outcome.output
+    (target,) = outcome.results["targets"]
+    assert (target["backend"], target["hardware"]) == ("cpu_backend", False)
+    assert "the SDK's CPU backend" in outcome.output.splitlines()[-1]
+    assert "a step lowers to Cerebras's IR (validate-only, offline)" in outcome.output
+    assert outcome.case("lowering::")["outcome"] == "passed"
+    assert [c["outcome"] for c in outcome.cases if c["suite"] == "traps"] == ["known"] * 6
+
+
+def test_each_known_failure_has_a_script_that_shows_it(in_sdk):
+    (listed,) = plugin.truestep_known_failures()
+    scripts = re.findall(r'script = "(\S+/cerebras_\S+)"', listed.read_text())
+    assert {ROOT / s for s in scripts} == set(ROOT.glob("examples/faults/cerebras_*"))
+    # In the file's order, where the one that spoils its process is last.
+    lines = in_sdk("scripts", *(ROOT / script for script in scripts))
+    assert all(line.startswith("FAULT") for line in lines.values()), lines
+
+
+def test_every_field_of_the_sdks_cluster_config_is_an_option_that_arrives(in_sdk, tmp_path):
+    (tmp_path / "cert").touch()
+    options = {
+        **dict.fromkeys((option.name for option in CLUSTER_OPTIONS), "3"),
+        **dict.fromkeys(("automount", "mount_all", "disable_mount_check"), "false"),
+        **dict.fromkeys(("mount_dirs", "python_paths"), str(tmp_path)),
+        "disable_version_check": "true",
+        "mgmt_address": "127.0.0.1:9",
+        "credentials_path": "cert",
+        "job_labels": "a=b, c=d",
+        "job_priority": "p3",
+        "notifications": '[{"mailto": ["me@example.com"]}]',
+    }
+    changed = in_sdk("fields", json.dumps(options))
+    assert changed == {option.name: True for option in CLUSTER_OPTIONS}
+
+
+def test_a_clusters_input_workers_share_out_rows_and_steps(in_sdk):
+    assert in_sdk("streams") == [
+        [[[30, 31, 32], [50, 51, 52]], 7],
+        [[[40, 41, 42], [60, 61, 62]], 7],
+        [[[33, 34], [53, 54]], 7],
+        [[[43, 44], [63, 64]], 7],
+    ]
+
+
+def test_compile_only_asks_the_given_cluster_and_takes_no_step(run, cluster):
+    address, calls = cluster
+    chosen = "(compiles and probe) or test_gradients"
+    outcome = run("-k", chosen, mgmt_address=address, compile_only="true")
+    compiled = outcome.case("compiling::")
+    assert compiled["outcome"] == "failed", outcome.output
+    assert re.search("the step does not compile.*no quota", compiled["reason"], re.DOTALL)
+    assert {c["outcome"] for c in outcome.cases if c is not compiled} == {"unsupported"}
+    (target,) = outcome.results["targets"]
+    assert (target["backend"], target["hardware"]) == ("compile_only", False)
+    assert calls()
+
+
+def test_validate_only_leaves_a_given_cluster_alone(run, cluster):
+    address, calls = cluster
+    outcome = run("-k", "test_settings_reach", mgmt_address=address, compile_only="true")
+    assert outcome.status == 0, outcome.output
+    assert not calls()
+
+
+def test_a_cluster_that_refuses_stops_the_run_with_its_message(run, cluster):
+    address, calls = cluster
+    outcome = run("-k", "test_gradients", mgmt_address=address)
+    assert outcome.status != 0
+    assert "no quota" in outcome.output
+    assert "passed" not in outcome.verdicts.values()
+    assert "ran on a wafer" not in outcome.output
+    assert len(calls()) == 1
+
+
+def test_a_dead_address_is_named(run):
+    with socket.socket() as unheard:
+        unheard.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{unheard.getsockname()[1]}"
+        outcome = run("-k", "test_gradients", mgmt_address=address)
+    assert outcome.status != 0
+    assert f"the cluster at {address} cannot be reached" in outcome.output
+    assert "Traceback" not in outcome.output
+
+
+def test_without_the_sdk_the_error_gives_the_commands(tmp_path):
+    outcome = run_suites(tmp_path, "--target=cerebras", *ONE_CASE)
+    assert outcome.status != 0
+    assert "cerebras-pytorch is not installed" in outcome.output
+    assert "`make cerebras`" in outcome.output
+    assert "pip install cerebras-pytorch==2.10.0" in outcome.output
+    assert "Traceback" not in outcome.output
