@@ -8,6 +8,7 @@ from __future__ import annotations
 import json
 import os
 import time
+import uuid
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +19,17 @@ class Channel:
 
     def put(self, name: str, message: Any) -> None:
         """Write a message so that a reader sees all of it or nothing."""
-        draft = self.folder / f".{name}.{os.getpid()}"
+        draft = self.folder / f".{name}.{uuid.uuid4().hex}"  # two nodes may share a process id
         draft.write_text(json.dumps(message), encoding="utf-8")
         draft.replace(self.folder / name)
+
+    def claim(self, name: str) -> bool:
+        """True for the first caller only."""
+        try:
+            (self.folder / name).touch(exist_ok=False)
+        except FileExistsError:
+            return False
+        return True
 
     def get(self, name: str) -> Any:
         return json.loads((self.folder / name).read_text(encoding="utf-8"))

@@ -4,10 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import os
-import re
-import signal
-import subprocess
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -15,13 +11,15 @@ from pathlib import Path
 from typing import Any
 
 from truestep.channel import Channel, pause
-from truestep.errors import SetupError, Unsupported, WorkerError
-from truestep.host.logs import quoted, tail
+from truestep.errors import Unsupported, WorkerError
+from truestep.host.launch import Launch, QueueNotice
+from truestep.host.postmortem import Postmortem
 
 _HEARTBEAT_SECONDS = 5
 _STRAGGLER_SECONDS = 2
 _ROLL_CALL_SECONDS = 3
-_TAIL_LINES = 25
+_STOP_SECONDS = 3
+_GUARD_SECONDS = 1
 
 
 class Worker:
@@ -37,7 +35,6 @@ class Worker:
         held: Sequence[int] = (),
     ) -> None:
         """`tell` shows the user a line at once. The processes keep the descriptors `held` open."""
-        self._tell = tell
         folder.mkdir(parents=True)
         self.title, self.ranks = title, settings["ranks"]
         self.alive = True
@@ -45,18 +42,9 @@ class Worker:
         self._channel.put("settings", settings)
         self._numbers = itertools.count()
         self._stopped = threading.Event()
-        with (folder / "launcher.log").open("wb") as log:
-            try:
-                self._process = subprocess.Popen(
-                    [*command, str(folder)],
-                    stdin=subprocess.PIPE,
-                    stdout=log,
-                    stderr=subprocess.STDOUT,
-                    start_new_session=True,
-                    pass_fds=held,
-                )
-            except OSError as error:
-                raise SetupError(f"{command[0]} cannot be run: {error.strerror}") from None
+        self._postmortem = Postmortem(title, self.ranks, self._channel)
+        self._queue = QueueNotice(title, folder / "launcher.log", tell)
+        self._launch = Launch([*command, str(folder)], folder / "launcher.log", held)
         threading.Thread(target=self._beat, daemon=True).start()
 
     def _beat(self) -> None:
@@ -86,7 +74,7 @@ class Worker:
         if len(replies) == self.ranks and all("unsupported" in r for r in replies.values()):
             raise Unsupported(replies[0]["unsupported"])
         # Read before the stop, which adds each rank's stack to its log.
-        failure = self._failure(replies)
+        failure = self._postmortem.failure(replies, self._launch.status)
         self.stop(force=True)
         raise failure
 
@@ -95,8 +83,14 @@ class Worker:
         began = checked = time.monotonic()
         spent = {"running": 0.0, "compiling": 0.0, "queued": 0.0, "straggling": 0.0}
         while True:
-            ended = self._process.poll() is not None
+            ended = self._launch.status is not None
             names = self._channel.names()
+            if "launched" in names:
+                self._queue.started()
+            elif not ended:
+                self._queue.waiting()
+                if time.monotonic() - began > _GUARD_SECONDS:
+                    self._launch.guard()
             for rank in range(self.ranks):
                 if rank not in replies and (name := f"{number}.reply.{rank}") in names:
                     replies[rank] = self._reply(name)
@@ -122,22 +116,18 @@ class Worker:
         known = isinstance(reply, dict) and reply.keys() & _REPLY_KINDS
         return reply if known else {"error": "a reply that cannot be read"}
 
-    def _who(self, ranks: Sequence[int]) -> str:
-        if self.ranks == 1:
-            return self.title
-        return f"rank {', '.join(map(str, ranks))} of {self.title}"
-
     def _time_out(self, replies: Mapping[int, Any], what: str) -> WorkerError:
         silent = [rank for rank in range(self.ranks) if rank not in replies]
         late = self._laggards(silent)
         self.stop(force=True)
         waiting = "; the others wait for it in a collective" if late != silent else ""
-        return WorkerError(f"{self._who(late)} {what}{waiting}\n{self._tails(late)}")
+        return self._postmortem.error(late, what + waiting)
 
     def _laggards(self, silent: list[int]) -> list[int]:
-        """In a hung collective every rank is silent. The one at fault has begun the fewest."""
-        if len(silent) < 2:
-            return silent
+        """In a hung collective every rank is silent. The one at fault has begun the fewest.
+
+        The roll call also has each rank log where it stands.
+        """
         self._channel.put("roll_call", None)
         answers = {rank: f"collectives.{rank}" for rank in silent}
         began = time.monotonic()
@@ -149,67 +139,18 @@ class Worker:
         begun = {r: self._channel.get(name) if name in names else -1 for r, name in answers.items()}
         return [rank for rank in silent if begun[rank] == min(begun.values())]
 
-    def _failure(self, replies: Mapping[int, Any]) -> Exception:
-        for reply in replies.values():
-            if "setup_error" in reply:
-                return SetupError(reply["setup_error"])
-        # A rank that died comes first: the others only notice that it is gone.
-        if death := self._death(replies):
-            rank, code = death
-            how = f"exited with status {code}"
-            if code < 0:
-                how = f"was killed by {signal.Signals(-code).name}"
-                how += ", perhaps for lack of memory" if code == -signal.SIGKILL else ""
-            return WorkerError(f"{self._who([rank])} {how}\n{self._tails([rank])}")
-        rank, reply = next((r, reply) for r, reply in replies.items() if "result" not in reply)
-        what = f"raised {reply['error']}" if "error" in reply else f"alone said {reply}"
-        failure = WorkerError(f"{self._who([rank])} {what}\n{self._tails([rank])}")
-        failure.exception = reply.get("error", "")
-        return failure
-
-    def _death(self, replies: Mapping[int, Any]) -> tuple[int, int] | None:
-        """The rank that ended by itself, and its exit status."""
-        log = tail(self._channel.folder / "launcher.log", 200)
-        if found := re.search(r"failed \(exitcode: (-?\d+)\) local_rank: (\d+)", log):
-            named = re.search(r"Root Cause.*?rank\s*: (\d+)", log, re.DOTALL)
-            return int(named[1] if named else found[2]), int(found[1])
-        if all("result" in reply for reply in replies.values()):
-            return next(r for r in range(self.ranks) if r not in replies), self._process.returncode
-        return None
-
-    def _tails(self, ranks: Sequence[int]) -> str:
-        logs = [self._channel.log(rank) for rank in ranks[:2]]
-        tails = {log.name: tail(log, _TAIL_LINES) for log in logs}
-        if self.ranks == 1 or not any(tails.values()):
-            tails = {"launcher.log": tail(self._channel.folder / "launcher.log", 10), **tails}
-        shown = [f"the end of {name}:\n{quoted(text)}" for name, text in tails.items() if text]
-        return "\n".join(shown) or "its log is empty"
-
     def stop(self, force: bool = False) -> None:
         """Return once the processes are gone, so that their device is free."""
         if not self.alive:
             return
         self.alive = False
         self._stopped.set()
+        grace = 0
         with contextlib.suppress(OSError):
             self._channel.put("stop", None)
-        steps: list[tuple[Callable[[], None], float]] = [
-            (lambda: None, 0 if force else 3),
-            (lambda: self._signal(signal.SIGTERM), 10),
-            (lambda: self._signal(signal.SIGKILL), 10),
-        ]
-        for act, patience in steps:
-            act()
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self._process.wait(patience)
-                break
-        self._signal(signal.SIGKILL)  # whatever the stack or the launcher left in the group
-        assert self._process.stdin is not None
-        self._process.stdin.close()
-
-    def _signal(self, number: int) -> None:
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._process.pid, number)
+            if not force and "launched" in self._channel.names():
+                grace = _STOP_SECONDS
+        self._launch.end(grace)
 
 
 _REPLY_KINDS = {"result", "unsupported", "setup_error", "error"}

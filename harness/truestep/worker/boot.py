@@ -5,45 +5,69 @@ from __future__ import annotations
 import json
 import os
 import sys
+import uuid
 from pathlib import Path
 from typing import Any, Mapping
 
 
-def become_torchrun(channel: Path, settings: Mapping[str, Any]) -> None:
-    nodes = settings["nodes"]
+def start_task(folder: Path, settings: Mapping[str, Any]) -> None:
+    """Return only if this process is itself the worker's one rank."""
+    from truestep.channel import Channel
+    from truestep.errors import SetupError
+    from truestep.worker.placement import find_place
+
+    channel = Channel(folder)
+    try:
+        place = find_place(channel, settings["ranks"], settings["nodes"])
+    except SetupError as problem:
+        channel.put("refusal", str(problem))
+        sys.exit(1)
+    if place is None:
+        sys.exit(0)
+    if not settings["distributed"]:
+        return
+    # torchrun's reports would bury the launcher's own words.
+    log = os.open(folder / f"torchrun.{uuid.uuid4().hex[:8]}.log", os.O_WRONLY | os.O_CREAT, 0o666)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
     # A file store needs no agreed port, so parallel runs cannot collide.
     command = [
         *(sys.executable, "-m", "torch.distributed.run"),
-        *("--nnodes", str(nodes), "--nproc-per-node", str(settings["ranks"] // nodes)),
-        *("--rdzv-backend", "c10d", "--rdzv-id", channel.name),
-        *("--rdzv-endpoint", str(channel / "rendezvous"), "--rdzv-conf", "store_type=file"),
-        *("--max-restarts", "0", "--monitor-interval", "0.2", "--log-dir", str(channel)),
-        *(("--local-addr", "127.0.0.1") if nodes == 1 else ()),
-        *(__file__, str(channel), "--rank"),
+        *("--nnodes", str(place.tasks), "--nproc-per-node", str(place.ranks)),
+        *("--rdzv-backend", "c10d", "--rdzv-id", folder.name),
+        *("--rdzv-endpoint", str(folder / "rendezvous"), "--rdzv-conf", "store_type=file"),
+        *("--max-restarts", "0", "--monitor-interval", "0.2", "--log-dir", str(folder)),
+        *(("--local-addr", "127.0.0.1") if place.nodes == 1 else ()),
+        *(__file__, str(folder), "--rank", str(place.first_on_node), str(place.ranks_on_node)),
     ]
     os.execv(sys.executable, command)
 
 
 def main() -> None:
-    channel = Path(sys.argv[1])
+    folder = Path(sys.argv[1])
     # Only the staged packages are added; everything else is this interpreter's own.
     sys.path[0] = str(Path(__file__).resolve().parents[2])
-    settings = json.loads((channel / "settings").read_text(encoding="utf-8"))
-    os.chdir(channel)
+    settings = json.loads((folder / "settings").read_text(encoding="utf-8"))
+    os.chdir(folder)
     is_rank = "--rank" in sys.argv
-    if not is_rank:
-        (channel / "launched").touch()
+    if is_rank:
+        # torchrun reports a death by the local rank, which several tasks may share.
+        print("local_rank {LOCAL_RANK} is rank {RANK}".format(**os.environ), flush=True)
+        # Each task's torchrun believes that it has the node to itself.
+        first_on_node, os.environ["LOCAL_WORLD_SIZE"] = sys.argv[-2:]
+        os.environ["LOCAL_RANK"] = str(int(first_on_node) + int(os.environ["LOCAL_RANK"]))
+    else:
+        (folder / "launched").touch()
         os.environ.update(settings["environment"])
         os.environ.setdefault("OMP_NUM_THREADS", "1")
         # Stacks call tools that sit beside the interpreter, whose environment is not activated.
         path = [str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)]
         os.environ["PATH"] = os.pathsep.join(path)
-        if settings["distributed"]:
-            become_torchrun(channel, settings)
+        start_task(folder, settings)
 
     from truestep.worker.serve import serve
 
-    serve(channel, int(os.environ["RANK"]) if is_rank else 0, settings)
+    serve(folder, int(os.environ["RANK"]) if is_rank else 0, settings)
 
 
 if __name__ == "__main__":

@@ -94,6 +94,13 @@ def _log_to(path: Path) -> None:
     faulthandler.register(signal.SIGTERM, all_threads=False, chain=True)
 
 
+def _log_stack() -> None:
+    """Once, and in place of the one at SIGTERM: srun passes that signal on as SIGKILL."""
+    if faulthandler.unregister(signal.SIGTERM):
+        traceback.print_stack(sys._current_frames().get(threading.main_thread().ident or 0))
+        sys.stderr.flush()
+
+
 def _collectives_begun() -> int:
     c10d = sys.modules.get("torch.distributed.distributed_c10d")
     with contextlib.suppress(AttributeError, RuntimeError):
@@ -116,6 +123,7 @@ def _watch(channel: Channel, rank: int) -> None:
         try:
             latest = channel.get("heartbeat")
             if "roll_call" in channel.names():
+                _log_stack()
                 channel.put(f"collectives.{rank}", _collectives_begun())
         except OSError:
             if not channel.folder.exists():
