@@ -79,7 +79,7 @@ def test_outputs_say_what_ran_and_the_false_pass_is_seen(run):
     assert "the SDK's CPU backend" in outcome.output.splitlines()[-1]
     assert "a step lowers to Cerebras's IR (validate-only, offline)" in outcome.output
     assert outcome.case("lowering::")["outcome"] == "passed"
-    assert [c["outcome"] for c in outcome.cases if c["suite"] == "traps"] == ["known"] * 6
+    assert [c["outcome"] for c in outcome.cases if c["suite"] == "traps"] == ["known"] * 7
 
 
 def test_each_known_failure_has_a_script_that_shows_it(in_sdk):

@@ -1,7 +1,7 @@
 """An appliance's unit of work: a checkpoint and batches go in, checkpoints and losses come out.
 
-A job on the CSX backend gets its own process. That backend changes plain CPU results for good, and a
-failed lowering breaks the next one.
+A job on the CSX backend gets its own process. That backend changes plain CPU results for good,
+and a failed lowering breaks the next one.
 """
 
 from __future__ import annotations

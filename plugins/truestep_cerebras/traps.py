@@ -89,6 +89,17 @@ def adam_state_from_torch(context: Context, spec: RunSpec) -> dict[str, float]:
     return _compare(*(each.state[model[0].weight]["beta1_power"] for each in (converted, own)))
 
 
+def sgd_with_dampening(context: Context, spec: RunSpec) -> dict[str, float]:
+    moves = []
+    for kind in (cstorch.optim.SGD, torch.optim.SGD):
+        weight = _model(context)[0].weight
+        nn.init.zeros_(weight)
+        weight.grad = torch.ones_like(weight)
+        kind([weight], lr=1.0, momentum=0.9, dampening=0.5).step()
+        moves.append(weight)
+    return _compare(*moves)
+
+
 def loss_scale_on_the_cpu(context: Context, spec: RunSpec) -> dict[str, float]:
     model = _model(context)
     (right,) = torch.autograd.grad(model(_ROWS).square().mean(), model[0].weight)

@@ -10,7 +10,7 @@ from truestep.testing import Device, Mismatch, Scope
 __tracebackhide__ = True
 
 _COSINE: Mapping[str, Any] = {"schedule": "cosine", "groups": True}
-# The steps that the suites' quick level would send to an appliance.
+# Between them, these have every optimizer and setting that the appliance offers.
 _STEPS: Mapping[str, Mapping[str, Any]] = {
     "bert": {"optimizer": "adamw", "clip": 0.05, **_COSINE},
     "gpt": {},
@@ -39,10 +39,13 @@ def steps_of(scope: Scope, mode: str) -> list[RunSpec]:
     return specs
 
 
+def look(device: Device, spec: RunSpec, function: str, **arguments: Any) -> dict[str, Any]:
+    return dict(device.call(spec, f"truestep_cerebras.runner:{function}", **arguments)[0])
+
+
 def submit(device: Device, spec: RunSpec, verb: str, **arguments: Any) -> dict[str, Any]:
     """Have the SDK accept the step without taking it, which is scenario E1."""
-    seen: dict[str, Any]
-    (seen,) = device.call(spec, "truestep_cerebras.runner:without_a_step", **arguments)
+    seen = look(device, spec, "without_a_step", **arguments)
     if "rejected" in seen:
         raise Mismatch(f"the step does not {verb} ({spec.describe()})\n  {seen['rejected']}")
     expect(device, spec, "save", seen, {"steps": 0, "checkpoints": []})

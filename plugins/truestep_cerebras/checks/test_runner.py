@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from truestep import RunSpec
 from truestep.testing import Device, Scope, assert_gradients_match, cases
-from truestep_cerebras.checks.common import expect, in_mode, submit
+from truestep_cerebras.checks.common import expect, in_mode, look, submit
 
 
 def one_small_run(scope: Scope) -> list[RunSpec]:
@@ -15,10 +13,6 @@ def one_small_run(scope: Scope) -> list[RunSpec]:
 
 
 small = cases(one_small_run, labels=False)
-
-
-def look(device: Device, spec: RunSpec, function: str, **arguments: Any) -> Any:
-    return device.call(spec, f"truestep_cerebras.runner:{function}", **arguments)[0]
 
 
 @small

@@ -15,6 +15,7 @@ TRAPS = {
     "mask_through_the_parent": ("load", "mask"),
     "file_overwritten_after_a_load": ("load", "weight"),
     "adam_state_from_torch": ("load", "beta1_power"),
+    "sgd_with_dampening": ("update", "weight"),
     "loss_scale_on_the_cpu": ("gradient", "weight"),
 }
 
