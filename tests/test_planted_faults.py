@@ -61,6 +61,13 @@ def test_only_the_faulty_tensor_is_blamed(run):
     assert [(f["step"], f["tensor"]) for f in findings] == [(1, "blocks.1.mlp_norm.weight")]
 
 
+def test_a_failure_keeps_every_layers_error_and_both_loss_curves(run):
+    case = run.case("test_gradients[faulty:norm_lost-")
+    over = [layer["tensor"] for layer in case["layers"] if layer["error"] > layer["limit"]]
+    assert (len(case["layers"]), over) == (28, ["blocks.1.mlp_norm.weight"])
+    assert [len(points) for points in case["curves"].values()] == [3, 3]
+
+
 def test_a_fault_on_the_emulator_says_so(run):
     assert "[emulator]" in run.case("faulty_ipu:summed")["reason"].splitlines()[0]
 

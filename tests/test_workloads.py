@@ -75,7 +75,7 @@ def loss_by_the_package(model, ids, labels):
 
         def attend(hidden, block=block):
             qkv = linear(block.qkv, norm(block.attention_norm, hidden))
-            heads = qkv.reshape(*ids.shape, 3, gpt.HEADS, -1).permute(2, 0, 3, 1, 4)
+            heads = qkv.reshape(*ids.shape, 3, gpt.TINY.heads, -1).permute(2, 0, 3, 1, 4)
             mixed = U.scaled_dot_product_attention(*heads, is_causal=True)
             return linear(block.project, mixed.transpose(1, 2).reshape(hidden.shape))
 

@@ -60,6 +60,10 @@ class Verdict:
     bit_exact: bool | None = None
     compared: dict[str, int] = field(default_factory=dict)
     """For each stage, how many tensors one step has."""
+    layers: list[dict[str, Any]] = field(default_factory=list)
+    """The error and limit of every tensor, at the first step and stage where one was over."""
+    curves: dict[str, list[tuple[int, float]]] = field(default_factory=dict)
+    """Steps and their losses, by label."""
 
     def absorb(self, other: Verdict) -> None:
         self.findings += other.findings
@@ -67,6 +71,8 @@ class Verdict:
         self.blind += other.blind
         self.closest = max(self.closest, other.closest)
         self.twins += other.twins
+        self.layers = self.layers or other.layers
+        self.curves.update(other.curves)
         self.compared.update(other.compared)
         if other.bit_exact is not None:
             self.bit_exact = other.bit_exact and self.bit_exact is not False

@@ -94,6 +94,14 @@ class RunSpec:
         """The same run from other starting weights and another random state."""
         return self.replace(weights_seed=self.weights_seed + 1)
 
+    def revealing_gradients(self) -> RunSpec:
+        """The same run under plain SGD, whose step shows a gradient that the target cannot."""
+        # A 16-bit weight hides any step that is not far larger than itself.
+        lr = None if self.precision == "fp32" else 16 * self.loss_scale
+        return self.replace(
+            optimizer="sgd", lr=lr, schedule="constant", groups=False, clip=None, overflow_step=None
+        )
+
     def with_variant(self, name: str, value: str) -> RunSpec:
         return self.replace(variants=tuple(sorted({**dict(self.variants), name: value}.items())))
 

@@ -100,6 +100,8 @@ class Backend:
     """True only if the device that the target is named for did the arithmetic."""
     description: str
     versions: Mapping[str, str] = field(default_factory=dict)
+    machine: str = ""
+    """The kind of device, which keeps benchmark series apart. truestep adds the host's CPU."""
 
 
 @dataclass(frozen=True)

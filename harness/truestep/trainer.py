@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import time
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Callable, ContextManager, Mapping, Sequence
@@ -76,6 +77,8 @@ class Context:
     momentum_masks: Mapping[str, Tensor] = field(default_factory=dict)
     compiling: Callable[[], ContextManager[Any]] = contextlib.nullcontext
     """Time spent under `with context.compiling():` has its own limit and is reported apart."""
+    profile: Path | None = None
+    """Set when this trainer is built to be profiled, for a stack that must know as it compiles."""
 
 
 class Trainer(abc.ABC):
@@ -187,6 +190,28 @@ class Trainer(abc.ABC):
     def notes(self) -> Sequence[str]:
         """Lines for the report, such as which layer sits on which device."""
         return ()
+
+    def time_calls(self, batches: Sequence[Batch]) -> Sequence[float]:
+        """Train on the batches, and give the seconds of each `spec.device_iterations` of them.
+
+        A stack whose loop is slow to start overrides this, and reads the clock inside one loop.
+        """
+        seconds, steps = [], self.spec.device_iterations
+        for start in range(0, len(batches), steps):
+            self.synchronize()
+            began = time.perf_counter()
+            self.run(batches[start : start + steps], lambda loss: None)
+            self.synchronize()
+            seconds.append(time.perf_counter() - began)
+        return seconds
+
+    def profiling(self, folder: Path) -> ContextManager[Any]:
+        """Write the stack's own profile of the steps inside to `folder`: by default torch's."""
+        file = str(folder / f"rank{self.context.rank}.trace.json")
+        profiler: ContextManager[Any] = resolve("torch.profiler:profile")(
+            record_shapes=True, on_trace_ready=lambda done: done.export_chrome_trace(file)
+        )
+        return profiler
 
     def peak_memory(self) -> int | None:
         """The most bytes that the device has held since this trainer was built."""

@@ -57,7 +57,8 @@ def describe(site: Site) -> Backend:
     versions = {"deepspeed": load(on_gpus).__version__}
     if on_gpus:
         versions["cuda"] = str(torch.version.cuda)
-        return Backend("cuda", True, f"{torch.cuda.get_device_name(0)} with NCCL", versions)
+        gpu = torch.cuda.get_device_name(0)
+        return Backend("cuda", True, f"{gpu} with NCCL", versions, machine=gpu)
     description = "DeepSpeed's CPU accelerator with gloo: the real engine, but no GPU"
     return Backend("cpu_accelerator", False, description, versions)
 

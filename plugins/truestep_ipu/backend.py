@@ -54,7 +54,8 @@ def describe(site: Site) -> Backend:
             raise SetupError(f"{sys.executable} has no poptorch, but {signs[0]}; {_CURE}")
     name, poptorch = load(asked)
     versions = {"poptorch": str(poptorch.__version__)}
-    return Backend(name, name == "hardware", _DESCRIPTIONS[name], versions)
+    machine = f"IPU version {poptorch.ipuHardwareVersion()}" if name == "hardware" else ""
+    return Backend(name, name == "hardware", _DESCRIPTIONS[name], versions, machine)
 
 
 @functools.lru_cache(maxsize=None)

@@ -14,8 +14,10 @@ from truestep import Context, RunSpec
 def common_options(poptorch: Any, backend: str, spec: RunSpec, context: Context) -> Any:
     options = poptorch.Options()
     options.useIpuModel(backend == "ipu_model")
-    if backend != "ipu_model":
+    if backend != "ipu_model" and not context.profile:  # a cached graph gets no report
         options.enableExecutableCaching(str(context.cache / backend))
+    if context.profile:
+        options.enableProfiling(str(context.profile))
     options.replicationFactor(spec.replicas)
     options.autoRoundNumIPUs(True)
     # Every micro-batch's loss and gradient come back, and are summed on the host in float32.

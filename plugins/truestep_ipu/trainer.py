@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
 import warnings
 from pathlib import Path
-from typing import Any, Callable, Mapping, Sequence
+from typing import Any, Callable, ContextManager, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -213,6 +214,9 @@ class IpuTrainer(Trainer):
 
     def notes(self) -> Sequence[str]:
         return [f"{self.spec.workload}: {' > '.join(self.placement)}"] if self.placement else []
+
+    def profiling(self, folder: Path) -> ContextManager[Any]:
+        return contextlib.nullcontext()  # Poplar's reports are switched on in the options
 
     def close(self) -> None:
         if self.evaluator is not None:

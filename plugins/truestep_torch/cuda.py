@@ -36,6 +36,7 @@ class CudaTrainer(TorchTrainer):
             True,
             torch.cuda.get_device_name(0),
             {name: str(version) for name, version in versions.items() if version},
+            machine=torch.cuda.get_device_name(0),
         )
 
     def __init__(self, model: nn.Module, spec: RunSpec, context: Context) -> None:

@@ -21,9 +21,10 @@ def handed_over(scope: Scope) -> list[RunSpec]:
 
 def judgeable(scope: Scope) -> list[RunSpec]:
     """Where the target cannot show its gradients, a plain SGD step reveals them."""
-    plain = {"optimizer": "sgd", "schedule": "constant", "groups": False, "clip": None}
     shows = scope.config.has("gradients")
-    return [spec if shows else changed(scope, spec, **plain) for spec in handed_over(scope)]
+    return [
+        spec if shows else changed(scope, spec.revealing_gradients()) for spec in handed_over(scope)
+    ]
 
 
 def for_the_cpu(spec: RunSpec) -> RunSpec:

@@ -34,13 +34,7 @@ from truestep_suites.themes import BITING_CLIP, STEPS, in_turn, steps_for, theme
 def with_visible_gradients(scope: Scope) -> Iterator[RunSpec]:
     """Where the target cannot show its gradients, a plain SGD step reveals them."""
     for spec in training_specs(scope):
-        if scope.config.has("gradients"):
-            yield spec
-            continue
-        # A 16-bit weight hides any step that is not far larger than itself.
-        lr = None if spec.precision == "fp32" else 16 * spec.loss_scale
-        plain = {"optimizer": "sgd", "schedule": "constant", "groups": False, "clip": None}
-        yield changed(scope, spec, **plain, lr=lr, overflow_step=None)
+        yield spec if scope.config.has("gradients") else changed(scope, spec.revealing_gradients())
 
 
 @cases(with_visible_gradients)

@@ -45,6 +45,9 @@ class Device:
         self.notes: list[str] = []
         """Lines for the summary and the results."""
         self.known_hit: list[KnownFailure] = []
+        self.keeps_curves = False
+        """Whether the results get the verdict's curves even if the case passes."""
+        self.throughput: dict[str, Any] | None = None
 
     @property
     def cpu(self) -> Device:
@@ -111,6 +114,44 @@ class Device:
         paths = {"checkpoint": str(trace.checkpoint.path), "file": str(file)}
         self.request(trace.spec.with_other_weights(), "handover:convert", **paths)
         return file
+
+    def first_difference(self, spec: RunSpec) -> str | None:
+        """How two steps of `spec` differ from the CPU's, if they do. The case does not fail."""
+        aside = copy.copy(self)
+        aside.verdict, aside.traces, aside._known = Verdict(), {}, ()
+        spec, checks = spec.replace(device_iterations=1), ["replay:judge_gradients"]
+        if self.config.has("gradients"):
+            checks.append("updates:judge_updates")
+        else:
+            spec = spec.revealing_gradients()
+        try:
+            trace = aside.train(spec, steps=2 if spec.rate < 1 else 1)
+            for check in checks:
+                aside.judge("", f"truestep.reference.{check}", trace)
+        except Mismatch as difference:
+            return str(difference).partition("\n")[0]
+        except Unsupported as reason:
+            self.notes.append(f"the speed of {spec.workload} is not vouched for: {reason}")
+        return None
+
+    def profile(self, spec: RunSpec) -> None:
+        """Keep the stack's own profile of a few steps, if the option `profile` names a folder."""
+        if not (root := self._scope.selection.options.get("profile")):
+            return
+        # Through the work folder, which is all that the worker can be sure to see.
+        made = self._station.workdir.new("profiles")
+        made.mkdir(parents=True)
+        self.request(spec, "timing:profile", folder=str(made))
+        if not any(made.iterdir()):
+            self.notes.append(f"{self.backend.name} writes no profile")
+            return
+        kept = Path(root).expanduser() / self._kept_name(spec)
+        try:
+            shutil.copytree(made, kept, dirs_exist_ok=True)
+        except OSError as error:
+            raise SetupError(f"the profile cannot be written to {kept}: {error}") from None
+        shutil.rmtree(made)
+        self.notes.append(f"profiles are in {kept.parent}")
 
     def keep(self, trace: Trace) -> None:
         """Store a trace, with its checkpoints, in the folder of `--truestep-save-to`."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
+import math
 import os
 import shlex
 from pathlib import Path
@@ -79,6 +80,10 @@ def settle_report(
     outcome, reason = _outcome(error, report, device)
     record = _record(run, item, case, device)
     record.update(outcome=outcome, seconds=round(report.duration, 3), reason=reason)
+    if device and (outcome == "failed" or device.keeps_curves):
+        record.update(layers=device.verdict.layers, curves=_curves(device))
+    if device and device.throughput:
+        record["throughput"] = device.throughput
     if outcome in ("known", "unsupported") or isinstance(error, TargetStopped):
         report.outcome = "skipped"
         report.longrepr = (str(item.path), (item.location[1] or 0) + 1, f"{outcome}: {reason}")
@@ -111,6 +116,16 @@ def _outcome(
     if isinstance(error, WorkerError | SetupError | TargetStopped):
         return "error", str(error)
     return "error", f"{type(error).__name__}: {error}"
+
+
+def _curves(device: Device) -> dict[str, list[tuple[int, float]]]:
+    curves = dict(device.verdict.curves)
+    for number, trace in enumerate([] if device.keeps_curves else device.traces.values(), 1):
+        label = "target" if len(device.traces) == 1 else f"run {number}"
+        curves[label] = [(s.number, s.loss) for s in trace.steps if s.loss is not None]
+    # JSON has no NaN.
+    finite = {k: [point for point in v if math.isfinite(point[1])] for k, v in curves.items()}
+    return {label: points for label, points in finite.items() if points}
 
 
 def _record(run: Run, item: pytest.Item, case: Case, device: Device | None) -> dict[str, Any]:

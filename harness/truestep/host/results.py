@@ -14,6 +14,7 @@ from truestep.errors import SetupError
 from truestep.host.known import KnownFailure
 from truestep.host.run import Run
 from truestep.host.selection import Selection
+from truestep.host.validity import mark_invalid
 
 RESULTS_FORMAT = 1
 _INTERNAL = ("backend", "graphs", "known_hit", "notes", "quiet")
@@ -30,6 +31,8 @@ class Results:
         self.records.append(record)
         if record["backend"]:
             self.backends.setdefault(record["target"], record["backend"])
+        if record["outcome"] == "failed" or "throughput" in record:
+            mark_invalid(self.records)
 
     def of(self, target: str) -> list[dict[str, Any]]:
         return [record for record in self.records if record["target"] == target]
@@ -77,6 +80,7 @@ class Results:
             "backend": backend.get("name"),
             "hardware": backend.get("hardware", False),
             "description": backend.get("description"),
+            "machine": backend.get("machine"),
             "versions": backend.get("versions", {}),
             "options": dict(selection.options),
             "configs": {
@@ -87,10 +91,10 @@ class Results:
             "notes": self.notes(selection.name),
         }
 
-    def write(self, path: Path, complete: bool) -> None:
+    def data(self, complete: bool) -> dict[str, Any]:
         settings = self.run.settings
         cases = [{k: v for k, v in r.items() if k not in _INTERNAL} for r in self.records]
-        data = {
+        return {
             "format": RESULTS_FORMAT,
             "truestep": truestep.__version__,
             "started": self.started.isoformat(timespec="seconds"),
@@ -100,9 +104,11 @@ class Results:
             "targets": [self._target(selection) for selection in self.run.selections],
             "cases": sorted(cases, key=lambda case: case["id"]),
         }
+
+    def write(self, path: Path, complete: bool) -> None:
         # Through a draft, so that an earlier file is never left half overwritten.
         draft = path.with_name(f".{path.name}.{os.getpid()}")
-        draft.write_text(json.dumps(data, indent=1) + "\n", encoding="utf-8")
+        draft.write_text(json.dumps(self.data(complete), indent=1) + "\n", encoding="utf-8")
         draft.replace(path)
 
 

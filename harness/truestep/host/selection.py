@@ -21,6 +21,7 @@ COMMON_OPTIONS = (
     Option("batch", "rows to a step, over all micro-batches and replicas", count=True),
     Option("accumulation", "micro-batches to a step, on each replica", count=True),
     Option("devices", "the devices to lease: a count, ids with commas, or 'shared' for no leases"),
+    Option("profile", "a folder for the stack's own profile of each benchmark"),
 )
 """Every target takes these. The first two pin the batch shape of each case that leaves it open."""
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import pytest
 
+from truestep.host import speeds
 from truestep.host.outcomes import OUTCOMES, case_id, case_of
 from truestep.host.results import Results
 from truestep.host.run import Run
@@ -44,6 +45,8 @@ def last_line(results: Results) -> str:
 
 
 def summary(results: Results, whole_run: bool) -> Iterator[str]:
+    if timed := speeds.rows(results.records):
+        yield from (*_aligned(timed), *speeds.remarks(results.records), "")
     yield from _table(results)
     for outcome in ("known", "unsupported"):
         reasons: dict[tuple[str, str], list[str]] = collections.defaultdict(list)
@@ -78,6 +81,10 @@ def _table(results: Results) -> Iterator[str]:
             outcomes = [r["outcome"] for r in results.of(target) if r["suite"] == suite]
             cells.append(", ".join(f"{outcomes.count(o)} {o}" for o in OUTCOMES if o in outcomes))
         rows.append([suite, *(cell or "-" for cell in cells)])
+    yield from _aligned(rows)
+
+
+def _aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:
     widths = [max(map(len, column)) for column in zip(*rows)]
     for row in rows:
         yield "   ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip()

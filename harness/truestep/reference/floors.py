@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Callable, Iterable, Sequence
+from typing import Callable, Collection, Sequence
 
 import torch
 from torch import Tensor
@@ -121,7 +121,7 @@ def settle(gauges: Sequence[Gauge], run_twin: Callable[[int], None], smooth: boo
     return twins
 
 
-def tally(verdict: Verdict, gauges: Iterable[Gauge]) -> None:
+def tally(verdict: Verdict, gauges: Collection[Gauge]) -> None:
     """Add the gauges to the verdict. A tensor is reported at its first bad step only."""
     reported = {(finding.stage, finding.tensor) for finding in verdict.findings}
     per_step: dict[tuple[str, int], int] = {}
@@ -141,6 +141,25 @@ def tally(verdict: Verdict, gauges: Iterable[Gauge]) -> None:
                 verdict.closest = max(verdict.closest, gauge.error / gauge.limit)
     for (stage, _), count in per_step.items():
         verdict.compared[stage] = max(count, verdict.compared.get(stage, 0))
+    if not verdict.layers:
+        verdict.layers = _first_bad_layers(gauges)
+
+
+def _first_bad_layers(gauges: Collection[Gauge]) -> list[dict[str, object]]:
+    # The loss is one number; its gradients tell more.
+    over = sorted((g for g in gauges if g.over), key=lambda g: (g.step, g.stage == "forward"))
+    where = (over[0].stage, over[0].step) if over else None
+    return [
+        {
+            "stage": g.stage,
+            "step": g.step,
+            "tensor": g.name,
+            "error": g.error / g.size,
+            "limit": g.limit / g.size,
+        }
+        for g in gauges
+        if (g.stage, g.step) == where and g.size > 0 and math.isfinite(g.error + g.limit)
+    ]
 
 
 def report(verdict: Verdict, finding: Finding) -> None:

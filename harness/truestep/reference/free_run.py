@@ -65,6 +65,7 @@ def judge_loss_curve(cpu: CpuModel) -> Verdict:
         return verdict
     steps = cpu.trace.steps
     exact = [step.loss for step in free_run(cpu, steps, None)]
+    verdict.curves["CPU"] = [(step.number, float(loss)) for step, loss in zip(steps, exact)]
     gauges = {
         index: Gauge.measure(
             "forward", step.number, "loss", torch.tensor(loss, dtype=torch.float64), exact[index]

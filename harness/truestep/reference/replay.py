@@ -33,6 +33,9 @@ def _judge_step(verdict: Verdict, cpu: CpuModel, step: Step, whole_batch: bool) 
     weights = states.tensors(step.before, "weights")
     masks = cpu.weight_masks(step.number)
     exact = cpu.replay(weights, cpu.batch(step.batch, whole_batch), masks=masks)
+    verdict.curves.setdefault("CPU, from the same weights", []).append(
+        (step.number, float(exact.loss))
+    )
     shown: Mapping[str, Tensor] = {}
     clip = _clip_shown(cpu, exact)
     gauges = []

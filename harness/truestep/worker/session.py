@@ -20,6 +20,7 @@ from truestep.imports import resolve
 from truestep.spec import RunSpec
 from truestep.target import WorkloadInfo
 from truestep.trainer import Context, Site, Trainer
+from truestep.worker.machine import describe_machine
 from truestep.worker.serve import Rank
 from truestep.workloads.base import derive_seed, open_workload
 
@@ -115,4 +116,6 @@ def describe(
     versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
     with contextlib.suppress(importlib.metadata.PackageNotFoundError):
         versions["transformers"] = importlib.metadata.version("transformers")
-    return {**dataclasses.asdict(backend), "versions": {**versions, **backend.versions}}
+    machine = "; ".join(filter(None, (backend.machine, describe_machine())))
+    versions.update(backend.versions)
+    return dataclasses.asdict(dataclasses.replace(backend, versions=versions, machine=machine))

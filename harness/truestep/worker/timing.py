@@ -2,30 +2,81 @@
 
 from __future__ import annotations
 
+import dataclasses
 import time
+from pathlib import Path
 from typing import Any, Mapping
 
+from truestep.errors import SetupError
+from truestep.trainer import Batch
+from truestep.worker.machine import HostMemory
 from truestep.worker.serve import Rank
 from truestep.worker.session import Session
 
+_PROFILED_ROUNDS = 3
 
-def time_steps(this: Rank, job: Mapping[str, Any], warmup: int, rounds: int) -> dict[str, Any]:
-    """The seconds that one step took in each round, with the device synchronised."""
+
+def time_steps(
+    this: Rank, job: Mapping[str, Any], warmup: int, rounds: int, on_host: bool
+) -> dict[str, Any]:
+    """The seconds that one step took in each round, and apart from them all that came before."""
     this.compile_seconds = 0.0
+    host_memory, began = HostMemory(), time.perf_counter()
     session = Session.prepare(this, job, observed=False)
-    spec, workload = session.spec, session.context.workload
-    steps = spec.device_iterations
-    seconds = []
     with session.trainer() as trainer:
-        for turn in range(warmup + rounds):
-            batches = [workload.batch(spec, turn * steps + offset) for offset in range(steps)]
-            trainer.synchronize()
-            began = time.perf_counter()
-            trainer.run(batches, lambda loss: None)
-            trainer.synchronize()
-            seconds.append((time.perf_counter() - began) / steps)
+        trainer.synchronize()
+        built, compiled = time.perf_counter(), this.compile_seconds
+        batches = _batches(session, warmup + rounds)
+        loaded = time.perf_counter()
+        seconds = list(trainer.time_calls(batches))
+        if len(seconds) != warmup + rounds:
+            raise SetupError(
+                f"Trainer.time_calls gave {len(seconds)} times for {warmup + rounds} calls; "
+                "give one for every spec.device_iterations batches"
+            )
+        untimed = time.perf_counter() - loaded - sum(seconds[warmup:])
+        memory, memory_of = trainer.peak_memory(), "device"
+        if memory is None and on_host:  # in one more call, since watching would slow the others
+            last = batches[-session.spec.device_iterations :]
+            memory = host_memory.peak_during(lambda: trainer.run(last, lambda loss: None))
+            memory_of = "host"
         return {
-            "step_seconds": seconds[warmup:],
+            "step_seconds": [call / session.spec.device_iterations for call in seconds[warmup:]],
+            "tokens": _tokens(batches[-rounds * session.spec.device_iterations :]),
+            "startup_seconds": built - began - compiled,
+            "data_seconds": (loaded - built) / len(batches),
             "compile_seconds": this.compile_seconds,
-            "peak_memory": trainer.peak_memory(),
+            "warmup_seconds": max(0.0, untimed - (this.compile_seconds - compiled)),
+            "peak_memory": memory,
+            "memory_of": memory_of,
         }
+
+
+def profile(this: Rank, job: Mapping[str, Any], folder: str) -> None:
+    """A run of its own, since a profiler slows down what it watches."""
+    session = Session.prepare(this, job, observed=False)
+    session.context = dataclasses.replace(session.context, profile=Path(folder))
+    batches, steps = _batches(session, 1 + _PROFILED_ROUNDS), session.spec.device_iterations
+    with session.trainer() as trainer:
+        trainer.run(batches[:steps], lambda loss: None)
+        with trainer.profiling(Path(folder)):
+            trainer.run(batches[steps:], lambda loss: None)
+            trainer.synchronize()
+
+
+def _batches(session: Session, calls: int) -> list[Batch]:
+    spec, workload = session.spec, session.context.workload
+    return [workload.batch(spec, index) for index in range(calls * spec.device_iterations)]
+
+
+def _tokens(batches: list[Batch]) -> float | None:
+    """The mean number of tokens in a step, without padding."""
+    if "input_ids" not in batches[0].inputs:
+        return None
+    counts = [
+        int(inputs["attention_mask"].sum())
+        if "attention_mask" in inputs
+        else inputs["input_ids"].numel()
+        for inputs in (batch.inputs for batch in batches)
+    ]
+    return sum(counts) / len(counts)

@@ -10,7 +10,7 @@ from transformers import BertConfig, BertForPreTraining
 
 from truestep.spec import RunSpec
 from truestep.workloads.base import IGNORED_LABEL, Layout, spread_weights
-from truestep.workloads.hugging_face import HuggingFaceWorkload, padding_mask, token_loss
+from truestep.workloads.hugging_face import HuggingFaceWorkload, token_loss
 
 
 def bert_layout(layers: int) -> Layout:
@@ -51,7 +51,7 @@ class Bert(HuggingFaceWorkload):
         return spread_weights(self.from_config(self.config(spec)))
 
     def rows(self, count: int, index: int, generator: torch.Generator) -> dict[str, Tensor]:
-        present = padding_mask(count, self.length, generator)
+        present = self.padding(count, generator)
         tokens = torch.randint(2, self.vocabulary, present.shape, generator=generator) * present
         second_sentence = (torch.arange(self.length) >= present.sum(1, keepdim=True) // 2) * present
         follows = torch.randint(2, (count,), generator=generator)

@@ -54,6 +54,26 @@ BUILT_IN = (
         traits=("splits",),
     ),
     WorkloadInfo(
+        "gpt_mini",
+        "the plain GPT with 4 layers of width 128 and rows of 128 tokens, for benchmarks",
+        "truestep.workloads.gpt:GptMini",
+        traits=(*_TRANSFORMER, "splits", "stages"),
+    ),
+    WorkloadInfo(
+        "bert_base",
+        "BERT-base (110M parameters) on rows of 128 tokens, for benchmarks",
+        "truestep.workloads.sized:BertBase",
+        requires=("transformers",),
+        traits=(*_TRANSFORMER, "export"),
+    ),
+    WorkloadInfo(
+        "gpt2_base",
+        "GPT-2 (124M parameters) on rows of 128 tokens, for benchmarks",
+        "truestep.workloads.sized:Gpt2Base",
+        requires=("transformers",),
+        traits=(*_TRANSFORMER, "export", "splits"),
+    ),
+    WorkloadInfo(
         "bert_text",
         "scenario A3's three-layer BERT, on text from the bert-base-uncased tokenizer",
         "truestep.workloads.bert_text:BertOnText",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Mapping
+from typing import Mapping, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -11,12 +11,21 @@ from torch import Tensor, nn
 from truestep.spec import RunSpec
 from truestep.workloads.base import Chain, Layout, Stage, Workload, spread_weights, widen
 
-VOCABULARY, LENGTH, WIDTH, HEADS, LAYERS = 96, 12, 32, 2, 2
+
+class Shape(NamedTuple):
+    vocabulary: int = 96
+    length: int = 12
+    width: int = 32
+    heads: int = 2
+    layers: int = 2
 
 
-def causal_attention(qkv: Tensor, scale: float, dropout: nn.Module) -> Tensor:
+TINY = Shape()
+
+
+def causal_attention(qkv: Tensor, heads: int, scale: float, dropout: nn.Module) -> Tensor:
     rows, length, _ = qkv.shape
-    query, key, value = qkv.reshape(rows, length, 3, HEADS, -1).permute(2, 0, 3, 1, 4)
+    query, key, value = qkv.reshape(rows, length, 3, heads, -1).permute(2, 0, 3, 1, 4)
     positions = torch.arange(length, device=qkv.device)
     # -1e4 fits in fp16, and its exponential is zero in every type.
     scores = (query @ key.transpose(-1, -2) * scale).masked_fill(
@@ -29,42 +38,45 @@ def causal_attention(qkv: Tensor, scale: float, dropout: nn.Module) -> Tensor:
 class Block(nn.Module):
     def __init__(
         self,
+        shape: Shape,
         dropout: nn.Module,
         linear: type[nn.Linear] = nn.Linear,
         norm: type[nn.LayerNorm] = nn.LayerNorm,
     ) -> None:
         super().__init__()
-        self.attention_norm = norm(WIDTH)
-        self.qkv = linear(WIDTH, 3 * WIDTH)
-        self.project = linear(WIDTH, WIDTH)
-        self.mlp_norm = norm(WIDTH)
-        self.up = linear(WIDTH, 2 * WIDTH)
-        self.down = linear(2 * WIDTH, WIDTH)
+        self.shape, width = shape, shape.width
+        self.attention_norm = norm(width)
+        self.qkv = linear(width, 3 * width)
+        self.project = linear(width, width)
+        self.mlp_norm = norm(width)
+        self.up = linear(width, 2 * width)
+        self.down = linear(2 * width, width)
         self.dropout = dropout
 
     def forward(self, hidden: Tensor) -> Tensor:
         qkv = self.qkv(self.attention_norm(hidden))
-        mixed = causal_attention(qkv, (WIDTH // HEADS) ** -0.5, self.dropout)
+        heads = self.shape.heads
+        mixed = causal_attention(qkv, heads, (self.shape.width // heads) ** -0.5, self.dropout)
         hidden = hidden + self.dropout(self.project(mixed))
         change = self.dropout(self.down(F.gelu(self.up(self.mlp_norm(hidden)))))
         return torch.add(hidden, change)
 
 
 class GptModel(Chain):
-    def __init__(self, dropout: float) -> None:
+    def __init__(self, dropout: float, shape: Shape = TINY) -> None:
         super().__init__()
-        self.tokens = nn.Embedding(VOCABULARY, WIDTH)
-        self.positions = nn.Embedding(LENGTH, WIDTH)
-        self.blocks = nn.ModuleList(Block(nn.Dropout(dropout)) for _ in range(LAYERS))
-        self.norm = nn.LayerNorm(WIDTH)
-        self.head = nn.Linear(WIDTH, VOCABULARY, bias=False)
+        self.tokens = nn.Embedding(shape.vocabulary, shape.width)
+        self.positions = nn.Embedding(shape.length, shape.width)
+        self.blocks = nn.ModuleList(Block(shape, nn.Dropout(dropout)) for _ in range(shape.layers))
+        self.norm = nn.LayerNorm(shape.width)
+        self.head = nn.Linear(shape.width, shape.vocabulary, bias=False)
         self.head.weight = self.tokens.weight
 
     def stages(self) -> list[Stage]:
         return [
             Stage("tokens", lambda inputs: self.tokens(inputs["input_ids"])),
             Stage("positions", self.add_positions),
-            *(Stage(f"blocks.{index}") for index in range(LAYERS)),
+            *(Stage(f"blocks.{index}") for index in range(len(self.blocks))),
             Stage("norm"),
             Stage("head"),
         ]
@@ -77,18 +89,29 @@ class GptModel(Chain):
         return F.cross_entropy(widen(output).flatten(0, 1), inputs["labels"].flatten())
 
 
-class Gpt(Workload):
-    layout = Layout(
-        blocks=tuple(f"blocks.{index}" for index in range(LAYERS)),
+def gpt_layout(shape: Shape) -> Layout:
+    return Layout(
+        blocks=tuple(f"blocks.{index}" for index in range(shape.layers)),
         after_blocks="norm",
         embedding="tokens",
         head="head",
         maskable=("blocks.0.up.weight", "blocks.1.project.weight"),
     )
 
+
+class Gpt(Workload):
+    shape = TINY
+    layout = gpt_layout(shape)
+
     def module(self, spec: RunSpec) -> nn.Module:
-        return spread_weights(GptModel(spec.dropout))
+        return spread_weights(GptModel(spec.dropout, self.shape))
 
     def rows(self, count: int, index: int, generator: torch.Generator) -> dict[str, Tensor]:
-        tokens = torch.randint(VOCABULARY, (count, LENGTH + 1), generator=generator)
+        size = (count, self.shape.length + 1)
+        tokens = torch.randint(self.shape.vocabulary, size, generator=generator)
         return {"input_ids": tokens[:, :-1].contiguous(), "labels": tokens[:, 1:].contiguous()}
+
+
+class GptMini(Gpt):
+    shape = Shape(vocabulary=512, length=128, width=128, heads=4, layers=4)
+    layout = gpt_layout(shape)

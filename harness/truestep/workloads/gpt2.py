@@ -10,18 +10,22 @@ from transformers import GPT2Config, GPT2LMHeadModel
 
 from truestep.spec import RunSpec
 from truestep.workloads.base import IGNORED_LABEL, Layout, spread_weights
-from truestep.workloads.hugging_face import HuggingFaceWorkload, padding_mask, token_loss
+from truestep.workloads.hugging_face import HuggingFaceWorkload, token_loss
 
 
-class Gpt2(HuggingFaceWorkload):
-    model_class = GPT2LMHeadModel
-    layout = Layout(
-        blocks=("transformer.h.0", "transformer.h.1"),
+def gpt2_layout(layers: int) -> Layout:
+    return Layout(
+        blocks=tuple(f"transformer.h.{index}" for index in range(layers)),
         after_blocks="transformer.ln_f",
         embedding="transformer.wte",
         head="lm_head",
         maskable=("transformer.h.0.mlp.c_fc.weight", "transformer.h.1.attn.c_proj.weight"),
     )
+
+
+class Gpt2(HuggingFaceWorkload):
+    model_class = GPT2LMHeadModel
+    layout = gpt2_layout(2)
     vocabulary = 96
     length = 12
 
@@ -43,7 +47,7 @@ class Gpt2(HuggingFaceWorkload):
         return spread_weights(self.from_config(config))
 
     def rows(self, count: int, index: int, generator: torch.Generator) -> dict[str, Tensor]:
-        present = padding_mask(count, self.length, generator)
+        present = self.padding(count, generator)
         tokens = torch.randint(1, self.vocabulary, (count, self.length + 1), generator=generator)
         return {
             "input_ids": tokens[:, :-1] * present,

@@ -18,12 +18,18 @@ transformers.logging.disable_progress_bar()
 
 class HuggingFaceWorkload(Workload):
     model_class: Any
-    attention = "eager"
+    length: int
+    attention: str | None = "eager"
+    """None leaves the choice to transformers."""
 
     def from_config(self, config: Any) -> nn.Module:
-        config._attn_implementation = self.attention
+        if self.attention:
+            config._attn_implementation = self.attention
         model: nn.Module = self.model_class(config)
         return model
+
+    def padding(self, count: int, generator: torch.Generator) -> Tensor:
+        return padding_mask(count, self.length, generator)
 
     def open_export(self, folder: Path) -> tuple[nn.Module, list[str]]:
         model, report = self.model_class.from_pretrained(folder, output_loading_info=True)

@@ -68,8 +68,8 @@ class Embedding(nn.Embedding):
 
 
 class Block(gpt.Block):
-    def __init__(self, dropout: float) -> None:
-        super().__init__(nn.Dropout(dropout), Linear, LayerNorm)
+    def __init__(self, shape: gpt.Shape, dropout: float) -> None:
+        super().__init__(shape, nn.Dropout(dropout), Linear, LayerNorm)
         self.kept_scale = math.sqrt(1 - dropout)
 
     def forward(self, hidden: Tensor) -> Tensor:
@@ -80,10 +80,10 @@ class Block(gpt.Block):
         return hidden
 
     def _attend(self, hidden: Tensor) -> Tensor:
-        length, head_width = hidden.shape[1], gpt.WIDTH // gpt.HEADS
+        length, head_width = hidden.shape[1], self.shape.width // self.shape.heads
         spread = _between(math.sqrt(math.log(length) / length), 1.0, 1 / (1 + 4 * head_width))
         qkv = self.qkv(self.attention_norm(hidden))
-        mixed = gpt.causal_attention(qkv, 1 / head_width, nn.Identity()) / spread
+        mixed = gpt.causal_attention(qkv, self.shape.heads, 1 / head_width, nn.Identity()) / spread
         projected: Tensor = self.project(mixed)
         return projected
 
@@ -94,13 +94,13 @@ class Block(gpt.Block):
 
 
 class UnitScaledGptModel(gpt.GptModel):
-    def __init__(self, dropout: float) -> None:
+    def __init__(self, dropout: float, shape: gpt.Shape = gpt.TINY) -> None:
         nn.Module.__init__(self)
-        self.tokens = Embedding(gpt.VOCABULARY, gpt.WIDTH)
-        self.positions = Embedding(gpt.LENGTH, gpt.WIDTH)
-        self.blocks = nn.ModuleList(Block(dropout) for _ in range(gpt.LAYERS))
-        self.norm = LayerNorm(gpt.WIDTH)
-        self.head = Readout(gpt.WIDTH, gpt.VOCABULARY)
+        self.tokens = Embedding(shape.vocabulary, shape.width)
+        self.positions = Embedding(shape.length, shape.width)
+        self.blocks = nn.ModuleList(Block(shape, dropout) for _ in range(shape.layers))
+        self.norm = LayerNorm(shape.width)
+        self.head = Readout(shape.width, shape.vocabulary)
         for parameter in self.parameters():
             if parameter.ndim == 2:
                 nn.init.normal_(parameter)
@@ -110,7 +110,8 @@ class UnitScaledGptModel(gpt.GptModel):
 
     def score(self, output: Tensor, inputs: Mapping[str, Tensor]) -> Tensor:
         logits, labels = widen(output).flatten(0, 1), inputs["labels"]
-        logits = scale_gradient(logits, gpt.VOCABULARY / math.sqrt(gpt.VOCABULARY - 1))
+        vocabulary = self.tokens.num_embeddings
+        logits = scale_gradient(logits, vocabulary / math.sqrt(vocabulary - 1))
         total = F.cross_entropy(logits, labels.flatten(), reduction="sum")
         return scale_value(total, 1 / len(logits))
 
@@ -119,4 +120,4 @@ class UnitScaledGpt(gpt.Gpt):
     layout = dataclasses.replace(gpt.Gpt.layout, embedding=None, head=None)
 
     def module(self, spec: RunSpec) -> nn.Module:
-        return UnitScaledGptModel(spec.dropout)
+        return UnitScaledGptModel(spec.dropout, self.shape)

@@ -67,6 +67,7 @@ def truestep_targets():
                 ),
             ),
         ),
+        Target("clockwork", "its steps take a known time", "testbed.clockwork:Clockwork"),
         Target("absent", "its trainer does not import", "testbed.no_such_module:Trainer"),
         Target(
             "boastful",
