@@ -8,6 +8,7 @@ import sys
 import textwrap
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NoReturn
 
 import pytest
 
@@ -16,7 +17,15 @@ from truestep.errors import SetupError
 from truestep.host.compare import Comparison, read_results
 from truestep.host.registry import Registry, unknown
 from truestep.host.selection import COMMON_OPTIONS
+from truestep.nightly.arguments import add_commands
 from truestep.target import Target
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """With pytest's status for bad options: argparse's own, 2, means a slowdown."""
+        self.print_usage(sys.stderr)
+        self.exit(pytest.ExitCode.USAGE_ERROR, f"{self.prog}: {message}\n")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -26,7 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             stream.reconfigure(errors="backslashreplace")  # an ASCII locale has no "×"
     if arguments[:1] == ["run"]:
         return _run(arguments[1:])
-    parser = argparse.ArgumentParser(prog="truestep", description="Judge a training stack.")
+    parser = _Parser(prog="truestep", description="Judge a training stack.")
     parser.add_argument("--version", action="version", version=truestep.__version__)
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser(
@@ -41,7 +50,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     compare.add_argument("new", type=Path, metavar="NEW.json")
     compare.add_argument("--all", action="store_true", help="list every case that changed")
     compare.set_defaults(carry_out=_compare)
-    parsed = parser.parse_args(arguments)
+    add_commands(commands)
+    parser.set_defaults(carry_out=_with_history)
+    parsed, rest = parser.parse_known_args(arguments)
+    if rest and parsed.command != "nightly":
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    parsed.for_pytest = rest
     try:
         status: int = parsed.carry_out(parsed)
     except SetupError as error:
@@ -53,6 +67,16 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(arguments: Sequence[str]) -> int:
     words = ["--truestep-plan" if word == "--plan" else word for word in arguments]
     return int(pytest.main(["--pyargs", "truestep_suites", *words]))
+
+
+def _with_history(parsed: argparse.Namespace) -> int:
+    if {"--plan", "--truestep-plan", "--collect-only", "--co"} & set(parsed.for_pytest):
+        return _run(parsed.for_pytest)  # nothing runs, so there is no night to record
+    # Imported here, since it needs numpy, and `truestep run` is pytest's process.
+    from truestep.nightly import commands
+
+    carry_out = {"nightly": commands.nightly, "report": commands.report, "accept": commands.accept}
+    return int(carry_out[parsed.command](parsed))
 
 
 def _compare(parsed: argparse.Namespace) -> int:

@@ -31,6 +31,8 @@ def read_results(path: Path) -> dict[str, Any]:
         data = json.loads(read_user_file(path, "results file", _MOST_BYTES))
     except json.JSONDecodeError as error:
         raise SetupError(f"{path}, line {error.lineno}: this is not JSON ({error.msg})") from None
+    except (ValueError, RecursionError):
+        data = None
     if isinstance(data, dict) and data.get("format", RESULTS_FORMAT) != RESULTS_FORMAT:
         raise SetupError(f"{path} has results format {data['format']}; upgrade truestep to read it")
     try:

@@ -33,6 +33,8 @@ _OPTIONS: dict[str, tuple[str | None, bool, str]] = {
     "--truestep-workdir": ("DIR", False, "the folder shared with workers (default: .truestep)"),
     "--truestep-fresh-workers": (None, False, "start new processes for every case"),
     "--truestep-json": ("FILE", False, "write the results here"),
+    "--truestep-html": ("FILE", False, "write a report here, as one HTML file"),
+    "--truestep-case": ("ID", True, "run only the case with this id; repeatable"),
     "--truestep-save-to": ("DIR", False, "keep checkpoints here, for another release to resume"),
     "--truestep-resume-from": ("DIR", False, "judge resumes from the checkpoints kept here"),
     "--truestep-plugin": ("MODULE", True, "load a plugin that is not installed; repeatable"),
@@ -92,6 +94,8 @@ class Settings:
     workdir: Path
     fresh_workers: bool
     json: Path | None
+    html: Path | None
+    cases: list[str]
     save_to: Path | None
     resume_from: Path | None
     plugins: list[str]
@@ -195,6 +199,8 @@ def read_settings(config: pytest.Config) -> Settings:
         workdir=read.path("--truestep-workdir", read.value("--truestep-workdir", ".truestep")),
         fresh_workers=read.value("--truestep-fresh-workers", False),
         json=read.optional_path("--truestep-json"),
+        html=read.optional_path("--truestep-html"),
+        cases=read.value("--truestep-case", []),
         save_to=read.optional_path("--truestep-save-to"),
         resume_from=resume_from,
         plugins=read.value("--truestep-plugin", []),

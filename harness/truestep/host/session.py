@@ -19,6 +19,7 @@ from truestep.host.results import Results, check_writable
 from truestep.host.run import Run
 from truestep.host.scope import Case, expand
 from truestep.host.stopwatch import CLOCK
+from truestep.report.in_pytest import Reports, keep_for_junit
 from truestep.spec import RunSpec
 
 _LETTERS = {"known": "k", "unsupported": "u", "error": "E"}
@@ -37,6 +38,7 @@ class Session:
         self._crier: Crier | None = None
         if self.run.settings.json and not self.is_xdist_worker:
             check_writable(self.run.settings.json)
+        config.pluginmanager.register(Reports(config, self.results))
         if not (config.option.collectonly or self.run.settings.plan):
             self.run.open_workdir()
             self._crier = None if self.is_xdist_worker else self._open_crier()
@@ -108,6 +110,8 @@ class Session:
         elif self.is_xdist_worker:
             left_out = timed
             self.config.workeroutput["truestep_benchmarks"] = len(timed)  # type: ignore[attr-defined]
+        if chosen := self.run.settings.cases:
+            left_out = [item for item in items if item in left_out or case_id(item) not in chosen]
         if left_out:
             self.config.hook.pytest_deselected(items=left_out)
             items[:] = [item for item in items if item not in left_out]
@@ -179,6 +183,7 @@ class Session:
             call.excinfo = None  # pytest would spend time on a traceback that nobody sees
         report = yield
         settle_report(self.run, item, error, report)
+        keep_for_junit(item, report)
         return report
 
     @pytest.hookimpl(tryfirst=True)

@@ -1,0 +1,1 @@
+"""`truestep nightly`: the passes of a night, the history, and what changed in it."""

@@ -1,0 +1,163 @@
+"""The pytest runs of one night: conformance, then benchmarks, then odd figures again."""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+import itertools
+import signal
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+import truestep
+from truestep.errors import SetupError
+from truestep.host.results import RESULTS_FORMAT
+from truestep.host.validity import mark_invalid
+from truestep.nightly.history import Series
+from truestep.report.digest import is_valid, stopped_targets, targets_of
+from truestep.report.files import read_run
+
+if TYPE_CHECKING:
+    from truestep.nightly.trends import Line
+
+# pytest-benchmark times nothing under xdist, which the user's own configuration may ask for.
+_ALONE = ("--benchmark-only", "-n", "0")
+
+
+class Passes:
+    """Runs pytest, and gathers the night in `run`, which has the form of a results file."""
+
+    def __init__(self, arguments: Sequence[str], scratch: Path) -> None:
+        self._arguments = arguments
+        self._files = (scratch / f"{number}.json" for number in itertools.count())
+        self._child: subprocess.Popen[bytes] | None = None
+        self._is_stopped = False
+        self.run: dict[str, Any] = {
+            "format": RESULTS_FORMAT,
+            "truestep": truestep.__version__,
+            "started": datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds"),
+            "complete": True,
+            "problems": [],
+            "targets": [],
+            "cases": [],
+        }
+
+    @contextlib.contextmanager
+    def stopping_gently(self) -> Iterator[None]:
+        """A time limit or Ctrl-C ends the pass, and the night is still recorded, as broken."""
+
+        def stop(number: int, frame: object) -> None:
+            if not self._is_stopped:
+                self._broke(f"the night was stopped by {signal.Signals(number).name}")
+                # Ctrl-C reaches pytest from the terminal, and a second would cut its cleanup short.
+                if self._child and number != signal.SIGINT:
+                    self._child.send_signal(signal.SIGINT)
+            self._is_stopped = True
+
+        before = {number: signal.signal(number, stop) for number in (signal.SIGINT, signal.SIGTERM)}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+    def conformance(self, processes: str) -> None:
+        self._main_pass("conformance", ["--benchmark-skip", "-n", processes])
+
+    def benchmarks(self, extra: Sequence[str]) -> None:
+        self._main_pass("benchmarks", [*_ALONE, *extra])
+
+    def measure_again(self, lines: Mapping[Series, Line]) -> None:
+        """Measure each odd figure in fresh workers until it is confirmed or dismissed."""
+        targets = targets_of(self.run)
+        open_cases = {}
+        for case in self.run["cases"]:
+            series = Series.of(case["id"], targets[case["target"]])
+            reading = lines[series].reading if series in lines else None
+            is_measured = case.get("throughput") and is_valid(case)
+            if is_measured and reading and reading.is_odd(case["throughput"]["samples_per_second"]):
+                case["throughput"].update(again=[], confirmed=False)
+                open_cases[series] = case["throughput"], reading
+        while open_cases and not self._is_stopped:
+            chosen = [f"--truestep-case={series.id}" for series in open_cases]
+            title = f"measuring {len(chosen)} again in fresh workers"
+            _, results = self._pytest(title, [*_ALONE, "--truestep-fresh-workers", *chosen])
+            figures = _figures(results) if results else {}
+            for series, (throughput, reading) in list(open_cases.items()):
+                verdict: bool | None = False  # what cannot be measured again is not confirmed
+                if series in figures:
+                    throughput["again"].append(figures[series])
+                    verdict = reading.confirms(
+                        throughput["samples_per_second"], throughput["again"]
+                    )
+                if verdict is not None:
+                    throughput["confirmed"] = verdict
+                    del open_cases[series]
+
+    def _main_pass(self, title: str, extra: Sequence[str]) -> None:
+        if self._is_stopped:
+            return
+        status, results = self._pytest(title, extra)
+        is_first = not (self.run["cases"] or self.run["problems"])
+        if status == pytest.ExitCode.USAGE_ERROR and is_first:
+            raise SetupError("pytest refused the options, as it says above; no night was recorded")
+        if results:
+            self._absorb(title, results)
+        if status == pytest.ExitCode.NO_TESTS_COLLECTED or self._is_stopped:
+            return
+        if status not in (0, 1) or not results or not results.get("complete"):
+            how = f"signal {-status}" if status < 0 else f"exit status {status}"
+            self._broke(f"pytest stopped early in the {title} pass, with {how}; see its output")
+        elif status and not _explains_failure(results):
+            self._broke(f"the {title} pass failed outside truestep's cases; see pytest's output")
+
+    def _absorb(self, title: str, results: dict[str, Any]) -> None:
+        run = self.run
+        run.update({key: results.get(key) for key in ("level", "seed")})
+        targets = {target["name"]: target for target in run["targets"]}
+        for target in results["targets"]:
+            name, known = target["name"], targets.get(target["name"], {})
+            if target.get("backend") or not known.get("backend"):
+                # The benchmarks' record wins, so that no figure is put down to another machine.
+                notes = [*known.get("notes", ()), *target.get("notes", ())]
+                builds = known.get("builds", 0) + target.get("builds", 0)
+                targets[name] = {**target, "notes": [*dict.fromkeys(notes)], "builds": builds}
+            if known.get("backend") not in (None, targets[name].get("backend")):
+                self._broke(f"{name} ran on {known['backend']}, but its {title} on another backend")
+                run["cases"] = [case for case in run["cases"] if case["target"] != name]
+        run["targets"] = list(targets.values())
+        cases = {case["id"]: case for case in (*run["cases"], *results["cases"])}
+        run["cases"] = [cases[name] for name in sorted(cases)]
+        mark_invalid(run["cases"])
+
+    def _broke(self, problem: str) -> None:
+        self.run["problems"].append(problem)
+        self.run["complete"] = False
+
+    def _pytest(self, title: str, extra: Sequence[str]) -> tuple[int, dict[str, Any] | None]:
+        print(f"\ntruestep nightly: {title}", flush=True)
+        file = next(self._files)
+        own = [f"--truestep-json={file}", "--truestep-html=", *extra]
+        command = [sys.executable, "-m", "truestep", "run", *self._arguments, *own]
+        with subprocess.Popen(command) as self._child:
+            status = self._child.wait()
+        return status, read_run(file) if file.exists() else None
+
+
+def _explains_failure(results: Mapping[str, Any]) -> bool:
+    has_failure = any(case["outcome"] in ("failed", "error") for case in results["cases"])
+    return has_failure or bool(stopped_targets(results))
+
+
+def _figures(results: Mapping[str, Any]) -> dict[Series, float]:
+    targets = targets_of(results)
+    return {
+        Series.of(case["id"], targets[case["target"]]): case["throughput"]["samples_per_second"]
+        for case in results["cases"]
+        if case.get("throughput") and is_valid(case)
+    }

@@ -1,0 +1,92 @@
+"""From the nights' throughputs to series, their levels, and the versions that changed with them."""
+
+from __future__ import annotations
+
+import bisect
+import collections
+import itertools
+import math
+from collections.abc import Sequence
+
+from truestep.nightly import detect
+from truestep.nightly.history import Past, Series
+from truestep.report.digest import Point, Record, Shift, Trend, is_valid
+
+
+class Line:
+    """One series over the nights that measured it. Invalid figures take no part in its levels."""
+
+    def __init__(self, past: Past, series: Series, cases: dict[int, Record]) -> None:
+        self.past, self.series, self.cases = past, series, cases
+        self.valid = [night for night, case in cases.items() if is_valid(case)]
+        throughputs = [cases[night]["throughput"] for night in self.valid]
+        self.values = [_value(throughput) for throughput in throughputs]
+        confirmed = [index for index, t in enumerate(throughputs) if t.get("confirmed")]
+        self.acceptance, accepted = past.accepted.get(series), 0
+        if self.acceptance:
+            names = [past.nights[night].name for night in self.valid]
+            accepted = min(bisect.bisect_left(names, self.acceptance.night), len(names) - 1)
+        self.accepted = accepted
+        self.reading = detect.read(self.values, confirmed, accepted) if self.valid else None
+
+    def trend(self) -> Trend:
+        night, case = next(reversed(self.cases.items()))
+        trend = Trend(case, self.past.nights[night].targets[case["target"]], "invalid")
+        figures = {n: c["throughput"]["samples_per_second"] for n, c in self.cases.items()}
+        points = {n: Point(n, figures[n]) for n in figures.keys() - set(self.valid)}
+        if reading := self.reading:
+            for level in reading.levels:
+                for index in range(level.start, level.end):
+                    valid = self.valid[index]
+                    points[valid] = Point(valid, self.values[index], level.value)
+            for before, level in itertools.pairwise(reading.levels):
+                shift = self._shift(before, level)
+                if level is reading.fell:
+                    trend.fell = shift
+                if level is reading.fell or abs(math.log(shift.ratio)) >= detect.LEAST_CHANGE:
+                    trend.shifts.append(shift)
+            trend.usual, trend.level = reading.usual.value, reading.levels[-1].value
+            trend.noise = reading.noise
+            if is_valid(case):
+                trend.state = self._state(reading, trend)
+        if night != len(self.past.nights) - 1:
+            trend.state = "absent"
+        if self.acceptance and self.accepted > 0:
+            trend.accepted = self.acceptance.note or "no note"
+        trend.points = [points[night] for night in sorted(points)]
+        return trend
+
+    def _state(self, reading: detect.Reading, trend: Trend) -> str:
+        first = trend.throughput["samples_per_second"]
+        if reading.fell:
+            return "slower"
+        if len(self.valid) <= detect.LEAST_NIGHTS:
+            return "new"
+        if trend.shifts and trend.shifts[-1].night == self.valid[-1]:
+            return "faster" if trend.shifts[-1].ratio > 1 else "steady"
+        is_odd = trend.throughput.get("again") is not None or reading.is_odd(first)
+        return "suspect" if is_odd and first < reading.levels[-1].value else "steady"
+
+    def _shift(self, before: detect.Level, level: detect.Level) -> Shift:
+        # Every night on which it may have begun counts, so a date one night off hides no upgrade.
+        span = [self.past.nights[n] for n in self.valid[level.earliest - 1 : level.latest + 1]]
+        target = self.cases[self.valid[level.start]]["target"]
+        steps = itertools.pairwise(night for night in span if target in night.targets)
+        versions = [change for old, new in steps for change in old.differences(new, target)]
+        start, earliest, latest = (
+            self.valid[i] for i in (level.start, level.earliest, level.latest)
+        )
+        return Shift(start, earliest, latest, level.value / before.value, tuple(versions))
+
+
+def lines(past: Past) -> dict[Series, Line]:
+    cases: dict[Series, dict[int, Record]] = collections.defaultdict(dict)
+    for index, night in enumerate(past.nights):
+        for series, case in night.benchmarks.items():
+            cases[series][index] = case
+    return {series: Line(past, series, own) for series, own in cases.items()}
+
+
+def _value(throughput: Record) -> float:
+    again: Sequence[float] = [v for v in throughput.get("again") or () if 0 < v < math.inf]
+    return detect.night_value(throughput["samples_per_second"], again)

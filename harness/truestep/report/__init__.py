@@ -1,0 +1,1 @@
+"""Reports of a run or a night: HTML, Markdown and JUnit XML. Nothing here needs numpy."""

@@ -1,0 +1,91 @@
+"""JUnit XML that keeps the findings, and what the run was made on."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from xml.etree import ElementTree
+
+from truestep.report import words
+from truestep.report.digest import Digest, Record, is_valid
+
+_NOT_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
+_TAGS = {"failed": "failure", "error": "error", "known": "skipped", "unsupported": "skipped"}
+_COUNTS = {"failure": "failures", "error": "errors", "skipped": "skipped"}
+
+
+def properties(case: Record, target: Record) -> list[tuple[str, str]]:
+    """For pytest's own --junitxml too."""
+    pairs = [("outcome", case["outcome"]), ("ran_on", words.ran_on(target))]
+    pairs += [("finding", words.finding(found)) for found in words.worst_first(case)]
+    if case.get("throughput"):
+        name = "samples_per_second" if is_valid(case) else "invalid_samples_per_second"
+        pairs.append((name, str(case["throughput"]["samples_per_second"])))
+    return [(f"truestep.{name}", value) for name, value in pairs]
+
+
+def render(digest: Digest) -> str:
+    """A slowdown and a case that lost support are failures here, as in the exit status."""
+    alarms = {
+        trend.case["id"]: f"slower: {digest.story(trend)}" for trend in digest.having("slower")
+    }
+    for change in digest.changes.get("dropped", ()):
+        alarms[change.case["id"]] = (
+            f"passed before, unsupported now: {words.first_line(change.case)}"
+        )
+    root = ElementTree.Element("testsuites", name="truestep")
+    suites = {}
+    for name, target in digest.targets.items():
+        suites[name] = _add(root, "testsuite", name=f"{name} ({words.backend(target)})")
+        _add_properties(
+            suites[name], [("ran_on", words.ran_on(target)), *target["versions"].items()]
+        )
+    for case in digest.run["cases"]:
+        _add_case(
+            suites[case["target"]], case, digest.targets[case["target"]], alarms.get(case["id"])
+        )
+    if digest.problems:
+        suite = _add(root, "testsuite", name="truestep")
+        whole = _add(suite, "testcase", classname="truestep", name="the run is whole")
+        _add(whole, "error", "\n".join(digest.problems), message="the run is broken")
+    for element in (root, *root):
+        for tag, total in {"testcase": "tests", **_COUNTS}.items():
+            element.set(total, str(len(element.findall(f".//{tag}"))))
+    for element in root:
+        element.set("timestamp", f"{digest.started:%Y-%m-%dT%H:%M:%S}")
+    ElementTree.indent(root)
+    return f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, "unicode")}\n'
+
+
+def _add_case(suite: ElementTree.Element, case: Record, target: Record, alarm: str | None) -> None:
+    module, _, name = case["id"].partition("::")
+    time = str(case.get("seconds") or 0)
+    element = _add(suite, "testcase", classname=module, name=name or module, time=time)
+    _add_properties(element, properties(case, target))
+    if alarm:
+        _add(element, "failure", alarm, message=alarm)
+    elif tag := _TAGS.get(case["outcome"]):
+        lines = [case.get("reason") or "", *map(words.finding, words.worst_first(case))]
+        lines += [f"and {case['more_findings']} more"] if case.get("more_findings") else []
+        lines += [f"rerun: {case['rerun']}"] if case.get("rerun") else []
+        message = f"{case['outcome']}: {words.first_line(case)}"
+        _add(element, tag, "\n".join(lines), message=message)
+
+
+def _add_properties(parent: ElementTree.Element, pairs: Iterable[tuple[str, object]]) -> None:
+    element = _add(parent, "properties")
+    for name, value in pairs:
+        _add(element, "property", name=name, value=str(value))
+
+
+def _add(
+    parent: ElementTree.Element, tag: str, text: str = "", **attributes: str
+) -> ElementTree.Element:
+    element = ElementTree.SubElement(parent, tag, {k: _legal(v) for k, v in attributes.items()})
+    element.text = _legal(text)
+    return element
+
+
+def _legal(text: str) -> str:
+    """XML cannot hold most control characters, such as those of a coloured log."""
+    return _NOT_XML.sub(lambda match: ascii(match[0])[1:-1], text)

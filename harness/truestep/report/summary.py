@@ -1,0 +1,117 @@
+"""The short form of a report: Markdown for CI, and plain text for a terminal or a mail."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from truestep.report import words
+from truestep.report.digest import BAD_CHANGES, CHANGES, Change, Digest, Status
+
+STATES = {
+    "slower": "Slower",
+    "faster": "Faster",
+    "suspect": "Suspects: slow once, not confirmed",
+}
+_MOST_LISTED = 10
+_MARKS = {Status.WELL: "✅", Status.FAILED: "❌", Status.SLOWER: "🐢", Status.BROKEN: "⚠️"}
+
+
+class Item(NamedTuple):
+    case: str
+    lines: list[str]
+
+
+class Group(NamedTuple):
+    kind: str
+    title: str
+    items: list[Item]
+
+
+def groups(digest: Digest) -> list[Group]:
+    """All that is news, the worst first."""
+    found = {
+        kind: Group(kind, CHANGES[kind], [Item(c.case["id"], _lines(kind, c)) for c in changes])
+        for kind, changes in digest.changes.items()
+    }
+    for state, title in STATES.items():
+        items = []
+        for trend in digest.having(state):
+            stand_in = "" if trend.target.get("hardware") else f" [{words.backend(trend.target)}]"
+            items.append(Item(trend.case["id"], [digest.story(trend) + stand_in]))
+        found[state] = Group(state, title, items)
+    order = dict.fromkeys((*BAD_CHANGES[:-1], "slower", "still", "fixed", *STATES, *CHANGES))
+    return [found[kind] for kind in order if kind in found and found[kind].items]
+
+
+def _lines(kind: str, change: Change) -> list[str]:
+    if kind in ("fixed", "missing"):
+        return []
+    history = [f"Since {words.day(change.since)}"] if change.since else []
+    history += [f"Changed then: {', '.join(change.versions)}"] if change.versions else []
+    return [
+        *filter(None, (words.first_line(change.case), words.cause(change.case), ". ".join(history)))
+    ]
+
+
+def counts(tally: dict[str, int]) -> str:
+    return ", ".join(f"{number:,} {outcome}" for outcome, number in tally.items())
+
+
+def text(digest: Digest) -> str:
+    lines = [digest.headline + (f" ({counts(digest.totals)})" if digest.totals else "")]
+    lines += [f"  {problem}" for problem in digest.problems]
+    lines += _news(digest, "{}: {}", "  {}", "      ", str, str)
+    lines += [f"{name}: {words.ran_on(target)}" for name, target in digest.targets.items()]
+    return "\n".join(lines)
+
+
+def markdown(digest: Digest) -> str:
+    lines = [f"## {_MARKS[digest.status]} {digest.headline}", ""]
+    lines += [f"{words.day(digest.started)}: {counts(digest.totals) or 'no cases'}", ""]
+    lines += [f"- {_plain(line[:1000])}" for line in (*digest.problems, *digest.warnings)]
+    lines += _news(digest, "\n**{}: {}**\n", "- {}", "  - ", _code, _plain)
+    if digest.matrix:
+        heads = [f"{name} ({words.backend(target)})" for name, target in digest.targets.items()]
+        rows = [[suite, *map(counts, row.values())] for suite, row in digest.matrix.items()]
+        table = [f"| {' | '.join(map(_plain, row))} |" for row in [["Suite", *heads], *rows]]
+        lines += ["", table[0], "|---" * (len(heads) + 1) + "|", *table[1:]]
+    lines.append("")
+    for name, target in digest.targets.items():
+        lines.append("- " + _plain(f"{name}: {words.ran_on(target)} {words.versions(target)}"))
+    return re.sub(r"\n{3,}", "\n\n", "\n".join(lines)) + "\n"
+
+
+def _news(
+    digest: Digest,
+    heading: str,
+    bullet: str,
+    indent: str,
+    code: Callable[[str], str],
+    plain: Callable[[str], str],
+) -> Iterator[str]:
+    for group in groups(digest):
+        yield heading.format(group.title, len(group.items))
+        for item in group.items[:_MOST_LISTED]:
+            yield bullet.format(code(item.case))
+            yield from (indent + plain(line[:1000]) for line in item.lines)
+        if len(group.items) > _MOST_LISTED:
+            yield bullet.format(f"and {len(group.items) - _MOST_LISTED} more in the HTML report")
+        if group.kind in ("slower", "dropped"):
+            yield bullet.format(f"If that is intended: {code(digest.accept)}")
+    if digest.drift:
+        yield heading.format("Targets that changed", len(digest.drift))
+        yield from (bullet.format(plain(line)) for line in digest.drift)
+
+
+def _plain(text: str) -> str:
+    """Markdown that shows `text` as it is, on one line."""
+    escaped = re.sub(r"[\\`*_\[\]<>|&~#!$@]|^[-+=]|:(?=\S)", r"\\\g<0>", " ".join(text.split()))
+    return re.sub(r"^(\d+)([.)])", r"\1\\\2", escaped)
+
+
+def _code(text: str) -> str:
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    space = " " * (len(fence) > 1)
+    return f"{fence}{space}{' '.join(text.split())}{space}{fence}"
