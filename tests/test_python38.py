@@ -36,6 +36,12 @@ def test_fp16_runs_and_the_plugin_says_that_it_supplied_it(run):
     assert "the plugin rounds products to fp16" in run.output.splitlines()[-1]
 
 
+def test_the_twin_rounds_a_bias_gradient_as_autocast_does(python, tmp_path):
+    options = ("--target=cpu:eager", f"--target-python={python}", "--truestep-level=full")
+    run = run_suites(tmp_path, *options, "-k", "test_gradients and fp16 and gpt_unit")
+    assert set(run.verdicts.values()) == {"passed"}, run.output
+
+
 def test_the_plugins_fp16_rounds_and_overflows_both_ways(python):
     script = """
 import runpy, sys, torch

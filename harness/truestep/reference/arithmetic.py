@@ -17,6 +17,7 @@ from truestep.numerics import Numerics
 from truestep.toolkit import DTYPES
 
 _PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "convolution", "convolution_backward"}
+_WITH_BIAS = (F.linear, F.conv1d, F.conv2d, F.conv3d, torch.addmm, torch.baddbmm)
 
 
 class TanhGelu(TorchFunctionMode):
@@ -47,6 +48,15 @@ class HalfProducts(TorchDispatchMode):
         if func.overloadpacket.__name__ not in _PRODUCTS:
             return func(*args, **(kwargs or {}))
         return tree_map(_round_to_half, func(*tree_map(_round_to_half, args), **(kwargs or {})))
+
+
+class HalfBiases(TorchFunctionMode):
+    """Autocast also narrows a product's bias, and so rounds its gradient, which is only a sum."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _WITH_BIAS:
+            args, kwargs = tree_map(_round_to_half, (args, kwargs))
+        return func(*args, **(kwargs or {}))
 
 
 def _round_to_half(value: Any) -> Any:
@@ -115,7 +125,9 @@ def forward_rules(numerics: Numerics, is_twin: bool) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if numerics.tanh_gelu:
             stack.enter_context(TanhGelu())
-        if is_twin and numerics.autocast and not _lacks_autocast(numerics):
+        if is_twin and _lacks_autocast(numerics):
+            stack.enter_context(HalfBiases())
+        elif is_twin and numerics.autocast:
             stack.enter_context(torch.autocast("cpu", DTYPES[numerics.compute]))
         yield
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import faulthandler
+import functools
 import gc
 import importlib.util
 import itertools
@@ -94,11 +95,12 @@ def _log_to(path: Path) -> None:
     faulthandler.register(signal.SIGTERM, all_threads=False, chain=True)
 
 
+@functools.lru_cache(maxsize=None)
 def _log_stack() -> None:
     """Once, and in place of the one at SIGTERM: srun passes that signal on as SIGKILL."""
-    if faulthandler.unregister(signal.SIGTERM):
-        traceback.print_stack(sys._current_frames().get(threading.main_thread().ident or 0))
-        sys.stderr.flush()
+    faulthandler.unregister(signal.SIGTERM)
+    traceback.print_stack(sys._current_frames().get(threading.main_thread().ident or 0))
+    sys.stderr.flush()
 
 
 def _collectives_begun() -> int:
