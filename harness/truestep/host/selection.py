@@ -22,6 +22,8 @@ COMMON_OPTIONS = (
     Option("accumulation", "micro-batches to a step, on each replica", count=True),
     Option("devices", "the devices to lease: a count, ids with commas, or 'shared' for no leases"),
     Option("profile", "a folder for the stack's own profile of each benchmark"),
+    Option("corpus", "a folder with train.bin and val.bin, for the convergence suite"),
+    Option("wandb", "a Weights & Biases project, to which the convergence suite logs"),
 )
 """Every target takes these. The first two pin the batch shape of each case that leaves it open."""
 

@@ -54,6 +54,19 @@ BUILT_IN = (
         traits=("splits",),
     ),
     WorkloadInfo(
+        "gpt_text",
+        "the plain GPT on real text, for the convergence suite",
+        "truestep.workloads.text:GptOnText",
+        traits=(*_TRANSFORMER, "splits", "stages"),
+    ),
+    WorkloadInfo(
+        "gpt_unit_text",
+        "the unit-scaled GPT on real text, for the convergence suite",
+        "truestep.workloads.text:UnitScaledGptOnText",
+        traits=("blocks", "dropout", "stages"),
+        loss_scale=4.0,
+    ),
+    WorkloadInfo(
         "gpt_mini",
         "the plain GPT with 4 layers of width 128 and rows of 128 tokens, for benchmarks",
         "truestep.workloads.gpt:GptMini",
