@@ -66,7 +66,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(arguments: Sequence[str]) -> int:
     words = ["--truestep-plan" if word == "--plan" else word for word in arguments]
-    return int(pytest.main(["--pyargs", "truestep_suites", *words]))
+    # truestep is imported by now, and its own modules need no rewriting of asserts.
+    quiet = "-Wignore:Module already imported:pytest.PytestAssertRewriteWarning"
+    return int(pytest.main(["--pyargs", "truestep_suites", quiet, *words]))
 
 
 def _with_history(parsed: argparse.Namespace) -> int:

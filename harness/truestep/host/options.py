@@ -26,7 +26,7 @@ _OPTIONS: dict[str, tuple[str | None, bool, str]] = {
     "--target-ranks": ("N", False, "ranks or replicas, where there are several (default: 2)"),
     "--target-nodes": ("N", False, "nodes on which the launcher starts the worker (default: 1)"),
     "--require-hardware": (None, False, "fail unless the real device ran"),
-    "--workload": ("NAME", True, "judge only this model; repeatable"),
+    "--workload": ("NAME", True, "judge this model: a name, FILE.py:FUNCTION or hf:NAME"),
     "--known-failures": ("FILE", True, "a TOML file of expected failures; repeatable"),
     "--truestep-level": ("quick|full", False, "how many cases to run (default: quick)"),
     "--truestep-seed": ("N", False, "the seed of weights and data (default: 0)"),
@@ -87,7 +87,9 @@ class Settings:
     ranks: int
     nodes: int
     require_hardware: bool
-    workloads: list[str]
+    workloads: list[Given]
+    folder: Path
+    """Where pytest was started."""
     known_failures: list[Path]
     level: str
     seed: int
@@ -176,6 +178,7 @@ def read_settings(config: pytest.Config) -> Settings:
     resume_from = read.optional_path("--truestep-resume-from")
     if resume_from and not any(resume_from.glob("*/trace.json")):
         raise SetupError(f"{resume_from} holds no checkpoints; fill it with --truestep-save-to")
+    models = read.programs("--workload")
     return Settings(
         targets=read.value("--target") or [DEFAULT_TARGET],
         pythons=read.programs("--target-python"),
@@ -190,7 +193,8 @@ def read_settings(config: pytest.Config) -> Settings:
         ranks=ranks,
         nodes=nodes,
         require_hardware=read.value("--require-hardware", False),
-        workloads=read.value("--workload", []),
+        workloads=[given for given in models if given.is_typed] or models,
+        folder=config.invocation_params.dir,
         known_failures=[
             read.path("--known-failures", text) for text in read.value("--known-failures", [])
         ],

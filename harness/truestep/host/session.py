@@ -111,6 +111,9 @@ class Session:
             left_out = timed
             self.config.workeroutput["truestep_benchmarks"] = len(timed)  # type: ignore[attr-defined]
         if chosen := self.run.settings.cases:
+            absent = set(chosen) - set(map(case_id, items))
+            if absent and not self.is_xdist_worker:
+                raise pytest.UsageError(f"no case is {min(absent)}; --truestep-plan lists the ids")
             left_out = [item for item in items if item in left_out or case_id(item) not in chosen]
         if left_out:
             self.config.hook.pytest_deselected(items=left_out)

@@ -40,7 +40,7 @@ def digest(past: Past) -> Digest:
 
 
 def _alike(nights: Sequence[Night], target: str) -> list[Night]:
-    """The nights, tonight included, on this backend; on this kind of machine if there are others."""
+    """The nights on this backend, and on this kind of machine unless tonight is its first."""
     place = Series.of("", nights[-1].targets[target])
     places = {n: Series.of("", n.targets[target]) for n in nights if target in n.targets}
     same = [night for night, own in places.items() if own == place]

@@ -23,7 +23,7 @@ LEAST_CHANGE = 0.03
 # An unconfirmed change must last this many nights, so that a run of outliers makes none.
 _LASTING = 4
 # In standard deviations: an odd measurement, a confirmed night, and a lasting change.
-_ODD, _CONFIRMED, _SIGNIFICANT = 2.5, 3.5, 4.3
+_ODD, _CONFIRMED, _SIGNIFICANT = 2.5, 3.3, 4.3
 _OUTLIER = 3.0
 _LEAST_NOISE = 0.005
 # Noise is judged on recent nights, since a machine can become quieter or louder.
@@ -93,7 +93,7 @@ def night_value(first: float, again: Sequence[float]) -> float:
 
 
 def read(values: Sequence[float], confirmed: Collection[int] = (), accepted: int = 0) -> Reading:
-    """`confirmed` are nights on which a change was confirmed; `accepted` began an accepted level."""
+    """A change was confirmed on the nights `confirmed`, and an accepted level began on one."""
     logs = np.log(np.asarray(values, dtype=np.float64))
     cuts = sorted({0, accepted, *confirmed, len(logs)})
     parts = [logs[start:end] for start, end in itertools.pairwise(cuts)]

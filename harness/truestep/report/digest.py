@@ -190,8 +190,14 @@ class Digest:
         is_judged = any(t.state in ("steady", "faster", "suspect") for t in self.trends)
         return "Nothing broke or slowed" if is_judged else "Nothing broke"
 
+    @functools.cached_property
+    def days(self) -> list[str]:
+        """Each night's date, and its time too if it shares the date."""
+        dates = collections.Counter(night.date() for night in self.nights)
+        return [words.day(n) + f", {n:%H:%M}" * (dates[n.date()] > 1) for n in self.nights]
+
     def day(self, night: int) -> str:
-        return words.day(self.nights[night])
+        return self.days[night]
 
     def when(self, shift: Shift) -> str:
         first, last = self.day(shift.earliest), self.day(shift.latest)

@@ -11,7 +11,7 @@ from typing import Any
 from truestep.errors import SetupError
 from truestep.host.compare import read_results
 
-# A dict gives the shapes of optional keys ("*" is any key, "!" marks a required one), a list the
+# A dict gives the shapes of optional keys ("*" is any key, "!" lists the required ones), a list the
 # shape of every item, and a tuple of shapes those of a row.
 _NUMBER = int | float
 _TARGET = {
@@ -22,7 +22,8 @@ _TARGET = {
 }
 _MEASURE = {"stage": str, "step": int, "tensor": str, "error": _NUMBER, "limit": _NUMBER}
 _THROUGHPUT = {
-    "!samples_per_second": _NUMBER,
+    "!": ["samples_per_second"],
+    "samples_per_second": _NUMBER,
     **dict.fromkeys(("tokens_per_second", "spread", "step_seconds", "peak_memory"), _NUMBER),
     **{f"{part}_seconds": _NUMBER for part in ("startup", "data", "compile", "warmup")},
     **dict.fromkeys(("valid", "confirmed"), bool),
@@ -31,8 +32,8 @@ _THROUGHPUT = {
     "sweep": {"speed": _NUMBER, "memory": _NUMBER},
 }
 _CASE = {
-    "!target": str,
-    **dict.fromkeys(("config", "reason", "rerun"), str),
+    "!": ["target"],
+    **dict.fromkeys(("target", "config", "reason", "rerun"), str),
     "seconds": _NUMBER,
     "more_findings": int,
     "findings": [_MEASURE],
@@ -40,7 +41,7 @@ _CASE = {
     "curves": {"*": [(_NUMBER, _NUMBER | None)]},
     "throughput": _THROUGHPUT,
 }
-_RUN = {"!started": str, "complete": bool, "problems": [str], "targets": [_TARGET]}
+_RUN = {"!": ["started"], "started": str, "complete": bool, "problems": [str], "targets": [_TARGET]}
 
 
 def read_run(path: Path) -> dict[str, Any]:
@@ -75,11 +76,16 @@ def _misfit(value: Any, shape: Any) -> str | None:
     if isinstance(shape, dict):
         if not isinstance(value, dict):
             return ""
-        for key, part in shape.items():
-            for name in value if key == "*" else [key.lstrip("!")]:
-                is_due = value.get(name) is not None or key in ("*", f"!{name}")
-                if is_due and (found := _misfit(value.get(name), part)) is not None:
-                    return f".{name}{found}"
+        for name in shape.get("!", ()):
+            if value.get(name) is None:
+                return f".{name}"
+        for name, item in value.items():
+            part = shape.get(name) or shape.get("*")
+            if part is None or (item is None and "*" not in shape):
+                continue
+            is_plain = type(part) not in (dict, list, tuple) and isinstance(item, part)
+            if not is_plain and (found := _misfit(item, part)) is not None:
+                return f".{name}{found}"
         return None
     if not isinstance(shape, list | tuple):
         return None if isinstance(value, shape) else ""

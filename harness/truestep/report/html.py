@@ -38,7 +38,7 @@ def render(digest: Digest) -> str:
     anchors |= {case["id"]: f"failure-{i}" for i, cases in enumerate(failures) for case in cases}
     charted = [cases[0] for cases in failures[:_MOST_CHARTED]] + learning
     data = {
-        "nights": [words.day(night) for night in digest.nights],
+        "nights": digest.days,
         "series": [_series(trend) for trend in digest.trends],
         "layers": {case["id"]: _layers(case) for case in charted if _layers(case)},
         "curves": {case["id"]: _curves(case) for case in charted if case.get("curves")},

@@ -12,9 +12,9 @@ from truestep.report.digest import BAD_CHANGES, CHANGES, Change, Digest, Status
 STATES = {
     "slower": "Slower",
     "faster": "Faster",
-    "suspect": "Suspects: slow once, not confirmed",
+    "suspect": "Suspects, not confirmed",
 }
-_MOST_LISTED = 10
+_MOST_LISTED, _MOST_OTHERS = 10, 3
 _MARKS = {Status.WELL: "✅", Status.FAILED: "❌", Status.SLOWER: "🐢", Status.BROKEN: "⚠️"}
 
 
@@ -93,11 +93,12 @@ def _news(
 ) -> Iterator[str]:
     for group in groups(digest):
         yield heading.format(group.title, len(group.items))
-        for item in group.items[:_MOST_LISTED]:
+        most = _MOST_LISTED if group.kind in (*BAD_CHANGES, "slower") else _MOST_OTHERS
+        for item in group.items[:most]:
             yield bullet.format(code(item.case))
             yield from (indent + plain(line[:1000]) for line in item.lines)
-        if len(group.items) > _MOST_LISTED:
-            yield bullet.format(f"and {len(group.items) - _MOST_LISTED} more in the HTML report")
+        if len(group.items) > most:
+            yield bullet.format(f"and {len(group.items) - most} more in the HTML report")
         if group.kind in ("slower", "dropped"):
             yield bullet.format(f"If that is intended: {code(digest.accept)}")
     if digest.drift:

@@ -77,23 +77,24 @@ function layers(key) {
   const sizes = rows.flatMap((row) => [row.error, row.limit]).filter((size) => size > 0);
   const least = 10 ** Math.floor(Math.log10(Math.min(...sizes)) - 0.3);
   const most = 10 ** Math.ceil(Math.log10(Math.max(...sizes)) + 0.3);
-  const isOver = (row) => row.error === null || row.error > row.limit;
-  const bars = (label, tone, wanted) => ({
+  const kind = (row) => (row.error === null ? "no measure" : row.error > row.limit ? "over its limit" : "within it");
+  const bars = (label, tone) => ({
     type: "bar", label, backgroundColor: tone, grouped: false, maxBarThickness: 18, minBarLength: 2,
-    data: rows.map((row) => (isOver(row) === wanted ? Math.max(row.error ?? most, least) : null)),
+    data: rows.map((row) => (kind(row) === label ? Math.max(row.error ?? most, least) : null)),
   });
   const limit = { type: "line", label: "limit", data: rows.map((row) => row.limit), stepped: "middle", borderColor: colour("text"), backgroundColor: colour("text"), borderWidth: 1.5, pointStyle: "line", pointRadius: rows.length > 1 ? 0 : 30 };
   const label = ({ dataset, dataIndex }) => {
     const size = rows[dataIndex][dataset.label === "limit" ? "limit" : "error"];
-    return `${dataset.label}: ${size === null ? "no measure" : share(size)}`;
+    return size === null ? "no measure: see the findings" : `${dataset.label}: ${share(size)}`;
   };
   const decades = (axis) => {
     const step = Math.ceil(Math.log10(most / least) / 6);
     axis.ticks = [];
     for (let value = most; value >= least * 0.99; value /= 10 ** step) axis.ticks.unshift({ value });
   };
+  const kinds = [bars("over its limit", faint("bad", "d0")), bars("within it", faint("quiet")), bars("no measure", faint("bad", "40"))];
   return {
-    data: { labels: rows.map((row) => row.tensor), datasets: [limit, bars("over its limit", faint("bad", "d0"), true), bars("within it", faint("quiet"), false)] },
+    data: { labels: rows.map((row) => row.tensor), datasets: [limit, ...kinds.filter((bar) => bar.data.some(Boolean))] },
     options: {
       plugins: { tooltip: { filter: (item) => item.raw !== null, callbacks: { label } } },
       scales: {
