@@ -10,6 +10,7 @@ from typing import Mapping
 from truestep import Config, RunSpec, Target, hookimpl
 from truestep_cerebras.settings import OPTIONS, Settings
 
+# Not "bit_exact": a checkpoint drops a tensor's strides, and LAMB's norms then sum in another order.
 _EVERYWHERE = ("bf16", "lamb", "schedule", "groups", "clipping", "sparsity", "evaluation")
 # The SDK refuses a path that exists, and leaves the choice of another to its caller.
 _NAMING = ("checkpoint_listing", "never_overwrites")
@@ -17,14 +18,14 @@ _NAMING = ("checkpoint_listing", "never_overwrites")
 EAGER = Config(
     "eager",
     "the SDK's CPU backend, with gradients and optimizer state in view",
-    from_stack=(*_EVERYWHERE, "branching", "gradients", "optimizer_state", "bit_exact"),
+    from_stack=(*_EVERYWHERE, "branching", "gradients", "optimizer_state"),
     # On the CPU the SDK tiles no batch, has no recompute, and saves no random state.
     from_plugin=(*_NAMING, "accumulation", "recompute", "dropout"),
 )
 REHEARSAL = Config(
     "rehearsal",
     "the appliance's jobs on the SDK's CPU backend: weights only, through checkpoints",
-    from_stack=(*_EVERYWHERE, "bit_exact"),
+    from_stack=_EVERYWHERE,
     from_plugin=_NAMING,
 )
 CEREBRAS = Target(
@@ -65,7 +66,6 @@ def truestep_configs(options: Mapping[str, str]) -> list[Config] | None:
             REHEARSAL,
             name="compile_only" if settings.compile_only else "appliance",
             summary=f"the cluster at {settings.address}",
-            from_stack=_EVERYWHERE,
             fixed={"precision": "bf16"},  # the CSX backend cannot turn mixed precision off
             refuse=functools.partial(refuse_on_cluster, settings),
         )

@@ -126,7 +126,7 @@ def short_run(context: Context, spec: RunSpec, steps: int, **options: str) -> di
 
 def input_elsewhere(context: Context, spec: RunSpec) -> dict[str, Any]:
     """Run the input function in a bare process that has only the cluster's Python paths."""
-    import dill  # type: ignore[import-not-found]
+    import dill
 
     trainer, given = new_trainer(context, spec), batches(context, spec, 3)
     job = trainer.new_job(given)
