@@ -10,7 +10,7 @@ from typing import Mapping
 from truestep import Config, RunSpec, Target, hookimpl
 from truestep_cerebras.settings import OPTIONS, Settings
 
-# Not "bit_exact": a checkpoint drops a tensor's strides, and LAMB's norms then sum in another order.
+# Not "bit_exact": a checkpoint drops strides, and LAMB's norms then sum in another order.
 _EVERYWHERE = ("bf16", "lamb", "schedule", "groups", "clipping", "sparsity", "evaluation")
 # The SDK refuses a path that exists, and leaves the choice of another to its caller.
 _NAMING = ("checkpoint_listing", "never_overwrites")
