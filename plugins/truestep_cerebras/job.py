@@ -70,7 +70,8 @@ class Job:
             interval = self.settings.loss_interval
             program.train(self.folder, self.batches, save, self.every_step, interval)
         losses = [program.losses.get(step + 1) for step in range(len(self.batches))]
-        return {"losses": losses, **({} if self.mode == "cpu" else lowering.evidence(backend))}
+        evidence = {} if self.mode == "cpu" else lowering.evidence(backend)
+        return {"losses": losses, "seconds": program.seconds, **evidence}
 
     def carry_out_apart(self, search_path: str | None = None) -> dict[str, Any]:
         paths = [str(sdk.CODE), *filter(None, [os.environ.get("PYTHONPATH")])]

@@ -6,6 +6,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import time
 from pathlib import Path
 from typing import Any, Callable, Mapping
 
@@ -43,6 +44,8 @@ class Program:
         self.loader_state: Mapping[str, int] = {"position": 0}
         self.losses: dict[int, float] = {}
         """Those that the latest run fetched, by the number of the step within it."""
+        self.seconds: list[float] = []
+        """How long it waited for each of them."""
         self.show_gradients: Callable[[Inputs], None] | None = None
 
     def step(self, inputs: Inputs) -> Tensor:
@@ -114,8 +117,9 @@ class Program:
             # Only the CPU backend calls closures at the other steps too.
             if executor.run_context.is_activation_step:
                 self.losses[executor.user_iteration] = loss.item()
+                self.seconds.append(time.perf_counter() - began - sum(self.seconds))
 
-        self.losses = {}
+        self.losses, self.seconds, began = {}, [], time.perf_counter()
         traced, closure = cstorch.trace(step), cstorch.step_closure(fetch)
         for inputs in executor:
             closure(traced(inputs))

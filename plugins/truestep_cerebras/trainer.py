@@ -6,6 +6,7 @@ weights from the checkpoints that come back.
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import shutil
 import tempfile
@@ -16,7 +17,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 import truestep
-from truestep import Backend, Batch, Context, Progress, RunSpec, Site, Trainer, Unsupported
+from truestep import Backend, Batch, Context, Progress, RunSpec, Site, Trainer
 from truestep_cerebras import feed, optimizers, sdk
 from truestep_cerebras.job import Job
 from truestep_cerebras.program import Program
@@ -52,7 +53,9 @@ class CerebrasTrainer(Trainer):
         if self.is_eager:
             self._run_here(job, after_step)
         else:
-            for step, loss in enumerate(self.submit(job)["losses"], 1):
+            outcome = self.submit(job)
+            self.program.seconds = outcome["seconds"]
+            for step, loss in enumerate(outcome["losses"], 1):
                 if step == len(batches):
                     self.program.restore(sdk.read(job.checkpoint(step)))
                 elif job.every_step:
@@ -105,9 +108,11 @@ class CerebrasTrainer(Trainer):
         with self.context.compiling():  # with the wait in the cluster's queue
             return job.carry_out_apart()
 
-    def synchronize(self) -> None:
-        if not self.is_eager:
-            raise Unsupported("a job's time is its start-up and its checkpoints, not its steps")
+    def time_calls(self, batches: Sequence[Batch]) -> Sequence[float]:
+        """From one loss to the next within one run, so start-up falls on the first alone."""
+        self.settings = dataclasses.replace(self.settings, loss_interval=1)
+        self.run(batches, lambda loss: None)
+        return self.program.seconds
 
     def weights(self) -> Mapping[str, Tensor]:
         # As they are stored: applying the masks here would hide a weight that came back.
