@@ -14,7 +14,7 @@ from pathlib import Path
 
 from truestep.errors import SetupError
 
-ROW = 32
+ROW = 16
 """Tokens that the model sees at once. A row needs one more, as its last label."""
 PASSAGE = 256
 """Tokens that are known to follow each other. No row crosses from one passage to the next."""

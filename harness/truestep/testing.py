@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from truestep.findings import Finding, Verdict
+from truestep.host.convergence import assert_converges
 from truestep.host.device import Device, Mismatch
 from truestep.host.scope import Scope, cases
 from truestep.host.stopwatch import Stopwatch, Throughput
@@ -15,6 +16,7 @@ __all__ = [
     "Stopwatch",
     "Throughput",
     "assert_buffers_match",
+    "assert_converges",
     "assert_evaluations_match",
     "assert_export_opens",
     "assert_gradients_match",

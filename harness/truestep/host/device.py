@@ -35,7 +35,7 @@ class Device:
     ) -> None:
         self._station, self._scope, self._known, self._cpu = station, scope, known, cpu
         self.config = scope.config
-        self._name = scope.name
+        self.name, self.options, self.workdir = scope.name, scope.selection.options, station.workdir
         assert station.backend is not None
         self.backend = station.backend
         self.verdict = Verdict()
@@ -57,6 +57,12 @@ class Device:
         cpu = copy.copy(self)
         cpu._scope, cpu.config, cpu.graphs = self._cpu, self._cpu.config, set()
         return cpu
+
+    def give_workload(self, name: str, **arguments: Any) -> None:
+        """For the rest of this case, build the workload `name` with these arguments."""
+        workloads = self._scope.workloads
+        info = dataclasses.replace(workloads[name], arguments=json.dumps(arguments))
+        self._scope = dataclasses.replace(self._scope, workloads={**workloads, name: info})
 
     def train(
         self,
@@ -218,7 +224,7 @@ class Device:
             elif entry not in self.known_hit:
                 self.known_hit.append(entry)
         if unexpected:
-            where = self._name + ("" if self.backend.hardware else f" [{self.backend.name}]")
+            where = self.name + ("" if self.backend.hardware else f" [{self.backend.name}]")
             shown = dataclasses.replace(verdict, findings=unexpected)
             raise Mismatch(describe_findings(shown, what, where, subject))
 
