@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -41,11 +43,21 @@ def pytest_xdist_auto_num_workers(config: pytest.Config) -> int | None:
     from truestep.host import capacity
     from truestep.host.run import Run
 
+    with _as_usage_error():
+        run = Run(options.read_settings(config), {})
+        try:
+            return capacity.auto_workers(run.scopes, capacity.cores(), capacity.free_memory())
+        finally:
+            run.retire()
+            run.close_workdir()
+
+
+@contextlib.contextmanager
+def _as_usage_error() -> Iterator[None]:
     try:
-        scopes = Run(options.read_settings(config), {}).scopes
+        yield
     except SetupError as error:
         raise pytest.UsageError(str(error)) from None
-    return capacity.auto_workers(scopes, capacity.cores(), capacity.free_memory())
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -72,15 +84,19 @@ def _part_of_the_suites(config: pytest.Config, argument: str) -> str:
 
 
 def _session(config: pytest.Config) -> Session:
+    from truestep.host import surveyor
     from truestep.host.session import Session
 
     session = config.pluginmanager.get_plugin(_SESSION)
     if not isinstance(session, Session):
-        try:
+        with _as_usage_error():
             session = Session(config)
-        except SetupError as error:
-            raise pytest.UsageError(str(error)) from None
-        config.pluginmanager.register(session, _SESSION)
+            config.pluginmanager.register(session, _SESSION)
+            config.add_cleanup(session.run.close_workdir)
+            config.add_cleanup(session.run.retire)
+            if not session.is_xdist_worker:
+                workers = len(config.getoption("tx", None) or [None])
+                session.run.remarks += surveyor.remarks(session.run, workers)
     return session
 
 

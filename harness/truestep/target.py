@@ -118,6 +118,12 @@ class WorkloadInfo:
     """Any of `WORKLOAD_TRAITS`."""
     loss_scale: float = 256.0
     """A scale at which its fp16 gradients neither vanish nor overflow."""
+    arguments: str = "{}"
+    """Keyword arguments for the factory, in JSON."""
+    parameters: int = 0
+    """How many it has, if known. A large model gets only a few cases at the quick level."""
+    obstacle: str = ""
+    """Why the CPU cannot replay its steps, if it cannot."""
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> WorkloadInfo:
@@ -134,4 +140,5 @@ WORKLOAD_TRAITS = {
     "export": "is a transformers model",
     "stages": "can be cut into the stages of a pipeline",
     "branching": "takes a path that depends on the data",
+    "unmaskable": "has no weight that a mask check can use",
 }

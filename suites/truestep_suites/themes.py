@@ -106,7 +106,8 @@ def _sees_less(scope: Scope) -> bool:
 def themed(scope: Scope, *names: str) -> list[RunSpec]:
     """The named themes as this configuration runs them, on the user's workloads if any."""
     ours = _assigned(scope) if scope.compiles and scope.level == "quick" else THEMES
-    workloads = scope.chosen_workloads or (None,)
+    small = [w for w in scope.chosen_workloads if scope.level == "full" or not scope.is_large(w)]
+    workloads = small if scope.chosen_workloads else [None]
     return [THEMES[name].fit(scope, w) for name in names if name in ours for w in workloads]
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import psutil
 
+from truestep.host.footprint import memory_needed
 from truestep.host.scope import Scope
 
 _CGROUP = Path("/sys/fs/cgroup")
@@ -33,6 +34,13 @@ def free_memory() -> int:
     return available
 
 
+def held_by_workers() -> int:
+    """Memory that this run's own processes hold now, and that its estimate counts again."""
+    with contextlib.suppress(psutil.Error):
+        return sum(child.memory_info().rss for child in psutil.Process().children(recursive=True))
+    return 0
+
+
 def auto_workers(scopes: Sequence[Scope], cores: int, memory: int) -> int:
     """As many xdist workers as can all be busy, and all fit."""
     busy: dict[str, int] = {}
@@ -53,4 +61,6 @@ def _memory_needed(scope: Scope) -> int:
         return _PROCESS_BYTES
     ranks = scope.ranks if scope.config.distributed else 1
     each = _DEVICE_PROCESS_BYTES if selection.pool else _PROCESS_BYTES
-    return ranks * each + (1 + scope.config.distributed) * _PROCESS_BYTES
+    sizes = [scope.workloads[name].parameters for name in scope.chosen_workloads]
+    idle = ranks * each + (1 + scope.config.distributed) * _PROCESS_BYTES
+    return max(idle, memory_needed(scope, max(sizes, default=0)))

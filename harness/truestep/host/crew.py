@@ -144,7 +144,7 @@ class Crew:
         scope: Scope,
         lease: Lease | None = None,
     ) -> Worker:
-        references = [*self._trainers, *(w.factory for w in scope.workloads.values())]
+        references = [*self._trainers, *(w.factory for w in list(scope.workloads.values()))]
         boot = self._workdir.stage(map(top_package, references))
         environment, pool = {}, self.selection.pool
         if pool and lease:

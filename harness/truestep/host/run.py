@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import shutil
 from collections.abc import Mapping
@@ -12,10 +13,12 @@ from truestep.host import capacity
 from truestep.host.crew import Crew
 from truestep.host.known import KnownFailure, read_known_failures
 from truestep.host.options import Settings
-from truestep.host.registry import Registry, unknown
+from truestep.host.own_models import Catalog
+from truestep.host.registry import Registry
 from truestep.host.scope import Scope
 from truestep.host.selection import plain_cpu, select
 from truestep.host.station import Station
+from truestep.host.surveyor import surveyed
 from truestep.host.workdir import Workdir, new_run_folder
 
 
@@ -25,11 +28,11 @@ class Run:
         self.settings, self._xdist = settings, xdist
         self.registry = Registry(settings.plugins)
         self.selections = select(self.registry, settings)
-        workloads = self.registry.workloads
-        chosen = tuple(dict.fromkeys(name.lower() for name in settings.workloads))
-        for name in chosen:
-            if name not in workloads:
-                raise unknown("workload", name, workloads)
+        self.workloads = workloads = Catalog(
+            self.registry.workloads, settings.folder, functools.partial(surveyed, self)
+        )
+        names = (workloads.name_for(given.text, given.folder) for given in settings.workloads)
+        self.chosen = chosen = tuple(dict.fromkeys(names))
         common = (settings.level, settings.seed, settings.ranks, workloads, chosen)
         self.scopes = [
             Scope(selection, config, *common, settings.save_to, settings.resume_from)
@@ -46,6 +49,8 @@ class Run:
         self.known = [*self.users_known, *self._plugins_known()]
         self.stations: dict[str, Station] = {}
         self._workdir: Workdir | None = None
+        self.remarks: list[str] = []
+        """Lines for the header and the summary."""
 
     def _plugins_known(self) -> list[KnownFailure]:
         entries = []
@@ -64,6 +69,8 @@ class Run:
 
     @property
     def workdir(self) -> Workdir:
+        if self._workdir is None:
+            self.open_workdir()
         assert self._workdir is not None
         return self._workdir
 

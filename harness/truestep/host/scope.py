@@ -14,6 +14,7 @@ from truestep.host.selection import Selection
 from truestep.spec import RunSpec
 from truestep.target import WORKLOAD_TRAITS, Config, WorkloadInfo
 
+LARGE_PARAMETERS = 5_000_000
 _TRAIT_FOR_FEATURE = {
     "recompute": "blocks",
     "serialization": "embedding",
@@ -51,6 +52,9 @@ class Scope:
         """The scopes of all this target's configurations in the run, this one included."""
         return [dataclasses.replace(self, config=config) for config in self.selection.configs]
 
+    def is_large(self, workload: str) -> bool:
+        return self.workloads[workload].parameters >= LARGE_PARAMETERS
+
     def processes(self, replicas: int) -> int:
         """How many ranks torchrun starts for a run; 0 for one plain process."""
         if not self.config.distributed:
@@ -70,6 +74,7 @@ class Scope:
         # Equal counts would hide which of the two a wrong factor comes from.
         accumulation += accumulation == replicas > 1
         spec = spec.replace(
+            workload=self.workloads[spec.workload].name,
             seed=self.seed,
             replicas=replicas,
             accumulation=accumulation,
@@ -114,6 +119,8 @@ class Scope:
             trait = _TRAIT_FOR_FEATURE.get(feature)
             if trait and not self.has_trait(spec, trait):
                 return f"{feature} needs a workload that {WORKLOAD_TRAITS[trait]}"
+        if {"sparsity", "momentum_masks"} & set(needs) and self.has_trait(spec, "unmaskable"):
+            return f"the workload {WORKLOAD_TRAITS['unmaskable']}"
         for trait in self.config.workload_traits:
             if not self.has_trait(spec, trait):
                 return f"it needs a workload that {WORKLOAD_TRAITS[trait]}"

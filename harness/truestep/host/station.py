@@ -102,8 +102,11 @@ class Station:
             shutil.rmtree(scratch, ignore_errors=True)
 
     def judge(self, scope: Scope, **arguments: Any) -> Any:
+        return self.ask_reference(scope, "truestep.reference.checks:judge", **arguments)
+
+    def ask_reference(self, scope: Scope, function: str, **arguments: Any) -> Any:
         reference = self.crew.reference(scope)
-        request = reference.send("truestep.reference.checks:judge", **arguments)
+        request = reference.send(function, **arguments)
         # The target's limit is not the CPU's: a replay in float64 may take much longer.
         return reference.receive(request, max(3600.0, 10 * self.settings.timeout))[0]
 

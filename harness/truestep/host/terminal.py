@@ -24,7 +24,7 @@ def header(run: Run) -> list[str]:
             lines.append(f"truestep: options of {selection.name}: {options}")
         if pool := selection.pool:
             lines.append(f"truestep: {selection.name} leases {pool.kind} {', '.join(pool.ids)}")
-    return lines + [f"truestep: {reason}" for reason in run.registry.refused]
+    return lines + [f"truestep: {line}" for line in (*run.remarks, *run.registry.refused)]
 
 
 def banner(target: str, backend: Mapping[str, Any]) -> str:
@@ -56,6 +56,7 @@ def summary(results: Results, whole_run: bool) -> Iterator[str]:
         for (target, reason), configs in reasons.items():
             names = ",".join(dict.fromkeys(configs))
             yield f"{outcome} on {target}:{names} ({len(configs)}): {reason}"
+    yield from results.run.remarks
     yield from results.stale_known_failures(whole_run)
     for selection in results.run.selections:
         name = selection.name

@@ -10,6 +10,7 @@ from typing import Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
+from truestep.errors import Unsupported
 from truestep.reference.arithmetic import forward_rules, twin_kernels
 from truestep.reference.optimizer import CpuOptimizer
 from truestep.spec import RunSpec
@@ -108,6 +109,8 @@ class CpuModel:
         shares: Sequence[Sequence[float]] | None = None,
     ) -> Outcome:
         """One step's loss, gradients and buffers: exact, by twin 0, or by a nudged twin."""
+        if obstacle := self.trace.workload.obstacle:
+            raise Unsupported(f"the CPU cannot replay {self.spec.workload}, since {obstacle}")
         numerics, is_twin = self.numerics, twin is not None
         generator = torch.Generator().manual_seed(derive_seed("twin", twin, batch.index))
         model = self._load(weights, twin, generator).train(training)

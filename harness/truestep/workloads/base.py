@@ -6,6 +6,7 @@ import abc
 import functools
 import hashlib
 import importlib.util
+import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Callable, Mapping
@@ -83,6 +84,10 @@ class Workload(abc.ABC):
         loss: Tensor = forward(**inputs)
         return loss
 
+    def fit_inputs(self, model: nn.Module, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The micro-batch as `model` can take it, now that a stack may have narrowed its types."""
+        return inputs
+
     def tokens(self, inputs: Mapping[str, Tensor]) -> int:
         """How many predictions the loss of this micro-batch is the mean of."""
         if "labels" in inputs:
@@ -108,7 +113,7 @@ class Workload(abc.ABC):
 
         def forward(module: nn.Module, inputs: Mapping[str, Tensor]) -> Tensor:
             own = {name: tensor for name, tensor in inputs.items() if name != "overflow"}
-            loss = self.loss(functools.partial(plain.forward, module), own)
+            loss = self.loss(functools.partial(plain.forward, module), self.fit_inputs(module, own))
             return with_overflow(loss, inputs)
 
         members = {"forward": forward, "__module__": plain.__module__}
@@ -147,7 +152,7 @@ def open_workload(info: WorkloadInfo) -> Workload:
     for module in info.requires:
         if importlib.util.find_spec(module) is None:
             raise Unsupported(f"workload {info.name} needs {module} in the target's interpreter")
-    workload: Workload = resolve(info.factory)()
+    workload: Workload = resolve(info.factory)(**json.loads(info.arguments))
     return workload
 
 

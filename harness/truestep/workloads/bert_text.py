@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
-import urllib.error
-import urllib.request
 from typing import Any
 
 import torch
@@ -15,6 +12,7 @@ from transformers import BertTokenizerFast
 from truestep.errors import Unsupported
 from truestep.spec import RunSpec
 from truestep.workloads.bert import Bert, bert_layout
+from truestep.workloads.hugging_face import hub_answers
 
 TOKENIZER = "google-bert/bert-base-uncased"
 _SUBJECTS = ("The ferry", "A night nurse", "Our old kettle", "Every glacier", "My neighbour's dog")
@@ -22,25 +20,10 @@ _VERBS = ("outlasted", "quietly followed", "never noticed", "was blamed for", "r
 _OBJECTS = ("the harvest", "two unfinished bridges", "a borrowed violin", "last winter's fog")
 
 
-def _hub_answers() -> bool:
-    """The hub's client retries for minutes before it gives up, so ask once first."""
-    if os.environ.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE"):
-        return False
-    endpoint = os.environ.get("HF_ENDPOINT", "https://huggingface.co")
-    request = urllib.request.Request(
-        f"{endpoint}/{TOKENIZER}/resolve/main/vocab.txt", method="HEAD"
-    )
-    try:
-        urllib.request.urlopen(request, timeout=10).close()
-    except OSError as error:
-        return isinstance(error, urllib.error.HTTPError)
-    return True
-
-
 @functools.lru_cache(maxsize=None)
 def _tokenizer() -> Any:
     for local_files_only in (True, False):
-        if not (local_files_only or _hub_answers()):
+        if not (local_files_only or hub_answers()):
             break
         try:
             tokenizer = BertTokenizerFast.from_pretrained(

@@ -78,6 +78,7 @@ BUILT_IN = (
         "truestep.workloads.sized:BertBase",
         requires=("transformers",),
         traits=(*_TRANSFORMER, "export"),
+        parameters=110_106_428,
     ),
     WorkloadInfo(
         "gpt2_base",
@@ -85,6 +86,7 @@ BUILT_IN = (
         "truestep.workloads.sized:Gpt2Base",
         requires=("transformers",),
         traits=(*_TRANSFORMER, "export", "splits"),
+        parameters=124_439_808,
     ),
     WorkloadInfo(
         "bert_text",

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import os
+import urllib.error
+import urllib.request
 from pathlib import Path
 from typing import Any
 
@@ -44,3 +47,18 @@ def padding_mask(count: int, length: int, generator: torch.Generator) -> Tensor:
 
 def token_loss(logits: Tensor, labels: Tensor) -> Tensor:
     return F.cross_entropy(widen(logits).reshape(-1, logits.shape[-1]), labels.reshape(-1))
+
+
+def hub_answers() -> bool:
+    """The hub's client retries for minutes before it gives up, so ask once first."""
+    if os.environ.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE"):
+        return False
+    endpoint = os.environ.get("HF_ENDPOINT", "https://huggingface.co")
+    request = urllib.request.Request(
+        f"{endpoint}/google-bert/bert-base-uncased/resolve/main/config.json", method="HEAD"
+    )
+    try:
+        urllib.request.urlopen(request, timeout=10).close()
+    except OSError as error:
+        return isinstance(error, urllib.error.HTTPError)
+    return True
