@@ -107,7 +107,7 @@ def test_a_chosen_workload_replaces_the_others(tmp_path):
 
 
 def test_targets_lists_configurations_and_options(tmp_path):
-    output = command(tmp_path, "truestep", "targets").output
+    output = command(tmp_path, "truestep", "targets", "--no-probe").output
     for expected in ("cpu:ddp", "ipu:pipelined", "--target-option backend=auto|", "gpt_unit"):
         assert expected in output
 

@@ -50,7 +50,7 @@ def test_plugins_are_found_by_entry_point(tmp_path):
     metadata.mkdir()
     (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: vendor\nVersion: 1.0\n")
     (metadata / "entry_points.txt").write_text("[truestep]\nbad = bad\ngood = good\n")
-    listed = command(tmp_path, "truestep", "targets")
+    listed = command(tmp_path, "truestep", "targets", "--no-probe")
     assert listed.status == 0
     assert "npu: an NPU" in listed.output
     planned = command(tmp_path, "truestep", "run", "--plan", "--target=npu")

@@ -5,20 +5,27 @@ from __future__ import annotations
 import argparse
 import io
 import sys
-import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import pytest
 
 import truestep
 from truestep.errors import SetupError
 from truestep.host.compare import Comparison, read_results
-from truestep.host.registry import Registry, unknown
-from truestep.host.selection import COMMON_OPTIONS
+from truestep.host.listing import Listing
+from truestep.host.registry import Registry
 from truestep.nightly.arguments import add_commands
-from truestep.target import Target
+from truestep.scaffold import write_plugin
+
+# truestep is imported by now, and its own modules need no rewriting of asserts.
+_QUIET = "-Wignore:Module already imported:pytest.PytestAssertRewriteWarning"
+
+
+class _ForPytest(argparse.Action):
+    def __call__(self, _: Any, parsed: argparse.Namespace, value: Any, flag: Any = None) -> None:
+        parsed.for_pytest = [*getattr(parsed, "for_pytest", ()), f"{flag}={value}"]
 
 
 class _Parser(argparse.ArgumentParser):
@@ -41,10 +48,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands.add_parser(
         "run", help="run the installed suites; takes pytest's options, and --plan to run nothing"
     )
-    targets = commands.add_parser("targets", help="list targets, configurations and options")
+    targets = commands.add_parser("targets", help="list targets and what they run on")
     targets.add_argument("names", nargs="*", metavar="TARGET")
-    targets.add_argument("--truestep-plugin", action="append", default=[], metavar="MODULE")
+    targets.add_argument("--no-probe", action="store_true", help="start no worker")
+    for flag in ("plugin", "workdir"):
+        targets.add_argument(f"--truestep-{flag}", action=_ForPytest)
+    for flag in ("python", "launcher", "option"):
+        targets.add_argument(f"--target-{flag}", action=_ForPytest)
     targets.set_defaults(carry_out=_targets)
+    new_plugin = commands.add_parser("new-plugin", help="write a package for a new target")
+    new_plugin.add_argument("name", metavar="NAME")
+    new_plugin.set_defaults(carry_out=_new_plugin)
     compare = commands.add_parser("compare", help="what an upgrade broke, fixed or dropped")
     compare.add_argument("old", type=Path, metavar="OLD.json")
     compare.add_argument("new", type=Path, metavar="NEW.json")
@@ -55,7 +69,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parsed, rest = parser.parse_known_args(arguments)
     if rest and parsed.command != "nightly":
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
-    parsed.for_pytest = rest
+    parsed.for_pytest = getattr(parsed, "for_pytest", rest)
     try:
         status: int = parsed.carry_out(parsed)
     except SetupError as error:
@@ -66,9 +80,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(arguments: Sequence[str]) -> int:
     words = ["--truestep-plan" if word == "--plan" else word for word in arguments]
-    # truestep is imported by now, and its own modules need no rewriting of asserts.
-    quiet = "-Wignore:Module already imported:pytest.PytestAssertRewriteWarning"
-    return int(pytest.main(["--pyargs", "truestep_suites", quiet, *words]))
+    return int(pytest.main(["--pyargs", "truestep_suites", _QUIET, *words]))
 
 
 def _with_history(parsed: argparse.Namespace) -> int:
@@ -88,36 +100,17 @@ def _compare(parsed: argparse.Namespace) -> int:
 
 
 def _targets(parsed: argparse.Namespace) -> int:
-    registry = Registry(parsed.truestep_plugin)
-    for reason in registry.refused:
-        print(f"truestep: {reason}", file=sys.stderr)
-    names = [name.lower() for name in parsed.names] or list(registry.targets)
-    for name in names:
-        if name not in registry.targets:
-            raise unknown("target", name, registry.targets)
-    for name in names:
-        print(*_describe(registry.targets[name]), "", sep="\n")
-    print("workloads")
-    for workload in registry.workloads.values():
-        print(f"  {workload.name:<11} {workload.summary}")
+    listing = Listing(parsed.names, probes=not parsed.no_probe)
+    return int(pytest.main([_QUIET, "--capture=no", *parsed.for_pytest], plugins=[listing]))
+
+
+def _new_plugin(parsed: argparse.Namespace) -> int:
+    name, folder = write_plugin(parsed.name, Path(), Registry().targets)
+    print(
+        f"Wrote {folder}/. It passes the suites as it is, on the CPU:",
+        f"  pip install --editable ./{folder}",
+        f"  truestep run --target {name}",
+        f"Then put your stack in {folder}/truestep_{name}/trainer.py.",
+        sep="\n",
+    )
     return 0
-
-
-def _describe(target: Target) -> Iterator[str]:
-    yield f"{target.name}: {target.summary}"
-    for config in target.configs:
-        level = "" if config.level == "quick" else f" ({config.level} level only)"
-        yield f"  {target.name}:{config.name}  {config.summary}{level}"
-        lists = {
-            "from the stack": config.from_stack,
-            "from the plugin": config.from_plugin,
-            **config.variants,
-        }
-        for title, words in lists.items():
-            if words:
-                text = f"{title}: {', '.join(words)}"
-                yield textwrap.fill(text, 100, initial_indent=" " * 6, subsequent_indent=" " * 8)
-    for option in (*target.options, *COMMON_OPTIONS):
-        value = "|".join(option.choices) or ("N" if option.count else "VALUE")
-        default = f" (default: {option.default})" if option.default else ""
-        yield f"  --target-option {option.name}={value}  {option.help}{default}"

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Callable, ContextManager, Mapping, Sequence
 
+from truestep.errors import SetupError
 from truestep.imports import resolve
 from truestep.numerics import Numerics
 from truestep.spec import RunSpec
@@ -123,7 +124,9 @@ class Trainer(abc.ABC):
         observed run it reads the trainer's tensors.
         """
         for batch in batches:
-            after_step(self.step(batch))
+            if (loss := self.step(batch)) is None:
+                raise SetupError("Trainer.step gave None; it must give the step's loss, as a float")
+            after_step(loss)
 
     def gradients(self) -> Mapping[str, Tensor]:
         """The last step's gradients: averaged over micro-batches and replicas, and unscaled."""

@@ -100,6 +100,8 @@ def _check_hook_names(manager: pluggy.PluginManager, plugin: object) -> None:
     specified = [name for name in vars(hookspecs) if name.startswith("truestep_")]
     marked = [caller.name for caller in manager.get_hookcallers(plugin) or []]
     _check_known("hook", marked, specified)
+    strays = (n for n in dir(plugin) if n.startswith("truestep_") and callable(getattr(plugin, n)))
+    _check_known("hook", strays, specified)
     for name in specified:
         if hasattr(plugin, name) and name not in marked:
             raise SetupError(f"{name} is not marked as a hook; put @truestep.hookimpl above it")

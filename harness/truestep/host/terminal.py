@@ -28,8 +28,12 @@ def header(run: Run) -> list[str]:
 
 
 def banner(target: str, backend: Mapping[str, Any]) -> str:
+    return f"truestep: {target} {runs_on(backend)}"
+
+
+def runs_on(backend: Mapping[str, Any]) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in backend["versions"].items())
-    return f"truestep: {target} runs on {backend['description']} ({versions})"
+    return f"runs on {backend['description']} ({versions})"
 
 
 def last_line(results: Results) -> str:

@@ -8,7 +8,7 @@ from typing import Any, Mapping, Sequence
 
 from truestep.findings import Finding, Verdict
 from truestep.imports import resolve
-from truestep.reference import states
+from truestep.reference import mistakes, states
 from truestep.reference.model import CpuModel
 from truestep.tensorfile import TensorFile
 from truestep.trace import Trace
@@ -22,7 +22,9 @@ def judge(
 ) -> dict[str, Any]:
     """Call `check` with a `CpuModel` for each trace."""
     views = [Trace.read(Path(trace["folder"])).only(trace["steps"]) for trace in traces]
-    verdict: Verdict = resolve(check)(*(CpuModel(view, this.threads) for view in views), **settings)
+    models = [CpuModel(view, this.threads) for view in views]
+    verdict: Verdict = resolve(check)(*models, **settings)
+    mistakes.explain(verdict, models[0])
     return verdict.to_json()
 
 

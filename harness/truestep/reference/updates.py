@@ -44,6 +44,10 @@ def judge_updates(cpu: CpuModel, clipping_bites: bool = False) -> Verdict:
     for step in history(cpu.trace):
         judge.follow(step, verdict if step in cpu.trace.steps else Verdict())
     hints.explain_factor(verdict, cpu.trace)
+    final = states.tensors(cpu.trace.final, "optimizer")
+    if "optimizer_state" in cpu.trace.features and judge.exact.state and not final:
+        detail = "is claimed by the plugin, whose trainer shows none; return it or drop the claim"
+        verdict.findings.append(Finding("activity", 0, "optimizer_state", detail=detail))
     if clipping_bites and not judge.clipped:
         detail = f"never bit: no gradient's norm reached {cpu.spec.clip:g}"
         verdict.findings.append(Finding("activity", 0, "clipping", detail=detail))

@@ -14,6 +14,7 @@ from truestep.errors import SetupError
 from truestep.tensorfile import write_tensors
 from truestep.trace import TRACE_FORMAT, State
 from truestep.trainer import Batch, Progress, Trainer
+from truestep.worker import contract
 from truestep.worker.serve import Rank
 from truestep.worker.session import Session
 
@@ -78,16 +79,11 @@ def _watch_recompute(session: Session) -> set[str]:
 
 
 def _flatten(sections: Mapping[str, Mapping[str, Tensor]]) -> dict[str, Tensor]:
-    flat = {}
-    for section, tensors in sections.items():
-        for name, tensor in tensors.items():
-            if not isinstance(tensor, Tensor):
-                raise SetupError(
-                    f"the trainer's {section} hold a {type(tensor).__name__} for {name}; "
-                    "give a torch tensor, or leave the name out"
-                )
-            flat[f"{section}/{name}"] = tensor
-    return flat
+    return {
+        f"{section}/{name}": tensor
+        for section, tensors in sections.items()
+        for name, tensor in tensors.items()
+    }
 
 
 class Recorder:
@@ -153,7 +149,7 @@ class Recorder:
                 {
                     "number": self.progress.step,
                     "batch": index,
-                    "loss": None if loss is None else float(loss),
+                    "loss": None if loss is None else contract.number("a step", loss),
                     "seconds": seconds,
                     "before": before,
                     "after": self.latest,
@@ -205,18 +201,23 @@ class Recorder:
         number = len(self.entries["evaluations"])
         state = self.latest or self.snapshot(f"unevaluated{number}")
         batch = self.batch(_FIRST_EVALUATION_BATCH + number)
-        loss = float(self.trainer.evaluate(batch))
+        loss = contract.number("Trainer.evaluate", self.trainer.evaluate(batch))
         self.entries["evaluations"].append({"loss": loss, "batch": batch.index, "state": state})
 
     def snapshot(self, name: str, gradients: bool = False) -> str:
         trainer = self.trainer
         sections = {
-            "weights": trainer.weights(),
-            "masters": trainer.master_weights(),
-            "masks": trainer.masks(),
-            "gradients": trainer.gradients() if gradients else {},
-            **{f"optimizer/{slot}": state for slot, state in trainer.optimizer_state().items()},
+            "weights": contract.tensors("weights", trainer.weights()),
+            "masters": contract.tensors("master_weights", trainer.master_weights()),
+            "masks": contract.tensors("masks", trainer.masks()),
+            "gradients": contract.tensors("gradients", trainer.gradients() if gradients else {}),
         }
+        slots = trainer.optimizer_state()
+        contract.returned("Trainer.optimizer_state", slots, Mapping, "a dict of dicts of tensors")
+        for slot, tensors in slots.items():
+            sections[f"optimizer/{slot}"] = contract.tensors(
+                f"optimizer_state()[{slot!r}]", tensors
+            )
         if self.context.rank:
             sections = {"weights": sections["weights"]}
         state = State(self.folder, name, self.progress.step)

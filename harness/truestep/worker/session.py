@@ -14,12 +14,11 @@ from typing import Any, Iterator, Mapping
 import torch
 from torch import nn
 
-from truestep.errors import SetupError
-from truestep.features import TRAINER_METHODS
 from truestep.imports import resolve
 from truestep.spec import RunSpec
-from truestep.target import WorkloadInfo
+from truestep.target import Backend, WorkloadInfo
 from truestep.trainer import Context, Site, Trainer
+from truestep.worker import contract
 from truestep.worker.machine import describe_machine
 from truestep.worker.serve import Rank
 from truestep.workloads.base import derive_seed, open_workload
@@ -68,6 +67,7 @@ class Session:
         torch.manual_seed(self.context.seed)
         trainer = self.trainer_class(self.model, self.spec, self.context)
         try:
+            contract.check_built(trainer)
             yield trainer
         except BaseException:
             with contextlib.suppress(Exception):  # the first error is the one to report
@@ -101,18 +101,9 @@ def describe(
 ) -> dict[str, Any]:
     """Import the trainer, check it against what its plugin claims, and find the device."""
     trainer_class = resolve(trainer)
-    if not (isinstance(trainer_class, type) and issubclass(trainer_class, Trainer)):
-        raise SetupError(f"{trainer} must be a subclass of truestep.Trainer")
-    if missing := sorted(trainer_class.__abstractmethods__):
-        raise SetupError(f"{trainer} must define {', '.join(missing)}")
-    for feature in features:
-        method = TRAINER_METHODS.get(feature)
-        if method and getattr(trainer_class, method) is getattr(Trainer, method):
-            raise SetupError(
-                f"{trainer} has no {method}(), but its plugin claims {feature!r}; "
-                "define the method or drop the claim"
-            )
+    contract.check_class(trainer, trainer_class, features)
     backend = trainer_class.backend(Site(**site))
+    contract.returned("Trainer.backend", backend, Backend, "a truestep.Backend")
     versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
     with contextlib.suppress(importlib.metadata.PackageNotFoundError):
         versions["transformers"] = importlib.metadata.version("transformers")
