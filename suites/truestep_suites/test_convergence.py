@@ -15,6 +15,13 @@ PLAIN = RunSpec("gpt_text", optimizer="adamw", lr=0.005, warmup_steps=20, total_
 UNIT_SCALED = PLAIN.replace(workload="gpt_unit_text", lr=0.1, weight_decay=0.003)
 _BF16: Settings = {"precision": "bf16"}
 _FP16: Settings = {"precision": "fp16", **STATIC_SCALE}
+RUNS: tuple[tuple[RunSpec, tuple[Settings, ...]], ...] = (
+    (PLAIN, ()),
+    (UNIT_SCALED, ()),
+    (PLAIN, (_BF16, _FP16)),
+    (UNIT_SCALED, (_FP16, _BF16)),
+)
+"""Each with the 16-bit precisions that it would take, the best first."""
 
 
 def fitted(scope: Scope, spec: RunSpec, *precisions: Settings) -> RunSpec:
@@ -32,13 +39,13 @@ def long_runs(scope: Scope) -> Iterator[RunSpec]:
     if scope.level != "full":
         return
     siblings = scope.siblings()
-    place = [sibling.name for sibling in siblings].index(scope.name)
-    for turn, spec in enumerate((PLAIN, UNIT_SCALED)):
-        if len(siblings) == 1 or place % 2 == turn:
-            yield fitted(scope, spec)
-    for turn, spec, precisions in ((2, PLAIN, (_BF16, _FP16)), (3, UNIT_SCALED, (_FP16, _BF16))):
-        able = [s.name for s in siblings if fitted(s, spec, *precisions).precision != "fp32"]
-        if able and able[turn % len(able)] == scope.name:
+    for turn, (spec, precisions) in enumerate(RUNS):
+        if precisions:
+            able = [s for s in siblings if fitted(s, spec, *precisions).precision != "fp32"]
+            takers = [able[turn % len(able)]] if able else []
+        else:
+            takers = siblings[turn::2] or siblings
+        if any(taker.name == scope.name for taker in takers):
             yield fitted(scope, spec, *precisions)
 
 

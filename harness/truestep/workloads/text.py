@@ -18,7 +18,7 @@ class GptOnText(Gpt):
     def __init__(self, folder: str | None = None) -> None:
         corpus = Corpus.default() if folder is None else Corpus.read(Path(folder))
         self.digest = corpus.digest
-        # Ids are numbered anew without gaps: rows for absent ones would cost time and learn nothing.
+        # Ids are numbered anew without gaps: rows for absent ones would only cost time.
         vocabulary = torch.tensor(corpus.vocabulary)
         self.shape = TINY._replace(vocabulary=len(vocabulary), length=ROW)
         self._train, self._validation = (
