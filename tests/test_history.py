@@ -103,6 +103,13 @@ def test_a_slowdown_names_its_night_and_versions_and_lasts_until_accepted(tmp_pa
     assert verdict(tmp_path, *speeds(*[80] * 4)).status == Status.SLOWER
 
 
+def test_one_acceptance_covers_a_slide_of_small_steps(tmp_path):
+    slide = speeds(*(speed for speed in (100, 98, 96, 94, 92) for _ in range(12)))
+    assert verdict(tmp_path, *slide).status == Status.SLOWER
+    assert main(["accept", "--history", str(tmp_path)]) == 0
+    assert verdict(tmp_path).status == Status.WELL
+
+
 def test_lost_support_can_be_accepted_once(tmp_path):
     store(tmp_path, *outcomes("passed", "unsupported"))
     assert main(["accept", "--history", str(tmp_path)]) == 0
@@ -127,6 +134,7 @@ def spoilt(**changes):
         spoilt(started="yesterday"),
         spoilt(targets=[target(machine=["a"])]),
         spoilt(cases=[{"id": "a", "outcome": "passed"}]),
+        spoilt(cases=[case(on="unlisted")]),
         spoilt(cases=[case(throughput={"samples_per_second": "fast"})]),
         spoilt(cases=[case(curves={"train": [[1]]})]),
     ],

@@ -4,10 +4,11 @@ import json
 import signal
 import subprocess
 import sys
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
-from driving import command, environment, run_suites
+from driving import ROOT, command, environment, run_suites
 from nights import BENCHMARK, benchmark, case, run, store, target
 
 from truestep.cli import main
@@ -169,3 +170,12 @@ def test_bad_input_is_named_before_anything_runs(tmp_path, monkeypatch, capsys, 
         sys.exit(main(words))
     assert stopped.value.code == 4
     assert says in capsys.readouterr().err
+
+
+def test_the_cron_example_says_why_a_night_did_not_run(tmp_path):
+    program = str(Path(sys.executable).with_name("truestep"))
+    env = environment(TRUESTEP=program, NIGHTLY_FOLDER=str(tmp_path / "a folder"))
+    script = ROOT / "examples/nightly/cron.sh"
+    done = subprocess.run([script, "--nights=none"], env=env, text=True, capture_output=True)
+    assert done.returncode == 4
+    assert "'none' is not a whole number" in done.stdout

@@ -171,7 +171,8 @@ def test_one_results_file_shows_curves_and_invalid_figures(driver, tmp_path):
     browser.show(driver, build(tmp_path / "run"))
     driver.execute_script(OPEN_ALL)
     assert text(driver, "h1") == "The run is broken"
-    assert "its gradients differ" in text(driver, ".series.invalid")
+    for place in (".group.invalid", ".series.invalid"):
+        assert "its gradients differ" in text(driver, place)
     assert "train: 3.5" in tooltip(driver, "curves", 0, 5)
     assert driver.get_log("browser") == []
 

@@ -34,7 +34,9 @@ def read_results(path: Path) -> dict[str, Any]:
     except (ValueError, RecursionError):
         data = None
     if isinstance(data, dict) and data.get("format", RESULTS_FORMAT) != RESULTS_FORMAT:
-        raise SetupError(f"{path} has results format {data['format']}; upgrade truestep to read it")
+        raise SetupError(
+            f"{path} has results format {data['format']!r}; upgrade truestep to read it"
+        )
     try:
         is_sound = all(
             isinstance(t["name"], str) and isinstance(t["versions"], dict) for t in data["targets"]

@@ -90,7 +90,7 @@ def accept(parsed: argparse.Namespace) -> int:
     for trend in digest.trends:
         if trend.fell:
             level = f"{words.figure(trend.level)} samples/s on {words.ran_on(trend.target)}"
-            night = past.nights[trend.shifts[-1].night]
+            night = past.nights[next(p.night for p in trend.points if p.level == trend.level)]
             flagged[Series.of(trend.case["id"], trend.target)] = night.name, level
     for change in digest.changes.get("dropped", ()):
         series = Series.of(change.case["id"], digest.targets[change.case["target"]])

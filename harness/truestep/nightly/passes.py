@@ -146,7 +146,11 @@ class Passes:
         command = [sys.executable, "-m", "truestep", "run", *self._arguments, *own]
         with subprocess.Popen(command) as self._child:
             status = self._child.wait()
-        return status, read_run(file) if file.exists() else None
+        try:
+            return status, read_run(file) if file.exists() else None
+        except SetupError as error:
+            self._broke(f"the results of {title} cannot be read: {error}")
+            return status, None
 
 
 def _explains_failure(results: Mapping[str, Any]) -> bool:

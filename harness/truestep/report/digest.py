@@ -204,7 +204,11 @@ class Digest:
         return self.day(shift.night) + ("" if first == last else f" (between {first} and {last})")
 
     def story(self, trend: Trend) -> str:
-        """One sentence on a series that is slower, faster or a suspect."""
+        """One sentence on a series that is slower, faster, invalid or a suspect."""
+        if trend.state == "invalid":
+            return words.first_line(
+                {**trend.case, "reason": trend.throughput.get("invalid_because")}
+            )
         assert trend.usual
         assert trend.level
         first, again = trend.throughput["samples_per_second"], trend.throughput.get("again")
@@ -231,10 +235,7 @@ def tally(cases: Iterable[Record]) -> dict[str, int]:
 
 
 def targets_of(run: Record) -> dict[str, Record]:
-    targets: dict[str, Record] = {target["name"]: target for target in run["targets"]}
-    for name in {case["target"] for case in run["cases"]} - targets.keys():
-        targets[name] = {"name": name, "versions": {}}
-    return targets
+    return {target["name"]: target for target in run["targets"]}
 
 
 def is_valid(case: Record) -> bool:

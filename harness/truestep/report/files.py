@@ -54,6 +54,8 @@ def read_run(path: Path) -> dict[str, Any]:
         if wrong is None and (found := _misfit(case, _CASE)) is not None:
             wrong = f"{found} of {case['id']}"
     if wrong is None:
+        unlisted = {case["target"] for case in run["cases"]} - {t["name"] for t in run["targets"]}
+        wrong = f".the target {min(unlisted)!r}" if unlisted else None
         try:
             started(run)
         except (ValueError, OverflowError):
@@ -101,16 +103,21 @@ def check_writable(path: Path, flag: str) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise SetupError(f"{path} cannot be written ({error.strerror}); change {flag}") from None
-    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+    if path.is_dir() or not os.access(path if _is_special(path) else path.parent, os.W_OK):
         raise SetupError(f"{path} cannot be written; give {flag} the path of a file")
+
+
+def _is_special(path: Path) -> bool:
+    """A link, a pipe or a device such as /dev/stdout, which must be written to, not replaced."""
+    return path.exists() and (path.is_symlink() or not path.is_file())
 
 
 def write_whole(path: Path, text: str) -> None:
     """Readers see the old file or the new one, never a part."""
     data = text.encode("utf-8", "backslashreplace")
     try:
-        if path.is_symlink() or (path.exists() and not path.is_file()):
-            path.write_bytes(data)  # such as /dev/stdout, which must not be replaced
+        if _is_special(path):
+            path.write_bytes(data)
             return
         draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
         try:

@@ -11,6 +11,7 @@ from truestep.report.digest import BAD_CHANGES, CHANGES, Change, Digest, Status
 
 STATES = {
     "slower": "Slower",
+    "invalid": "Invalid throughputs",
     "faster": "Faster",
     "suspect": "Suspects, not confirmed",
 }

@@ -68,8 +68,8 @@ def finding(found: Mapping[str, Any]) -> str:
 def worst_first(case: Mapping[str, Any]) -> list[dict[str, Any]]:
     def order(found: Mapping[str, Any]) -> tuple[int, float]:
         error, limit = found.get("error"), found.get("limit")
-        is_measured = error is not None and limit and math.isfinite(error)
-        return found.get("step") or 0, -(error / limit if is_measured else math.inf)
+        excess = error / limit if error is not None and limit else math.inf
+        return found.get("step") or 0, -(math.inf if math.isnan(excess) else excess)
 
     return sorted(case.get("findings") or [], key=order)
 
