@@ -22,9 +22,9 @@ from truestep.reference.model import CpuModel
 from truestep.trace import Step
 from truestep.workloads.text import GptOnText
 
-FEWEST_TWINS, MOST_TWINS = 3, 16
-_BEYOND_REACH = 8.0
-"""An error of this many limits is one that no further twin would explain."""
+MOST_TWINS = 16
+_BEYOND_REACH, _TWINS_TO_BE_SURE = 8.0, 3
+"""An error of so many limits, after so many twins, is one that no further twin would explain."""
 _TRAIN_POINTS = 50
 _STAGES = {"train": "forward", "validation": "evaluation"}
 
@@ -119,13 +119,12 @@ def judge_band(
         is_finite = all(math.isfinite(losses[mark.curve, step]) for step in mark.steps)
         mark.loss = mark.mean(losses) if is_finite else math.nan
         mark.exact = mark.mean(runs.losses(None))
-    twins = 0
-    while twins < FEWEST_TWINS or (
-        twins < MOST_TWINS and 1 < max(mark.excess for mark in marks) <= _BEYOND_REACH
-    ):
-        _widen(curves, runs.losses(twins))
-        twins += 1
-    verdict.twins, verdict.judged = twins - 1, len(marks)
+    for twin in range(MOST_TWINS):
+        _widen(curves, runs.losses(twin))
+        worst = max(mark.excess for mark in marks)
+        if worst <= 1 or (worst > _BEYOND_REACH and twin + 1 >= _TWINS_TO_BE_SURE):
+            break
+    verdict.twins, verdict.judged = twin, len(marks)
     verdict.closest = max((mark.excess for mark in marks if mark.excess <= 1), default=0.0)
     for name, curve in curves.items():
         verdict.curves[name] = [(m.steps[-1], m.loss) for m in curve]
