@@ -92,9 +92,10 @@ def test_a_slowdown_names_its_night_and_versions_and_lasts_until_accepted(tmp_pa
     slow = speeds(*[90] * 5, targets=[target(sdk="2.0")])
     digest = verdict(tmp_path, *speeds(*[100] * 9), *slow, *speeds(90, targets=[target(sdk="3.0")]))
     assert digest.status == Status.SLOWER
-    assert digest.story(digest.trends[0]) == (
-        "−10.0% since 10 Jan 2026, from 100 to 90.0 samples/s. Changed then: sdk 1.0 → 2.0"
-    )
+    assert digest.story(digest.trends[0]) == [
+        "−10.0% since 10 Jan 2026, from 100 to 90.0 samples/s",
+        "Changed then: sdk 1.0 → 2.0",
+    ]
     assert main(["accept", "--history", str(tmp_path), "bert"]) == 4
     assert BENCHMARK in capsys.readouterr().err
     assert main(["accept", "--history", str(tmp_path), "[npu:*-gpt-", "--note", "safer"]) == 0

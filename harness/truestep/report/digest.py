@@ -203,26 +203,29 @@ class Digest:
         first, last = self.day(shift.earliest), self.day(shift.latest)
         return self.day(shift.night) + ("" if first == last else f" (between {first} and {last})")
 
-    def story(self, trend: Trend) -> str:
-        """One sentence on a series that is slower, faster, invalid or a suspect."""
+    def story(self, trend: Trend) -> list[str]:
+        """A line or two on a series that is slower, faster, invalid or a suspect."""
         if trend.state == "invalid":
-            return words.first_line(
-                {**trend.case, "reason": trend.throughput.get("invalid_because")}
-            )
+            return [
+                words.first_line({**trend.case, "reason": trend.throughput.get("invalid_because")})
+            ]
         assert trend.usual
         assert trend.level
-        first, again = trend.throughput["samples_per_second"], trend.throughput.get("again")
+        level = f"{words.figure(trend.level)} samples/s"
+        level += "" if trend.target.get("hardware") else f" [{words.backend(trend.target)}]"
         if trend.state == "suspect":
-            later = f", then {', '.join(map(words.figure, again))}" if again else ""
-            level = words.figure(trend.level)
-            return f"measured {words.figure(first)}{later} samples/s against a level of {level}"
+            figures = [
+                trend.throughput["samples_per_second"],
+                *(trend.throughput.get("again") or ()),
+            ]
+            return [f"measured {', then '.join(map(words.figure, figures))}; its level is {level}"]
         shift = trend.fell or trend.shifts[-1]
         before = trend.usual if trend.fell else trend.level / shift.ratio
-        return (
-            f"{words.change(trend.level / before)} since {self.when(shift)}, from "
-            f"{words.figure(before)} to {words.figure(trend.level)} samples/s. "
-            f"Changed then: {', '.join(shift.versions) or 'no recorded version'}"
-        )
+        return [
+            f"{words.change(trend.level / before)} since {self.when(shift)}, "
+            f"from {words.figure(before)} to {level}",
+            f"Changed then: {', '.join(shift.versions) or 'no recorded version'}",
+        ]
 
 
 def suite_of(case_id: str) -> str:

@@ -27,7 +27,8 @@ def properties(case: Record, target: Record) -> list[tuple[str, str]]:
 def render(digest: Digest) -> str:
     """A slowdown and a case that lost support are failures here, as in the exit status."""
     alarms = {
-        trend.case["id"]: f"slower: {digest.story(trend)}" for trend in digest.having("slower")
+        trend.case["id"]: f"slower: {'. '.join(digest.story(trend))}"
+        for trend in digest.having("slower")
     }
     for change in digest.changes.get("dropped", ()):
         alarms[change.case["id"]] = (

@@ -37,10 +37,7 @@ def groups(digest: Digest) -> list[Group]:
         for kind, changes in digest.changes.items()
     }
     for state, title in STATES.items():
-        items = []
-        for trend in digest.having(state):
-            stand_in = "" if trend.target.get("hardware") else f" [{words.backend(trend.target)}]"
-            items.append(Item(trend.case["id"], [digest.story(trend) + stand_in]))
+        items = [Item(trend.case["id"], digest.story(trend)) for trend in digest.having(state)]
         found[state] = Group(state, title, items)
     order = dict.fromkeys((*BAD_CHANGES[:-1], "slower", "still", "fixed", *STATES, *CHANGES))
     return [found[kind] for kind in order if kind in found and found[kind].items]

@@ -87,6 +87,10 @@ function layers(key) {
     const size = rows[dataIndex][dataset.label === "limit" ? "limit" : "error"];
     return size === null ? "no measure: see the findings" : `${dataset.label}: ${share(size)}`;
   };
+  // Names do not fit side by side, and one near a red bar would be taken for its own.
+  const excess = rows.map((row) => (row.error ?? Infinity) / row.limit);
+  const worst = excess.indexOf(Math.max(...excess));
+  const name = (index) => (index === worst ? rows[index].tensor : "");
   const decades = (axis) => {
     const step = Math.ceil(Math.log10(most / least) / 6);
     axis.ticks = [];
@@ -98,7 +102,7 @@ function layers(key) {
     options: {
       plugins: { tooltip: { filter: (item) => item.raw !== null, callbacks: { label } } },
       scales: {
-        x: { grid: { display: false }, ticks: { maxRotation: 0, autoSkipPadding: 16 } },
+        x: { grid: { display: false }, ticks: { maxRotation: 0, autoSkip: false, callback: name } },
         y: { type: "logarithmic", min: least, max: most, afterBuildTicks: decades, ticks: { callback: share } },
       },
     },
