@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
+import gc
 import json
 import re
 import shlex
 import sys
 import tempfile
 import traceback
+from collections.abc import Iterator
 from pathlib import Path
 
 from truestep.errors import SetupError
@@ -110,6 +113,17 @@ def accept(parsed: argparse.Namespace) -> int:
     return 0
 
 
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A year is a million small objects without a cycle, which the collector would walk in vain."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
+@_collector_paused()
 def _read(history: History, nights: int) -> Past:
     past = history.read(nights)
     for warning in past.warnings:
@@ -125,6 +139,7 @@ def _read_some(history: History, nights: int) -> Past:
     return past
 
 
+@_collector_paused()
 def _digest(history: History, past: Past) -> Digest:
     digest = changes.digest(past)
     if history.folder != DEFAULT_HISTORY:
