@@ -41,7 +41,8 @@ def test_run(device, spec, seed):
         evaluate_every=suite.EVALUATE_EVERY,
         resume_after=suite.RESUME_AFTER,
     )
-    device.notes.insert(0, f"{device.verdict.twins + 1} twins")
+    # The summary lists each note once, so this shows how near to its 16 any run came.
+    device.notes.append(f"a run passed with {device.verdict.twins + 1} of the twins")
 
 
 def measure(seeds, options):
@@ -70,10 +71,9 @@ def main():
     groups = {}
     for case in measure(arguments.seeds, options):
         groups.setdefault(re.search(r"\w+:\w+-\w+-\w+", case["id"])[0], []).append(case)
-    print(f"{'run':<45} seeds  passed  failed  most twins to pass  last loss  widest band")
+    print(f"{'run':<45} seeds  passed  failed  last loss  widest band")
     for name, group in groups.items():
         outcomes = [case["outcome"] for case in group]
-        twins = [int(c["notes"][0].split()[0]) for c in group if c["outcome"] == "passed"]
         ends = [
             [curves[f"CPU validation, {edge}"][-1][1] for edge in ("low", "high")]
             for curves in (case.get("curves", {}) for case in group)
@@ -81,7 +81,7 @@ def main():
         ] or [[float("nan")] * 2]
         print(
             f"{name:<45} {len(group):>5} {outcomes.count('passed'):>7} "
-            f"{outcomes.count('failed'):>7} {max(twins, default='-'):>19} "
+            f"{outcomes.count('failed'):>7} "
             f"{sum(map(sum, ends)) / 2 / len(ends):>10.3f} "
             f"{f'±{max(high - low for low, high in ends) / 2:.4f}':>12}"
         )

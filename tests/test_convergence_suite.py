@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import pty
+import random
 import re
 import struct
 import subprocess
@@ -33,14 +34,16 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def run(folder):
-    """Every configuration in fp32 on a user's corpus, and a second target with a broken one."""
+    """Every configuration in fp32 on a user's corpus, and a second target on random ids."""
     book = Corpus.default()
     high = (tuple(65_535 - token for token in part) for part in (book.train, book.validation))
     Corpus(*high).write(folder / "my text")
-    options = ["long_run.corpus=my text", "bare.corpus=.", "wandb=trial"]
+    noise = random.Random(0)
+    Corpus(*(tuple(noise.choices(range(50), k=k)) for k in (50_000, 500))).write(folder / "noise")
+    options = ["long_run.corpus=my text", "bare.corpus=noise", "wandb=trial"]
     return run_suites(
         folder,
-        *(*FULL, "--target=long_run", "--target=bare", "-k", "fp32"),
+        *(*FULL, "--target=long_run", "--target=bare", "-k", "fp32 and not (bare and unit)"),
         *(f"--target-option={option}" for option in options),
         paths=[SUITE],
         env=environment(folder, **offline(folder), TESTBED_FREED=str(folder / "freed")),
@@ -87,10 +90,10 @@ def test_the_device_is_freed_after_an_error(run, folder):
     assert (folder / "freed").read_text() == "31"
 
 
-def test_a_broken_corpus_is_one_plain_message(run):
+def test_a_text_that_teaches_nothing_is_no_pass(run):
     case = run.case("bare:default-gpt_text")
-    assert case["outcome"] == "error"
-    assert case["reason"].startswith("train.bin cannot be read (No such file or directory); a")
+    assert case["outcome"] == "unsupported"
+    assert "this text or these settings teach too little" in case["reason"]
 
 
 def test_a_log_has_no_bar(run):
