@@ -18,6 +18,8 @@ from truestep.host.listing import Listing
 from truestep.host.registry import Registry
 from truestep.nightly.arguments import add_commands
 from truestep.scaffold import write_plugin
+from truestep.selftest.command import Command
+from truestep.selftest.runner import chosen_faults
 
 # truestep is imported by now, and its own modules need no rewriting of asserts.
 _QUIET = "-Wignore:Module already imported:pytest.PytestAssertRewriteWarning"
@@ -56,6 +58,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     for flag in ("python", "launcher", "option"):
         targets.add_argument(f"--target-{flag}", action=_ForPytest)
     targets.set_defaults(carry_out=_targets)
+    selftest = commands.add_parser(
+        "selftest",
+        help="plant faults in a target and see which check catches each; takes the options of run",
+        allow_abbrev=False,
+    )
+    selftest.add_argument("--fault", action="append", default=[], help="plant only this one")
+    selftest.set_defaults(carry_out=_selftest)
     new_plugin = commands.add_parser("new-plugin", help="write a package for a new target")
     new_plugin.add_argument("name", metavar="NAME")
     new_plugin.set_defaults(carry_out=_new_plugin)
@@ -67,7 +76,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     add_commands(commands)
     parser.set_defaults(carry_out=_with_history)
     parsed, rest = parser.parse_known_args(arguments)
-    if rest and parsed.command != "nightly":
+    if rest and parsed.command not in ("nightly", "selftest"):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     parsed.for_pytest = getattr(parsed, "for_pytest", rest)
     try:
@@ -102,6 +111,13 @@ def _compare(parsed: argparse.Namespace) -> int:
 def _targets(parsed: argparse.Namespace) -> int:
     listing = Listing(parsed.names, probes=not parsed.no_probe)
     return int(pytest.main([_QUIET, "--capture=no", *parsed.for_pytest], plugins=[listing]))
+
+
+def _selftest(parsed: argparse.Namespace) -> int:
+    command = Command(chosen_faults(parsed.fault))
+    words = ["--pyargs", "truestep_suites", _QUIET, "-qq", *parsed.for_pytest, "-n0"]
+    status = pytest.main(words, plugins=[command])
+    return int(status) or command.status or 0
 
 
 def _new_plugin(parsed: argparse.Namespace) -> int:

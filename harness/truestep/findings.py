@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from dataclasses import dataclass, field
-from typing import Any, Mapping
+from typing import Any, Iterable, Mapping
 
 STAGES = {
     "start": "starting weights differ",
@@ -37,6 +37,9 @@ class Finding:
     rank: int | None = None
     detail: str = ""
     hint: str = ""
+    """The likely cause, where the numbers fit one."""
+    module: str = ""
+    """The first module whose output differs, where the target can show that."""
 
     @property
     def excess(self) -> float:
@@ -44,6 +47,12 @@ class Finding:
         if self.error is None or not self.limit:
             return math.inf
         return self.error / self.limit
+
+
+def in_order(findings: Iterable[Finding]) -> list[Finding]:
+    """The first bad step and stage first, since the later ones usually follow from it."""
+    order = list(STAGES)
+    return sorted(findings, key=lambda f: (f.step, order.index(f.stage), -f.excess))
 
 
 @dataclass

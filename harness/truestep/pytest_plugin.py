@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from truestep.host.stopwatch import Stopwatch
     from truestep.spec import RunSpec
 
-_SESSION = "truestep-session"
+SESSION = "truestep-session"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -87,11 +87,11 @@ def _session(config: pytest.Config) -> Session:
     from truestep.host import surveyor
     from truestep.host.session import Session
 
-    session = config.pluginmanager.get_plugin(_SESSION)
+    session = config.pluginmanager.get_plugin(SESSION)
     if not isinstance(session, Session):
         with _as_usage_error():
             session = Session(config)
-            config.pluginmanager.register(session, _SESSION)
+            config.pluginmanager.register(session, SESSION)
             config.add_cleanup(session.run.close_workdir)
             config.add_cleanup(session.run.retire)
             if not session.is_xdist_worker:

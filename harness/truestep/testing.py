@@ -126,7 +126,10 @@ def assert_masked(trace: Trace, masks_of: Trace | None = None) -> None:
     _judge("", "masks:judge_masks", trace, masks_of or trace)
 
 
-def assert_that(holds: bool, trace: Trace, stage: str, subject: str, otherwise: str) -> None:
+def assert_that(
+    holds: bool, trace: Trace, stage: str, subject: str, otherwise: str, cause: str = ""
+) -> None:
     """A plain fact about a run, reported as a finding so that it can be a known failure."""
-    findings = [] if holds else [Finding(stage, trace.final.step, subject, detail=otherwise)]
+    finding = Finding(stage, trace.final.step, subject, detail=otherwise, hint=cause)
+    findings = [] if holds else [finding]
     trace.device.report("", trace, Verdict(findings, judged=1))

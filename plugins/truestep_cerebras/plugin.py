@@ -18,7 +18,7 @@ _NAMING = ("checkpoint_listing", "never_overwrites")
 EAGER = Config(
     "eager",
     "the SDK's CPU backend, with gradients and optimizer state in view",
-    from_stack=(*_EVERYWHERE, "branching", "gradients", "optimizer_state"),
+    from_stack=(*_EVERYWHERE, "branching", "gradients", "optimizer_state", "module_outputs"),
     # On the CPU the SDK tiles no batch, has no recompute, and saves no random state.
     from_plugin=(*_NAMING, "accumulation", "recompute", "dropout"),
 )

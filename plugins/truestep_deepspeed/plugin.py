@@ -13,7 +13,7 @@ from truestep_deepspeed.user_config import read_user_config
 FROM_DEEPSPEED = (
     *("bf16", "fp16", "static_loss_scale", "dynamic_loss_scale", "schedule", "groups"),
     *("clipping", "accumulation", "recompute", "gradients", "optimizer_state", "evaluation"),
-    "checkpoint_listing",
+    *("checkpoint_listing", "module_outputs"),
 )
 # DeepSpeed does not save the random state, so resuming with dropout is the plugin's doing.
 FROM_PLUGIN = ("dropout", "sparsity")

@@ -46,7 +46,7 @@ def refuse_in_ddp(spec: RunSpec) -> str | None:
 EAGER = Config(
     "eager",
     "one process",
-    from_stack=(*FROM_TORCH, "sparsity", "bit_exact"),
+    from_stack=(*FROM_TORCH, "sparsity", "module_outputs", "bit_exact"),
     from_plugin=FROM_PLUGIN,
     variants={**CHECKPOINTING, **FORMAT},
     full_only=("format",),
@@ -56,7 +56,7 @@ DDP = dataclasses.replace(
     EAGER,
     name="ddp",
     summary="DistributedDataParallel",
-    from_stack=(*FROM_TORCH, "sparsity", "resharding"),
+    from_stack=(*FROM_TORCH, "sparsity", "module_outputs", "resharding"),
     refuse=refuse_in_ddp,
     replicated=True,
     distributed=True,
@@ -73,7 +73,7 @@ FSDP2 = Config(
     "fsdp2",
     "fully_shard on each block, saved with torch.distributed.checkpoint",
     # torch's pruning renames parameters, which FSDP2 then no longer finds.
-    from_stack=(*FROM_TORCH, "resharding"),
+    from_stack=(*FROM_TORCH, "module_outputs", "resharding"),
     from_plugin=FROM_PLUGIN,
     variants={
         **CHECKPOINTING,

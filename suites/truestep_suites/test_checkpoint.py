@@ -159,7 +159,9 @@ def test_latest_is_chosen_by_number(device: Device, spec: RunSpec) -> None:
     saving = device.train(spec, steps=10, save=[9, 10], observe=False)
     listed = [path.name for path in saving.checkpoint.listed_after or ()]
     is_last = listed[-1:] == [saving.checkpoint.path.name]
-    assert_that(is_last, saving, "load", "latest checkpoint", f"is not step 10's, among {listed}")
+    cause = "the names are sorted as text" if listed[1:] and listed == sorted(listed) else ""
+    otherwise = f"is not step 10's, among {listed}"
+    assert_that(is_last, saving, "load", "latest checkpoint", otherwise, cause)
 
 
 def exportable(scope: Scope) -> Iterator[RunSpec]:

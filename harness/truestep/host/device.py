@@ -12,6 +12,7 @@ from typing import Any
 
 from truestep.errors import SetupError, Unsupported, WorkerError
 from truestep.findings import Finding, Verdict
+from truestep.host.diagnose import diagnosed
 from truestep.host.known import KnownFailure
 from truestep.host.messages import describe_findings
 from truestep.host.scope import Scope
@@ -45,6 +46,8 @@ class Device:
         self.notes: list[str] = []
         """Lines for the summary and the results."""
         self.known_hit: list[KnownFailure] = []
+        self.failed_check: dict[str, Any] | None = None
+        """What the reference was asked when it found the difference that failed the case."""
         self.keeps_curves = False
         """Whether the results get the verdict's curves even if the case passes."""
         self.throughput: dict[str, Any] | None = None
@@ -202,8 +205,13 @@ class Device:
         """Have the reference worker call `check` on the traces, and fail on what it finds."""
         __tracebackhide__ = True
         views = [{"folder": str(t.folder), "steps": [s.number for s in t.steps]} for t in traces]
-        answer = self._station.judge(self._scope, check=check, traces=views, settings=settings)
-        verdict = Verdict.from_json(answer)
+        request = {"check": check, "traces": views, "settings": settings}
+        verdict = Verdict.from_json(self._station.judge(self._scope, **request))
+        known = [f for f in verdict.findings if any(entry.expects(f) for entry in self._known)]
+        if unexpected := [finding for finding in verdict.findings if finding not in known]:
+            self.failed_check = {"what": what, **request}
+            explained = diagnosed(self._station, self._scope, traces[0], request, unexpected)
+            verdict.findings = explained + known
         self.report(what, traces[0], verdict)
         if not verdict.findings and verdict.judged <= verdict.blind:
             raise Unsupported(
@@ -246,7 +254,11 @@ class Device:
         expected = {feature: 0 for feature in _PROVEN_BY_ACTIVITY if feature in needs}
         counts = {**expected, **trace.activity}
         findings = [
-            Finding("activity", 0, name, detail=_PROVEN_BY_ACTIVITY.get(name, "never happened"))
+            Finding(
+                "activity", 0, name, detail=_PROVEN_BY_ACTIVITY[name], hint="the setting is ignored"
+            )
+            if name in _PROVEN_BY_ACTIVITY
+            else Finding("activity", 0, name, detail="never happened")
             for name, count in counts.items()
             if not count and (name in needs or name not in _PROVEN_BY_ACTIVITY)
         ]

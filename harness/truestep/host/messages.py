@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from truestep.findings import STAGES, Finding, Verdict
+from truestep.findings import STAGES, Finding, Verdict, in_order
 from truestep.spec import RunSpec
 from truestep.trace import Trace
 
@@ -24,10 +24,8 @@ def describe_finding(finding: Finding) -> str:
 
 
 def describe_findings(verdict: Verdict, what: str, where: str, subject: Trace | RunSpec) -> str:
-    """Lead with the first bad step and stage, since the later ones usually follow from it."""
     spec = subject.spec if isinstance(subject, Trace) else subject
-    order = list(STAGES)
-    findings = sorted(verdict.findings, key=lambda f: (f.step, order.index(f.stage), -f.excess))
+    findings = in_order(verdict.findings)
     first = findings[0]
     group = [f for f in findings if (f.step, f.stage) == (first.step, first.stage)]
     step = f" at step {first.step}" if first.step else ""
@@ -48,6 +46,8 @@ def describe_findings(verdict: Verdict, what: str, where: str, subject: Trace | 
     if later := findings[len(group) :]:
         stages = ", ".join(dict.fromkeys(finding.stage for finding in later))
         lines.append(f"then: {len(later)} more ({stages}), first {describe_finding(later[0])}")
+    if first.module:
+        lines.append(f"first module that differs: {first.module}")
     if hint := next((finding.hint for finding in group if finding.hint), ""):
         lines.append(f"likely cause: {hint}")
     if isinstance(subject, Trace):

@@ -91,7 +91,7 @@ def settle_report(
     elif outcome != "passed":
         record["rerun"] = rerun_command(run, item, case)
         footer = [f"rerun: {record['rerun']}"]
-        if outcome == "failed" and device and device.traces:
+        if outcome == "failed" and device and device.traces and not run.station(case.scope).planted:
             kept = run.workdir.keep_failure(record["id"], device.traces)
             footer.insert(0, f"traces: {kept}")
         if isinstance(error, Mismatch | WorkerError | SetupError):

@@ -29,6 +29,8 @@ class Station:
         self._traces: dict[str, tuple[Trace, int]] = {}
         self._errors: dict[str, WorkerError] = {}
         self._preflight_done = False
+        self.planted: str | None = None
+        """The fault that `truestep selftest` has the target's worker plant."""
 
     @property
     def backend(self) -> Backend | None:
@@ -93,6 +95,7 @@ class Station:
             "spec": spec.to_json(),
             "workload": dataclasses.asdict(scope.workloads[spec.workload]),
             "start_from": start_from,
+            "planted": self.planted if scope.selection is self.crew.selection else None,
             "cache": str(self.workdir.cache(scope.selection.name)),
         }
         request = worker.send(function, job=job, **arguments)
@@ -112,7 +115,7 @@ class Station:
 
     def record(self, scope: Scope, spec: RunSpec, plan: Mapping[str, Any]) -> Trace:
         """Run `plan`, or give the trace that an earlier case made of it."""
-        key = json.dumps([scope.name, spec.to_json(), plan])
+        key = json.dumps([self.planted, scope.name, spec.to_json(), plan])
         if key in self._traces:
             self._traces[key] = self._traces.pop(key)
             return self._traces[key][0]
@@ -144,6 +147,11 @@ class Station:
         while sum(size for _, size in self._traces.values()) > keep_bytes:
             trace, _ = self._traces.pop(next(iter(self._traces)))
             shutil.rmtree(trace.folder, ignore_errors=True)
+
+    def forget_planted(self) -> None:
+        for key in [key for key in self._traces if json.loads(key)[0]]:
+            shutil.rmtree(self._traces.pop(key)[0].folder, ignore_errors=True)
+        self.planted = None
 
     def retire(self) -> None:
         self.crew.retire()

@@ -8,7 +8,7 @@ from typing import Any, Mapping, Sequence
 
 from truestep.findings import Finding, Verdict
 from truestep.imports import resolve
-from truestep.reference import mistakes, states
+from truestep.reference import states
 from truestep.reference.model import CpuModel
 from truestep.tensorfile import TensorFile
 from truestep.trace import Trace
@@ -21,11 +21,13 @@ def judge(
     this: Rank, check: str, traces: Sequence[Mapping[str, Any]], settings: Mapping[str, Any]
 ) -> dict[str, Any]:
     """Call `check` with a `CpuModel` for each trace."""
-    views = [Trace.read(Path(trace["folder"])).only(trace["steps"]) for trace in traces]
-    models = [CpuModel(view, this.threads) for view in views]
-    verdict: Verdict = resolve(check)(*models, **settings)
-    mistakes.explain(verdict, models[0])
+    verdict: Verdict = resolve(check)(*open_models(this, traces), **settings)
     return verdict.to_json()
+
+
+def open_models(this: Rank, traces: Sequence[Mapping[str, Any]]) -> list[CpuModel]:
+    views = [Trace.read(Path(trace["folder"])).only(trace["steps"]) for trace in traces]
+    return [CpuModel(view, this.threads) for view in views]
 
 
 def judge_replicas(cpu: CpuModel) -> Verdict:

@@ -49,17 +49,17 @@ class CpuModel:
 
     def __init__(self, trace: Trace, threads: int) -> None:
         self.trace, self.spec, self.numerics = trace, trace.spec, trace.numerics
-        self.workload, self._exact = _skeleton(trace.workload, None)
+        self.workload, self.exact = _skeleton(trace.workload, None)
         self._threads = threads
-        use_threads(self._exact, threads)
-        self.parameters = dict(self._exact.named_parameters())
+        use_threads(self.exact, threads)
+        self.parameters = dict(self.exact.named_parameters())
         self.trainable = [name for name, p in self.parameters.items() if p.requires_grad]
-        state = self._exact.state_dict(keep_vars=True)
-        self.buffers = {name: b for name, b in self._exact.named_buffers() if name in state}
+        state = self.exact.state_dict(keep_vars=True)
+        self.buffers = {name: b for name, b in self.exact.named_buffers() if name in state}
         first_names = {id(t): name for name, t in {**self.parameters, **self.buffers}.items()}
         self.aliases = {n: first_names[id(t)] for n, t in state.items() if n != first_names[id(t)]}
         """The second names of tied tensors."""
-        self.unsaved = {name for name, _ in self._exact.named_buffers()} - set(state)
+        self.unsaved = {name for name, _ in self.exact.named_buffers()} - set(state)
         self.shows_gradients = "gradients" in trace.features
         # A resume keeps its own momentum masks, and takes the checkpoint's weight masks.
         owner = self.origin().trace if self.spec.sparsity is not None else trace
@@ -147,13 +147,20 @@ class CpuModel:
             outcome.gradients[name] = gradient
         return outcome
 
+    def skeleton(self, twin: int | None) -> nn.Module:
+        """The module in which the exact model, or a twin, is replayed."""
+        types = None if twin is None else (self._working_type, self.numerics.buffers)
+        return _skeleton(self.trace.workload, types)[1]
+
+    @property
+    def _working_type(self) -> str:
+        return self.numerics.storage if self.numerics.autocast else self.numerics.compute
+
     def _load(
         self, weights: Mapping[str, Tensor], twin: int | None, generator: torch.Generator
     ) -> nn.Module:
-        numerics = self.numerics
-        working = numerics.storage if numerics.autocast else numerics.compute
-        types = None if twin is None else (working, numerics.buffers)
-        model = _skeleton(self.trace.workload, types)[1]
+        numerics, working = self.numerics, self._working_type
+        model = self.skeleton(twin)
         nudge = _NUDGES[
             "fp16" if numerics.tf32 and numerics.compute == "fp32" else numerics.compute
         ]

@@ -29,11 +29,16 @@ class CpuOptimizer:
         self.updates = 0
         self._counts: dict[str, int] = {}
 
+    def anew(self) -> CpuOptimizer:
+        return CpuOptimizer(self.spec, self.numerics, self.momentum_masks, self.is_twin)
+
     def clip_factor(self, gradients: Iterable[Tensor]) -> float:
         if self.spec.clip is None:
             return 1.0
-        total = math.sqrt(sum(norm(gradient) ** 2 for gradient in gradients))
-        if total + self.numerics.clip_eps <= self.spec.clip:
+        return self.clip_factor_for(math.sqrt(sum(norm(gradient) ** 2 for gradient in gradients)))
+
+    def clip_factor_for(self, total: float) -> float:
+        if self.spec.clip is None or total + self.numerics.clip_eps <= self.spec.clip:
             return 1.0
         skew = torch.finfo(DTYPES[self.numerics.clip_norm]).eps if self.is_twin else 0.0
         return self.spec.clip / (total + self.numerics.clip_eps) * (1 + skew)

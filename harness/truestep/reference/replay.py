@@ -9,7 +9,7 @@ from torch import Tensor
 
 from truestep.errors import Unsupported
 from truestep.findings import Finding, Verdict
-from truestep.reference import hints, states
+from truestep.reference import states
 from truestep.reference.floors import Gauge, distance, report, settle, spacing, tally
 from truestep.reference.model import CpuModel, Outcome
 from truestep.trace import Evaluation, Step
@@ -24,7 +24,6 @@ def judge_gradients(cpu: CpuModel, whole_batch: bool = False) -> Verdict:
     verdict.judged = 0  # equal starting weights must not make up for blind gradients
     for step in cpu.trace.steps:
         _judge_step(verdict, cpu, step, whole_batch)
-    hints.explain_factor(verdict, cpu.trace)
     return verdict
 
 
@@ -36,14 +35,13 @@ def _judge_step(verdict: Verdict, cpu: CpuModel, step: Step, whole_batch: bool) 
     verdict.curves.setdefault("CPU, from the same weights", []).append(
         (step.number, float(exact.loss))
     )
-    shown: Mapping[str, Tensor] = {}
-    clip = _clip_shown(cpu, exact)
+    clip = clip_shown(cpu, exact)
     gauges = []
     if step.loss is not None:
         loss = torch.tensor(step.loss, dtype=torch.float64)
         gauges.append(Gauge.measure("forward", step.number, "loss", loss, exact.loss))
     if step.number != cpu.spec.overflow_step:
-        shown, slack = _shown_gradients(cpu, step)
+        shown, slack = shown_gradients(cpu, step)
         states.check_names(verdict, "gradient", step.number, shown, exact.gradients, cpu.parameters)
         for name, parameter in cpu.parameters.items():
             if name in shown and shown[name].shape == parameter.shape:
@@ -53,7 +51,7 @@ def _judge_step(verdict: Verdict, cpu: CpuModel, step: Step, whole_batch: bool) 
 
     def run_twin(twin: int) -> None:
         outcome = _twin(cpu, step, weights, twin)
-        twin_clip = _clip_shown(cpu, outcome)
+        twin_clip = clip_shown(cpu, outcome)
         for gauge in gauges:
             if gauge.stage == "forward":
                 gauge.widen(distance(outcome.loss, exact.loss))
@@ -65,8 +63,6 @@ def _judge_step(verdict: Verdict, cpu: CpuModel, step: Step, whole_batch: bool) 
     gauges = [gauge for gauge in gauges if (gauge.stage, gauge.name) not in already_failed]
     verdict.twins += settle(gauges, run_twin, cpu.workload.smooth)
     tally(verdict, gauges)
-    if not already_failed:
-        hints.explain_micro_batches(verdict, cpu, step, shown)
 
 
 def _twin(cpu: CpuModel, step: Step, weights: Mapping[str, Tensor], twin: int) -> Outcome:
@@ -80,13 +76,13 @@ def _twin(cpu: CpuModel, step: Step, weights: Mapping[str, Tensor], twin: int) -
     )
 
 
-def _clip_shown(cpu: CpuModel, outcome: Outcome) -> float:
+def clip_shown(cpu: CpuModel, outcome: Outcome) -> float:
     if not cpu.numerics.gradients_clipped:
         return 1.0
     return cpu.optimizer(is_twin=False).clip_factor(outcome.gradients.values())
 
 
-def _shown_gradients(cpu: CpuModel, step: Step) -> tuple[Mapping[str, Tensor], dict[str, Tensor]]:
+def shown_gradients(cpu: CpuModel, step: Step) -> tuple[Mapping[str, Tensor], dict[str, Tensor]]:
     """The target's gradients, and what each element may be off for having been read indirectly."""
     if cpu.shows_gradients:
         return states.tensors(step.after, "gradients"), {}

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from truestep.errors import Unsupported
 from truestep.findings import Finding, Verdict
-from truestep.reference import hints, states
+from truestep.reference import states
 from truestep.reference.floors import (
     FLOAT32_EPSILON,
     Gauge,
@@ -43,7 +43,6 @@ def judge_updates(cpu: CpuModel, clipping_bites: bool = False) -> Verdict:
     judge = _UpdateJudge(cpu)
     for step in history(cpu.trace):
         judge.follow(step, verdict if step in cpu.trace.steps else Verdict())
-    hints.explain_factor(verdict, cpu.trace)
     final = states.tensors(cpu.trace.final, "optimizer")
     if "optimizer_state" in cpu.trace.features and judge.exact.state and not final:
         detail = "is claimed by the plugin, whose trainer shows none; return it or drop the claim"
@@ -52,6 +51,13 @@ def judge_updates(cpu: CpuModel, clipping_bites: bool = False) -> Verdict:
         detail = f"never bit: no gradient's norm reached {cpu.spec.clip:g}"
         verdict.findings.append(Finding("activity", 0, "clipping", detail=detail))
     return verdict
+
+
+def gradients_for_update(cpu: CpuModel, step: Step) -> Mapping[str, Tensor]:
+    if cpu.shows_gradients:
+        return states.tensors(step.after, "gradients")
+    weights, masks = states.tensors(step.before, "weights"), cpu.weight_masks(step.number)
+    return cpu.replay(weights, cpu.batch(step.batch), masks=masks).gradients
 
 
 class _UpdateJudge:
@@ -70,7 +76,7 @@ class _UpdateJudge:
         before, after = states.updated_weights(step.before), states.updated_weights(step.after)
         overflowed = step.number == cpu.spec.overflow_step
         self._check_loss_scale(verdict, step, overflowed)
-        gradients = {} if overflowed else self._gradients(step)
+        gradients = {} if overflowed else gradients_for_update(cpu, step)
         unclipped = not (cpu.shows_gradients and cpu.numerics.gradients_clipped)
         clip, twin_clip = (
             optimizer.clip_factor(gradients.values()) if unclipped else 1.0
@@ -103,13 +109,6 @@ class _UpdateJudge:
         counted = verdict.judged
         states.check_copies(verdict, cpu, step.after, "update")
         verdict.judged = counted
-
-    def _gradients(self, step: Step) -> Mapping[str, Tensor]:
-        cpu = self.cpu
-        if cpu.shows_gradients:
-            return states.tensors(step.after, "gradients")
-        weights, masks = states.tensors(step.before, "weights"), cpu.weight_masks(step.number)
-        return cpu.replay(weights, cpu.batch(step.batch), masks=masks).gradients
 
     def _blur(self, gradient: Tensor | None) -> Tensor | None:
         """Move the twin's gradient as far as the optimizer's may be from the one we hold.

@@ -41,7 +41,10 @@ class Session:
         workload = open_workload(WorkloadInfo.from_json(job["workload"]))
         model = workload.build(spec)
         trainer_class = resolve(job["trainer"])
-        if job["start_from"]:
+        if job.get("planted"):
+            plant = resolve("truestep.selftest.planted:with_fault")
+            trainer_class = plant(trainer_class, job["planted"])
+        if job.get("start_from"):
             # A tensor that is missing keeps another value, and so becomes a finding.
             model.load_state_dict(trainer_class.read_plain(Path(job["start_from"])), strict=False)
         use_threads(model, this.threads)

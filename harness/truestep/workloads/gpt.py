@@ -25,7 +25,8 @@ TINY = Shape()
 
 def causal_attention(qkv: Tensor, heads: int, scale: float, dropout: nn.Module) -> Tensor:
     rows, length, _ = qkv.shape
-    query, key, value = qkv.reshape(rows, length, 3, heads, -1).permute(2, 0, 3, 1, 4)
+    parts = qkv.reshape(rows, length, 3, heads, -1).permute(2, 0, 3, 1, 4)
+    query, key, value = parts[0], parts[1], parts[2]  # not every stack can unbind
     positions = torch.arange(length, device=qkv.device)
     # -1e4 fits in fp16, and its exponential is zero in every type.
     scores = (query @ key.transpose(-1, -2) * scale).masked_fill(

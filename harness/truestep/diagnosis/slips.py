@@ -2,21 +2,13 @@
 
 from __future__ import annotations
 
-import dataclasses
-
-from truestep.findings import Verdict
+from truestep.diagnosis.evidence import Evidence
 from truestep.reference import states
-from truestep.reference.model import CpuModel
 
 
-def explain(verdict: Verdict, cpu: CpuModel) -> None:
-    if verdict.findings and (hint := _renamed(verdict) or _aliased(cpu) or _empty(cpu)):
-        verdict.findings[:] = [dataclasses.replace(f, hint=hint) for f in verdict.findings]
-
-
-def _renamed(verdict: Verdict) -> str:
+def renamed(evidence: Evidence) -> str:
     def named(detail: str) -> list[str]:
-        return [finding.tensor for finding in verdict.findings if finding.detail == detail]
+        return [finding.tensor for finding in evidence.findings if finding.detail == detail]
 
     missing, extra = named("is missing"), named("is not in the model")
     if not (missing and extra):
@@ -27,8 +19,9 @@ def _renamed(verdict: Verdict) -> str:
     return f"the plugin renames tensors; give each by its name in the plain model: {example}"
 
 
-def _aliased(cpu: CpuModel) -> str:
+def aliased(evidence: Evidence) -> str:
     """Every step shows the last one's weights, though the losses show that training went on."""
+    cpu = evidence.cpu
     shown = [states.tensors(s.after, "weights") for s in cpu.trace.steps if s.after]
     if len(shown) < 2 or not all(name in state for state in shown for name in cpu.trainable):
         return ""
@@ -42,7 +35,8 @@ def _aliased(cpu: CpuModel) -> str:
     )
 
 
-def _empty(cpu: CpuModel) -> str:
+def empty(evidence: Evidence) -> str:
+    cpu = evidence.cpu
     shown = [states.tensors(s.after, "gradients") for s in cpu.trace.steps if s.after]
     if not (cpu.shows_gradients and shown):
         return ""

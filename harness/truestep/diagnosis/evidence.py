@@ -1,0 +1,61 @@
+"""What a rule has to go on: a check's first findings, and the traces behind them."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass
+from typing import Any, Iterable, Mapping
+
+from torch import Tensor
+
+from truestep.findings import Finding
+from truestep.reference.floors import distance, norm
+from truestep.reference.model import CpuModel
+from truestep.trace import Step
+
+
+@dataclass(frozen=True)
+class Evidence:
+    check: str
+    """The name of the reference's function, such as `judge_gradients`."""
+    models: list[CpuModel]
+    settings: Mapping[str, Any]
+    findings: list[Finding]
+    """All of them, in the order of their steps and stages."""
+
+    @property
+    def cpu(self) -> CpuModel:
+        return self.models[0]
+
+    @property
+    def stage(self) -> str:
+        return self.findings[0].stage
+
+    @property
+    def number(self) -> int:
+        return self.findings[0].step
+
+    @property
+    def step(self) -> Step:
+        return next(step for step in self.cpu.trace.steps if step.number == self.number)
+
+    def first(self, stage: str | None = None) -> list[Finding]:
+        """Those of the first bad step, at its first bad stage or at the one given."""
+        where = (self.number, stage or self.stage)
+        return [finding for finding in self.findings if (finding.step, finding.stage) == where]
+
+
+def relative_error(actual: Tensor, expected: Tensor) -> float:
+    return distance(actual, expected) / (norm(expected) or 1.0)
+
+
+def nearest_multiple(actual: Tensor, of: Tensor) -> tuple[float, float]:
+    """The factor, and the relative error that is left."""
+    factor = float((actual.double() * of.double()).sum()) / (norm(of) ** 2 or 1.0)
+    return factor, relative_error(actual, of.double() * factor)
+
+
+def common_owner(names: Iterable[str]) -> str:
+    """The one tensor, or the innermost module that holds them all; empty for the whole model."""
+    levels = zip(*(name.split(".") for name in names))
+    return ".".join(level[0] for level in itertools.takewhile(lambda x: len(set(x)) == 1, levels))

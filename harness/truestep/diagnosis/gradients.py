@@ -1,0 +1,214 @@
+"""Why a step's loss or gradients differ."""
+
+from __future__ import annotations
+
+import collections
+import math
+import statistics
+from typing import Iterator, Mapping
+
+import torch
+from torch import Tensor, nn
+
+from truestep.diagnosis.evidence import Evidence, common_owner, relative_error
+from truestep.findings import Finding
+from truestep.reference import states
+from truestep.reference.floors import LEAST_FLOOR, MARGIN, norm
+from truestep.reference.model import CpuModel, Outcome
+from truestep.reference.replay import clip_shown, shown_gradients
+from truestep.trainer import Batch
+
+_MOST_MICRO_BATCHES = 32
+
+
+def _replay(evidence: Evidence, batch: Batch | None = None, **how: object) -> Outcome:
+    cpu, step = evidence.cpu, evidence.step
+    weights, masks = states.tensors(step.before, "weights"), cpu.weight_masks(step.number)
+    return cpu.replay(weights, batch or cpu.batch(step.batch), masks=masks, **how)  # type: ignore[arg-type]
+
+
+def _shown(evidence: Evidence) -> Mapping[str, Tensor]:
+    return shown_gradients(evidence.cpu, evidence.step)[0]
+
+
+def _measured(evidence: Evidence) -> list[Finding]:
+    return [finding for finding in evidence.first("gradient") if finding.limit]
+
+
+def _other_batches(cpu: CpuModel, index: int) -> Iterator[tuple[str, Batch]]:
+    batch, spec = cpu.batch(index), cpu.spec
+    inputs, grid = batch.inputs, (spec.accumulation, spec.replicas, -1)
+    if "attention_mask" in inputs:
+        unmasked = {**inputs, "attention_mask": torch.ones_like(inputs["attention_mask"])}
+        yield "the padding mask is ignored", Batch(index, unmasked, spec)
+    for axis, part in enumerate(("micro-batch", "replica")):
+        if grid[axis] > 1:
+            first = {n: t.unflatten(0, grid).narrow(axis, 0, 1) for n, t in inputs.items()}
+            rows = {n: t.expand(*grid[:2], *t.shape[2:]).flatten(0, 2) for n, t in first.items()}
+            yield f"every {part} gets the first {part}'s rows", Batch(index, rows, spec)
+    if spec.accumulation > 1:
+        other = "equal" if spec.weighting == "tokens" else "tokens"
+        how = "the same" if other == "equal" else "by their tokens"
+        yield f"micro-batches weigh {how}", Batch(index, inputs, spec.replace(weighting=other))
+        rows_at_once = spec.micro_batch * spec.accumulation
+        whole = spec.replace(micro_batch=rows_at_once, accumulation=1)
+        yield "the forward pass sees all of a step's rows at once", Batch(index, inputs, whole)
+
+
+def other_rows(evidence: Evidence) -> str | None:
+    """The right answer to another batch."""
+    over, shown, fits = _measured(evidence), _shown(evidence), {}
+    for cause, batch in _other_batches(evidence.cpu, evidence.step.batch) if over else ():
+        outcome = _replay(evidence, batch)
+        loss, clip = evidence.step.loss, clip_shown(evidence.cpu, outcome)
+        if loss is not None and not math.isclose(outcome.loss, loss, rel_tol=over[0].limit or 0):
+            continue
+        fits[cause] = statistics.median(
+            relative_error(shown[f.tensor], outcome.gradients[f.tensor] * clip) / (f.limit or 1)
+            for f in over
+        )
+    # Of two that fit alike, the one that assumes less comes first.
+    return next((c for c, fit in fits.items() if fit <= min(1, 1.5 * min(fits.values()))), None)
+
+
+def common_factor(findings: list[Finding]) -> float | None:
+    """The number by which nearly all of these tensors are off, if there is one."""
+    factors = [finding.factor for finding in findings if finding.factor is not None]
+    factor = statistics.median(factors or [0.0])
+    alike = sum(math.isclose(f, factor, rel_tol=0.03, abs_tol=1e-6) for f in factors)
+    return factor if factors and alike >= 0.75 * len(findings) else None
+
+
+def scaled(evidence: Evidence) -> str | None:
+    cpu, step, over = evidence.cpu, evidence.step, evidence.first("gradient")
+    exact, factor = _replay(evidence), common_factor(over)
+    if factor is None or len(over) < 0.75 * len(exact.gradients):
+        return None
+    if abs(factor) < 1e-6:
+        return "the gradient is zero, so it is lost"
+    spec, clip = cpu.spec, clip_shown(cpu, exact)
+    size = math.hypot(*map(norm, exact.gradients.values())) * clip * factor
+    if clip < 1:
+        if math.isclose(factor * clip, 1, rel_tol=0.01):
+            return "the gradient is not clipped"
+        return f"it is clipped to a norm of {size:.3g}, and the threshold is {spec.clip:g}"
+    assert step.before is not None
+    assert step.after is not None
+    change = step.before.loss_scale / step.after.loss_scale
+    if change != 1 and math.isclose(factor, change, rel_tol=0.03):
+        return f"it is ×{change:g} as the loss scale changes, so it is unscaled by the new scale"
+    if factor < 1 and math.isclose(size, 1, rel_tol=0.002):
+        return "it is clipped to a norm of 1, which was not asked for"
+    if step.number > 1:
+        return f"it has the right direction, and is ×{factor:.4g} in size at step {step.number}"
+    meanings = {
+        step.before.loss_scale: "the loss scale",
+        spec.accumulation * spec.replicas: "the number of micro-batches on all replicas",
+        spec.replicas: "the number of replicas",
+        spec.accumulation: "the number of micro-batches",
+    }
+    for value, meaning in meanings.items():
+        if value != 1 and math.isclose(factor, value, rel_tol=0.03):
+            return f"it is ×{value:g}, {meaning}, so a division by that is missing"
+        if value != 1 and math.isclose(factor, 1 / value, rel_tol=0.03):
+            return f"it is ×1/{value:g}, so it is divided by {meaning} once too often"
+    return f"it has the right direction, and is ×{factor:.4g} in size"
+
+
+def micro_batches_mixed(evidence: Evidence) -> str | None:
+    """Fit the largest bad gradient as a mix of the micro-batches' own, and see which are absent."""
+    turns, replicas = evidence.cpu.spec.accumulation, evidence.cpu.spec.replicas
+    over, shown = [f for f in _measured(evidence) if f.factor is None], _shown(evidence)
+    if not over or not 1 < turns * replicas <= _MOST_MICRO_BATCHES:
+        return None
+    worst = max(over, key=lambda finding: shown[finding.tensor].numel())
+    target = shown[worst.tensor].double().flatten()
+    cells = [(replica, turn) for replica in range(replicas) for turn in range(turns)]
+    columns = []
+    for cell in cells:
+        shares = [[float((r, t) == cell) for t in range(turns)] for r in range(replicas)]
+        alone = _replay(evidence, shares=shares).gradients
+        columns.append(alone.get(worst.tensor, torch.zeros_like(target)).flatten())
+    matrix = torch.stack(columns, dim=1)
+    mix = torch.linalg.pinv(matrix) @ target
+    if len(target) < 4 * len(cells) or relative_error(matrix @ mix, target) > (worst.limit or 0):
+        return None
+    used = [cell for cell, share in zip(cells, mix.abs()) if share > 0.05 * mix.abs().max()]
+    used_turns, used_replicas = {turn for _, turn in used}, {replica for replica, _ in used}
+    if turns > 1 and used_turns == {turns - 1}:
+        return "it equals the last micro-batch's gradient alone, so accumulation is lost"
+    if len(used_turns) < turns:
+        lost = ", ".join(str(turn + 1) for turn in range(turns) if turn not in used_turns)
+        return f"micro-batch {lost} of {turns} is left out"
+    if len(used_replicas) < replicas:
+        return "it holds only some replicas' rows, so it is not reduced over them"
+    return "every micro-batch is there, with the wrong weights"
+
+
+def _telling(evidence: Evidence) -> list[Finding]:
+    """Without those that are off only because a bad tensor changed the clipping factor."""
+    over = evidence.first("gradient")
+    if clip_shown(evidence.cpu, _replay(evidence)) == 1:
+        return over
+    counts = collections.Counter(round(f.factor, 3) for f in over if f.factor)
+    shared = counts.most_common(1)[0][0] if counts else math.nan
+    return [f for f in over if not (f.factor and abs(f.factor - shared) < 2e-3)]
+
+
+def tie_broken(evidence: Evidence) -> str | None:
+    aliases, names = evidence.cpu.aliases, {finding.tensor for finding in _telling(evidence)}
+    tied = sorted(names & {*aliases, *aliases.values()})
+    if not tied or names != set(tied):
+        return None
+    return f"only the tied {tied[0]} differs, so the tie loses the gradient of one of its uses"
+
+
+def padding_row(evidence: Evidence) -> str | None:
+    over = _telling(evidence)
+    table = evidence.cpu.exact.get_submodule(over[0].tensor.rpartition(".")[0])
+    if len(over) > 1 or not isinstance(table, nn.Embedding) or table.padding_idx is None:
+        return None
+    row = _shown(evidence)[over[0].tensor][table.padding_idx]
+    return f"the padding row of {over[0].tensor} gets a gradient" if row.any() else None
+
+
+def some_layers(evidence: Evidence) -> str | None:
+    """The loss is right, and so is the backward pass as far as some layer."""
+    over = _telling(evidence)
+    if evidence.stage != "gradient" or not over:
+        return None
+    shown = _shown(evidence)
+    lost = [f.tensor for f in over if f.tensor not in shown or not shown[f.tensor].any()]
+    if lost:
+        return f"the gradient of {owner} is lost" if (owner := common_owner(lost)) else None
+    bad, order = {finding.tensor for finding in over}, _in_order_of_use(evidence)
+    used = [name for name in order if norm(shown.get(name, torch.zeros(()))) > 0]
+    last = max(used.index(name) for name in bad)
+    if len(bad) >= 0.75 * (last + 1) > 2 and last < len(used) - 1:
+        layer = used[last].rpartition(".")[0]
+        return f"{layer} and everything before it differ, so backward goes wrong just after it"
+    return f"only {owner} differs" if (owner := common_owner(bad)) else None
+
+
+def _in_order_of_use(evidence: Evidence) -> list[str]:
+    cpu, calls = evidence.cpu, []
+    hooks = [
+        module.register_forward_pre_hook(lambda *_, name=name: calls.append(name))
+        for name, module in cpu.exact.named_modules()
+    ]
+    try:
+        _replay(evidence)
+    finally:
+        for hook in hooks:
+            hook.remove()
+    owners = {name: name.rpartition(".")[0] for name in cpu.trainable}
+    return sorted((n for n in owners if owners[n] in calls), key=lambda n: calls.index(owners[n]))
+
+
+def evaluated_in_training_mode(evidence: Evidence) -> str | None:
+    cpu = evidence.cpu
+    evaluation = next(e for e in cpu.trace.evaluations if e.state.step == evidence.number)
+    loss = cpu.replay(states.tensors(evaluation.state, "weights"), cpu.batch(evaluation.batch)).loss
+    limit = evidence.findings[0].limit or MARGIN * LEAST_FLOOR
+    fits = math.isclose(evaluation.loss, float(loss), rel_tol=limit)
+    return "it is the loss of the model in training mode" if fits else None

@@ -1,0 +1,182 @@
+"""Why updates differ: other optimizers are fed the same gradients, until one makes them."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from typing import Any, Callable, Iterator
+
+from torch import Tensor
+
+from truestep.diagnosis.evidence import Evidence, relative_error
+from truestep.diagnosis.gradients import common_factor
+from truestep.reference import states
+from truestep.reference.floors import norm
+from truestep.reference.optimizer import CpuOptimizer
+from truestep.reference.updates import gradients_for_update, history
+from truestep.spec import RunSpec
+
+_SEARCH_ROUNDS = 30
+_GOLDEN = (math.sqrt(5) - 1) / 2
+
+
+def plain_facts(evidence: Evidence) -> str | None:
+    over, trace = evidence.first(), evidence.cpu.trace
+    if all(finding.tensor == "loss scale" for finding in over):
+        assert evidence.step.before is not None
+        assert evidence.step.after is not None
+        is_stuck = evidence.step.before.loss_scale == evidence.step.after.loss_scale
+        return "the loss scale stands still where it should change" if is_stuck else None
+    if any("come apart" in finding.detail for finding in over):
+        return "the tie is broken, and each copy is updated by itself"
+    if all(finding.detail.startswith("moved, and should not") for finding in over):
+        return "a tensor without a gradient is updated as if it had one of zeros"
+    before, after = (states.updated_weights(s) for s in (evidence.step.before, evidence.step.after))
+    still = [f.tensor for f in over if states.identical(before[f.tensor], after[f.tensor])]
+    if still and len(still) == len(over) < len(evidence.cpu.trainable) / 2:
+        return f"{still[0]} does not move, so it is not in the optimizer"
+    moments = states.tensors(trace.start, "optimizer")
+    is_fresh = trace.start.name == "loaded" and not trace.resumed_from
+    if is_fresh and any(tensor.numel() > 1 and tensor.any() for tensor in moments.values()):
+        return "a load of weights alone brought the optimizer's state along"
+    return None
+
+
+@dataclass(frozen=True)
+class _Guess:
+    spec: RunSpec
+    ahead: int = 0
+    """Steps on zero gradients before the first."""
+    schedule_ahead: int = 0
+    forgets: str = ""
+    """What starts anew at the resume: "state" or "schedule"."""
+    swaps_eps: bool = False
+
+
+class _Bench:
+    """A few small tensors of each kind, on which a guess is tried over the whole run."""
+
+    def __init__(self, evidence: Evidence) -> None:
+        self.cpu = cpu = evidence.cpu
+        self.steps = [s for s in history(cpu.trace) if s.number != cpu.spec.overflow_step]
+        gradients = [dict(gradients_for_update(cpu, step)) for step in self.steps]
+        self.norms = [math.hypot(*map(norm, found.values())) for found in gradients]
+        bad = {finding.tensor.rpartition("/")[2] for finding in evidence.findings}
+        live = [name for name in cpu.trainable if name in gradients[0] and gradients[0][name].any()]
+        live.sort(
+            key=lambda n: (n not in bad, gradients[0][n].numel() < 16, gradients[0][n].numel())
+        )
+        self.names = [
+            name
+            for is_matrix in (False, True)
+            for name in [n for n in live if (cpu.parameters[n].ndim > 1) == is_matrix][:2]
+        ]
+        self.rows: list[dict[str, tuple[Tensor, Tensor | None, Tensor]]] = []
+        for step, found in zip(self.steps, gradients):
+            before, after = (states.updated_weights(s) for s in (step.before, step.after))
+            self.rows.append({n: (before[n], found.get(n), after[n]) for n in self.names})
+
+    def misfit(self, guess: _Guess) -> float:
+        """The mean relative error of the updates."""
+        cpu, numerics = self.cpu, self.cpu.numerics
+        swapped = numerics.eps_before_correction != guess.swaps_eps
+        numerics = dataclasses.replace(numerics, eps_before_correction=swapped)
+        optimizer = CpuOptimizer(guess.spec, numerics, cpu.optimizer(False).momentum_masks, False)
+        for name, (weight, _, _) in self.rows[0].items() if guess.ahead else ():
+            optimizer.update(name, weight * 0, weight * 0, 1.0)
+        optimizer.updates, errors = guess.schedule_ahead, []
+        for step, size, row in zip(self.steps, self.norms, self.rows):
+            if guess.forgets and step.number == cpu.trace.start.step + 1:
+                updates = 0 if "schedule" in guess.forgets else optimizer.updates
+                optimizer = optimizer.anew() if "state" in guess.forgets else optimizer
+                optimizer.updates = updates
+            is_clipped = cpu.shows_gradients and numerics.gradients_clipped
+            clip = 1.0 if is_clipped else optimizer.clip_factor_for(size)
+            for name, (old, gradient, new) in row.items():
+                change = optimizer.update(name, old, gradient, clip) - old
+                errors.append(relative_error(change, new.double() - old.double()))
+            optimizer.finish_step()
+        return sum(errors) / len(errors)
+
+
+def _plain_guesses(evidence: Evidence) -> Iterator[tuple[str, _Guess]]:
+    spec, trace = evidence.cpu.spec, evidence.cpu.trace
+    changes: dict[str, dict[str, Any]] = {
+        "the gradient is not clipped": {"clip": None},
+        "the gradient is clipped to a norm of 1, which was not asked for": {"clip": 1.0},
+        "there is no weight decay": {"weight_decay": 0.0},
+        "every group has the first group's rate and decay": {"groups": False},
+        "the schedule never reaches the optimizer": {"schedule": "constant"},
+        "the warm-up is one step too long": {"warmup_steps": spec.warmup_steps + 1},
+        "the warm-up is one step too short": {"warmup_steps": max(0, spec.warmup_steps - 1)},
+        "the rate stays where the schedule starts": {
+            "schedule": "constant",
+            "lr": spec.rate * spec.rate_factor(0),
+        },
+    }
+    yield from ((cause, _Guess(spec.replace(**change))) for cause, change in changes.items())
+    yield "the schedule is a step ahead", _Guess(spec, schedule_ahead=1)
+    for schedule_ahead in (0, 1):
+        yield "Adam is a step ahead, as after a hidden step", _Guess(spec, 1, schedule_ahead)
+    yield "eps is added on the other side of the bias correction", _Guess(spec, swaps_eps=True)
+    for part in ("schedule", "state", "state and schedule") if trace.resumed_from else ():
+        cause = f"the optimizer's {part} went back to the initial value at the resume"
+        yield cause, _Guess(spec, forgets=part)
+
+
+def _dials(spec: RunSpec) -> Iterator[tuple[str, float, float, float, Callable[[float], RunSpec]]]:
+    """Each hyperparameter: its value, the range to search, and the spec with another value."""
+    first, second = spec.betas
+    yield "rate", spec.rate, spec.rate / 100, spec.rate * 100, lambda x: spec.replace(lr=x)
+    if spec.optimizer != "sgd":
+        yield "weight decay", spec.weight_decay, 1e-4, 10, lambda x: spec.replace(weight_decay=x)
+    if spec.optimizer == "momentum":
+        yield "momentum", spec.momentum, 0.1, 0.999, lambda x: spec.replace(momentum=x)
+    if spec.optimizer in ("adamw", "lamb"):
+        yield "beta1", first, 0.1, 0.999, lambda x: spec.replace(betas=(x, second))
+        yield "beta2", second, 0.5, 0.99999, lambda x: spec.replace(betas=(first, x))
+        yield "eps", spec.eps, 1e-12, 1e-2, lambda x: spec.replace(eps=x)
+    if spec.clip is not None:
+        low, high = spec.clip / 100, spec.clip * 10
+        yield "clipping threshold", spec.clip, low, high, lambda x: spec.replace(clip=x)
+
+
+def _best(misfit: Callable[[float], float], low: float, high: float) -> float:
+    """Golden-section search, on a scale of logarithms."""
+    low, high = math.log(low), math.log(high)
+    inner = low + _GOLDEN * (high - low)
+    at_inner = misfit(math.exp(inner))
+    for _ in range(_SEARCH_ROUNDS):
+        probe = high - _GOLDEN * (high - low)
+        if (at_probe := misfit(math.exp(probe))) < at_inner:
+            high, inner, at_inner = inner, probe, at_probe
+        else:
+            low, high = high, probe
+    return math.exp(inner)
+
+
+def other_settings(evidence: Evidence) -> str | None:
+    if evidence.stage not in ("update", "optimizer") or evidence.step.after is None:
+        return None
+    spec, bench = evidence.cpu.spec, _Bench(evidence)
+    stated = bench.misfit(_Guess(spec))
+    fits = [(bench.misfit(guess), cause) for cause, guess in _plain_guesses(evidence)]
+    # A guess must explain nearly all of the error, and a free number more than a plain guess.
+    if min(fits)[0] < stated / 30:
+        return next(cause for fit, cause in fits if fit <= 1.5 * min(fits)[0])
+    for name, value, low, high, changed in _dials(spec):
+        found = _best(lambda x: bench.misfit(_Guess(changed(x))), low, high)  # noqa: B023
+        cause = f"the updates fit {found:.3g} for the {name}, not {value:g}"
+        fits.append((2 * bench.misfit(_Guess(changed(found))), cause))
+    return min(fits)[1] if min(fits)[0] < stated / 10 else None
+
+
+def scaled(evidence: Evidence) -> str | None:
+    over = evidence.first("update")
+    factor = common_factor(over)
+    if factor is None or len(over) < 0.75 * len(evidence.cpu.trainable):
+        return None
+    if abs(factor) < 1e-6:
+        return "nothing moves"
+    return f"it has the right direction, and is ×{factor:.4g} in size at step {evidence.number}"

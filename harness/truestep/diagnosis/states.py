@@ -1,0 +1,159 @@
+"""Why a state is not what it should be: at the start, around a save, after a load."""
+
+from __future__ import annotations
+
+from typing import Iterable, Mapping
+
+import torch
+from torch import Tensor
+
+from truestep.diagnosis.evidence import Evidence, common_owner, nearest_multiple
+from truestep.reference import states
+from truestep.reference.model import CpuModel
+from truestep.tensorfile import TensorFile
+from truestep.toolkit import DTYPES
+from truestep.trace import State
+
+Pairs = Iterable["tuple[Tensor, Tensor]"]
+_COUNTERS = ("step", "data position", "loss scale")
+
+
+def rounded_to(pairs: Pairs) -> str | None:
+    """The 16-bit type through which each right value became the one shown."""
+    pairs = list(pairs)
+    for name in ("bf16", "fp16"):
+        if all(states.identical(shown, right.to(DTYPES[name])) for shown, right in pairs):
+            return name
+    return None
+
+
+def _how_changed(pairs: Pairs) -> str | None:
+    pairs = list(pairs)
+    if narrow := rounded_to(pairs):
+        return f"they have passed through {narrow}"
+    if all(states.identical(*(t.flatten().sort().values for t in pair)) for pair in pairs):
+        return "they hold the right values in another order, so strides are ignored"
+    if _only_decayed(pairs):
+        return "they have decayed, as after a hidden step on zero gradients"
+    return None
+
+
+def _only_decayed(pairs: Pairs) -> bool:
+    fits = [nearest_multiple(*pair) for pair in pairs]
+    return all(0.9 < factor < 1 and left < 1e-6 for factor, left in fits)
+
+
+def _given(cpu: CpuModel) -> Mapping[str, Tensor]:
+    return TensorFile.open(cpu.trace.given_file).section("weights")
+
+
+def at_the_start(evidence: Evidence) -> str | None:
+    given, built = _given(evidence.cpu), states.updated_weights(evidence.cpu.trace.built)
+    names = [finding.tensor.rpartition(" ")[2] for finding in evidence.first()]
+    return _how_changed((built[name], given[name]) for name in names)
+
+
+def _saved(evidence: Evidence) -> State:
+    checkpoints = evidence.models[1].trace.checkpoints
+    return next(c.before for c in checkpoints if c.before.name == evidence.settings["saved_state"])
+
+
+def changed_on_the_way(evidence: Evidence) -> str | None:
+    given, held = _given(evidence.cpu), states.updated_weights(_saved(evidence))
+    names = [finding.tensor for finding in evidence.first()]
+    if cause := _how_changed((given[name], held[name]) for name in names):
+        return cause
+    source = evidence.models[1]
+    other = source.workload.build(source.spec.with_other_weights()).state_dict()
+    if all(states.identical(given[name], other[name]) for name in names):
+        return f"{common_owner(names) or 'the model'} is back at its initial value"
+    return None
+
+
+def _tensor(state: State, finding: str) -> Tensor | None:
+    """The tensor that a finding of `check_identical` names."""
+    section, slash, name = finding.partition("/")
+    return states.tensors(state, section if slash else "weights").get(name if slash else section)
+
+
+def _holds(actual: State, expected: State, names: Iterable[str]) -> bool:
+    for name in names:
+        ours, theirs = _tensor(actual, name), _tensor(expected, name)
+        if ours is None or theirs is None:
+            if any(tensor is not None and tensor.any() for tensor in (ours, theirs)):
+                return False
+        elif not states.identical(ours, theirs):
+            return False
+    return True
+
+
+def not_loaded(evidence: Evidence) -> str | None:
+    trace, source, saved = evidence.cpu.trace, evidence.models[1].trace, _saved(evidence)
+    over = [finding.tensor for finding in evidence.first()]
+    names = [name for name in over if name not in _COUNTERS]
+    if not names:
+        if abs(trace.start.step - saved.step) == 1:
+            return "the step is off by one"
+        now, new = (
+            dict(zip(_COUNTERS, (s.step, s.position, s.loss_scale)))
+            for s in (trace.start, trace.built)
+        )
+        is_reset = all(now[name] == new[name] for name in over)
+        return f"the {' and the '.join(over)} went back to the initial value" if is_reset else None
+    is_optimizer = all(name.startswith("optimizer/") for name in names)
+    plain = [name.rpartition("/")[2] for name in names]
+    what = "the optimizer's state" if is_optimizer else common_owner(plain) or "the model"
+    if _holds(trace.start, trace.built, names):
+        return f"{what} is back at its initial value"
+    for state in (source.start, *(s.after for s in source.steps if s.after)):
+        if state.step < saved.step and _holds(trace.start, state, names):
+            return f"the checkpoint is stale: it holds the earlier state of step {state.step}"
+    if is_optimizer:
+        return "the weights came back, and the optimizer's state did not"
+    pairs = [(_tensor(trace.start, name), _tensor(saved, name)) for name in names]
+    whole = [(ours, theirs) for ours, theirs in pairs if ours is not None and theirs is not None]
+    return _how_changed(whole) if len(whole) == len(pairs) else None
+
+
+def changed_by_a_save(evidence: Evidence) -> str | None:
+    saved = next(c for c in evidence.cpu.trace.checkpoints if c.before.step == evidence.number)
+    before, after = (states.tensors(s, "optimizer/exp_avg") for s in (saved.before, saved.after))
+    fits = [nearest_multiple(after[name], before[name]) for name in before if before[name].any()]
+    beta = evidence.cpu.spec.betas[0]
+    is_decayed = fits and all(abs(factor - beta) < 0.01 and left < 0.01 for factor, left in fits)
+    is_new = after and not before
+    return "the save takes a hidden step on zero gradients" if is_decayed or is_new else None
+
+
+def stale_export(evidence: Evidence) -> str | None:
+    cpu = evidence.cpu
+    start = states.updated_weights(cpu.trace.start)
+    names = [finding.tensor for finding in evidence.first() if finding.tensor in start]
+    opened = cpu.workload.open_export(cpu.trace.export_folder)[0].state_dict() if names else {}
+    is_stale = names and all(states.identical(opened[name], start[name]) for name in names)
+    return "the export is stale: it holds the initial weights" if is_stale else None
+
+
+def buffers_twice(evidence: Evidence) -> str | None:
+    cpu, step = evidence.cpu, evidence.step
+    before, after = (states.tensors(state, "weights") for state in (step.before, step.after))
+    names = [finding.tensor for finding in evidence.first()]
+    if all(states.identical(before[name], after[name]) for name in names):
+        return "the buffers are never updated"
+    right = cpu.replay(before, cpu.batch(step.batch)).buffers
+    counters = [name for name in names if not right[name].is_floating_point()]
+    twice = (torch.equal(after[n] - before[n], 2 * (right[n] - before[n])) for n in counters)
+    return "the buffers are updated twice for each batch" if counters and all(twice) else None
+
+
+def one_rank_scaled(evidence: Evidence) -> str | None:
+    finding, step = evidence.findings[0], evidence.step
+    before = states.tensors(step.before, "weights")[finding.tensor].double()
+    ours, first = (
+        states.tensors(step.after, "weights", rank)[finding.tensor].double() - before
+        for rank in (finding.rank or 0, 0)
+    )
+    factor, left = nearest_multiple(ours, first)
+    if left < 0.1 * abs(factor - 1):
+        return f"rank {finding.rank} makes ×{factor:.3g} of rank 0's update, so its rate differs"
+    return None

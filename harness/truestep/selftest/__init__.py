@@ -1,0 +1,1 @@
+"""`truestep selftest`: faults planted in any target, and which check catches each."""

@@ -1,0 +1,244 @@
+"""The faults, written from public reports. Neither the suites nor the reference import this."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Callable, Mapping
+
+from truestep.spec import RunSpec
+
+
+@dataclass(frozen=True)
+class Fault:
+    kind: str
+    name: str
+    what: str
+    lever: str
+    """`module:Class` under `truestep.selftest`, which plants it."""
+    setting: Any = None
+    cause: str = ""
+    """A regular expression that a right likely cause matches."""
+    needs: tuple[str, ...] = ()
+    """Features without which a target has no place for it; "replicas" and "ranks" too."""
+    when: Callable[[RunSpec], object] = lambda spec: True
+    """The runs that it changes. Cases without one are not worth running."""
+    suspects: tuple[str, ...] = field(default=("test_gradients",))
+    """The checks to run first."""
+
+
+def _adam(spec: RunSpec) -> bool:
+    return spec.optimizer in ("adamw", "lamb")
+
+
+def _accumulates(spec: RunSpec) -> bool:
+    return spec.accumulation > 1
+
+
+def _replicated(spec: RunSpec) -> bool:
+    return spec.replicas > 1
+
+
+def _clips(spec: RunSpec) -> bool:
+    return spec.clip is not None
+
+
+def _scheduled(spec: RunSpec) -> bool:
+    return spec.schedule != "constant"
+
+
+def _dynamic(spec: RunSpec) -> bool:
+    return spec.loss_scaling == "dynamic"
+
+
+def _sparse(spec: RunSpec) -> bool:
+    return spec.sparsity is not None
+
+
+def _drops(spec: RunSpec) -> bool:
+    return spec.dropout > 0
+
+
+def _on(*workloads: str) -> Callable[[RunSpec], bool]:
+    return lambda spec: spec.workload in workloads
+
+
+_GAIN, _ROWS, _SPEC, _MODEL = "steps:Gain", "steps:Rows", "steps:Misread", "models:Altered"
+_UPDATES = ("test_updates", "test_loss_curve", "test_bert_pretraining_losses")
+_RESUME = (
+    *("test_resume_continues_the_same_run", "test_resume_into_a_trainer_that_has_trained"),
+    *("test_checkpoints_cross", "test_resume_in_a_new_process"),
+)
+_SAVES = ("test_saving_disturbs_nothing", "test_a_save_leaves_masks_unchanged")
+_SPLIT = ("test_gradients", "test_any_split_gives_the_same_update")
+_TIED, _PADDED, _AWKWARD = _on("gpt", "gpt2", "bert"), _on("bert", "gpt2"), _on("awkward")
+
+# fmt: off
+FAULTS = (
+    Fault("gradient scale", "summed", "micro-batches are summed, not averaged",
+          _GAIN, "summed", "number of micro-batches", ("accumulation",), _accumulates, _SPLIT),
+    Fault("gradient scale", "averaged_twice", "the loss is divided by the accumulation twice",
+          _GAIN, "averaged_twice", "number of micro-batches", ("accumulation",), _accumulates),
+    Fault("gradient scale", "summed_over_replicas", "replicas are summed, not averaged",
+          _GAIN, "summed_over_replicas", "number of replicas", ("replicas",), _replicated),
+    Fault("gradient scale", "unscaled_twice", "gradients are divided by the loss scale twice",
+          _GAIN, "unscaled_twice", "loss scale", ("static_loss_scale",),
+          lambda spec: spec.loss_scaling != "none"),
+    Fault("gradient scale", "one_percent", "every gradient is 1% too large",
+          _GAIN, "one_percent", r"×1\.01"),
+    Fault("gradient scale", "late_halving", "gradients are halved on the third step alone",
+          _GAIN, "late_halving", r"×0\.5"),
+    Fault("gradient scale", "one_block", "the gradient is halved where it leaves the last block",
+          _MODEL, "halve_block_gradient", "everything before"),
+    Fault("lost gradient", "last_only", "each micro-batch overwrites the earlier ones",
+          _GAIN, "last_only", "accumulation is lost", ("accumulation",), _accumulates),
+    Fault("lost gradient", "first_lost", "the first micro-batch is cleared before it is used",
+          _GAIN, "first_lost", "micro-batch 1 of", ("accumulation",), _accumulates),
+    Fault("lost gradient", "not_reduced", "only the first replica's gradient is used",
+          _GAIN, "not_reduced", "not reduced", ("replicas",), _replicated),
+    Fault("lost gradient", "reused_layer", "a layer that is used twice gets one use's gradient",
+          _MODEL, "forget_first_use", "reused|everything before", when=_AWKWARD),
+    Fault("lost gradient", "all_zero", "gradients that are read back are all zero",
+          "steps:ZeroGradients", None, "zero", ("gradients",)),
+    Fault("lost gradient", "race", "gradients are off by 5% unless they are read at each step",
+          _GAIN, "race", "unobserved|not read", suspects=("test_unobserved_run_ends_the_same",)),
+    Fault("data", "same_rows", "every micro-batch gets the first one's rows",
+          _ROWS, "same_rows", "first micro-batch", ("accumulation",), _accumulates),
+    Fault("data", "same_shard", "every replica gets the first one's rows",
+          _ROWS, "same_shard", "first replica", ("replicas",), _replicated),
+    Fault("data", "whole_batch", "forward sees all of a step's rows at once",
+          _SPEC, "whole_batch", "at once", ("accumulation",), _accumulates),
+    Fault("data", "padding_attended", "the padding mask is lost",
+          _ROWS, "padding_attended", "padding", when=_PADDED),
+    Fault("token weighting", "equal_shares", "uneven micro-batches weigh the same",
+          _SPEC, {"weighting": "equal"}, "weigh", ("token_weighting",),
+          lambda spec: spec.weighting == "tokens"),
+    Fault("clipping", "unclipped", "the threshold is ignored",
+          _SPEC, {"clip": None}, "clip", ("clipping",), _clips, ("test_gradients", *_UPDATES)),
+    Fault("clipping", "shard_norm", "the norm is that of half the gradients",
+          _SPEC, "shard_norm", "clip", ("clipping",), _clips, ("test_gradients", *_UPDATES)),
+    Fault("clipping", "clips_unasked", "a default threshold clips a run that has none",
+          _SPEC, "clips_unasked", "clip", ("clipping",),
+          lambda spec: spec.clip is None and spec.optimizer == "adamw",
+          ("test_gradients", *_UPDATES)),
+    Fault("replicas drift", "rank_rate", "the last rank has another rate",
+          _SPEC, "rank_rate", "rank|rate", ("ranks", "replicas"), _replicated,
+          ("test_replicas_agree", "test_updates")),
+    Fault("ties", "untied", "a move to the device unties the head from the embedding",
+          _MODEL, "untie", "tie", when=_TIED, suspects=("test_updates", "test_gradients")),
+    Fault("ties", "head_share_lost", "a tied weight gets only the embedding's gradient",
+          _MODEL, "detach_head", "tie", when=_TIED),
+    Fault("recompute", "recompute_ignored", "the flag is read by nothing",
+          _SPEC, {"recompute": False}, "ignored", ("recompute",), lambda spec: spec.recompute,
+          ("test_on_equals_off",)),
+    Fault("recompute", "new_dropout", "recompute draws a new dropout mask",
+          _MODEL, "redraw_dropout", "dropout", ("recompute", "dropout"),
+          lambda spec: spec.recompute and spec.dropout, ("test_on_equals_off",)),
+    Fault("recompute", "statistics_twice", "BatchNorm updates its statistics twice",
+          _MODEL, "normalise_twice", "twice", when=_AWKWARD, suspects=("test_buffers",)),
+    Fault("recompute", "block_detached", "a recomputed block's weights get no gradient",
+          _MODEL, "detach_first_block", "lost|zero"),
+    Fault("serialization", "serialization_ignored", "the flag is read by nothing",
+          _SPEC, {"serialization": 1}, "ignored", ("serialization",),
+          lambda spec: spec.serialization > 1),
+    Fault("serialization", "padding_row", "the embedding's padding row gets a gradient",
+          _MODEL, "forget_padding_row", "padding row", when=_AWKWARD),
+    Fault("optimizer", "default_beta1", "Adam keeps its default beta1",
+          _SPEC, "default_beta1", "beta1", when=_adam, suspects=_UPDATES),
+    Fault("optimizer", "default_beta2", "Adam keeps its default beta2",
+          _SPEC, "default_beta2", "beta2", when=_adam, suspects=_UPDATES),
+    Fault("optimizer", "default_eps", "Adam keeps its default eps",
+          _SPEC, {"eps": 1e-8}, "eps", when=_adam, suspects=_UPDATES),
+    Fault("optimizer", "no_decay", "weight decay is dropped",
+          _SPEC, {"weight_decay": 0.0}, "decay", when=_adam, suspects=_UPDATES),
+    Fault("optimizer", "default_momentum", "SGD keeps a momentum of 0.9",
+          _SPEC, {"momentum": 0.9}, "momentum",
+          when=lambda spec: spec.optimizer == "momentum", suspects=_UPDATES),
+    Fault("optimizer", "one_group", "every group gets the first group's settings",
+          _SPEC, {"groups": False}, "group", ("groups",), lambda spec: spec.groups, _UPDATES),
+    Fault("optimizer", "step_ahead", "building the optimizer takes a step on zero gradients",
+          "steps:HiddenStep", None, "step ahead|hidden step", when=_adam,
+          suspects=("test_updates", "test_gradients")),
+    Fault("optimizer", "left_out", "a layer that was replaced is not in the optimizer",
+          _MODEL, "freeze_a_matrix", "lost|zero|not in the optimizer",
+          suspects=("test_gradients", "test_updates")),
+    Fault("optimizer", "unused_decays", "a tensor without a gradient is decayed",
+          _MODEL, "touch_unused", "without a gradient", when=_AWKWARD, suspects=_UPDATES),
+    Fault("schedule", "constant_rate", "the schedule never reaches the device",
+          _SPEC, {"schedule": "constant"}, "schedule", ("schedule",), _scheduled, _UPDATES),
+    Fault("schedule", "long_warmup", "the warm-up is one step too long",
+          _SPEC, "long_warmup", "warm-up|rate", ("schedule",), _scheduled, _UPDATES),
+    Fault("schedule", "scale_stuck", "the loss scale never grows",
+          _SPEC, {"scale_growth_steps": 1000}, "loss scale", ("dynamic_loss_scale",), _dynamic,
+          _UPDATES),
+    Fault("precision", "buffer_narrowed", "a float32 buffer passes through bf16",
+          _MODEL, "round_buffers", "bf16", when=_AWKWARD),
+    Fault("precision", "weights_narrowed", "weights pass through fp16 on their way in",
+          _MODEL, "round_weights", "fp16", when=lambda spec: spec.precision == "fp32"),
+    Fault("precision", "strides_ignored", "a non-contiguous parameter is read as contiguous",
+          _MODEL, "ignore_strides", "strides", when=_AWKWARD),
+    Fault("precision", "activations_narrowed", "an fp32 block's output passes through bf16",
+          _MODEL, "round_block_output", "bf16", when=lambda spec: spec.precision == "fp32"),
+    Fault("precision", "norm_eps", "one LayerNorm has an eps of 1e-3",
+          _MODEL, "widen_norm_eps", "(?i)norm|ln_", when=_TIED),
+    Fault("evaluation", "evaluates_training", "evaluation runs in training mode",
+          _MODEL, "ignore_eval", "training mode", ("evaluation",), _AWKWARD, ("test_evaluation",)),
+    Fault("evaluation", "evaluation_trains", "evaluation takes a step",
+          "steps:TrainingEvaluation", None, "evaluation", ("evaluation",),
+          suspects=("test_evaluation",)),
+    Fault("resume", "optimizer_lost", "only the weights and the step come back",
+          "saves:Forgetful", "always", "initial value", when=_adam, suspects=_RESUME),
+    Fault("resume", "old_state_kept", "a trainer that has trained keeps its optimizer",
+          "saves:Forgetful", "once_trained", "optimizer",
+          suspects=("test_resume_into_a_trainer_that_has_trained",)),
+    Fault("resume", "nothing_loaded", "a load finds no file and goes on",
+          "saves:Forgetful", "everything", "initial value",
+          suspects=(*_RESUME, "test_checkpoint_before_the_first_step", "test_continue_on_the_cpu")),
+    Fault("resume", "frozen_lost", "frozen tensors are not restored",
+          "saves:FrozenLost", None, "initial value", when=_AWKWARD, suspects=_RESUME),
+    Fault("resume", "position_lost", "the data starts again from its first row",
+          "saves:Miscounted", "position", "initial value", suspects=_RESUME),
+    Fault("resume", "step_off_by_one", "the step comes back one too low",
+          "saves:Miscounted", "step", "off by one", suspects=_RESUME),
+    Fault("resume", "random_state_lost", "the random state is not restored",
+          "saves:RandomLost", None, "random", ("dropout",), _drops, _RESUME),
+    Fault("resume", "too_much_loaded", "a load of weights alone brings the optimizer too",
+          "saves:Greedy", None, "optimizer", when=lambda spec: spec.optimizer != "sgd",
+          suspects=("test_weights_only_load",)),
+    Fault("resume", "read_in_half", "another stack's weights are read in fp16",
+          "saves:HalfReader", None, "fp16", suspects=("test_continue_from_the_cpu",)),
+    Fault("save", "stale_checkpoint", "a save writes the state of the start",
+          "saves:Stale", "checkpoint", "earlier|stale", suspects=_RESUME),
+    Fault("save", "save_steps", "reading the optimizer for a save takes a hidden step",
+          "saves:SteppingSave", None, "hidden step", when=_adam, suspects=_SAVES),
+    Fault("save", "save_draws", "a save consumes random numbers",
+          "saves:DrawingSave", None, "random", ("dropout",), _drops, _SAVES),
+    Fault("save", "overwrites", "a second save at one step replaces the first",
+          "saves:Overwriting", None, "name", ("never_overwrites",),
+          suspects=("test_two_saves_at_one_step_both_open",)),
+    Fault("save", "text_order", "the latest checkpoint is chosen by its name as text",
+          "saves:TextOrder", None, "as text", ("checkpoint_listing",),
+          suspects=("test_latest_is_chosen_by_number",)),
+    Fault("save", "stale_export", "the export has the host's weights, which never trained",
+          "saves:Stale", "export", "earlier|stale|initial", ("export",), _PADDED,
+          ("test_export_opens_with_from_pretrained",)),
+    Fault("masks", "mask_ignored", "a mask that is set after training began does nothing",
+          "masks:Ignored", None, "no mask", ("sparsity",), _sparse, ("test_masks_hold",)),
+    Fault("masks", "mask_late", "a mask takes effect one step late",
+          "masks:Late", None, "late", ("sparsity",), _sparse, ("test_masks_hold",)),
+    Fault("masks", "new_mask_wins", "a resume keeps its own weight mask",
+          "masks:NotRestored", None, "not restored|initial value", ("sparsity",), _sparse,
+          ("test_the_checkpoints_weight_mask_is_restored",)),
+    Fault("masks", "saved_mask_wins", "a resume takes the checkpoint's momentum mask",
+          "masks:Restored", None, "checkpoint", ("momentum_masks",),
+          suspects=("test_the_new_runs_momentum_mask_wins",
+                    "test_no_momentum_mask_comes_from_a_checkpoint")),
+)
+# fmt: on
+
+BY_NAME: Mapping[str, Fault] = {fault.name: fault for fault in FAULTS}
+BEYOND_A_PLUGIN = {
+    "throughput counts the steps before a resume": "truestep counts the timed steps itself",
+}
+"""Reported faults that have no place in any target, and why."""
+NO_PLACE = "no place for the fault: "
+"""Starts the reason of a run in which a worker found that it could not plant the fault."""
