@@ -65,7 +65,11 @@ class Verdict:
     """Tensors whose limit would have let zero pass."""
     closest: float = 0.0
     """The largest error over limit among the tensors that passed."""
+    smallest_caught: dict[str, float] = field(default_factory=dict)
+    """For each stage, the least relative error in all tensors that would have been over a limit."""
     twins: int = 0
+    steps_unlike_the_twin: int = 0
+    """Steps whose gradients were not the twin's own bits, and so put the limits to the test."""
     bit_exact: bool | None = None
     compared: dict[str, int] = field(default_factory=dict)
     """For each stage, how many tensors one step has."""
@@ -74,12 +78,18 @@ class Verdict:
     curves: dict[str, list[tuple[int, float]]] = field(default_factory=dict)
     """Steps and their losses, by label."""
 
+    def would_catch(self, stage: str, error: float) -> None:
+        self.smallest_caught[stage] = min(error, self.smallest_caught.get(stage, math.inf))
+
     def absorb(self, other: Verdict) -> None:
         self.findings += other.findings
         self.judged += other.judged
         self.blind += other.blind
         self.closest = max(self.closest, other.closest)
+        for stage, error in other.smallest_caught.items():
+            self.would_catch(stage, error)
         self.twins += other.twins
+        self.steps_unlike_the_twin += other.steps_unlike_the_twin
         self.layers = self.layers or other.layers
         self.curves.update(other.curves)
         self.compared.update(other.compared)

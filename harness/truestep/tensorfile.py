@@ -10,7 +10,7 @@ import json
 import struct
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Iterator, Mapping
+from typing import Any, Container, Iterator, Mapping
 
 import torch
 from torch import Tensor
@@ -95,6 +95,9 @@ class TensorFile(Mapping[str, Tensor]):
         prefix = f"{name}/"
         header = {k[len(prefix) :]: v for k, v in self._header.items() if k.startswith(prefix)}
         return TensorFile(self._contents, header)
+
+    def without(self, names: Container[str]) -> TensorFile:
+        return TensorFile(self._contents, {k: v for k, v in self._header.items() if k not in names})
 
     def __getitem__(self, name: str) -> Tensor:
         entry = self._header[name]

@@ -61,7 +61,17 @@ def test_updates(device: Device, spec: RunSpec) -> None:
     )
 
 
-@cases(lambda scope: [s for s in training_specs(scope) if scope.has_trait(s, "buffers")])
+def with_buffers(scope: Scope) -> Iterator[RunSpec]:
+    """Without recompute too, where a known failure would cover for any other fault."""
+    for spec in training_specs(scope):
+        if scope.has_trait(spec, "buffers"):
+            yield spec
+    for spec in themed(scope, "awkward"):
+        if scope.has_trait(spec, "buffers"):
+            yield changed(scope, spec, recompute=False)
+
+
+@cases(with_buffers)
 def test_buffers(device: Device, spec: RunSpec) -> None:
     assert_buffers_match(device.train(spec, steps=steps_for(spec)))
 

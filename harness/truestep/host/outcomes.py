@@ -150,6 +150,8 @@ def _record(run: Run, item: pytest.Item, case: Case, device: Device | None) -> d
         "judged": verdict.judged,
         "not_judged": verdict.blind,
         "closest": round(verdict.closest, 3),
+        "smallest_caught": {s: float(f"{e:.2g}") for s, e in verdict.smallest_caught.items()},
+        "steps_unlike_the_twin": verdict.steps_unlike_the_twin,
         "bit_exact": verdict.bit_exact,
         "numerics": traces[0].numerics.describe() if traces else None,
         "from_plugin": [

@@ -137,6 +137,7 @@ def tally(verdict: Verdict, gauges: Collection[Gauge]) -> None:
                 verdict.blind += 1
             else:
                 verdict.judged += 1
+                verdict.would_catch(gauge.stage, (gauge.limit + gauge.error) / gauge.size)
             if gauge.limit > 0:
                 verdict.closest = max(verdict.closest, gauge.error / gauge.limit)
     for (stage, _), count in per_step.items():

@@ -52,6 +52,11 @@ def _judge_step(verdict: Verdict, cpu: CpuModel, step: Step, whole_batch: bool) 
     def run_twin(twin: int) -> None:
         outcome = _twin(cpu, step, weights, twin)
         twin_clip = clip_shown(cpu, outcome)
+        if twin == 0 and step.number != cpu.spec.overflow_step:
+            verdict.steps_unlike_the_twin += any(
+                name in shown and not states.identical(shown[name], gradient * twin_clip)
+                for name, gradient in outcome.gradients.items()
+            )
         for gauge in gauges:
             if gauge.stage == "forward":
                 gauge.widen(distance(outcome.loss, exact.loss))

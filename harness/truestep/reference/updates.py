@@ -54,10 +54,15 @@ def judge_updates(cpu: CpuModel, clipping_bites: bool = False) -> Verdict:
 
 
 def gradients_for_update(cpu: CpuModel, step: Step) -> Mapping[str, Tensor]:
+    """The target's own where it shows them, less zeros for tensors that the step did not use."""
+    shown = states.tensors(step.after, "gradients")
     if cpu.shows_gradients:
-        return states.tensors(step.after, "gradients")
+        zeros = [] if cpu.numerics.unused_get_zeros else [n for n in shown if not shown[n].any()]
+        if not zeros or cpu.trace.workload.obstacle:
+            return shown
     weights, masks = states.tensors(step.before, "weights"), cpu.weight_masks(step.number)
-    return cpu.replay(weights, cpu.batch(step.batch), masks=masks).gradients
+    exact = cpu.replay(weights, cpu.batch(step.batch), masks=masks).gradients
+    return shown.without(set(zeros) - set(exact)) if cpu.shows_gradients else exact
 
 
 class _UpdateJudge:
