@@ -6,7 +6,7 @@ TARGETS := cpu ipu deepspeed cerebras
 EVERY_TARGET = $(TARGETS:%=--target %) --target-python "cerebras=$$(scripts/cerebras-env)"
 TORCHAX = "$$(scripts/torchax-env $(BIN)/python)"
 
-.PHONY: ipu test lint quick cerebras cerebras-env torchax onebit install released-faults verify
+.PHONY: ipu test lint quick cerebras cerebras-env torchax onebit install released-faults selftest verify
 
 ipu: $(INSTALLED)
 	$(BIN)/pytest suites/ --target ipu
@@ -45,7 +45,11 @@ install:
 released-faults: $(INSTALLED)
 	$(BIN)/python benchmarks/released_faults.py
 
-verify: released-faults cerebras-env
+selftest: $(INSTALLED) cerebras-env
+	$(BIN)/truestep selftest $(EVERY_TARGET)
+	$(TORCHAX) -m truestep selftest --target torchax
+
+verify: released-faults selftest
 	$(BIN)/pytest suites/ --truestep-level full -n 2 $(EVERY_TARGET)
 	$(BIN)/pytest suites/ --truestep-level full --benchmark-only $(EVERY_TARGET)
 	$(TORCHAX) -m truestep run --target torchax --truestep-level full

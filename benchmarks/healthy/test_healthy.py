@@ -1,0 +1,75 @@
+"""Healthy runs on many seeds, judged as the loss-match suite judges them. See false_alarms.py."""
+
+import os
+
+from truestep import RunSpec
+from truestep.testing import (
+    Mismatch,
+    assert_buffers_match,
+    assert_gradients_match,
+    assert_updates_match,
+    cases,
+)
+
+WORKLOADS = ("gpt", "bert", "gpt2", "gpt_unit", "awkward", "branching", "probe")
+OPTIMIZERS = ("adamw", "momentum", "lamb", "sgd")
+SEEDS, STEPS = int(os.environ.get("SEEDS", 1)), 8
+ERRORS = [size * 10.0**power for power in (-4, -3, -2, -1) for size in (1, 2, 3, 5)]
+
+
+def kinds(scope):
+    for precision in ("fp32", "bf16", "fp16"):
+        spec = RunSpec(
+            precision=precision, loss_scaling="static" if precision == "fp16" else "none"
+        )
+        yield spec
+        for name in ("types", "rounding"):
+            values = scope.config.variants.get(name, ())[1:]
+            yield from (spec.with_variant(name, value) for value in values)
+
+
+def healthy(scope):
+    is_other = scope.selection.name == "other_kernels"
+    for number, workload in enumerate((*WORKLOADS, *["resnet"] * is_other)):
+        for turn, kind in enumerate(kinds(scope), number):
+            spec = kind.replace(workload=workload, micro_batch=3, accumulation=1 + turn % 2)
+            if workload == "resnet" and (
+                kind.precision == "fp16" or kind.variant("types") == "tf32"
+            ):
+                continue
+            if is_other and turn % 3 == 0:
+                spec = spec.with_variant("threads", "2")
+            optimizers = (spec.replace(optimizer=OPTIMIZERS[(turn + n) % 4]) for n in range(4))
+            yield from [s for s in map(scope.shape, optimizers) if scope.can_run(s)][:1]
+
+
+@cases(healthy)
+def test_no_alarm(device, spec):
+    for seed in range(spec.seed, spec.seed + SEEDS):
+        trace = device.train(spec.replace(seed=seed), steps=STEPS)
+        assert_gradients_match(trace)
+        assert_updates_match(trace)
+        if "buffers" in trace.workload.traits:
+            assert_buffers_match(trace)
+
+
+def planted(scope):
+    own = scope.selection.name == "other_kernels"
+    return [spec for spec in healthy(scope) if own and spec.workload == "gpt"]
+
+
+@cases(planted)
+def test_smallest_error(device, spec):
+    """The least error in all gradients that is caught on each of five seeds."""
+
+    def is_caught(error, seed):
+        try:
+            wrong = spec.replace(seed=seed).with_variant("error", f"{error:g}")
+            assert_gradients_match(device.train(wrong, steps=3))
+        except Mismatch:
+            return True
+        return False
+
+    seeds = range(spec.seed, spec.seed + 5)
+    smallest = next(e for e in ERRORS if all(is_caught(e, seed) for seed in seeds))
+    device.notes.append(f"{spec.label}: a gradient that is {100 * smallest:g}% too large is caught")
