@@ -1,13 +1,10 @@
-"""A worker that breaks down is one error, and leaves nothing behind."""
+"""A worker that breaks down is one error."""
 
-import signal
 import subprocess
 import sys
-import time
 
-import psutil
 import pytest
-from driving import SUITES, TESTBED, environment, run_suites
+from driving import TESTBED, run_suites
 
 AROUND_THE_BREAK = "test_gradients and (gpt-fp32 or awkward or probe)"
 
@@ -70,23 +67,19 @@ def test_an_interpreter_without_torch_is_named(tmp_path):
     assert "bare/bin/python has no torch; install it there" in run.output
 
 
-@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
-def test_no_worker_outlives_pytest(tmp_path, ending):
-    words = ["pytest", SUITES, *TESTBED, "--target=fragile:rank_hang", "-k", AROUND_THE_BREAK]
-    pytest_process = psutil.Popen(
-        [sys.executable, "-m", *words],
-        cwd=tmp_path,
-        env=environment(),
-        stdout=subprocess.DEVNULL,
-        # A shell's background jobs inherit an ignored SIGINT.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    )
-    while not any("last words" in log.read_text() for log in tmp_path.rglob("rank1.log")):
-        assert pytest_process.poll() is None
-        time.sleep(0.2)
-    workers = pytest_process.children(recursive=True)
-    assert len(workers) == 4  # the reference, torchrun and two ranks
-    pytest_process.send_signal(ending)
-    pytest_process.wait()
-    _, alive = psutil.wait_procs(workers, timeout=30)
-    assert [p for p in alive if p.status() != psutil.STATUS_ZOMBIE] == []
+def test_floods_garbage_and_lack_of_memory_are_one_error_each(tmp_path):
+    says = {
+        "flood": "printed over 256 MiB in one request",
+        "garbage": "a reply that cannot be read",
+        "wrong_reply": "returned garbage in place of a trace",
+        "memory": "can't allocate memory",
+    }
+    chosen = "test_gradients and not stuck and (awkward or memory-probe)"
+    run = run_suites(tmp_path, *TESTBED, "--target=unruly", "-k", chosen)
+    errors = {c["config"]: c["reason"] for c in run.cases if c["outcome"] == "error"}
+    assert (errors.keys(), len(run.cases)) == (says.keys(), 5)
+    for config, reason in errors.items():
+        assert says[config] in reason.splitlines()[0]
+    assert run.case("memory-probe")["outcome"] == "passed"
+    assert len(run.output) < 20_000
+    assert "\x1b" not in run.output

@@ -13,9 +13,11 @@ import pytest
 
 import truestep
 from truestep.errors import SetupError
+from truestep.host.bundle import pack
 from truestep.host.compare import Comparison, read_results
 from truestep.host.listing import Listing
 from truestep.host.registry import Registry
+from truestep.host.rejudge import judge_again
 from truestep.nightly.arguments import add_commands
 from truestep.scaffold import write_plugin
 from truestep.selftest.command import Command
@@ -73,6 +75,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     compare.add_argument("new", type=Path, metavar="NEW.json")
     compare.add_argument("--all", action="store_true", help="list every case that changed")
     compare.set_defaults(carry_out=_compare)
+    judge = commands.add_parser("judge", help="judge a failure's bundle again, without the device")
+    judge.add_argument("bundle", type=Path, metavar="BUNDLE")
+    judge.add_argument("--workload", help="your copy of its model, unless that is built in")
+    judge.add_argument("--python", default=sys.executable, help="an interpreter with torch")
+    judge.set_defaults(carry_out=lambda p: judge_again(p.bundle, p.workload, p.python, print))
+    packer = commands.add_parser("pack", help="add a large failure's tensors to its bundle")
+    packer.add_argument("bundle", type=Path, metavar="BUNDLE")
+    packer.set_defaults(carry_out=_pack)
     add_commands(commands)
     parser.set_defaults(carry_out=_with_history)
     parsed, rest = parser.parse_known_args(arguments)
@@ -106,6 +116,11 @@ def _compare(parsed: argparse.Namespace) -> int:
     comparison = Comparison(read_results(parsed.old), read_results(parsed.new))
     print(*comparison.lines(parsed.all), sep="\n")
     return int(comparison.is_regression)
+
+
+def _pack(parsed: argparse.Namespace) -> int:
+    print(f"{parsed.bundle} holds its tensors, in {pack(parsed.bundle) / (1 << 20):.1f} MiB")
+    return 0
 
 
 def _targets(parsed: argparse.Namespace) -> int:

@@ -30,6 +30,8 @@ FEATURES = {
     # Guarantees: checked if claimed.
     "bit_exact": "equal runs must agree bit for bit, not only within the noise",
     "never_overwrites": "the check that two saves at one step both open",
+    "atomic_saves": "a full disk or a kill in mid-save must leave the latest checkpoint whole",
+    "detects_corruption": "a checkpoint with a flipped bit must be refused",
 }
 
 TRAINER_METHODS = {

@@ -4,6 +4,11 @@ from __future__ import annotations
 
 from truestep.findings import Finding, Verdict
 from truestep.host.convergence import assert_converges
+from truestep.host.damage import (
+    assert_damage_is_refused,
+    assert_foreign_is_refused,
+    assert_saves_are_atomic,
+)
 from truestep.host.device import Device, Mismatch
 from truestep.host.scope import Scope, cases
 from truestep.host.stopwatch import Stopwatch, Throughput
@@ -17,8 +22,10 @@ __all__ = [
     "Throughput",
     "assert_buffers_match",
     "assert_converges",
+    "assert_damage_is_refused",
     "assert_evaluations_match",
     "assert_export_opens",
+    "assert_foreign_is_refused",
     "assert_gradients_match",
     "assert_handed_over",
     "assert_loaded",
@@ -27,6 +34,7 @@ __all__ = [
     "assert_masked",
     "assert_replicas_agree",
     "assert_same",
+    "assert_saves_are_atomic",
     "assert_saves_change_nothing",
     "assert_that",
     "assert_updates_match",

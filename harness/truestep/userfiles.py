@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import codecs
+import json
 from pathlib import Path
 
 from truestep.errors import SetupError
@@ -16,9 +16,9 @@ def read_user_file(path: Path, kind: str, most_bytes: int) -> str:
         raise SetupError(f"the {kind} {path} cannot be read: {error.strerror}") from None
     if len(data) > most_bytes:
         raise SetupError(f"the {kind} {path} is over the limit of {most_bytes >> 20} MiB")
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
+        # JSON's rule fits any text that starts in ASCII: UTF-8, 16 or 32, with a mark or without.
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise SetupError(

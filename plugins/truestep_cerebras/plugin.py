@@ -11,7 +11,10 @@ from truestep import Config, RunSpec, Target, hookimpl
 from truestep_cerebras.settings import OPTIONS, Settings
 
 # Not "bit_exact": a checkpoint drops strides, and LAMB's norms then sum in another order.
-_EVERYWHERE = ("bf16", "lamb", "schedule", "groups", "clipping", "sparsity", "evaluation")
+_EVERYWHERE = (
+    *("bf16", "lamb", "schedule", "groups", "clipping", "sparsity", "evaluation"),
+    "atomic_saves",  # cstorch.save renames a finished .tmp file
+)
 # The SDK refuses a path that exists, and leaves the choice of another to its caller.
 _NAMING = ("checkpoint_listing", "never_overwrites")
 

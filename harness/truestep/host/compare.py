@@ -39,7 +39,9 @@ def read_results(path: Path) -> dict[str, Any]:
         )
     try:
         is_sound = all(
-            isinstance(t["name"], str) and isinstance(t["versions"], dict) for t in data["targets"]
+            isinstance(t["name"], str)
+            and all(isinstance(part, dict) for part in (t["versions"], t.get("options", {})))
+            for t in data["targets"]
         )
         is_sound &= all(
             isinstance(c["id"], str) and c["outcome"] in OUTCOMES for c in data["cases"]

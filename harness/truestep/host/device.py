@@ -35,7 +35,7 @@ class Device:
         self, station: Station, scope: Scope, known: Sequence[KnownFailure], cpu: Scope | None
     ) -> None:
         self._station, self._scope, self._known, self._cpu = station, scope, known, cpu
-        self.config = scope.config
+        self.config, self.level = scope.config, scope.level
         self.name, self.options, self.workdir = scope.name, scope.selection.options, station.workdir
         assert station.backend is not None
         self.backend = station.backend
@@ -46,8 +46,10 @@ class Device:
         self.notes: list[str] = []
         """Lines for the summary and the results."""
         self.known_hit: list[KnownFailure] = []
-        self.failed_check: dict[str, Any] | None = None
+        self.failed_check: dict[str, Any] = {}
         """What the reference was asked when it found the difference that failed the case."""
+        self.damage: dict[str, dict[str, str]] = {}
+        """For each trial of a damaged checkpoint, what the target does and what it promises."""
         self.keeps_curves = False
         """Whether the results get the verdict's curves even if the case passes."""
         self.throughput: dict[str, Any] | None = None
@@ -128,6 +130,7 @@ class Device:
         """How two steps of `spec` differ from the CPU's, if they do. The case does not fail."""
         aside = copy.copy(self)
         aside.verdict, aside.traces, aside._known = Verdict(), {}, ()
+        aside.failed_check = {}
         spec, checks = spec.replace(device_iterations=1), ["replay:judge_gradients"]
         if self.config.has("gradients"):
             checks.append("updates:judge_updates")
@@ -209,7 +212,9 @@ class Device:
         verdict = Verdict.from_json(self._station.judge(self._scope, **request))
         known = [f for f in verdict.findings if any(entry.expects(f) for entry in self._known)]
         if unexpected := [finding for finding in verdict.findings if finding not in known]:
-            self.failed_check = {"what": what, **request}
+            # In place, since `self.cpu` is a copy that shares it.
+            excused = [(f.stage, f.step, f.tensor) for f in known]
+            self.failed_check.update(what=what, known=excused, **request)
             explained = diagnosed(self._station, self._scope, traces[0], request, unexpected)
             verdict.findings = explained + known
         self.report(what, traces[0], verdict)

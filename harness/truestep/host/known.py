@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fnmatch
 import math
 import re
 import sys
@@ -30,8 +31,8 @@ _KEYS = ("target", "cases", "stage", "tensors", "factor", "raises", "versions", 
 
 def _matches(patterns: Sequence[str], text: str) -> bool:
     """Only `*` is special, since case ids are full of brackets."""
-    expressions = (".*".join(map(re.escape, pattern.split("*"))) for pattern in patterns)
-    return any(re.fullmatch(expression, text, re.IGNORECASE) for expression in expressions)
+    escaped = (re.sub(r"[\[?]", r"[\g<0>]", pattern.lower()) for pattern in patterns)
+    return any(fnmatch.fnmatchcase(text.lower(), pattern) for pattern in escaped)
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,7 @@ class KnownFailure:
 def read_known_failures(path: Path) -> list[KnownFailure]:
     try:
         data = _lower_keys(tomllib.loads(read_user_file(path, "known-failures file", _MOST_BYTES)))
-    except tomllib.TOMLDecodeError as error:
+    except (ValueError, RecursionError) as error:
         raise SetupError(f"{path} is not valid TOML: {error}") from None
     if data.get("format", KNOWN_FORMAT) != KNOWN_FORMAT:
         raise SetupError(

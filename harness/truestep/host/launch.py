@@ -20,13 +20,16 @@ _LAUNCHER_DEFAULTS = {"SLURM_KILL_BAD_EXIT": "1", "SLURM_WAIT": "0"}
 _PATIENCE_SECONDS = 10
 _QUIET_SECONDS = 2
 _REMINDER_SECONDS = 300
+# A queued job, a rank stuck in C code and a stack's own children would not notice by themselves.
+_GUARD = f"""read line; kill -s TERM -- -$0; n=0
+while kill -s 0 -- -$0 && [ $((n += 1)) -le {_PATIENCE_SECONDS} ]; do sleep 1; done
+kill -s KILL -- -$0"""
 
 
 class Launch:
     def __init__(self, command: Sequence[str], log: Path, held: Sequence[int]) -> None:
         # pytest may itself be a task of a job, which says nothing of the worker's tasks.
         inherited = {k: v for k, v in os.environ.items() if k not in TASK_VARIABLES}
-        self._guard: subprocess.Popen[bytes] | None = None
         with log.open("wb") as file:
             try:
                 self._process = subprocess.Popen(
@@ -40,22 +43,19 @@ class Launch:
                 )
             except OSError as error:
                 raise SetupError(f"{command[0]} cannot be run: {error.strerror}") from None
+        # It ends the group if pytest is killed.
+        self._guard = subprocess.Popen(
+            ["/bin/sh", "-c", _GUARD, str(self._process.pid)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
 
     @property
     def status(self) -> int | None:
         """None while it runs."""
         return self._process.poll()
-
-    def guard(self) -> None:
-        """End the group if pytest is killed. A queued job has no process that would notice."""
-        if self._guard is None:
-            self._guard = subprocess.Popen(
-                ["/bin/sh", "-c", f"read line; kill -s TERM -- -{self._process.pid}"],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                start_new_session=True,
-            )
 
     def end(self, grace: float) -> None:
         """Give it `grace` seconds to end by itself, and return once its processes are gone."""
@@ -70,9 +70,8 @@ class Launch:
                 began = time.monotonic()
                 while self._lives() and time.monotonic() - began < _PATIENCE_SECONDS:
                     pause(began)
-            if self._guard is not None:
-                self._guard.kill()
-                self._guard.communicate()
+            self._guard.kill()
+            self._guard.communicate()
             assert self._process.stdin is not None
             self._process.stdin.close()
 

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 _MOST_BYTES = 1 << 16
-_CONTROL = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b-\x1f]")
+_CONTROL = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 # A stack trace is mostly truestep's own frames, which would push the cause out of sight.
 _CLUTTER = re.compile(
     r'^  File "[^"\n]*/code/truestep/(?!workloads).*\n(?:    .*\n)*'
@@ -24,6 +24,11 @@ def tail(path: Path, lines: int) -> str:
         return ""
     kept = _CLUTTER.sub("", _CONTROL.sub("", text) + "\n").splitlines()
     return "\n".join(line[:300] for line in kept[-lines:])
+
+
+def printable(text: str) -> str:
+    """Without what a terminal would obey."""
+    return _CONTROL.sub("", text)
 
 
 def quoted(text: str) -> str:

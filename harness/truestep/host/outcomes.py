@@ -13,6 +13,8 @@ from typing import Any
 import pytest
 
 from truestep.errors import SetupError, Unsupported, WorkerError
+from truestep.host.bundle import bundle_of, with_ancestors, write_bundle
+from truestep.host.causes import settings_of
 from truestep.host.device import Device, Mismatch
 from truestep.host.options import given_flags
 from truestep.host.run import Run
@@ -84,6 +86,8 @@ def settle_report(
         record.update(layers=device.verdict.layers, curves=_curves(device))
     if device and device.throughput:
         record["throughput"] = device.throughput
+    if device and device.damage:
+        record["damage"] = device.damage
     if outcome in ("known", "unsupported") or isinstance(error, TargetStopped):
         report.outcome = "skipped"
         report.longrepr = (str(item.path), (item.location[1] or 0) + 1, f"{outcome}: {reason}")
@@ -91,14 +95,26 @@ def settle_report(
     elif outcome != "passed":
         record["rerun"] = rerun_command(run, item, case)
         footer = [f"rerun: {record['rerun']}"]
-        if outcome == "failed" and device and device.traces and not run.station(case.scope).planted:
-            kept = run.workdir.keep_failure(record["id"], device.traces)
-            footer.insert(0, f"traces: {kept}")
+        if outcome == "failed" and device and not run.station(case.scope).planted:
+            footer[:0] = _keep(run, case, device, record)
         if isinstance(error, Mismatch | WorkerError | SetupError):
             report.longrepr = "\n  ".join([reason, *footer])
         else:
             report.sections.append(("truestep", "\n".join(footer)))
     report.truestep = record  # type: ignore[attr-defined]
+
+
+def _keep(run: Run, case: Case, device: Device, record: dict[str, Any]) -> list[str]:
+    """Keep the traces and a bundle of them, and return the lines that say where."""
+    judged = [Path(view["folder"]) for view in device.failed_check.get("traces", ())]
+    try:
+        traces = with_ancestors([*device.traces, *judged])
+        kept = run.workdir.keep_failure(record["id"], traces)
+        line = write_bundle(kept, record, case.specs[0].to_json(), device.failed_check)
+    except OSError as error:  # the failure itself must still be told
+        return [f"no traces were kept: {error.strerror or error}"]
+    record["bundle"] = str(bundle_of(kept))
+    return [f"traces: {kept}", line] if traces else [line]
 
 
 def _outcome(
@@ -137,6 +153,7 @@ def _record(run: Run, item: pytest.Item, case: Case, device: Device | None) -> d
         "target": scope.selection.name,
         "config": scope.config.name,
         "workload": case.specs[0].workload,
+        "settings": settings_of(case.specs),
         "findings": [],
         "backend": backend and dataclasses.asdict(backend),
     }

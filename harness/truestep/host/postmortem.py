@@ -9,10 +9,15 @@ from typing import Any
 
 from truestep.channel import Channel
 from truestep.errors import SetupError, WorkerError
-from truestep.host.logs import quoted, tail
+from truestep.host.logs import printable, quoted, tail
 
 _TAIL_LINES = 25
 _LAUNCHER_LINES = 15
+_MOST_CHARACTERS = 4000
+
+
+class TimedOut(WorkerError):
+    """A worker gave no answer within its limit."""
 
 
 class Postmortem:
@@ -48,6 +53,7 @@ class Postmortem:
         return failure
 
     def error(self, ranks: Sequence[int], what: str) -> WorkerError:
+        what = printable(what[:_MOST_CHARACTERS]) + " ..." * (len(what) > _MOST_CHARACTERS)
         who = f"rank {', '.join(map(str, ranks))} of " if self._ranks > 1 else ""
         return WorkerError(f"{who}{self._title} {what}\n{self._tails(ranks)}")
 

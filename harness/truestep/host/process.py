@@ -13,13 +13,14 @@ from typing import Any
 from truestep.channel import Channel, pause
 from truestep.errors import Unsupported, WorkerError
 from truestep.host.launch import Launch, QueueNotice
-from truestep.host.postmortem import Postmortem
+from truestep.host.postmortem import Postmortem, TimedOut
 
 _HEARTBEAT_SECONDS = 5
 _STRAGGLER_SECONDS = 2
 _ROLL_CALL_SECONDS = 3
 _STOP_SECONDS = 3
-_GUARD_SECONDS = 1
+_MOST_OUTPUT_BYTES = 256 << 20
+"""For one request, and for its reply."""
 
 
 class Worker:
@@ -82,6 +83,7 @@ class Worker:
         replies: dict[int, Any] = {}
         began = checked = time.monotonic()
         spent = {"running": 0.0, "compiling": 0.0, "queued": 0.0, "straggling": 0.0}
+        logged = self._logged()
         while True:
             ended = self._launch.status is not None
             names = self._channel.names()
@@ -89,11 +91,10 @@ class Worker:
                 self._queue.started()
             elif not ended:
                 self._queue.waiting()
-                if time.monotonic() - began > _GUARD_SECONDS:
-                    self._launch.guard()
             for rank in range(self.ranks):
                 if rank not in replies and (name := f"{number}.reply.{rank}") in names:
                     replies[rank] = self._reply(name)
+            self._refuse_flood(logged)
             if ended or len(replies) == self.ranks or spent["straggling"] > _STRAGGLER_SECONDS:
                 return replies
             now, phase = time.monotonic(), _phase(names, replies)
@@ -108,20 +109,38 @@ class Worker:
                 raise self._time_out(replies, what)
             pause(began)
 
+    def _logged(self) -> list[int]:
+        """The size of each rank's log, and last of the launcher's."""
+        logs = [*map(self._channel.log, range(self.ranks)), self._channel.folder / "launcher.log"]
+        return [log.stat().st_size if log.exists() else 0 for log in logs]
+
+    def _refuse_flood(self, before: Sequence[int]) -> None:
+        """Before it fills the disk that the other cases need."""
+        growth = [now - then for now, then in zip(self._logged(), before)]
+        if max(growth) > _MOST_OUTPUT_BYTES:
+            rank = min(growth.index(max(growth)), self.ranks - 1)
+            what = (
+                f"printed over {_MOST_OUTPUT_BYTES >> 20} MiB in one request; lower its log level"
+            )
+            raise self._postmortem.error([rank], what)
+
     def _reply(self, name: str) -> Any:
-        try:
-            reply = self._channel.get(name)
-        except ValueError:
-            reply = None
-        known = isinstance(reply, dict) and reply.keys() & _REPLY_KINDS
-        return reply if known else {"error": "a reply that cannot be read"}
+        reply = None
+        with contextlib.suppress(ValueError, RecursionError):
+            if (self._channel.folder / name).stat().st_size <= _MOST_OUTPUT_BYTES:
+                reply = self._channel.get(name)
+        if isinstance(reply, dict) and len(reply) == 1:
+            ((kind, content),) = reply.items()
+            if kind == "result" or (kind in _COMPLAINTS and isinstance(content, str)):
+                return reply
+        return {"error": "a reply that cannot be read"}
 
     def _time_out(self, replies: Mapping[int, Any], what: str) -> WorkerError:
         silent = [rank for rank in range(self.ranks) if rank not in replies]
         late = self._laggards(silent)
         self.stop(force=True)
         waiting = "; the others wait for it in a collective" if late != silent else ""
-        return self._postmortem.error(late, what + waiting)
+        return TimedOut(str(self._postmortem.error(late, what + waiting)))
 
     def _laggards(self, silent: list[int]) -> list[int]:
         """In a hung collective every rank is silent. The one at fault has begun the fewest.
@@ -153,7 +172,7 @@ class Worker:
         self._launch.end(grace)
 
 
-_REPLY_KINDS = {"result", "unsupported", "setup_error", "error"}
+_COMPLAINTS = {"unsupported", "setup_error", "error"}
 
 
 def _phase(names: set[str], replies: Mapping[int, Any]) -> str:

@@ -17,7 +17,7 @@ from truestep.host.selection import Selection
 from truestep.host.validity import mark_invalid
 
 RESULTS_FORMAT = 1
-_INTERNAL = ("backend", "graphs", "known_hit", "notes", "quiet")
+_INTERNAL = ("backend", "graphs", "known_hit", "notes", "quiet", "settings")
 
 
 class Results:
@@ -26,6 +26,8 @@ class Results:
         self.started = datetime.datetime.now(datetime.timezone.utc)
         self.records: list[dict[str, Any]] = []
         self.backends: dict[str, dict[str, Any]] = {}
+        self.lost_a_worker = False
+        """An xdist worker died, and its case may have no record."""
 
     def add(self, record: dict[str, Any]) -> None:
         self.records.append(record)
@@ -98,7 +100,7 @@ class Results:
             "format": RESULTS_FORMAT,
             "truestep": truestep.__version__,
             "started": self.started.isoformat(timespec="seconds"),
-            "complete": complete,
+            "complete": complete and not self.lost_a_worker,
             "level": settings.level,
             "seed": settings.seed,
             "targets": [self._target(selection) for selection in self.run.selections],

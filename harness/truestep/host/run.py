@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 import os
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
 from truestep.errors import SetupError
 from truestep.host import capacity
+from truestep.host.cleanup import Tenancy, sweep
 from truestep.host.crew import Crew
 from truestep.host.known import KnownFailure, read_known_failures
 from truestep.host.options import Settings
@@ -49,6 +49,7 @@ class Run:
         self.known = [*self.users_known, *self._plugins_known()]
         self.stations: dict[str, Station] = {}
         self._workdir: Workdir | None = None
+        self._tenancy: Tenancy | None = None
         self.remarks: list[str] = []
         """Lines for the header and the summary."""
 
@@ -62,21 +63,25 @@ class Run:
         return entries
 
     def open_workdir(self) -> None:
+        if self._workdir is not None:
+            return
         given = self._xdist.get("truestep_run")
         run = Path(given) if given else new_run_folder(self.settings.workdir)
+        if not given:
+            self._tenancy = Tenancy(run)
+            sweep(run.parent)
         # The process id keeps a replaced xdist worker out of its predecessor's files.
         self._workdir = Workdir(run, f"{self._xdist.get('workerid', 'main')}.{os.getpid()}")
 
     @property
     def workdir(self) -> Workdir:
-        if self._workdir is None:
-            self.open_workdir()
+        self.open_workdir()
         assert self._workdir is not None
         return self._workdir
 
     def close_workdir(self) -> None:
-        if self._workdir is not None and not self._xdist:
-            shutil.rmtree(self._workdir.run, ignore_errors=True)
+        if self._tenancy:
+            self._tenancy.end()
 
     def station(self, scope: Scope) -> Station:
         name = scope.selection.name

@@ -10,7 +10,8 @@ from typing import Any
 import pytest
 
 from truestep.errors import SetupError, Unsupported
-from truestep.host import terminal
+from truestep.host import causes, terminal
+from truestep.host.cleanup import stop_as_on_ctrl_c
 from truestep.host.device import Device
 from truestep.host.notices import Crier
 from truestep.host.options import read_settings
@@ -40,6 +41,7 @@ class Session:
             check_writable(self.run.settings.json)
         config.pluginmanager.register(Reports(config, self.results))
         if not (config.option.collectonly or self.run.settings.plan):
+            config.add_cleanup(stop_as_on_ctrl_c())
             self.run.open_workdir()
             self._crier = None if self.is_xdist_worker else self._open_crier()
 
@@ -225,7 +227,8 @@ class Session:
         node.workerinput["truestep_run"] = str(self.run.workdir.run)
 
     @pytest.hookimpl(optionalhook=True)
-    def pytest_testnodedown(self, node: Any) -> None:
+    def pytest_testnodedown(self, node: Any, error: object) -> None:
+        self.results.lost_a_worker |= bool(error)
         left_out = getattr(node, "workeroutput", {}).get("truestep_benchmarks", 0)
         self._benchmarks_left_out = max(self._benchmarks_left_out, left_out)
 
@@ -239,11 +242,15 @@ class Session:
         return SharedTraceScheduling(config, log)
 
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
-        self.run.retire()
-        if self._crier:
-            self._crier.stop()
-        if self.is_xdist_worker:
-            return
+        try:
+            if not self.is_xdist_worker:  # first, since a second Ctrl-C may cut the rest short
+                self._conclude(session, exitstatus)
+        finally:
+            self.run.retire()
+            if self._crier:
+                self._crier.stop()
+
+    def _conclude(self, session: pytest.Session, exitstatus: int) -> None:
         if exitstatus == pytest.ExitCode.OK and self.results.unjudged_targets():
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
         settings = self.run.settings
@@ -252,7 +259,26 @@ class Session:
             if self.results.records or not stopped:
                 self.results.write(settings.json, complete=not stopped)
 
-    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_terminal_summary(
+        self, terminalreporter: pytest.TerminalReporter
+    ) -> Generator[None, object, object]:
+        groups = causes.groups(self.results.records)
+        repeats = set() if self.config.option.verbose > 0 else causes.repeats(groups)
+        with causes.hidden(terminalreporter.stats, repeats):
+            result = yield
+        self._summarise(terminalreporter)
+        if groups:
+            terminalreporter.section("failures by cause")
+        for line in (line for group in groups for line in group.lines()):
+            terminalreporter.write_line(line)
+        if repeats:
+            terminalreporter.write_line(
+                f"{len(repeats)} repeats are not shown above; -v shows them"
+            )
+        return result
+
+    def _summarise(self, terminalreporter: pytest.TerminalReporter) -> None:
         lines: list[str] = []
         if self.results.records:
             narrowed = self._deselected or self.config.option.keyword or self.run.settings.workloads

@@ -6,6 +6,7 @@ import dataclasses
 import json
 import shutil
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from truestep.errors import SetupError, Unsupported, WorkerError
@@ -130,17 +131,26 @@ class Station:
             parts = self.call(
                 scope, spec, "truestep.worker.record:record", plan["start_from"], plan=arguments
             )
+            trace = self._written(folder, parts, plan)
         except BaseException as error:
             shutil.rmtree(folder, ignore_errors=True)
             if isinstance(error, WorkerError):
                 self._errors[key] = error
             raise
-        continues = plan["resume"] and not plan["weights_only"]
-        merged = {**_merge(parts), "resumed_from": plan["resume"]["trace"] if continues else None}
-        (folder / "trace.json").write_text(json.dumps(merged), encoding="utf-8")
         size = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
-        self._traces[key] = Trace.read(folder), size
-        return self._traces[key][0]
+        self._traces[key] = trace, size
+        return trace
+
+    def _written(self, folder: Path, parts: list[Any], plan: Mapping[str, Any]) -> Trace:
+        resumed = plan["resume"]["trace"] if plan["resume"] and not plan["weights_only"] else None
+        try:
+            merged = {**_merge(parts), "resumed_from": resumed}
+            (folder / "trace.json").write_text(json.dumps(merged), encoding="utf-8")
+            return Trace.read(folder)
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            self.crew.retire_workers()
+            who = f"the {self.crew.selection.name} worker"
+            raise WorkerError(f"{who} returned garbage in place of a trace ({error!r})") from None
 
     def trim(self, keep_bytes: int = _CACHED_TRACE_BYTES) -> None:
         """Delete the traces used longest ago."""

@@ -9,6 +9,7 @@ from typing import Any
 import pytest
 
 from truestep.host import speeds
+from truestep.host.damage import TRIALS
 from truestep.host.outcomes import OUTCOMES, case_id, case_of
 from truestep.host.results import Results
 from truestep.host.run import Run
@@ -52,6 +53,7 @@ def summary(results: Results, whole_run: bool) -> Iterator[str]:
     if timed := speeds.rows(results.records):
         yield from (*_aligned(timed), *speeds.remarks(results.records), "")
     yield from _table(results)
+    yield from _damage(results)
     for outcome in ("known", "unsupported"):
         reasons: dict[tuple[str, str], list[str]] = collections.defaultdict(list)
         for record in results.records:
@@ -87,6 +89,23 @@ def _table(results: Results) -> Iterator[str]:
             cells.append(", ".join(f"{outcomes.count(o)} {o}" for o in OUTCOMES if o in outcomes))
         rows.append([suite, *(cell or "-" for cell in cells)])
     yield from _aligned(rows)
+
+
+def _damage(results: Results) -> Iterator[str]:
+    """What each target did with damaged checkpoints. Configurations that agree share a row."""
+    for target in (selection.name for selection in results.run.selections):
+        records = [record for record in results.of(target) if "damage" in record]
+        rows: dict[tuple[str, str, str], list[str]] = collections.defaultdict(list)
+        for trial in TRIALS:
+            for record in records:
+                if entry := record["damage"].get(trial):
+                    own = [s for s in record["settings"] if s.startswith("format ")]
+                    name = "/".join([record["config"], *(s.split()[1] for s in own)])
+                    rows[trial, entry["does"], entry["promise"]].append(name)
+        if rows:
+            body = [[f"  {t}", *rest, ",".join(dict.fromkeys(c))] for (t, *rest), c in rows.items()]
+            yield f"damaged checkpoints on {target}"
+            yield from _aligned(body)
 
 
 def _aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:

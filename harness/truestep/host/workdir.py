@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import importlib.util
 import itertools
@@ -9,6 +10,7 @@ import os
 import re
 import shutil
 import tempfile
+import time
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -38,6 +40,7 @@ class Workdir:
         self.run, self.root, self._own = run, run.parents[1], run / process
         self.notices = run / "notices"
         self._numbers = itertools.count()
+        self._began = time.time()
 
     def new(self, kind: str) -> Path:
         return self._own / kind / str(next(self._numbers))
@@ -72,10 +75,17 @@ class Workdir:
         return code / "truestep" / "worker" / "boot.py"
 
     def keep_failure(self, case: str, traces: Iterable[Path]) -> Path:
-        """Keep a failing case's traces beyond the run."""
+        """Keep a failing case's traces beyond the run, in place of those of earlier runs."""
         digest = hashlib.sha256(case.encode()).hexdigest()[:8]
-        folder = self.root / "failures" / f"{re.sub(r'[^A-Za-z0-9_.]+', '-', case)[:80]}{digest}"
-        shutil.rmtree(folder, ignore_errors=True)
+        name = f"{re.sub(r'[^A-Za-z0-9_]+', '-', case)[:80]}{digest}"
+        folder = self.root / "failures" / f"{name}-{self.run.name}"
+        for old in list(folder.parent.glob(f"{name}-*")):
+            with contextlib.suppress(OSError):
+                # A run that overlapped with this one keeps its own.
+                is_live = (self.run.parent / old.stem.rpartition("-")[2]).exists()
+                if old.stem == folder.name or not (is_live or old.stat().st_mtime > self._began):
+                    shutil.rmtree(old) if old.is_dir() else old.unlink()
+        folder.mkdir(parents=True, exist_ok=True)
         for trace in traces:
             shutil.copytree(trace, folder / trace.name, copy_function=_link, dirs_exist_ok=True)
         return folder

@@ -13,6 +13,9 @@ class Fault(NamedTuple):
 
 PLAIN, ADAM, DROPOUT = "gpt-fp32-sgd", "bert-fp32-adamw", "gpt-fp32-adamw"
 RESUME = "test_resume_continues_the_same_run"
+DAMAGED = "test_damaged_files_are_refused"
+# These faults are guarantees that plain PyTorch does not keep.
+FALSE_CLAIMS = {"unverified": ("detects_corruption",), "not_atomic": ("atomic_saves",)}
 
 FAULTS = [
     Fault("summed", "test_gradients", PLAIN, "gradient", "×3, the number of micro-batches"),
@@ -60,6 +63,10 @@ FAULTS = [
     Fault("stale_export", "test_export_opens_with_from_pretrained", ADAM, "save"),
     Fault("frozen_lost", "test_continue_on_the_cpu", "awkward", "load", "frozen"),
     Fault("one_percent", "test_continue_from_the_cpu", "awkward", "gradient"),
+    Fault("forgiving", DAMAGED, DROPOUT, "load", "missing file (state.pt) loads without a word"),
+    Fault("unverified", DAMAGED, DROPOUT, "load", "flipped bit (state.pt) loads without a word"),
+    Fault("not_strict", "test_another_models_checkpoint_is_refused", DROPOUT, "load", "(awkward)"),
+    Fault("not_atomic", "test_a_save_that_is_cut_short", DROPOUT, "save", "full disk leaves a"),
     Fault("recompute_off", "test_on_equals_off", ADAM, "activity", "no block ran twice"),
     Fault("new_dropout", "test_on_equals_off", DROPOUT, "gradient"),
     Fault("masked_once", "test_masks_hold", "sparse", "mask", "are not zero"),

@@ -8,6 +8,7 @@ import shutil
 import torch
 from torch.utils.checkpoint import checkpoint
 
+from truestep import Progress
 from truestep_torch.trainer import TorchTrainer
 
 from .odd import Appliance
@@ -111,6 +112,11 @@ class Faulty(TorchTrainer):
         return folder
 
     def load(self, path, weights_only):
+        if self.fault == "not_strict" and weights_only:
+            self.model.load_state_dict(torch.load(path / "state.pt")["model"], strict=False)
+            return Progress()
+        if self.fault == "forgiving" and not (path / "state.pt").exists():
+            return Progress()
         fault = self.fault
         part = self.parts().get(_LOST_PARTS.get(fault))
         if fault == "keeps_old_state" and self.optimizer.state:

@@ -2,10 +2,14 @@
 
 import ctypes
 import dataclasses
+import hashlib
 import os
 import random
+import resource
+import subprocess
 import sys
 import time
+from pathlib import Path
 
 import torch
 
@@ -91,6 +95,24 @@ class Appliance(truestep.Trainer):
         return truestep.Progress(*progress)
 
 
+class Careful(TorchTrainer):
+    def save(self, root, progress):
+        (drafts := root / "drafts").mkdir(exist_ok=True)
+        draft = super().save(drafts, progress)
+        (draft / "sum").write_text(self._sum(draft))
+        return draft.rename(truestep.new_checkpoint_folder(root, progress.step))
+
+    def load(self, path, weights_only):
+        if (path / "sum").read_text() != self._sum(path):
+            raise ValueError("the checksum is wrong")
+        return super().load(path, weights_only)
+
+    def _sum(self, folder):
+        return hashlib.sha256(
+            b"".join(map(Path.read_bytes, sorted(folder.glob("*.pt"))))
+        ).hexdigest()
+
+
 class Fragile(TorchTrainer):
     def __init__(self, model, spec, context):
         self.weakness = context.config.replace("rank_", "")
@@ -106,6 +128,21 @@ class Fragile(TorchTrainer):
                 time.sleep(600)
             if self.weakness == "raises":
                 raise RuntimeError("tile 7 is on fire")
+            while self.weakness == "flood":
+                os.write(1, b"\x1b[2J\xff" * (1 << 20))
+            if self.weakness in ("garbage", "wrong_reply"):
+                (request,) = Path().glob("*.request")
+                junk = b"\xff\x00{" if self.weakness == "garbage" else b'{"result": [7]}'
+                Path("draft").write_bytes(junk)
+                Path("draft").rename(f"{request.stem}.reply.0")
+                time.sleep(600)
+            if self.weakness == "memory":
+                resource.setrlimit(resource.RLIMIT_AS, (1 << 40, 1 << 40))
+                torch.empty(1 << 40)
+            if self.weakness == "stuck":
+                subprocess.Popen(["sleep", "600"])
+                Path("stuck").touch()
+                ctypes.PyDLL(None).sleep(600)  # with the GIL held, so no thread can end it
             if self.weakness == "slow_compile" and batch.index == 0:
                 with self.context.compiling():
                     time.sleep(9)

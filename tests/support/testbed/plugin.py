@@ -4,13 +4,14 @@ from truestep import Config, Target, hookimpl
 from truestep_ipu.plugin import IPU
 from truestep_torch.plugin import CPU
 
-from .catalog import FAULTS, IPU_FAULTS
+from .catalog import FALSE_CLAIMS, FAULTS, IPU_FAULTS
 
 
-def _like(target, name, new_name, **changes):
+def _like(target, name, new_name, claims=(), **changes):
     config = next(config for config in target.configs if config.name == name)
     # Without the claim, two runs that differ have to be judged against the noise.
     features = tuple(feature for feature in config.from_stack if feature != "bit_exact")
+    features += (*claims, *FALSE_CLAIMS.get(new_name, ()))
     return dataclasses.replace(config, name=new_name, from_stack=features, variants={}, **changes)
 
 
@@ -48,6 +49,18 @@ def truestep_targets():
             "healthy, and never the same twice",
             "testbed.odd:Jittery",
             (_like(CPU, "eager", "default"),),
+        ),
+        Target(
+            "careful",
+            "renames finished checkpoints, and verifies them",
+            "testbed.odd:Careful",
+            (_like(CPU, "eager", "default", ("atomic_saves", "detects_corruption")),),
+        ),
+        Target(
+            "unruly",
+            "floods, babbles or runs out of memory on the awkward workload",
+            "testbed.odd:Fragile",
+            tuple(map(Config, ("flood", "garbage", "wrong_reply", "memory", "stuck"))),
         ),
         Target(
             "appliance",

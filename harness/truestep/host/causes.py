@@ -1,0 +1,120 @@
+"""Failures grouped by their cause, with the settings that set them apart from passing cases."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import itertools
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from truestep.findings import STAGES
+from truestep.spec import RunSpec
+
+Record = Mapping[str, Any]
+_LEAST_FOLDED = 3
+_MOST_SETTINGS = 3
+_MOST_ALTERNATIVES = 2
+_WORDING = {"accumulation": "accumulation above 1", "groups": "parameter groups"}
+
+
+def settings_of(specs: Sequence[RunSpec]) -> list[str]:
+    """What a case has switched on, the likelier culprits first."""
+    words = []
+    for spec in specs:
+        words += [f"{name} {value}" for name, value in spec.variants]
+        words += [_WORDING.get(need, need.replace("_", " ")) for need in spec.needs()]
+        words += ["several replicas"] * (spec.replicas > 1)
+        words += ["16 bits"] * (spec.precision != "fp32")
+        words += [spec.precision, spec.optimizer, f"workload {spec.workload}"]
+    return list(dict.fromkeys(words))
+
+
+def _check(record: Record) -> str:
+    return str(record["id"]).partition("[")[0]
+
+
+def _title(record: Record) -> str:
+    first = record["reason"].partition("\n")[0]
+    if hint := re.search(r"^  likely cause: (.*)", record["reason"], re.MULTILINE):
+        return f"likely cause: {hint[1]}"
+    stage = next((text for text in STAGES.values() if first.startswith(text)), None)
+    return f"{stage}, cause unknown" if stage else first
+
+
+@dataclass(frozen=True)
+class Group:
+    cases: Sequence[Record]
+    passing: Sequence[Record]
+    """Of the same target and checks: another check may be blind to the fault."""
+
+    def lines(self) -> Iterator[str]:
+        first, checks = self.cases[0], collections.Counter(map(_check, self.cases))
+        verb = "failed" if first["outcome"] == "failed" else "ended in an error"
+        yield f"{len(self.cases)} cases {verb} on {first['target']}; {_title(first)}"
+        yield f"  {self.condition()}"
+        yield f"  in {', '.join(f'{check} ({count})' for check, count in checks.most_common())}"
+        yield f"  first: {first['id']}"
+
+    def condition(self) -> str:
+        if not self.passing:
+            return "no case of these checks passed"
+        configs = list(dict.fromkeys(case["config"] for case in self.cases))
+        place = " or ".join(configs)
+        shared = [
+            s for s in self.cases[0]["settings"] if all(s in c["settings"] for c in self.cases)
+        ]
+        others = [{*c["settings"], *[place] * (c["config"] in configs)} for c in self.passing]
+
+        def left(settings: Sequence[str]) -> int:
+            return sum(other.issuperset(settings) for other in others)
+
+        def worded(settings: Sequence[str]) -> str:
+            rest = " and ".join(setting for setting in settings if setting != place)
+            return " ".join(filter(None, (place * (place in settings), rest and f"with {rest}")))
+
+        sizes = range(1, _MOST_SETTINGS + 1)
+        choices = [c for size in sizes for c in itertools.combinations([place, *shared], size)]
+        best = min(choices, key=left)  # the first of equals, and so the shortest
+        if left(best) == len(others):
+            return f"no setting sets them apart from the {len(others)} that passed"
+        if left(best):
+            return f"only {worded(best)}, though {left(best)} such passed"
+        alike = [c for c in choices if c != best and len(c) == len(best) and not left(c)]
+        also = "; ".join(map(worded, alike[:_MOST_ALTERNATIVES]))
+        return f"only {worded(best)}" + (f" (fits as well: {also})" if also else "")
+
+
+def groups(records: Sequence[Record]) -> list[Group]:
+    """Each cause that two or more cases share, the commonest first."""
+    found: dict[tuple[str, ...], list[Record]] = collections.defaultdict(list)
+    for record in records:
+        if record["outcome"] in ("failed", "error") and not record.get("quiet"):
+            # One cause gives other numbers in other cases: ×3 here, and ×5 there.
+            cause = re.sub(r"(?<![\w.])\d[\d.e+-]*", "", _title(record))
+            found[record["target"], record["outcome"], cause].append(record)
+    made = []
+    for (target, *_), cases in found.items():
+        checks = set(map(_check, cases))
+        peers = [r for r in records if r["target"] == target and _check(r) in checks]
+        made.append(Group(cases, [r for r in peers if r["outcome"] == "passed"]))
+    return sorted((g for g in made if g.cases[1:]), key=lambda group: -len(group.cases))
+
+
+def repeats(found: Sequence[Group]) -> set[str]:
+    """The cases that the first of their group stands for."""
+    return {c["id"] for g in found if len(g.cases) >= _LEAST_FOLDED for c in g.cases[1:]}
+
+
+@contextlib.contextmanager
+def hidden(stats: dict[str, list[Any]], cases: set[str]) -> Iterator[None]:
+    """Keep these cases out of pytest's lists of failures, but not out of its last line."""
+    whole = {kind: stats[kind] for kind in ("failed", "error") if kind in stats}
+    for kind, reports in whole.items():
+        stats[kind] = [r for r in reports if getattr(r, "truestep", {}).get("id") not in cases]
+    try:
+        yield
+    finally:
+        stats.update(whole)

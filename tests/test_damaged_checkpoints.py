@@ -1,0 +1,25 @@
+"""A guarantee that is kept passes, and one that is not claimed is only reported."""
+
+import re
+
+from driving import SUITES, TESTBED, run_suites
+
+
+def test_the_table_shows_what_each_stack_does(tmp_path):
+    targets = ("--target=careful", "--target=cpu:eager")
+    chosen = "(careful or cpu:eager and damaged_files) and not format"
+    run = run_suites(
+        tmp_path,
+        *(*TESTBED, *targets, "--truestep-level=full", "-k", chosen),
+        paths=[SUITES / "truestep_suites" / "test_damage.py"],
+    )
+    assert list(run.verdicts.values()) == ["passed"] * 4, run.output
+    careful, plain = run.output.split("damaged checkpoints on ")[1:]
+    for trial in ("full disk", "kill in mid-save"):
+        assert re.search(f"{trial} +leaves the earlier checkpoint to resume from +guarant", careful)
+    assert re.search("flipped bit +refused +guaranteed", careful)
+    assert re.search("flipped bit +loads silently +not guaranteed", plain)
+    assert run.case("cpu:eager")["damage"]["missing file"] == {
+        "does": "refused",
+        "promise": "required",
+    }

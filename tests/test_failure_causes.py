@@ -1,0 +1,60 @@
+"""Failures with one cause are summed up with what sets them apart."""
+
+import itertools
+
+import pytest
+
+from truestep import RunSpec
+from truestep.host import causes
+
+GRID = [
+    (config, RunSpec("gpt", precision, accumulation=accumulation))
+    for config, precision, accumulation in itertools.product(
+        ("zero1", "zero2", "zero3"), ("fp32", "bf16", "fp16"), (1, 3, 5)
+    )
+]
+
+
+def records(fails, check="test_gradients", cause="×{}, the number of micro-batches"):
+    return [
+        {
+            "id": f"loss_match::{check}[npu:{config}-{spec.label}]",
+            "target": "npu",
+            "config": config,
+            "outcome": "failed" if fails(config, spec) else "passed",
+            "reason": f"gradients differ\n  likely cause: {cause.format(spec.accumulation)}",
+            "settings": causes.settings_of([spec]),
+        }
+        for config, spec in GRID
+    ]
+
+
+@pytest.mark.parametrize(
+    ("fails", "condition"),
+    [
+        (lambda c, s: c == "zero2" and s.accumulation > 1, "only zero2 with accumulation above 1"),
+        (lambda c, s: c != "zero3" and s.precision != "fp32", "only zero1 or zero2 with 16 bits"),
+        (lambda c, s: s.precision == "fp16", "only with fp16"),
+        (lambda c, s: s.accumulation == 5, "only with accumulation above 1, though 9 such passed"),
+        (lambda c, s: True, "no case of these checks passed"),
+        (
+            lambda c, s: (
+                (c, s.precision) in (("zero1", "fp32"), ("zero2", "bf16"), ("zero3", "fp32"))
+            ),
+            "no setting sets them apart from the 18 that passed",
+        ),
+    ],
+)
+def test_the_condition_is_the_least_that_parts_them(fails, condition):
+    blind = records(lambda config, spec: False, check="test_updates")
+    (group,) = causes.groups(records(fails) + blind)
+    assert group.condition() == condition
+
+
+def test_other_causes_stay_apart_and_the_first_of_each_is_shown():
+    one = records(lambda config, spec: config == "zero1")
+    other = records(lambda config, spec: config == "zero2", "test_updates", "eps is wrong")
+    groups = causes.groups(one + other)
+    assert [group.condition() for group in groups] == ["only zero1", "only zero2"]
+    assert len(causes.repeats(groups)) == 16
+    assert not causes.repeats(groups) & {group.cases[0]["id"] for group in groups}
