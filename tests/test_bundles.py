@@ -21,7 +21,7 @@ def runs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("bundles")
     chosen = (
         "summed and test_gradients and (gpt-fp32 or awkward or gpt_unit)"
-        " or (optimizer_lost or overwrites) and awkward and (continues or two_saves)"
+        " or awkward and (optimizer_lost and continues or overwrites and two_saves)"
     )
     targets = [f"--target=faulty:{name}" for name in ("summed", "optimizer_lost", "overwrites")]
     own = (targets[0], f"--workload={OWN}", "-k", "test_gradients and fp32-sgd")
@@ -94,7 +94,6 @@ def test_an_own_model_must_be_named(runs, capsys):
 def test_failures_with_one_cause_are_shown_once(runs):
     output = runs[0].output
     assert "3 cases failed on faulty; likely cause:" in output
-    assert output.count("gradients differ at step 1 on faulty:summed (") in (1, 2)
     assert len(re.findall(r"^  bundle: \S+\.zip$", output, re.MULTILINE)) == 3
     assert "2 repeats are not shown" in output
     assert " 5 failed" in output

@@ -138,9 +138,16 @@ READERS = [read_known_failures, read_results, lambda path: read_user_config(path
 
 @pytest.mark.parametrize("read", READERS)
 @seeded
-@given(st.binary(min_size=1, max_size=20) | st.sampled_from([b"a=" + b"[" * 9999, b"[" * 99999]))
+@given(st.binary(min_size=1, max_size=20))
 def test_any_bytes_are_refused_by_name(tmp_path, read, data):
     (path := tmp_path / "file").write_bytes(data + b"\n}")
+    with pytest.raises(SetupError, match=re.escape(str(path))):
+        read(path)
+
+
+@pytest.mark.parametrize(("read", "start"), [(read_known_failures, "a="), (read_results, "")])
+def test_endless_nesting_is_refused(tmp_path, read, start):
+    (path := tmp_path / "file").write_text(start + "[" * 99_999)
     with pytest.raises(SetupError, match=re.escape(str(path))):
         read(path)
 

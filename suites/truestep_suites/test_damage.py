@@ -66,10 +66,11 @@ def test_another_models_checkpoint_is_refused(
 
 
 def interruptible(scope: Scope) -> list[RunSpec]:
-    """When one rank's save fails, the others hang, and a new worker is too slow for `quick`."""
-    return (
-        list(with_formats(scope)) if scope.level == "full" or not scope.config.distributed else []
-    )
+    """It costs a new worker, so at the quick level one configuration that claims it has a case."""
+    if scope.level == "full":
+        return list(with_formats(scope))
+    claiming = [s.name for s in scope.siblings() if s.config.has("atomic_saves")]
+    return _best(scope) if claiming[-1:] == [scope.name] else []
 
 
 @cases(interruptible)

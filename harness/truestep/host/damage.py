@@ -29,8 +29,11 @@ TRIALS = {
 }
 """Each with the guarantee without which it cannot fail; None where every stack must pass."""
 _SKIPPED = "the load goes on without what it cannot read"
+_QUIET = "reports success for a broken checkpoint"
 _MOST_TRIED = {False: 2, True: 8}
-# Some bytes are padding, and a flip in others breaks the format by luck.
+_WINDOWS, _NOISE = 200, 120
+"""How many stretches of 256 bytes are looked at, and how many different bytes make one noise."""
+# One flip may break the format by luck.
 _FLIP_AT = (0.5, 0.37, 0.71)
 
 
@@ -55,7 +58,7 @@ def assert_damage_is_refused(saving: Trace, thorough: bool = False) -> None:
     victims = _victims(saving, thorough)
 
     def attempt(trial: str, harms: Sequence[tuple[list[Path], Callable[[Path], None]]]) -> None:
-        does, breach = "not needed", ""
+        does, breach = "loads the saved state", ""
         for files, harm in harms:
             with _copy_of(saving) as folder:
                 for file in files:
@@ -95,20 +98,21 @@ def assert_foreign_is_refused(ours: Trace, foreign: Trace) -> None:
 def assert_saves_are_atomic(saving: Trace, kill: bool = False) -> None:
     """A save onto a full disk raises, and a resume still finds a whole checkpoint.
 
-    With `kill`, also after the process dies in mid-save. It is tried on every target, and
-    `unsupported` on one that does not claim `atomic_saves`.
+    With `kill`, also after the process dies in mid-save. Each trial costs a new worker. Any
+    target is tried, and one that does not claim `atomic_saves` is then `unsupported`.
     """
     whole, findings = _whole(saving), []
     for trial in ("full disk", "kill in mid-save")[: 1 + kill]:
         with _copy_of(saving) as folder:
-            does, is_safe = _cut_short(saving, folder, whole, kill=trial != "full disk")
-        findings += _noted(saving, trial, does, "save", "" if is_safe else does)
+            does, breach = _cut_short(saving, folder, whole, kill=trial != "full disk")
+        findings += _noted(saving, trial, does, "save", breach)
     if not saving.device.config.has("atomic_saves"):
         raise Unsupported("it does not offer atomic saves")
     saving.device.report("", saving, Verdict(findings, judged=1 + kill))
 
 
-def _cut_short(saving: Trace, folder: Path, whole: _Load, kill: bool) -> tuple[str, bool]:
+def _cut_short(saving: Trace, folder: Path, whole: _Load, kill: bool) -> tuple[str, str]:
+    """What the target does, for the table; and the same in detail, if that is not atomic."""
     device: Device = saving.device
     path, root = folder / _place(saving), folder / "checkpoints"
     half = (folder / _victims(saving, False)[0][0]).stat().st_size // 2
@@ -119,19 +123,23 @@ def _cut_short(saving: Trace, folder: Path, whole: _Load, kill: bool) -> tuple[s
         if isinstance(error, TimedOut) or "saving" not in os.listdir(folder):
             raise
         replies = [{"raised": str(error)}]
+    # A failed write can leave a library unsound: HDF5 then crashes at its next use.
+    device.replace_workers()
     if "path" in replies[0]:
         load = _load(saving, Path(replies[0]["path"]))
         if load.refusal or load.differences(_merged(replies)):
-            return "reports success for a broken checkpoint", False
+            return _QUIET, _QUIET
         raise Unsupported("its save is out of the reach of a limit on the worker's files")
     load = _load(
         saving, path, latest_under=root if device.config.has("checkpoint_listing") else None
     )
     if load.refusal:
-        return "leaves a latest checkpoint that is refused", False
-    if load.differences(whole):
-        return "leaves a latest checkpoint that half loads", False
-    return "leaves the earlier checkpoint to resume from", True
+        does = "leaves a latest checkpoint that is refused"
+        return does, f"{does} ({load.refusal.splitlines()[0].replace(str(folder), '')})"
+    if changed := load.differences(whole):
+        does = "leaves a latest checkpoint that half loads"
+        return does, f"{does}: {_listed(changed)} not as before"
+    return "leaves the earlier checkpoint to resume from", ""
 
 
 def _noted(
@@ -232,8 +240,14 @@ def _truncate(file: Path) -> None:
 
 def _flipper(share: float) -> Callable[[Path], None]:
     def flip(path: Path) -> None:
-        place = int(path.stat().st_size * share)
+        size = path.stat().st_size
         with path.open("r+b") as file:
+            # Much of a file may be padding and tables. Weights look like noise.
+            starts = [int(size * (share + turn / _WINDOWS)) % size for turn in range(_WINDOWS)]
+            windows = {start: os.pread(file.fileno(), 256, start) for start in starts}
+            noisy = (start for start, data in windows.items() if len(set(data)) > _NOISE)
+            start = next(noisy, starts[0])
+            place = start + len(windows[start]) // 2
             (byte,) = os.pread(file.fileno(), 1, place)
             os.pwrite(file.fileno(), bytes([byte ^ 0x10]), place)
 

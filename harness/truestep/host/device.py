@@ -204,6 +204,10 @@ class Device:
         self._require(spec, [])
         return self._station.call(self._scope, spec, f"truestep.worker.{service}", **arguments)
 
+    def replace_workers(self) -> None:
+        """The next request goes to new processes."""
+        self._station.crew.retire_workers()
+
     def judge(self, what: str, check: str, *traces: Trace, **settings: Any) -> Verdict:
         """Have the reference worker call `check` on the traces, and fail on what it finds."""
         __tracebackhide__ = True
