@@ -46,8 +46,9 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
     with path.open("wb") as file:
         file.write(_LENGTH.pack(len(encoded)) + encoded)
         for tensor in tensors.values():
-            flat = torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu")
-            flat.copy_(tensor.detach().reshape(-1))
+            flat = tensor.detach().reshape(-1)
+            if type(flat) is not Tensor or not flat.is_cpu or flat.stride() != (1,):
+                flat = torch.empty(flat.shape, dtype=flat.dtype, device="cpu").copy_(flat)
             file.write(flat.view(torch.uint8).numpy().data)
 
 
@@ -59,10 +60,10 @@ class _Contents:
     data: bytes | None
     """All that follows the header, if the file is small."""
 
-    def read(self, begin: int, end: int) -> bytearray:
+    def read(self, begin: int, end: int) -> Any:
         if self.data is not None:
             return bytearray(self.data[begin:end])
-        data = bytearray(end - begin)
+        data = torch.empty(end - begin, dtype=torch.uint8).numpy().data  # not zeroed first
         with self.path.open("rb") as file:
             file.seek(self.start + begin)
             file.readinto(data)

@@ -19,6 +19,7 @@ from truestep.reference.replay import clip_shown, shown_gradients
 from truestep.trainer import Batch
 
 _MOST_MICRO_BATCHES = 32
+_CLEAR_EXCESS = 30
 
 
 def _replay(evidence: Evidence, batch: Batch | None = None, **how: object) -> Outcome:
@@ -181,6 +182,9 @@ def some_layers(evidence: Evidence) -> str | None:
     lost = [f.tensor for f in over if f.tensor not in shown or not shown[f.tensor].any()]
     if lost:
         return f"the gradient of {owner} is lost" if (owner := common_owner(lost)) else None
+    # Near their limits, which tensors are over is chance, and says nothing of the place.
+    if statistics.median(finding.excess for finding in over) < _CLEAR_EXCESS:
+        return None
     bad, order = {finding.tensor for finding in over}, _in_order_of_use(evidence)
     used = [name for name in order if norm(shown.get(name, torch.zeros(()))) > 0]
     last = max(used.index(name) for name in bad)

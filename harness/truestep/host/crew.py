@@ -23,6 +23,8 @@ _STARTUP_SECONDS = 600.0
 _IDLE_SECONDS = 1.0
 # A new worker costs seconds, so a busy one keeps its devices this long though others wait.
 _TURN_SECONDS = 60.0
+# Page faults cost a large replay more than its arithmetic. A target's speed is left as it is.
+_FOR_THE_REFERENCE = {"THP_MEM_ALLOC_ENABLE": "1", "OMP_WAIT_POLICY": "PASSIVE"}
 
 
 class Crew:
@@ -146,7 +148,7 @@ class Crew:
     ) -> Worker:
         references = [*self._trainers, *(w.factory for w in list(scope.workloads.values()))]
         boot = self._workdir.stage(map(top_package, references))
-        environment, pool = {}, self.selection.pool
+        environment, pool = _FOR_THE_REFERENCE if role == "reference" else {}, self.selection.pool
         if pool and lease:
             names = filter(None, ("TRUESTEP_DEVICES", pool.variable))
             environment = dict.fromkeys(names, ",".join(lease.ids))

@@ -28,6 +28,7 @@ def surveyed(run: Run, model: OwnModel) -> WorkloadInfo:
         file.seek(0)
         if text := file.read():
             return WorkloadInfo.from_json(json.loads(text))
+        run.workdir.tell(f"looking {model.title} over")
         info = _survey(run, model.unsurveyed(folder / "sources"))
         json.dump(dataclasses.asdict(info), file)
         return info

@@ -17,13 +17,21 @@ NOISE_MARGIN = 32.0
 LEAST_FLOOR = 2.0**-15
 FLOAT32_EPSILON = 2.0**-23
 MOST_TWINS = 64
+_PIECE = 1 << 18
+"""A large tensor is measured in pieces that stay in the cache."""
 
 
 def norm(tensor: Tensor) -> float:
+    if tensor.numel() > _PIECE:
+        return math.hypot(*map(norm, tensor.flatten().split(_PIECE)))
     return float(torch.linalg.vector_norm(tensor, dtype=torch.float64))
 
 
 def distance(one: Tensor, other: Tensor) -> float:
+    if one.numel() > _PIECE and one.shape == other.shape:
+        return math.hypot(
+            *map(distance, one.flatten().split(_PIECE), other.flatten().split(_PIECE))
+        )
     return norm(one.double() - other.double())
 
 
@@ -66,13 +74,16 @@ class Gauge:
         slack: Tensor | None = None,
     ) -> Gauge:
         """`slack` is what each element may be off for free, where it was rounded for storage."""
-        actual, exact = actual.double(), exact.double()
         size = norm(exact)
         floor = LEAST_FLOOR * size if floor is None else floor
-        error = forgiven_norm(actual - exact, slack)
+        if slack is None:
+            error = distance(actual, exact)
+        else:
+            error = forgiven_norm(actual.double() - exact.double(), slack)
         nothing = size if slack is None else forgiven_norm(exact, slack)
         gauge = cls(stage, step, name, error, size, floor, nothing)
         if gauge.over and size > 0 and math.isfinite(error) and exact.numel() > 1:
+            actual, exact = actual.double(), exact.double()
             factor = float((actual * exact).sum()) / size**2
             gauge.fit = factor, forgiven_norm(actual - factor * exact, slack)
         return gauge

@@ -22,6 +22,7 @@ from truestep.trainer import Batch
 from truestep.worker.session import use_threads
 from truestep.workloads.base import Workload, derive_seed, open_workload
 
+_WORTH_FREEING = 1 << 16
 _NUDGES = {"fp32": 2.0**-19, "bf16": 2.0**-8, "fp16": 2.0**-11}
 
 
@@ -41,7 +42,15 @@ def _skeleton(info: WorkloadInfo, types: tuple[str, str] | None) -> tuple[Worklo
     for buffer in model.buffers():
         if buffer.is_floating_point():
             buffer.data = buffer.data.to(DTYPES[types[1]] if types else torch.float64)
+    _hollow_out(model)
     return workload, model
+
+
+def _hollow_out(model: nn.Module) -> None:
+    """Between replays only the shapes of a large model's weights are needed."""
+    for parameter in model.parameters():
+        if parameter.numel() >= _WORTH_FREEING:
+            parameter.data = parameter.new_zeros(()).expand(parameter.shape)
 
 
 class CpuModel:
@@ -136,9 +145,12 @@ class CpuModel:
                             loss * (share * loss_scale), list(trainable.values()), allow_unused=True
                         )
                         _add(sums, dict(zip(trainable, found)), accumulation)
+                        del found
                 _add(outcome.gradients, sums, reduction)
+                del sums
                 if replica == 0:
                     outcome.buffers = {n: model.get_buffer(n).clone() for n in self.buffers}
+        _hollow_out(model)
         for name, gradient in outcome.gradients.items():
             if is_twin:
                 gradient = gradient.float() / loss_scale

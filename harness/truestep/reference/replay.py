@@ -45,7 +45,9 @@ def _judge_step(verdict: Verdict, cpu: CpuModel, step: Step, whole_batch: bool) 
         states.check_names(verdict, "gradient", step.number, shown, exact.gradients, cpu.parameters)
         for name, parameter in cpu.parameters.items():
             if name in shown and shown[name].shape == parameter.shape:
-                right = exact.gradients.get(name, torch.zeros(parameter.shape)) * clip
+                right = _times(
+                    exact.gradients.get(name, torch.zeros(()).expand(parameter.shape)), clip
+                )
                 where = ("gradient", step.number, name)
                 gauges.append(Gauge.measure(*where, shown[name], right, slack=slack.get(name)))
 
@@ -54,20 +56,24 @@ def _judge_step(verdict: Verdict, cpu: CpuModel, step: Step, whole_batch: bool) 
         twin_clip = clip_shown(cpu, outcome)
         if twin == 0 and step.number != cpu.spec.overflow_step:
             verdict.steps_unlike_the_twin += any(
-                name in shown and not states.identical(shown[name], gradient * twin_clip)
+                name in shown and not states.identical(shown[name], _times(gradient, twin_clip))
                 for name, gradient in outcome.gradients.items()
             )
         for gauge in gauges:
             if gauge.stage == "forward":
                 gauge.widen(distance(outcome.loss, exact.loss))
             elif gauge.name in exact.gradients:
-                ours = outcome.gradients[gauge.name] * twin_clip
-                gauge.widen(distance(ours, exact.gradients[gauge.name] * clip))
+                ours = _times(outcome.gradients[gauge.name], twin_clip)
+                gauge.widen(distance(ours, _times(exact.gradients[gauge.name], clip)))
 
     already_failed = {(finding.stage, finding.tensor) for finding in verdict.findings}
     gauges = [gauge for gauge in gauges if (gauge.stage, gauge.name) not in already_failed]
     verdict.twins += settle(gauges, run_twin, cpu.workload.smooth)
     tally(verdict, gauges)
+
+
+def _times(tensor: Tensor, factor: float) -> Tensor:
+    return tensor if factor == 1 else tensor * factor
 
 
 def _twin(cpu: CpuModel, step: Step, weights: Mapping[str, Tensor], twin: int) -> Outcome:

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Callable
 
 _SAMPLE_SECONDS = 0.0005
+_LARGE_BYTES = 1500 << 20
 
 
 def describe_machine() -> str:
@@ -22,6 +23,15 @@ def describe_machine() -> str:
         name = re.findall(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.M)[0]
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return f"{' '.join(name.split())}, {cores} core{'s' if cores != 1 else ''}"
+
+
+def release_memory() -> None:
+    """After a large model, so that an idle worker leaves room for the one that works."""
+    with contextlib.suppress(OSError, AttributeError):
+        pages = int(Path("/proc/self/statm").read_text().split()[1])
+        if pages * os.sysconf("SC_PAGE_SIZE") > _LARGE_BYTES:
+            gc.collect()
+            ctypes.CDLL(None).malloc_trim(0)
 
 
 class _MallocInfo(ctypes.Structure):
