@@ -111,7 +111,9 @@ def repeats(found: Sequence[Group]) -> set[str]:
 @contextlib.contextmanager
 def hidden(stats: dict[str, list[Any]], cases: set[str]) -> Iterator[None]:
     """Keep these cases out of pytest's lists of failures, but not out of its last line."""
-    whole = {kind: stats[kind] for kind in ("failed", "error") if kind in stats}
+    whole: dict[str, list[Any]] = {
+        kind: stats[kind] for kind in ("failed", "error") if kind in stats
+    }
     for kind, reports in whole.items():
         stats[kind] = [r for r in reports if getattr(r, "truestep", {}).get("id") not in cases]
     try:

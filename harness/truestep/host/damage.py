@@ -105,7 +105,8 @@ def assert_saves_are_atomic(saving: Trace, kill: bool = False) -> None:
     for trial in ("full disk", "kill in mid-save")[: 1 + kill]:
         with _copy_of(saving) as folder:
             does, breach = _cut_short(saving, folder, whole, kill=trial != "full disk")
-        findings += _noted(saving, trial, does, "save", breach)
+        cause = "the save hides its error" if does == _QUIET else ""
+        findings += _noted(saving, trial, does, "save", breach, cause)
     if not saving.device.config.has("atomic_saves"):
         raise Unsupported("it does not offer atomic saves")
     saving.device.report("", saving, Verdict(findings, judged=1 + kill))
