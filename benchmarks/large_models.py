@@ -44,6 +44,8 @@ def measure(folder, workload, arguments):
                 disk = max(disk, sum(f.stat().st_size for f in folder.rglob("*.safetensors")))
             time.sleep(0.25)
     output = (folder / "log").read_text()
+    if not (folder / "results.json").exists():
+        sys.exit(output)
     (case,) = json.loads((folder / "results.json").read_text())["cases"]
     parameters = int(re.search(r"has ([\d,]+) parameters", output)[1].replace(",", ""))
     seconds = time.monotonic() - began

@@ -25,7 +25,7 @@ SPECS = [
     RunSpec("gpt_mini", optimizer="adamw", micro_batch=1),
     RunSpec("gpt_mini", optimizer="adamw", micro_batch=4),
 ]
-TURNS, WARMUP, ROUNDS = 30, 3, 7
+TURNS, WARMUP, ROUNDS = 80, 2, 5
 
 
 def bare(info, spec):

@@ -63,7 +63,8 @@ class _Bench:
         gradients = [dict(gradients_for_update(cpu, step)) for step in self.steps]
         self.norms = [math.hypot(*map(norm, found.values())) for found in gradients]
         bad = {finding.tensor.rpartition("/")[2] for finding in evidence.findings}
-        live = [name for name in cpu.trainable if name in gradients[0] and gradients[0][name].any()]
+        # Adam makes a full step of a gradient that is all rounding noise, and no guess fits that.
+        live = [name for name, g in gradients[0].items() if norm(g) > 1e-5 * self.norms[0]]
         live.sort(
             key=lambda n: (n not in bad, gradients[0][n].numel() < 16, gradients[0][n].numel())
         )

@@ -10,7 +10,7 @@ from truestep.errors import SetupError
 from truestep.host.scope import Scope
 
 # Bytes to a parameter under AdamW in fp32, from benchmarks/large_models.py.
-_REFERENCE_BYTES, _RANK_BYTES, _STATE_BYTES = 44, 28, 24
+_REFERENCE_BYTES, _RANK_BYTES, _STATE_BYTES = 40, 36, 20
 _PROCESS_BYTES = 500 << 20
 # The snapshots and checkpoints that one case holds at once.
 _STATES = {"quick": 6, "full": 24}
@@ -19,7 +19,8 @@ _STATES = {"quick": 6, "full": 24}
 def memory_needed(scope: Scope, parameters: int) -> int:
     """On pytest's machine: the reference, and the ranks unless a launcher sends them away."""
     ranks = 0 if scope.selection.launcher else max(1, scope.processes(scope.ranks))
-    return parameters * (_REFERENCE_BYTES + ranks * _RANK_BYTES) + (1 + ranks) * _PROCESS_BYTES
+    busiest = max(_REFERENCE_BYTES, ranks * _RANK_BYTES)  # they take turns
+    return parameters * busiest + (1 + ranks) * _PROCESS_BYTES
 
 
 def check_fit(

@@ -22,6 +22,7 @@ from typing import Any, Iterator, Mapping
 from truestep.channel import Channel, pause
 from truestep.errors import SetupError, Unsupported
 from truestep.imports import resolve
+from truestep.worker.machine import release_memory
 
 _ORPHAN_SECONDS = 120
 
@@ -81,6 +82,7 @@ def _answer(this: Rank, request: Mapping[str, Any]) -> dict[str, Any]:
         traceback.print_exc()
         return {"error": f"{type(error).__name__}: {error}"}
     finally:
+        release_memory()
         sys.stdout.flush()
         sys.stderr.flush()
 
