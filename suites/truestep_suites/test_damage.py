@@ -23,12 +23,24 @@ def _best(scope: Scope) -> list[RunSpec]:
     return next(filter(None, choices), [])
 
 
+def _strangers(scope: Scope, spec: RunSpec) -> list[RunSpec]:
+    others = themed(scope, "awkward", "plain", "everything", "sparse", "bf16")
+    if scope.level == "full" or not scope.compiles:
+        others += [THEMES[name].fit(scope) for name in ("awkward", "plain")]
+    # The plain GPTs have the same tensors, so nothing could tell their checkpoints apart.
+    kin = {spec.workload, *(("gpt", "gpt_unit") if spec.workload.startswith("gpt") else ())}
+    return runnable(scope, (other for other in others if other.workload not in kin))
+
+
 def saved(scope: Scope) -> list[RunSpec]:
     """Each trial builds a trainer, so where that is slow the quick level has one configuration."""
     if scope.level == "quick" and (scope.compiles or scope.shares_checks):
-        able = [s.name for s in scope.siblings() if any(x.optimizer != "sgd" for x in _best(s))]
-        able = able or [s.name for s in scope.siblings()]
-        if scope.name != able[len(able) // 2]:
+        merits = {
+            s.name: [(bool(_strangers(s, spec)), spec.optimizer != "sgd") for spec in _best(s)]
+            for s in scope.siblings()
+        }
+        able = [name for name, merit in merits.items() if merit == max(merits.values())]
+        if scope.name != able[(len(able) - 1) // 2]:
             return []
     return _best(scope)
 
@@ -47,13 +59,8 @@ def test_damaged_files_are_refused(device: Device, spec: RunSpec) -> None:
 
 
 def with_another_model(scope: Scope) -> Iterator[tuple[RunSpec, RunSpec]]:
-    others = themed(scope, "awkward", "plain", "everything", "sparse", "bf16")
-    if scope.level == "full" or not scope.compiles:
-        others += [THEMES[name].fit(scope) for name in ("awkward", "plain")]
     for spec in with_formats(scope):
-        # The plain GPTs have the same tensors, so nothing could tell their checkpoints apart.
-        kin = {spec.workload, *(("gpt", "gpt_unit") if spec.workload.startswith("gpt") else ())}
-        for other in runnable(scope, (o for o in others if o.workload not in kin))[:1]:
+        for other in _strangers(scope, spec)[:1]:
             yield spec, other.replace(variants=spec.variants)
 
 
