@@ -24,9 +24,10 @@ def _best(scope: Scope) -> list[RunSpec]:
 
 
 def _strangers(scope: Scope, spec: RunSpec) -> list[RunSpec]:
-    others = themed(scope, "awkward", "plain", "everything", "sparse", "bf16")
+    """Those that share no tensor's name first: even a lax load raises on another shape."""
+    others = themed(scope, "probe", "everything", "sparse", "bf16", "awkward", "plain")
     if scope.level == "full" or not scope.compiles:
-        others += [THEMES[name].fit(scope) for name in ("awkward", "plain")]
+        others += [THEMES[name].fit(scope) for name in ("probe", "awkward", "plain")]
     # The plain GPTs have the same tensors, so nothing could tell their checkpoints apart.
     kin = {spec.workload, *(("gpt", "gpt_unit") if spec.workload.startswith("gpt") else ())}
     return runnable(scope, (other for other in others if other.workload not in kin))

@@ -65,7 +65,7 @@ FAULTS = [
     Fault("one_percent", "test_continue_from_the_cpu", "awkward", "gradient"),
     Fault("forgiving", DAMAGED, DROPOUT, "load", "missing file (state.pt) loads without a word"),
     Fault("unverified", DAMAGED, DROPOUT, "load", "flipped bit (state.pt) loads without a word"),
-    Fault("not_strict", "test_another_models_checkpoint_is_refused", DROPOUT, "load", "(awkward)"),
+    Fault("not_strict", "test_another_models_checkpoint_is_refused", DROPOUT, "load", "(probe)"),
     Fault("not_atomic", "test_a_save_that_is_cut_short", DROPOUT, "save", "full disk leaves a"),
     Fault("recompute_off", "test_on_equals_off", ADAM, "activity", "no block ran twice"),
     Fault("new_dropout", "test_on_equals_off", DROPOUT, "gradient"),
