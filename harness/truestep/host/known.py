@@ -84,7 +84,7 @@ def read_known_failures(path: Path) -> list[KnownFailure]:
         data = _lower_keys(tomllib.loads(read_user_file(path, "known-failures file", _MOST_BYTES)))
     except (ValueError, RecursionError) as error:
         raise SetupError(f"{path} is not valid TOML: {error}") from None
-    if data.get("format", KNOWN_FORMAT) != KNOWN_FORMAT:
+    if data.get("format", KNOWN_FORMAT) not in (KNOWN_FORMAT, str(KNOWN_FORMAT)):
         raise SetupError(
             f"{path} has format {data['format']!r}; this truestep reads format = {KNOWN_FORMAT}"
         )
