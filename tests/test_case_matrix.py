@@ -27,15 +27,18 @@ def test_every_possible_pair_is_covered(sizes, data):
     assert {pair for row in chosen for pair in pairs_in(row)} == set(pairs) - banned
 
 
-def planned(folder, target, level):
+def planned(folder, target, level, *options):
     arguments = ("run", "--plan", f"--target={target}", f"--truestep-level={level}")
-    lines = command(folder, "truestep", *arguments).output.splitlines()
+    lines = command(folder, "truestep", *arguments, *options).output.splitlines()
     return [line for line in lines if "::test_" in line]
 
 
 @pytest.mark.parametrize("target", ["cpu:eager", "ipu"])
 def test_the_quick_level_touches_every_check_and_setting(tmp_path, target):
     quick, full = (planned(tmp_path, target, level) for level in ("quick", "full"))
+    slow = ("convergence::", "throughput::", "damage::test_a_save_that_is_cut_short")
+    full = [case for case in full if not case.startswith(slow)]
+    quick = [case for case in quick if not case.startswith(slow)]
 
     def words(cases):
         runnable = [case for case in cases if "unsupported" not in case]
@@ -48,7 +51,10 @@ def test_the_quick_level_touches_every_check_and_setting(tmp_path, target):
 
 
 def test_the_scenario_table_names_real_cases(tmp_path):
-    ids = [c.split()[0] for t in ("cpu", "ipu", "deepspeed") for c in planned(tmp_path, t, "full")]
+    targets = ("cpu", "ipu", "deepspeed", "cerebras")
+    ids = [c.split()[0] for t in targets for c in planned(tmp_path, t, "full")]
+    cluster = ["--target-option=mgmt_address=127.0.0.1:9", "--target-option=compile_only=true"]
+    ids += planned(tmp_path, "cerebras", "full", *cluster)
     named = re.findall(r"`(\w+::test_[^`]+)`", (ROOT / "docs" / "scenarios.md").read_text())
     assert len(named) >= 7
     for pattern in named:

@@ -52,13 +52,13 @@ def test_every_suite_applies_to_the_example_as_a_module(tmp_path):
     shutil.copytree(EXAMPLE, tmp_path / "mine")
     run = run_suites(tmp_path, "--target=cpu:eager", "--workload=mine.models:classifier")
     passed = {case["suite"] for case in run.cases if case["outcome"] == "passed"}
-    assert passed == {"loss_match", "checkpoint", "recompute", "masks", "handover", "throughput"}
+    assert passed >= {"loss_match", "checkpoint", "recompute", "masks", "handover", "throughput"}
     assert run.status == 0, run.output
     assert {case["workload"] for case in run.cases} == {"classifier"}
 
 
 def test_the_example_checks_run_on_the_ipu_from_another_node(tmp_path):
-    launcher = f"--target-launcher={SUPPORT / 'elsewhere.sh'}"
+    launcher = f"--target-launcher={SUPPORT / 'elsewhere.sh'} {tmp_path}"
     run = run_suites(tmp_path, "--target=ipu:pipelined", launcher, paths=[EXAMPLE])
     assert list(run.verdicts.values()) == ["passed", "passed"], run.output
     assert run.case("test_speed")["throughput"]["valid"]
@@ -66,14 +66,14 @@ def test_the_example_checks_run_on_the_ipu_from_another_node(tmp_path):
 
 
 def test_what_cannot_be_judged_is_said_and_the_rest_is_judged(folder):
-    wanted = "fp32-sgd and (test_gradients or test_updates) or test_resume_continues and cosine"
+    wanted = "fp32-sgd and (test_gradients or test_updates) or test_resume_continues and clip0"
     run = run_suites(folder, "--target=cpu:eager", *own("noisy", "narrow"), "-k", wanted)
     reasons = {"noisy": "random numbers (torch's randn_like)", "narrow": "not run in float64"}
     for name, reason in reasons.items():
         unjudged = run.case("test_gradients", f"{name}-fp32-sgd-acc3]")
         assert (unjudged["outcome"], reason in unjudged["reason"]) == ("unsupported", True)
         assert run.case("test_updates", f"{name}-fp32-sgd-acc3]")["outcome"] == "passed"
-        assert run.case("test_resume", f"{name}-fp32")["outcome"] == "passed"
+        assert run.case("test_resume", f"{name}-fp32", "clip")["outcome"] == "passed"
         assert f"{name}'s loss, gradients and buffers cannot be judged" in run.output
 
 

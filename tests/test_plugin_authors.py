@@ -15,6 +15,8 @@ def slips(tmp_path_factory):
     wanted = " or ".join(
         f"({check}[{name}- and {spec})" for name, (check, spec, _) in SLIPS.items()
     )
+    targets.append("--target=slip:healthy")
+    wanted += " or (test_gradients[slip:healthy- and gpt-fp32)"
     plugin = "--truestep-plugin=testbed.slips_plugin"
     return run_suites(tmp_path_factory.mktemp("slips"), plugin, *targets, "-k", wanted)
 

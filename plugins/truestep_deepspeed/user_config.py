@@ -59,6 +59,8 @@ def read_user_config(path: Path, ranks: int) -> UserConfig:
     except json.JSONDecodeError as error:
         where = f"{path}, line {error.lineno}"
         raise SetupError(f"{where}: {error.msg}; JSON has no comments or trailing commas") from None
+    except RecursionError:
+        raise SetupError(f"{path} is nested too deeply to be a DeepSpeed config") from None
     except SetupError as error:
         raise SetupError(f"{path}: {error}") from None
 

@@ -146,9 +146,9 @@ def test_weights_only_load(device: Device, spec: RunSpec) -> None:
 def test_two_saves_at_one_step_both_open(device: Device, spec: RunSpec) -> None:
     saving = device.train(spec, steps=2, save=[2, 2])
     first, second = saving.checkpoints
-    assert_that(
-        first.path != second.path, saving, "save", "checkpoint", "took the first one's name"
-    )
+    cause = "a checkpoint's name depends on the step alone"
+    otherwise = "took the first one's name"
+    assert_that(first.path != second.path, saving, "save", "checkpoint", otherwise, cause)
     for checkpoint in (first, second):
         assert_loaded(device.train(spec.with_other_weights(), 0, resume=checkpoint), checkpoint)
 

@@ -7,17 +7,18 @@ import math
 from dataclasses import dataclass
 from typing import Any, Callable, Iterator
 
+import torch
 from torch import Tensor
 
-from truestep.diagnosis.evidence import Evidence, relative_error
+from truestep.diagnosis.evidence import Evidence
 from truestep.diagnosis.gradients import common_factor
 from truestep.reference import states
-from truestep.reference.floors import norm
+from truestep.reference.floors import distance, forgiven_norm, norm
 from truestep.reference.optimizer import CpuOptimizer
 from truestep.reference.updates import gradients_for_update, history
 from truestep.spec import RunSpec
 
-_SEARCH_ROUNDS = 30
+_GRID, _SEARCH_ROUNDS = 8, 24
 _GOLDEN = (math.sqrt(5) - 1) / 2
 
 
@@ -95,8 +96,9 @@ class _Bench:
             is_clipped = cpu.shows_gradients and numerics.gradients_clipped
             clip = 1.0 if is_clipped else optimizer.clip_factor_for(size)
             for name, (old, gradient, new) in row.items():
-                change = optimizer.update(name, old, gradient, clip) - old
-                errors.append(relative_error(change, new.double() - old.double()))
+                off = optimizer.update(name, old, gradient, clip) - new
+                stored = new.abs() * torch.finfo(new.dtype).eps  # what rounding alone may do
+                errors.append(forgiven_norm(off, stored) / (distance(new, old) or 1.0))
             optimizer.finish_step()
         return sum(errors) / len(errors)
 
@@ -144,8 +146,11 @@ def _dials(spec: RunSpec) -> Iterator[tuple[str, float, float, float, Callable[[
 
 
 def _best(misfit: Callable[[float], float], low: float, high: float) -> float:
-    """Golden-section search, on a scale of logarithms."""
+    """The best of a coarse grid, then a golden-section search beside it."""
     low, high = math.log(low), math.log(high)
+    cell = (high - low) / _GRID
+    start = min((low + n * cell for n in range(_GRID + 1)), key=lambda x: misfit(math.exp(x)))
+    low, high = max(low, start - cell), min(high, start + cell)
     inner = low + _GOLDEN * (high - low)
     at_inner = misfit(math.exp(inner))
     for _ in range(_SEARCH_ROUNDS):

@@ -45,7 +45,7 @@ def whose_mask(evidence: Evidence) -> str | None:
         if name in saved and states.identical(shown, saved[name]):
             is_momentum = evidence.models[1].spec.sparsity is None
             return "the checkpoint's mask has replaced the run's own" if is_momentum else None
-        if name in own and states.identical(shown, own[name]):
+        if name in own and not (shown & ~own[name]).any():
             return "the run keeps its own mask, and the checkpoint's is not restored"
     if evidence.models[1].spec.sparsity is None:
         return None

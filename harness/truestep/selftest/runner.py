@@ -18,7 +18,11 @@ from truestep.host.scope import Case, Scope
 from truestep.selftest.catalog import BY_NAME, FAULTS, NO_PLACE, Fault
 
 # Each of these takes seconds, where the others take tenths.
-_SLOW = ("test_resume_in_a_new_process", "test_bert_pretraining_losses")
+_SLOW = (
+    "test_resume_in_a_new_process",
+    "test_bert_pretraining_losses",
+    "test_a_save_that_is_cut_short",
+)
 
 
 @dataclass

@@ -76,9 +76,11 @@ FAULTS = [
     Fault("saved_mask_wins", "test_no_momentum_mask_comes_from_a_checkpoint", "lamb", "mask"),
 ]
 
-# These checks have no case at the quick level, and are shown to fail in test_upgrades.py
-# and test_convergence_suite.py.
+# These checks have no case at the quick level, and are shown to fail in test_upgrades.py,
+# test_convergence_suite.py and test_own_models.py.
 SHOWN_ELSEWHERE = {
+    "test_loss_gradients_and_update",
+    "test_resume",
     "test_learns_as_the_cpu_does",
     "test_resume_on_another_number_of_ranks",
     "test_save_for_another_release",

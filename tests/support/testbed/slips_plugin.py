@@ -26,7 +26,8 @@ SLIPS = {
 @hookimpl
 def truestep_targets():
     names = [name.partition(":")[2] for name in SLIPS if name.startswith("slip:")]
-    configs = tuple(dataclasses.replace(EAGER, name=name, variants={}) for name in names)
+    # A healthy one first, since a failed preflight stops the whole target.
+    configs = tuple(dataclasses.replace(EAGER, name=n, variants={}) for n in ["healthy", *names])
     claims = (Config("default", from_stack=("gradients",)),)
     return [
         Target("slip", "", "testbed.slips:Slip", configs),
