@@ -1,2 +1,8 @@
-# Named here too, so that the suites run with PYTEST_DISABLE_PLUGIN_AUTOLOAD.
-pytest_plugins = ["truestep.pytest_plugin"]
+"""Loads truestep's pytest plugin in the checkout, even with autoloading off."""
+
+import pytest
+
+
+# Not `pytest_plugins`, which pytest refuses when a run from elsewhere reaches this file late.
+def pytest_addoption(pluginmanager: pytest.PytestPluginManager) -> None:
+    pluginmanager.import_plugin("truestep.pytest_plugin")

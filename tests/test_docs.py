@@ -12,10 +12,10 @@ from driving import ROOT, SUITES, command, environment
 PAGES = [ROOT / "README.md", ROOT / "DEVELOPERS.md", *sorted((ROOT / "docs").glob("*.md"))]
 # Whole commands that other tests, or CI itself, run as they stand.
 RUN_ELSEWHERE = {
-    r"truestep new-plugin|pip install --editable|truestep \w+ (--target )?npu": "test_plugin_authors",
+    r"pip install --editable|truestep \S+ (--target )?npu": "test_plugin_authors",
     r"truestep compare|.*--truestep-resume-from|pip install --upgrade": "test_upgrades",
     r"truestep accept": "test_nightly",
-    r"truestep judge": "test_bundles",
+    r"truestep (judge|pack)": "test_bundles",
     r"truestep selftest": "test_selftest",
     r"sudo scripts/with-slurm": "test_slurm",
 }
@@ -56,7 +56,7 @@ def test_a_command_runs(site, line):
     line = re.sub(r'"\$\(scripts/\S+\)"|~/poplar-venv/bin/python|VENV', sys.executable, line)
     line = re.sub(r"(--truestep-workdir) \S+", r"\1 work", line.replace("HOST:PORT", "127.0.0.1:9"))
     line = re.sub(r"--dist load|--tx \S+", "", line)
-    words = shlex.split(line) + ["--no-probe" if "truestep targets" in line else "--truestep-plan"]
+    words = [*shlex.split(line), "--no-probe" if "truestep targets" in line else "--truestep-plan"]
     env = environment(PATH=f"{site}:{Path(sys.executable).parent}:/usr/bin:/bin")
     done = command(site, *words, env=env)
     assert done.status == 0, done.output

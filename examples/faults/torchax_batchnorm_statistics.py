@@ -1,6 +1,7 @@
 """torchax's batch_norm leaves the running statistics as they were. Run it where torchax is."""
 
 import torch
+
 from truestep_torchax.stack import env  # imports torchax beside torch 2.13, and nothing else
 
 with env:

@@ -16,7 +16,10 @@ _STEP: tuple[Rule, ...] = (
     *(gradients.other_rows, gradients.scaled, gradients.micro_batches_mixed),
     *(gradients.tie_broken, gradients.padding_row, gradients.some_layers),
 )
-_UPDATE: tuple[Rule, ...] = (optimizers.plain_facts, optimizers.other_settings, optimizers.scaled)
+_UPDATE: tuple[Rule, ...] = (
+    *(optimizers.plain_facts, optimizers.undivided),
+    *(optimizers.other_settings, optimizers.scaled),
+)
 _RULES: Mapping[str, Sequence[Rule]] = {
     "start": (states.at_the_start,),
     "judge_gradients": _STEP,

@@ -102,8 +102,14 @@ def scaled(evidence: Evidence) -> str | None:
         return "it is clipped to a norm of 1, which was not asked for"
     if step.number > 1:
         return f"it has the right direction, and is ×{factor:.4g} in size at step {step.number}"
+    return counted(evidence, factor) or f"it has the right direction, and is ×{factor:.4g} in size"
+
+
+def counted(evidence: Evidence, factor: float) -> str | None:
+    """The factor is a number by which a stack should divide exactly once."""
+    spec = evidence.cpu.spec
     meanings = {
-        step.before.loss_scale: "the loss scale",
+        spec.first_loss_scale: "the loss scale",
         spec.accumulation * spec.replicas: "the number of micro-batches on all replicas",
         spec.replicas: "the number of replicas",
         spec.accumulation: "the number of micro-batches",
@@ -113,7 +119,7 @@ def scaled(evidence: Evidence) -> str | None:
             return f"it is ×{value:g}, {meaning}, so a division by that is missing"
         if value != 1 and math.isclose(factor, 1 / value, rel_tol=0.03):
             return f"it is ×1/{value:g}, so it is divided by {meaning} once too often"
-    return f"it has the right direction, and is ×{factor:.4g} in size"
+    return None
 
 
 def micro_batches_mixed(evidence: Evidence) -> str | None:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from truestep.diagnosis.evidence import Evidence
-from truestep.diagnosis.gradients import common_factor
+from truestep.diagnosis.gradients import common_factor, counted
 from truestep.reference import states
 from truestep.reference.floors import distance, forgiven_norm, norm
 from truestep.reference.optimizer import CpuOptimizer
@@ -178,10 +178,20 @@ def other_settings(evidence: Evidence) -> str | None:
     return min(fits)[1] if min(fits)[0] < stated / 10 else None
 
 
-def scaled(evidence: Evidence) -> str | None:
+def _factor(evidence: Evidence) -> float | None:
     over = evidence.first("update")
-    factor = common_factor(over)
-    if factor is None or len(over) < 0.75 * len(evidence.cpu.trainable):
+    return common_factor(over) if len(over) >= 0.75 * len(evidence.cpu.trainable) else None
+
+
+def undivided(evidence: Evidence) -> str | None:
+    """Only SGD passes a gradient's size on to the update."""
+    factor = _factor(evidence)
+    is_sgd = evidence.cpu.spec.optimizer == "sgd" and evidence.cpu.spec.schedule == "constant"
+    return counted(evidence, factor) if factor and is_sgd else None
+
+
+def scaled(evidence: Evidence) -> str | None:
+    if (factor := _factor(evidence)) is None:
         return None
     if abs(factor) < 1e-6:
         return "nothing moves"

@@ -126,7 +126,14 @@ def settle(gauges: Sequence[Gauge], run_twin: Callable[[int], None], smooth: boo
     """Run twin 0, then nudged twins while anything is over. Return how many were nudged."""
     run_twin(0)
     twins = 0
-    while twins < MOST_TWINS and any(g.over and not g.beyond_reach(twins, smooth) for g in gauges):
+    while twins < MOST_TWINS:
+        over = [gauge for gauge in gauges if gauge.over]
+        doubtful = [gauge for gauge in over if not gauge.beyond_reach(twins, smooth)]
+        if not doubtful or len(over) - len(doubtful) > len(gauges) / 2:
+            # With most tensors far off, more twins would only lengthen the list.
+            for gauge in doubtful:
+                gauge.widen(gauge.error)
+            break
         twins += 1
         run_twin(twins)
     return twins
