@@ -81,6 +81,7 @@ def test_a_real_poptorch_is_preferred(tmp_path, present, name, hardware):
     # The emulator under poptorch's name shows which way the choice goes, and no more.
     (tmp_path / "poptorch.py").write_text(
         f"from truestep_ipu.emulator import *\nipuHardwareIsAvailable = lambda: {present}\n"
+        "ipuHardwareVersion = lambda: 2\n"
     )
     chosen = ("--target=ipu:single", "-k", "test_gradients and gpt-fp32")
     run = run_suites(tmp_path, *chosen, env=environment(tmp_path))

@@ -106,7 +106,8 @@ SCRIPTS = sorted(
 )
 
 
-@pytest.mark.parametrize("script", SCRIPTS)
+# Cerebras's need its own interpreter, and test_cerebras_target.py runs them there.
+@pytest.mark.parametrize("script", [script for script in SCRIPTS if "cerebras" not in script])
 def test_each_bundled_entry_has_a_script_that_shows_the_fault(script, tmp_path):
     assert "import truestep" not in (ROOT / script).read_text()
     done = subprocess.run(

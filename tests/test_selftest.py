@@ -46,7 +46,7 @@ def test_a_miss_fails_and_so_does_a_case_that_fails_anyway(tmp_path):
 
 @pytest.mark.parametrize(
     ("words", "says"),
-    [(["--fault=sumed"], "did you mean 'summed'"), (["-k", "nothing"], "no case of cpu")],
+    [(["--fault=sumed"], "did you mean 'summed'"), (["-k", "no_such_case"], "no case of cpu")],
 )
 def test_bad_input(tmp_path, words, says):
     done = selftest(tmp_path, *words, faults=[])

@@ -7,13 +7,22 @@ from truestep.workloads import gpt, unit_scaled
 from truestep.workloads.base import open_workload
 from truestep.workloads.catalog import BUILT_IN
 
-OFFLINE = {info.name: info for info in BUILT_IN if info.name != "bert_text"}
+LARGE = [info for info in BUILT_IN if info.parameters]
+OFFLINE = {info.name: info for info in BUILT_IN if info.name != "bert_text" and info not in LARGE}
 
 
 def built(name, **settings):
     spec = RunSpec(name, **settings)
     workload = open_workload(OFFLINE[name])
     return workload, workload.build(spec), workload.batch(spec, 0)
+
+
+@pytest.mark.parametrize("info", LARGE, ids=lambda info: info.name)
+def test_a_large_model_has_its_stated_size_and_full_rows(info):
+    workload, spec = open_workload(info), RunSpec(info.name)
+    with torch.device("meta"):
+        assert sum(p.numel() for p in workload.module(spec).parameters()) == info.parameters
+    assert workload.batch(spec, 0).inputs["attention_mask"].all()
 
 
 @pytest.mark.parametrize("name", OFFLINE)

@@ -77,7 +77,7 @@ BUILT_IN = (
         "BERT-base (110M parameters) on rows of 128 tokens, for benchmarks",
         "truestep.workloads.sized:BertBase",
         requires=("transformers",),
-        traits=(*_TRANSFORMER, "export"),
+        traits=_HUGGING_FACE,
         parameters=110_106_428,
     ),
     WorkloadInfo(
