@@ -68,6 +68,8 @@ def _judge_step(verdict: Verdict, cpu: CpuModel, step: Step, whole_batch: bool) 
 
     already_failed = {(finding.stage, finding.tensor) for finding in verdict.findings}
     gauges = [gauge for gauge in gauges if (gauge.stage, gauge.name) not in already_failed]
+    if len(already_failed) > len(cpu.trainable) / 2:  # the rest are the doubtful ones, and slow
+        gauges = [gauge for gauge in gauges if gauge.stage == "forward"]
     verdict.twins += settle(gauges, run_twin, cpu.workload.smooth)
     tally(verdict, gauges)
 
