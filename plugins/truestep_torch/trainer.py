@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 import platform
@@ -78,18 +77,19 @@ class TorchTrainer(Trainer):
         scale = self.loss_scale()
         self.scaler.step(self.optimizer)
         self.scaler.update()
-        if self.loss_scale() >= scale:  # else the step overflowed and was skipped
+        overflowed = self.loss_scale() < scale
+        if self.spec.schedule != "constant" and not overflowed:
             self.schedule.step()
         return loss
 
     def accumulate(self, micro_batches: Sequence[Mapping[str, Tensor]]) -> float:
-        total = torch.zeros((), device=self.device)
+        losses = []
         for turn, (inputs, share) in enumerate(zip(micro_batches, self.shares(micro_batches)), 1):
             with self.reducing(turn == len(micro_batches)):
                 loss = self.forward(inputs) * share
                 self.scaler.scale(loss).backward()
-            total += loss.detach()
-        return float(total)
+            losses.append(loss.detach())
+        return sum(loss.item() for loss in losses)
 
     def shares(self, micro_batches: Sequence[Mapping[str, Tensor]]) -> list[float]:
         if self.spec.weighting == "equal":
@@ -105,8 +105,11 @@ class TorchTrainer(Trainer):
         return self.strategy.reducing(now)
 
     def forward(self, inputs: Mapping[str, Tensor]) -> Tensor:
-        inputs = {name: tensor.to(self.device) for name, tensor in inputs.items()}
-        with self.strategy.autocast() if self.numerics.autocast else contextlib.nullcontext():
+        if self.device.type != "cpu":
+            inputs = {name: tensor.to(self.device) for name, tensor in inputs.items()}
+        if not self.numerics.autocast:
+            return self.strategy.forward(inputs)
+        with self.strategy.autocast():
             return self.strategy.forward(inputs)
 
     @torch.no_grad()
