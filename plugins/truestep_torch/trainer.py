@@ -89,7 +89,7 @@ class TorchTrainer(Trainer):
                 loss = self.forward(inputs) * share
                 self.scaler.scale(loss).backward()
             losses.append(loss.detach())
-        return sum(loss.item() for loss in losses)
+        return float(sum(losses[1:], losses[0]))  # one wait for the device
 
     def shares(self, micro_batches: Sequence[Mapping[str, Tensor]]) -> list[float]:
         if self.spec.weighting == "equal":

@@ -32,17 +32,13 @@ class HuggingFaceWorkload(Workload):
         return model
 
     def padding(self, count: int, generator: torch.Generator) -> Tensor:
-        return padding_mask(count, self.length, generator)
+        """Rows of uneven length: 1 for a token, 0 for padding."""
+        lengths = torch.randint(self.length // 3, self.length + 1, (count, 1), generator=generator)
+        return (torch.arange(self.length) < lengths).long()
 
     def open_export(self, folder: Path) -> tuple[nn.Module, list[str]]:
         model, report = self.model_class.from_pretrained(folder, output_loading_info=True)
         return model, sorted([*report["missing_keys"], *report["unexpected_keys"]])
-
-
-def padding_mask(count: int, length: int, generator: torch.Generator) -> Tensor:
-    """Rows of uneven length: 1 for a token, 0 for padding."""
-    lengths = torch.randint(length // 3, length + 1, (count, 1), generator=generator)
-    return (torch.arange(length) < lengths).long()
 
 
 def token_loss(logits: Tensor, labels: Tensor) -> Tensor:
