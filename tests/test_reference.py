@@ -84,6 +84,22 @@ def test_nudged_twins_run_only_while_they_could_matter(error, smooth, twins):
     assert settle([gauge(ONES * (1 + error))], lambda twin: None, smooth) == twins
 
 
+@pytest.mark.parametrize(("far_off", "failed_before"), [(2, 0), (0, 2)])
+def test_a_tensor_that_is_let_go_does_not_count_as_judged(far_off, failed_before):
+    doubtful, verdict = gauge(ONES * (1 + 2e-4)), Verdict()
+    gauges = [doubtful, *(gauge(ONES * 2) for _ in range(far_off))]
+    assert settle(gauges, lambda twin: None, True, failed_before) <= 3
+    tally(verdict, [doubtful])
+    assert (verdict.judged, verdict.blind, verdict.closest, verdict.findings) == (0, 1, 0, [])
+
+
+def test_the_loss_is_still_judged_after_most_gradients_have_failed():
+    loss, verdict = Gauge.measure("forward", 2, "loss", ONES * 1.01, ONES), Verdict()
+    settle([loss], lambda twin: None, True, failed_before=20)
+    tally(verdict, [loss])
+    assert [finding.tensor for finding in verdict.findings] == ["loss"]
+
+
 @seeded
 @given(st.floats(-6e4, 6e4), st.sampled_from([torch.float16, torch.bfloat16]))
 def test_rounding_moves_a_number_by_at_most_half_its_spacing(value, dtype):

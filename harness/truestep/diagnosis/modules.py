@@ -84,7 +84,7 @@ def first_to_differ(this: Rank, folder: str, number: int) -> dict[str, str] | No
             gauge.widen(distance(noisy[gauge.name], exact[gauge.name]))
 
     settle(gauges, run_twin, cpu.workload.smooth)
-    if (name := next((gauge.name for gauge in gauges if gauge.over), None)) is None:
+    if (name := next((g.name for g in gauges if g.over and not g.in_doubt), None)) is None:
         return None
     cause = f"the forward pass goes wrong in {name}, or in what feeds it"
     for narrow in ("fp16", "bf16") if cpu.numerics.compute == "fp32" else ():

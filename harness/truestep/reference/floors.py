@@ -61,6 +61,8 @@ class Gauge:
     """The error that a target would have if it had computed nothing."""
     fit: tuple[float, float] | None = None
     """The multiple of the right value that is nearest, and how far off that still is."""
+    in_doubt: bool = False
+    """It was over its limit when the search for noise was given up, so it is not judged."""
 
     @classmethod
     def measure(
@@ -122,17 +124,24 @@ class Gauge:
         return Finding(*where, self.error / self.size, self.limit / self.size, factor)
 
 
-def settle(gauges: Sequence[Gauge], run_twin: Callable[[int], None], smooth: bool) -> int:
-    """Run twin 0, then nudged twins while anything is over. Return how many were nudged."""
+def settle(
+    gauges: Sequence[Gauge], run_twin: Callable[[int], None], smooth: bool, failed_before: int = 0
+) -> int:
+    """Run twin 0, then nudged twins while anything is over. Return how many were nudged.
+
+    `failed_before` counts the tensors that are left out for having failed at an earlier step.
+    """
     run_twin(0)
     twins = 0
     while twins < MOST_TWINS:
         over = [gauge for gauge in gauges if gauge.over]
         doubtful = [gauge for gauge in over if not gauge.beyond_reach(twins, smooth)]
-        if not doubtful or len(over) - len(doubtful) > len(gauges) / 2:
-            # With most tensors far off, more twins would only lengthen the list.
+        wrong = failed_before + len(over) - len(doubtful)
+        if wrong > (failed_before + len(gauges)) / 2:
+            # More twins would only lengthen the list. A later step's loss is still worth them.
             for gauge in doubtful:
-                gauge.widen(gauge.error)
+                gauge.in_doubt = not (failed_before and gauge.stage == "forward")
+        if all(gauge.in_doubt for gauge in doubtful):
             break
         twins += 1
         run_twin(twins)
@@ -145,7 +154,9 @@ def tally(verdict: Verdict, gauges: Collection[Gauge]) -> None:
     per_step: dict[tuple[str, int], int] = {}
     for gauge in gauges:
         per_step[gauge.stage, gauge.step] = per_step.get((gauge.stage, gauge.step), 0) + 1
-        if gauge.over:
+        if gauge.in_doubt:
+            verdict.blind += 1
+        elif gauge.over:
             verdict.judged += 1
             if (gauge.stage, gauge.name) not in reported:
                 reported.add((gauge.stage, gauge.name))
@@ -161,7 +172,7 @@ def tally(verdict: Verdict, gauges: Collection[Gauge]) -> None:
     for (stage, _), count in per_step.items():
         verdict.compared[stage] = max(count, verdict.compared.get(stage, 0))
     if not verdict.layers:
-        verdict.layers = _first_bad_layers(gauges)
+        verdict.layers = _first_bad_layers([gauge for gauge in gauges if not gauge.in_doubt])
 
 
 def _first_bad_layers(gauges: Collection[Gauge]) -> list[dict[str, object]]:

@@ -66,11 +66,9 @@ def _judge_step(verdict: Verdict, cpu: CpuModel, step: Step, whole_batch: bool) 
                 ours = _times(outcome.gradients[gauge.name], twin_clip)
                 gauge.widen(distance(ours, _times(exact.gradients[gauge.name], clip)))
 
-    already_failed = {(finding.stage, finding.tensor) for finding in verdict.findings}
-    gauges = [gauge for gauge in gauges if (gauge.stage, gauge.name) not in already_failed]
-    if len(already_failed) > len(cpu.trainable) / 2:  # the rest are the doubtful ones, and slow
-        gauges = [gauge for gauge in gauges if gauge.stage == "forward"]
-    verdict.twins += settle(gauges, run_twin, cpu.workload.smooth)
+    failed = {(finding.stage, finding.tensor) for finding in verdict.findings}
+    gauges = [gauge for gauge in gauges if (gauge.stage, gauge.name) not in failed]
+    verdict.twins += settle(gauges, run_twin, cpu.workload.smooth, len(failed))
     tally(verdict, gauges)
 
 
