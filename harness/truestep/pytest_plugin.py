@@ -63,6 +63,9 @@ def _as_usage_error() -> Iterator[None]:
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "truestep_cases: set by truestep.testing.cases")
+    config.addinivalue_line(
+        "markers", "truestep_new_process: the check replaces its worker, so start one early"
+    )
     if config.option.help:
         return
     named = [_part_of_the_suites(config, argument) for argument in config.args]

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+import pytest
+
 from truestep import RunSpec
 from truestep.testing import (
     Device,
@@ -29,6 +31,30 @@ from truestep_suites.themes import SAVE_AFTER, STEPS, in_turn, themed
 
 REST = STEPS - SAVE_AFTER
 RESUMED = "the resumed run with an unbroken one"
+
+
+def with_random_state(scope: Scope) -> list[RunSpec]:
+    """Starting a process is slow, so one configuration may do it for all."""
+    siblings = [s for s in scope.siblings() if runnable(s, themed(s, "dropout"))]
+    if not siblings:
+        return themed(scope, "everything")
+    # The last of many leaves the fewest libraries to import again.
+    chosen = siblings[-1] if scope.shares_checks else siblings[0]
+    if (scope.level == "quick" or scope.shares_checks) and chosen.name != scope.name:
+        return []
+    return runnable(scope, themed(scope, "dropout")) or themed(scope, "everything")
+
+
+@pytest.mark.truestep_new_process
+@cases(with_random_state)
+def test_resume_in_a_new_process(device: Device, spec: RunSpec) -> None:
+    """It comes first, so that the worker that it replaces has imported little."""
+    saving = device.train(spec, steps=STEPS, save=[SAVE_AFTER])
+    resumed = device.train(
+        spec.with_other_weights(), steps=REST, resume=saving.checkpoint, new_process=True
+    )
+    assert_loaded(resumed, saving.checkpoint)
+    assert_same(resumed, saving[SAVE_AFTER:], RESUMED)
 
 
 def resumable(scope: Scope) -> Iterator[RunSpec]:
@@ -61,28 +87,6 @@ def test_resume_into_a_trainer_that_has_trained(device: Device, spec: RunSpec) -
     saving = device.train(spec, steps=STEPS, save=[SAVE_AFTER])
     resumed = device.train(
         spec.with_other_weights(), steps=REST, resume=saving.checkpoint, steps_before_load=2
-    )
-    assert_loaded(resumed, saving.checkpoint)
-    assert_same(resumed, saving[SAVE_AFTER:], RESUMED)
-
-
-def with_random_state(scope: Scope) -> list[RunSpec]:
-    """Starting a process is slow, so one configuration may do it for all."""
-    siblings = [s for s in scope.siblings() if runnable(s, themed(s, "dropout"))]
-    if not siblings:
-        return themed(scope, "everything")
-    # The last of many leaves the fewest libraries to import again.
-    chosen = siblings[-1] if scope.shares_checks else siblings[0]
-    if (scope.level == "quick" or scope.shares_checks) and chosen.name != scope.name:
-        return []
-    return runnable(scope, themed(scope, "dropout")) or themed(scope, "everything")
-
-
-@cases(with_random_state)
-def test_resume_in_a_new_process(device: Device, spec: RunSpec) -> None:
-    saving = device.train(spec, steps=STEPS, save=[SAVE_AFTER])
-    resumed = device.train(
-        spec.with_other_weights(), steps=REST, resume=saving.checkpoint, new_process=True
     )
     assert_loaded(resumed, saving.checkpoint)
     assert_same(resumed, saving[SAVE_AFTER:], RESUMED)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -111,6 +112,7 @@ def themed(scope: Scope, *names: str) -> list[RunSpec]:
     return [THEMES[name].fit(scope, w) for name in names if name in ours for w in workloads]
 
 
+@functools.lru_cache(maxsize=64)
 def _assigned(scope: Scope) -> list[str]:
     """Where graphs take minutes to build, each theme goes to the one configuration it suits."""
     siblings = scope.siblings()

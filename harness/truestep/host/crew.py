@@ -7,7 +7,7 @@ import dataclasses
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from truestep.host.leases import Lease
 from truestep.host.options import Settings
@@ -103,15 +103,18 @@ class Crew:
                 worker.receive(request, self._startup_limit)
             self._prepared[worker].add(spec.workload)
 
-    def anticipate(self, scope: Scope, spec: RunSpec) -> None:
+    def anticipate(self, scope: Scope, specs: Sequence[RunSpec], replaces: bool = False) -> None:
         """Let a later case's worker do its imports now, on a core that would be idle.
 
-        Not where it would take an allocation or a lease before its turn.
+        `specs` are that case's and those after it. Not where the worker would take an allocation
+        or a lease before its turn.
         """
-        ranks, selection = scope.processes(spec.replicas), self.selection
-        if not (selection.launcher or selection.pool or ranks in self._workers or self._spares):
+        ranks, selection = scope.processes(specs[0].replicas), self.selection
+        is_warm = ranks in self._workers and not replaces
+        if not (selection.launcher or selection.pool or is_warm or self._spares):
             spare = self._spares[ranks] = self._start("worker", (), ranks, scope)
-            self._send_prepare(spare, scope, spec)
+            for spec in {spec.workload: spec for spec in specs}.values():
+                self._send_prepare(spare, scope, spec)
 
     def retire_workers(self) -> None:
         with self._in_use:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -50,6 +51,11 @@ class Scope:
 
     def siblings(self) -> list[Scope]:
         """The scopes of all this target's configurations in the run, this one included."""
+        return list(self._siblings)
+
+    @functools.cached_property
+    def _siblings(self) -> list[Scope]:
+        """The same objects each time, so that a suite can cache what it works out for them."""
         return [dataclasses.replace(self, config=config) for config in self.selection.configs]
 
     def is_large(self, workload: str) -> bool:

@@ -13,6 +13,7 @@ from truestep.errors import SetupError, Unsupported
 from truestep.host import causes, terminal
 from truestep.host.cleanup import stop_as_on_ctrl_c
 from truestep.host.device import Device
+from truestep.host.lookahead import look_ahead
 from truestep.host.notices import Crier
 from truestep.host.options import read_settings
 from truestep.host.outcomes import DEVICE, TargetStopped, case_id, case_of, settle_report
@@ -24,7 +25,6 @@ from truestep.report.in_pytest import Reports, keep_for_junit
 from truestep.spec import RunSpec
 
 _LETTERS = {"known": "k", "unsupported": "u", "error": "E"}
-_LOOK_AHEAD_CASES = 40
 
 
 class Session:
@@ -155,9 +155,8 @@ class Session:
                 station.preflight(case)  # here, so that the backend is named above the first dot
                 if station.backend:
                     self._announce(case.scope.selection.name, dataclasses.asdict(station.backend))
-                later = self._later_case(item)
-                if later and not (self.run.settings.fresh_workers or station.problem):
-                    station.crew.anticipate(later.scope, later.specs[0])
+                if not (self.run.settings.fresh_workers or station.problem):
+                    look_ahead(station.crew, item)
             result = yield
         if self.run.settings.fresh_workers or (
             following and following.scope.selection is not case.scope.selection
@@ -168,16 +167,6 @@ class Session:
         else:
             station.trim()
         return result
-
-    def _later_case(self, item: pytest.Item) -> Case | None:
-        """The first case of the target's next configuration, once this one is well under way."""
-        items, case = item.session.items, case_of(item)
-        assert case is not None
-        index = items.index(item)
-        for later in map(case_of, items[index : index + _LOOK_AHEAD_CASES]):
-            if later and later.scope is not case.scope and not later.why_not():
-                return later if later.scope.selection is case.scope.selection else None
-        return None
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(
