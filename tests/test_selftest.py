@@ -26,7 +26,7 @@ def test_faults_are_caught_and_explained_in_a_target_that_shows_only_weights(tmp
     done = selftest(tmp_path, *TESTBED, "--target=appliance:healthy", faults=faults)
     assert done.status == 0, done.output
     assert "caught by loss_match::test_updates[appliance:healthy-probe" in done.output
-    assert "cannot be planted\n  mask_late: the target has no sparsity" in done.output
+    assert "cannot be planted\n  mask_late: the target does not offer sparsity" in done.output
     assert "3 of 3 faults caught; likely cause right for 3, wrong for 0" in done.output
     assert not (tmp_path / ".truestep" / "failures").exists()
 
@@ -36,6 +36,12 @@ def test_likely_causes_and_the_first_wrong_module(tmp_path):
     done = selftest(tmp_path, "--target=cpu:eager", faults=faults)
     assert "5 of 5 faults caught; likely cause right for 5" in done.output
     assert "goes wrong in bert.encoder.layer.0.attention.output.LayerNorm" in done.output
+
+
+def test_a_catch_beside_a_known_failure_and_a_cause_beneath_clipping(tmp_path):
+    faults = ["unscaled_twice", "left_out", "head_share_lost"]
+    done = selftest(tmp_path, "--target=deepspeed:zero1", faults=faults)
+    assert "3 of 3 faults caught; likely cause right for 3" in done.output
 
 
 def test_a_miss_fails_and_so_does_a_case_that_fails_anyway(tmp_path):

@@ -70,7 +70,7 @@ def pytest_configure(config: pytest.Config) -> None:
         return
     named = [_part_of_the_suites(config, argument) for argument in config.args]
     if "all" in named:
-        _session(config).add_plugins_checks()
+        _session(config).collection.add_plugins_checks()
     elif "some" in named or options.any_given(config):
         _session(config)
 
@@ -106,7 +106,7 @@ def _session(config: pytest.Config) -> Session:
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if "truestep_case" in metafunc.fixturenames:
-        _session(metafunc.config).parametrize(metafunc)
+        _session(metafunc.config).collection.parametrize(metafunc)
 
 
 @pytest.fixture

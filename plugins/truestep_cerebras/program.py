@@ -71,7 +71,7 @@ class Program:
             is_narrow = self.spec.precision == "bf16"
             with cstorch.amp.autocast(torch.bfloat16) if is_narrow else contextlib.nullcontext():
                 loss = self.compiled(part) / count if count > 1 else self.compiled(part)
-            if self.model.training:
+            if torch.is_grad_enabled():
                 loss.backward()
             losses.append(loss.detach())
         total: Tensor = sum(losses[1:], losses[0])

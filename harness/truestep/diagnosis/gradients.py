@@ -92,6 +92,9 @@ def scaled(evidence: Evidence) -> str | None:
     if clip < 1:
         if math.isclose(factor * clip, 1, rel_tol=0.01):
             return "the gradient is not clipped"
+        shown_size = math.hypot(*map(norm, _shown(evidence).values()))
+        if abs(shown_size / (spec.clip or 1) - 1) < abs(factor - 1) / 4:
+            return None  # clipping is right, and spreads the error of a few tensors over the rest
         return f"it is clipped to a norm of {size:.3g}, and the threshold is {spec.clip:g}"
     assert step.before is not None
     assert step.after is not None

@@ -12,6 +12,7 @@ import pytest
 from truestep.errors import SetupError, Unsupported
 from truestep.host import causes, terminal
 from truestep.host.cleanup import stop_as_on_ctrl_c
+from truestep.host.collection import Collection
 from truestep.host.device import Device
 from truestep.host.lookahead import look_ahead
 from truestep.host.notices import Crier
@@ -19,10 +20,8 @@ from truestep.host.options import read_settings
 from truestep.host.outcomes import DEVICE, TargetStopped, case_id, case_of, settle_report
 from truestep.host.results import Results, check_writable
 from truestep.host.run import Run
-from truestep.host.scope import Case, expand
-from truestep.host.stopwatch import CLOCK
+from truestep.host.scope import Case
 from truestep.report.in_pytest import Reports, keep_for_junit
-from truestep.spec import RunSpec
 
 _LETTERS = {"known": "k", "unsupported": "u", "error": "E"}
 
@@ -34,11 +33,11 @@ class Session:
         self.run = Run(read_settings(config), getattr(config, "workerinput", {}))
         self.results = Results(self.run)
         self._announced: set[str] = set()
-        self._benchmarks_left_out = 0
-        self._deselected = False
+        self.collection = Collection(config, self.run)
         self._crier: Crier | None = None
         if self.run.settings.json and not self.is_xdist_worker:
             check_writable(self.run.settings.json)
+        config.pluginmanager.register(self.collection)
         config.pluginmanager.register(Reports(config, self.results))
         if not (config.option.collectonly or self.run.settings.plan):
             config.add_cleanup(stop_as_on_ctrl_c())
@@ -53,24 +52,6 @@ class Session:
         capture = self.config.pluginmanager.get_plugin("capturemanager")
         with capture.global_and_fixture_disabled() if capture else contextlib.nullcontext():
             return Crier(self.run.workdir.notices, is_mid_line)
-
-    def add_plugins_checks(self) -> None:
-        files = (self.run.registry.checks[selection.name] for selection in self.run.selections)
-        self.config.args += dict.fromkeys(str(file) for own in files for file in own)
-
-    def parametrize(self, metafunc: pytest.Metafunc) -> None:
-        marker = metafunc.definition.get_closest_marker("truestep_cases")
-        default = {"choose": lambda scope: [scope.shape(RunSpec())], "needs": (), "labels": True}
-        chooser: Any = marker.kwargs if marker else default
-        owners = [
-            t for t, files in self.run.registry.checks.items() if metafunc.definition.path in files
-        ]
-        scopes = [s for s in self.run.scopes if not owners or s.selection.name in owners]
-        cases = [case for scope in scopes for case in expand(scope, **chooser)]
-        # pytest would report a test without cases as skipped; this one is dropped instead.
-        values: list[Case | None] = [*cases] or [None]
-        ids = [case.id if case else "none" for case in values]
-        metafunc.parametrize("truestep_case", values, ids=ids, indirect=True)
 
     def device(self, item: pytest.Item, case: Case) -> Device:
         station = self.run.station(case.scope)
@@ -88,51 +69,6 @@ class Session:
 
     def pytest_report_header(self) -> list[str]:
         return terminal.header(self.run)
-
-    @pytest.hookimpl(wrapper=True)
-    def pytest_pycollect_makeitem(self) -> Generator[None, Any, Any]:
-        made = yield
-        if isinstance(made, list):
-            return [item for item in made if case_of(item) or not _takes(item, "truestep_case")]
-        return made
-
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
-        timed = [item for item in items if _takes(item, "stopwatch") and case_of(item)]
-        for item in timed:
-            own = item.get_closest_marker("benchmark")
-            settings = {**(own.kwargs if own else {}), "timer": CLOCK}
-            item.add_marker(pytest.mark.benchmark(**settings), append=False)
-        # Left out, which is not the same as unsupported.
-        left_out = []
-        if self.config.getoption("benchmark_only", False):
-            left_out = [item for item in items if case_of(item) and item not in timed]
-        elif self.config.getoption("benchmark_skip", False):
-            left_out = timed
-        elif self.is_xdist_worker:
-            left_out = timed
-            self.config.workeroutput["truestep_benchmarks"] = len(timed)  # type: ignore[attr-defined]
-        if chosen := self.run.settings.cases:
-            absent = set(chosen) - set(map(case_id, items))
-            if absent and not self.is_xdist_worker:
-                raise pytest.UsageError(f"no case is {min(absent)}; --truestep-plan lists the ids")
-            left_out = [item for item in items if item in left_out or case_id(item) not in chosen]
-        if left_out:
-            self.config.hook.pytest_deselected(items=left_out)
-            items[:] = [item for item in items if item not in left_out]
-        # One configuration after another, so that one worker at a time holds the device.
-        places = [index for index, item in enumerate(items) if case_of(item)]
-        ordered = sorted((items[index] for index in places), key=self._scope_index)
-        for index, item in zip(places, ordered):
-            items[index] = item
-
-    def _scope_index(self, item: pytest.Item) -> int:
-        case = case_of(item)
-        assert case is not None
-        return self.run.scopes.index(case.scope)
-
-    def pytest_deselected(self) -> None:
-        self._deselected = True
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool | None:
@@ -216,19 +152,8 @@ class Session:
         node.workerinput["truestep_run"] = str(self.run.workdir.run)
 
     @pytest.hookimpl(optionalhook=True)
-    def pytest_testnodedown(self, node: Any, error: object) -> None:
+    def pytest_testnodedown(self, error: object) -> None:
         self.results.lost_a_worker |= bool(error)
-        left_out = getattr(node, "workeroutput", {}).get("truestep_benchmarks", 0)
-        self._benchmarks_left_out = max(self._benchmarks_left_out, left_out)
-
-    @pytest.hookimpl(optionalhook=True)
-    def pytest_xdist_make_scheduler(self, config: pytest.Config, log: Any) -> Any:
-        if config.getoption("dist") != "load":
-            return None
-        from truestep.host.scheduling import SharedTraceScheduling
-
-        config.option.loadscopereorder = False
-        return SharedTraceScheduling(config, log)
 
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
         try:
@@ -270,15 +195,15 @@ class Session:
     def _summarise(self, terminalreporter: pytest.TerminalReporter) -> None:
         lines: list[str] = []
         if self.results.records:
-            narrowed = self._deselected or self.config.option.keyword or self.run.settings.workloads
+            narrowed = self.collection.is_narrowed
             has_all = {"loss_match", "checkpoint", "recompute", "masks"} <= {
                 record["suite"] for record in self.results.records
             }
             whole_run = self.run.settings.level == "full" and has_all and not narrowed
             lines += terminal.summary(self.results, whole_run)
-        if self._benchmarks_left_out:
+        if left_out := self.collection.benchmarks_left_out:
             lines.append(
-                f"{self._benchmarks_left_out} benchmarks were left out, since xdist cannot time "
+                f"{left_out} benchmarks were left out, since xdist cannot time "
                 "them; run the same command with --benchmark-only and without -n"
             )
         if lines:
@@ -290,7 +215,3 @@ class Session:
         self.run.close_workdir()
         if line := terminal.last_line(self.results):
             self._say(line)
-
-
-def _takes(item: pytest.Item, fixture: str) -> bool:
-    return fixture in getattr(item, "fixturenames", ())

@@ -13,7 +13,9 @@ _TITLES = (
 
 def rows(records: Sequence[Mapping[str, Any]]) -> list[Sequence[str]]:
     timed = [record for record in records if record.get("throughput")]
-    return [_TITLES, *map(_row, timed)] if timed else []
+    table = [_TITLES, *map(_row, timed)] if timed else []
+    has_sweep = any(record["throughput"]["sweep"] for record in timed)
+    return table if has_sweep else [row[:-1] for row in table]
 
 
 def remarks(records: Sequence[Mapping[str, Any]]) -> Iterator[str]:

@@ -50,18 +50,32 @@ def last_line(results: Results) -> str:
 
 
 def summary(results: Results, whole_run: bool) -> Iterator[str]:
-    if timed := speeds.rows(results.records):
-        yield from (*_aligned(timed), *speeds.remarks(results.records), "")
-    yield from _table(results)
-    yield from _damage(results)
-    for outcome in ("known", "unsupported"):
-        reasons: dict[tuple[str, str], list[str]] = collections.defaultdict(list)
-        for record in results.records:
+    """Paragraphs, with an empty line between them."""
+    paragraphs = (
+        [*_aligned(speeds.rows(results.records)), *speeds.remarks(results.records)],
+        list(_table(results)),
+        list(_damage(results)),
+        list(_reasons(results, "known", "known failures")),
+        list(_reasons(results, "unsupported", "unsupported")),
+        list(_notes(results, whole_run)),
+    )
+    for number, paragraph in enumerate(filter(None, paragraphs)):
+        yield from ["", *paragraph] if number else paragraph
+
+
+def _reasons(results: Results, outcome: str, title: str) -> Iterator[str]:
+    for target in (selection.name for selection in results.run.selections):
+        reasons: dict[str, list[str]] = collections.defaultdict(list)
+        for record in results.of(target):
             if record["outcome"] == outcome:
-                reasons[record["target"], record["reason"]].append(record["config"])
-        for (target, reason), configs in reasons.items():
-            names = ",".join(dict.fromkeys(configs))
-            yield f"{outcome} on {target}:{names} ({len(configs)}): {reason}"
+                reasons[record["reason"]].append(record["config"])
+        if reasons:
+            yield f"{title} on {target}"
+        for reason, configs in reasons.items():
+            yield f"  {len(configs):>3} in {', '.join(dict.fromkeys(configs))}: {reason}"
+
+
+def _notes(results: Results, whole_run: bool) -> Iterator[str]:
     yield from results.run.remarks
     yield from results.stale_known_failures(whole_run)
     for selection in results.run.selections:

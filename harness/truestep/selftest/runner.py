@@ -64,7 +64,7 @@ def _lacks(scope: Scope, fault: Fault) -> str | None:
 
 
 class Selftest:
-    """One target's trials. A catch counts only if that case passes without the fault."""
+    """One target's trials. A catch counts only if that case does not fail without the fault."""
 
     def __init__(self, run: Run, items: Sequence[pytest.Item]) -> None:
         self._items = [item for item in items if not _case(item).why_not()]
@@ -84,7 +84,8 @@ class Selftest:
     def try_fault(self, fault: Fault, only: str | None = None) -> Trial:
         lacking = [_lacks(scope, fault) for scope in self._scopes]
         if None not in lacking:
-            return Trial(fault, no_place=f"the target has no {str(lacking[0]).replace('_', ' ')}")
+            feature = str(lacking[0]).replace("_", " ")
+            return Trial(fault, no_place=f"the target does not offer {feature}")
         obstacles: dict[Scope, str] = {}
         tried = set()
         try:
@@ -141,7 +142,7 @@ class Selftest:
     def _is_healthy(self, item: pytest.Item) -> bool:
         if item not in self._healthy:
             self._healthy[item] = self._run(item, None)
-        return bool(self._healthy[item]["outcome"] == "passed")
+        return bool(self._healthy[item]["outcome"] in ("passed", "known"))
 
     def _run(self, item: pytest.Item, fault: str | None) -> dict[str, Any]:
         self.station.planted = fault
