@@ -46,7 +46,11 @@ def test_the_quick_level_touches_every_check_and_setting(tmp_path, target):
         return {re.sub(r"^(acc|mb|clip|no_|sparse|serial|rounding).*", r"\1", w) for w in found}
 
     # On an IPU each of these would be one more build.
-    spared = {"probe", "rounding"} if target == "ipu" else {"static_scale", "format.dcp"}
+    spared = (
+        {"probe", "dropout_probe", "rounding"}
+        if target == "ipu"
+        else {"static_scale", "format.dcp"}
+    )
     assert words(full) - words(quick) == spared
 
 

@@ -5,9 +5,10 @@ import shlex
 
 import pytest
 from driving import SUITES, TESTBED, command, run_suites
-from testbed.catalog import FAULTS, IPU_FAULTS, SHOWN_ELSEWHERE
+from testbed.catalog import FAULTS, IPU_FAULTS, NEAR_MISSES, SHOWN_ELSEWHERE
 
-PLANTED = [("faulty", fault) for fault in FAULTS] + [("faulty_ipu", f) for f in IPU_FAULTS]
+TARGETS = {"faulty": FAULTS, "near_miss": NEAR_MISSES, "faulty_ipu": IPU_FAULTS}
+PLANTED = [(target, fault) for target, faults in TARGETS.items() for fault in faults]
 
 
 @pytest.fixture(scope="module")
@@ -21,7 +22,7 @@ def run(folder):
     # Cases that the quick level runs on one configuration only need theirs to be alone.
     alone = [f.name for f in FAULTS if f.check.endswith(("new_process", "pretraining_losses"))]
     runs = [run_suites(folder, *TESTBED, f"--target=faulty:{name}", "-k", wanted) for name in alone]
-    together = run_suites(folder, *TESTBED, "--target=faulty", "--target=faulty_ipu", "-k", wanted)
+    together = run_suites(folder, *TESTBED, *(f"--target={t}" for t in TARGETS), "-k", wanted)
     known = set(together.verdicts)
     together.cases.extend(case for run in runs for case in run.cases if case["id"] not in known)
     return together

@@ -6,6 +6,7 @@ from truestep import RunSpec
 from truestep.testing import (
     Mismatch,
     assert_buffers_match,
+    assert_dropout_works,
     assert_gradients_match,
     assert_updates_match,
     cases,
@@ -51,6 +52,17 @@ def test_no_alarm(device, spec):
         assert_updates_match(trace)
         if "buffers" in trace.workload.traits:
             assert_buffers_match(trace)
+
+
+def dropping(scope):
+    spec = scope.shape(RunSpec("dropout_probe", dropout=0.2, accumulation=3))
+    return [spec] if scope.can_run(spec) else []
+
+
+@cases(dropping)
+def test_no_alarm_in_dropout(device, spec):
+    for seed in range(spec.seed, spec.seed + SEEDS):
+        assert_dropout_works(device.train(spec.replace(seed=seed), steps=STEPS))
 
 
 def planted(scope):

@@ -16,6 +16,7 @@ STAGES = {
     "optimizer": "the optimizer's state differs",
     "replica": "replicas disagree",
     "evaluation": "evaluation differs",
+    "dropout": "dropout is wrong",
     "save": "a save went wrong",
     "load": "a load went wrong",
     "mask": "masks do not hold",

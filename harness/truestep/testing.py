@@ -23,6 +23,7 @@ __all__ = [
     "assert_buffers_match",
     "assert_converges",
     "assert_damage_is_refused",
+    "assert_dropout_works",
     "assert_evaluations_match",
     "assert_export_opens",
     "assert_foreign_is_refused",
@@ -84,6 +85,15 @@ def assert_losses_close(trace: Trace, *, atol: float, rtol: float) -> None:
 def assert_evaluations_match(trace: Trace) -> None:
     """Each evaluation gave the CPU's loss for the weights of that moment."""
     _judge("", "replay:judge_evaluations", trace)
+
+
+def assert_dropout_works(trace: Trace) -> None:
+    """Dropout changed the loss of this fp32 run.
+
+    On `dropout_probe`, its masks are also independent, of the right rate and scale, and the same
+    in backward.
+    """
+    _judge("", "dropout:judge_dropout", trace)
 
 
 def assert_replicas_agree(trace: Trace) -> None:

@@ -11,6 +11,7 @@ from truestep.testing import (
     Device,
     Scope,
     assert_buffers_match,
+    assert_dropout_works,
     assert_evaluations_match,
     assert_gradients_match,
     assert_loss_curve_matches,
@@ -28,7 +29,15 @@ from truestep_suites.matrix import (
     some_specs,
     training_specs,
 )
-from truestep_suites.themes import BITING_CLIP, STEPS, in_turn, steps_for, themed
+from truestep_suites.themes import (
+    ACCUMULATION,
+    BITING_CLIP,
+    COSINE,
+    STEPS,
+    in_turn,
+    steps_for,
+    themed,
+)
 
 
 def with_visible_gradients(scope: Scope) -> Iterator[RunSpec]:
@@ -59,6 +68,43 @@ def test_updates(device: Device, spec: RunSpec) -> None:
     assert_updates_match(
         device.train(spec, steps=steps_for(spec)), clipping_bites=spec.clip == BITING_CLIP
     )
+
+
+def lasting(scope: Scope) -> Iterator[RunSpec]:
+    for spec in themed(scope, *in_turn(scope, 3, "awkward")):
+        if not scope.config.has("gradients"):
+            spec = changed(scope, spec.revealing_gradients())
+        elif scope.can_run(scheduled := scope.shape(spec.replace(**COSINE))):
+            spec = scheduled
+        if spec.rate < 1 and not scope.chosen_workloads:
+            yield spec
+
+
+@cases(lasting)
+def test_later_steps(device: Device, spec: RunSpec) -> None:
+    """Past the schedule's end, and past whatever a stack does only at every 10th or 16th step."""
+    trace = device.train(spec, steps=22)
+    assert_gradients_match(trace[STEPS:])
+    if device.config.has("gradients"):
+        assert_updates_match(trace[STEPS:])
+
+
+def dropping(scope: Scope) -> list[RunSpec]:
+    """The probe shows the masks themselves. Where it would cost a build, the loss must do."""
+    if scope.chosen_workloads:  # their dropout layers may be unused
+        return []
+    probe = RunSpec("dropout_probe", dropout=0.2)
+    probes = runnable(scope, (scope.shape(probe.replace(**more)) for more in (ACCUMULATION, {})))
+    if scope.level == "quick" and (scope.compiles or not in_turn(scope, 1, "dropout")):
+        probes = []
+    others = themed(scope, *in_turn(scope, -1, "dropout"))
+    plain = [spec for spec in probes if spec.clip is None]
+    return [spec for spec in plain[:1] or others if spec.precision == "fp32"]
+
+
+@cases(dropping)
+def test_dropout(device: Device, spec: RunSpec) -> None:
+    assert_dropout_works(device.train(spec, steps=steps_for(spec)))
 
 
 def with_buffers(scope: Scope) -> Iterator[RunSpec]:

@@ -13,6 +13,8 @@ from truestep.testing import Scope
 STEPS = 6
 SAVE_AFTER = 3
 BITING_CLIP, IDLE_CLIP = 0.05, 1000.0
+_BELOW_THE_SCALED_NORM = {"clip": 150.0}
+"""The unit-scaled GPT's gradient reaches this only while it still carries the loss scale."""
 
 Settings = Mapping[str, Any]
 ACCUMULATION: Settings = {"accumulation": 3}
@@ -47,7 +49,7 @@ class Theme:
         return spec
 
 
-_CLIP = {"clip": BITING_CLIP}
+_CLIP, _LAMB = {"clip": BITING_CLIP}, {"optimizer": "lamb"}
 THEMES = {
     "everything": Theme(
         RunSpec("bert", optimizer="adamw"),
@@ -62,7 +64,7 @@ THEMES = {
     ),
     "fp16": Theme(
         RunSpec("gpt_unit", "fp16", "adamw"),
-        (ACCUMULATION, STATIC_SCALE, DYNAMIC_SCALE, COSINE, {"optimizer": "lamb"}),
+        (ACCUMULATION, STATIC_SCALE, DYNAMIC_SCALE, COSINE, _LAMB, _BELOW_THE_SCALED_NORM),
     ),
     "bf16": Theme(RunSpec("gpt2", "bf16"), (ACCUMULATION, {"weighting": "tokens"})),
     "probe": Theme(

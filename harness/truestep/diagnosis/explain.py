@@ -13,8 +13,9 @@ from truestep.worker.serve import Rank
 
 Rule = Callable[[Evidence], "str | None"]
 _STEP: tuple[Rule, ...] = (
-    *(gradients.other_rows, gradients.scaled, gradients.micro_batches_mixed),
-    *(gradients.tie_broken, gradients.padding_row, gradients.some_layers),
+    *(gradients.loss_alone, gradients.other_rows, gradients.scaled, gradients.left_over),
+    *(gradients.micro_batches_mixed, gradients.padding_row, gradients.few_elements),
+    *(gradients.tie_broken, gradients.some_layers),
 )
 _UPDATE: tuple[Rule, ...] = (
     *(optimizers.plain_facts, optimizers.undivided),

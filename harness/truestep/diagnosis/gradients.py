@@ -10,7 +10,7 @@ from typing import Iterator, Mapping
 import torch
 from torch import Tensor, nn
 
-from truestep.diagnosis.evidence import Evidence, common_owner, relative_error
+from truestep.diagnosis.evidence import Evidence, common_owner, nearest_multiple, relative_error
 from truestep.findings import Finding
 from truestep.reference import states
 from truestep.reference.floors import LEAST_FLOOR, MARGIN, norm
@@ -70,6 +70,54 @@ def other_rows(evidence: Evidence) -> str | None:
         )
     # Of two that fit alike, the one that assumes less comes first.
     return next((c for c, fit in fits.items() if fit <= min(1, 1.5 * min(fits.values()))), None)
+
+
+def loss_alone(evidence: Evidence) -> str | None:
+    """An error in the forward pass would reach the gradients."""
+    loss = evidence.findings[0]
+    if {finding.stage for finding in evidence.findings} != {"forward"} or loss.excess < 4:
+        return None
+    return "the gradients match, so it is the reported loss alone that is wrong"
+
+
+def left_over(evidence: Evidence) -> str | None:
+    """The error is a multiple of the last step's gradient."""
+    cpu, over, shown = evidence.cpu, _measured(evidence), _shown(evidence)
+    earlier = next((s for s in cpu.trace.steps if s.number == evidence.number - 1), None)
+    if not over or earlier is None or earlier.number == cpu.spec.overflow_step:
+        return None
+    worst = max(over, key=lambda finding: shown[finding.tensor].numel())
+    ours, last = shown[worst.tensor], shown_gradients(cpu, earlier)[0][worst.tensor]
+    if relative_error(ours, last) <= (worst.limit or 0):
+        return "it is the last step's gradient again"
+    exact = _replay(evidence)
+    excess = ours - exact.gradients[worst.tensor] * clip_shown(cpu, exact)
+    share, left = nearest_multiple(excess, last)
+    if left < 0.05 and not worst.factor:
+        return f"×{share:.2g} of the last step's gradient is still in it, so it is not cleared"
+    return None
+
+
+def few_elements(evidence: Evidence) -> str | None:
+    """A kernel's edge: each bad tensor is right but for a few elements."""
+    over, shown, exact = _measured(evidence), _shown(evidence), _replay(evidence)
+    clip, places = clip_shown(evidence.cpu, exact), {}
+    for finding in over if evidence.stage == "gradient" else ():
+        right = exact.gradients[finding.tensor] * clip
+        off = (shown[finding.tensor] - right).abs().flatten()
+        bad = off > off.max() / 10
+        if int(bad.sum()) > min(8, len(off) / 4) or norm(off[~bad]) > norm(off) / 100:
+            return None
+        places[finding.tensor] = bad
+    if not places:
+        return None
+    counts = {int(bad.sum()) for bad in places.values()}
+    if all(bad[-int(bad.sum()) :].all() for bad in places.values()):
+        last = "element" if counts == {1} else f"{max(counts)} elements or fewer"
+        return f"each is right but for its last {last}, so a kernel loses a tensor's tail"
+    name, bad = next(iter(places.items()))
+    indices = ", ".join(str(index) for index in bad.view(shown[name].shape).nonzero().tolist())
+    return f"only single elements differ: in {name}, {indices}"
 
 
 def common_factor(findings: list[Finding]) -> float | None:

@@ -10,8 +10,10 @@ from typing import Any, Callable, Iterator
 import torch
 from torch import Tensor
 
+from truestep.diagnosis.algorithms import other_algorithms
 from truestep.diagnosis.evidence import Evidence
 from truestep.diagnosis.gradients import common_factor, counted
+from truestep.diagnosis.states import rounded_to
 from truestep.reference import states
 from truestep.reference.floors import distance, forgiven_norm, norm
 from truestep.reference.optimizer import CpuOptimizer
@@ -37,6 +39,12 @@ def plain_facts(evidence: Evidence) -> str | None:
     still = [f.tensor for f in over if states.identical(before[f.tensor], after[f.tensor])]
     if still and len(still) == len(over) < len(evidence.cpu.trainable) / 2:
         return f"{still[0]} does not move, so it is not in the optimizer"
+    precision = trace.spec.precision
+    new = [
+        after[f.tensor] for f in over if f.tensor in after and after[f.tensor].element_size() > 2
+    ]
+    if precision != "fp32" and new and rounded_to((tensor, tensor) for tensor in new) == precision:
+        return f"the fp32 weights are rounded to {precision} at each step"
     moments = states.tensors(trace.start, "optimizer")
     is_fresh = trace.start.name == "loaded" and not trace.resumed_from
     if is_fresh and any(tensor.numel() > 1 and tensor.any() for tensor in moments.values()):
@@ -53,6 +61,9 @@ class _Guess:
     forgets: str = ""
     """What starts anew at the resume: "state" or "schedule"."""
     swaps_eps: bool = False
+    algorithm: type[CpuOptimizer] = CpuOptimizer
+    counts_overflow: bool = False
+    clips_scaled: bool = False
 
 
 class _Bench:
@@ -84,7 +95,8 @@ class _Bench:
         cpu, numerics = self.cpu, self.cpu.numerics
         swapped = numerics.eps_before_correction != guess.swaps_eps
         numerics = dataclasses.replace(numerics, eps_before_correction=swapped)
-        optimizer = CpuOptimizer(guess.spec, numerics, cpu.optimizer(False).momentum_masks, False)
+        masks = cpu.optimizer(False).momentum_masks
+        optimizer = guess.algorithm(guess.spec, numerics, masks, False)
         for name, (weight, _, _) in self.rows[0].items() if guess.ahead else ():
             optimizer.update(name, weight * 0, weight * 0, 1.0)
         optimizer.updates, errors = guess.schedule_ahead, []
@@ -93,8 +105,10 @@ class _Bench:
                 updates = 0 if "schedule" in guess.forgets else optimizer.updates
                 optimizer = optimizer.anew() if "state" in guess.forgets else optimizer
                 optimizer.updates = updates
+            optimizer.updates += guess.counts_overflow and step.number - 1 == cpu.spec.overflow_step
             is_clipped = cpu.shows_gradients and numerics.gradients_clipped
-            clip = 1.0 if is_clipped else optimizer.clip_factor_for(size)
+            scale = step.before.loss_scale if guess.clips_scaled and step.before else 1.0
+            clip = 1.0 if is_clipped else optimizer.clip_factor_for(size * scale)
             for name, (old, gradient, new) in row.items():
                 off = optimizer.update(name, old, gradient, clip) - new
                 stored = new.abs() * torch.finfo(new.dtype).eps  # what rounding alone may do
@@ -123,6 +137,12 @@ def _plain_guesses(evidence: Evidence) -> Iterator[tuple[str, _Guess]]:
     for schedule_ahead in (0, 1):
         yield "Adam is a step ahead, as after a hidden step", _Guess(spec, 1, schedule_ahead)
     yield "eps is added on the other side of the bias correction", _Guess(spec, swaps_eps=True)
+    yield "the schedule counts the step that overflowed", _Guess(spec, counts_overflow=True)
+    yield "the gradient is clipped before it is unscaled", _Guess(spec, clips_scaled=True)
+    if spec.optimizer == "lamb":
+        adamw = spec.replace(optimizer="adamw", lr=spec.rate)
+        yield "there is no trust ratio, so it is AdamW", _Guess(adamw)
+    yield from ((cause, _Guess(spec, algorithm=other)) for cause, other in other_algorithms(spec))
     for part in ("schedule", "state", "state and schedule") if trace.resumed_from else ():
         cause = f"the optimizer's {part} went back to the initial value at the resume"
         yield cause, _Guess(spec, forgets=part)

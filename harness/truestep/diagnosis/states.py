@@ -103,16 +103,19 @@ def not_loaded(evidence: Evidence) -> str | None:
     is_optimizer = all(name.startswith("optimizer/") for name in names)
     plain = [name.rpartition("/")[2] for name in names]
     what = "the optimizer's state" if is_optimizer else common_owner(plain) or "the model"
+    if all(name.startswith("optimizer/step/") for name in names):
+        return "the optimizer's moments came back, and its count of steps did not"
     if _holds(trace.start, trace.built, names):
         return f"{what} is back at its initial value"
     for state in (source.start, *(s.after for s in source.steps if s.after)):
         if state.step < saved.step and _holds(trace.start, state, names):
             return f"the checkpoint is stale: it holds the earlier state of step {state.step}"
-    if is_optimizer:
-        return "the weights came back, and the optimizer's state did not"
     pairs = [(_tensor(trace.start, name), _tensor(saved, name)) for name in names]
     whole = [(ours, theirs) for ours, theirs in pairs if ours is not None and theirs is not None]
-    return _how_changed(whole) if len(whole) == len(pairs) else None
+    cause = _how_changed(whole) if len(whole) == len(pairs) else None
+    if is_optimizer and not cause:
+        return "the weights came back, and the optimizer's state did not"
+    return cause
 
 
 def changed_by_a_save(evidence: Evidence) -> str | None:

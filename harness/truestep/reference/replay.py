@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Mapping
+from typing import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from torch import Tensor
 from truestep.errors import Unsupported
 from truestep.findings import Finding, Verdict
 from truestep.reference import states
-from truestep.reference.floors import Gauge, distance, report, settle, spacing, tally
+from truestep.reference.floors import LEAST_FLOOR, Gauge, distance, report, settle, spacing, tally
 from truestep.reference.model import CpuModel, Outcome
 from truestep.trace import Evaluation, Step
 
@@ -70,6 +70,19 @@ def _judge_step(verdict: Verdict, cpu: CpuModel, step: Step, whole_batch: bool) 
     gauges = [gauge for gauge in gauges if (gauge.stage, gauge.name) not in failed]
     verdict.twins += settle(gauges, run_twin, cpu.workload.smooth, len(failed))
     tally(verdict, gauges)
+    if cpu.shows_gradients and cpu.numerics.compute != "fp32":
+        _require_narrow_arithmetic(verdict, cpu, gauges)
+
+
+def _require_narrow_arithmetic(verdict: Verdict, cpu: CpuModel, gauges: Sequence[Gauge]) -> None:
+    """A target that ignores the precision passes with ease, and proves nothing about it."""
+    noisy = [
+        g for g in gauges if g.stage == "gradient" and g.size > g.floor > 8 * LEAST_FLOOR * g.size
+    ]
+    if len(noisy) > len(gauges) / 2 and all(g.error < LEAST_FLOOR * g.size for g in noisy):
+        detail = "was asked for, but the gradients are as exact as fp32's"
+        hint = "the setting is ignored"
+        report(verdict, Finding("activity", 0, cpu.numerics.compute, detail=detail, hint=hint))
 
 
 def _times(tensor: Tensor, factor: float) -> Tensor:

@@ -88,7 +88,9 @@ def check_start(verdict: Verdict, cpu: CpuModel) -> None:
     detail = "is not what the trainer was given"
     for name in (*cpu.parameters, *cpu.buffers):
         expected = given[name]
-        if expected.is_floating_point():
+        is_frozen = name in cpu.parameters and name not in cpu.trainable
+        # A stack may narrow only the tensors that it trains.
+        if expected.is_floating_point() and not (is_frozen and identical(weights[name], expected)):
             declared = numerics.buffers if name in cpu.buffers else numerics.storage
             expected = expected.to(DTYPES[declared])
         require_equal(verdict, ("start", 0, name), weights[name], expected, detail)

@@ -73,6 +73,10 @@ class Altered(Planted):
         for layer in self._layers(nn.Dropout):
             layer.register_forward_pre_hook(draw)
 
+    def drop_nothing(self) -> None:
+        for layer in self._layers(nn.Dropout):
+            layer.p = 0.0
+
     def normalise_twice(self) -> None:
         for layer in self._layers(nn.modules.batchnorm._BatchNorm):
 

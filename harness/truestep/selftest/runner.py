@@ -87,6 +87,7 @@ class Selftest:
             feature = str(lacking[0]).replace("_", " ")
             return Trial(fault, no_place=f"the target does not offer {feature}")
         obstacles: dict[Scope, str] = {}
+        covered: dict[Scope, str] = {}
         tried = set()
         try:
             for item in self._candidates(fault, only):
@@ -96,6 +97,10 @@ class Selftest:
                 record = self._run(item, fault.name)
                 if record["reason"].startswith(NO_PLACE):
                     obstacles[scope] = record["reason"].removeprefix(NO_PLACE)
+                elif record["outcome"] == "known":
+                    self.has_failed.add(check_of(item))
+                    if check_of(item) == fault.suspects[0] and self._changes_nothing(item, record):
+                        covered[scope] = f"it changes nothing where {record['reason']}"
                 elif record["outcome"] in ("failed", "error") and self._is_healthy(item):
                     if record["outcome"] == "failed":
                         self.has_failed.add(check_of(item))
@@ -105,6 +110,7 @@ class Selftest:
                     obstacles[scope] = f"it is not silent there, since {loudly}"
         finally:
             self.station.forget_planted()
+        obstacles = {**covered, **obstacles}
         is_placeless = obstacles and tried <= obstacles.keys()
         return Trial(fault, no_place=next(iter(obstacles.values())) if is_placeless else "")
 
@@ -140,9 +146,17 @@ class Selftest:
         )
 
     def _is_healthy(self, item: pytest.Item) -> bool:
+        return self._without_a_fault(item)["outcome"] in ("passed", "known")
+
+    def _changes_nothing(self, item: pytest.Item, record: dict[str, Any]) -> bool:
+        """A known failure that merely hides the fault has other findings without it."""
+        findings = self._without_a_fault(item)["findings"]
+        return bool(findings and findings == record["findings"])
+
+    def _without_a_fault(self, item: pytest.Item) -> dict[str, Any]:
         if item not in self._healthy:
             self._healthy[item] = self._run(item, None)
-        return bool(self._healthy[item]["outcome"] in ("passed", "known"))
+        return self._healthy[item]
 
     def _run(self, item: pytest.Item, fault: str | None) -> dict[str, Any]:
         self.station.planted = fault

@@ -107,6 +107,7 @@ class Gain(Planted):
             "unscaled_twice": 1 / spec.first_loss_scale,
             "one_percent": 1.01,
             "late_halving": 0.5 if batch.index == 2 else 1.0,
+            "tenth_step": 0.5 if batch.index % 10 == 9 else 1.0,
             "last_only": turn == spec.accumulation - 1,
             "first_lost": turn > 0,
             "not_reduced": (replica == 0) * spec.replicas,

@@ -54,6 +54,12 @@ BUILT_IN = (
         traits=("splits",),
     ),
     WorkloadInfo(
+        "dropout_probe",
+        "a loss whose gradient shows dropout's masks",
+        "truestep.workloads.probe:DropoutProbe",
+        traits=("dropout", "splits"),
+    ),
+    WorkloadInfo(
         "gpt_text",
         "the plain GPT on real text, for the convergence suite",
         "truestep.workloads.text:GptOnText",

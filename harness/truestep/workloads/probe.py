@@ -1,4 +1,4 @@
-"""The optimizer probe: its loss is sum(weight × input), so its gradient is the input."""
+"""Probes: the loss is sum(weight × input), so the gradient is the input, less what is dropped."""
 
 from __future__ import annotations
 
@@ -43,3 +43,30 @@ class Probe(Workload):
             sizes = torch.randint(1, 17, (count, *shape), generator=generator) / 16
             rows[name] = signs * sizes * _GRADIENT_SIZES[name]
         return rows
+
+
+class DroppedProduct(nn.Module):
+    def __init__(self, rate: float) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(96, 96) * 0.25)
+        self.dropout = nn.Dropout(rate)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        weight = widen(self.weight)
+        kept: Tensor = self.dropout(weight * rows.to(weight.dtype))
+        return kept.sum() / len(rows)
+
+
+class DropoutProbeModel(nn.ModuleDict):
+    def forward(self, rows: Tensor) -> Tensor:
+        return torch.stack([product(rows) for product in self.values()]).sum()
+
+
+class DropoutProbe(Workload):
+    layout = Layout(maskable=("first.weight", "second.weight"))
+
+    def module(self, spec: RunSpec) -> nn.Module:
+        return DropoutProbeModel({n: DroppedProduct(spec.dropout) for n in ("first", "second")})
+
+    def rows(self, count: int, index: int, generator: torch.Generator) -> dict[str, Tensor]:
+        return {"rows": 1 + torch.rand((count, 1, 1), generator=generator) / 8}

@@ -30,6 +30,12 @@ FAULTS = [
     Fault("renamed", "test_gradients", PLAIN, "start", "is missing"),
     Fault("reinitialised", "test_gradients", PLAIN, "start", "not what the trainer was given"),
     Fault("equal_shares", "test_gradients", "gpt2-bf16", "gradient"),
+    Fault("no_autocast", "test_gradients", "gpt2-bf16", "activity", "as exact as fp32's"),
+    Fault("late", "test_later_steps", "awkward", "gradient", "×0.5 in size at step 20"),
+    Fault("dropout_unscaled", "test_dropout", "probe", "dropout", "is not divided by 1 - p"),
+    Fault("dropout_redrawn", "test_dropout", "probe", "dropout", "backward draws another mask"),
+    Fault("one_mask", "test_dropout", "probe", "dropout", "all micro-batches get one mask"),
+    Fault("reseeded", "test_dropout", "probe", "dropout", "does not advance"),
     Fault("beta2", "test_updates", ADAM, "update"),
     Fault("eps", "test_updates", ADAM, "update"),
     Fault("decay", "test_updates", ADAM, "update"),
@@ -86,6 +92,30 @@ SHOWN_ELSEWHERE = {
     "test_save_for_another_release",
     "test_resume_from_another_release",
 }
+
+MOMENTUM, LAMB = "awkward", "fp16-lamb"
+NEAR_MISSES = [
+    Fault("uncorrected", "test_updates", ADAM, "update", "no bias correction"),
+    Fault("eps_inside", "test_updates", ADAM, "update", "under the square root"),
+    Fault("late_decay", "test_updates", ADAM, "update", "after the update"),
+    Fault("coupled", "test_updates", ADAM, "update", "as in Adam and not AdamW"),
+    Fault("amsgrad", "test_updates", ADAM, "update", "AMSGrad"),
+    Fault("clip_each", "test_updates", ADAM, "update", "by its own norm"),
+    Fault("clip_values", "test_updates", ADAM, "update", "each element is clipped"),
+    Fault("nesterov", "test_updates", MOMENTUM, "update", "Nesterov"),
+    Fault("averaged", "test_updates", MOMENTUM, "update", "an average of the gradients"),
+    Fault("no_trust", "test_updates", LAMB, "update", "no trust ratio"),
+    Fault("clip_scaled", "test_updates", LAMB, "optimizer", "before it is unscaled"),
+    Fault("counts_overflow", "test_updates", LAMB, "update", "counts the step that overflowed"),
+    Fault("no_masters", "test_updates", "probe", "update", "rounded to bf16 at each step"),
+    Fault("stale", "test_gradients", PLAIN, "gradient", "the last step's gradient again"),
+    Fault("uncleared", "test_gradients", PLAIN, "gradient", "×0.01 of the last step's"),
+    Fault("tail", "test_gradients", PLAIN, "gradient", "but for its last element"),
+    Fault("element", "test_gradients", PLAIN, "gradient", "in tokens.weight, [2, 5]"),
+    Fault("misreported", "test_gradients", PLAIN, "forward", "the reported loss alone"),
+    Fault("count_lost", RESUME, "probe", "load", "its count of steps did not"),
+    Fault("narrow_moments", RESUME, "probe", "load", "passed through bf16"),
+]
 
 IPU_FAULTS = [
     Fault("summed", "test_updates", PLAIN, "update", "×5, the number of micro-batches"),

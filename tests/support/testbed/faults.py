@@ -25,9 +25,16 @@ _SPEC_FAULTS = {
 _LOST_PARTS = {"optimizer_lost": "optimizer", "schedule_lost": "schedule", "scale_lost": "scaler"}
 
 
+def _faulty_dropout(fault, rate, hidden):
+    masks = [(torch.rand(hidden.shape) >= rate) / (1 - rate) for _ in range(2)]
+    if fault == "dropout_redrawn":
+        return hidden.detach() * masks[0] + (hidden - hidden.detach()) * masks[1]
+    return hidden * masks[0] * (1 - rate if fault == "dropout_unscaled" else 1)
+
+
 class Faulty(TorchTrainer):
     def __init__(self, model, spec, context):
-        self.fault = context.config
+        self.fault, self.steps = context.config, 0
         if self.fault == "reinitialised":
             torch.nn.init.normal_(model.positions.weight)
         if self.fault == "untied":
@@ -37,6 +44,10 @@ class Faulty(TorchTrainer):
                 block.forward = functools.partial(
                     checkpoint, block.forward, use_reentrant=False, preserve_rng_state=False
                 )
+        if self.fault.startswith("dropout_"):
+            for layer in model.modules():
+                if isinstance(layer, torch.nn.Dropout):
+                    layer.forward = functools.partial(_faulty_dropout, self.fault, layer.p)
         if self.fault == "stale_export":
             self.at_start = copy.deepcopy(model)
         if self.fault == "stale_buffers":
@@ -49,7 +60,15 @@ class Faulty(TorchTrainer):
     def reducing(self, now):
         return super().reducing(now and self.fault != "drifting")
 
+    def forward(self, inputs):
+        if self.fault == "one_mask":
+            torch.manual_seed(self.steps)
+        return self.model(inputs) if self.fault == "no_autocast" else super().forward(inputs)
+
     def accumulate(self, micro_batches):
+        self.steps += 1
+        if self.fault == "reseeded":
+            torch.manual_seed(0)
         loss = super().accumulate(micro_batches)
         kept = {"dropped": micro_batches[::2], "last_only": micro_batches[-1:]}.get(self.fault)
         if kept:
@@ -57,6 +76,7 @@ class Faulty(TorchTrainer):
             for inputs in kept:
                 (self.model(inputs) / len(micro_batches)).backward()
         factor = {"summed": len(micro_batches), "one_percent": 1.01, "ten_percent": 1.1}
+        factor["late"] = 0.5 if self.steps == 20 else 1
         factor["shy"] = 1 if self.context.observed else 1.01
         for parameter in self.parameters.values():
             if parameter.grad is not None:

@@ -4,7 +4,7 @@ from truestep import Config, Target, hookimpl
 from truestep_ipu.plugin import IPU
 from truestep_torch.plugin import CPU
 
-from .catalog import FALSE_CLAIMS, FAULTS, IPU_FAULTS
+from .catalog import FALSE_CLAIMS, FAULTS, IPU_FAULTS, NEAR_MISSES
 
 
 def _like(target, name, new_name, claims=(), **changes):
@@ -27,6 +27,12 @@ def truestep_targets():
             "plain PyTorch with one planted fault to a configuration",
             "testbed.faults:Faulty",
             tuple(_like(CPU, "ddp" if n == "drifting" else "eager", n) for n in faults),
+        ),
+        Target(
+            "near_miss",
+            "plain PyTorch with one algorithm that is nearly right to a configuration",
+            "testbed.near_misses:NearMiss",
+            tuple(_like(CPU, "eager", fault.name) for fault in NEAR_MISSES),
         ),
         Target(
             "faulty_ipu",
