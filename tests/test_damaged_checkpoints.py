@@ -1,7 +1,5 @@
 """A guarantee that is kept passes, and one that is not claimed is only reported."""
 
-import re
-
 from driving import SUITES, TESTBED, run_suites
 
 
@@ -15,10 +13,9 @@ def test_the_table_shows_what_each_stack_does(tmp_path):
     )
     assert list(run.verdicts.values()) == ["passed"] * 4, run.output
     careful, plain = run.output.split("damaged checkpoints on ")[1:]
-    for trial in ("full disk", "kill in mid-save"):
-        assert re.search(f"{trial} +leaves the earlier checkpoint to resume from +guarant", careful)
-    assert re.search("flipped bit +refused +guaranteed", careful)
-    assert re.search("flipped bit +loads silently +not guaranteed", plain)
+    assert "full disk, kill in mid-save: leaves the earlier checkpoint to resume from (g" in careful
+    assert "flipped bit: refused (guaranteed; in default)" in careful
+    assert "flipped bit: loads silently (not guaranteed; in eager)" in plain
     assert run.case("cpu:eager")["damage"]["missing file"] == {
         "does": "refused",
         "promise": "required",

@@ -65,6 +65,12 @@ def test_a_target_that_never_repeats_itself_passes(tmp_path):
     assert not any(compared)
 
 
+def test_frozen_weights_may_stay_in_fp32(tmp_path):
+    words = ("--target=wide_frozen", "--workload=awkward", "-k", "test_gradients and bf16")
+    run = run_suites(tmp_path, *TESTBED, *words)
+    assert set(run.verdicts.values()) == {"passed"}, run.output
+
+
 def test_ddp_on_four_ranks_passes(tmp_path):
     chosen = "(gpt-fp32 or awkward) and (gradients or updates or replicas or continues or split)"
     run = run_suites(tmp_path, "--target=cpu:ddp", "--target-ranks=4", "-k", chosen)

@@ -26,7 +26,7 @@ def test_faults_are_caught_and_explained_in_a_target_that_shows_only_weights(tmp
     done = selftest(tmp_path, *TESTBED, "--target=appliance:healthy", faults=faults)
     assert done.status == 0, done.output
     assert "caught by loss_match::test_updates[appliance:healthy-probe" in done.output
-    assert "cannot be planted\n  mask_late: the target does not offer sparsity" in done.output
+    assert "cannot be planted in appliance\n  mask_late: it does not offer sparsity" in done.output
     assert "3 of 3 faults caught; likely cause right for 3, wrong for 0" in done.output
     assert not (tmp_path / ".truestep" / "failures").exists()
 

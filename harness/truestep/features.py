@@ -34,6 +34,14 @@ FEATURES = {
     "detects_corruption": "a checkpoint with a flipped bit must be refused",
 }
 
+NOT_OFFERED = "it does not offer "
+
+
+def not_offered(feature: str) -> str:
+    words = "saves that never overwrite" if feature == "never_overwrites" else feature
+    return NOT_OFFERED + words.replace("_", " ")
+
+
 TRAINER_METHODS = {
     "gradients": "gradients",
     "optimizer_state": "optimizer_state",

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from truestep.errors import SetupError
+from truestep.features import not_offered
 from truestep.host.selection import Selection
 from truestep.spec import RunSpec
 from truestep.target import WORKLOAD_TRAITS, Config, WorkloadInfo
@@ -121,7 +122,7 @@ class Scope:
             needs.append("branching")
         for feature in needs:
             if not self.config.has(feature):
-                return f"it does not offer {feature.replace('_', ' ')}"
+                return not_offered(feature)
             trait = _TRAIT_FOR_FEATURE.get(feature)
             if trait and not self.has_trait(spec, trait):
                 return f"{feature} needs a workload that {WORKLOAD_TRAITS[trait]}"

@@ -8,6 +8,7 @@ from typing import Any
 
 import pytest
 
+from truestep.features import NOT_OFFERED
 from truestep.host import speeds
 from truestep.host.damage import TRIALS
 from truestep.host.outcomes import OUTCOMES, case_id, case_of
@@ -71,8 +72,14 @@ def _reasons(results: Results, outcome: str, title: str) -> Iterator[str]:
                 reasons[record["reason"]].append(record["config"])
         if reasons:
             yield f"{title} on {target}"
+        # What the same configurations lack goes on one line.
+        rows: dict[tuple[str, str], list[str]] = collections.defaultdict(list)
         for reason, configs in reasons.items():
-            yield f"  {len(configs):>3} in {', '.join(dict.fromkeys(configs))}: {reason}"
+            opening = NOT_OFFERED if reason.startswith(NOT_OFFERED) else reason
+            ending = reason.removeprefix(opening)
+            rows[", ".join(dict.fromkeys(configs)), opening] += [ending] * len(configs)
+        for (names, opening), endings in rows.items():
+            yield f"  {len(endings):>3} in {names}: {opening}{', '.join(dict.fromkeys(endings))}"
 
 
 def _notes(results: Results, whole_run: bool) -> Iterator[str]:
@@ -106,7 +113,7 @@ def _table(results: Results) -> Iterator[str]:
 
 
 def _damage(results: Results) -> Iterator[str]:
-    """What each target did with damaged checkpoints. Configurations that agree share a row."""
+    """What each target did with damaged checkpoints. Those that agree share a line."""
     for target in (selection.name for selection in results.run.selections):
         records = [record for record in results.of(target) if "damage" in record]
         rows: dict[tuple[str, str, str], list[str]] = collections.defaultdict(list)
@@ -116,10 +123,13 @@ def _damage(results: Results) -> Iterator[str]:
                     own = [s for s in record["settings"] if s.startswith("format ")]
                     name = "/".join([record["config"], *(s.split()[1] for s in own)])
                     rows[trial, entry["does"], entry["promise"]].append(name)
-        if rows:
-            body = [[f"  {t}", *rest, ",".join(dict.fromkeys(c))] for (t, *rest), c in rows.items()]
+        trials: dict[tuple[str, str, str], list[str]] = collections.defaultdict(list)
+        for (trial, does, promise), names in rows.items():
+            trials[does, promise, ", ".join(dict.fromkeys(names))].append(trial)
+        if trials:
             yield f"damaged checkpoints on {target}"
-            yield from _aligned(body)
+        for (does, promise, configs), alike in trials.items():
+            yield f"  {', '.join(alike)}: {does} ({promise}; in {configs})"
 
 
 def _aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:

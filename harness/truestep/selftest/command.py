@@ -72,7 +72,7 @@ class Command:
         apart = {trial.fault.name: trial.no_place for trial in trials if trial.no_place}
         is_whole = len(trials) == len(FAULTS)
         if apart or is_whole:
-            say("cannot be planted")
+            say(f"cannot be planted in {name}")
         for what, why in {**apart, **(BEYOND_A_PLUGIN if is_whole else {})}.items():
             say(f"  {what}: {why}")
         if is_whole:

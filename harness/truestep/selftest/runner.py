@@ -11,6 +11,7 @@ import pytest
 from _pytest.runner import runtestprotocol
 
 from truestep.errors import SetupError
+from truestep.features import not_offered
 from truestep.host.outcomes import case_id, case_of
 from truestep.host.registry import unknown
 from truestep.host.run import Run
@@ -84,8 +85,7 @@ class Selftest:
     def try_fault(self, fault: Fault, only: str | None = None) -> Trial:
         lacking = [_lacks(scope, fault) for scope in self._scopes]
         if None not in lacking:
-            feature = str(lacking[0]).replace("_", " ")
-            return Trial(fault, no_place=f"the target does not offer {feature}")
+            return Trial(fault, no_place=not_offered(str(lacking[0])))
         obstacles: dict[Scope, str] = {}
         covered: dict[Scope, str] = {}
         tried = set()

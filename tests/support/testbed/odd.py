@@ -30,6 +30,21 @@ class Jittery(TorchTrainer):
         return loss
 
 
+class WideFrozen(TorchTrainer):
+    """Shows its trained weights in 16 bits, and leaves the frozen ones as they were given."""
+
+    def __init__(self, model, spec, context):
+        super().__init__(model, spec, context)
+        self.numerics = dataclasses.replace(self.numerics, storage=spec.precision)
+
+    def master_weights(self):
+        return {name: p for name, p in self.parameters.items() if p.requires_grad}
+
+    def weights(self):
+        dtype = truestep.DTYPES[self.spec.precision]
+        return {**super().weights(), **{n: p.to(dtype) for n, p in self.master_weights().items()}}
+
+
 class Appliance(truestep.Trainer):
     """Takes all its batches at once, and hands back only weights and some of the losses."""
 

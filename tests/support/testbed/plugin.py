@@ -57,6 +57,12 @@ def truestep_targets():
             (_like(CPU, "eager", "default"),),
         ),
         Target(
+            "wide_frozen",
+            "narrows only the weights that it trains",
+            "testbed.odd:WideFrozen",
+            (Config("default", from_stack=("bf16", "gradients")),),
+        ),
+        Target(
             "careful",
             "renames finished checkpoints, and verifies them",
             "testbed.odd:Careful",
