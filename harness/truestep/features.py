@@ -15,7 +15,7 @@ FEATURES = {
     "dynamic_loss_scale": "fp16 cases with a moving loss scale and a forced overflow",
     "recompute": "the recompute suite",
     "serialization": "cases with the embedding split in parts",
-    "dropout": "resume and recompute checks of the random state",
+    "dropout": "the dropout check, and resume and recompute checks of the random state",
     "momentum_masks": "the momentum-mask checks",
     "sparsity": "the weight-mask checks",
     "branching": "workloads whose forward pass depends on the data",
