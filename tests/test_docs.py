@@ -19,6 +19,8 @@ RUN_ELSEWHERE = {
     r"truestep selftest": "test_selftest",
     r"sudo scripts/with-slurm": "test_slurm",
 }
+# A device, a cluster, or an environment that `make quick` and test_python38.py try.
+NEEDS_MORE = r"gpu|hardware|launcher|mgmt_address|--tx|scripts/|truestep targets"
 
 
 def blocks(page, language):
@@ -46,13 +48,14 @@ def site(tmp_path_factory):
 
 @pytest.mark.parametrize("line", COMMANDS)
 def test_a_command_runs(site, line):
-    """Those that need a device or take minutes are run as far as their plan."""
+    """It plans its cases, and then runs one of each target unless it needs what is not here."""
     if owners := [test for pattern, test in RUN_ELSEWHERE.items() if re.match(pattern, line)]:
         assert (ROOT / "tests" / f"{owners[0]}.py").exists()
         return
     if line.startswith("make "):
         assert subprocess.run([*line.split(), "--dry-run"], cwd=ROOT, stdout=-3).returncode == 0
         return
+    can_run_here = not re.search(NEEDS_MORE, line)
     line = re.sub(r'"\$\(scripts/\S+\)"|~/poplar-venv/bin/python|VENV', sys.executable, line)
     line = re.sub(r"(--truestep-workdir) \S+", r"\1 work", line.replace("HOST:PORT", "127.0.0.1:9"))
     line = re.sub(r"--dist load|--tx \S+", "", line)
@@ -61,6 +64,12 @@ def test_a_command_runs(site, line):
     done = command(site, *words, env=env)
     assert done.status == 0, done.output
     assert re.search(r"\d+ cases|workloads", done.output)
+    if can_run_here:
+        cases = re.findall(r"^((?:loss_match|damage)::\w+\[(\w+):\S+)$", done.output, re.MULTILINE)
+        cases = cases or re.findall(r"^(\w+::\w+\[(\w+):\S+)$", done.output, re.MULTILINE)
+        first = {target: case for case, target in reversed(cases)}
+        ran = command(site, *words[:-1], *(f"--truestep-case={c}" for c in first.values()), env=env)
+        assert (ran.status, f"{len(first)} passed" in ran.output) == (0, True), ran.output
 
 
 def test_the_guides_code_is_the_examples_own():
