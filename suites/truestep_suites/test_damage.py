@@ -74,9 +74,13 @@ def test_another_models_checkpoint_is_refused(
 
 
 def interruptible(scope: Scope) -> list[RunSpec]:
-    """It costs a new worker, so at the quick level one configuration that claims it has a case."""
+    """It costs a new worker, so few of many configurations have a case.
+
+    At the quick level that is one that claims it.
+    """
     if scope.level == "full":
-        return list(with_formats(scope))
+        sharing = [s.name for s in scope.siblings()][::3] if scope.shares_checks else [scope.name]
+        return list(with_formats(scope)) if scope.name in sharing else []
     claiming = [s.name for s in scope.siblings() if s.config.has("atomic_saves")]
     return _best(scope) if claiming[-1:] == [scope.name] else []
 
