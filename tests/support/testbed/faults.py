@@ -34,7 +34,7 @@ def _faulty_dropout(fault, rate, hidden):
 
 class Faulty(TorchTrainer):
     def __init__(self, model, spec, context):
-        self.fault, self.steps = context.config, 0
+        self.fault, self.turn = context.config, 0
         if self.fault == "reinitialised":
             torch.nn.init.normal_(model.positions.weight)
         if self.fault == "untied":
@@ -62,11 +62,11 @@ class Faulty(TorchTrainer):
 
     def forward(self, inputs):
         if self.fault == "one_mask":
-            torch.manual_seed(self.steps)
+            torch.manual_seed(self.turn)
         return self.model(inputs) if self.fault == "no_autocast" else super().forward(inputs)
 
     def accumulate(self, micro_batches):
-        self.steps += 1
+        self.turn += 1
         if self.fault == "reseeded":
             torch.manual_seed(0)
         loss = super().accumulate(micro_batches)
@@ -76,7 +76,7 @@ class Faulty(TorchTrainer):
             for inputs in kept:
                 (self.model(inputs) / len(micro_batches)).backward()
         factor = {"summed": len(micro_batches), "one_percent": 1.01, "ten_percent": 1.1}
-        factor["late"] = 0.5 if self.steps == 20 else 1
+        factor["late"] = 0.5 if self.turn == 20 else 1
         factor["shy"] = 1 if self.context.observed else 1.01
         for parameter in self.parameters.values():
             if parameter.grad is not None:
