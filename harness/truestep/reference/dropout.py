@@ -8,6 +8,7 @@ from typing import Iterator
 import torch
 from torch import Tensor
 
+from truestep.errors import Unsupported
 from truestep.findings import Finding, Verdict
 from truestep.reference import states
 from truestep.reference.floors import LEAST_FLOOR, MARGIN, norm, report
@@ -31,6 +32,8 @@ def judge_dropout(cpu: CpuModel) -> Verdict:
         for step, earlier in zip(steps, (None, *steps)):
             for finding in _slips(cpu, step, earlier):
                 report(verdict, finding)
+    elif all(step.loss is None for step in steps):
+        raise Unsupported("the target fetched no loss")
     elif all(_equals_the_plain_loss(cpu, step) for step in steps if step.loss is not None):
         detail = "is that of the model without dropout"
         verdict.findings.append(
