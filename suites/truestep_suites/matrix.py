@@ -20,6 +20,7 @@ from truestep_suites.themes import (
     SERIALIZATION,
     STATIC_SCALE,
     Settings,
+    in_turn,
     themed,
 )
 
@@ -57,7 +58,10 @@ def at_full(scope: Scope, *themes: str) -> tuple[str, ...]:
 
 def training_specs(scope: Scope) -> list[RunSpec]:
     """Every spec whose steps are judged against the CPU."""
-    return specs(scope, *AGAINST_THE_CPU) + variant_specs(scope, "plain", "bf16", "everything")
+    # The largest theme is slow, so of many configurations only three repeat it for a variant.
+    turns = (in_turn(scope, turn, "everything") for turn in (2, 3, -1))
+    largest = next(filter(None, turns), ())
+    return specs(scope, *AGAINST_THE_CPU) + variant_specs(scope, "plain", "bf16", *largest)
 
 
 def variant_specs(scope: Scope, *themes: str) -> list[RunSpec]:

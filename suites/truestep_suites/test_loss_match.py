@@ -71,7 +71,7 @@ def test_updates(device: Device, spec: RunSpec) -> None:
 
 
 def lasting(scope: Scope) -> Iterator[RunSpec]:
-    for spec in themed(scope, *in_turn(scope, 3, "awkward")):
+    for spec in themed(scope, *in_turn(scope, 1, "awkward")):
         if not scope.config.has("gradients"):
             spec = changed(scope, spec.revealing_gradients())
         elif scope.can_run(scheduled := scope.shape(spec.replace(**COSINE))):

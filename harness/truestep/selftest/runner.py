@@ -87,7 +87,6 @@ class Selftest:
         if None not in lacking:
             return Trial(fault, no_place=not_offered(str(lacking[0])))
         obstacles: dict[Scope, str] = {}
-        covered: dict[Scope, str] = {}
         tried = set()
         try:
             for item in self._candidates(fault, only):
@@ -99,8 +98,6 @@ class Selftest:
                     obstacles[scope] = record["reason"].removeprefix(NO_PLACE)
                 elif record["outcome"] == "known":
                     self.has_failed.add(check_of(item))
-                    if check_of(item) == fault.suspects[0] and self._changes_nothing(item, record):
-                        covered[scope] = f"it changes nothing where {record['reason']}"
                 elif record["outcome"] in ("failed", "error") and self._is_healthy(item):
                     if record["outcome"] == "failed":
                         self.has_failed.add(check_of(item))
@@ -110,7 +107,6 @@ class Selftest:
                     obstacles[scope] = f"it is not silent there, since {loudly}"
         finally:
             self.station.forget_planted()
-        obstacles = {**covered, **obstacles}
         is_placeless = obstacles and tried <= obstacles.keys()
         return Trial(fault, no_place=next(iter(obstacles.values())) if is_placeless else "")
 
@@ -146,17 +142,9 @@ class Selftest:
         )
 
     def _is_healthy(self, item: pytest.Item) -> bool:
-        return self._without_a_fault(item)["outcome"] in ("passed", "known")
-
-    def _changes_nothing(self, item: pytest.Item, record: dict[str, Any]) -> bool:
-        """A known failure that merely hides the fault has other findings without it."""
-        findings = self._without_a_fault(item)["findings"]
-        return bool(findings and findings == record["findings"])
-
-    def _without_a_fault(self, item: pytest.Item) -> dict[str, Any]:
         if item not in self._healthy:
             self._healthy[item] = self._run(item, None)
-        return self._healthy[item]
+        return self._healthy[item]["outcome"] in ("passed", "known")
 
     def _run(self, item: pytest.Item, fault: str | None) -> dict[str, Any]:
         self.station.planted = fault
