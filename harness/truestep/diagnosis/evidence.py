@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from dataclasses import dataclass
-from typing import Any, Iterable, Mapping
+from typing import Any, Iterable, Mapping, Sequence
 
 from torch import Tensor
 
 from truestep.findings import Finding
+from truestep.reference import states
 from truestep.reference.floors import distance, norm
-from truestep.reference.model import CpuModel
+from truestep.reference.model import CpuModel, Outcome
 from truestep.trace import Step
+from truestep.trainer import Batch
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,19 @@ class Evidence:
     @property
     def step(self) -> Step:
         return next(step for step in self.cpu.trace.steps if step.number == self.number)
+
+    def replay(
+        self, batch: Batch | None = None, shares: Sequence[Sequence[float]] | None = None
+    ) -> Outcome:
+        """The first bad step in float64, on its own batch or on another."""
+        cpu, step = self.cpu, self.step
+        weights, masks = states.tensors(step.before, "weights"), cpu.weight_masks(step.number)
+        return cpu.replay(weights, batch or cpu.batch(step.batch), masks=masks, shares=shares)
+
+    @functools.cached_property
+    def exact(self) -> Outcome:
+        """What that step should have given, which most rules ask for."""
+        return self.replay()
 
     def first(self, stage: str | None = None) -> list[Finding]:
         """Those of the first bad step, at its first bad stage or at the one given."""

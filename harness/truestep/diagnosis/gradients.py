@@ -14,18 +14,12 @@ from truestep.diagnosis.evidence import Evidence, common_owner, nearest_multiple
 from truestep.findings import Finding
 from truestep.reference import states
 from truestep.reference.floors import LEAST_FLOOR, MARGIN, norm
-from truestep.reference.model import CpuModel, Outcome
+from truestep.reference.model import CpuModel
 from truestep.reference.replay import clip_shown, shown_gradients
 from truestep.trainer import Batch
 
 _MOST_MICRO_BATCHES = 32
 _CLEAR_EXCESS = 30
-
-
-def _replay(evidence: Evidence, batch: Batch | None = None, **how: object) -> Outcome:
-    cpu, step = evidence.cpu, evidence.step
-    weights, masks = states.tensors(step.before, "weights"), cpu.weight_masks(step.number)
-    return cpu.replay(weights, batch or cpu.batch(step.batch), masks=masks, **how)  # type: ignore[arg-type]
 
 
 def _shown(evidence: Evidence) -> Mapping[str, Tensor]:
@@ -60,7 +54,7 @@ def other_rows(evidence: Evidence) -> str | None:
     """The right answer to another batch."""
     over, shown, fits = _measured(evidence), _shown(evidence), {}
     for cause, batch in _other_batches(evidence.cpu, evidence.step.batch) if over else ():
-        outcome = _replay(evidence, batch)
+        outcome = evidence.replay(batch)
         loss, clip = evidence.step.loss, clip_shown(evidence.cpu, outcome)
         if loss is not None and not math.isclose(outcome.loss, loss, rel_tol=over[0].limit or 0):
             continue
@@ -90,7 +84,7 @@ def left_over(evidence: Evidence) -> str | None:
     ours, last = shown[worst.tensor], shown_gradients(cpu, earlier)[0][worst.tensor]
     if relative_error(ours, last) <= (worst.limit or 0):
         return "it is the last step's gradient again"
-    exact = _replay(evidence)
+    exact = evidence.exact
     excess = ours - exact.gradients[worst.tensor] * clip_shown(cpu, exact)
     share, left = nearest_multiple(excess, last)
     if left < 0.05 and not worst.factor:
@@ -100,7 +94,7 @@ def left_over(evidence: Evidence) -> str | None:
 
 def few_elements(evidence: Evidence) -> str | None:
     """A kernel's edge: each bad tensor is right but for a few elements."""
-    over, shown, exact = _measured(evidence), _shown(evidence), _replay(evidence)
+    over, shown, exact = _measured(evidence), _shown(evidence), evidence.exact
     clip, places = clip_shown(evidence.cpu, exact), {}
     for finding in over if evidence.stage == "gradient" else ():
         right = exact.gradients[finding.tensor] * clip
@@ -130,7 +124,7 @@ def common_factor(findings: list[Finding]) -> float | None:
 
 def scaled(evidence: Evidence) -> str | None:
     cpu, step, over = evidence.cpu, evidence.step, evidence.first("gradient")
-    exact, factor = _replay(evidence), common_factor(over)
+    exact, factor = evidence.exact, common_factor(over)
     if factor is None or len(over) < 0.75 * len(exact.gradients):
         return None
     if abs(factor) < 1e-6:
@@ -185,7 +179,7 @@ def micro_batches_mixed(evidence: Evidence) -> str | None:
     columns = []
     for cell in cells:
         shares = [[float((r, t) == cell) for t in range(turns)] for r in range(replicas)]
-        alone = _replay(evidence, shares=shares).gradients
+        alone = evidence.replay(shares=shares).gradients
         columns.append(alone.get(worst.tensor, torch.zeros_like(target)).flatten())
     matrix = torch.stack(columns, dim=1)
     mix = torch.linalg.pinv(matrix) @ target
@@ -206,7 +200,7 @@ def micro_batches_mixed(evidence: Evidence) -> str | None:
 def _telling(evidence: Evidence) -> list[Finding]:
     """Without those that are off only because a bad tensor changed the clipping factor."""
     over = evidence.first("gradient")
-    if clip_shown(evidence.cpu, _replay(evidence)) == 1:
+    if clip_shown(evidence.cpu, evidence.exact) == 1:
         return over
     counts = collections.Counter(round(f.factor, 3) for f in over if f.factor)
     shared = counts.most_common(1)[0][0] if counts else math.nan
@@ -258,7 +252,7 @@ def _in_order_of_use(evidence: Evidence) -> list[str]:
         for name, module in cpu.exact.named_modules()
     ]
     try:
-        _replay(evidence)
+        evidence.replay()
     finally:
         for hook in hooks:
             hook.remove()

@@ -8,10 +8,10 @@ from typing import Iterator
 import torch
 from torch import Tensor
 
-from truestep.errors import Unsupported
 from truestep.findings import Finding, Verdict
 from truestep.reference import states
 from truestep.reference.floors import LEAST_FLOOR, MARGIN, norm, report
+from truestep.reference.free_run import fetched_losses
 from truestep.reference.model import CpuModel
 from truestep.reference.replay import shown_gradients
 from truestep.trace import Step
@@ -32,9 +32,7 @@ def judge_dropout(cpu: CpuModel) -> Verdict:
         for step, earlier in zip(steps, (None, *steps)):
             for finding in _slips(cpu, step, earlier):
                 report(verdict, finding)
-    elif all(step.loss is None for step in steps):
-        raise Unsupported("the target fetched no loss")
-    elif all(_equals_the_plain_loss(cpu, step) for step in steps if step.loss is not None):
+    elif all(_equals_the_plain_loss(cpu, step, loss) for _, step, loss in fetched_losses(cpu)):
         detail = "is that of the model without dropout"
         verdict.findings.append(
             Finding("dropout", steps[0].number, "loss", detail=detail, hint=_OFF)
@@ -42,10 +40,9 @@ def judge_dropout(cpu: CpuModel) -> Verdict:
     return verdict
 
 
-def _equals_the_plain_loss(cpu: CpuModel, step: Step) -> bool:
-    assert step.loss is not None
+def _equals_the_plain_loss(cpu: CpuModel, step: Step, loss: float) -> bool:
     plain = cpu.replay(states.tensors(step.before, "weights"), cpu.batch(step.batch)).loss
-    return math.isclose(step.loss, plain, rel_tol=MARGIN * LEAST_FLOOR)
+    return math.isclose(loss, plain, rel_tol=MARGIN * LEAST_FLOOR)
 
 
 def _gradients(cpu: CpuModel, step: Step) -> Tensor:

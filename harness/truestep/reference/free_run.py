@@ -51,7 +51,7 @@ def free_run(cpu: CpuModel, steps: Sequence[Step], twin: int | None) -> Iterator
         yield FreeStep(outcome.loss, outcome.gradients, dict(weights))
 
 
-def _fetched(cpu: CpuModel) -> list[tuple[int, Step, float]]:
+def fetched_losses(cpu: CpuModel) -> list[tuple[int, Step, float]]:
     fetched = [(i, s, s.loss) for i, s in enumerate(cpu.trace.steps) if s.loss is not None]
     if not fetched:
         raise Unsupported("the target fetched no loss")
@@ -70,7 +70,7 @@ def judge_loss_curve(cpu: CpuModel) -> Verdict:
         index: Gauge.measure(
             "forward", step.number, "loss", torch.tensor(loss, dtype=torch.float64), exact[index]
         )
-        for index, step, loss in _fetched(cpu)
+        for index, step, loss in fetched_losses(cpu)
     }
 
     def run_twin(twin: int) -> None:
@@ -87,7 +87,7 @@ def judge_losses_close(cpu: CpuModel, atol: float, rtol: float) -> Verdict:
     """The free-running losses against a CPU run in the same types, by a vendor's own tolerance."""
     verdict = Verdict()
     cpu_losses = [float(step.loss) for step in free_run(cpu, cpu.trace.steps, 0)]
-    for index, step, loss in _fetched(cpu):
+    for index, step, loss in fetched_losses(cpu):
         size = abs(cpu_losses[index])
         error, limit = abs(loss - cpu_losses[index]) / size, atol / size + rtol
         verdict.judged += 1
