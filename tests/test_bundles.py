@@ -7,7 +7,7 @@ import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from driving import ROOT, TESTBED, run_suites
+from driving import ROOT, TESTBED, environment, run_suites
 
 from truestep.cli import main
 from truestep.host import bundle
@@ -17,7 +17,7 @@ OWN = f"{ROOT / 'examples' / 'own_model' / 'models.py'}:classifier"
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
-    """Two runs at once in one work folder."""
+    """Two runs at once in one work folder, on CI, where pytest prints the most."""
     folder = tmp_path_factory.mktemp("bundles")
     chosen = (
         "summed and test_gradients and (gpt-fp32 or awkward or gpt_unit)"
@@ -28,7 +28,8 @@ def runs(tmp_path_factory):
 
     def run(name, arguments):
         (folder / name).mkdir()
-        return run_suites(folder / name, *TESTBED, f"--truestep-workdir={folder}", *arguments)
+        words = (*TESTBED, f"--truestep-workdir={folder}", *arguments)
+        return run_suites(folder / name, *words, env=environment(CI="true"))
 
     with ThreadPoolExecutor() as pool:
         return list(pool.map(run, ("built_in", "own"), ((*targets, "-k", chosen), own)))

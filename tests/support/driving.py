@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ ROOT = Path(__file__).parents[2]
 SUITES = ROOT / "suites"
 SUPPORT = Path(__file__).parent
 TESTBED = ("--truestep-plugin", "testbed.plugin")
+PYTESTS_OWN = re.compile(r"PYTEST_.*|CI|BUILD_NUMBER|PY_COLORS|FORCE_COLOR")
 
 
 @dataclass
@@ -33,7 +35,8 @@ class Outcome:
 
 
 def environment(*paths, **variables):
-    inherited = {k: v for k, v in os.environ.items() if not k.startswith("PYTEST_")}
+    """Without what makes pytest print otherwise on one machine than on another."""
+    inherited = {k: v for k, v in os.environ.items() if not PYTESTS_OWN.fullmatch(k)}
     path = os.pathsep.join(map(str, (SUPPORT, *paths)))
     return {**inherited, "PYTHONPATH": path, "COLUMNS": "200", **variables}
 

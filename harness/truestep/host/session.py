@@ -177,8 +177,12 @@ class Session:
     def pytest_terminal_summary(
         self, terminalreporter: pytest.TerminalReporter
     ) -> Generator[None, object, object]:
+        option = self.config.option
+        # On CI, pytest's closing list would hold each diagnosis in full a second time.
+        if self.results.records and option.verbose < 2 and option.tbstyle != "no":
+            option.force_short_summary = True
         groups = causes.groups(self.results.records)
-        repeats = set() if self.config.option.verbose > 0 else causes.repeats(groups)
+        repeats = set() if option.verbose > 0 else causes.repeats(groups)
         with causes.hidden(terminalreporter.stats, repeats):
             result = yield
         self._summarise(terminalreporter)
