@@ -16,6 +16,9 @@ def test_larger_batch(stopwatch):
 def test_twice(stopwatch):
     stopwatch.time(RunSpec("probe"), rounds=2)
     stopwatch.time(RunSpec("probe"), rounds=2)
+
+def test_one_round(stopwatch):
+    stopwatch.time(RunSpec("probe"), rounds=1)
 """
 
 
@@ -53,6 +56,11 @@ def test_a_sweep_gives_ratios_to_its_baseline(run):
 
 def test_a_second_timing_in_one_test_is_refused(run):
     assert "time one spec to a test" in run.case("test_twice")["reason"]
+
+
+def test_a_timing_that_fails_gives_its_error_and_no_warning(run):
+    assert "rounds of 2 or more" in run.case("test_one_round")["reason"]
+    assert "not used at all" not in run.output
 
 
 def test_the_profile_is_the_stacks_own(run, folder):

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 from driving import ROOT, TESTBED, run_suites
@@ -7,6 +8,7 @@ from driving import ROOT, TESTBED, run_suites
 from truestep import Finding, SetupError
 from truestep.host.known import read_known_failures
 from truestep.host.registry import Registry
+from truestep.host.results import Results
 
 ENTRY = """
 [[failure]]
@@ -99,6 +101,33 @@ def test_known_other_stale_and_unmatched_entries_in_one_run(tmp_path):
     assert run.case("summed")["reason"] == "sums, café"
     assert f"a known failure now passes ({tmp_path}/known.toml, entry 3)" in run.output
     assert f"matches no case of this run ({tmp_path}/known.toml, entry 4)" in run.output
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "level", "all_suites", "says"),
+    [
+        ("known", "passed", "full", True, []),
+        ("known", None, "full", True, []),
+        ("passed", "passed", "full", False, []),
+        ("passed", None, "quick", True, ["now passes"]),
+        ("passed", None, "full", True, ["now passes", "matches no case"]),
+    ],
+)
+def test_a_plugins_entry_is_stale_only_if_all_suites_miss_its_fault(
+    tmp_path, first, second, level, all_suites, says
+):
+    entries = read(tmp_path, ENTRY.replace("CONFIG", "a") + ENTRY.replace("CONFIG", "b"))
+    settings = SimpleNamespace(level=level)
+    results = Results(SimpleNamespace(known=entries, users_known=[], settings=settings))
+    for entry, config, outcome in zip(entries, "ab", (first, second)):
+        record = {"target": "faulty", "config": config, "backend": {"versions": {"torch": "2.4"}}}
+        record["id"] = f"loss_match::test_gradients[faulty:{config}-gpt]"
+        if outcome:
+            hit = [entry.origin] * (outcome == "known")
+            results.add({**record, "outcome": outcome, "known_hit": hit})
+    lines = list(results.stale_known_failures(all_suites))
+    assert len(lines) == len(says)
+    assert all(part in line for part, line in zip(says, lines))
 
 
 SCRIPTS = sorted(

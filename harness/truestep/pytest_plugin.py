@@ -135,8 +135,11 @@ def other_spec(truestep_case: Case) -> RunSpec:
 
 
 @pytest.fixture
-def stopwatch(device: Device, benchmark: Any) -> Stopwatch:
+def stopwatch(device: Device, benchmark: Any) -> Iterator[Stopwatch]:
     """Times the target's steps, for pytest-benchmark to show and store."""
     from truestep.host.stopwatch import Stopwatch
 
-    return Stopwatch(device, benchmark)
+    stopwatch = Stopwatch(device, benchmark)
+    yield stopwatch
+    # After a worker's error, pytest-benchmark would blame the test for timing nothing.
+    benchmark.skipped |= stopwatch.was_started

@@ -48,6 +48,11 @@ class KnownFailure:
     reason: str
     script: str
 
+    @property
+    def fault(self) -> str:
+        """The same for the entries that one fault needs at its several stages."""
+        return self.script or self.reason
+
     def is_for(self, target: str, config: str) -> bool:
         return _matches(self.targets, target) or _matches(self.targets, f"{target}:{config}")
 

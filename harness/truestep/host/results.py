@@ -57,18 +57,23 @@ class Results:
         notes += [note for record in self.of(target) for note in record.get("notes", ())]
         return list(dict.fromkeys(notes))
 
-    def stale_known_failures(self, whole_run: bool) -> Iterator[str]:
-        """Entries that now pass or match nothing. A plugin's own are for the whole full level."""
+    def stale_known_failures(self, all_suites: bool) -> Iterator[str]:
+        """Entries that now pass or match nothing.
+
+        A plugin's patterns are broad, and a few cases may all lack the fault's trigger. So its
+        entries are reported only when all suites ran, and none of them found that fault.
+        """
+        hit = {origin for record in self.records for origin in record.get("known_hit", ())}
+        found = {entry.fault for entry in self.run.known if entry.origin in hit}
         for entry in self.run.known:
+            is_users = entry in self.run.users_known
+            if entry.origin in hit or (not is_users and (entry.fault in found or not all_suites)):
+                continue
             records = [record for record in self.records if self._applies(entry, record)]
             covered = [record for record in records if entry.covers(record["id"])]
-            passed = [record["id"] for record in covered if record["outcome"] == "passed"]
-            is_users = entry in self.run.users_known
-            if any(entry.origin in record.get("known_hit", ()) for record in covered):
-                continue
-            if passed:
+            if passed := [record["id"] for record in covered if record["outcome"] == "passed"]:
                 yield f"a known failure now passes ({entry.origin}): {passed[0]}"
-            elif not covered and (is_users or (records and whole_run)):
+            elif not covered and (is_users or (records and self.run.settings.level == "full")):
                 yield f"a known failure matches no case of this run ({entry.origin})"
 
     def _applies(self, entry: KnownFailure, record: dict[str, Any]) -> bool:

@@ -203,8 +203,7 @@ class Session:
             has_all = {"loss_match", "checkpoint", "recompute", "masks"} <= {
                 record["suite"] for record in self.results.records
             }
-            whole_run = self.run.settings.level == "full" and has_all and not narrowed
-            lines += terminal.summary(self.results, whole_run)
+            lines += terminal.summary(self.results, all_suites=has_all and not narrowed)
         if left_out := self.collection.benchmarks_left_out:
             lines.append(
                 f"{left_out} benchmarks were left out, since xdist cannot time "

@@ -62,6 +62,7 @@ class ReplayClock:
 class Stopwatch:
     def __init__(self, device: Device, benchmark: Any) -> None:
         self._device, self._benchmark = device, benchmark
+        self.was_started = False
 
     def time(
         self,
@@ -78,6 +79,7 @@ class Stopwatch:
         default `spec` itself, trains as the CPU does; give a small model for a large one.
         """
         benchmark, device = self._benchmark, self._device
+        self.was_started = True
         if benchmark.disabled:
             raise Unsupported("benchmarks are disabled, and none passes unmeasured")
         if rounds < 2 or warmup < 0 or device.throughput:

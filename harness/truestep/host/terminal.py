@@ -50,7 +50,7 @@ def last_line(results: Results) -> str:
     return f"truestep: {'; '.join(places)}" if places else ""
 
 
-def summary(results: Results, whole_run: bool) -> Iterator[str]:
+def summary(results: Results, all_suites: bool) -> Iterator[str]:
     """Paragraphs, with an empty line between them."""
     paragraphs = (
         [*_aligned(speeds.rows(results.records)), *speeds.remarks(results.records)],
@@ -58,7 +58,7 @@ def summary(results: Results, whole_run: bool) -> Iterator[str]:
         list(_damage(results)),
         list(_reasons(results, "known", "known failures")),
         list(_reasons(results, "unsupported", "unsupported")),
-        list(_notes(results, whole_run)),
+        list(_notes(results, all_suites)),
     )
     for number, paragraph in enumerate(filter(None, paragraphs)):
         yield from ["", *paragraph] if number else paragraph
@@ -82,9 +82,9 @@ def _reasons(results: Results, outcome: str, title: str) -> Iterator[str]:
             yield f"  {len(endings):>3} in {names}: {opening}{', '.join(dict.fromkeys(endings))}"
 
 
-def _notes(results: Results, whole_run: bool) -> Iterator[str]:
+def _notes(results: Results, all_suites: bool) -> Iterator[str]:
     yield from results.run.remarks
-    yield from results.stale_known_failures(whole_run)
+    yield from results.stale_known_failures(all_suites)
     for selection in results.run.selections:
         name = selection.name
         yield from (f"{name}: {note}" for note in results.notes(name))
