@@ -71,6 +71,12 @@ def test_frozen_weights_may_stay_in_fp32(tmp_path):
     assert set(run.verdicts.values()) == {"passed"}, run.output
 
 
+def test_exact_gradients_on_the_probe_do_not_pass_for_an_ignored_precision(tmp_path):
+    words = ("--truestep-level=full", "-k", "test_gradients and probe-bf16 and acc3")
+    run = run_suites(tmp_path, *TESTBED, "--target=late_mean", *words)
+    assert set(run.verdicts.values()) == {"passed"}, run.output
+
+
 def test_ddp_on_four_ranks_passes(tmp_path):
     chosen = "(gpt-fp32 or awkward) and (gradients or updates or replicas or continues or split)"
     run = run_suites(tmp_path, "--target=cpu:ddp", "--target-ranks=4", "-k", chosen)

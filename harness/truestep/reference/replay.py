@@ -76,6 +76,8 @@ def _judge_step(verdict: Verdict, cpu: CpuModel, step: Step, whole_batch: bool) 
 
 def _require_narrow_arithmetic(verdict: Verdict, cpu: CpuModel, gauges: Sequence[Gauge]) -> None:
     """A target that ignores the precision passes with ease, and proves nothing about it."""
+    if cpu.workload.known_gradient:
+        return  # the probe's gradient is its input, which 16 bits hold exactly
     noisy = [
         g for g in gauges if g.stage == "gradient" and g.size > g.floor > 8 * LEAST_FLOOR * g.size
     ]

@@ -45,6 +45,31 @@ class WideFrozen(TorchTrainer):
         return {**super().weights(), **{n: p.to(dtype) for n, p in self.master_weights().items()}}
 
 
+class LateMean(TorchTrainer):
+    """Sums the micro-batches' bf16 gradients in fp32, and only then divides."""
+
+    def __init__(self, model, spec, context):
+        super().__init__(model, spec.replace(precision="fp32"), context)
+        self.numerics = truestep.Numerics(storage=spec.precision, compute=spec.precision)
+        self.dtype = truestep.DTYPES[spec.precision]
+
+    def accumulate(self, micro_batches):
+        losses = [
+            torch.func.functional_call(self.model, self.weights(), (m,)) for m in micro_batches
+        ]
+        for loss in losses:
+            loss.backward()
+        for parameter in self.parameters.values():
+            parameter.grad /= len(losses)
+        return sum(loss.item() for loss in losses) / len(losses)
+
+    def master_weights(self):
+        return self.parameters
+
+    def weights(self):
+        return {name: master.to(self.dtype) for name, master in self.parameters.items()}
+
+
 class Appliance(truestep.Trainer):
     """Takes all its batches at once, and hands back only weights and some of the losses."""
 

@@ -63,6 +63,12 @@ def truestep_targets():
             (Config("default", from_stack=("bf16", "gradients")),),
         ),
         Target(
+            "late_mean",
+            "divides by the accumulation last",
+            "testbed.odd:LateMean",
+            (Config("default", from_stack=(*APPLIANCE_FEATURES, "gradients")),),
+        ),
+        Target(
             "careful",
             "renames finished checkpoints, and verifies them",
             "testbed.odd:Careful",
