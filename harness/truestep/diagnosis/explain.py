@@ -19,7 +19,7 @@ _STEP: tuple[Rule, ...] = (
 )
 _UPDATE: tuple[Rule, ...] = (
     *(optimizers.plain_facts, optimizers.undivided),
-    *(optimizers.other_settings, optimizers.scaled),
+    *(optimizers.other_settings, optimizers.before_the_schedule, optimizers.scaled),
 )
 _RULES: Mapping[str, Sequence[Rule]] = {
     "start": (states.at_the_start,),

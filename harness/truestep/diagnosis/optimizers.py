@@ -24,6 +24,10 @@ _GRID, _SEARCH_ROUNDS = 8, 24
 _GOLDEN = (math.sqrt(5) - 1) / 2
 
 
+def _only_strays(evidence: Evidence) -> bool:
+    return all(finding.detail.startswith("moved, and should not") for finding in evidence.first())
+
+
 def plain_facts(evidence: Evidence) -> str | None:
     over, trace = evidence.first(), evidence.cpu.trace
     if all(finding.tensor == "loss scale" for finding in over):
@@ -33,8 +37,10 @@ def plain_facts(evidence: Evidence) -> str | None:
         return "the loss scale stands still where it should change" if is_stuck else None
     if any("come apart" in finding.detail for finding in over):
         return "the tie is broken, and each copy is updated by itself"
-    if all(finding.detail.startswith("moved, and should not") for finding in over):
-        return "a tensor without a gradient is updated as if it had one of zeros"
+    if _only_strays(evidence):
+        fed = gradients_for_update(evidence.cpu, evidence.step)
+        if not any(finding.tensor in fed and fed[finding.tensor].any() for finding in over):
+            return "a tensor without a gradient is updated as if it had one of zeros"
     before, after = (states.updated_weights(s) for s in (evidence.step.before, evidence.step.after))
     still = [f.tensor for f in over if states.identical(before[f.tensor], after[f.tensor])]
     if still and len(still) == len(over) < len(evidence.cpu.trainable) / 2:
@@ -60,6 +66,8 @@ class _Guess:
     schedule_ahead: int = 0
     forgets: str = ""
     """What starts anew at the resume: "state" or "schedule"."""
+    ignores_curve: bool = False
+    """Leaves out the schedule that a stack declares in its numerics."""
     swaps_eps: bool = False
     algorithm: type[CpuOptimizer] = CpuOptimizer
     counts_overflow: bool = False
@@ -94,7 +102,8 @@ class _Bench:
         """The mean relative error of the updates."""
         cpu, numerics = self.cpu, self.cpu.numerics
         swapped = numerics.eps_before_correction != guess.swaps_eps
-        numerics = dataclasses.replace(numerics, eps_before_correction=swapped)
+        curve = None if guess.ignores_curve else numerics.rate_factors
+        numerics = dataclasses.replace(numerics, eps_before_correction=swapped, rate_factors=curve)
         masks = cpu.optimizer(False).momentum_masks
         optimizer = guess.algorithm(guess.spec, numerics, masks, False)
         for name, (weight, _, _) in self.rows[0].items() if guess.ahead else ():
@@ -124,7 +133,6 @@ def _plain_guesses(evidence: Evidence) -> Iterator[tuple[str, _Guess]]:
         "the gradient is clipped to a norm of 1, which was not asked for": {"clip": 1.0},
         "there is no weight decay": {"weight_decay": 0.0},
         "every group has the first group's rate and decay": {"groups": False},
-        "the schedule never reaches the optimizer": {"schedule": "constant"},
         "the warm-up is one step too long": {"warmup_steps": spec.warmup_steps + 1},
         "the warm-up is one step too short": {"warmup_steps": max(0, spec.warmup_steps - 1)},
         "the rate stays where the schedule starts": {
@@ -132,6 +140,8 @@ def _plain_guesses(evidence: Evidence) -> Iterator[tuple[str, _Guess]]:
             "lr": spec.rate * spec.rate_factor(0),
         },
     }
+    constant = spec.replace(schedule="constant")
+    yield "the schedule never reaches the optimizer", _Guess(constant, ignores_curve=True)
     yield from ((cause, _Guess(spec.replace(**change))) for cause, change in changes.items())
     yield "the schedule is a step ahead", _Guess(spec, schedule_ahead=1)
     for schedule_ahead in (0, 1):
@@ -196,6 +206,13 @@ def other_settings(evidence: Evidence) -> str | None:
         cause = f"the updates fit {found:.3g} for the {name}, not {value:g}"
         fits.append((2 * bench.misfit(_Guess(changed(found))), cause))
     return min(fits)[1] if min(fits)[0] < stated / 10 else None
+
+
+def before_the_schedule(evidence: Evidence) -> str | None:
+    curve = evidence.cpu.numerics.rate_factors
+    if evidence.number == 1 and curve and curve[0] == 0 and _only_strays(evidence):
+        return "the schedule starts at a rate of 0, which does not reach these tensors' group"
+    return None
 
 
 def _factor(evidence: Evidence) -> float | None:

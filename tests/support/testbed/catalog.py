@@ -102,6 +102,8 @@ NEAR_MISSES = [
     Fault("amsgrad", "test_updates", ADAM, "update", "AMSGrad"),
     Fault("clip_each", "test_updates", ADAM, "update", "by its own norm"),
     Fault("clip_values", "test_updates", ADAM, "update", "each element is clipped"),
+    Fault("group_starts_early", "test_updates", ADAM, "update", "starts at a rate of 0"),
+    Fault("curve_ignored", "test_updates", ADAM, "update", "never reaches the optimizer"),
     Fault("nesterov", "test_updates", MOMENTUM, "update", "Nesterov"),
     Fault("averaged", "test_updates", MOMENTUM, "update", "an average of the gradients"),
     Fault("no_trust", "test_updates", LAMB, "update", "no trust ratio"),

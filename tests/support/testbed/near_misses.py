@@ -40,6 +40,13 @@ class NearMiss(TorchTrainer):
     def __init__(self, model, spec, context):
         self.slip, self.earlier = context.config, {}
         super().__init__(model, spec, dataclasses.replace(context, config="eager"))
+        if self.slip in ("group_starts_early", "curve_ignored"):
+            curve = (0.0, *map(spec.rate_factor, range(1, 32)))
+            self.numerics = dataclasses.replace(self.numerics, rate_factors=curve)
+        if self.slip == "group_starts_early":
+            self.optimizer.param_groups[0]["lr"] = 0.0
+        if self.slip == "curve_ignored":
+            self.schedule = torch.optim.lr_scheduler.LambdaLR(self.optimizer, lambda _: 1.0)
 
     def build_optimizer(self):
         spec, groups = self.spec, truestep.parameter_groups(self.model, self.spec)
