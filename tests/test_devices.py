@@ -1,5 +1,6 @@
 """Workers lease devices, and `-n auto` fits the machine."""
 
+import os
 import random
 import subprocess
 import sys
@@ -16,6 +17,7 @@ from truestep.host.capacity import auto_workers
 from truestep.host.leases import Pool, find_pool
 from truestep.host.scope import Scope
 from truestep.host.selection import Selection
+from truestep.worker.machine import share_crowded_cores
 from truestep_ipu import plugin as ipu
 from truestep_torch import plugin as torch_plugin
 
@@ -161,3 +163,26 @@ def test_auto_reaches_xdist(tmp_path):
     words = ["pytest", SUITES, *TENANT, "-n", "auto", "-k", "no_such_case"]
     run = command(tmp_path, *words, env=environment(NPUS="B"))
     assert "created: 1/1 worker" in run.output
+
+
+@pytest.mark.parametrize(
+    ("ranks", "cores", "given", "expected"),
+    [
+        (2, 2, "SCHED_OTHER", "SCHED_BATCH"),
+        (4, 1, "SCHED_OTHER", "SCHED_BATCH"),
+        (2, 3, "SCHED_OTHER", "SCHED_OTHER"),
+        (1, 1, "SCHED_OTHER", "SCHED_OTHER"),
+        (2, 2, "SCHED_IDLE", "SCHED_IDLE"),
+    ],
+)
+def test_only_crowded_ranks_change_their_scheduling(monkeypatch, ranks, cores, given, expected):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(cores)))
+
+    def policy_of_a_later_thread():
+        os.sched_setscheduler(0, getattr(os, given), os.sched_param(0))
+        share_crowded_cores(ranks)
+        with ThreadPoolExecutor(1) as later:
+            return later.submit(os.sched_getscheduler, 0).result()
+
+    with ThreadPoolExecutor(1) as rank:  # a policy is one thread's, so pytest's own stays
+        assert rank.submit(policy_of_a_later_thread).result() == getattr(os, expected)

@@ -51,11 +51,14 @@ def main() -> None:
     os.chdir(folder)
     is_rank = "--rank" in sys.argv
     if is_rank:
+        from truestep.worker.machine import share_crowded_cores
+
         # torchrun reports a death by the local rank, which several tasks may share.
         print("local_rank {LOCAL_RANK} is rank {RANK}".format(**os.environ), flush=True)
         # Each task's torchrun believes that it has the node to itself.
         first_on_node, os.environ["LOCAL_WORLD_SIZE"] = sys.argv[-2:]
         os.environ["LOCAL_RANK"] = str(int(first_on_node) + int(os.environ["LOCAL_RANK"]))
+        share_crowded_cores(int(os.environ["LOCAL_WORLD_SIZE"]))
     else:
         (folder / "launched").touch()
         os.environ.update(settings["environment"])

@@ -25,6 +25,17 @@ def describe_machine() -> str:
     return f"{' '.join(name.split())}, {cores} core{'s' if cores != 1 else ''}"
 
 
+def share_crowded_cores(ranks_on_node: int) -> None:
+    """With no core to spare, keep a woken thread from pre-empting the one that woke it.
+
+    gloo's small collectives are otherwise several times slower. Later threads inherit this.
+    """
+    with contextlib.suppress(OSError, AttributeError):
+        crowded = ranks_on_node >= max(2, len(os.sched_getaffinity(0)))
+        if crowded and os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
 def release_memory() -> None:
     """After a large model, so that an idle worker leaves room for the one that works."""
     with contextlib.suppress(OSError, AttributeError):
