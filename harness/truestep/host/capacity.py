@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import math
-import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,6 +11,7 @@ import psutil
 
 from truestep.host.footprint import memory_needed
 from truestep.host.scope import Scope
+from truestep.worker.machine import usable_cores
 
 _CGROUP = Path("/sys/fs/cgroup")
 # A process with torch and transformers loaded; a device's runtime adds to that.
@@ -20,11 +20,11 @@ _MOST_ALLOCATIONS = 4
 
 
 def cores() -> int:
-    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    count = usable_cores()
     with contextlib.suppress(OSError, ValueError):
         quota, period = map(int, (_CGROUP / "cpu.max").read_text().split())
-        return min(count or 1, math.ceil(quota / period))
-    return count or 1
+        return min(count, math.ceil(quota / period))
+    return count
 
 
 def free_memory() -> int:

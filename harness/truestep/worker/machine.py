@@ -17,11 +17,16 @@ _SAMPLE_SECONDS = 0.0005
 _LARGE_BYTES = 1500 << 20
 
 
+def usable_cores() -> int:
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return count or 1
+
+
 def describe_machine() -> str:
     name = platform.machine()
     with contextlib.suppress(OSError, IndexError):
         name = re.findall(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.M)[0]
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    cores = usable_cores()
     return f"{' '.join(name.split())}, {cores} core{'s' if cores != 1 else ''}"
 
 
@@ -31,7 +36,7 @@ def share_crowded_cores(ranks_on_node: int) -> None:
     gloo's small collectives are otherwise several times slower. Later threads inherit this.
     """
     with contextlib.suppress(OSError, AttributeError):
-        crowded = ranks_on_node >= max(2, len(os.sched_getaffinity(0)))
+        crowded = ranks_on_node >= max(2, usable_cores())
         if crowded and os.sched_getscheduler(0) == os.SCHED_OTHER:
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
