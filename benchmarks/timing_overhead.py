@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from truestep import RunSpec
-from truestep.channel import Channel
+from truestep.protocol.channel import Channel
 from truestep.worker.serve import Rank
 from truestep.worker.session import Session
 from truestep.workloads.catalog import BUILT_IN

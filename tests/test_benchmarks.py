@@ -5,7 +5,7 @@ import json
 import pytest
 from driving import TESTBED, run_suites
 
-from truestep.host.validity import mark_invalid
+from truestep.storage.validity import mark_invalid
 
 OWN_TEST = """
 from truestep import RunSpec

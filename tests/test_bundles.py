@@ -10,7 +10,7 @@ import pytest
 from driving import ROOT, TESTBED, environment, run_suites
 
 from truestep.cli import main
-from truestep.host import bundle
+from truestep.storage import bundle
 
 OWN = f"{ROOT / 'examples' / 'own_model' / 'models.py'}:classifier"
 

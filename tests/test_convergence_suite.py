@@ -14,9 +14,9 @@ import pytest
 from driving import SUITES, environment, run_suites
 
 from truestep import SetupError
-from truestep.corpus import Corpus
-from truestep.feed import Feed, Point, announce
-from truestep.host.progress import WandbLog
+from truestep.judging.progress import WandbLog
+from truestep.protocol.feed import Feed, Point, announce
+from truestep.workloads.corpus import Corpus
 
 SUITE = SUITES / "truestep_suites" / "test_convergence.py"
 FULL = ("--truestep-plugin=testbed.long_runs", "--truestep-level=full")

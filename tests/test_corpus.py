@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from truestep import RunSpec, SetupError
-from truestep.corpus import PASSAGE, ROW, Corpus
+from truestep.workloads.corpus import PASSAGE, ROW, Corpus
 from truestep.workloads.text import GptOnText
 
 

@@ -13,10 +13,10 @@ import pytest
 from driving import SUITES, command, environment, run_suites
 
 from truestep import Config, Devices, SetupError, Target
-from truestep.host.capacity import auto_workers
-from truestep.host.leases import Pool, find_pool
-from truestep.host.scope import Scope
-from truestep.host.selection import Selection
+from truestep.planning.capacity import auto_workers
+from truestep.planning.leases import DevicePool, find_pool
+from truestep.planning.scope import Scope
+from truestep.planning.selection import Selection
 from truestep.worker.machine import share_crowded_cores
 from truestep_ipu import plugin as ipu
 from truestep_torch import plugin as torch_plugin
@@ -44,11 +44,12 @@ def test_more_workers_than_devices_never_share_one(tmp_path):
 def test_an_idle_worker_yields_its_device(tmp_path):
     (tmp_path / "test_idle.py").write_text(
         "from truestep import RunSpec\n"
-        "from truestep.host.leases import Pool\n"
+        "from truestep.planning.leases import DevicePool\n"
         "from truestep.testing import cases\n"
         "@cases(lambda scope: [RunSpec('probe')])\n"
         "def test_leaves_a_warm_worker(device, spec): device.train(spec, 1)\n"
-        "def test_wants_every_device(): assert Pool('npu', ('A', 'B')).lease(2).ids == ['A', 'B']\n"
+        "def test_wants_every_device():\n"
+        "    assert DevicePool('npu', ('A', 'B')).lease(2).ids == ['A', 'B']\n"
     )
     run = run_suites(tmp_path, TENANT[0], "--target=tenant:a", paths=["test_idle.py"])
     assert "2 passed" in run.output
@@ -56,7 +57,7 @@ def test_an_idle_worker_yields_its_device(tmp_path):
 
 @pytest.mark.parametrize("size", [4, 16])
 def test_eight_tenants_of_mixed_sizes_all_get_their_turn(size):
-    pool, taken, guard = Pool("npu", tuple(map(str, range(size)))), set(), threading.Lock()
+    pool, taken, guard = DevicePool("npu", tuple(map(str, range(size)))), set(), threading.Lock()
 
     def tenant(seed):
         counts = random.Random(seed).choices([1, 1, 2, 4, size], k=4)
@@ -77,7 +78,7 @@ def test_eight_tenants_of_mixed_sizes_all_get_their_turn(size):
 
 
 def test_the_lease_lasts_as_long_as_the_worker_and_no_longer():
-    pool = Pool("npu", ("A",))
+    pool = DevicePool("npu", ("A",))
     lease = pool.lease(1)
     worker = subprocess.Popen(
         [sys.executable, "-c", "input()"], stdin=-1, pass_fds=lease.descriptors
@@ -138,7 +139,7 @@ def test_a_bad_device_list_is_refused(given):
 
 
 def scope(devices=0, launcher=(), **config):
-    pool = Pool("npu", tuple(map(str, range(devices)))) if devices else None
+    pool = DevicePool("npu", tuple(map(str, range(devices)))) if devices else None
     selection = Selection(Target("npu", "", "a:B"), (), {}, "python", False, launcher, pool)
     return Scope(selection, Config("c", **config), "quick", 0, 2, {}, ())
 

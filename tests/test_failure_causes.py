@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from truestep import RunSpec
-from truestep.host import causes
+from truestep.report import grouping as causes
 
 GRID = [
     (config, RunSpec("gpt", precision, accumulation=accumulation))

@@ -12,8 +12,8 @@ from nights import BENCHMARK, CHECK, benchmark, case, failure, run, store, targe
 
 from truestep.cli import main
 from truestep.nightly import changes
-from truestep.nightly.history import History, trimmed
 from truestep.report.digest import Status
+from truestep.storage.history import History, trimmed
 
 STEADY = case("masks::test_steady[npu:default]")
 EMULATOR = target(backend="emulator", hardware=False)

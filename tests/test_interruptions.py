@@ -9,9 +9,9 @@ import psutil
 import pytest
 from driving import SUITES, TESTBED, environment
 
-from truestep.host.cleanup import Tenancy, sweep
-from truestep.host.leases import Pool
-from truestep.host.workdir import Workdir, new_run_folder
+from truestep.planning.leases import DevicePool
+from truestep.running.cleanup import Tenancy, sweep
+from truestep.running.workdir import Workdir, new_run_folder
 
 PATIENCE = 120
 
@@ -63,7 +63,7 @@ class HungRun:
         assert list((self.folder / ".truestep" / "runs").iterdir()) == []
         monkeypatch.setattr("tempfile.tempdir", str(self.folder))
         (held,) = self.folder.glob("truestep-leases-*/*.device.0")
-        Pool(held.name.partition(".")[0], ("0", "1")).lease(2).release()
+        DevicePool(held.name.partition(".")[0], ("0", "1")).lease(2).release()
 
     def check_results(self):
         results = json.loads((self.folder / "results.json").read_text())

@@ -6,9 +6,9 @@ import pytest
 from driving import ROOT, TESTBED, run_suites
 
 from truestep import Finding, SetupError
-from truestep.host.known import read_known_failures
-from truestep.host.registry import Registry
-from truestep.host.results import Results
+from truestep.planning.registry import Registry
+from truestep.pytest_glue.results import Results
+from truestep.storage.known import read_known_failures
 
 ENTRY = """
 [[failure]]

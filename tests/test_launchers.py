@@ -9,7 +9,7 @@ from driving import run_suites
 
 import truestep.worker.boot
 from truestep.errors import SetupError
-from truestep.host.process import Worker
+from truestep.running.process import Worker
 from truestep.worker.placement import places
 
 

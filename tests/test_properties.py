@@ -10,12 +10,12 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from truestep import RunSpec, SetupError
-from truestep.host.bundle import Bundle
-from truestep.host.compare import Comparison, read_results
-from truestep.host.known import read_known_failures
-from truestep.host.outcomes import OUTCOMES
+from truestep.pytest_glue.outcomes import OUTCOMES
 from truestep.reference.floors import Gauge
+from truestep.report.compare import Comparison, read_results
 from truestep.spec import OPTIMIZERS, PRECISIONS
+from truestep.storage.bundle import Bundle
+from truestep.storage.known import read_known_failures
 from truestep.userfiles import read_user_file
 from truestep_deepspeed.user_config import read_user_config
 

@@ -12,16 +12,16 @@ from typing import Any, NoReturn
 import pytest
 
 import truestep
+from truestep.commands.judge import judge_again
+from truestep.commands.nightly_options import add_commands
+from truestep.commands.selftest import Command
+from truestep.commands.targets import Listing
+from truestep.commands.trials import chosen_faults
 from truestep.errors import SetupError
-from truestep.host.bundle import pack
-from truestep.host.compare import Comparison, read_results
-from truestep.host.listing import Listing
-from truestep.host.registry import Registry
-from truestep.host.rejudge import judge_again
-from truestep.nightly.arguments import add_commands
+from truestep.planning.registry import Registry
+from truestep.report.compare import Comparison, read_results
 from truestep.scaffold import write_plugin
-from truestep.selftest.command import Command
-from truestep.selftest.runner import chosen_faults
+from truestep.storage.bundle import pack
 
 # truestep is imported by now, and its own modules need no rewriting of asserts.
 _QUIET = "-Wignore:Module already imported:pytest.PytestAssertRewriteWarning"
@@ -106,7 +106,7 @@ def _with_history(parsed: argparse.Namespace) -> int:
     if {"--plan", "--truestep-plan", "--collect-only", "--co"} & set(parsed.for_pytest):
         return _run(parsed.for_pytest)  # nothing runs, so there is no night to record
     # Imported here, since it needs numpy, and `truestep run` is pytest's process.
-    from truestep.nightly import commands
+    from truestep.commands import nightly as commands
 
     carry_out = {"nightly": commands.nightly, "report": commands.report, "accept": commands.accept}
     return int(carry_out[parsed.command](parsed))

@@ -41,6 +41,10 @@ class Finding:
     """The likely cause, where the numbers fit one."""
     module: str = ""
     """The first module whose output differs, where the target can show that."""
+    kind: str = ""
+    """The id of what is wrong, which `detail` puts in words."""
+    cause: str = ""
+    """The id of the likely cause, which `hint` puts in words."""
 
     @property
     def excess(self) -> float:

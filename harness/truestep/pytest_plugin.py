@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from truestep.errors import SetupError
-from truestep.host import options
+from truestep.pytest_glue import options
 
 if TYPE_CHECKING:
-    from truestep.host.device import Device
-    from truestep.host.scope import Case
-    from truestep.host.session import Session
-    from truestep.host.stopwatch import Stopwatch
+    from truestep.judging.device import Device
+    from truestep.judging.stopwatch import Stopwatch
+    from truestep.planning.scope import Case
+    from truestep.pytest_glue.session import Session
     from truestep.spec import RunSpec
 
 SESSION = "truestep-session"
@@ -41,8 +41,8 @@ def pytest_xdist_auto_num_workers(config: pytest.Config) -> int | None:
     is_ours = named - {"none"} or options.any_given(config)
     if not is_ours or os.environ.get("PYTEST_XDIST_AUTO_NUM_WORKERS"):
         return None
-    from truestep.host import capacity
-    from truestep.host.run import Run
+    from truestep.planning import capacity
+    from truestep.running.run import Run
 
     with _as_usage_error():
         run = Run(options.read_settings(config), {})
@@ -88,8 +88,8 @@ def _part_of_the_suites(config: pytest.Config, argument: str) -> str:
 
 
 def _session(config: pytest.Config) -> Session:
-    from truestep.host import surveyor
-    from truestep.host.session import Session
+    from truestep.pytest_glue.session import Session
+    from truestep.running import survey as surveyor
 
     session = config.pluginmanager.get_plugin(SESSION)
     if not isinstance(session, Session):
@@ -137,7 +137,7 @@ def other_spec(truestep_case: Case) -> RunSpec:
 @pytest.fixture
 def stopwatch(device: Device, benchmark: Any) -> Iterator[Stopwatch]:
     """Times the target's steps, for pytest-benchmark to show and store."""
-    from truestep.host.stopwatch import Stopwatch
+    from truestep.judging.stopwatch import Stopwatch
 
     stopwatch = Stopwatch(device, benchmark)
     yield stopwatch

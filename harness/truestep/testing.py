@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from truestep.findings import Finding, Verdict
-from truestep.host.convergence import assert_converges
-from truestep.host.damage import (
+from truestep.judging.convergence import assert_converges
+from truestep.judging.damage import (
     assert_damage_is_refused,
     assert_foreign_is_refused,
     assert_saves_are_atomic,
 )
-from truestep.host.device import Device, Mismatch
-from truestep.host.scope import Scope, cases
-from truestep.host.stopwatch import Stopwatch, Throughput
+from truestep.judging.device import Device, Mismatch
+from truestep.judging.stopwatch import Stopwatch, Throughput
+from truestep.planning.scope import Scope, cases
 from truestep.trace import Checkpoint, Trace
 
 __all__ = [

@@ -4,7 +4,7 @@ import datetime
 import math
 import random
 
-from truestep.nightly.history import History, trimmed
+from truestep.storage.history import History, trimmed
 
 FIRST = datetime.datetime(2026, 1, 1, 2, tzinfo=datetime.timezone.utc)
 BENCHMARK = "throughput::test_training_step[npu:default-gpt-fp32-sgd]"

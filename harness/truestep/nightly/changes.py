@@ -6,8 +6,8 @@ import collections
 from collections.abc import Iterator, Sequence
 
 from truestep.nightly import trends
-from truestep.nightly.history import Night, Past, Series
 from truestep.report.digest import CHANGES, Change, Digest, Record, suite_of
+from truestep.storage.history import Night, Past, Series
 
 RECENT_NIGHTS = 21
 _WORST_FIRST = ("failed", "error", "passed", "known", "unsupported")

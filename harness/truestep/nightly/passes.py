@@ -16,11 +16,11 @@ import pytest
 
 import truestep
 from truestep.errors import SetupError
-from truestep.host.results import RESULTS_FORMAT
-from truestep.host.validity import mark_invalid
-from truestep.nightly.history import Series
+from truestep.pytest_glue.results import RESULTS_FORMAT
 from truestep.report.digest import is_valid, stopped_targets, targets_of
-from truestep.report.files import read_run
+from truestep.storage.files import read_run
+from truestep.storage.history import Series
+from truestep.storage.validity import mark_invalid
 
 if TYPE_CHECKING:
     from truestep.nightly.trends import Line

@@ -9,8 +9,8 @@ import math
 from collections.abc import Sequence
 
 from truestep.nightly import detect
-from truestep.nightly.history import Past, Series
 from truestep.report.digest import Point, Record, Shift, Trend, is_valid
+from truestep.storage.history import Past, Series
 
 
 class Line:

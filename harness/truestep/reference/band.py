@@ -13,8 +13,8 @@ from typing import Any, Dict, Sequence, Tuple
 import torch
 
 from truestep.errors import Unsupported
-from truestep.feed import Point, announce
 from truestep.findings import Finding, Verdict
+from truestep.protocol.feed import Point, announce
 from truestep.reference import states
 from truestep.reference.floors import LEAST_FLOOR, MARGIN
 from truestep.reference.free_run import free_run

@@ -10,9 +10,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from truestep.host.outcomes import OUTCOMES
+from truestep.pytest_glue.outcomes import OUTCOMES
 from truestep.report import words
-from truestep.report.files import started
+from truestep.storage.files import started
 
 Record = Mapping[str, Any]
 

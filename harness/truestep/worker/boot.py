@@ -12,8 +12,8 @@ from typing import Any, Mapping
 
 def start_task(folder: Path, settings: Mapping[str, Any]) -> None:
     """Return only if this process is itself the worker's one rank."""
-    from truestep.channel import Channel
     from truestep.errors import SetupError
+    from truestep.protocol.channel import Channel
     from truestep.worker.placement import find_place
 
     channel = Channel(folder)

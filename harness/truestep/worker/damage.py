@@ -14,7 +14,7 @@ from typing import Any, Callable, Iterator, Mapping
 
 import torch
 
-from truestep.channel import Channel, pause
+from truestep.protocol.channel import Channel, pause
 from truestep.trainer import Context, Progress, Trainer
 from truestep.worker.serve import Rank
 from truestep.worker.session import Session

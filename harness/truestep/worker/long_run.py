@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Mapping, Sequence
 
 from truestep.errors import SetupError
-from truestep.feed import Point, announce
+from truestep.protocol.feed import Point, announce
 from truestep.trainer import Progress
 from truestep.worker.serve import Rank
 from truestep.worker.session import Session

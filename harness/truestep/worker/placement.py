@@ -9,8 +9,8 @@ import time
 from dataclasses import dataclass
 from typing import Sequence
 
-from truestep.channel import Channel, pause
 from truestep.errors import SetupError
+from truestep.protocol.channel import Channel, pause
 
 TASK_VARIABLES = {
     "SLURM_STEP_NUM_TASKS": "SLURM_PROCID",

@@ -19,9 +19,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Iterator, Mapping
 
-from truestep.channel import Channel, pause
 from truestep.errors import SetupError, Unsupported
 from truestep.imports import resolve
+from truestep.protocol.channel import Channel, pause
 from truestep.worker.machine import release_memory
 
 _ORPHAN_SECONDS = 120

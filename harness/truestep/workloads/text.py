@@ -7,9 +7,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from truestep.corpus import PASSAGE, ROW, Corpus
 from truestep.spec import RunSpec
 from truestep.trainer import Batch
+from truestep.workloads.corpus import PASSAGE, ROW, Corpus
 from truestep.workloads.gpt import TINY, Gpt
 from truestep.workloads.unit_scaled import UnitScaledGpt
 

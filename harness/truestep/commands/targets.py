@@ -1,0 +1,98 @@
+"""`truestep targets`: what each target offers and lacks, and what it would run on here."""
+
+from __future__ import annotations
+
+import dataclasses
+import sys
+import textwrap
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from truestep.errors import SetupError, Unsupported, WorkerError, unknown
+from truestep.features import FEATURES
+from truestep.planning.registry import Registry
+from truestep.planning.selection import COMMON_OPTIONS
+from truestep.planning.settings import Settings
+from truestep.pytest_glue.options import read_settings
+from truestep.report import terminal
+from truestep.running.run import Run
+from truestep.spec import RunSpec
+from truestep.target import Option, Target
+
+
+class Listing:
+    """A pytest plugin, so that options and the configuration file mean what they do in a run."""
+
+    def __init__(self, names: Sequence[str], probes: bool) -> None:
+        self._names, self._probes = [name.lower() for name in names], probes
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_cmdline_main(self, config: pytest.Config) -> int:
+        settings = read_settings(config)
+        registry = Registry(settings.plugins)
+        for reason in registry.refused:
+            print(f"truestep: {reason}", file=sys.stderr)
+        names = self._names or list(registry.targets)
+        for name in names:
+            if name not in registry.targets:
+                raise unknown("target", name, registry.targets)
+        with ThreadPoolExecutor() as probes:
+            backends = [self._probes and probes.submit(_backend, settings, n) for n in names]
+            for name, backend in zip(names, backends):
+                target = registry.targets[name]
+                print(f"{name}: {target.summary}", flush=True)
+                if backend:
+                    print(textwrap.indent(backend.result(), "  "))
+                print(*_describe(target), "", sep="\n")
+        print("every target", *map(_option, COMMON_OPTIONS), "", "workloads", sep="\n")
+        for workload in registry.workloads.values():
+            print(f"  {workload.name:<11} {workload.summary}")
+        return 0
+
+
+def _backend(settings: Settings, name: str) -> str:
+    run = None
+    try:
+        run = Run(dataclasses.replace(settings, targets=[name], workloads=[], level="full"), {})
+        scope = run.scopes[0]
+        workers = run.client(scope).workers
+        workers.worker(scope, RunSpec())
+        assert workers.backend is not None
+        return terminal.runs_on(dataclasses.asdict(workers.backend))
+    except (SetupError, Unsupported, WorkerError) as problem:
+        return f"cannot run here: {problem}"
+    finally:
+        if run:
+            run.retire()
+            run.close_workdir()
+
+
+def _describe(target: Target) -> Iterator[str]:
+    lacking = [f for f in FEATURES if not all(config.has(f) for config in target.configs)]
+    for config in target.configs:
+        level = "" if config.level == "quick" else f" ({config.level} level only)"
+        yield f"  {target.name}:{config.name}  {config.summary}{level}"
+        lists = {
+            "from the stack": config.from_stack,
+            "from the plugin": config.from_plugin,
+            **config.variants,
+        }
+        for title, words in lists.items():
+            if words:
+                text = f"{title}: {', '.join(words)}"
+                yield textwrap.fill(text, 100, initial_indent=" " * 6, subsequent_indent=" " * 8)
+    yield from map(_option, target.options)
+    if lacking:
+        yield "  not offered, and what it would unlock:"
+    for feature in lacking:
+        without = [config.name for config in target.configs if not config.has(feature)]
+        where = f" (on {', '.join(without)})" if len(without) < len(target.configs) else ""
+        yield f"      {feature:<19} {FEATURES[feature]}{where}"
+
+
+def _option(option: Option) -> str:
+    value = "|".join(option.choices) or ("N" if option.count else "VALUE")
+    default = f" (default: {option.default})" if option.default else ""
+    return f"  --target-option {option.name}={value}  {option.help}{default}"

@@ -1,1 +1,0 @@
-"""Code that runs in pytest's process. It imports no torch and no vendor SDK."""

@@ -1,0 +1,1 @@
+"""Plan: from what the user asked for to targets, configurations and cases."""

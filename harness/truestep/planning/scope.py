@@ -1,0 +1,189 @@
+"""What a suite knows when it chooses its cases for one configuration."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from truestep.errors import SetupError
+from truestep.features import not_offered
+from truestep.planning.selection import Selection
+from truestep.spec import RunSpec
+from truestep.target import WORKLOAD_TRAITS, Config, WorkloadInfo
+
+LARGE_PARAMETERS = 5_000_000
+_TRAIT_FOR_FEATURE = {
+    "recompute": "blocks",
+    "serialization": "embedding",
+    "dropout": "dropout",
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Scope:
+    selection: Selection
+    config: Config
+    level: str
+    seed: int
+    ranks: int
+    workloads: Mapping[str, WorkloadInfo]
+    chosen_workloads: tuple[str, ...]
+    """Those named with `--workload`; empty if the suites may choose."""
+    save_to: Path | None = None
+    resume_from: Path | None = None
+    """Folders for checkpoints that pass from one release of the stack to another."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.selection.name}:{self.config.name}"
+
+    @property
+    def compiles(self) -> bool:
+        return self.selection.target.compiles
+
+    @property
+    def shares_checks(self) -> bool:
+        return self.selection.target.shares_checks and len(self.selection.configs) > 1
+
+    def siblings(self) -> list[Scope]:
+        """The scopes of all this target's configurations in the run, this one included."""
+        return list(self._siblings)
+
+    @functools.cached_property
+    def _siblings(self) -> list[Scope]:
+        """The same objects each time, so that a suite can cache what it works out for them."""
+        return [dataclasses.replace(self, config=config) for config in self.selection.configs]
+
+    def is_large(self, workload: str) -> bool:
+        return self.workloads[workload].parameters >= LARGE_PARAMETERS
+
+    def processes(self, replicas: int) -> int:
+        """How many ranks torchrun starts for a run; 0 for one plain process."""
+        if not self.config.distributed:
+            return 0
+        return replicas if self.config.replicated else self.ranks
+
+    def devices(self, replicas: int) -> int:
+        return self.config.devices * max(replicas, self.processes(replicas))
+
+    def has_trait(self, spec: RunSpec, trait: str) -> bool:
+        return trait in self.workloads[spec.workload].traits
+
+    def shape(self, spec: RunSpec, pinned: bool = True) -> RunSpec:
+        """Fit `spec` to the run's seed and topology, and to the batch that the user pinned."""
+        replicas = self.ranks if self.config.replicated else 1
+        accumulation = max(spec.accumulation, self.config.min_accumulation)
+        # Equal counts would hide which of the two a wrong factor comes from.
+        accumulation += accumulation == replicas > 1
+        spec = spec.replace(
+            workload=self.workloads[spec.workload].name,
+            seed=self.seed,
+            replicas=replicas,
+            accumulation=accumulation,
+            loss_scale=self.workloads[spec.workload].loss_scale,
+        )
+        spec = spec.replace(**self.config.fixed)
+        options = self.selection.options if pinned else {}
+        if "accumulation" in options:
+            spec = spec.replace(accumulation=int(options["accumulation"]))
+        if "batch" in options:
+            batch, least = int(options["batch"]), self.config.min_accumulation
+            fitting = (
+                n for n in range(spec.accumulation, batch + 1) if batch % (n * replicas) == 0
+            )
+            if "accumulation" not in options:
+                spec = spec.replace(accumulation=next(fitting, least))
+            spec = spec.split(batch, spec.accumulation)
+        return spec
+
+    def check_batch_options(self) -> None:
+        try:
+            spec = self.shape(RunSpec())
+        except SetupError as error:
+            raise SetupError(f"{self.name}: {error}") from None
+        if spec.accumulation < self.config.min_accumulation:
+            raise SetupError(f"{self.name}: {self._too_little_accumulation(spec)}")
+
+    def _too_little_accumulation(self, spec: RunSpec) -> str:
+        return (
+            f"accumulation {spec.accumulation} is too little to fill the pipeline; "
+            f"use {self.config.min_accumulation} or more"
+        )
+
+    def why_not(self, spec: RunSpec, features: Iterable[str] = ()) -> str | None:
+        """Why this configuration cannot run `spec` and offer `features`; None if it can."""
+        needs = [*spec.needs(), *features]
+        if self.has_trait(spec, "branching"):
+            needs.append("branching")
+        for feature in needs:
+            if not self.config.has(feature):
+                return not_offered(feature)
+            trait = _TRAIT_FOR_FEATURE.get(feature)
+            if trait and not self.has_trait(spec, trait):
+                return f"{feature} needs a workload that {WORKLOAD_TRAITS[trait]}"
+        if {"sparsity", "momentum_masks"} & set(needs) and self.has_trait(spec, "unmaskable"):
+            return f"the workload {WORKLOAD_TRAITS['unmaskable']}"
+        for trait in self.config.workload_traits:
+            if not self.has_trait(spec, trait):
+                return f"it needs a workload that {WORKLOAD_TRAITS[trait]}"
+        if spec.replicas > 1 and not self.config.replicated:
+            return "there is one replica only"
+        if spec.accumulation < self.config.min_accumulation:
+            return self._too_little_accumulation(spec)
+        return self.config.refuse(spec) if self.config.refuse else None
+
+    def can_run(self, spec: RunSpec, features: Iterable[str] = ()) -> bool:
+        return self.why_not(spec, features) is None
+
+
+@dataclass(frozen=True)
+class Case:
+    """The parameters of one test: the fixtures `spec` and `other_spec` come from `specs`."""
+
+    scope: Scope
+    specs: tuple[RunSpec, ...]
+    needs: tuple[str, ...] = ()
+    labels: bool = True
+
+    @property
+    def id(self) -> str:
+        if not self.labels:
+            return self.scope.name
+        words = [self.scope.name, self.specs[0].label]
+        for other in self.specs[1:]:
+            ours, theirs = (spec.label.split("-") for spec in (self.specs[0], other))
+            changes = [word for word in theirs if word not in ours]
+            changes += [f"no_{word}" for word in ours if word not in theirs and not changes]
+            words += ["vs", *changes] if changes else []
+        return "-".join(words)
+
+    def why_not(self) -> str | None:
+        reasons = (self.scope.why_not(spec, self.needs) for spec in self.specs)
+        return next((reason for reason in reasons if reason), None)
+
+
+Chooser = Callable[[Scope], Iterable[RunSpec | tuple[RunSpec, RunSpec]]]
+
+
+def cases(choose: Chooser, needs: Iterable[str] = (), labels: bool = True) -> pytest.MarkDecorator:
+    """Run the test on each spec, or pair of specs, that `choose` gives for a configuration.
+
+    Where the configuration lacks one of the features in `needs`, one case says so.
+    `labels=False` keeps the spec out of the case's id, for a check with a model of its own.
+    """
+    return pytest.mark.truestep_cases(choose=choose, needs=tuple(needs), labels=labels)
+
+
+def expand(scope: Scope, choose: Chooser, needs: tuple[str, ...], labels: bool) -> list[Case]:
+    """The cases of one test on one configuration. Those unsupported for one reason are one."""
+    found: dict[str, Case] = {}
+    for item in choose(scope):
+        case = Case(scope, item if isinstance(item, tuple) else (item,), needs, labels)
+        if not scope.chosen_workloads or case.specs[0].workload in scope.chosen_workloads:
+            found.setdefault(case.why_not() or case.id, case)
+    return list(found.values())

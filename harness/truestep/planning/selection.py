@@ -1,0 +1,189 @@
+"""From what the user typed to the targets, configurations and options of a run."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+import shutil
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from truestep.errors import SetupError, unknown
+from truestep.planning.leases import DevicePool, find_pool
+from truestep.planning.registry import Registry
+from truestep.planning.settings import DEFAULT_TARGET, LEVELS, Given, Settings
+from truestep.target import Config, Option, Target
+
+COMMON_OPTIONS = (
+    Option("batch", "rows to a step, over all micro-batches and replicas", count=True),
+    Option("accumulation", "micro-batches to a step, on each replica", count=True),
+    Option("devices", "the devices to lease: a count, ids with commas, or 'shared' for no leases"),
+    Option("profile", "a folder for the stack's own profile of each benchmark"),
+    Option("corpus", "a folder with train.bin and val.bin, for the convergence suite"),
+    Option("wandb", "a Weights & Biases project, to which the convergence suite logs"),
+)
+"""Every target takes these. The first two pin the batch shape of each case that leaves it open."""
+
+
+@dataclass(frozen=True)
+class Selection:
+    """One target as this run uses it."""
+
+    target: Target
+    configs: tuple[Config, ...]
+    options: Mapping[str, str]
+    python: str
+    python_given: bool
+    launcher: tuple[str, ...]
+    pool: DevicePool | None = None
+
+    @property
+    def name(self) -> str:
+        return self.target.name
+
+
+def select(registry: Registry, settings: Settings) -> list[Selection]:
+    wanted: dict[str, list[str]] = {}
+    for text in settings.targets:
+        name, _, config = text.strip().lower().partition(":")
+        if name not in registry.targets:
+            problem = unknown("target", name, registry.targets)
+            raise SetupError("\n".join([str(problem), *registry.refused]))
+        wanted.setdefault(name, []).append(config)
+    targets = [registry.targets[name] for name in wanted]
+    options = _options(registry, targets, settings.target_options)
+    selections = []
+    for target in targets:
+        launcher = _launcher(_for_target(registry, target, settings.launchers))
+        given = _for_target(registry, target, settings.pythons)
+        python = _python(given, launcher)
+        offered = registry.configs(target, options[target.name], settings.ranks)
+        configs = tuple(
+            registry.adapt(target, options[target.name], settings.ranks, config)
+            for config in _configs(target, offered, wanted[target.name], settings.level)
+        )
+        if settings.nodes > 1 and not launcher:
+            raise SetupError(
+                f"--target-nodes {settings.nodes} needs a --target-launcher that starts one "
+                f"task on each node, such as 'srun --nodes={settings.nodes}'"
+            )
+        own = options[target.name]
+        devices = registry.devices(target, own)
+        pool = find_pool(target.name, devices, own.get("devices", ""), bool(launcher))
+        selections.append(Selection(target, configs, own, python, bool(given.text), launcher, pool))
+    return selections
+
+
+def plain_cpu(registry: Registry) -> Selection | None:
+    """The default target's first configuration, to and from which weights are handed over."""
+    if (target := registry.targets.get(DEFAULT_TARGET)) is None:
+        return None
+    options = _options(registry, [target], [])[target.name]
+    return Selection(target, target.configs[:1], options, sys.executable, False, ())
+
+
+def _configs(
+    target: Target, offered: Sequence[Config], names: Sequence[str], level: str
+) -> list[Config]:
+    for name in names:
+        if name and all(config.name != name for config in offered):
+            raise unknown(f"{target.name} configuration", name, (c.name for c in offered))
+    levels = LEVELS[: LEVELS.index(level) + 1]
+    return [c for c in offered if c.name in names or ("" in names and c.level in levels)]
+
+
+def _for_target(registry: Registry, target: Target, given: Sequence[Given]) -> Given:
+    """The value given as `NAME=value` for this target, or else the one given for all.
+
+    Either, on the command line, comes before both in the configuration file.
+    """
+    fitting = []
+    for value in given:
+        name, equals, text = (part.strip() for part in value.text.partition("="))
+        if not (equals and re.fullmatch(r"\w+", name)):
+            fitting.append((value.is_typed, False, value))
+        elif name.lower() not in registry.targets:
+            raise unknown("target", name, registry.targets)
+        elif name.lower() == target.name:
+            fitting.append((value.is_typed, True, value._replace(text=text)))
+    ranked = sorted(fitting, key=lambda entry: entry[:2])
+    return ranked[-1][2] if ranked else Given("", Path(), False)
+
+
+def _launcher(given: Given) -> tuple[str, ...]:
+    text = given.text
+    try:
+        words = shlex.split(text)
+    except ValueError as error:
+        raise SetupError(f"--target-launcher {text!r} cannot be split: {error}") from None
+    if not words:
+        return ()
+    program = shutil.which(given.locate(words[0]))
+    if program is None:
+        raise SetupError(f"the launcher {words[0]!r} is not on PATH; correct --target-launcher")
+    return (os.path.abspath(program), *words[1:])
+
+
+def _python(given: Given, launcher: Sequence[str]) -> str:
+    text = given.text
+    if not text:
+        return sys.executable
+    if launcher and os.sep not in text:
+        return text  # for the launcher's own PATH to resolve
+    path = str(given.folder / text) if (given.folder / text).is_dir() else given.locate(text)
+    if os.path.isdir(path):
+        path = os.path.join(path, "bin", "python")
+    if found := shutil.which(path):
+        # Not resolved: a venv's interpreter is a link, and knows its venv by the link's place.
+        return os.path.abspath(found)
+    if launcher:
+        return os.path.expanduser(text)  # it may exist only where the launcher goes
+    raise SetupError(
+        f"--target-python {text} is not a Python interpreter; give the path of one, such as "
+        "VENV/bin/python, or leave the option out to use pytest's own"
+    )
+
+
+def _options(
+    registry: Registry, targets: Sequence[Target], given: Sequence[str]
+) -> dict[str, dict[str, str]]:
+    offered = {t.name: {o.name: o for o in (*t.options, *COMMON_OPTIONS)} for t in targets}
+    values = {
+        name: {o.name: o.default for o in options.values() if o.default is not None}
+        for name, options in offered.items()
+    }
+    for text in given:
+        key, equals, value = (part.strip() for part in text.partition("="))
+        if not equals:
+            raise SetupError(f"--target-option {text!r} has no value; write KEY=VALUE")
+        owner, _, key = key.lower().replace("-", "_").rpartition(".")
+        if owner and owner not in registry.targets:
+            raise unknown("target", owner, registry.targets)
+        # A configuration file may hold options of targets that this run leaves out.
+        names = [name for name in offered if owner in ("", name)]
+        takers = [name for name in names if key in offered[name]]
+        if names and not takers:
+            choices = dict.fromkeys(option for name in names for option in offered[name])
+            raise unknown(f"option of {' or '.join(names)}", key, choices)
+        for name in takers:
+            try:
+                values[name][key] = _checked(offered[name][key], value)
+            except SetupError as error:
+                if len(takers) == 1:
+                    raise
+                cure = f"to set it for one target only, write TARGET.{key}={value}"
+                raise SetupError(f"{name}: {error}; {cure}") from None
+    return values
+
+
+def _checked(option: Option, value: str) -> str:
+    if option.choices:
+        if value.lower() not in option.choices:
+            raise unknown(option.name, value, option.choices)
+        return value.lower()
+    if option.count and not (value.isdecimal() and int(value) > 0):
+        raise SetupError(f"option {option.name} is {value!r}; give a whole number above zero")
+    return value

@@ -1,0 +1,51 @@
+"""What the user asked of a run, on the command line and in the settings file."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+LEVELS = ("quick", "full")
+DEFAULT_TARGET = "cpu"
+
+
+class Given(NamedTuple):
+    """A value that names a program, and where it was written."""
+
+    text: str
+    folder: Path
+    is_typed: bool
+
+    def locate(self, program: str) -> str:
+        """A bare name is left for PATH; a path is relative to where it was written."""
+        return str(self.folder / os.path.expanduser(program)) if os.sep in program else program
+
+
+@dataclass(frozen=True)
+class Settings:
+    targets: list[str]
+    pythons: list[Given]
+    launchers: list[Given]
+    target_options: list[str]
+    timeout: float
+    compile_timeout: float
+    ranks: int
+    nodes: int
+    require_hardware: bool
+    workloads: list[Given]
+    folder: Path
+    """Where pytest was started."""
+    known_failures: list[Path]
+    level: str
+    seed: int
+    workdir: Path
+    fresh_workers: bool
+    json: Path | None
+    html: Path | None
+    cases: list[str]
+    save_to: Path | None
+    resume_from: Path | None
+    plugins: list[str]
+    plan: bool

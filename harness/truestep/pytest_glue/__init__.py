@@ -1,0 +1,1 @@
+"""The hooks through which pytest drives a run."""

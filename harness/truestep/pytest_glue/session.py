@@ -1,0 +1,221 @@
+"""The pytest hooks of a run that uses truestep. They are registered for no other run."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Generator
+from typing import Any
+
+import pytest
+
+from truestep.errors import SetupError, Unsupported
+from truestep.judging.device import Device
+from truestep.planning.scope import Case
+from truestep.pytest_glue.collection import Collection
+from truestep.pytest_glue.lookahead import look_ahead
+from truestep.pytest_glue.options import read_settings
+from truestep.pytest_glue.outcomes import DEVICE, TargetStopped, case_id, case_of, settle_report
+from truestep.pytest_glue.reports import Reports, keep_for_junit
+from truestep.pytest_glue.results import Results, check_writable
+from truestep.report import grouping as causes
+from truestep.report import terminal
+from truestep.running.cleanup import stop_as_on_ctrl_c
+from truestep.running.notices import Crier
+from truestep.running.run import Run
+
+_LETTERS = {"known": "k", "unsupported": "u", "error": "E"}
+
+
+class Session:
+    def __init__(self, config: pytest.Config) -> None:
+        self.config = config
+        self.is_xdist_worker = hasattr(config, "workerinput")
+        self.run = Run(read_settings(config), getattr(config, "workerinput", {}))
+        self.results = Results(self.run)
+        self._announced: set[str] = set()
+        self.collection = Collection(config, self.run)
+        self._crier: Crier | None = None
+        if self.run.settings.json and not self.is_xdist_worker:
+            check_writable(self.run.settings.json)
+        config.pluginmanager.register(self.collection)
+        config.pluginmanager.register(Reports(config, self.results))
+        if not (config.option.collectonly or self.run.settings.plan):
+            config.add_cleanup(stop_as_on_ctrl_c())
+            self.run.open_workdir()
+            self._crier = None if self.is_xdist_worker else self._open_crier()
+
+    def _open_crier(self) -> Crier:
+        def is_mid_line() -> bool:
+            reporter = self.config.pluginmanager.get_plugin("terminalreporter")
+            return bool(reporter and reporter._tw.width_of_current_line)
+
+        capture = self.config.pluginmanager.get_plugin("capturemanager")
+        with capture.global_and_fixture_disabled() if capture else contextlib.nullcontext():
+            return Crier(self.run.workdir.notices, is_mid_line)
+
+    def device(self, item: pytest.Item, case: Case) -> Device:
+        client = self.run.client(case.scope)
+        if reason := case.why_not():
+            raise Unsupported(reason)
+        client.preflight(case)
+        name = case.scope.selection.name
+        if client.problem and self.run.workdir.first_to_say(f"{name}.stopped"):
+            raise SetupError(f"target {name} cannot run, so its cases stop: {client.problem}")
+        if client.problem:
+            raise TargetStopped(f"not run, since the preflight of {name} failed")
+        known = self.run.known_for(case.scope, case_id(item))
+        item.stash[DEVICE] = Device(client, case.scope, known, self.run.cpu)
+        return item.stash[DEVICE]
+
+    def pytest_report_header(self) -> list[str]:
+        return terminal.header(self.run)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> bool | None:
+        if self.run.settings.plan:
+            for line in terminal.plan(self.run, session.items):
+                self._say(line)
+            return True
+        return None
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_protocol(
+        self, item: pytest.Item, nextitem: pytest.Item | None
+    ) -> Generator[None, object, object]:
+        case, following = case_of(item), case_of(nextitem)
+        if case is None:
+            return (yield)
+        client = self.run.client(case.scope)
+        with client.workers.on_duty():
+            if not self.is_xdist_worker and not case.why_not():
+                client.preflight(case)  # here, so that the backend is named above the first dot
+                if client.backend:
+                    self._announce(case.scope.selection.name, dataclasses.asdict(client.backend))
+                if not (self.run.settings.fresh_workers or client.problem):
+                    look_ahead(client.workers, item)
+            result = yield
+        if self.run.settings.fresh_workers or (
+            following and following.scope.selection is not case.scope.selection
+        ):
+            client.retire()
+        elif following and following.scope is not case.scope:
+            client.trim(0)
+        else:
+            client.trim()
+        return result
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        error = call.excinfo.value if call.excinfo else None
+        if case_of(item) and isinstance(error, Unsupported | TargetStopped):
+            call.excinfo = None  # pytest would spend time on a traceback that nobody sees
+        report = yield
+        settle_report(self.run, item, error, report)
+        keep_for_junit(item, report)
+        return report
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        record = getattr(report, "truestep", None)
+        if record and not self.is_xdist_worker:
+            self.results.add(record)
+            if record["backend"]:
+                self._announce(record["target"], record["backend"])
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_report_teststatus(self, report: pytest.TestReport) -> tuple[str, str, Any] | None:
+        record = getattr(report, "truestep", None)
+        if record and record.get("quiet"):
+            return "not run", "", "NOT RUN"
+        if record and record["outcome"] in _LETTERS:
+            outcome = record["outcome"]
+            colour = "red" if outcome == "error" else "yellow"
+            return outcome, _LETTERS[outcome], (outcome.upper(), {colour: True})
+        return None
+
+    def _announce(self, target: str, backend: dict[str, Any]) -> None:
+        if target not in self._announced:
+            self._announced.add(target)
+            self._say(terminal.banner(target, backend))
+
+    def _say(self, line: str) -> None:
+        if reporter := self.config.pluginmanager.get_plugin("terminalreporter"):
+            if reporter._tw.width_of_current_line:
+                reporter.write("\n")
+            reporter.currentfspath = None
+            reporter.write_line(line)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        node.workerinput["truestep_run"] = str(self.run.workdir.run)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, error: object) -> None:
+        self.results.lost_a_worker |= bool(error)
+
+    def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
+        try:
+            if not self.is_xdist_worker:  # first, since a second Ctrl-C may cut the rest short
+                self._conclude(session, exitstatus)
+        finally:
+            self.run.retire()
+            if self._crier:
+                self._crier.stop()
+
+    def _conclude(self, session: pytest.Session, exitstatus: int) -> None:
+        if exitstatus == pytest.ExitCode.OK and self.results.unjudged_targets():
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+        settings = self.run.settings
+        if settings.json and not (settings.plan or self.config.option.collectonly):
+            stopped = exitstatus not in (0, 1) or session.shouldstop or session.shouldfail
+            if self.results.records or not stopped:
+                self.results.write(settings.json, complete=not stopped)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_terminal_summary(
+        self, terminalreporter: pytest.TerminalReporter
+    ) -> Generator[None, object, object]:
+        option = self.config.option
+        # On CI, pytest's closing list would hold each diagnosis in full a second time.
+        if self.results.records and option.verbose < 2 and option.tbstyle != "no":
+            option.force_short_summary = True
+        groups = causes.groups(self.results.records)
+        repeats = set() if option.verbose > 0 else causes.repeats(groups)
+        with causes.hidden(terminalreporter.stats, repeats):
+            result = yield
+        self._summarise(terminalreporter)
+        if groups:
+            terminalreporter.section("failures by cause")
+        for line in (line for group in groups for line in group.lines()):
+            terminalreporter.write_line(line)
+        if repeats:
+            terminalreporter.write_line(
+                f"{len(repeats)} repeats are not shown above; -v shows them"
+            )
+        return result
+
+    def _summarise(self, terminalreporter: pytest.TerminalReporter) -> None:
+        lines: list[str] = []
+        if self.results.records:
+            narrowed = self.collection.is_narrowed
+            has_all = {"loss_match", "checkpoint", "recompute", "masks"} <= {
+                record["suite"] for record in self.results.records
+            }
+            lines += terminal.summary(self.results, all_suites=has_all and not narrowed)
+        if left_out := self.collection.benchmarks_left_out:
+            lines.append(
+                f"{left_out} benchmarks were left out, since xdist cannot time "
+                "them; run the same command with --benchmark-only and without -n"
+            )
+        if lines:
+            terminalreporter.section("truestep")
+            for line in lines:
+                terminalreporter.write_line(line)
+
+    def pytest_unconfigure(self) -> None:
+        self.run.close_workdir()
+        if line := terminal.last_line(self.results):
+            self._say(line)

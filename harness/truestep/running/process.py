@@ -1,0 +1,183 @@
+"""One worker: its processes, and requests to them within a time limit."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from truestep.errors import Unsupported, WorkerError
+from truestep.protocol.channel import Channel, pause
+from truestep.running.launch import Launch, QueueNotice
+from truestep.running.postmortem import Postmortem, TimedOut
+
+_HEARTBEAT_SECONDS = 5
+_STRAGGLER_SECONDS = 2
+_ROLL_CALL_SECONDS = 3
+_STOP_SECONDS = 3
+_MOST_OUTPUT_BYTES = 256 << 20
+"""For one request, and for its reply."""
+
+
+class Worker:
+    """Any error ends all of its processes: ranks that disagree cannot be trusted again."""
+
+    def __init__(
+        self,
+        title: str,
+        command: Sequence[str],
+        folder: Path,
+        settings: Mapping[str, Any],
+        tell: Callable[[str], None] = lambda line: None,
+        held: Sequence[int] = (),
+    ) -> None:
+        """`tell` shows the user a line at once. The processes keep the descriptors `held` open."""
+        folder.mkdir(parents=True)
+        self.title, self.ranks = title, settings["ranks"]
+        self.alive = True
+        self._channel = Channel(folder)
+        self._channel.put("settings", settings)
+        self._numbers = itertools.count()
+        self._stopped = threading.Event()
+        self._postmortem = Postmortem(title, self.ranks, self._channel)
+        self._queue = QueueNotice(title, folder / "launcher.log", tell)
+        self._launch = Launch([*command, str(folder)], folder / "launcher.log", held)
+        threading.Thread(target=self._beat, daemon=True).start()
+
+    def _beat(self) -> None:
+        for beat in itertools.count():
+            with contextlib.suppress(OSError):
+                self._channel.put("heartbeat", beat)
+            if self._stopped.wait(_HEARTBEAT_SECONDS):
+                return
+
+    def send(self, function: str, **arguments: Any) -> int:
+        """Queue a request without waiting for it."""
+        number = next(self._numbers)
+        self._channel.put(f"{number}.request", {"function": function, "arguments": arguments})
+        return number
+
+    def receive(self, number: int, limit: float, compile_limit: float = 0.0) -> list[Any]:
+        """Each rank's result."""
+        try:
+            replies = self._wait(number, limit, compile_limit or limit)
+        except BaseException:
+            self.stop(force=True)
+            raise
+        for name in (f"{number}.request", *(f"{number}.reply.{rank}" for rank in replies)):
+            self._channel.drop(name)
+        if len(replies) == self.ranks and all("result" in r for r in replies.values()):
+            return [replies[rank]["result"] for rank in range(self.ranks)]
+        if len(replies) == self.ranks and all("unsupported" in r for r in replies.values()):
+            raise Unsupported(replies[0]["unsupported"])
+        # Read before the stop, which adds each rank's stack to its log.
+        failure = self._postmortem.failure(replies, self._launch.status)
+        self.stop(force=True)
+        raise failure
+
+    def _wait(self, number: int, limit: float, compile_limit: float) -> dict[int, Any]:
+        replies: dict[int, Any] = {}
+        began = checked = time.monotonic()
+        spent = {"running": 0.0, "compiling": 0.0, "queued": 0.0, "straggling": 0.0}
+        logged = self._logged()
+        while True:
+            ended = self._launch.status is not None
+            names = self._channel.names()
+            if "launched" in names:
+                self._queue.started()
+            elif not ended:
+                self._queue.waiting()
+            for rank in range(self.ranks):
+                if rank not in replies and (name := f"{number}.reply.{rank}") in names:
+                    replies[rank] = self._reply(name)
+            self._refuse_flood(logged)
+            if ended or len(replies) == self.ranks or spent["straggling"] > _STRAGGLER_SECONDS:
+                return replies
+            now, phase = time.monotonic(), _phase(names, replies)
+            spent[phase] += now - checked
+            checked = now
+            if phase != "compiling":
+                spent["compiling"] = 0.0
+            if spent["running"] > limit:
+                raise self._time_out(replies, f"did not answer in {limit:g} s (--target-timeout)")
+            if spent["compiling"] > compile_limit:
+                what = f"was still compiling after {compile_limit:g} s (--target-compile-timeout)"
+                raise self._time_out(replies, what)
+            pause(began)
+
+    def _logged(self) -> list[int]:
+        """The size of each rank's log, and last of the launcher's."""
+        logs = [*map(self._channel.log, range(self.ranks)), self._channel.folder / "launcher.log"]
+        return [log.stat().st_size if log.exists() else 0 for log in logs]
+
+    def _refuse_flood(self, before: Sequence[int]) -> None:
+        """Before it fills the disk that the other cases need."""
+        growth = [now - then for now, then in zip(self._logged(), before)]
+        if max(growth) > _MOST_OUTPUT_BYTES:
+            rank = min(growth.index(max(growth)), self.ranks - 1)
+            what = (
+                f"printed over {_MOST_OUTPUT_BYTES >> 20} MiB in one request; lower its log level"
+            )
+            raise self._postmortem.error([rank], what)
+
+    def _reply(self, name: str) -> Any:
+        reply = None
+        with contextlib.suppress(ValueError, RecursionError):
+            if (self._channel.folder / name).stat().st_size <= _MOST_OUTPUT_BYTES:
+                reply = self._channel.get(name)
+        if isinstance(reply, dict) and len(reply) == 1:
+            ((kind, content),) = reply.items()
+            if kind == "result" or (kind in _COMPLAINTS and isinstance(content, str)):
+                return reply
+        return {"error": "a reply that cannot be read"}
+
+    def _time_out(self, replies: Mapping[int, Any], what: str) -> WorkerError:
+        silent = [rank for rank in range(self.ranks) if rank not in replies]
+        late = self._laggards(silent)
+        self.stop(force=True)
+        waiting = "; the others wait for it in a collective" if late != silent else ""
+        return TimedOut(str(self._postmortem.error(late, what + waiting)))
+
+    def _laggards(self, silent: list[int]) -> list[int]:
+        """In a hung collective every rank is silent. The one at fault has begun the fewest.
+
+        The roll call also has each rank log where it stands.
+        """
+        self._channel.put("roll_call", None)
+        answers = {rank: f"collectives.{rank}" for rank in silent}
+        began = time.monotonic()
+        while not self._channel.names() >= set(answers.values()):
+            if time.monotonic() - began > _ROLL_CALL_SECONDS:
+                break
+            pause(began)
+        names = self._channel.names()
+        begun = {r: self._channel.get(name) if name in names else -1 for r, name in answers.items()}
+        return [rank for rank in silent if begun[rank] == min(begun.values())]
+
+    def stop(self, force: bool = False) -> None:
+        """Return once the processes are gone, so that their device is free."""
+        if not self.alive:
+            return
+        self.alive = False
+        self._stopped.set()
+        grace = 0
+        with contextlib.suppress(OSError):
+            self._channel.put("stop", None)
+            if not force and "launched" in self._channel.names():
+                grace = _STOP_SECONDS
+        self._launch.end(grace)
+
+
+_COMPLAINTS = {"unsupported", "setup_error", "error"}
+
+
+def _phase(names: set[str], replies: Mapping[int, Any]) -> str:
+    if "launched" not in names:
+        return "queued"
+    if any("result" not in reply for reply in replies.values()):
+        return "straggling"
+    return "compiling" if any(name.startswith("compiling.") for name in names) else "running"

@@ -1,0 +1,114 @@
+"""What one pytest process knows of a truestep run: its targets, scopes and known failures."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from truestep.errors import SetupError
+from truestep.planning import capacity
+from truestep.planning.own_models import Catalog
+from truestep.planning.registry import Registry
+from truestep.planning.scope import Scope
+from truestep.planning.selection import plain_cpu, select
+from truestep.planning.settings import Settings
+from truestep.running.cleanup import Tenancy, sweep
+from truestep.running.client import TargetClient
+from truestep.running.pool import WorkerPool
+from truestep.running.survey import surveyed
+from truestep.running.workdir import Workdir, new_run_folder
+from truestep.storage.known import KnownFailure, read_known_failures
+
+
+class Run:
+    def __init__(self, settings: Settings, xdist: Mapping[str, str]) -> None:
+        """`xdist` is what an xdist worker was told; it is empty in any other process."""
+        self.settings, self._xdist = settings, xdist
+        self.registry = Registry(settings.plugins)
+        self.selections = select(self.registry, settings)
+        self.workloads = workloads = Catalog(
+            self.registry.workloads, settings.folder, functools.partial(surveyed, self)
+        )
+        names = (workloads.name_for(given.text, given.folder) for given in settings.workloads)
+        self.chosen = chosen = tuple(dict.fromkeys(names))
+        common = (settings.level, settings.seed, settings.ranks, workloads, chosen)
+        self.scopes = [
+            Scope(selection, config, *common, settings.save_to, settings.resume_from)
+            for selection in self.selections
+            for config in selection.configs
+        ]
+        cpu = plain_cpu(self.registry)
+        self.cpu = Scope(cpu, cpu.configs[0], *common) if cpu else None
+        for scope in self.scopes:
+            scope.check_batch_options()
+        self.users_known = [
+            e for path in settings.known_failures for e in read_known_failures(path)
+        ]
+        self.known = [*self.users_known, *self._plugins_known()]
+        self.clients: dict[str, TargetClient] = {}
+        self._workdir: Workdir | None = None
+        self._tenancy: Tenancy | None = None
+        self.remarks: list[str] = []
+        """Lines for the header and the summary."""
+
+    def _plugins_known(self) -> list[KnownFailure]:
+        entries = []
+        for path in self.registry.known_failures:
+            try:
+                entries += read_known_failures(path)
+            except SetupError as error:
+                self.registry.refused.append(f"a plugin's known failures are refused: {error}")
+        return entries
+
+    def open_workdir(self) -> None:
+        if self._workdir is not None:
+            return
+        given = self._xdist.get("truestep_run")
+        run = Path(given) if given else new_run_folder(self.settings.workdir)
+        if not given:
+            self._tenancy = Tenancy(run)
+            sweep(run.parent)
+        # The process id keeps a replaced xdist worker out of its predecessor's files.
+        self._workdir = Workdir(run, f"{self._xdist.get('workerid', 'main')}.{os.getpid()}")
+
+    @property
+    def workdir(self) -> Workdir:
+        self.open_workdir()
+        assert self._workdir is not None
+        return self._workdir
+
+    def close_workdir(self) -> None:
+        if self._tenancy:
+            self._tenancy.end()
+
+    def client(self, scope: Scope) -> TargetClient:
+        name = scope.selection.name
+        if name not in self.clients:
+            share = max(1, capacity.cores() // int(self._xdist.get("workercount", 1)))
+            trainers = [s.selection.target.trainer for s in (scope, self.cpu) if s]
+            workers = WorkerPool(
+                scope.selection, self.settings, self.workdir, share, trainers, self._give_up_leases
+            )
+            self.clients[name] = TargetClient(workers, self.settings, self.workdir)
+        return self.clients[name]
+
+    def _give_up_leases(self) -> None:
+        for client in self.clients.values():
+            if client.workers.selection.pool:
+                client.workers.retire_workers()
+
+    def known_for(self, scope: Scope, case: str) -> list[KnownFailure]:
+        backend = self.client(scope).backend
+        return [
+            entry
+            for entry in self.known
+            if entry.is_for(scope.selection.name, scope.config.name)
+            and entry.covers(case)
+            and entry.holds_for(backend.versions if backend else {})
+        ]
+
+    def retire(self) -> None:
+        for client in self.clients.values():
+            client.retire()

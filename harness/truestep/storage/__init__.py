@@ -1,0 +1,1 @@
+"""Store: every file that outlives a run, each with one schema and a format version."""
