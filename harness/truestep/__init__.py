@@ -9,6 +9,7 @@ from truestep.errors import SetupError, Unsupported
 from truestep.features import FEATURES
 from truestep.findings import Finding, Verdict
 from truestep.numerics import Numerics
+from truestep.optimizers import Optimizer
 from truestep.spec import RunSpec
 from truestep.target import Backend, Config, Devices, Option, Target, WorkloadInfo
 from truestep.trace import Checkpoint, State, Trace
@@ -16,6 +17,7 @@ from truestep.trainer import Batch, Context, Progress, Site, Trainer
 
 if TYPE_CHECKING:
     from truestep.hookspecs import hookimpl
+    from truestep.reference.rules import Hyperparameters, UpdateRule
     from truestep.toolkit import (
         DTYPES,
         apply_pruning,
@@ -33,6 +35,8 @@ __version__ = "0.1.0"
 _LAZY = {
     "hookimpl": "truestep.hookspecs",
     "read_user_file": "truestep.userfiles",
+    "Hyperparameters": "truestep.reference.rules",
+    "UpdateRule": "truestep.reference.rules",
     "DTYPES": "truestep.toolkit",
     "apply_pruning": "truestep.toolkit",
     "new_checkpoint_folder": "truestep.toolkit",
@@ -54,8 +58,10 @@ __all__ = [
     "Context",
     "Devices",
     "Finding",
+    "Hyperparameters",
     "Layout",
     "Numerics",
+    "Optimizer",
     "Option",
     "Progress",
     "RunSpec",
@@ -67,6 +73,7 @@ __all__ = [
     "Trace",
     "Trainer",
     "Unsupported",
+    "UpdateRule",
     "Verdict",
     "Workload",
     "WorkloadInfo",

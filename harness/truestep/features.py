@@ -1,7 +1,7 @@
 """What a configuration can offer beyond training in fp32 with SGD and AdamW."""
 
 FEATURES = {
-    # Settings of a run: RunSpec.needs names these.
+    # Settings of a run: RunSpec.needs names these, and each optimizer that a plugin adds.
     "bf16": "cases in bfloat16",
     "fp16": "cases in float16",
     "lamb": "cases with LAMB",

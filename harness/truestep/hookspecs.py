@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pluggy
 
+from truestep.optimizers import Optimizer
 from truestep.target import Config, Devices, Target, WorkloadInfo
 
 hookspec = pluggy.HookspecMarker("truestep")
@@ -22,6 +23,15 @@ def truestep_targets() -> Sequence[Target]:
 @hookspec
 def truestep_workloads() -> Sequence[WorkloadInfo]:
     """Return workloads that users can choose with `--workload`."""
+    raise NotImplementedError
+
+
+@hookspec
+def truestep_optimizers() -> Sequence[Optimizer]:
+    """Return optimizers that a `RunSpec` can then name.
+
+    A configuration that runs one lists its name among its features.
+    """
     raise NotImplementedError
 
 

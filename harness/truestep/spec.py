@@ -7,14 +7,13 @@ import math
 from dataclasses import dataclass
 from typing import Any, Mapping
 
+from truestep import optimizers
 from truestep.errors import SetupError
 
 PRECISIONS = ("fp32", "bf16", "fp16")
-OPTIMIZERS = ("sgd", "momentum", "adamw", "lamb")
-_DEFAULT_RATES = {"sgd": 0.125, "momentum": 0.05, "adamw": 2e-3, "lamb": 1e-2}
+OPTIMIZERS = tuple(optimizer.name for optimizer in optimizers.BUILT_IN)
 _CHOICES = {
     "precision": PRECISIONS,
-    "optimizer": OPTIMIZERS,
     "schedule": ("constant", "cosine"),
     "weighting": ("equal", "tokens"),
     "loss_scaling": ("none", "static", "dynamic"),
@@ -34,7 +33,7 @@ class RunSpec:
     precision: str = "fp32"
 
     optimizer: str = "sgd"
-    """`sgd` is plain. `momentum` is SGD with momentum and L2 decay."""
+    """`sgd` is plain. `momentum` is SGD with momentum and L2 decay. Plugins can add names."""
     lr: float | None = None
     """None picks a rate that suits the optimizer; `rate` is the value in force."""
     betas: tuple[float, float] = (0.85, 0.97)
@@ -83,6 +82,7 @@ class RunSpec:
                 raise SetupError(
                     f"{name} {getattr(self, name)!r} is unknown; choose from {', '.join(choices)}"
                 )
+        optimizers.named(self.optimizer)
         for name in _COUNTS:
             if getattr(self, name) < 1:
                 raise SetupError(f"{name} is {getattr(self, name)}; it must be 1 or more")
@@ -125,8 +125,13 @@ class RunSpec:
         return self.replace(micro_batch=global_batch // parts, accumulation=accumulation)
 
     @property
+    def algorithm(self) -> optimizers.Optimizer:
+        """The optimizer that `optimizer` names."""
+        return optimizers.named(self.optimizer)
+
+    @property
     def rate(self) -> float:
-        return _DEFAULT_RATES[self.optimizer] if self.lr is None else self.lr
+        return self.algorithm.default_rate if self.lr is None else self.lr
 
     def rate_factor(self, updates: int) -> float:
         """What the schedule multiplies the rate by after `updates` updates.
@@ -145,7 +150,7 @@ class RunSpec:
         """The base rate and the weight decay of a tensor with this many dimensions."""
         if self.groups and dimensions < 2:
             return self.rate / 2, 0.0
-        return self.rate, 0.0 if self.optimizer == "sgd" else self.weight_decay
+        return self.rate, self.weight_decay if "weight_decay" in self.algorithm.uses else 0.0
 
     @property
     def first_loss_scale(self) -> float:
@@ -155,7 +160,7 @@ class RunSpec:
         """The features that a configuration must have to run this."""
         used = {
             self.precision: self.precision != "fp32",
-            "lamb": self.optimizer == "lamb",
+            self.optimizer: self.algorithm.feature is not None,
             "schedule": self.schedule != "constant",
             "groups": self.groups,
             "clipping": self.clip is not None,

@@ -7,63 +7,53 @@ from typing import Iterator
 import torch
 from torch import Tensor
 
+from truestep.optimizers import ADAMW, LAMB, MOMENTUM
 from truestep.reference.floors import norm
 from truestep.reference.optimizer import CpuOptimizer
+from truestep.reference.rules import AdamW, Hyperparameters, Momentum, UpdateRule
 from truestep.spec import RunSpec
 
 
-class _CoupledDecay(CpuOptimizer):
-    def update(self, name: str, weight: Tensor, gradient: Tensor | None, clip: float) -> Tensor:
-        if gradient is None:
-            return weight.double()
-        term = gradient.double() * clip + self.spec.hyperparameters(weight.ndim)[1] * weight
-        return weight - self.rate(weight) * self._adam_direction(name, term)
+class _CoupledDecay(AdamW):
+    def update(self, weight: Tensor, gradient: Tensor, group: Hyperparameters) -> Tensor:
+        moments = self.moments(gradient + group.weight_decay * weight, group)
+        return weight - group.rate * self.direction(*moments, group)
 
 
-class _LateDecay(CpuOptimizer):
-    def update(self, name: str, weight: Tensor, gradient: Tensor | None, clip: float) -> Tensor:
-        kept = 1 - self.rate(weight) * self.spec.hyperparameters(weight.ndim)[1]
-        decayed = weight.double() * kept
-        return decayed + (super().update(name, weight, gradient, clip) - decayed) * kept
+class _LateDecay(AdamW):
+    def update(self, weight: Tensor, gradient: Tensor, group: Hyperparameters) -> Tensor:
+        moved = weight - group.rate * self.direction(*self.moments(gradient, group), group)
+        return moved * (1 - group.rate * group.weight_decay)
 
 
-class _OtherAdam(CpuOptimizer):
-    def _adam_direction(self, name: str, gradient: Tensor) -> Tensor:
-        super()._adam_direction(name, gradient)
-        biases = (1 - beta ** self._counts[name] for beta in self.spec.betas)
-        return self.direction(
-            name, self.state["exp_avg"][name], self.state["exp_avg_sq"][name], *biases
-        )
-
-    def direction(self, name: str, first: Tensor, second: Tensor, *biases: float) -> Tensor:
-        raise NotImplementedError
+class _Uncorrected(AdamW):
+    def direction(self, first: Tensor, second: Tensor, group: Hyperparameters) -> Tensor:
+        return first / (second.sqrt() + group.eps)
 
 
-class _Uncorrected(_OtherAdam):
-    def direction(self, name: str, first: Tensor, second: Tensor, *biases: float) -> Tensor:
-        return first / (second.sqrt() + self.spec.eps)
+class _EpsUnderTheRoot(AdamW):
+    def direction(self, first: Tensor, second: Tensor, group: Hyperparameters) -> Tensor:
+        first_bias, second_bias = self.biases(group)
+        return first / first_bias / (second / second_bias + group.eps).sqrt()
 
 
-class _EpsUnderTheRoot(_OtherAdam):
-    def direction(self, name: str, first: Tensor, second: Tensor, *biases: float) -> Tensor:
-        return first / biases[0] / (second / biases[1] + self.spec.eps).sqrt()
+class _Amsgrad(AdamW):
+    peak: Tensor | None = None
+
+    def direction(self, first: Tensor, second: Tensor, group: Hyperparameters) -> Tensor:
+        self.peak = second if self.peak is None else torch.maximum(self.peak, second)
+        first_bias, second_bias = self.biases(group)
+        return first / first_bias / ((self.peak / second_bias).sqrt() + group.eps)
 
 
-class _Amsgrad(_OtherAdam):
-    def direction(self, name: str, first: Tensor, second: Tensor, *biases: float) -> Tensor:
-        peaks = self.state.setdefault("peak", {})
-        peaks[name] = torch.maximum(peaks.get(name, second), second)
-        return first / biases[0] / ((peaks[name] / biases[1]).sqrt() + self.spec.eps)
+class _Nesterov(Momentum):
+    def average(self, slot: str, keep: float, term: Tensor) -> Tensor:
+        return term + keep * super().average(slot, keep, term)
 
 
-class _Nesterov(CpuOptimizer):
-    def _average(self, slot: str, name: str, keep: float, term: Tensor) -> Tensor:
-        return term + keep * super()._average(slot, name, keep, term)
-
-
-class _Averaged(CpuOptimizer):
-    def _average(self, slot: str, name: str, keep: float, term: Tensor) -> Tensor:
-        return super()._average(slot, name, keep, (1 - keep) * term)
+class _Averaged(Momentum):
+    def average(self, slot: str, keep: float, term: Tensor) -> Tensor:
+        return super().average(slot, keep, (1 - keep) * term)
 
 
 class _ClippedApart(CpuOptimizer):
@@ -79,20 +69,45 @@ class _ClippedByValue(CpuOptimizer):
         return super().update(name, weight, clamped, 1.0)
 
 
+def _with(slip: type[UpdateRule]) -> type[CpuOptimizer]:
+    """The spec's optimizer with the methods that `slip` overrides: LAMB keeps its trust ratio."""
+
+    class Slipped(CpuOptimizer):
+        def find_rule(self) -> type[UpdateRule]:
+            right = super().find_rule()
+            return slip if issubclass(slip, right) else type(slip.__name__, (slip, right), {})
+
+    return Slipped
+
+
+_UNCORRECTED = "the moments have no bias correction"
+_OTHER_DIRECTIONS = (
+    ("eps is added under the square root", _with(_EpsUnderTheRoot)),
+    ("it is AMSGrad, which keeps the largest second moment", _with(_Amsgrad)),
+)
+_MISTAKEN_FOR = {
+    ADAMW: (
+        ("the decay is added to the gradient, as in Adam and not AdamW", _with(_CoupledDecay)),
+        ("the decay is applied after the update", _with(_LateDecay)),
+        (_UNCORRECTED, _with(_Uncorrected)),
+        *_OTHER_DIRECTIONS,
+    ),
+    LAMB: (
+        (
+            f"{_UNCORRECTED}; if that is meant, declare lamb_bias_correction=False",
+            _with(_Uncorrected),
+        ),
+        *_OTHER_DIRECTIONS,
+    ),
+    MOMENTUM: (
+        ("the momentum is Nesterov's", _with(_Nesterov)),
+        ("the momentum is an average of the gradients, and not their sum", _with(_Averaged)),
+    ),
+}
+
+
 def other_algorithms(spec: RunSpec) -> Iterator[tuple[str, type[CpuOptimizer]]]:
-    if spec.optimizer == "adamw":
-        yield "the decay is added to the gradient, as in Adam and not AdamW", _CoupledDecay
-        yield "the decay is applied after the update", _LateDecay
-    if spec.optimizer in ("adamw", "lamb"):
-        declare = "; if that is meant, declare lamb_bias_correction=False" * (
-            spec.optimizer == "lamb"
-        )
-        yield f"the moments have no bias correction{declare}", _Uncorrected
-        yield "eps is added under the square root", _EpsUnderTheRoot
-        yield "it is AMSGrad, which keeps the largest second moment", _Amsgrad
-    if spec.optimizer == "momentum":
-        yield "the momentum is Nesterov's", _Nesterov
-        yield "the momentum is an average of the gradients, and not their sum", _Averaged
+    yield from _MISTAKEN_FOR.get(spec.algorithm, ())
     if spec.clip is not None:
         yield "each tensor is clipped by its own norm", _ClippedApart
         yield "each element is clipped, and not the norm", _ClippedByValue

@@ -8,13 +8,14 @@ import importlib.metadata
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import pluggy
 
-from truestep import hookspecs
+from truestep import hookspecs, optimizers
 from truestep.errors import SetupError, unknown
 from truestep.features import FEATURES
+from truestep.optimizers import Optimizer
 from truestep.target import WORKLOAD_TRAITS, Config, Devices, Target, WorkloadInfo
 from truestep.workloads.catalog import BUILT_IN
 
@@ -25,10 +26,12 @@ class Registry:
     def __init__(self, modules: Sequence[str] = ()) -> None:
         self.targets: dict[str, Target] = {}
         self.workloads: dict[str, WorkloadInfo] = {info.name: info for info in BUILT_IN}
+        self.features = dict(FEATURES)
+        """With one for each optimizer that a plugin adds."""
         self.known_failures: list[Path] = []
         self.checks: dict[str, list[Path]] = {}
         self.refused: list[str] = []
-        self._hooks: dict[str, Any] = {}
+        self._hooks: dict[str, pluggy.HookRelay] = {}
         loaders: list[tuple[str, Callable[[], object]]] = []
         # truestep's own come first, so that a stray plugin cannot take their names.
         entries = importlib.metadata.entry_points(group="truestep")
@@ -76,11 +79,18 @@ class Registry:
         workloads = _returned(manager, "truestep_workloads", WorkloadInfo)
         known_failures = _returned(manager, "truestep_known_failures", Path)
         checks = _returned(manager, "truestep_checks", Path)
+        added = _returned(manager, "truestep_optimizers", Optimizer)
+        features = {
+            **{o.name: f"cases with the optimizer {o.name}" for o in added},
+            **self.features,
+        }
         for target in targets:
-            _check_target(target, self.targets)
+            _check_target(target, self.targets, features)
         for workload in workloads:
             _check_name("workload", workload.name, self.workloads)
             _check_known("trait", workload.traits, WORKLOAD_TRAITS)
+        optimizers.add(*added)  # the last thing that can refuse the plugin
+        self.features.update(features)
         self.targets.update({target.name: target for target in targets})
         self._hooks.update({target.name: manager.hook for target in targets})
         self.workloads.update({workload.name: workload for workload in workloads})
@@ -110,7 +120,7 @@ def _returned(manager: pluggy.PluginManager, hook: str, kind: type[_Item]) -> li
     return items
 
 
-def _check_target(target: Target, taken: Iterable[str]) -> None:
+def _check_target(target: Target, taken: Iterable[str], features: Iterable[str]) -> None:
     _check_name("target", target.name, taken)
     if not isinstance(target.trainer, str) or not re.fullmatch(r"[\w.]+:\w+", target.trainer):
         raise SetupError(f"the trainer of {target.name} must be named as 'module:Class'")
@@ -118,7 +128,7 @@ def _check_target(target: Target, taken: Iterable[str]) -> None:
         raise SetupError(f"target {target.name} has no configuration; give it at least one")
     for index, config in enumerate(target.configs):
         _check_name("configuration", config.name, [c.name for c in target.configs[:index]])
-        _check_known("feature", (*config.from_stack, *config.from_plugin), FEATURES)
+        _check_known("feature", (*config.from_stack, *config.from_plugin), features)
         _check_known("trait", config.workload_traits, WORKLOAD_TRAITS)
 
 

@@ -1,15 +1,19 @@
-"""SGD, AdamW and LAMB as their papers give them, one tensor at a time."""
+"""The CPU's optimizer: a spec's clipping, schedule and groups round its optimizer's rule."""
 
 from __future__ import annotations
 
 import math
+from inspect import isabstract
 from typing import Iterable, Mapping
 
 import torch
 from torch import Tensor
 
+from truestep.errors import SetupError
+from truestep.imports import resolve
 from truestep.numerics import Numerics
-from truestep.reference.floors import FLOAT32_EPSILON, norm
+from truestep.reference.floors import norm
+from truestep.reference.rules import Hyperparameters, UpdateRule
 from truestep.spec import RunSpec
 from truestep.toolkit import DTYPES
 
@@ -27,7 +31,21 @@ class CpuOptimizer:
         self.bulk: dict[tuple[str, str], float] = {}
         """The norm that each state would have if its terms never cancelled."""
         self.updates = 0
-        self._counts: dict[str, int] = {}
+        self._kind = self.find_rule()
+        self._rules: dict[str, UpdateRule] = {}
+
+    def find_rule(self) -> type[UpdateRule]:
+        algorithm = self.spec.algorithm
+        what = f"the rule of {algorithm.name}, {algorithm.rule},"
+        try:
+            kind = resolve(algorithm.rule)
+        except (ImportError, AttributeError) as error:
+            raise SetupError(
+                f"{what} cannot be imported ({error}); it must exist, and need only torch and numpy"
+            ) from None
+        if not (isinstance(kind, type) and issubclass(kind, UpdateRule)) or isabstract(kind):
+            raise SetupError(f"{what} must extend truestep.UpdateRule and define update()")
+        return kind
 
     def anew(self) -> CpuOptimizer:
         return CpuOptimizer(self.spec, self.numerics, self.momentum_masks, self.is_twin)
@@ -50,50 +68,37 @@ class CpuOptimizer:
 
     def update(self, name: str, weight: Tensor, gradient: Tensor | None, clip: float) -> Tensor:
         """The new weight. Call `finish_step` once every tensor has had its turn."""
-        weight = weight.to(self.dtype)
+        weight = weight.to(self.dtype, copy=True)  # a rule may work in place
         if gradient is None:
             if not self.numerics.unused_get_zeros:
                 return weight
             gradient = torch.zeros_like(weight)
-        gradient = gradient.to(self.dtype) * clip
-        spec = self.spec
-        rate, decay = self.rate(weight), spec.hyperparameters(weight.ndim)[1]
-        if spec.optimizer == "sgd":
-            return weight - rate * gradient
-        if spec.optimizer == "momentum":
-            term = gradient + decay * weight
-            return weight - rate * self._average("momentum_buffer", name, spec.momentum, term)
-        direction = self._adam_direction(name, gradient)
-        if spec.optimizer == "adamw":
-            return weight * (1 - rate * decay) - rate * direction
-        direction = direction + decay * weight
-        weight_norm, direction_norm = norm(weight), norm(direction)
-        weight_norm = min(weight_norm, self.numerics.lamb_weight_norm_cap or math.inf)
-        trust = weight_norm / direction_norm if weight_norm and direction_norm else 1.0
-        return weight - rate * trust * direction
+        spec, rule = self.spec, self._rule_of(name)
+        decay = spec.hyperparameters(weight.ndim)[1]
+        group = Hyperparameters(self.rate(weight), decay, spec.momentum, spec.betas, spec.eps)
+        rule.count += 1
+        new = rule.update(weight, gradient.to(self.dtype) * clip, group)
+        if not isinstance(new, Tensor) or new.shape != weight.shape:
+            raise SetupError(f"update() of {spec.algorithm.rule} must return the new weight")
+        self._note_state(name, rule)
+        return new
 
     def finish_step(self) -> None:
         self.updates += 1
 
-    def _adam_direction(self, name: str, gradient: Tensor) -> Tensor:
-        beta1, beta2 = self.spec.betas
-        count = self._counts[name] = self._counts.get(name, 0) + 1
-        first = self._average("exp_avg", name, beta1, (1 - beta1) * gradient)
-        second = self._average("exp_avg_sq", name, beta2, (1 - beta2) * gradient * gradient)
-        if self.spec.optimizer == "lamb" and not self.numerics.lamb_bias_correction:
-            return first / (second.sqrt() + self.spec.eps)
-        # Kernels take beta to the power in float32, and 1 - beta^t magnifies that rounding.
-        skew = FLOAT32_EPSILON / 2 if self.is_twin else 0.0
-        first_bias = 1 - (beta1 * (1 + skew)) ** count
-        second_bias = math.sqrt(1 - (beta2 * (1 - skew)) ** count)
-        eps = self.spec.eps / (second_bias if self.numerics.eps_before_correction else 1.0)
-        return first / first_bias / (second.sqrt() / second_bias + eps)
+    def _rule_of(self, name: str) -> UpdateRule:
+        if name not in self._rules:
+            mask = self.momentum_masks.get(name)
+            masks = {} if mask is None else {self.spec.algorithm.momentum_slot: mask}
+            self._rules[name] = self._kind(self.numerics, self.is_twin, masks)
+        return self._rules[name]
 
-    def _average(self, slot: str, name: str, keep: float, term: Tensor) -> Tensor:
-        slots = self.state.setdefault(slot, {})
-        value = slots[name] * keep + term if name in slots else term
-        if slot != "exp_avg_sq" and name in self.momentum_masks:
-            value = value * self.momentum_masks[name]
-        slots[name] = value
-        self.bulk[slot, name] = self.bulk.get((slot, name), 0.0) * keep + norm(term)
-        return value
+    def _note_state(self, name: str, rule: UpdateRule) -> None:
+        algorithm = self.spec.algorithm
+        for slot, value in rule.slots.items():
+            if slot not in algorithm.slots:
+                raise SetupError(
+                    f"{algorithm.rule} keeps {slot!r}; list it in the slots of {algorithm.name}"
+                )
+            self.state.setdefault(slot, {})[name] = value
+            self.bulk[slot, name] = rule.bulk[slot] if slot in rule.bulk else norm(value)
