@@ -20,6 +20,8 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "support"))
 import browser
 import nights
 
+from truestep.planning.units import size
+
 
 def measure(history: Path) -> int:
     if not history.exists():
@@ -31,10 +33,8 @@ def measure(history: Path) -> int:
     subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
     wall, used = time.perf_counter() - began, resource.getrusage(resource.RUSAGE_CHILDREN)
     cpu, report = used.ru_utime + used.ru_stime, history / "report.html"
-    print(f"history: {stored / 1e6:.0f} MB; report: {report.stat().st_size / 1e6:.1f} MB")
-    print(
-        f"build: {cpu:.1f} s of CPU, {wall:.1f} s in all, {used.ru_maxrss / 1e3:.0f} MB of memory"
-    )
+    print(f"history: {size(stored)}; report: {size(report.stat().st_size)}")
+    print(f"build: {cpu:.1f} s of CPU, {wall:.1f} s in all, {size(used.ru_maxrss << 10)} of memory")
     with browser.chromium() as driver:
         driver.execute_cdp_cmd("Performance.enable", {"timeDomain": "threadTicks"})
         browser.show(driver, report)

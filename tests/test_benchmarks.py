@@ -5,7 +5,7 @@ import json
 import pytest
 from driving import TESTBED, run_suites
 
-from truestep.storage.validity import mark_invalid
+from truestep.storage.records import CaseRecord, Speed, mark_invalid
 
 OWN_TEST = """
 from truestep import RunSpec
@@ -19,6 +19,27 @@ def test_twice(stopwatch):
 
 def test_one_round(stopwatch):
     stopwatch.time(RunSpec("probe"), rounds=1)
+"""
+LATER_FAILURE = """
+import numpy
+from truestep import Finding, RunSpec, Verdict
+
+def test_timed(stopwatch):
+    stopwatch.time(RunSpec("probe"), rounds=2)
+
+def test_wrong(device):
+    known = Finding("forward", 1, "excused", hint="not this", cause="other")
+    bare = Finding("gradient", numpy.int64(1), 0, numpy.float32(0.5), 0.1, detail="is off")
+    explained = Finding("update", 1, "w", hint="it is summed", cause="summed")
+    device.report("", RunSpec("probe"), Verdict([explained, bare, known]))
+"""
+EXCUSE = """[[failure]]
+target = "*"
+cases = "*"
+stage = "forward"
+tensors = "excused"
+versions = { torch = ">=2" }
+reason = "why"
 """
 
 
@@ -68,12 +89,14 @@ def test_the_profile_is_the_stacks_own(run, folder):
     assert "aten::addmm" in {event["name"] for event in json.loads(file.read_text())["traceEvents"]}
 
 
+@pytest.mark.slow
 def test_a_saved_benchmark_can_be_compared(run, folder):
     words = [*TESTBED, "--target=clockwork", "-k", "larger", "--benchmark-compare"]
     again = run_suites(folder, *words, "--benchmark-compare-fail=median:1%", paths=["test_own.py"])
     assert (again.status, "(0001_first)" in again.output) == (0, True), again.output
 
 
+@pytest.mark.slow
 def test_the_speed_of_a_wrong_step_is_invalid_and_recompute_saves_memory(tmp_path):
     words = [*TESTBED, "--target=faulty:summed", "--truestep-level=full", "--benchmark-only"]
     words += ["--benchmark-json=timed.json", "-k", "training_step or (recompute and gpt_mini)"]
@@ -88,8 +111,21 @@ def test_the_speed_of_a_wrong_step_is_invalid_and_recompute_saves_memory(tmp_pat
 
 def test_a_failure_elsewhere_in_the_configuration_makes_it_invalid():
     def case(config, outcome, **more):
-        return {"id": "x", "target": "t", "config": config, "outcome": outcome, **more}
+        return CaseRecord(id="x", target="t", config=config, outcome=outcome, **more)
 
-    timed = [case(config, "passed", throughput={"valid": True}) for config in "ab"]
+    timed = [case(config, "passed", throughput=Speed(samples_per_second=1)) for config in "ab"]
     mark_invalid([*timed, case("a", "failed"), case("b", "unsupported")])
-    assert [c["throughput"].get("invalid_because") for c in timed] == ["x failed", None]
+    assert [c.throughput.invalid_because for c in timed] == ["x failed", None]
+
+
+def test_a_later_failure_names_its_cause_and_voids_the_figure_in_both_files(tmp_path):
+    (tmp_path / "test_own.py").write_text(LATER_FAILURE)
+    (tmp_path / "known.toml").write_text(EXCUSE)
+    words = ["--target=clockwork", "--benchmark-json=timed.json", "--known-failures=known.toml"]
+    run = run_suites(tmp_path, *TESTBED, *words, paths=["test_own.py"])
+    wrong = run.case("test_wrong")
+    assert (wrong["stage"], wrong["cause"], wrong["hint"]) == ("gradient", "summed", "it is summed")
+    assert wrong["findings"][1]["error"] == 0.5
+    (timed,) = json.loads((tmp_path / "timed.json").read_text())["benchmarks"]
+    assert timed["extra_info"] == run.case("test_timed")["throughput"]
+    assert timed["extra_info"]["invalid_because"] == f"{wrong['id']} failed"

@@ -4,11 +4,13 @@ import pytest
 
 from truestep.cli import main
 
+HUNCH = {"stage": "gradient", "step": 1, "tensor": "w", "hint": "a hunch"}
+
 
 def results(path, version="1.0", complete=True, **outcomes):
     target = {"name": "npu", "backend": "chip", "hardware": True, "versions": {"sdk": version}}
     cases = [
-        {"id": name, "outcome": outcome, "reason": f"why {name}\n  likely cause: a hunch"}
+        {"id": name, "outcome": outcome, "reason": f"why {name}", "findings": [HUNCH]}
         for name, outcome in outcomes.items()
     ]
     data = {"format": 1, "complete": complete, "targets": [target], "cases": cases}
@@ -21,13 +23,13 @@ def results(path, version="1.0", complete=True, **outcomes):
     [
         ("passed", "failed", 1, "broke"),
         ("passed", "error", 1, "broke"),
-        ("passed", "known", 1, "broke"),
-        ("passed", "unsupported", 1, "dropped"),
+        ("passed", "known", 1, "passed before, a known failure now"),
+        ("passed", "unsupported", 1, "passed before, unsupported now"),
         ("failed", "passed", 0, "fixed"),
         ("known", "passed", 0, "fixed"),
         ("unsupported", "passed", 0, "passes now"),
-        ("unsupported", "failed", 0, "fails now"),
-        ("failed", "failed", 0, "still fails"),
+        ("unsupported", "failed", 0, "failing"),
+        ("failed", "failed", 0, "still failing"),
     ],
 )
 def test_each_change_is_named(tmp_path, capsys, before, now, status, heading):
@@ -38,7 +40,7 @@ def test_each_change_is_named(tmp_path, capsys, before, now, status, heading):
     assert lines[0] == "npu: sdk 1.0 -> 2.0"
     assert lines[2].startswith(heading)
     assert lines[3] == "  case"
-    assert ("      likely cause: a hunch" in lines) == (now != "passed" and before != now)
+    assert ("      likely cause: a hunch" in lines) == (now == "failed" != before)
 
 
 @pytest.mark.parametrize(
@@ -48,7 +50,7 @@ def test_each_change_is_named(tmp_path, capsys, before, now, status, heading):
 def test_missing_cases_count_only_if_the_new_run_shows_nothing(tmp_path, capsys, new, status):
     old = results(tmp_path / "old.json", one="passed", two="passed")
     assert main(["compare", old, results(tmp_path / "new.json", **new)]) == status
-    assert "not in the new run" in capsys.readouterr().out
+    assert "no longer run" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import pytest
 
 from truestep import RunSpec
 from truestep.report import grouping as causes
+from truestep.storage.records import LiveCase
 
 GRID = [
     (config, RunSpec("gpt", precision, accumulation=accumulation))
@@ -15,16 +16,19 @@ GRID = [
 ]
 
 
-def records(fails, check="test_gradients", cause="×{}, the number of micro-batches"):
+def records(fails, check="test_gradients", cause="×{}, the number of micro-batches", name=""):
     return [
-        {
-            "id": f"loss_match::{check}[npu:{config}-{spec.label}]",
-            "target": "npu",
-            "config": config,
-            "outcome": "failed" if fails(config, spec) else "passed",
-            "reason": f"gradients differ\n  likely cause: {cause.format(spec.accumulation)}",
-            "settings": causes.settings_of([spec]),
-        }
+        LiveCase(
+            id=f"loss_match::{check}[npu:{config}-{spec.label}]",
+            target="npu",
+            config=config,
+            outcome="failed" if fails(config, spec) else "passed",
+            reason="a text\n  likely cause: one that nobody parses",
+            stage="gradient",
+            cause=name,
+            hint=cause.format(spec.accumulation),
+            settings=causes.settings_of([spec]),
+        )
         for config, spec in GRID
     ]
 
@@ -57,4 +61,19 @@ def test_other_causes_stay_apart_and_the_first_of_each_is_shown():
     groups = causes.groups(one + other)
     assert [group.condition() for group in groups] == ["only zero1", "only zero2"]
     assert len(causes.repeats(groups)) == 16
-    assert not causes.repeats(groups) & {group.cases[0]["id"] for group in groups}
+    assert not causes.repeats(groups) & {group.cases[0].id for group in groups}
+
+
+@pytest.mark.parametrize(
+    ("one", "other", "titles"),
+    [
+        (("too large", "scale"), ("too small", "scale"), ["likely cause: too large"]),
+        (("×3", "summed"), ("×3", "doubled"), ["likely cause: ×3"] * 2),
+        (("", ""), ("", ""), ["gradients differ, cause unknown"]),
+    ],
+)
+def test_the_id_makes_the_group_and_the_record_its_title(one, other, titles):
+    first = records(lambda config, spec: config == "zero1", "test_one", *one)
+    second = records(lambda config, spec: config == "zero2", "test_other", *other)
+    groups = causes.groups(first + second)
+    assert [next(group.lines()).partition("; ")[2] for group in groups] == titles

@@ -8,12 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from driving import environment
-from nights import BENCHMARK, CHECK, benchmark, case, failure, run, store, target
+from nights import BENCHMARK, CHECK, benchmark, case, failure, record, run, store, target
 
 from truestep.cli import main
 from truestep.nightly import changes
 from truestep.report.digest import Status
-from truestep.storage.history import History, trimmed
+from truestep.storage.history import History
 
 STEADY = case("masks::test_steady[npu:default]")
 EMULATOR = target(backend="emulator", hardware=False)
@@ -71,7 +71,7 @@ def test_a_pass_on_an_emulator_is_not_held_against_the_hardware(tmp_path):
 
 def test_a_case_that_is_no_longer_run_is_shown(tmp_path):
     digest = verdict(tmp_path, run(STEADY, case()), run(STEADY))
-    assert [change.case["id"] for change in digest.changes["missing"]] == [CHECK]
+    assert [change.case.id for change in digest.changes["missing"]] == [CHECK]
 
 
 @pytest.mark.parametrize("other", [EMULATOR, target(machine="Chip X2; 16 cores")])
@@ -173,7 +173,7 @@ def test_a_night_is_a_results_file_and_survives_windows(tmp_path, capsys):
 
 def test_writers_at_the_same_moment_lose_no_night(tmp_path):
     with ThreadPoolExecutor(8) as pool:
-        names = list(pool.map(History(tmp_path).add, map(trimmed, speeds(*range(1, 41)))))
+        names = list(pool.map(History(tmp_path).add, map(record, speeds(*range(1, 41)))))
     assert [night.name for night in History(tmp_path).read(365).nights] == sorted(set(names))
     assert len(set(names)) == 40
 
@@ -189,9 +189,11 @@ nights.store(pathlib.Path(sys.argv[1]), nights.run(nights.case()))"""
     assert (len(past.nights), past.warnings) == (1, [])
 
 
-def test_a_night_on_which_all_fails_stays_small():
+def test_a_night_on_which_all_fails_stays_small(tmp_path):
     wide = failure()
     wide.update(findings=wide["findings"] * 100, layers=wide["layers"] * 50)
-    night = trimmed(run(*({**wide, "id": f"a::b[{n}]"} for n in range(500))))
-    assert len(json.dumps(night)) < 2_000_000
+    store(tmp_path, run(*({**wide, "id": f"a::b[{n}]"} for n in range(500))))
+    (file,) = tmp_path.glob("nights/*")
+    night = json.loads(file.read_text())
+    assert file.stat().st_size < 2_000_000
     assert all(len(c["findings"]) + c["more_findings"] == 300 for c in night["cases"])

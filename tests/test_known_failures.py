@@ -7,8 +7,10 @@ from driving import ROOT, TESTBED, run_suites
 
 from truestep import Finding, SetupError
 from truestep.planning.registry import Registry
-from truestep.pytest_glue.results import Results
+from truestep.report.account import Account
 from truestep.storage.known import read_known_failures
+from truestep.storage.records import LiveCase
+from truestep.target import Backend
 
 ENTRY = """
 [[failure]]
@@ -34,6 +36,7 @@ def read(tmp_path, data):
         ENTRY.encode("utf-16"),
         ENTRY.replace("\n", "\r\n").encode(),
         ENTRY.replace('stage = "gradient"', 'Stage = ["Gradient"]').replace("failure", "Failure"),
+        'Format = "1"\n' + ENTRY.replace("torch", "Torch").replace("= 3", "= 3.0"),
     ],
 )
 def test_files_work_as_editors_save_them(tmp_path, saved):
@@ -52,6 +55,10 @@ def test_files_work_as_editors_save_them(tmp_path, saved):
         (ENTRY.replace("[[failure]]", "[failure]"), "double brackets"),
         (ENTRY.replace("[[failure]]", "[[failures]]"), "did you mean 'failure'"),
         ("format = 2\n" + ENTRY, "this truestep reads format = 1"),
+        (ENTRY + "Reason = 'two'", "entry 1: keys differ only in letter case"),
+        (ENTRY + ENTRY + "tensors = [7]", r"entry 2: tensors is \[7\]; give a text in quotes"),
+        (ENTRY.replace("factor = 3", "factor = true"), "give a number"),
+        (ENTRY.replace('"faulty"', "[]"), "target is missing or empty"),
         (ENTRY + "oops", "is not valid TOML"),
         (ENTRY.encode("latin-1"), "line 8: this is not UTF-8"),
         pytest.param("#" * 2**21, "over the limit of 1 MiB", id="huge"),
@@ -84,6 +91,7 @@ def test_a_pattern_with_an_exclamation_mark_takes_cases_out(tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_known_other_stale_and_unmatched_entries_in_one_run(tmp_path):
     configs = ("summed", "one_percent", "beta2", "no_such_case")
     entries = [ENTRY.replace("CONFIG", config) for config in configs]
@@ -118,13 +126,14 @@ def test_a_plugins_entry_is_stale_only_if_all_suites_miss_its_fault(
 ):
     entries = read(tmp_path, ENTRY.replace("CONFIG", "a") + ENTRY.replace("CONFIG", "b"))
     settings = SimpleNamespace(level=level)
-    results = Results(SimpleNamespace(known=entries, users_known=[], settings=settings))
+    results = Account(SimpleNamespace(known=entries, users_known=[], settings=settings))
+    backend = Backend("testbed", False, "a testbed", {"torch": "2.4"})
     for entry, config, outcome in zip(entries, "ab", (first, second)):
-        record = {"target": "faulty", "config": config, "backend": {"versions": {"torch": "2.4"}}}
+        record = {"target": "faulty", "config": config, "backend": backend}
         record["id"] = f"loss_match::test_gradients[faulty:{config}-gpt]"
         if outcome:
             hit = [entry.origin] * (outcome == "known")
-            results.add({**record, "outcome": outcome, "known_hit": hit})
+            results.add(LiveCase(**record, outcome=outcome, known_hit=hit))
     lines = list(results.stale_known_failures(all_suites))
     assert len(lines) == len(says)
     assert all(part in line for part, line in zip(says, lines))
@@ -137,6 +146,7 @@ SCRIPTS = sorted(
 
 # Cerebras's need its own interpreter, and test_cerebras_target.py runs them there.
 @pytest.mark.parametrize("script", [script for script in SCRIPTS if "cerebras" not in script])
+@pytest.mark.slow
 def test_each_bundled_entry_has_a_script_that_shows_the_fault(script, tmp_path):
     assert "import truestep" not in (ROOT / script).read_text()
     done = subprocess.run(
@@ -145,6 +155,7 @@ def test_each_bundled_entry_has_a_script_that_shows_the_fault(script, tmp_path):
     assert done.stdout.splitlines()[-1].startswith("FAULT"), done.stdout + done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("raises", "outcome"), [("*tile 7*", "known"), ("*tile 8*", "error")])
 def test_an_exception_can_be_known(tmp_path, raises, outcome):
     entry = ENTRY.replace('stage = "gradient"\nfactor = 3', f'raises = "{raises}"')

@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 
 import pytest
 from driving import ROOT, command, environment, run_suites
-from nights import BENCHMARK, benchmark, case, run, store, target
+from nights import BENCHMARK, benchmark, case, record, run, store, target
 
 from truestep.cli import main
 from truestep.nightly.passes import Passes
@@ -28,6 +28,7 @@ def last_night(folder):
     return json.loads(max(folder.glob(f"{HISTORY}/nights/*.json")).read_text())
 
 
+@pytest.mark.slow
 def test_a_planted_slowdown_of_a_fifth_is_flagged_dated_and_accepted(tmp_path):
     first = nightly(tmp_path, "--benchmark-only", "-k", TIMED)
     assert first.status == 0, first.output
@@ -50,6 +51,7 @@ def test_a_planted_slowdown_of_a_fifth_is_flagged_dated_and_accepted(tmp_path):
     assert "Nothing broke or slowed" in command(tmp_path, "truestep", "report").output
 
 
+@pytest.mark.slow
 def test_a_fault_fails_the_night_and_voids_its_throughput(tmp_path):
     chosen = "(test_gradients or test_training_step) and gpt-fp32-sgd"
     outcome = nightly(tmp_path, "-k", chosen, "--junitxml=j.xml", pace=0, PACED_FAULT="last_only")
@@ -82,6 +84,7 @@ def test_bad_options_record_no_night(tmp_path):
     assert not list(tmp_path.glob(f"{HISTORY}/nights/*"))
 
 
+@pytest.mark.slow
 def test_a_time_limit_leaves_a_broken_night(tmp_path):
     words = [sys.executable, "-m", "truestep", "nightly", *PACED, "-n0"]
     env = environment(PACE="0.1", PACED_SDK="1.0", PYTHONUNBUFFERED="1")
@@ -101,7 +104,7 @@ def scripted(tmp_path, monkeypatch):
     store(tmp_path / HISTORY, *[run(case(), benchmark(100))] * 6)
 
     def play(*endings):
-        remaining = list(endings)
+        remaining = [(status, results and record(results)) for status, results in endings]
         monkeypatch.setattr(Passes, "_pytest", lambda self, title, extra: remaining.pop(0))
         status = main(["nightly"])
         assert not remaining

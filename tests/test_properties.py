@@ -8,14 +8,16 @@ import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from nights import record
 
 from truestep import RunSpec, SetupError
-from truestep.pytest_glue.outcomes import OUTCOMES
 from truestep.reference.floors import Gauge
-from truestep.report.compare import Comparison, read_results
+from truestep.report.compare import Comparison
 from truestep.spec import OPTIMIZERS, PRECISIONS
 from truestep.storage.bundle import Bundle
 from truestep.storage.known import read_known_failures
+from truestep.storage.records import OUTCOMES
+from truestep.storage.results import read_results
 from truestep.userfiles import read_user_file
 from truestep_deepspeed.user_config import read_user_config
 
@@ -93,7 +95,9 @@ def test_a_verdict_depends_on_the_relative_error_alone(seed, exponent, error):
 @given(st.dictionaries(st.sampled_from("abcd"), st.tuples(*[st.sampled_from(OUTCOMES)] * 2)))
 def test_a_regression_is_a_pass_that_is_lost(outcomes):
     old, new = (
-        {"targets": [], "cases": [{"id": name, "outcome": o[age]} for name, o in outcomes.items()]}
+        record(
+            {"targets": [], "cases": [{"id": n, "outcome": o[age]} for n, o in outcomes.items()]}
+        )
         for age in (0, 1)
     )
     lost = any(before == "passed" != now for before, now in outcomes.values())
@@ -165,7 +169,7 @@ def test_a_file_over_its_limit_is_refused(tmp_path, read, mebibytes):
 def test_a_spoiled_file_is_read_or_refused_but_never_crashes(tmp_path, data):
     (path := tmp_path / "results.json").write_text(json.dumps(spoiled(RESULTS, data)))
     with contextlib.suppress(SetupError):
-        passed = {**RESULTS, "cases": [{"id": "a", "outcome": "passed"}]}
+        passed = record({**RESULTS, "cases": [{"id": "a", "outcome": "passed"}]})
         assert "broke" in list(Comparison(passed, read_results(path)).lines(True))[-1]
     (path := tmp_path / "ds.json").write_text(json.dumps(spoiled(DS_CONFIG, data)))
     with contextlib.suppress(SetupError):

@@ -82,6 +82,7 @@ def tooltip(driver, kind, dataset, index):
     return driver.execute_async_script(script, canvas)
 
 
+@pytest.mark.browser
 def test_the_answer_comes_first_and_charts_wait_until_they_are_seen(driver, long_history):
     browser.show(driver, long_history)
     assert text(driver, "h1") == "2 cases broke and 1 benchmark is slower"
@@ -95,6 +96,7 @@ def test_the_answer_comes_first_and_charts_wait_until_they_are_seen(driver, long
     assert driver.get_log("browser") == []
 
 
+@pytest.mark.browser
 def test_a_change_leads_to_its_failure_and_the_filter_finds_a_series(driver, long_history):
     browser.show(driver, long_history)
     driver.find_elements("css selector", ".group.broke a")[1].click()
@@ -107,6 +109,7 @@ def test_a_change_leads_to_its_failure_and_the_filter_finds_a_series(driver, lon
 
 
 @pytest.mark.parametrize("page", ["long_history", "marked_up"])
+@pytest.mark.browser
 def test_nothing_overflows_a_phone(driver, request, page):
     browser.show(driver, request.getfixturevalue(page), width=360)
     driver.execute_script(OPEN_ALL)
@@ -115,6 +118,7 @@ def test_nothing_overflows_a_phone(driver, request, page):
     assert driver.get_log("browser") == []
 
 
+@pytest.mark.browser
 def test_page_and_charts_follow_the_theme(driver, long_history):
     script = """const done = arguments[0];
         requestAnimationFrame(() => requestAnimationFrame(() => done(
@@ -129,6 +133,7 @@ def test_page_and_charts_follow_the_theme(driver, long_history):
     assert drawn(driver) > 0
 
 
+@pytest.mark.browser
 def test_markup_is_text_on_the_page_and_in_its_charts(driver, marked_up):
     browser.show(driver, marked_up)
     driver.execute_script(OPEN_ALL)
@@ -161,6 +166,7 @@ def test_junit_keeps_findings_slowdowns_and_markup(marked_up):
     assert root.findtext(".//error") == f"# {MARKUP}\n\\x1b[31mred\\x00\\udc80"
 
 
+@pytest.mark.browser
 def test_one_results_file_shows_curves_and_invalid_figures(driver, tmp_path):
     curves = {
         label: [[step, loss - step / 10] for step in range(20)]

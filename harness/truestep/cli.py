@@ -19,9 +19,10 @@ from truestep.commands.targets import Listing
 from truestep.commands.trials import chosen_faults
 from truestep.errors import SetupError
 from truestep.planning.registry import Registry
-from truestep.report.compare import Comparison, read_results
+from truestep.report.compare import Comparison
 from truestep.scaffold import write_plugin
 from truestep.storage.bundle import pack
+from truestep.storage.results import read_results
 
 # truestep is imported by now, and its own modules need no rewriting of asserts.
 _QUIET = "-Wignore:Module already imported:pytest.PytestAssertRewriteWarning"

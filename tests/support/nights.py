@@ -4,7 +4,9 @@ import datetime
 import math
 import random
 
-from truestep.storage.history import History, trimmed
+from truestep.storage.history import History
+from truestep.storage.records import RunRecord
+from truestep.storage.results import typed
 
 FIRST = datetime.datetime(2026, 1, 1, 2, tzinfo=datetime.timezone.utc)
 BENCHMARK = "throughput::test_training_step[npu:default-gpt-fp32-sgd]"
@@ -56,11 +58,15 @@ def run(*cases, night=0, targets=None, **more):
     return {**head, "cases": list(cases), **more}
 
 
+def record(data):
+    return typed(data, RunRecord)
+
+
 def store(folder, *runs):
     """Add the runs to the history in `folder`, a day apart."""
     history = History(folder)
     for night, one in enumerate(runs, len(list(folder.glob("nights/*.json")))):
-        history.add(trimmed({**one, "started": run(night=night)["started"]}))
+        history.add(record({**one, "started": run(night=night)["started"]}))
     return history
 
 

@@ -24,7 +24,7 @@ from truestep.running.logs import printable
 from truestep.running.process import Worker
 from truestep.running.workdir import Workdir, new_run_folder
 from truestep.storage.bundle import Bundle
-from truestep.target import WorkloadInfo
+from truestep.target import Backend, WorkloadInfo
 from truestep.trace import Trace
 from truestep.workloads.catalog import BUILT_IN
 
@@ -57,7 +57,7 @@ def judge_again(path: Path, workload: str | None, python: str, say: Callable[[st
 def _judge(bundle: Bundle, workdir: Workdir, own: str | None, python: str) -> tuple[int, list[str]]:
     case, check, folder = bundle.manifest, bundle.manifest["check"], workdir.new("traces")
     backend, where = case["backend"], f"{case['target']}:{case['config']}"
-    lines = [str(case["id"]), f"recorded: {case['target']} {runs_on(backend)}"]
+    lines = [str(case["id"]), f"recorded: {case['target']} {runs_on(Backend(**backend))}"]
     if check and not _CHECK.fullmatch(check["check"]):
         raise bundle.refusal(f"{check['check']!r} is not one of truestep's checks")
     bundle.unpack(folder)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import contextlib
 import gc
-import json
 import re
 import shlex
 import sys
@@ -18,10 +17,12 @@ from truestep.commands.nightly_options import BENCHMARK_FLAGS, DEFAULT_HISTORY
 from truestep.errors import SetupError
 from truestep.nightly import changes, trends
 from truestep.nightly.passes import Passes
+from truestep.planning.units import figure
 from truestep.report import html, junit, summary, words
 from truestep.report.digest import Digest, Status
-from truestep.storage.files import check_writable, read_run, write_whole
-from truestep.storage.history import History, Past, Series, trimmed
+from truestep.storage.files import check_writable, write_whole
+from truestep.storage.history import History, Past, Series
+from truestep.storage.results import read_run, write_results
 
 _FORMS = {"html": html.render, "markdown": summary.markdown, "junit_xml": junit.render}
 
@@ -57,14 +58,12 @@ def _finish(parsed: argparse.Namespace, history: History, passes: Passes) -> int
     past = _read(history, parsed.nights)
     passes.measure_again(trends.lines(past))
     run = passes.run
-    for target in run["targets"]:
-        target["versions"].update(parsed.with_version)
-    night = trimmed(run)
-    past.append(history.add(night), night)
+    for target in run.targets:
+        target.versions.update(parsed.with_version)
+    past.append(history.add(run), run)  # with the details that the history leaves out
     if parsed.json:
-        write_whole(parsed.json, json.dumps(run, indent=1) + "\n")
+        write_results(parsed.json, run)
     del past.nights[: -parsed.nights]
-    past.last_run = run  # tonight's report has the details that the history leaves out
     digest = _digest(history, past)
     print("\ntruestep nightly: the verdict")
     _publish(parsed, digest)
@@ -92,11 +91,11 @@ def accept(parsed: argparse.Namespace) -> int:
     flagged: dict[Series, tuple[str, str]] = {}
     for trend in digest.trends:
         if trend.fell:
-            level = f"{words.figure(trend.level)} samples/s on {words.ran_on(trend.target)}"
+            level = f"{figure(trend.level)} samples/s on {words.ran_on(trend.target)}"
             night = past.nights[next(p.night for p in trend.points if p.level == trend.level)]
-            flagged[Series.of(trend.case["id"], trend.target)] = night.name, level
+            flagged[Series.of(trend.case.id, trend.target)] = night.name, level
     for change in digest.changes.get("dropped", ()):
-        series = Series.of(change.case["id"], digest.targets[change.case["target"]])
+        series = Series.of(change.case.id, digest.targets[change.case.target])
         flagged[series] = past.nights[-1].name, "unsupported"
     chosen = {} if parsed.patterns else flagged
     for pattern in parsed.patterns:

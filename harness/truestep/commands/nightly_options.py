@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import functools
 from pathlib import Path
 from typing import Any
 
@@ -82,11 +83,10 @@ def _add_history(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_outputs(parser: argparse.ArgumentParser) -> None:
-    file: dict[str, Any] = {"type": _path, "metavar": "FILE"}
-    add = parser.add_argument
-    add("--html", "--truestep-html", **file, help="default: report.html in the history")
-    add("--markdown", **file, help="also write a summary for CI")
-    add("--junit-xml", "--junitxml", **file, help="also write JUnit XML")
+    add = functools.partial(parser.add_argument, type=_path, metavar="FILE")
+    add("--html", "--truestep-html", help="default: report.html in the history")
+    add("--markdown", help="also write a summary for CI")
+    add("--junit-xml", "--junitxml", help="also write JUnit XML")
 
 
 def _path(text: str) -> Path:

@@ -56,7 +56,7 @@ class Command:
         selftest.preflight()
         backend = selftest.client.backend
         assert backend is not None
-        say(terminal.banner(name, vars(backend)))
+        say(terminal.banner(name, backend))
         trials, kind = [], ""
         for fault in self._faults:
             trials.append(trial := selftest.try_fault(fault))

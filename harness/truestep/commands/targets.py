@@ -60,7 +60,7 @@ def _backend(settings: Settings, name: str) -> str:
         workers = run.client(scope).workers
         workers.worker(scope, RunSpec())
         assert workers.backend is not None
-        return terminal.runs_on(dataclasses.asdict(workers.backend))
+        return terminal.runs_on(workers.backend)
     except (SetupError, Unsupported, WorkerError) as problem:
         return f"cannot run here: {problem}"
     finally:

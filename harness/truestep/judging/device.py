@@ -18,6 +18,7 @@ from truestep.planning.scope import Scope
 from truestep.running.client import TargetClient, new_plan
 from truestep.spec import RunSpec
 from truestep.storage.known import KnownFailure
+from truestep.storage.records import Speed
 from truestep.trace import Checkpoint, Trace
 
 _PROVEN_BY_ACTIVITY = {
@@ -52,7 +53,7 @@ class Device:
         """For each trial of a damaged checkpoint, what the target does and what it promises."""
         self.keeps_curves = False
         """Whether the results get the verdict's curves even if the case passes."""
-        self.throughput: dict[str, Any] | None = None
+        self.throughput: Speed | None = None
 
     @property
     def cpu(self) -> Device:

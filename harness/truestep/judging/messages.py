@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 from truestep.findings import STAGES, Finding, Verdict, in_order
+from truestep.planning.units import percent
 from truestep.spec import RunSpec
+from truestep.storage.records import first_explained
 from truestep.trace import Trace
 
 _MOST_NAMED = 3
-
-
-def percent(share: float) -> str:
-    value = 100 * share
-    return f"{value:.0f}%" if 10 <= value < 1e6 else f"{value:.2g}%"
 
 
 def describe_finding(finding: Finding) -> str:
@@ -48,8 +45,8 @@ def describe_findings(verdict: Verdict, what: str, where: str, subject: Trace | 
         lines.append(f"then: {len(later)} more ({stages}), first {describe_finding(later[0])}")
     if first.module:
         lines.append(f"first module that differs: {first.module}")
-    if hint := next((finding.hint for finding in group if finding.hint), ""):
-        lines.append(f"likely cause: {hint}")
+    if explained := first_explained(findings):
+        lines.append(f"likely cause: {explained.hint}")
     if isinstance(subject, Trace):
         lines.append(f"declared numerics: {subject.numerics.describe()}")
     return "\n  ".join(lines)

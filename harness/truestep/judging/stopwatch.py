@@ -10,6 +10,7 @@ from typing import Any
 from truestep.errors import SetupError, Unsupported
 from truestep.judging.device import Device
 from truestep.spec import RunSpec
+from truestep.storage.records import Speed, Sweep
 
 _APART = ("startup_seconds", "data_seconds", "compile_seconds", "warmup_seconds")
 _AXES = {
@@ -43,7 +44,7 @@ class Throughput:
     warmup_seconds: float
     valid: bool = True
     invalid_because: str | None = None
-    sweep: dict[str, Any] | None = None
+    sweep: Sweep | None = None
     """The setting in which this differs from its baseline, and the ratios to that."""
 
 
@@ -96,11 +97,10 @@ class Stopwatch:
         backend = device.backend
         benchmark.group = f"one training step on {backend.description}"
         benchmark.group += "; INVALID, since it trains wrongly" if fault else ""
-        benchmark.extra_info.update(
-            dataclasses.asdict(throughput), backend=backend.name, hardware=backend.hardware
-        )
-        # One object, so that a later failure marks it invalid in both files.
-        device.throughput = benchmark.extra_info
+        figures = dataclasses.asdict(throughput)
+        figures.update(backend=backend.name, hardware=backend.hardware)
+        benchmark.extra_info.update(figures)
+        device.throughput = Speed(**figures)
         remaining = iter(seconds)
 
         def replay_one_step() -> None:
@@ -133,7 +133,7 @@ class Stopwatch:
         return throughput, seconds
 
 
-def _sweep(spec: RunSpec, baseline: RunSpec, ours: Throughput, base: Throughput) -> dict[str, Any]:
+def _sweep(spec: RunSpec, baseline: RunSpec, ours: Throughput, base: Throughput) -> Sweep:
     differing = [name for name, value in vars(spec).items() if value != getattr(baseline, name)]
     field = next((name for name in (*_AXES, *differing) if name in differing), "workload")
     value = getattr(spec, field)

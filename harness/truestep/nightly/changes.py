@@ -6,8 +6,10 @@ import collections
 from collections.abc import Iterator, Sequence
 
 from truestep.nightly import trends
-from truestep.report.digest import CHANGES, Change, Digest, Record, suite_of
+from truestep.report.changes import CHANGES, change_of
+from truestep.report.digest import Change, Digest, suite_of
 from truestep.storage.history import Night, Past, Series
+from truestep.storage.records import CaseRecord, Outcome
 
 RECENT_NIGHTS = 21
 _WORST_FIRST = ("failed", "error", "passed", "known", "unsupported")
@@ -20,11 +22,11 @@ def digest(past: Past) -> Digest:
     drift, recent = [], {}
     for target in tonight.targets:
         ran = [n for n in past.nights[:-1] if target in n.targets and target not in n.stopped]
-        if ran and tonight.targets[target].get("backend"):
+        if ran and tonight.targets[target].backend:
             differences = ran[-1].differences(tonight, target)
             drift += [f"{target}: {', '.join(differences)}"] if differences else []
         alike = _alike(past.nights, target)
-        cases = [case for case in past.last_run["cases"] if case["target"] == target]
+        cases = [case for case in past.last_run.cases if case.target == target]
         for kind, change in _changes(past, alike, target, cases):
             changes[kind].append(change)
         recent.update(_recent(alike[-RECENT_NIGHTS:], target))
@@ -50,39 +52,40 @@ def _alike(nights: Sequence[Night], target: str) -> list[Night]:
 
 
 def _changes(
-    past: Past, alike: Sequence[Night], target: str, cases: Sequence[Record]
+    past: Past, alike: Sequence[Night], target: str, cases: Sequence[CaseRecord]
 ) -> Iterator[tuple[str, Change]]:
     tonight = alike[-1]
     # A night on which the target was down says nothing about its cases.
     earlier = [night for night in reversed(alike[:-1]) if target not in night.stopped]
     for case in cases:
-        now = case["outcome"]
+        now = case.outcome
         if now == "error" and target in tonight.stopped:
             continue
-        seen = ((n, o) for n in earlier if (o := n.outcomes[target].get(case["id"])))
+        seen = ((n, o) for n in earlier if (o := n.outcomes[target].get(case.id)))
         if now in ("passed", "known"):
-            before = next(seen, (None, None))[1]
-            if now == "passed" and before in ("failed", "error", "known"):
-                yield "fixed", Change(case)
-            elif now == "known" and before == "passed":
-                yield "listed", Change(case)
+            kind = change_of(next(seen, (None, None))[1], now)
+            if kind and kind != "gained":  # or every new case would be news
+                yield kind, Change(case)
             continue
+        # A bad outcome is held against the last pass, whatever other bad nights lie between.
         first, passed = _began(seen, now, tonight)
         since = None if first is tonight else first.started
-        change = Change(case, since, passed.differences(first, target) if passed else ())
-        if now != "unsupported":
-            yield "still" if since else "broke" if passed else "failing", change
-        elif passed:
-            acceptance = past.accepted.get(Series.of(case["id"], tonight.targets[target]))
-            if not acceptance or acceptance.night <= passed.name:
-                yield "dropped", change
-    if earlier and past.last_run and past.last_run.get("complete") is not False:
-        for name in sorted(earlier[0].outcomes[target].keys() - tonight.outcomes[target].keys()):
-            yield "missing", Change({"id": name, "target": target, "outcome": "not run"})
+        before: Outcome | None = "passed" if passed else None
+        if now != "unsupported" and since:
+            before = now
+        elif now == "unsupported" and passed:
+            acceptance = past.accepted.get(Series.of(case.id, tonight.targets[target]))
+            before = now if acceptance and acceptance.night > passed.name else before
+        if kind := change_of(before, now):
+            yield kind, Change(case, since, passed.differences(first, target) if passed else ())
+    if earlier and past.last_run and past.last_run.complete:
+        last = earlier[0].outcomes[target]
+        for name in sorted(last.keys() - tonight.outcomes[target].keys()):
+            yield "missing", Change(CaseRecord(id=name, target=target, outcome=last[name]))
 
 
 def _began(
-    seen: Iterator[tuple[Night, str]], now: str, tonight: Night
+    seen: Iterator[tuple[Night, Outcome]], now: Outcome, tonight: Night
 ) -> tuple[Night, Night | None]:
     """The first night with tonight's outcome since the case last passed, and that last pass."""
     first = tonight

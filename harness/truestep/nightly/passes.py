@@ -3,24 +3,22 @@
 from __future__ import annotations
 
 import contextlib
-import datetime
 import itertools
 import signal
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import pytest
+from msgspec.structs import replace
 
 import truestep
 from truestep.errors import SetupError
-from truestep.pytest_glue.results import RESULTS_FORMAT
-from truestep.report.digest import is_valid, stopped_targets, targets_of
-from truestep.storage.files import read_run
 from truestep.storage.history import Series
-from truestep.storage.validity import mark_invalid
+from truestep.storage.records import RunRecord, mark_invalid, now
+from truestep.storage.results import read_run
 
 if TYPE_CHECKING:
     from truestep.nightly.trends import Line
@@ -30,22 +28,14 @@ _ALONE = ("--benchmark-only", "-n", "0")
 
 
 class Passes:
-    """Runs pytest, and gathers the night in `run`, which has the form of a results file."""
+    """Runs pytest, and gathers the night in `run`."""
 
     def __init__(self, arguments: Sequence[str], scratch: Path) -> None:
         self._arguments = arguments
         self._files = (scratch / f"{number}.json" for number in itertools.count())
         self._child: subprocess.Popen[bytes] | None = None
         self._is_stopped = False
-        self.run: dict[str, Any] = {
-            "format": RESULTS_FORMAT,
-            "truestep": truestep.__version__,
-            "started": datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds"),
-            "complete": True,
-            "problems": [],
-            "targets": [],
-            "cases": [],
-        }
+        self.run = RunRecord(truestep=truestep.__version__, started=now(), targets=[], cases=[])
 
     @contextlib.contextmanager
     def stopping_gently(self) -> Iterator[None]:
@@ -74,72 +64,71 @@ class Passes:
 
     def measure_again(self, lines: Mapping[Series, Line]) -> None:
         """Measure each odd figure in fresh workers until it is confirmed or dismissed."""
-        targets = targets_of(self.run)
+        targets = self.run.targets_by_name()
         open_cases = {}
-        for case in self.run["cases"]:
-            series = Series.of(case["id"], targets[case["target"]])
+        for case in self.run.cases:
+            series = Series.of(case.id, targets[case.target])
             reading = lines[series].reading if series in lines else None
-            is_measured = case.get("throughput") and is_valid(case)
-            if is_measured and reading and reading.is_odd(case["throughput"]["samples_per_second"]):
-                case["throughput"].update(again=[], confirmed=False)
-                open_cases[series] = case["throughput"], reading
+            speed = case.valid_speed
+            if speed and reading and reading.is_odd(speed.samples_per_second):
+                speed.again, speed.confirmed = [], False
+                open_cases[series] = speed, reading
         while open_cases and not self._is_stopped:
             chosen = [f"--truestep-case={series.id}" for series in open_cases]
             title = f"measuring {len(chosen)} again in fresh workers"
             _, results = self._pytest(title, [*_ALONE, "--truestep-fresh-workers", *chosen])
             figures = _figures(results) if results else {}
-            for series, (throughput, reading) in list(open_cases.items()):
+            for series, (speed, reading) in list(open_cases.items()):
                 verdict: bool | None = False  # what cannot be measured again is not confirmed
                 if series in figures:
-                    throughput["again"].append(figures[series])
-                    verdict = reading.confirms(
-                        throughput["samples_per_second"], throughput["again"]
-                    )
+                    speed.again = [*(speed.again or ()), figures[series]]
+                    verdict = reading.confirms(speed.samples_per_second, speed.again)
                 if verdict is not None:
-                    throughput["confirmed"] = verdict
+                    speed.confirmed = verdict
                     del open_cases[series]
 
     def _main_pass(self, title: str, extra: Sequence[str]) -> None:
         if self._is_stopped:
             return
         status, results = self._pytest(title, extra)
-        is_first = not (self.run["cases"] or self.run["problems"])
+        is_first = not (self.run.cases or self.run.problems)
         if status == pytest.ExitCode.USAGE_ERROR and is_first:
             raise SetupError("pytest refused the options, as it says above; no night was recorded")
         if results:
             self._absorb(title, results)
         if status == pytest.ExitCode.NO_TESTS_COLLECTED or self._is_stopped:
             return
-        if status not in (0, 1) or not results or not results.get("complete"):
+        if status not in (0, 1) or not results or not results.complete:
             how = f"signal {-status}" if status < 0 else f"exit status {status}"
             self._broke(f"pytest stopped early in the {title} pass, with {how}; see its output")
         elif status and not _explains_failure(results):
             self._broke(f"the {title} pass failed outside truestep's cases; see pytest's output")
 
-    def _absorb(self, title: str, results: dict[str, Any]) -> None:
+    def _absorb(self, title: str, results: RunRecord) -> None:
         run = self.run
-        run.update({key: results.get(key) for key in ("level", "seed")})
-        targets = {target["name"]: target for target in run["targets"]}
-        for target in results["targets"]:
-            name, known = target["name"], targets.get(target["name"], {})
-            if target.get("backend") or not known.get("backend"):
+        run.level, run.seed = results.level, results.seed
+        targets = run.targets_by_name()
+        for target in results.targets:
+            name, known = target.name, targets.get(target.name)
+            if known is None:
+                targets[name] = target
+            elif target.backend or not known.backend:
                 # The benchmarks' record wins, so that no figure is put down to another machine.
-                notes = [*known.get("notes", ()), *target.get("notes", ())]
-                builds = known.get("builds", 0) + target.get("builds", 0)
-                targets[name] = {**target, "notes": [*dict.fromkeys(notes)], "builds": builds}
-            if known.get("backend") not in (None, targets[name].get("backend")):
-                self._broke(f"{name} ran on {known['backend']}, but its {title} on another backend")
-                run["cases"] = [case for case in run["cases"] if case["target"] != name]
-        run["targets"] = list(targets.values())
-        cases = {case["id"]: case for case in (*run["cases"], *results["cases"])}
-        run["cases"] = [cases[name] for name in sorted(cases)]
-        mark_invalid(run["cases"])
+                notes = tuple(dict.fromkeys((*known.notes, *target.notes)))
+                targets[name] = replace(target, notes=notes, builds=known.builds + target.builds)
+            if known and known.backend not in (None, targets[name].backend):
+                self._broke(f"{name} ran on {known.backend}, but its {title} on another backend")
+                run.cases = [case for case in run.cases if case.target != name]
+        run.targets = list(targets.values())
+        cases = {case.id: case for case in (*run.cases, *results.cases)}
+        run.cases = [cases[name] for name in sorted(cases)]
+        mark_invalid(run.cases)
 
     def _broke(self, problem: str) -> None:
-        self.run["problems"].append(problem)
-        self.run["complete"] = False
+        self.run.problems.append(problem)
+        self.run.complete = False
 
-    def _pytest(self, title: str, extra: Sequence[str]) -> tuple[int, dict[str, Any] | None]:
+    def _pytest(self, title: str, extra: Sequence[str]) -> tuple[int, RunRecord | None]:
         print(f"\ntruestep nightly: {title}", flush=True)
         file = next(self._files)
         own = [f"--truestep-json={file}", "--truestep-html=", *extra]
@@ -153,15 +142,15 @@ class Passes:
             return status, None
 
 
-def _explains_failure(results: Mapping[str, Any]) -> bool:
-    has_failure = any(case["outcome"] in ("failed", "error") for case in results["cases"])
-    return has_failure or bool(stopped_targets(results))
+def _explains_failure(results: RunRecord) -> bool:
+    has_failure = any(case.outcome in ("failed", "error") for case in results.cases)
+    return has_failure or bool(results.stopped_targets())
 
 
-def _figures(results: Mapping[str, Any]) -> dict[Series, float]:
-    targets = targets_of(results)
+def _figures(results: RunRecord) -> dict[Series, float]:
+    targets = results.targets_by_name()
     return {
-        Series.of(case["id"], targets[case["target"]]): case["throughput"]["samples_per_second"]
-        for case in results["cases"]
-        if case.get("throughput") and is_valid(case)
+        Series.of(case.id, targets[case.target]): speed.samples_per_second
+        for case in results.cases
+        if (speed := case.valid_speed)
     }

@@ -6,22 +6,22 @@ import bisect
 import collections
 import itertools
 import math
-from collections.abc import Sequence
 
 from truestep.nightly import detect
-from truestep.report.digest import Point, Record, Shift, Trend, is_valid
+from truestep.report.digest import Point, Shift, Trend
 from truestep.storage.history import Past, Series
+from truestep.storage.records import CaseRecord, Speed
 
 
 class Line:
     """One series over the nights that measured it. Invalid figures take no part in its levels."""
 
-    def __init__(self, past: Past, series: Series, cases: dict[int, Record]) -> None:
+    def __init__(self, past: Past, series: Series, cases: dict[int, CaseRecord]) -> None:
         self.past, self.series, self.cases = past, series, cases
-        self.valid = [night for night, case in cases.items() if is_valid(case)]
-        throughputs = [cases[night]["throughput"] for night in self.valid]
-        self.values = [_value(throughput) for throughput in throughputs]
-        confirmed = [index for index, t in enumerate(throughputs) if t.get("confirmed")]
+        speeds = {night: speed for night, case in cases.items() if (speed := case.valid_speed)}
+        self.valid = list(speeds)
+        self.values = [_value(speed) for speed in speeds.values()]
+        confirmed = [index for index, speed in enumerate(speeds.values()) if speed.confirmed]
         self.acceptance, accepted = past.accepted.get(series), 0
         if self.acceptance:
             names = [past.nights[night].name for night in self.valid]
@@ -31,8 +31,10 @@ class Line:
 
     def trend(self) -> Trend:
         night, case = next(reversed(self.cases.items()))
-        trend = Trend(case, self.past.nights[night].targets[case["target"]], "invalid")
-        figures = {n: c["throughput"]["samples_per_second"] for n, c in self.cases.items()}
+        trend = Trend(case, self.past.nights[night].targets[case.target], "invalid")
+        figures = {
+            n: c.throughput.samples_per_second for n, c in self.cases.items() if c.throughput
+        }
         points = {n: Point(n, figures[n]) for n in figures.keys() - set(self.valid)}
         if reading := self.reading:
             for level in reading.levels:
@@ -47,7 +49,7 @@ class Line:
                     trend.shifts.append(shift)
             trend.usual, trend.level = reading.usual.value, reading.levels[-1].value
             trend.noise = reading.noise
-            if is_valid(case):
+            if case.valid_speed:
                 trend.state = self._state(reading, trend)
         if night != len(self.past.nights) - 1:
             trend.state = "absent"
@@ -57,20 +59,20 @@ class Line:
         return trend
 
     def _state(self, reading: detect.Reading, trend: Trend) -> str:
-        first = trend.throughput["samples_per_second"]
+        first = trend.throughput.samples_per_second
         if reading.fell:
             return "slower"
         if len(self.valid) <= detect.LEAST_NIGHTS:
             return "new"
         if trend.shifts and trend.shifts[-1].night == self.valid[-1]:
             return "faster" if trend.shifts[-1].ratio > 1 else "steady"
-        is_odd = trend.throughput.get("again") is not None or reading.is_odd(first)
+        is_odd = trend.throughput.again is not None or reading.is_odd(first)
         return "suspect" if is_odd and first < reading.levels[-1].value else "steady"
 
     def _shift(self, before: detect.Level, level: detect.Level) -> Shift:
         # Every night on which it may have begun counts, so a date one night off hides no upgrade.
         span = [self.past.nights[n] for n in self.valid[level.earliest - 1 : level.latest + 1]]
-        target = self.cases[self.valid[level.start]]["target"]
+        target = self.cases[self.valid[level.start]].target
         steps = itertools.pairwise(night for night in span if target in night.targets)
         versions = [change for old, new in steps for change in old.differences(new, target)]
         start, earliest, latest = (
@@ -80,13 +82,13 @@ class Line:
 
 
 def lines(past: Past) -> dict[Series, Line]:
-    cases: dict[Series, dict[int, Record]] = collections.defaultdict(dict)
+    cases: dict[Series, dict[int, CaseRecord]] = collections.defaultdict(dict)
     for index, night in enumerate(past.nights):
         for series, case in night.benchmarks.items():
             cases[series][index] = case
     return {series: Line(past, series, own) for series, own in cases.items()}
 
 
-def _value(throughput: Record) -> float:
-    again: Sequence[float] = [v for v in throughput.get("again") or () if 0 < v < math.inf]
-    return detect.night_value(throughput["samples_per_second"], again)
+def _value(throughput: Speed) -> float:
+    again = [v for v in throughput.again or () if 0 < v < math.inf]
+    return detect.night_value(throughput.samples_per_second, again)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from truestep.errors import SetupError
 from truestep.planning.scope import Scope
+from truestep.planning.units import size
 
 # Bytes to a parameter under AdamW in fp32, from benchmarks/large_models.py.
 _REFERENCE_BYTES, _RANK_BYTES, _STATE_BYTES = 40, 36, 20
@@ -29,21 +30,17 @@ def check_fit(
     """Say what the model needs, or raise if that is more than there is."""
     memory = workers * max(memory_needed(scope, parameters) for scope in scopes)
     disk = workers * parameters * _STATE_BYTES * _STATES[scopes[0].level]
-    size = f"{title} has {parameters:,} parameters"
+    has = f"{title} has {parameters:,} parameters"
     smaller = f"judge {title}:shrunk" if title.startswith("hf:") else "give the model fewer layers"
     fewer = "lower -n or " if workers > 1 else ""
     if memory > free:
         raise SetupError(
-            f"{size} and needs about {_gigabytes(memory)} of memory, but {_gigabytes(free)} are "
+            f"{has} and needs about {size(memory)} of memory, but {size(free)} are "
             f"free; {fewer}{smaller}"
         )
     if disk > (room := shutil.disk_usage(folder).free):
         raise SetupError(
-            f"{size} and needs about {_gigabytes(disk)} of disk, but {_gigabytes(room)} are free "
+            f"{has} and needs about {size(disk)} of disk, but {size(room)} are free "
             f"in {folder}; give another --truestep-workdir, or {smaller}"
         )
-    return f"{size}; it needs about {_gigabytes(memory)} of memory and {_gigabytes(disk)} of disk"
-
-
-def _gigabytes(count: int) -> str:
-    return f"{max(count / 1e9, 0.1):,.1f} GB"
+    return f"{has}; it needs about {size(memory)} of memory and {size(disk)} of disk"

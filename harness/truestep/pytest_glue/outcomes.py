@@ -2,25 +2,33 @@
 
 from __future__ import annotations
 
-import dataclasses
 import hashlib
 import math
 import os
 import shlex
 from pathlib import Path
-from typing import Any
 
 import pytest
 
 from truestep.errors import SetupError, Unsupported, WorkerError
+from truestep.findings import in_order
 from truestep.judging.device import Device, Mismatch
 from truestep.planning.scope import Case
 from truestep.pytest_glue.options import given_flags
 from truestep.report.grouping import settings_of
 from truestep.running.run import Run
 from truestep.storage.bundle import bundle_of, with_ancestors, write_bundle
+from truestep.storage.records import (
+    Curves,
+    Damage,
+    LiveCase,
+    Outcome,
+    StoredFinding,
+    StoredLayer,
+    first_explained,
+)
+from truestep.storage.results import plain, plain_case, typed
 
-OUTCOMES = ("passed", "failed", "known", "unsupported", "error")
 DEVICE = pytest.StashKey[Device]()
 _REPEATED_FLAGS = (
     "--target-python",
@@ -70,56 +78,72 @@ def rerun_command(run: Run, item: pytest.Item, case: Case) -> str:
     return shlex.join(words)
 
 
+def record_of(report: object) -> LiveCase | None:
+    """The record that `settle_report` attached, in this process or in an xdist worker."""
+    data = getattr(report, "truestep", None)
+    return typed(data, LiveCase) if data else None
+
+
 def settle_report(
     run: Run, item: pytest.Item, error: BaseException | None, report: pytest.TestReport
 ) -> None:
-    """Rewrite the report for its outcome, and attach the case's record as `report.truestep`."""
+    """Rewrite the report for its outcome, and attach the case's record."""
     case = case_of(item)
     is_set_up = report.when == "setup" and error is None
     if case is None or is_set_up or report.when == "teardown":
         return
     device = item.stash.get(DEVICE, None)
     outcome, reason = _outcome(error, report, device)
-    record = _record(run, item, case, device)
-    record.update(outcome=outcome, seconds=round(report.duration, 3), reason=reason)
-    if device and (outcome == "failed" or device.keeps_curves):
-        record.update(layers=device.verdict.layers, curves=_curves(device))
-    if device and device.throughput:
-        record["throughput"] = device.throughput
-    if device and device.damage:
-        record["damage"] = device.damage
-    if outcome in ("known", "unsupported") or isinstance(error, TargetStopped):
+    record = LiveCase(
+        id=case_id(item),
+        suite=suite_of(item),
+        target=case.scope.selection.name,
+        config=case.scope.config.name,
+        workload=case.specs[0].workload,
+        outcome=outcome,
+        seconds=round(report.duration, 3),
+        reason=reason,
+        backend=run.client(case.scope).backend,
+        settings=tuple(settings_of(case.specs)),
+        variants={name: str(value) for name, value in case.specs[0].variants},
+        quiet=isinstance(error, TargetStopped),
+    )
+    if device:
+        _add_measurements(record, case, device)
+    if outcome == "failed":
+        _add_cause(record, device if isinstance(error, Mismatch) else None)
+    if outcome in ("known", "unsupported") or record.quiet:
         report.outcome = "skipped"
         report.longrepr = (str(item.path), (item.location[1] or 0) + 1, f"{outcome}: {reason}")
-        record["quiet"] = isinstance(error, TargetStopped)
     elif outcome != "passed":
-        record["rerun"] = rerun_command(run, item, case)
-        footer = [f"rerun: {record['rerun']}"]
+        record.rerun = rerun_command(run, item, case)
+        footer = [f"rerun: {record.rerun}"]
         if outcome == "failed" and device and not run.client(case.scope).planted:
             footer[:0] = _keep(run, case, device, record)
         if isinstance(error, Mismatch | WorkerError | SetupError):
             report.longrepr = "\n  ".join([reason, *footer])
         else:
             report.sections.append(("truestep", "\n".join(footer)))
-    report.truestep = record  # type: ignore[attr-defined]
+    # As plain data, which is all that xdist and other plugins can serialise.
+    report.truestep = plain_case(record)  # type: ignore[attr-defined]
 
 
-def _keep(run: Run, case: Case, device: Device, record: dict[str, Any]) -> list[str]:
+def _keep(run: Run, case: Case, device: Device, record: LiveCase) -> list[str]:
     """Keep the traces and a bundle of them, and return the lines that say where."""
     judged = [Path(view["folder"]) for view in device.failed_check.get("traces", ())]
     try:
         traces = with_ancestors([*device.traces, *judged])
-        kept = run.workdir.keep_failure(record["id"], traces)
-        line = write_bundle(kept, record, case.specs[0].to_json(), device.failed_check)
-    except OSError as error:  # the failure itself must still be told
-        return [f"no traces were kept: {error.strerror or error}"]
-    record["bundle"] = str(bundle_of(kept))
+        kept = run.workdir.keep_failure(record.id, traces)
+        line = write_bundle(kept, plain_case(record), case.specs[0].to_json(), device.failed_check)
+    except (OSError, SetupError) as error:  # the failure itself must still be told
+        return [f"no traces were kept: {getattr(error, 'strerror', None) or error}"]
+    record.bundle = str(bundle_of(kept))
     return [f"traces: {kept}", line] if traces else [line]
 
 
 def _outcome(
     error: BaseException | None, report: pytest.TestReport, device: Device | None
-) -> tuple[str, str]:
+) -> tuple[Outcome, str]:
     is_known = device and isinstance(error, WorkerError) and device.is_known(error)
     if device and device.known_hit and (is_known or isinstance(error, Unsupported | None)):
         return "known", "; ".join(dict.fromkeys(entry.reason for entry in device.known_hit))
@@ -134,47 +158,45 @@ def _outcome(
     return "error", f"{type(error).__name__}: {error}"
 
 
-def _curves(device: Device) -> dict[str, list[tuple[int, float]]]:
+def _curves(device: Device) -> Curves:
     curves = dict(device.verdict.curves)
     for number, trace in enumerate([] if device.keeps_curves else device.traces.values(), 1):
         label = "target" if len(device.traces) == 1 else f"run {number}"
         curves[label] = [(s.number, s.loss) for s in trace.steps if s.loss is not None]
     # JSON has no NaN.
-    finite = {k: [point for point in v if math.isfinite(point[1])] for k, v in curves.items()}
+    finite: Curves = {k: [(x, y) for x, y in v if math.isfinite(y)] for k, v in curves.items()}
     return {label: points for label, points in finite.items() if points}
 
 
-def _record(run: Run, item: pytest.Item, case: Case, device: Device | None) -> dict[str, Any]:
-    scope = case.scope
-    backend = run.client(scope).backend
-    record: dict[str, Any] = {
-        "id": case_id(item),
-        "suite": suite_of(item),
-        "target": scope.selection.name,
-        "config": scope.config.name,
-        "workload": case.specs[0].workload,
-        "settings": settings_of(case.specs),
-        "findings": [],
-        "backend": backend and dataclasses.asdict(backend),
-    }
-    if device is None:
-        return record
-    verdict, traces = device.verdict, list(device.traces.values())
+def _add_cause(record: LiveCase, device: Device | None) -> None:
+    """From the findings that no known failure expects. Without a device, an assert failed."""
+    findings, known = (device.verdict.findings, device.known_hit) if device else ([], [])
+    unexpected = in_order(f for f in findings if not any(entry.expects(f) for entry in known))
+    explained = first_explained(unexpected)
+    record.stage = unexpected[0].stage if unexpected else ""
+    record.cause, record.hint = (explained.cause, explained.hint) if explained else ("", "")
+
+
+def _add_measurements(record: LiveCase, case: Case, device: Device) -> None:
+    scope, verdict, traces = case.scope, device.verdict, list(device.traces.values())
+    # A user's check may name a tensor by its number.
+    record.findings = tuple(
+        StoredFinding(**{**vars(f), "tensor": str(f.tensor)}) for f in verdict.findings
+    )
+    record.judged, record.not_judged = verdict.judged, verdict.blind
+    record.closest = round(verdict.closest, 3)
+    record.smallest_caught = {s: float(f"{e:.2g}") for s, e in verdict.smallest_caught.items()}
+    record.steps_unlike_the_twin = verdict.steps_unlike_the_twin
+    record.bit_exact = None if verdict.bit_exact is None else bool(verdict.bit_exact)
+    record.numerics = traces[0].numerics.describe() if traces else None
+    needs = (*case.specs[0].needs(), *case.needs)
+    record.from_plugin = tuple(need for need in needs if need in scope.config.from_plugin)
+    record.notes = tuple(map(str, (*device.notes, *(n for trace in traces for n in trace.notes))))
     graphs = (f"{scope.name} {graph}".encode() for graph in device.graphs if scope.compiles)
-    return {
-        **record,
-        "findings": [dataclasses.asdict(finding) for finding in verdict.findings],
-        "judged": verdict.judged,
-        "not_judged": verdict.blind,
-        "closest": round(verdict.closest, 3),
-        "smallest_caught": {s: float(f"{e:.2g}") for s, e in verdict.smallest_caught.items()},
-        "steps_unlike_the_twin": verdict.steps_unlike_the_twin,
-        "bit_exact": verdict.bit_exact,
-        "numerics": traces[0].numerics.describe() if traces else None,
-        "from_plugin": [
-            f for f in (*case.specs[0].needs(), *case.needs) if f in scope.config.from_plugin
-        ],
-        "notes": [*device.notes, *(note for trace in traces for note in trace.notes)],
-        "graphs": sorted(hashlib.sha256(graph).hexdigest()[:12] for graph in graphs),
-        "known_hit": [entry.origin for entry in device.known_hit],
-    }
+    record.graphs = tuple(sorted(hashlib.sha256(graph).hexdigest()[:12] for graph in graphs))
+    record.known_hit = tuple(entry.origin for entry in device.known_hit)
+    record.throughput = device.throughput
+    record.damage = typed(plain(device.damage), dict[str, Damage]) or None
+    if record.outcome == "failed" or device.keeps_curves:
+        record.layers = typed(plain(verdict.layers), list[StoredLayer])
+        record.curves = _curves(device)

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from typing import Any
 
 import pytest
@@ -15,14 +14,21 @@ from truestep.planning.scope import Case
 from truestep.pytest_glue.collection import Collection
 from truestep.pytest_glue.lookahead import look_ahead
 from truestep.pytest_glue.options import read_settings
-from truestep.pytest_glue.outcomes import DEVICE, TargetStopped, case_id, case_of, settle_report
+from truestep.pytest_glue.outcomes import (
+    DEVICE,
+    TargetStopped,
+    case_id,
+    case_of,
+    record_of,
+    settle_report,
+)
 from truestep.pytest_glue.reports import Reports, keep_for_junit
-from truestep.pytest_glue.results import Results, check_writable
-from truestep.report import grouping as causes
-from truestep.report import terminal
+from truestep.report import grouping, terminal
+from truestep.report.account import Account
 from truestep.running.cleanup import stop_as_on_ctrl_c
 from truestep.running.notices import Crier
 from truestep.running.run import Run
+from truestep.target import Backend
 
 _LETTERS = {"known": "k", "unsupported": "u", "error": "E"}
 
@@ -32,14 +38,15 @@ class Session:
         self.config = config
         self.is_xdist_worker = hasattr(config, "workerinput")
         self.run = Run(read_settings(config), getattr(config, "workerinput", {}))
-        self.results = Results(self.run)
+        self.account = Account(self.run)
         self._announced: set[str] = set()
         self.collection = Collection(config, self.run)
         self._crier: Crier | None = None
-        if self.run.settings.json and not self.is_xdist_worker:
-            check_writable(self.run.settings.json)
+        self._reports = Reports(config, self.account)
+        self._benchmarks: dict[str, dict[str, object]] = {}
+        """By case, what pytest-benchmark will store beside its timings."""
         config.pluginmanager.register(self.collection)
-        config.pluginmanager.register(Reports(config, self.results))
+        config.pluginmanager.register(self._reports)
         if not (config.option.collectonly or self.run.settings.plan):
             config.add_cleanup(stop_as_on_ctrl_c())
             self.run.open_workdir()
@@ -74,7 +81,8 @@ class Session:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool | None:
         if self.run.settings.plan:
-            for line in terminal.plan(self.run, session.items):
+            cases = [(case_id(item), case) for item in session.items if (case := case_of(item))]
+            for line in terminal.plan(self.run, cases):
                 self._say(line)
             return True
         return None
@@ -91,7 +99,7 @@ class Session:
             if not self.is_xdist_worker and not case.why_not():
                 client.preflight(case)  # here, so that the backend is named above the first dot
                 if client.backend:
-                    self._announce(case.scope.selection.name, dataclasses.asdict(client.backend))
+                    self._announce(case.scope.selection.name, client.backend)
                 if not (self.run.settings.fresh_workers or client.problem):
                     look_ahead(client.workers, item)
             result = yield
@@ -115,28 +123,40 @@ class Session:
         report = yield
         settle_report(self.run, item, error, report)
         keep_for_junit(item, report)
+        if case_of(item) and (
+            benchmark := (getattr(item, "funcargs", None) or {}).get("benchmark")
+        ):
+            self._benchmarks[case_id(item)] = benchmark.extra_info
         return report
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        record = getattr(report, "truestep", None)
+        record = record_of(report)
         if record and not self.is_xdist_worker:
-            self.results.add(record)
-            if record["backend"]:
-                self._announce(record["target"], record["backend"])
+            self.account.add(record)
+            if record.backend:
+                self._announce(record.target, record.backend)
+            if record.throughput or record.outcome == "failed":
+                self._share_validity()
+
+    def _share_validity(self) -> None:
+        """A failure makes other cases' figures invalid in pytest-benchmark's files too."""
+        for record in self.account.records:
+            if (speed := record.throughput) and (info := self._benchmarks.get(record.id)):
+                info.update(valid=speed.valid, invalid_because=speed.invalid_because)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_report_teststatus(self, report: pytest.TestReport) -> tuple[str, str, Any] | None:
-        record = getattr(report, "truestep", None)
-        if record and record.get("quiet"):
+        record = record_of(report)
+        if record and record.quiet:
             return "not run", "", "NOT RUN"
-        if record and record["outcome"] in _LETTERS:
-            outcome = record["outcome"]
+        if record and record.outcome in _LETTERS:
+            outcome = record.outcome
             colour = "red" if outcome == "error" else "yellow"
             return outcome, _LETTERS[outcome], (outcome.upper(), {colour: True})
         return None
 
-    def _announce(self, target: str, backend: dict[str, Any]) -> None:
+    def _announce(self, target: str, backend: Backend) -> None:
         if target not in self._announced:
             self._announced.add(target)
             self._say(terminal.banner(target, backend))
@@ -154,7 +174,7 @@ class Session:
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, error: object) -> None:
-        self.results.lost_a_worker |= bool(error)
+        self.account.lost_a_worker |= bool(error)
 
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
         try:
@@ -166,13 +186,9 @@ class Session:
                 self._crier.stop()
 
     def _conclude(self, session: pytest.Session, exitstatus: int) -> None:
-        if exitstatus == pytest.ExitCode.OK and self.results.unjudged_targets():
+        if exitstatus == pytest.ExitCode.OK and self.account.unjudged_targets():
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
-        settings = self.run.settings
-        if settings.json and not (settings.plan or self.config.option.collectonly):
-            stopped = exitstatus not in (0, 1) or session.shouldstop or session.shouldfail
-            if self.results.records or not stopped:
-                self.results.write(settings.json, complete=not stopped)
+        self._reports.write_results(session, exitstatus)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_terminal_summary(
@@ -180,11 +196,11 @@ class Session:
     ) -> Generator[None, object, object]:
         option = self.config.option
         # On CI, pytest's closing list would hold each diagnosis in full a second time.
-        if self.results.records and option.verbose < 2 and option.tbstyle != "no":
+        if self.account.records and option.verbose < 2 and option.tbstyle != "no":
             option.force_short_summary = True
-        groups = causes.groups(self.results.records)
-        repeats = set() if option.verbose > 0 else causes.repeats(groups)
-        with causes.hidden(terminalreporter.stats, repeats):
+        groups = grouping.groups(self.account.records)
+        repeats = set() if option.verbose > 0 else grouping.repeats(groups)
+        with _hidden(terminalreporter.stats, repeats):
             result = yield
         self._summarise(terminalreporter)
         if groups:
@@ -199,12 +215,12 @@ class Session:
 
     def _summarise(self, terminalreporter: pytest.TerminalReporter) -> None:
         lines: list[str] = []
-        if self.results.records:
+        if self.account.records:
             narrowed = self.collection.is_narrowed
             has_all = {"loss_match", "checkpoint", "recompute", "masks"} <= {
-                record["suite"] for record in self.results.records
+                record.suite for record in self.account.records
             }
-            lines += terminal.summary(self.results, all_suites=has_all and not narrowed)
+            lines += terminal.summary(self.account, all_suites=has_all and not narrowed)
         if left_out := self.collection.benchmarks_left_out:
             lines.append(
                 f"{left_out} benchmarks were left out, since xdist cannot time "
@@ -217,5 +233,17 @@ class Session:
 
     def pytest_unconfigure(self) -> None:
         self.run.close_workdir()
-        if line := terminal.last_line(self.results):
+        if line := terminal.last_line(self.account):
             self._say(line)
+
+
+@contextlib.contextmanager
+def _hidden(stats: dict[str, list[Any]], cases: set[str]) -> Iterator[None]:
+    """Keep these cases out of pytest's lists of failures, but not out of its last line."""
+    whole = {kind: reports for kind, reports in stats.items() if kind in ("failed", "error")}
+    for kind, reports in whole.items():
+        stats[kind] = [r for r in reports if not ((own := record_of(r)) and own.id in cases)]
+    try:
+        yield
+    finally:
+        stats.update(whole)

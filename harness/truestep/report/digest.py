@@ -6,27 +6,13 @@ import collections
 import datetime
 import enum
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
 
-from truestep.pytest_glue.outcomes import OUTCOMES
+from truestep.planning.units import figure
 from truestep.report import words
-from truestep.storage.files import started
-
-Record = Mapping[str, Any]
-
-# In the order of the report. The first four decide the verdict.
-CHANGES = {
-    "broke": "Broke",
-    "dropped": "Passed before, unsupported now",
-    "failing": "Failing",
-    "still": "Still failing",
-    "fixed": "Fixed",
-    "listed": "Passed before, a known failure now",
-    "missing": "No longer run",
-}
-BAD_CHANGES = ("broke", "dropped", "failing", "still")
+from truestep.report.changes import BAD_CHANGES
+from truestep.storage.records import OUTCOMES, CaseRecord, RunRecord, Speed, TargetRecord
 
 
 class Status(enum.IntEnum):
@@ -40,7 +26,8 @@ class Status(enum.IntEnum):
 
 @dataclass(frozen=True)
 class Change:
-    case: Record
+    case: CaseRecord
+    """As it is tonight, or as it last was if it is no longer run."""
     since: datetime.datetime | None = None
     """The first night of this outcome, if that was before tonight."""
     versions: tuple[str, ...] = ()
@@ -69,8 +56,8 @@ class Shift:
 
 @dataclass
 class Trend:
-    case: Record
-    target: Record
+    case: CaseRecord
+    target: TargetRecord
     """Both as on the last night that measured the series."""
     state: str
     """slower, suspect, invalid, faster, steady, new, absent, or empty without a history."""
@@ -83,14 +70,14 @@ class Trend:
     accepted: str = ""
 
     @property
-    def throughput(self) -> Record:
-        throughput: Record = self.case["throughput"]
-        return throughput
+    def throughput(self) -> Speed:
+        assert self.case.throughput is not None
+        return self.case.throughput
 
 
 @dataclass
 class Digest:
-    run: dict[str, Any]
+    run: RunRecord
     changes: dict[str, list[Change]]
     trends: list[Trend]
     nights: list[datetime.datetime] = field(default_factory=list)
@@ -103,35 +90,35 @@ class Digest:
     accept: str = "truestep accept"
 
     @classmethod
-    def of_run(cls, run: dict[str, Any]) -> Digest:
-        targets = targets_of(run)
-        stopped = stopped_targets(run)
+    def of_run(cls, run: RunRecord) -> Digest:
+        targets = run.targets_by_name()
+        stopped = run.stopped_targets()
         failing = [
             Change(case)
-            for case in run["cases"]
-            if case["outcome"] in ("failed", "error") and case["target"] not in stopped
+            for case in run.cases
+            if case.outcome in ("failed", "error") and case.target not in stopped
         ]
         trends = [
-            Trend(case, targets[case["target"]], "" if is_valid(case) else "invalid")
-            for case in run["cases"]
-            if case.get("throughput")
+            Trend(case, targets[case.target], "" if case.valid_speed else "invalid")
+            for case in run.cases
+            if case.throughput
         ]
         return cls(run, {"failing": failing} if failing else {}, trends)
 
     @property
     def started(self) -> datetime.datetime:
-        return started(self.run)
+        return self.run.start()
 
     @functools.cached_property
-    def targets(self) -> dict[str, Record]:
-        return targets_of(self.run)
+    def targets(self) -> dict[str, TargetRecord]:
+        return self.run.targets_by_name()
 
     @functools.cached_property
     def matrix(self) -> dict[str, dict[str, dict[str, int]]]:
         """Suite, then target, then outcome."""
-        cells: dict[tuple[str, str], list[Record]] = collections.defaultdict(list)
-        for case in self.run["cases"]:
-            cells[suite_of(case["id"]), case["target"]].append(case)
+        cells: dict[tuple[str, str], list[CaseRecord]] = collections.defaultdict(list)
+        for case in self.run.cases:
+            cells[suite_of(case.id), case.target].append(case)
         return {
             suite: {target: tally(cells[suite, target]) for target in self.targets}
             for suite in sorted({suite for suite, _ in cells})
@@ -139,17 +126,17 @@ class Digest:
 
     @functools.cached_property
     def totals(self) -> dict[str, int]:
-        return tally(self.run["cases"])
+        return tally(self.run.cases)
 
     @functools.cached_property
     def problems(self) -> list[str]:
         """Why the run cannot be taken as whole."""
-        problems = list(self.run.get("problems") or ())
-        if self.run.get("complete") is False and not problems:
+        problems = list(self.run.problems)
+        if not self.run.complete and not problems:
             problems.append("the run stopped early")
-        for target, reason in stopped_targets(self.run).items():
+        for target, reason in self.run.stopped_targets().items():
             problems.append(f"nothing was judged for {target}: {reason}")
-        return problems or ([] if self.run["cases"] else ["no case ran"])
+        return problems or ([] if self.run.cases else ["no case ran"])
 
     def having(self, state: str) -> list[Trend]:
         return [trend for trend in self.trends if trend.state == state]
@@ -166,7 +153,7 @@ class Digest:
     def headline(self) -> str:
         def number(*kinds: str, outcome: str) -> int:
             changes = (change for kind in kinds for change in self.changes.get(kind, ()))
-            return sum(change.case["outcome"] == outcome for change in changes)
+            return sum(change.case.outcome == outcome for change in changes)
 
         counts = [
             (number("broke", outcome="failed"), "case broke", "cases broke"),
@@ -206,24 +193,19 @@ class Digest:
     def story(self, trend: Trend) -> list[str]:
         """A line or two on a series that is slower, faster, invalid or a suspect."""
         if trend.state == "invalid":
-            return [
-                words.first_line({**trend.case, "reason": trend.throughput.get("invalid_because")})
-            ]
+            return [words.why_invalid(trend.case)]
         assert trend.usual
         assert trend.level
-        level = f"{words.figure(trend.level)} samples/s"
-        level += "" if trend.target.get("hardware") else f" [{words.backend(trend.target)}]"
+        level = f"{figure(trend.level)} samples/s"
+        level += "" if trend.target.hardware else f" [{words.backend(trend.target)}]"
         if trend.state == "suspect":
-            figures = [
-                trend.throughput["samples_per_second"],
-                *(trend.throughput.get("again") or ()),
-            ]
-            return [f"measured {', then '.join(map(words.figure, figures))}; its level is {level}"]
+            figures = [trend.throughput.samples_per_second, *(trend.throughput.again or ())]
+            return [f"measured {', then '.join(map(figure, figures))}; its level is {level}"]
         shift = trend.fell or trend.shifts[-1]
         before = trend.usual if trend.fell else trend.level / shift.ratio
         return [
             f"{words.change(trend.level / before)} since {self.when(shift)}, "
-            f"from {words.figure(before)} to {level}",
+            f"from {figure(before)} to {level}",
             f"Changed then: {', '.join(shift.versions) or 'no recorded version'}",
         ]
 
@@ -232,25 +214,6 @@ def suite_of(case_id: str) -> str:
     return case_id.partition("::")[0]
 
 
-def tally(cases: Iterable[Record]) -> dict[str, int]:
-    counts = collections.Counter(case["outcome"] for case in cases)
+def tally(cases: Iterable[CaseRecord]) -> dict[str, int]:
+    counts = collections.Counter(case.outcome for case in cases)
     return {outcome: counts[outcome] for outcome in OUTCOMES if outcome in counts}
-
-
-def targets_of(run: Record) -> dict[str, Record]:
-    return {target["name"]: target for target in run["targets"]}
-
-
-def is_valid(case: Record) -> bool:
-    throughput = case["throughput"]
-    is_figure = 0 < throughput["samples_per_second"] < float("inf")
-    return is_figure and throughput.get("valid") is not False and case["outcome"] != "failed"
-
-
-def stopped_targets(run: Record) -> dict[str, str]:
-    """The targets for which no case came to a verdict, each with the most telling reason."""
-    judged = {c["target"] for c in run["cases"] if c["outcome"] not in ("unsupported", "error")}
-    cases = [case for case in run["cases"] if case["target"] not in judged]
-    # Of the cases that a failed preflight stops, only the one that says why has a rerun command.
-    cases.sort(key=lambda case: (case["outcome"] == "error", "rerun" in case))
-    return {case["target"]: case.get("reason") or case["outcome"] for case in cases}

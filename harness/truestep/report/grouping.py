@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import itertools
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from truestep.findings import STAGES
+from truestep.report import words
 from truestep.spec import RunSpec
+from truestep.storage.records import LiveCase
 
-Record = Mapping[str, Any]
 _LEAST_FOLDED = 3
 _MOST_SETTINGS = 3
 _MOST_ALTERNATIVES = 2
@@ -22,51 +21,51 @@ _WORDING = {"accumulation": "accumulation above 1", "groups": "parameter groups"
 
 def settings_of(specs: Sequence[RunSpec]) -> list[str]:
     """What a case has switched on, the likelier culprits first."""
-    words = []
+    settings = []
     for spec in specs:
-        words += [f"{name} {value}" for name, value in spec.variants]
-        words += [_WORDING.get(need, need.replace("_", " ")) for need in spec.needs()]
-        words += ["several replicas"] * (spec.replicas > 1)
-        words += ["16 bits"] * (spec.precision != "fp32")
-        words += [spec.precision, spec.optimizer, f"workload {spec.workload}"]
-    return list(dict.fromkeys(words))
+        settings += [f"{name} {value}" for name, value in spec.variants]
+        settings += [_WORDING.get(need, need.replace("_", " ")) for need in spec.needs()]
+        settings += ["several replicas"] * (spec.replicas > 1)
+        settings += ["16 bits"] * (spec.precision != "fp32")
+        settings += [spec.precision, spec.optimizer, f"workload {spec.workload}"]
+    return list(dict.fromkeys(settings))
 
 
-def _check(record: Record) -> str:
-    return str(record["id"]).partition("[")[0]
+def _check(record: LiveCase) -> str:
+    return record.id.partition("[")[0]
 
 
-def _title(record: Record) -> str:
-    first = record["reason"].partition("\n")[0]
-    if hint := re.search(r"^  likely cause: (.*)", record["reason"], re.MULTILINE):
-        return f"likely cause: {hint[1]}"
-    stage = next((text for text in STAGES.values() if first.startswith(text)), None)
-    return f"{stage}, cause unknown" if stage else first
+def _title(record: LiveCase) -> str:
+    unexplained = f"{STAGES[record.stage]}, cause unknown" if record.stage in STAGES else ""
+    return words.cause(record) or unexplained or words.first_line(record)
+
+
+def _cause(record: LiveCase) -> str:
+    """Without an id, texts that differ only in their numbers count as one: ×3 here, ×5 there."""
+    return record.cause or re.sub(r"(?<![\w.])\d[\d.e+-]*", "", _title(record))
 
 
 @dataclass(frozen=True)
 class Group:
-    cases: Sequence[Record]
-    passing: Sequence[Record]
+    cases: Sequence[LiveCase]
+    passing: Sequence[LiveCase]
     """Of the same target and checks: another check may be blind to the fault."""
 
     def lines(self) -> Iterator[str]:
         first, checks = self.cases[0], collections.Counter(map(_check, self.cases))
-        verb = "failed" if first["outcome"] == "failed" else "ended in an error"
-        yield f"{len(self.cases)} cases {verb} on {first['target']}; {_title(first)}"
+        verb = "failed" if first.outcome == "failed" else "ended in an error"
+        yield f"{len(self.cases)} cases {verb} on {first.target}; {_title(first)}"
         yield f"  {self.condition()}"
         yield f"  in {', '.join(f'{check} ({count})' for check, count in checks.most_common())}"
-        yield f"  first: {first['id']}"
+        yield f"  first: {first.id}"
 
     def condition(self) -> str:
         if not self.passing:
             return "no case of these checks passed"
-        configs = list(dict.fromkeys(case["config"] for case in self.cases))
+        configs = list(dict.fromkeys(case.config for case in self.cases))
         place = " or ".join(configs)
-        shared = [
-            s for s in self.cases[0]["settings"] if all(s in c["settings"] for c in self.cases)
-        ]
-        others = [{*c["settings"], *[place] * (c["config"] in configs)} for c in self.passing]
+        shared = [s for s in self.cases[0].settings if all(s in c.settings for c in self.cases)]
+        others = [{*c.settings, *[place] * (c.config in configs)} for c in self.passing]
 
         def left(settings: Sequence[str]) -> int:
             return sum(other.issuperset(settings) for other in others)
@@ -87,36 +86,20 @@ class Group:
         return f"only {worded(best)}" + (f" (fits as well: {also})" if also else "")
 
 
-def groups(records: Sequence[Record]) -> list[Group]:
+def groups(records: Sequence[LiveCase]) -> list[Group]:
     """Each cause that two or more cases share, the commonest first."""
-    found: dict[tuple[str, ...], list[Record]] = collections.defaultdict(list)
+    found: dict[tuple[str, ...], list[LiveCase]] = collections.defaultdict(list)
     for record in records:
-        if record["outcome"] in ("failed", "error") and not record.get("quiet"):
-            # One cause gives other numbers in other cases: ×3 here, and ×5 there.
-            cause = re.sub(r"(?<![\w.])\d[\d.e+-]*", "", _title(record))
-            found[record["target"], record["outcome"], cause].append(record)
+        if record.outcome in ("failed", "error") and not record.quiet:
+            found[record.target, record.outcome, _cause(record)].append(record)
     made = []
     for (target, *_), cases in found.items():
         checks = set(map(_check, cases))
-        peers = [r for r in records if r["target"] == target and _check(r) in checks]
-        made.append(Group(cases, [r for r in peers if r["outcome"] == "passed"]))
+        peers = [r for r in records if r.target == target and _check(r) in checks]
+        made.append(Group(cases, [r for r in peers if r.outcome == "passed"]))
     return sorted((g for g in made if g.cases[1:]), key=lambda group: -len(group.cases))
 
 
 def repeats(found: Sequence[Group]) -> set[str]:
     """The cases that the first of their group stands for."""
-    return {c["id"] for g in found if len(g.cases) >= _LEAST_FOLDED for c in g.cases[1:]}
-
-
-@contextlib.contextmanager
-def hidden(stats: dict[str, list[Any]], cases: set[str]) -> Iterator[None]:
-    """Keep these cases out of pytest's lists of failures, but not out of its last line."""
-    whole: dict[str, list[Any]] = {
-        kind: stats[kind] for kind in ("failed", "error") if kind in stats
-    }
-    for kind, reports in whole.items():
-        stats[kind] = [r for r in reports if getattr(r, "truestep", {}).get("id") not in cases]
-    try:
-        yield
-    finally:
-        stats.update(whole)
+    return {c.id for g in found if len(g.cases) >= _LEAST_FOLDED for c in g.cases[1:]}

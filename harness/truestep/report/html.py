@@ -8,14 +8,17 @@ import hashlib
 import importlib.resources
 import math
 from collections.abc import Iterable
-from typing import Any
 
 import jinja2
 from markupsafe import Markup
 
 from truestep.errors import SetupError
+from truestep.planning import units
 from truestep.report import summary, words
-from truestep.report.digest import BAD_CHANGES, Digest, Record, Trend, is_valid
+from truestep.report.changes import BAD_CHANGES
+from truestep.report.digest import Digest, Trend
+from truestep.storage.history import Series
+from truestep.storage.records import CaseRecord
 
 _STATE_ORDER = ("slower", "invalid", "suspect", "faster")
 _MOST_CHARTED = 200
@@ -31,31 +34,29 @@ def render(digest: Digest) -> str:
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     failures = _failures(digest)
-    learning = [c for c in digest.run["cases"] if c.get("curves") and c["outcome"] != "failed"]
-    anchors = {
-        t.case["id"]: f"series-{i}" for i, t in enumerate(digest.trends) if t.state != "absent"
-    }
-    anchors |= {case["id"]: f"failure-{i}" for i, cases in enumerate(failures) for case in cases}
+    learning = [c for c in digest.run.cases if c.curves and c.outcome != "failed"]
+    anchors = {t.case.id: f"series-{i}" for i, t in enumerate(digest.trends) if t.state != "absent"}
+    anchors |= {case.id: f"failure-{i}" for i, cases in enumerate(failures) for case in cases}
     charted = [cases[0] for cases in failures[:_MOST_CHARTED]] + learning
     data = {
         "nights": digest.days,
         "series": [_series(trend) for trend in digest.trends],
-        "layers": {case["id"]: _layers(case) for case in charted if _layers(case)},
-        "curves": {case["id"]: _curves(case) for case in charted if case.get("curves")},
+        "layers": {case.id: _layers(case) for case in charted if _layers(case)},
+        "curves": {case.id: _curves(case) for case in charted if case.curves},
     }
     scripts = [_chart_library(), _asset("page.js")]
     return environment.get_template("page.html").render(
         digest=digest,
         words=words,
+        units=units,
         groups=summary.groups(digest),
         bad=(*BAD_CHANGES, "slower"),
         places=_places(digest.trends),
         failures=failures,
         learning=learning,
-        excuses=_excuses(digest.run["cases"]),
+        excuses=_excuses(digest.run.cases),
         anchors=anchors,
-        series={t.case["id"]: i for i, t in enumerate(digest.trends) if t.state != "absent"},
-        is_valid=is_valid,
+        series={t.case.id: i for i, t in enumerate(digest.trends) if t.state != "absent"},
         data=data,
         style=Markup(_asset("page.css")),
         scripts=list(map(Markup, scripts)),
@@ -82,25 +83,25 @@ def _hash(script: str) -> str:
     return base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
 
 
-def _failures(digest: Digest) -> list[list[Record]]:
+def _failures(digest: Digest) -> list[list[CaseRecord]]:
     """New failures first. Errors with the same message share one entry."""
-    entries: dict[tuple[str, str], list[Record]] = collections.defaultdict(list)
+    entries: dict[tuple[str, str], list[CaseRecord]] = collections.defaultdict(list)
     for kind in BAD_CHANGES:
         for case in (change.case for change in digest.changes.get(kind, ())):
-            if case["outcome"] == "failed":
-                entries["failed", case["id"]].append(case)
-            elif case["outcome"] == "error":
-                entries["error", case.get("reason") or ""].append(case)
+            if case.outcome == "failed":
+                entries["failed", case.id].append(case)
+            elif case.outcome == "error":
+                entries["error", case.reason].append(case)
     return list(entries.values())
 
 
-def _excuses(cases: Iterable[Record]) -> dict[str, dict[tuple[str, str], list[str]]]:
+def _excuses(cases: Iterable[CaseRecord]) -> dict[str, dict[tuple[str, str], list[str]]]:
     """Known and unsupported cases, by target and reason."""
     excuses: dict[str, dict[tuple[str, str], list[str]]] = {"known": {}, "unsupported": {}}
     for case in cases:
-        if case["outcome"] in excuses:
-            key = case["target"], case.get("reason") or ""
-            excuses[case["outcome"]].setdefault(key, []).append(case["id"])
+        if case.outcome in excuses:
+            key = case.target, case.reason
+            excuses[case.outcome].setdefault(key, []).append(case.id)
     return {outcome: reasons for outcome, reasons in excuses.items() if reasons}
 
 
@@ -110,16 +111,16 @@ def _places(trends: list[Trend]) -> list[list[tuple[int, Trend]]]:
     def order(entry: tuple[int, Trend]) -> tuple[bool, int, str]:
         state = entry[1].state
         rank = _STATE_ORDER.index(state) if state in _STATE_ORDER else len(_STATE_ORDER)
-        return state == "absent", rank, entry[1].case["id"]
+        return state == "absent", rank, entry[1].case.id
 
-    places: dict[tuple[Any, ...], list[tuple[int, Trend]]] = collections.defaultdict(list)
+    places: dict[Series, list[tuple[int, Trend]]] = collections.defaultdict(list)
     for index, trend in sorted(enumerate(trends), key=order):
-        place = (trend.target.get(key) for key in ("name", "backend", "hardware", "machine"))
-        places[tuple(place)].append((index, trend))
+        places[Series.of(trend.target.name, trend.target)].append((index, trend))
     return list(places.values())
 
 
-def _series(trend: Trend) -> dict[str, Any]:
+def _series(trend: Trend) -> dict[str, object]:
+    """For page.js."""
     levels = [point.level for point in trend.points]
     return {
         "nights": [point.night for point in trend.points],
@@ -138,22 +139,18 @@ def _series(trend: Trend) -> dict[str, Any]:
     }
 
 
-def _layers(case: Record) -> list[dict[str, Any]]:
-    layers = [layer for layer in case.get("layers") or () if _short(layer.get("limit"))]
+def _layers(case: CaseRecord) -> list[dict[str, str | float | None]]:
     return [
-        {
-            "tensor": layer.get("tensor"),
-            "error": _short(layer.get("error")),
-            "limit": _short(layer["limit"]),
-        }
-        for layer in layers
+        {"tensor": layer.tensor, "error": _short(layer.error), "limit": _short(layer.limit)}
+        for layer in case.layers or ()
+        if _short(layer.limit)
     ]
 
 
-def _curves(case: Record) -> dict[str, list[dict[str, float | None]]]:
+def _curves(case: CaseRecord) -> dict[str, list[dict[str, float | None]]]:
     return {
         label: [{"x": _short(step, 9), "y": _short(loss, 7)} for step, loss in points]
-        for label, points in case["curves"].items()
+        for label, points in (case.curves or {}).items()
     }
 
 

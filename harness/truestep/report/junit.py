@@ -7,44 +7,39 @@ from collections.abc import Iterable
 from xml.etree import ElementTree
 
 from truestep.report import words
-from truestep.report.digest import Digest, Record, is_valid
+from truestep.report.digest import Digest
+from truestep.storage.records import CaseRecord, TargetRecord
 
 _NOT_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 _TAGS = {"failed": "failure", "error": "error", "known": "skipped", "unsupported": "skipped"}
 _COUNTS = {"failure": "failures", "error": "errors", "skipped": "skipped"}
 
 
-def properties(case: Record, target: Record) -> list[tuple[str, str]]:
+def properties(case: CaseRecord, target: TargetRecord) -> list[tuple[str, str]]:
     """For pytest's own --junitxml too."""
-    pairs = [("outcome", case["outcome"]), ("ran_on", words.ran_on(target))]
-    pairs += [("finding", words.finding(found)) for found in words.worst_first(case)]
-    if case.get("throughput"):
-        name = "samples_per_second" if is_valid(case) else "invalid_samples_per_second"
-        pairs.append((name, str(case["throughput"]["samples_per_second"])))
+    pairs: list[tuple[str, str]] = [("outcome", case.outcome), ("ran_on", words.ran_on(target))]
+    pairs += [("finding", words.finding(found)) for found in case.worst_first()]
+    if case.throughput:
+        name = "samples_per_second" if case.valid_speed else "invalid_samples_per_second"
+        pairs.append((name, str(case.throughput.samples_per_second)))
     return [(f"truestep.{name}", value) for name, value in pairs]
 
 
 def render(digest: Digest) -> str:
     """A slowdown and a case that lost support are failures here, as in the exit status."""
     alarms = {
-        trend.case["id"]: f"slower: {'. '.join(digest.story(trend))}"
+        trend.case.id: f"slower: {'. '.join(digest.story(trend))}"
         for trend in digest.having("slower")
     }
     for change in digest.changes.get("dropped", ()):
-        alarms[change.case["id"]] = (
-            f"passed before, unsupported now: {words.first_line(change.case)}"
-        )
+        alarms[change.case.id] = f"passed before, unsupported now: {words.first_line(change.case)}"
     root = ElementTree.Element("testsuites", name="truestep")
     suites = {}
     for name, target in digest.targets.items():
         suites[name] = _add(root, "testsuite", name=f"{name} ({words.backend(target)})")
-        _add_properties(
-            suites[name], [("ran_on", words.ran_on(target)), *target["versions"].items()]
-        )
-    for case in digest.run["cases"]:
-        _add_case(
-            suites[case["target"]], case, digest.targets[case["target"]], alarms.get(case["id"])
-        )
+        _add_properties(suites[name], [("ran_on", words.ran_on(target)), *target.versions.items()])
+    for case in digest.run.cases:
+        _add_case(suites[case.target], case, digest.targets[case.target], alarms.get(case.id))
     if digest.problems:
         suite = _add(root, "testsuite", name="truestep")
         whole = _add(suite, "testcase", classname="truestep", name="the run is whole")
@@ -58,18 +53,20 @@ def render(digest: Digest) -> str:
     return f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, "unicode")}\n'
 
 
-def _add_case(suite: ElementTree.Element, case: Record, target: Record, alarm: str | None) -> None:
-    module, _, name = case["id"].partition("::")
-    time = str(case.get("seconds") or 0)
+def _add_case(
+    suite: ElementTree.Element, case: CaseRecord, target: TargetRecord, alarm: str | None
+) -> None:
+    module, _, name = case.id.partition("::")
+    time = str(case.seconds)
     element = _add(suite, "testcase", classname=module, name=name or module, time=time)
     _add_properties(element, properties(case, target))
     if alarm:
         _add(element, "failure", alarm, message=alarm)
-    elif tag := _TAGS.get(case["outcome"]):
-        lines = [case.get("reason") or "", *map(words.finding, words.worst_first(case))]
-        lines += [f"and {case['more_findings']} more"] if case.get("more_findings") else []
-        lines += [f"rerun: {case['rerun']}"] if case.get("rerun") else []
-        message = f"{case['outcome']}: {words.first_line(case)}"
+    elif tag := _TAGS.get(case.outcome):
+        lines = [case.reason, *map(words.finding, case.worst_first())]
+        lines += [f"and {case.more_findings} more"] if case.more_findings else []
+        lines += [f"rerun: {case.rerun}"] if case.rerun else []
+        message = f"{case.outcome}: {words.first_line(case)}"
         _add(element, tag, "\n".join(lines), message=message)
 
 

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+
+from truestep.planning import units
+from truestep.report import words
+from truestep.storage.records import CaseRecord, Speed
 
 _TITLES = (
     *("benchmark", "samples/s", "tokens/s", "step", "memory"),
@@ -11,48 +14,30 @@ _TITLES = (
 )
 
 
-def rows(records: Sequence[Mapping[str, Any]]) -> list[Sequence[str]]:
-    timed = [record for record in records if record.get("throughput")]
-    table = [_TITLES, *map(_row, timed)] if timed else []
-    has_sweep = any(record["throughput"]["sweep"] for record in timed)
-    return table if has_sweep else [row[:-1] for row in table]
+def rows(cases: Sequence[CaseRecord]) -> list[Sequence[str]]:
+    timed = [_row(case.id, case.throughput) for case in cases if case.throughput]
+    table: list[Sequence[str]] = [_TITLES, *timed] if timed else []
+    return table if any(row[-1] for row in timed) else [row[:-1] for row in table]
 
 
-def remarks(records: Sequence[Mapping[str, Any]]) -> Iterator[str]:
-    figures = [record["throughput"] for record in records if record.get("throughput")]
-    yield from dict.fromkeys(f"INVALID: {f['invalid_because']}" for f in figures if not f["valid"])
-    if any(figure["memory_of"] == "host" and figure["peak_memory"] for figure in figures):
+def remarks(cases: Sequence[CaseRecord]) -> Iterator[str]:
+    speeds = [case.throughput for case in cases if case.throughput]
+    yield from dict.fromkeys(f"INVALID: {s.invalid_because}" for s in speeds if not s.valid)
+    if any(speed.memory_of == "host" and speed.peak_memory for speed in speeds):
         yield "* the host's memory, since the target reports no device's"
 
 
-def _row(record: Mapping[str, Any]) -> list[str]:
-    figure, name = record["throughput"], record["id"].partition("[")[2].removesuffix("]")
-    rate = f"{_count(figure['samples_per_second'])} ±{figure['spread']:.0%}"
-    memory, sweep, against = figure["peak_memory"], figure["sweep"], ""
-    if sweep:
-        against = f"{sweep['axis']} {sweep['value']}: speed ×{sweep['speed']:.2f}"
-        against += f", memory ×{sweep['memory']:.2f}" if sweep["memory"] else ""
-    backend = record["backend"]
+def _row(case_id: str, speed: Speed) -> list[str]:
+    name = case_id.partition("[")[2].removesuffix("]").partition("-vs-")[0]
+    rate = f"{units.figure(speed.samples_per_second)} ±{speed.spread or 0:.0%}"
+    is_hosts = speed.peak_memory and speed.memory_of == "host"
+    apart = (speed.startup_seconds, speed.data_seconds, speed.compile_seconds, speed.warmup_seconds)
     return [
-        name.partition("-vs-")[0] + ("" if backend["hardware"] else f" [{backend['name']}]"),
-        rate if figure["valid"] else f"{rate} INVALID",
-        _count(figure["tokens_per_second"]),
-        _duration(figure["step_seconds"]),
-        f"{memory / 1e6:,.0f} MB{'*' if figure['memory_of'] == 'host' else ''}" if memory else "-",
-        *(
-            _duration(figure[f"{part}_seconds"])
-            for part in ("startup", "data", "compile", "warmup")
-        ),
-        against,
+        name + ("" if speed.hardware else f" [{speed.backend}]"),
+        rate if speed.valid else f"{rate} INVALID",
+        units.figure(speed.tokens_per_second),
+        units.seconds(speed.step_seconds),
+        units.size(speed.peak_memory or None) + ("*" if is_hosts else ""),
+        *(units.seconds(part or None) for part in apart),
+        words.sweep(speed),
     ]
-
-
-def _count(value: float | None) -> str:
-    return "-" if value is None else f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
-
-
-def _duration(seconds: float) -> str:
-    if not seconds:
-        return "-"
-    milliseconds = 1000 * seconds
-    return f"{seconds:.1f} s" if seconds >= 1 else f"{milliseconds:.{int(milliseconds < 100)}f} ms"

@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from truestep.report import words
-from truestep.report.digest import BAD_CHANGES, CHANGES, Change, Digest, Status
+from truestep.report.changes import BAD_CHANGES, CHANGES
+from truestep.report.digest import Change, Digest, Status
 
 STATES = {
     "slower": "Slower",
@@ -33,11 +34,11 @@ class Group(NamedTuple):
 def groups(digest: Digest) -> list[Group]:
     """All that is news, the worst first."""
     found = {
-        kind: Group(kind, CHANGES[kind], [Item(c.case["id"], _lines(kind, c)) for c in changes])
+        kind: Group(kind, CHANGES[kind], [Item(c.case.id, _lines(kind, c)) for c in changes])
         for kind, changes in digest.changes.items()
     }
     for state, title in STATES.items():
-        items = [Item(trend.case["id"], digest.story(trend)) for trend in digest.having(state)]
+        items = [Item(trend.case.id, digest.story(trend)) for trend in digest.having(state)]
         found[state] = Group(state, title, items)
     order = dict.fromkeys((*BAD_CHANGES[:-1], "slower", "still", "fixed", *STATES, *CHANGES))
     return [found[kind] for kind in order if kind in found and found[kind].items]

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
-
-import pytest
+from collections.abc import Iterator, Sequence
 
 from truestep.features import NOT_OFFERED
 from truestep.judging.damage import TRIALS
-from truestep.pytest_glue.outcomes import OUTCOMES, case_id, case_of
-from truestep.pytest_glue.results import Results
+from truestep.planning.scope import Case
 from truestep.report import speeds
+from truestep.report.account import Account
 from truestep.running.run import Run
+from truestep.storage.records import OUTCOMES
+from truestep.target import Backend
 
 
 def header(run: Run) -> list[str]:
@@ -29,47 +28,47 @@ def header(run: Run) -> list[str]:
     return lines + [f"truestep: {line}" for line in (*run.remarks, *run.registry.refused)]
 
 
-def banner(target: str, backend: Mapping[str, Any]) -> str:
+def banner(target: str, backend: Backend) -> str:
     return f"truestep: {target} {runs_on(backend)}"
 
 
-def runs_on(backend: Mapping[str, Any]) -> str:
-    versions = ", ".join(f"{name} {version}" for name, version in backend["versions"].items())
-    return f"runs on {backend['description']} ({versions})"
+def runs_on(backend: Backend) -> str:
+    versions = ", ".join(f"{name} {version}" for name, version in backend.versions.items())
+    return f"runs on {backend.description} ({versions})"
 
 
-def last_line(results: Results) -> str:
+def last_line(account: Account) -> str:
     places = []
-    for selection in results.run.selections:
-        backend = results.backends.get(selection.name)
-        if selection.name in results.unjudged_targets():
-            place = f" on {backend['description']}" if backend else ""
+    for selection in account.run.selections:
+        backend = account.backends.get(selection.name)
+        if selection.name in account.unjudged_targets():
+            place = f" on {backend.description}" if backend else ""
             places.append(f"nothing was judged for {selection.name}{place}")
         elif backend:
-            places.append(f"{selection.name} ran on {backend['description']}")
+            places.append(f"{selection.name} ran on {backend.description}")
     return f"truestep: {'; '.join(places)}" if places else ""
 
 
-def summary(results: Results, all_suites: bool) -> Iterator[str]:
+def summary(account: Account, all_suites: bool) -> Iterator[str]:
     """Paragraphs, with an empty line between them."""
     paragraphs = (
-        [*_aligned(speeds.rows(results.records)), *speeds.remarks(results.records)],
-        list(_table(results)),
-        list(_damage(results)),
-        list(_reasons(results, "known", "known failures")),
-        list(_reasons(results, "unsupported", "unsupported")),
-        list(_notes(results, all_suites)),
+        [*_aligned(speeds.rows(account.records)), *speeds.remarks(account.records)],
+        list(_table(account)),
+        list(_damage(account)),
+        list(_reasons(account, "known", "known failures")),
+        list(_reasons(account, "unsupported", "unsupported")),
+        list(_notes(account, all_suites)),
     )
     for number, paragraph in enumerate(filter(None, paragraphs)):
         yield from ["", *paragraph] if number else paragraph
 
 
-def _reasons(results: Results, outcome: str, title: str) -> Iterator[str]:
-    for target in (selection.name for selection in results.run.selections):
+def _reasons(account: Account, outcome: str, title: str) -> Iterator[str]:
+    for target in (selection.name for selection in account.run.selections):
         reasons: dict[str, list[str]] = collections.defaultdict(list)
-        for record in results.of(target):
-            if record["outcome"] == outcome:
-                reasons[record["reason"]].append(record["config"])
+        for record in account.of(target):
+            if record.outcome == outcome:
+                reasons[record.reason].append(record.config)
         if reasons:
             yield f"{title} on {target}"
         # What the same configurations lack goes on one line.
@@ -82,47 +81,45 @@ def _reasons(results: Results, outcome: str, title: str) -> Iterator[str]:
             yield f"  {len(endings):>3} in {names}: {opening}{', '.join(dict.fromkeys(endings))}"
 
 
-def _notes(results: Results, all_suites: bool) -> Iterator[str]:
-    yield from results.run.remarks
-    yield from results.stale_known_failures(all_suites)
-    for selection in results.run.selections:
+def _notes(account: Account, all_suites: bool) -> Iterator[str]:
+    yield from account.run.remarks
+    yield from account.stale_known_failures(all_suites)
+    for selection in account.run.selections:
         name = selection.name
-        yield from (f"{name}: {note}" for note in results.notes(name))
-        exact = [r["bit_exact"] for r in results.of(name) if r.get("bit_exact") is not None]
+        yield from (f"{name}: {note}" for note in account.notes(name))
+        exact = [r.bit_exact for r in account.of(name) if r.bit_exact is not None]
         if exact:
             yield f"{name}: {sum(exact)} of {len(exact)} comparisons with itself were bit-exact"
         if selection.target.compiles:
-            yield f"{name}: {results.builds(name)} builds"
+            yield f"{name}: {account.builds(name)} builds"
 
 
-def _table(results: Results) -> Iterator[str]:
-    targets = [s.name for s in results.run.selections if results.of(s.name)]
+def _table(account: Account) -> Iterator[str]:
+    targets = [s.name for s in account.run.selections if account.of(s.name)]
     titles = []
     for target in targets:
-        backend = results.backends.get(target)
-        stand_in = backend and not backend["hardware"]
-        titles.append(f"{target} [{backend['name']}]" if backend and stand_in else target)
+        backend = account.backends.get(target)
+        stand_in = backend and not backend.hardware
+        titles.append(f"{target} [{backend.name}]" if backend and stand_in else target)
     rows = [["suite", *titles]]
-    for suite in sorted({record["suite"] for record in results.records}):
+    for suite in sorted({record.suite for record in account.records}):
         cells = []
         for target in targets:
-            outcomes = [r["outcome"] for r in results.of(target) if r["suite"] == suite]
+            outcomes = [r.outcome for r in account.of(target) if r.suite == suite]
             cells.append(", ".join(f"{outcomes.count(o)} {o}" for o in OUTCOMES if o in outcomes))
         rows.append([suite, *(cell or "-" for cell in cells)])
     yield from _aligned(rows)
 
 
-def _damage(results: Results) -> Iterator[str]:
+def _damage(account: Account) -> Iterator[str]:
     """What each target did with damaged checkpoints. Those that agree share a line."""
-    for target in (selection.name for selection in results.run.selections):
-        records = [record for record in results.of(target) if "damage" in record]
+    for target in (selection.name for selection in account.run.selections):
         rows: dict[tuple[str, str, str], list[str]] = collections.defaultdict(list)
         for trial in TRIALS:
-            for record in records:
-                if entry := record["damage"].get(trial):
-                    own = [s for s in record["settings"] if s.startswith("format ")]
-                    name = "/".join([record["config"], *(s.split()[1] for s in own)])
-                    rows[trial, entry["does"], entry["promise"]].append(name)
+            for record in account.of(target):
+                if entry := (record.damage or {}).get(trial):
+                    name = "/".join(filter(None, (record.config, record.variants.get("format"))))
+                    rows[trial, entry.does, entry.promise].append(name)
         trials: dict[tuple[str, str, str], list[str]] = collections.defaultdict(list)
         for (trial, does, promise), names in rows.items():
             trials[does, promise, ", ".join(dict.fromkeys(names))].append(trial)
@@ -138,12 +135,11 @@ def _aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:
         yield "   ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip()
 
 
-def plan(run: Run, items: Sequence[pytest.Item]) -> Iterator[str]:
-    """Every case, and for each target how many graphs it builds and what it occupies."""
-    cases = [(item, case) for item in items if (case := case_of(item))]
-    for item, case in cases:
+def plan(run: Run, cases: Sequence[tuple[str, Case]]) -> Iterator[str]:
+    """Every case by its id, and for each target how many graphs it builds and what it occupies."""
+    for name, case in cases:
         reason = case.why_not()
-        yield f"{case_id(item)}  (unsupported: {reason})" if reason else case_id(item)
+        yield f"{name}  (unsupported: {reason})" if reason else name
     for selection in run.selections:
         own = [case for _, case in cases if case.scope.selection is selection]
         runnable = [case for case in own if not case.why_not()]

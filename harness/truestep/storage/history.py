@@ -9,19 +9,27 @@ import datetime
 import json
 import secrets
 import sys
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from truestep.errors import SetupError
-from truestep.report import words
-from truestep.report.digest import Record, stopped_targets, targets_of
-from truestep.storage.files import check_writable, read_run, started, write_whole
-from truestep.userfiles import read_user_file
+from truestep.storage.files import check_writable, write_whole
+from truestep.storage.records import CaseRecord, Outcome, RunRecord, TargetRecord, differences
+from truestep.storage.results import plain, plain_case, plain_head, read_json, read_run
 
 ACCEPTANCE_FORMAT = 1
 # A night on which everything fails must not swell the history.
 _MOST_DETAILED, _MOST_FINDINGS = 50, 20
+_KEPT = (
+    *("id", "target", "outcome", "reason", "stage", "cause", "throughput", "curves"),
+    *("rerun", "layers"),
+)
+_KEPT_OF_FAILURES = ("hint", "findings", "more_findings")
 
 
 class Series(NamedTuple):
@@ -33,9 +41,22 @@ class Series(NamedTuple):
     machine: str | None
 
     @classmethod
-    def of(cls, case_id: str, target: Record) -> Series:
-        hardware = bool(target.get("hardware"))
-        return cls(case_id, target.get("backend"), hardware, target.get("machine"))
+    def of(cls, case_id: str, target: TargetRecord) -> Series:
+        return cls(case_id, target.backend, target.hardware, target.machine)
+
+
+class _AcceptedSeries(Struct, kw_only=True):
+    id: str
+    backend: str | None = None
+    hardware: bool = False
+    machine: str | None = None
+    night: str
+
+
+class _AcceptanceFile(Struct, kw_only=True):
+    format: int
+    note: str = ""
+    accepted: list[_AcceptedSeries]
 
 
 class Acceptance(NamedTuple):
@@ -47,39 +68,34 @@ class Acceptance(NamedTuple):
 class Night:
     """What later nights need to know of a run."""
 
-    def __init__(self, name: str, run: dict[str, Any]) -> None:
-        self.name, self.started = name, started(run)
-        self.targets, self.stopped = targets_of(run), set(stopped_targets(run))
-        self.common = {key: run.get(key) for key in ("truestep", "level", "seed")}
-        self.outcomes: dict[str, dict[str, str]] = {name: {} for name in self.targets}
-        self.benchmarks: dict[Series, Record] = {}
-        for case in run["cases"]:
-            self.outcomes[case["target"]][sys.intern(case["id"])] = sys.intern(case["outcome"])
-            if case.get("throughput"):
-                self.benchmarks[Series.of(case["id"], self.targets[case["target"]])] = case
+    def __init__(self, name: str, run: RunRecord) -> None:
+        self.name, self.started = name, run.start()
+        self.targets, self.stopped = run.targets_by_name(), set(run.stopped_targets())
+        self.common = {"truestep": run.truestep or None, "level": run.level, "seed": run.seed}
+        self.outcomes: dict[str, dict[str, Outcome]] = {name: {} for name in self.targets}
+        self.benchmarks: dict[Series, CaseRecord] = {}
+        for case in run.cases:
+            self.outcomes[case.target][sys.intern(case.id)] = case.outcome
+            if case.throughput:
+                self.benchmarks[Series.of(case.id, self.targets[case.target])] = case
 
-    def setup(self, target: str) -> dict[str, Any]:
+    def setup(self, target: str) -> dict[str, object]:
         own = self.targets[target]
-        place = {key: own.get(key) for key in ("backend", "machine")}
-        return {**place, **own["versions"], **(own.get("options") or {}), **self.common}
+        place = {"backend": own.backend, "machine": own.machine}
+        return {**place, **own.versions, **own.options, **self.common}
 
     def differences(self, later: Night, target: str) -> tuple[str, ...]:
-        old, new = self.setup(target), later.setup(target)
-        return tuple(
-            f"{key} {old.get(key, 'none')} → {new.get(key, 'none')}"
-            for key in {**old, **new}
-            if old.get(key) != new.get(key)
-        )
+        return tuple(differences(self.setup(target), later.setup(target), "→"))
 
 
 @dataclass
 class Past:
     nights: list[Night] = field(default_factory=list)
-    last_run: dict[str, Any] | None = None
+    last_run: RunRecord | None = None
     accepted: dict[Series, Acceptance] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
 
-    def append(self, name: str, run: dict[str, Any]) -> None:
+    def append(self, name: str, run: RunRecord) -> None:
         self.nights.append(Night(name, run))
         self.last_run = run
 
@@ -106,16 +122,15 @@ class History:
                 past.warnings.append(f"an acceptance is skipped: {error}")
         return past
 
-    def add(self, night: dict[str, Any]) -> str:
-        """Store what `trimmed` gave, one case to a line, and return its name."""
-        head = json.dumps({key: value for key, value in night.items() if key != "cases"})
-        cases = ",\n".join(json.dumps(case, separators=(",", ":")) for case in night["cases"])
+    def add(self, run: RunRecord) -> str:
+        """Store what a report shows of the run, one case to a line, and return the night's name."""
+        head, cases = json.dumps(plain_head(run)), ",\n".join(map(_line, _trimmed(run.cases)))
         return self._add("nights", f'{head[:-1]}, "cases": [\n{cases}\n]}}\n')
 
     def accept(self, nights: dict[Series, str], note: str) -> None:
-        entries = [{**series._asdict(), "night": night} for series, night in nights.items()]
-        data = {"format": ACCEPTANCE_FORMAT, "note": note, "accepted": entries}
-        self._add("accepted", json.dumps(data, indent=1) + "\n")
+        entries = [_AcceptedSeries(**s._asdict(), night=night) for s, night in nights.items()]
+        file = _AcceptanceFile(format=ACCEPTANCE_FORMAT, note=note, accepted=entries)
+        self._add("accepted", json.dumps(plain(file), indent=1) + "\n")
 
     def _files(self, kind: str) -> list[Path]:
         return sorted((self.folder / kind).glob("[!.]*.json"))
@@ -128,32 +143,32 @@ class History:
         return path.stem
 
 
-def trimmed(run: dict[str, Any]) -> dict[str, Any]:
-    """Still a results file, with only what a report shows."""
-    cases, detailed = [], 0
-    for case in run["cases"]:
-        keys = ["id", "target", "outcome", "reason", "throughput", "curves"]
-        extra = {}
-        if case["outcome"] in ("failed", "error"):
-            detailed += case["outcome"] == "failed"
-            is_detailed = detailed <= _MOST_DETAILED
-            keys = [*keys, "rerun", "layers"] if is_detailed else [*keys[:-1], "rerun"]
-            findings = words.worst_first(case)
-            kept = findings[: _MOST_FINDINGS if is_detailed else 1]
-            extra = {"findings": kept, "more_findings": len(findings) - len(kept)}
-        cases.append({**{key: case[key] for key in keys if case.get(key)}, **extra})
-    return {**run, "cases": cases}
+def _trimmed(cases: Sequence[CaseRecord]) -> Iterator[CaseRecord]:
+    detailed = 0
+    for case in cases:
+        if case.outcome not in ("failed", "error"):
+            yield replace(case, findings=(), more_findings=None, layers=None, rerun=None)
+            continue
+        detailed += case.outcome == "failed"
+        is_detailed = detailed <= _MOST_DETAILED
+        kept = tuple(case.worst_first()[: _MOST_FINDINGS if is_detailed else 1])
+        more = (case.more_findings or 0) + len(case.findings) - len(kept)
+        short = replace(case, findings=kept, more_findings=more, hint=case.likely_cause)
+        yield short if is_detailed else replace(short, layers=None, curves=None)
+
+
+def _line(case: CaseRecord) -> str:
+    data = plain_case(case)
+    kept = {key: data[key] for key in _KEPT if data.get(key)}
+    if case.more_findings is not None:
+        kept.update({key: data[key] for key in _KEPT_OF_FAILURES})
+    return json.dumps(kept, separators=(",", ":"))
 
 
 def _read_acceptance(path: Path) -> dict[Series, Acceptance]:
-    try:
-        data = json.loads(read_user_file(path, "acceptance", 64 << 20))
-        if data["format"] != ACCEPTANCE_FORMAT:
-            raise SetupError(f"{path} has format {data['format']}; upgrade truestep to read it")
-        note = str(data.get("note") or "")
-        return {
-            Series.of(entry["id"], entry): Acceptance(str(entry["night"]), note)
-            for entry in data["accepted"]
-        }
-    except (ValueError, KeyError, TypeError, RecursionError):
-        raise SetupError(f"{path} is damaged; run 'truestep accept' again") from None
+    cure = "run 'truestep accept' again"
+    file = read_json(path, "an acceptance", _AcceptanceFile, ACCEPTANCE_FORMAT, cure)
+    return {
+        Series(e.id, e.backend, e.hardware, e.machine): Acceptance(e.night, file.note)
+        for e in file.accepted
+    }

@@ -5,12 +5,14 @@ from __future__ import annotations
 import fnmatch
 import math
 import re
+import reprlib
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
+import msgspec
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import InvalidVersion, Version
 
@@ -25,7 +27,33 @@ else:
 
 KNOWN_FORMAT = 1
 _MOST_BYTES = 1 << 20
-_KEYS = ("target", "cases", "stage", "tensors", "factor", "raises", "versions", "reason", "script")
+_Texts = str | list[str]
+_Table = TypeVar("_Table", bound=msgspec.Struct)
+
+
+class _File(msgspec.Struct):
+    format: int | float | str | bool = KNOWN_FORMAT
+    failure: list[dict[str, object]] = []
+    """Each is checked on its own, so that an error can give its number."""
+
+
+class _Entry(msgspec.Struct):
+    target: _Texts = []
+    cases: _Texts = []
+    stage: _Texts | None = None
+    tensors: _Texts | None = None
+    factor: float | None = None
+    raises: _Texts | None = None
+    versions: dict[str, str] = {}
+    reason: _Texts = []
+    script: _Texts = []
+
+
+_CURES = {
+    "failure": "start each entry with [[failure]], in double brackets",
+    "factor": "give a number, without quotes",
+    "versions": 'write ranges, as in { torch = ">=2.0,<2.14" }',
+}
 
 
 def _matches(patterns: Sequence[str], text: str) -> bool:
@@ -84,84 +112,80 @@ class KnownFailure:
 
 
 def read_known_failures(path: Path) -> list[KnownFailure]:
+    text, place = read_user_file(path, "known-failures file", _MOST_BYTES), str(path)
     try:
-        data = _lower_keys(tomllib.loads(read_user_file(path, "known-failures file", _MOST_BYTES)))
+        data = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         raise SetupError(f"{path} is not valid TOML: {error}") from None
-    if data.get("format", KNOWN_FORMAT) not in (KNOWN_FORMAT, str(KNOWN_FORMAT)):
+    # First, since a later format may have other keys.
+    stated = next((value for key, value in data.items() if key.lower() == "format"), KNOWN_FORMAT)
+    if stated not in (KNOWN_FORMAT, str(KNOWN_FORMAT)):
         raise SetupError(
-            f"{path} has format {data['format']!r}; this truestep reads format = {KNOWN_FORMAT}"
+            f"{path} has format {stated!r}; this truestep reads format = {KNOWN_FORMAT}"
         )
-    for key in data:
-        if key not in ("format", "failure"):
-            raise SetupError(f"{path}: {unknown('key', key, ('format', 'failure'))}")
-    entries = data.get("failure", [])
-    if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
-        raise SetupError(f"{path}: start each entry with [[failure]], in double brackets")
     failures = []
-    for number, entry in enumerate(entries, 1):
-        origin = f"{path}, entry {number}"
-        try:
-            failures.append(_entry(origin, _lower_keys(entry)))
-        except SetupError as error:
-            raise SetupError(f"{origin}: {error}") from None
+    try:
+        for number, table in enumerate(_validated(data, _File).failure, 1):
+            place = f"{path}, entry {number}"
+            failures.append(_known_failure(place, _validated(table, _Entry)))
+    except SetupError as error:
+        raise SetupError(f"{place}: {error}") from None
     return failures
 
 
-def _lower_keys(table: Mapping[str, Any]) -> dict[str, Any]:
-    lowered = {key.lower(): value for key, value in table.items()}
-    if len(lowered) < len(table):
-        raise SetupError(f"keys differ only in letter case among {', '.join(table)}; use one")
+def _validated(table: Mapping[str, object], schema: type[_Table]) -> _Table:
+    """Key by key, so that an error can give the cure for that key."""
+    lowered = dict(zip(_lower_keys(table), table.values()))
+    for key, value in lowered.items():
+        if key not in schema.__struct_fields__:
+            raise unknown("key", key, schema.__struct_fields__)
+        try:
+            msgspec.convert({key: value}, schema)
+        except msgspec.ValidationError:
+            raise _wrong(key, value) from None
+    return msgspec.convert(lowered, schema)
+
+
+def _wrong(key: str, value: object) -> SetupError:
+    cure = _CURES.get(key, "give a text in quotes, or a list of them")
+    return SetupError(f"{key} is {reprlib.repr(value)}; {cure}")
+
+
+def _lower_keys(keys: Collection[str]) -> list[str]:
+    lowered = [key.lower() for key in keys]
+    if len(set(lowered)) < len(keys):
+        raise SetupError(f"keys differ only in letter case among {', '.join(keys)}; use one")
     return lowered
 
 
-def _entry(origin: str, entry: Mapping[str, Any]) -> KnownFailure:
-    for key in entry:
-        if key not in _KEYS:
-            raise unknown("key", key, _KEYS)
-    for key in (
-        "target",
-        "cases",
-        "raises" if "raises" in entry else "stage",
-        "versions",
-        "reason",
-    ):
-        if not entry.get(key):
+def _known_failure(origin: str, entry: _Entry) -> KnownFailure:
+    expected = "stage" if entry.raises is None else "raises"
+    for key in ("target", "cases", expected, "versions", "reason"):
+        if not getattr(entry, key):
             raise SetupError(f"{key} is missing or empty")
-    if "stage" in entry and "tensors" not in entry and "factor" not in entry:
+    if entry.stage is not None and entry.tensors is None and entry.factor is None:
         raise SetupError("name the tensors or the factor that it expects")
-    stages = tuple(stage.lower() for stage in _texts(entry, "stage"))
+    stages = tuple(stage.lower() for stage in _texts(entry.stage))
     for stage in stages:
         if stage not in STAGES:
             raise unknown("stage", stage, STAGES)
-    factor = entry.get("factor")
-    if isinstance(factor, bool) or not isinstance(factor, int | float | None):
-        raise SetupError(f"factor is {factor!r}; give a number, without quotes")
+    try:
+        ranges = list(map(SpecifierSet, entry.versions.values()))
+    except InvalidSpecifier:
+        raise _wrong("versions", entry.versions) from None
     return KnownFailure(
         origin=origin,
-        targets=_texts(entry, "target"),
-        cases=_texts(entry, "cases"),
+        targets=_texts(entry.target),
+        cases=_texts(entry.cases),
         stages=stages,
-        tensors=_texts(entry, "tensors") or ("*",),
-        factor=factor,
-        raises=_texts(entry, "raises"),
-        versions=_versions(entry["versions"]),
-        reason=" ".join(" ".join(_texts(entry, "reason")).split()),
-        script=" ".join(_texts(entry, "script")),
+        tensors=_texts(entry.tensors) or ("*",),
+        factor=entry.factor,
+        raises=_texts(entry.raises),
+        versions=dict(zip(_lower_keys(entry.versions), ranges)),
+        reason=" ".join(" ".join(_texts(entry.reason)).split()),
+        script=" ".join(_texts(entry.script)),
     )
 
 
-def _texts(entry: Mapping[str, Any], key: str) -> tuple[str, ...]:
-    value = entry.get(key, [])
-    values = value if isinstance(value, list) else [value]
-    if not all(isinstance(text, str) for text in values):
-        raise SetupError(f"{key} is {value!r}; give a text in quotes, or a list of them")
-    return tuple(text.strip() for text in values)
-
-
-def _versions(table: Any) -> dict[str, SpecifierSet]:
-    try:
-        return {name: SpecifierSet(text) for name, text in _lower_keys(table).items()}
-    except (AttributeError, TypeError, InvalidSpecifier):
-        example = '{ torch = ">=2.0,<2.14" }'
-        raise SetupError(f"versions is {table!r}; write ranges, as in {example}") from None
+def _texts(value: _Texts | None) -> tuple[str, ...]:
+    return tuple(text.strip() for text in ([value] if isinstance(value, str) else value or ()))

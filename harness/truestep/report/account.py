@@ -1,0 +1,92 @@
+"""The account of a run while it lasts: its cases so far, and what follows from them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import truestep
+from truestep.planning.selection import Selection
+from truestep.running.run import Run
+from truestep.storage.known import KnownFailure
+from truestep.storage.records import Features, LiveCase, RunRecord, TargetRecord, mark_invalid, now
+from truestep.target import Backend
+
+
+class Account:
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self.started = now()
+        self.records: list[LiveCase] = []
+        self.backends: dict[str, Backend] = {}
+        self.lost_a_worker = False
+        """An xdist worker died, and its case may have no record."""
+
+    def add(self, record: LiveCase) -> None:
+        self.records.append(record)
+        if record.backend:
+            self.backends.setdefault(record.target, record.backend)
+        if record.outcome == "failed" or record.throughput:
+            mark_invalid(self.records)
+
+    def of(self, target: str) -> list[LiveCase]:
+        return [record for record in self.records if record.target == target]
+
+    def unjudged_targets(self) -> list[str]:
+        """Targets that had cases, none of which came to a verdict."""
+        return [
+            selection.name
+            for selection in self.run.selections
+            if (records := self.of(selection.name))
+            and all(record.outcome in ("unsupported", "error") for record in records)
+        ]
+
+    def builds(self, target: str) -> int:
+        return len({graph for record in self.of(target) for graph in record.graphs})
+
+    def notes(self, target: str) -> list[str]:
+        scopes = [scope for scope in self.run.scopes if scope.selection.name == target]
+        notes = [note for scope in scopes for note in scope.config.notes]
+        notes += [note for record in self.of(target) for note in record.notes]
+        return list(dict.fromkeys(notes))
+
+    def stale_known_failures(self, all_suites: bool) -> Iterator[str]:
+        """Entries that now pass or match nothing.
+
+        A plugin's patterns are broad, and a few cases may all lack the fault's trigger. So its
+        entries are reported only when all suites ran, and none of them found that fault.
+        """
+        hit = {origin for record in self.records for origin in record.known_hit}
+        found = {entry.fault for entry in self.run.known if entry.origin in hit}
+        for entry in self.run.known:
+            is_users = entry in self.run.users_known
+            if entry.origin in hit or (not is_users and (entry.fault in found or not all_suites)):
+                continue
+            records = [record for record in self.records if self._applies(entry, record)]
+            covered = [record for record in records if entry.covers(record.id)]
+            if passed := [record.id for record in covered if record.outcome == "passed"]:
+                yield f"a known failure now passes ({entry.origin}): {passed[0]}"
+            elif not covered and (is_users or (records and self.run.settings.level == "full")):
+                yield f"a known failure matches no case of this run ({entry.origin})"
+
+    def _applies(self, entry: KnownFailure, record: LiveCase) -> bool:
+        backend = self.backends.get(record.target)
+        versions = backend.versions if backend else {}
+        return entry.is_for(record.target, record.config) and entry.holds_for(versions)
+
+    def _target(self, selection: Selection) -> TargetRecord:
+        target = TargetRecord.of(selection.name, self.backends.get(selection.name))
+        target.options = dict(selection.options)
+        target.configs = {c.name: Features(c.from_stack, c.from_plugin) for c in selection.configs}
+        target.builds, target.notes = self.builds(target.name), tuple(self.notes(target.name))
+        return target
+
+    def results(self, complete: bool) -> RunRecord:
+        return RunRecord(
+            truestep=truestep.__version__,
+            started=self.started,
+            complete=complete and not self.lost_a_worker,
+            level=self.run.settings.level,
+            seed=self.run.settings.seed,
+            targets=[self._target(selection) for selection in self.run.selections],
+            cases=sorted((record.stored() for record in self.records), key=lambda case: case.id),
+        )

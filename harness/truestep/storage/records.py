@@ -1,0 +1,243 @@
+"""The schema of a results file, and so of a night, which is a results file with less in it.
+
+A new field needs a default, so that older files still open and the format stays 1.
+"""
+
+from __future__ import annotations
+
+import datetime
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, TypedDict, get_args
+
+from msgspec import Struct
+
+from truestep.findings import STAGES, Finding, in_order
+from truestep.target import Backend
+
+RESULTS_FORMAT = 1
+Outcome = Literal["passed", "failed", "known", "unsupported", "error"]
+OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
+Curves = dict[str, list[tuple[int | float, float | None]]]
+"""Steps and their losses, by label."""
+
+
+@dataclass(frozen=True)
+class StoredFinding(Finding):
+    """A file may leave out any key."""
+
+    stage: str = ""
+    step: int = 0
+    tensor: str = ""
+
+
+class StoredLayer(Struct):
+    stage: str = ""
+    step: int = 0
+    tensor: str = ""
+    error: float | None = None
+    limit: float | None = None
+
+
+class Sweep(TypedDict, total=False):
+    """The setting in which a benchmark differs from its baseline, and the ratios to that."""
+
+    axis: str
+    value: str | float
+    speed: float
+    memory: float | None
+
+
+class Speed(Struct, kw_only=True):
+    """A stored `truestep.testing.Throughput`, which explains the fields."""
+
+    samples_per_second: float
+    tokens_per_second: float | None = None
+    spread: float | None = None
+    step_seconds: float | None = None
+    rounds: int | None = None
+    peak_memory: int | float | None = None
+    memory_of: str = ""
+    startup_seconds: float | None = None
+    data_seconds: float | None = None
+    compile_seconds: float | None = None
+    warmup_seconds: float | None = None
+    valid: bool = True
+    invalid_because: str | None = None
+    sweep: Sweep | None = None
+    backend: str | None = None
+    hardware: bool | None = None
+    again: list[float] | None = None
+    """Further samples per second, if a night found the first figure odd."""
+    confirmed: bool | None = None
+
+
+class Damage(Struct):
+    """What a target did with one kind of damaged checkpoint, and what it promises to do."""
+
+    does: str = ""
+    promise: str = ""
+
+
+class CaseRecord(Struct, kw_only=True):
+    id: str
+    suite: str = ""
+    target: str = ""
+    config: str = ""
+    workload: str = ""
+    outcome: Outcome
+    seconds: float = 0.0
+    reason: str = ""
+    """For a person to read. Programs use the fields below."""
+    stage: str | None = None
+    """The stage of the first finding that failed the case."""
+    cause: str | None = None
+    """The id of a failure's likely cause; empty if it has none, or only a plugin's hint."""
+    hint: str | None = None
+    """That cause in words. Older files lack it, so read `likely_cause`."""
+    findings: tuple[StoredFinding, ...] = ()
+    more_findings: int | None = None
+    """How many findings a night left out."""
+    judged: int = 0
+    not_judged: int = 0
+    closest: float = 0.0
+    smallest_caught: dict[str, float] = {}
+    steps_unlike_the_twin: int = 0
+    bit_exact: bool | None = None
+    numerics: str | None = None
+    from_plugin: tuple[str, ...] = ()
+    layers: list[StoredLayer] | None = None
+    curves: Curves | None = None
+    throughput: Speed | None = None
+    damage: dict[str, Damage] | None = None
+    rerun: str | None = None
+    bundle: str | None = None
+
+    @property
+    def likely_cause(self) -> str:
+        if self.hint is not None or self.outcome != "failed":
+            return self.hint or ""
+        explained = first_explained(self.findings)
+        return explained.hint if explained else ""
+
+    @property
+    def valid_speed(self) -> Speed | None:
+        """The throughput, if it has one that counts."""
+        speed = self.throughput
+        if speed is None or not speed.valid or self.outcome == "failed":
+            return None
+        return speed if 0 < speed.samples_per_second < math.inf else None
+
+    def worst_first(self) -> list[StoredFinding]:
+        def order(found: Finding) -> tuple[int, float]:
+            return found.step, -(math.inf if math.isnan(found.excess) else found.excess)
+
+        return sorted(self.findings, key=order)
+
+
+class LiveCase(CaseRecord, kw_only=True):
+    """A case while its run lasts, with what the terminal needs and the file does not keep."""
+
+    backend: Backend | None = None
+    settings: tuple[str, ...] = ()
+    """What it has switched on, in words."""
+    variants: dict[str, str] = {}
+    notes: tuple[str, ...] = ()
+    graphs: tuple[str, ...] = ()
+    known_hit: tuple[str, ...] = ()
+    """The origins of the known failures that it met."""
+    quiet: bool = False
+    """It did not run, and another case has said why."""
+
+    def stored(self) -> CaseRecord:
+        return CaseRecord(**{name: getattr(self, name) for name in CaseRecord.__struct_fields__})
+
+
+class Features(Struct):
+    from_stack: tuple[str, ...] = ()
+    from_plugin: tuple[str, ...] = ()
+
+
+class TargetRecord(Struct, kw_only=True):
+    name: str
+    backend: str | None = None
+    """None if the target did not start."""
+    hardware: bool = False
+    description: str | None = None
+    machine: str | None = None
+    # These values are a plugin's, and are only shown and compared.
+    versions: dict[str, object]
+    options: dict[str, object] = {}
+    configs: dict[str, Features] = {}
+    builds: int = 0
+    notes: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, name: str, backend: Backend | None) -> TargetRecord:
+        if backend is None:
+            return cls(name=name, versions={})
+        return cls(
+            name=name,
+            backend=backend.name,
+            hardware=backend.hardware,
+            description=backend.description,
+            machine=backend.machine,
+            versions=dict(backend.versions),
+        )
+
+
+class RunRecord(Struct, kw_only=True):
+    format: int = RESULTS_FORMAT
+    truestep: str = ""
+    started: str = ""
+    complete: bool = True
+    level: str | None = None
+    seed: int | None = None
+    problems: list[str] = []
+    """What went wrong with a night as a whole."""
+    targets: list[TargetRecord]
+    cases: list[CaseRecord]
+
+    def start(self) -> datetime.datetime:
+        moment = datetime.datetime.fromisoformat(self.started.replace("Z", "+00:00"))
+        return moment.astimezone(datetime.timezone.utc)
+
+    def targets_by_name(self) -> dict[str, TargetRecord]:
+        return {target.name: target for target in self.targets}
+
+    def stopped_targets(self) -> dict[str, str]:
+        """The targets for which no case came to a verdict, each with the most telling reason."""
+        judged = {c.target for c in self.cases if c.outcome not in ("unsupported", "error")}
+        cases = [case for case in self.cases if case.target not in judged]
+        # Of the cases that a failed preflight stops, only the one that says why can be rerun.
+        cases.sort(key=lambda case: (case.outcome == "error", case.rerun is not None))
+        return {case.target: case.reason or case.outcome for case in cases}
+
+
+def now() -> str:
+    """For `RunRecord.started`."""
+    return datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds")
+
+
+def first_explained(findings: Iterable[Finding]) -> Finding | None:
+    """The finding whose likely cause stands for them all."""
+    return next(iter(in_order(f for f in findings if f.hint and f.stage in STAGES)), None)
+
+
+def differences(old: Mapping[str, object], new: Mapping[str, object], arrow: str) -> list[str]:
+    """How two sets of versions and settings differ."""
+    return [
+        f"{key} {old.get(key, 'none')} {arrow} {new.get(key, 'none')}"
+        for key in {**old, **new}
+        if old.get(key) != new.get(key)
+    ]
+
+
+def mark_invalid(cases: Sequence[CaseRecord]) -> None:
+    """The speed of a stack that trains wrongly means nothing: mark it so, in place."""
+    failed = {(c.target, c.config): c.id for c in reversed(cases) if c.outcome == "failed"}
+    for case in cases:
+        speed, culprit = case.throughput, failed.get((case.target, case.config))
+        if speed and culprit and speed.valid:
+            speed.valid, speed.invalid_because = False, f"{culprit} failed"
