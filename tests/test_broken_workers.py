@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 import pytest
-from driving import TESTBED, run_suites
+from driving import TESTBED, environment, run_suites
 
 AROUND_THE_BREAK = "test_gradients and (gpt-fp32 or awkward or probe)"
 
@@ -12,9 +12,8 @@ AROUND_THE_BREAK = "test_gradients and (gpt-fp32 or awkward or probe)"
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("fragile")
-    return run_suites(
-        folder, *TESTBED, "--target=fragile", "--target-timeout=8", "-k", AROUND_THE_BREAK
-    )
+    words = ("--target=fragile", "--target-timeout=8", "-k", AROUND_THE_BREAK)
+    return run_suites(folder, *TESTBED, *words, env=environment(cold=True))
 
 
 @pytest.mark.parametrize(
@@ -30,6 +29,7 @@ def run(tmp_path_factory):
         ),
     ],
 )
+@pytest.mark.slow
 def test_it_is_one_error_with_the_log_and_the_run_goes_on(run, config, says):
     outcomes = {c["workload"]: c["outcome"] for c in run.cases if c["config"] == config}
     assert outcomes == {"gpt": "passed", "awkward": "error", "probe": "passed"}
@@ -39,6 +39,7 @@ def test_it_is_one_error_with_the_log_and_the_run_goes_on(run, config, says):
     assert 'odd.py", line' in reason
 
 
+@pytest.mark.slow
 def test_compiling_has_its_own_limit(run):
     assert run.case("fragile:slow_compile-awkward")["outcome"] == "passed"
 

@@ -134,11 +134,12 @@ def test_a_disabled_benchmark_does_not_pass(tmp_path):
     assert list(run.verdicts.values()) == ["unsupported"]
 
 
+@pytest.mark.slow
 def test_offline_only_the_tokenizers_case_is_unsupported(tmp_path):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         nowhere = f"http://127.0.0.1:{closed.getsockname()[1]}"
-    offline = environment(HF_HOME=str(tmp_path), HF_ENDPOINT=nowhere)
+    offline = environment(cold=True, HF_HOME=str(tmp_path), HF_ENDPOINT=nowhere)
     chosen = "pretraining_losses or test_gradients and bert-"
     run = run_suites(tmp_path, "--target=cpu:eager", "-k", chosen, env=offline)
     assert run.status == 0

@@ -39,7 +39,7 @@ class HungRun:
         self.process = psutil.Popen(
             [sys.executable, "-m", "pytest", *words, "--truestep-json=results.json", "-v", *more],
             cwd=folder,
-            env=environment(TMPDIR=str(folder), PYTHONUNBUFFERED="1"),
+            env=environment(cold=True, TMPDIR=str(folder), PYTHONUNBUFFERED="1"),
             stdout=(folder / "output").open("w"),
             # A shell's background jobs inherit an ignored SIGINT.
             preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
@@ -80,6 +80,7 @@ class HungRun:
         (signal.SIGKILL, "unruly:stuck"),
     ],
 )
+@pytest.mark.slow
 def test_a_signal_to_pytest(tmp_path, monkeypatch, ending, target):
     run = HungRun(tmp_path, target)
     assert len(run.family) >= 3
@@ -90,6 +91,7 @@ def test_a_signal_to_pytest(tmp_path, monkeypatch, ending, target):
 
 
 @pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.slow
 def test_a_signal_to_an_xdist_worker(tmp_path, monkeypatch, ending):
     run = HungRun(tmp_path, "unruly:stuck", "-n1", "--max-worker-restart=0")
     (worker,) = [child for child in run.process.children() if child.children()]

@@ -11,8 +11,11 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 SUITES = ROOT / "suites"
 SUPPORT = Path(__file__).parent
+WARM = SUPPORT / "warm"
 TESTBED = ("--truestep-plugin", "testbed.plugin")
 PYTESTS_OWN = re.compile(r"PYTEST_.*|CI|BUILD_NUMBER|PY_COLORS|FORCE_COLOR")
+# Only the development tools bring these plugins, and each run would pay for their imports.
+WITHOUT_OTHERS = "-p no:anyio -p no:hypothesispytest"
 
 
 @dataclass
@@ -34,11 +37,16 @@ class Outcome:
         return found
 
 
-def environment(*paths, **variables):
-    """Without what makes pytest print otherwise on one machine than on another."""
+def environment(*paths, cold=False, **variables):
+    """Without what makes pytest print otherwise on one machine than on another.
+
+    Workers are forked by `warm/server.py`, unless `cold` is set. Set it to test how processes live
+    and die, their memory, or a variable that torch or transformers reads on import.
+    """
     inherited = {k: v for k, v in os.environ.items() if not PYTESTS_OWN.fullmatch(k)}
-    path = os.pathsep.join(map(str, (SUPPORT, *paths)))
-    return {**inherited, "PYTHONPATH": path, "COLUMNS": "200", **variables}
+    path = os.pathsep.join(map(str, (SUPPORT, *paths, *([] if cold else [WARM]))))
+    own = {"PYTHONPATH": path, "COLUMNS": "200", "PYTEST_ADDOPTS": WITHOUT_OTHERS}
+    return {**inherited, **own, **variables}
 
 
 def command(folder, *words, env=None):
