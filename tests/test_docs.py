@@ -2,25 +2,51 @@
 
 import re
 import shlex
+import shutil
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
+import nights
 import pytest
-from driving import ROOT, SUITES, command, environment
+from driving import ROOT, TESTBED, command, environment, run_suites
+from environments import require_slurm
 
 PAGES = [ROOT / "README.md", ROOT / "DEVELOPERS.md", *sorted((ROOT / "docs").glob("*.md"))]
-# Whole commands that other tests, or CI itself, run as they stand.
-RUN_ELSEWHERE = {
-    r"pip install --editable|truestep \S+ (--target )?npu": "test_plugin_authors",
-    r"truestep compare|.*--truestep-resume-from|pip install --upgrade": "test_upgrades",
-    r"truestep accept": "test_nightly",
-    r"truestep (judge|pack)": "test_bundles",
-    r"truestep selftest": "test_selftest",
-    r"sudo scripts/with-slurm": "test_slurm",
-}
 # A device, a cluster, or an environment that `make quick` and test_python38.py try.
 NEEDS_MORE = r"gpu|hardware|launcher|mgmt_address|--tx|scripts/|truestep targets"
+ONE_CASE = "-k 'test_gradients and gpt-fp32'"
+ACROSS = "-k 'zero1 and awkward and (another_release or test_gradients)'"
+# Commands that build on each other, in order. Each has the options that cut it short, and what it
+# must then print.
+STORIES = {
+    "plugin": {
+        "truestep new-plugin npu": ("", "Wrote truestep-npu/"),
+        "pip install --editable ./truestep-npu": ("--no-build-isolation", "installed truestep-npu"),
+        "truestep run --target npu": (ONE_CASE, "1 passed"),
+        "truestep targets npu": ("", "runs on plain PyTorch"),
+        "truestep selftest --target npu": ("--fault summed", "1 of 1 faults caught"),
+    },
+    "selftest": {
+        "truestep selftest --target ipu": ("--fault last_only", "1 of 1 faults caught"),
+        "truestep selftest --target ipu --fault summed": ("", "1 of 1 faults caught"),
+    },
+    "upgrade": {
+        "truestep run --target deepspeed --truestep-json old.json --truestep-save-to kept": (
+            ACROSS,
+            "2 passed",
+        ),
+        "pip install --upgrade deepspeed": ("--dry-run", "already satisfied: deepspeed"),
+        "truestep run --target deepspeed --truestep-json new.json --truestep-resume-from kept": (
+            ACROSS,
+            "resumed checkpoints that were saved under",
+        ),
+        "truestep compare old.json new.json": ("", "0 broke"),
+    },
+}
+# These need something first, and each has a test below.
+BUNDLES, ACCEPT, SLURM = r"truestep (judge|pack) ", r"truestep accept", r"sudo scripts/with-slurm"
 
 
 def blocks(page, language):
@@ -35,41 +61,115 @@ COMMANDS = dict.fromkeys(
 )
 
 
-@pytest.fixture(scope="module")
-def site(tmp_path_factory):
+TOLD = {line for story in STORIES.values() for line in story}
+ON_THEIR_OWN = [
+    line
+    for line in COMMANDS
+    if line not in TOLD and not re.match(f"make |{BUNDLES}|{ACCEPT}|{SLURM}", line)
+]
+
+
+def documented(pattern):
+    lines = [line for line in COMMANDS if re.match(pattern, line)]
+    assert lines, f"no command in the docs matches {pattern}"
+    return lines
+
+
+def runnable():
+    """Once each, and not those with which a longer one begins."""
+    lines = [line for line in ON_THEIR_OWN if not re.search(NEEDS_MORE, line)]
+    alike = {line.replace("pytest suites/", "truestep run"): line for line in lines}
+    return [
+        line
+        for words, line in alike.items()
+        if not any(other.startswith(f"{words} ") for other in (*alike, *TOLD))
+    ]
+
+
+@pytest.fixture
+def site(tmp_path):
     """A user's folder, with what the commands name in place of the real thing."""
-    folder = tmp_path_factory.mktemp("site")
-    (folder / "ds_config.json").write_text('{"zero_optimization": {"stage": 2}}')
-    (folder / "srun").symlink_to("/usr/bin/env")
-    (folder / "suites").symlink_to(SUITES)
-    (folder / "examples").symlink_to(ROOT / "examples")
-    return folder
+    (tmp_path / "ds_config.json").write_text('{"zero_optimization": {"stage": 2}}')
+    (tmp_path / "srun").symlink_to("/usr/bin/env")
+    for name in ("suites", "examples"):
+        (tmp_path / name).symlink_to(ROOT / name)
+    return tmp_path
 
 
-@pytest.mark.parametrize("line", COMMANDS)
-def test_a_command_runs(site, line):
-    """It plans its cases, and then runs one of each target unless it needs what is not here."""
-    if owners := [test for pattern, test in RUN_ELSEWHERE.items() if re.match(pattern, line)]:
-        assert (ROOT / "tests" / f"{owners[0]}.py").exists()
-        return
-    if line.startswith("make "):
-        assert subprocess.run([*line.split(), "--dry-run"], cwd=ROOT, stdout=-3).returncode == 0
-        return
-    can_run_here = not re.search(NEEDS_MORE, line)
+def typed(site, line, status=0):
+    """The output of a line. pip installs under `site`, and from no index."""
     line = re.sub(r'"\$\(scripts/\S+\)"|~/poplar-venv/bin/python|VENV', sys.executable, line)
     line = re.sub(r"(--truestep-workdir) \S+", r"\1 work", line.replace("HOST:PORT", "127.0.0.1:9"))
     line = re.sub(r"--dist load|--tx \S+", "", line)
-    words = [*shlex.split(line), "--no-probe" if "truestep targets" in line else "--truestep-plan"]
-    env = environment(PATH=f"{site}:{Path(sys.executable).parent}:/usr/bin:/bin")
-    done = command(site, *words, env=env)
-    assert done.status == 0, done.output
-    assert re.search(r"\d+ cases|workloads", done.output)
-    if can_run_here:
-        cases = re.findall(r"^((?:loss_match|damage)::\w+\[(\w+):\S+)$", done.output, re.MULTILINE)
-        cases = cases or re.findall(r"^(\w+::\w+\[(\w+):\S+)$", done.output, re.MULTILINE)
-        first = {target: case for case, target in reversed(cases)}
-        ran = command(site, *words[:-1], *(f"--truestep-case={c}" for c in first.values()), env=env)
-        assert (ran.status, f"{len(first)} passed" in ran.output) == (0, True), ran.output
+    prefix = site / "installed"
+    packages = Path(sysconfig.get_path("purelib", vars={"base": prefix}))
+    # Python reads no .pth file on PYTHONPATH, which is how pip lists an editable package.
+    editable = [path for file in packages.glob("*.pth") for path in file.read_text().splitlines()]
+    path = f"{site}:{Path(sys.executable).parent}:/usr/bin:/bin"
+    env = environment(packages, *editable, PATH=path, PIP_PREFIX=str(prefix), PIP_NO_INDEX="1")
+    done = command(site, *shlex.split(line), env=env)
+    assert done.status == status, done.output
+    return done.output
+
+
+@pytest.mark.parametrize("line", documented("make "))
+def test_make_has_the_target(line):
+    assert subprocess.run([*line.split(), "--dry-run"], cwd=ROOT, stdout=-3).returncode == 0
+
+
+@pytest.mark.parametrize("line", [line for line in ON_THEIR_OWN if line not in runnable()])
+def test_a_command_plans_its_cases(site, line):
+    flag = "--no-probe" if "truestep targets" in line else "--truestep-plan"
+    assert re.search(r"\d+ cases|workloads", typed(site, f"{line} {flag}"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("line", runnable())
+def test_a_command_runs_a_case_of_each_target(site, line):
+    plan = typed(site, f"{line} --truestep-plan")
+    cases = re.findall(r"^((?:loss_match|damage)::\w+\[(\w+):\S+)$", plan, re.MULTILINE)
+    cases = cases or re.findall(r"^(\w+::\w+\[(\w+):\S+)$", plan, re.MULTILINE)
+    first = {target: case for case, target in reversed(cases)}
+    chosen = shlex.join(f"--truestep-case={case}" for case in first.values())
+    assert f"{len(first)} passed" in typed(site, f"{line} {chosen}")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("story", STORIES)
+def test_commands_that_build_on_each_other_run(site, story):
+    for line, (shorter, says) in STORIES[story].items():
+        assert line in COMMANDS
+        assert says in typed(site, f"{line} {shorter}")
+
+
+def test_the_commands_for_a_bundle_run(site):
+    failed = run_suites(site, *TESTBED, "--target=faulty:summed", *shlex.split(ONE_CASE))
+    case = failed.case("gpt-fp32-sgd-acc3]")
+    shutil.copy(site / case["bundle"], site / "BUNDLE.zip")
+    for line in documented(BUNDLES):
+        if line.startswith("truestep judge"):
+            assert case["reason"] in typed(site, line, status=1)
+        else:
+            assert "holds its tensors" in typed(site, line)
+
+
+def test_the_command_that_accepts_a_slowdown_runs(site):
+    speeds = [100] * 6 + [80] * 6
+    nights.store(site / "truestep-history", *(nights.run(nights.benchmark(s)) for s in speeds))
+    (line,) = documented(ACCEPT)
+    assert typed(site, line).startswith(f"accepted {nights.BENCHMARK}")
+
+
+@pytest.mark.slurm
+def test_the_command_for_a_private_slurm_runs(site):
+    require_slurm()
+    (line,) = documented(SLURM)
+    (site / "scripts").symlink_to(ROOT / "scripts")
+    (site / ".venv").symlink_to(sys.prefix)
+    words = shlex.split(f"{line.removeprefix('sudo ')} {ONE_CASE}")
+    env = environment(cold=True)
+    done = subprocess.run(words, cwd=site, env=env, capture_output=True, text=True)
+    assert (done.returncode, "1 passed" in done.stdout) == (0, True), done.stdout + done.stderr
 
 
 def test_the_guides_code_is_the_examples_own():

@@ -1,6 +1,7 @@
-"""What tests need beyond pytest's own environment: an old Python, and a Slurm."""
+"""What tests need beyond pytest's own environment: other Pythons, and a Slurm."""
 
 import contextlib
+import functools
 import json
 import os
 import shutil
@@ -15,18 +16,25 @@ import pytest
 from driving import ROOT, SUITES, Outcome, environment
 
 _HUNG_SECONDS = 900
+_CANNOT_BE_BUILT_HERE = 69
 
 
-def python38():
-    """The interpreter of `scripts/python38-env`."""
-    done = subprocess.run([ROOT / "scripts" / "python38-env"], capture_output=True, text=True)
-    if "put micromamba, mamba or conda on PATH" in done.stderr:
-        _lacking("Python 3.8 needs micromamba, mamba or conda")
+@functools.cache
+def interpreter(script, *arguments):
+    """Of the environment that one of `scripts/*-env` builds."""
+    done = subprocess.run([ROOT / "scripts" / script, *arguments], capture_output=True, text=True)
+    if done.returncode == _CANNOT_BE_BUILT_HERE:
+        lacking(done.stderr.strip())
     assert done.returncode == 0, done.stderr
     return Path(done.stdout.strip())
 
 
-def _lacking(reason):
+def python38():
+    return interpreter("python38-env")
+
+
+def lacking(reason):
+    """Skip for want of a program, except where every test must run."""
     if os.environ.get("TRUESTEP_TEST_EVERYTHING"):
         pytest.fail(f"{reason}, and TRUESTEP_TEST_EVERYTHING is set")
     pytest.skip(reason)
@@ -50,7 +58,7 @@ class Slurm:
     def start(self, *words, **arguments):
         return psutil.Popen(
             [*self._enter, *map(str, words)],
-            env=environment(PYTHONUNBUFFERED="1", **self.variables),
+            env=environment(cold=True, PYTHONUNBUFFERED="1", **self.variables),
             # A shell's background jobs inherit an ignored SIGINT.
             preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
             **{"stdin": subprocess.DEVNULL, **arguments},
@@ -108,12 +116,17 @@ class Running:
         return Outcome(status, self.output, results)
 
 
+def require_slurm():
+    path = f"{os.environ['PATH']}:/usr/sbin:/sbin"
+    if not all(shutil.which(name, path=path) for name in ("slurmctld", "slurmd", "srun", "ip")):
+        lacking("Slurm is not installed (apt-get install slurmctld slurmd slurm-client iproute2)")
+    if subprocess.run(["unshare", "--net", "true"], capture_output=True).returncode:
+        lacking("a private Slurm needs root, to make its namespaces")
+
+
 @contextlib.contextmanager
 def private_slurm():
-    if not shutil.which("slurmd", path=f"{os.environ['PATH']}:/usr/sbin"):
-        _lacking("Slurm is not installed (apt-get install slurmctld slurmd slurm-client iproute2)")
-    if subprocess.run(["unshare", "--net", "true"], capture_output=True).returncode:
-        _lacking("a private Slurm needs root, to make its namespaces")
+    require_slurm()
     words = [ROOT / "scripts" / "with-slurm", "sh", "-c", 'echo "$SLURM_CONF" && exec cat']
     holder = psutil.Popen(words, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
     try:
