@@ -5,14 +5,33 @@ INSTALLED := $(VENV)/.installed
 TARGETS := cpu ipu deepspeed cerebras
 EVERY_TARGET = $(TARGETS:%=--target %) --target-python "cerebras=$$(scripts/cerebras-env)"
 TORCHAX = "$$(scripts/torchax-env $(BIN)/python)"
+OLDEST := scripts/conda-env 3.10 2.10
+NEWEST := scripts/conda-env 3.14 2.10
+TESTS = $(BIN)/pytest tests/ -n 2 --dist loadgroup
+MARKED := slow or browser or slurm or environment
 
-.PHONY: ipu test lint quick cerebras cerebras-env torchax onebit install released-faults selftest verify
+# The checks start Python thousands of times, and each would compile its imports anew.
+unexport PYTHONDONTWRITEBYTECODE
 
-ipu: $(INSTALLED)
+.PHONY: ipu test test-rest test-slow test-browser test-slurm test-environment lint quick cerebras \
+	cerebras-env environments torchax onebit install released-faults selftest verify compiled
+
+ipu: compiled
 	$(BIN)/pytest suites/ --target ipu
 
-test: $(INSTALLED)
-	$(BIN)/pytest tests/ -n 2 --dist loadfile
+# Needs nothing but .venv.
+test: compiled
+	$(TESTS) -m "not ($(MARKED))"
+
+# All that `test` leaves out, and below it one marker at a time.
+test-rest: compiled
+	$(TESTS) -m "$(MARKED)"
+
+test-slow: compiled
+	$(TESTS) -m "slow and not (browser or slurm or environment)"
+
+test-browser test-slurm test-environment: test-%: compiled
+	$(TESTS) -m $*
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -20,32 +39,39 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-quick: $(INSTALLED) cerebras-env
-	$(BIN)/pytest suites/ -n 2 $(EVERY_TARGET)
+quick: compiled cerebras-env
+	$(BIN)/pytest suites/ -n 2 $(EVERY_TARGET) --truestep-json .truestep/quick.json
+	$(BIN)/python scripts/same-verdicts .truestep/quick.json
 
-cerebras: $(INSTALLED) cerebras-env
+cerebras: compiled cerebras-env
 	$(BIN)/pytest suites/ --target cerebras --target-python "$$(scripts/cerebras-env)"
 
 cerebras-env:
 	@scripts/cerebras-env
 
-torchax: $(INSTALLED)
+# Each is otherwise built on first use.
+environments: cerebras-env
+	scripts/python38-env
+	$(OLDEST)
+	$(NEWEST)
+
+torchax: compiled
 	$(TORCHAX) -m truestep run --target torchax -n 2
 
 # Scenario B, on the last DeepSpeed release that has the 1-bit optimizers.
-onebit: $(INSTALLED)
+onebit: compiled
 	python=$$(scripts/deepspeed-env $(BIN)/python 0.19.6) && \
 		$(BIN)/pytest suites/ --target deepspeed:zero0 --target-python "$$python" -k onebit
 
 # From a wheel on the oldest Python that we claim, and from git on the newest.
 install:
-	python=$$(scripts/conda-env 3.10 2.10) && scripts/try-install wheel "$$python" -n 2
-	python=$$(scripts/conda-env 3.14 2.10) && scripts/try-install git "$$python"
+	python=$$($(OLDEST)) && scripts/try-install wheel "$$python" -n 2
+	python=$$($(NEWEST)) && scripts/try-install git "$$python"
 
-released-faults: $(INSTALLED)
+released-faults: compiled
 	$(BIN)/python benchmarks/released_faults.py
 
-selftest: $(INSTALLED) cerebras-env
+selftest: compiled cerebras-env
 	$(BIN)/truestep selftest $(EVERY_TARGET)
 	$(TORCHAX) -m truestep selftest --target torchax
 
@@ -56,6 +82,10 @@ verify: released-faults selftest
 	$(BIN)/python benchmarks/footprint.py cpu ipu deepspeed
 	for script in false_alarms warm_workers leaks timing_overhead slowdowns report_size \
 		convergence large_models; do $(BIN)/python benchmarks/$$script.py || exit; done
+
+# Workers run a copy of the code, so bytecode that they wrote would be lost with it.
+compiled: $(INSTALLED)
+	@$(BIN)/python -m compileall -q harness plugins suites tests/support
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)

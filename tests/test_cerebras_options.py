@@ -1,6 +1,7 @@
-"""The `cerebras` target's options, as pytest's process reads them."""
+"""The `cerebras` target's options, and what it says without its SDK."""
 
 import pytest
+from driving import run_suites
 
 from truestep import RunSpec, SetupError
 from truestep_cerebras.plugin import truestep_configs
@@ -37,3 +38,14 @@ def test_a_batch_too_small_for_the_cluster_is_refused_with_the_cure():
     (config,) = truestep_configs(options)
     assert "batch=6" in config.refuse(RunSpec(micro_batch=2))
     assert config.refuse(RunSpec(micro_batch=6)) is None
+
+
+def test_without_the_sdk_the_error_gives_the_commands(tmp_path):
+    outcome = run_suites(
+        tmp_path, "--target=cerebras", "-k", "test_gradients and gpt-fp32 and eager"
+    )
+    assert outcome.status != 0
+    assert "cerebras-pytorch is not installed" in outcome.output
+    assert "`make cerebras`" in outcome.output
+    assert "pip install cerebras-pytorch==2.10.0" in outcome.output
+    assert "Traceback" not in outcome.output

@@ -7,18 +7,20 @@ import subprocess
 
 import pytest
 from driving import ROOT, SUPPORT, environment, run_suites
+from environments import interpreter
 from testbed.cerebras_faults import FAULTS, plant
 
 from truestep_cerebras import plugin
 from truestep_cerebras.settings import CLUSTER_OPTIONS
 
 HELPERS = SUPPORT / "testbed" / "cerebras_sdk.py"
-ONE_CASE = ("-k", "test_gradients and gpt-fp32 and eager")
+
+pytestmark = pytest.mark.environment
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def python():
-    return subprocess.check_output([ROOT / "scripts" / "cerebras-env"], text=True).strip()
+    return interpreter("cerebras-env")
 
 
 @pytest.fixture
@@ -154,13 +156,4 @@ def test_a_dead_address_is_named(run):
         outcome = run("-k", "test_gradients", mgmt_address=address)
     assert outcome.status != 0
     assert f"the cluster at {address} cannot be reached" in outcome.output
-    assert "Traceback" not in outcome.output
-
-
-def test_without_the_sdk_the_error_gives_the_commands(tmp_path):
-    outcome = run_suites(tmp_path, "--target=cerebras", *ONE_CASE)
-    assert outcome.status != 0
-    assert "cerebras-pytorch is not installed" in outcome.output
-    assert "`make cerebras`" in outcome.output
-    assert "pip install cerebras-pytorch==2.10.0" in outcome.output
     assert "Traceback" not in outcome.output

@@ -51,6 +51,7 @@ def run(folder):
 
 
 @pytest.mark.parametrize("name", ["jittery-gpt_text", "healthy-gpt_unit_text"])
+@pytest.mark.slow
 def test_a_healthy_run_falls_inside_a_narrow_band(run, name):
     case = run.case(f"long_run:{name}-fp32-adamw-cosine-groups")
     assert case["outcome"] == "passed", case["reason"]
@@ -76,6 +77,7 @@ def test_a_healthy_run_falls_inside_a_narrow_band(run, name):
         ("diverges", 152, "train loss is NaN or infinite"),
     ],
 )
+@pytest.mark.slow
 def test_the_fault_is_caught_where_it_begins(run, fault, step, says):
     case = run.case(f"long_run:{fault}-")
     assert case["outcome"] == "failed", case["reason"]
@@ -84,18 +86,21 @@ def test_the_fault_is_caught_where_it_begins(run, fault, step, says):
     assert "CPU train, high" in case["curves"]
 
 
+@pytest.mark.slow
 def test_the_device_is_freed_after_an_error(run, folder):
     case = run.case("long_run:raises-")
     assert (case["outcome"], "the device fell over" in case["reason"]) == ("error", True)
     assert (folder / "freed").read_text() == "31"
 
 
+@pytest.mark.slow
 def test_a_text_that_teaches_nothing_is_no_pass(run):
     case = run.case("bare:default-gpt_text")
     assert case["outcome"] == "unsupported"
     assert "this text or these settings teach too little" in case["reason"]
 
 
+@pytest.mark.slow
 def test_a_log_has_no_bar(run):
     assert not re.search(r"[\x1b\r]|step/s", run.output)
 
@@ -126,6 +131,7 @@ def wandb_runs(run, folder):
     }
 
 
+@pytest.mark.slow
 def test_wandb_gets_every_loss(run, wandb_runs):
     records, logged = wandb_runs["long_run:healthy"], {}
     (started,) = [record.run for record in records if record.HasField("run")]
@@ -140,6 +146,7 @@ def test_wandb_gets_every_loss(run, wandb_runs):
 
 
 @pytest.mark.parametrize(("name", "code"), [("healthy", 0), ("frozen", 1), ("raises", 1)])
+@pytest.mark.slow
 def test_wandb_is_told_how_the_case_ended(wandb_runs, name, code):
     records = wandb_runs[f"long_run:{name}"]
     assert [record.exit.exit_code for record in records if record.HasField("exit")] == [code]
@@ -151,6 +158,7 @@ def test_wandb_must_be_installed(monkeypatch, tmp_path):
         WandbLog("trial", "a run", {}, tmp_path)
 
 
+@pytest.mark.slow
 def test_a_bare_target_runs_what_it_can_with_a_bar_on_a_terminal(tmp_path):
     ours, theirs = pty.openpty()
     words = [SUITE, *FULL, "--target=bare", "-k", "gpt_text", "--truestep-json=results.json"]

@@ -1,11 +1,11 @@
 """The `deepspeed` target, on the real engine. CI also runs its whole quick level."""
 
 import json
-import subprocess
 import sys
 
 import pytest
-from driving import ROOT, environment, run_suites
+from driving import environment, run_suites
+from environments import interpreter
 
 from truestep import RunSpec, SetupError
 from truestep_deepspeed.settings import engine_config
@@ -70,8 +70,7 @@ SPOILT_MASK = f"""{ON_EACH_RANK}
 
 
 def release(version):
-    command = [ROOT / "scripts" / "deepspeed-env", sys.executable, version]
-    return f"--target-python={subprocess.check_output(command, text=True).strip()}"
+    return f"--target-python={interpreter('deepspeed-env', sys.executable, version)}"
 
 
 def mirrored(tmp_path, config, ranks=2):
@@ -80,6 +79,7 @@ def mirrored(tmp_path, config, ranks=2):
     return read_user_config(path, ranks)
 
 
+@pytest.mark.slow
 def test_the_users_own_config_is_judged(tmp_path):
     (tmp_path / "ds.json").write_text(json.dumps(WITH_AUTO))
     chosen = (
@@ -159,6 +159,7 @@ def test_a_wrong_config_is_refused_with_the_cure(tmp_path, config, says):
         mirrored(tmp_path, config)
 
 
+@pytest.mark.environment
 def test_a_released_fault_is_found_and_explained(tmp_path):
     arguments = ("--target=deepspeed:zero2", release("0.18.2"))
     run = run_suites(tmp_path, *arguments, "-k", "test_gradients and gpt-fp32 and not loop")
@@ -173,6 +174,7 @@ def test_without_the_one_bit_optimizers_the_reason_names_their_release(tmp_path)
     assert "the last release with them is 0.19.6" in run.cases[0]["reason"]
 
 
+@pytest.mark.environment
 def test_scenario_b_fails_with_torchs_own_load_state_dict(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(STOCK_LOAD)
     arguments = ("--target=deepspeed:zero0", release("0.19.6"), "-k", "onebit")
@@ -192,6 +194,7 @@ def test_scenario_b_fails_with_torchs_own_load_state_dict(tmp_path):
     assert "numpy packs the bits" in run.output
 
 
+@pytest.mark.environment
 def test_scenario_b_fails_if_the_optimizer_changes_the_mask(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(SPOILT_MASK)
     arguments = (

@@ -29,6 +29,7 @@ def appliance(tmp_path_factory):
     )
 
 
+@pytest.mark.slow
 def test_a_target_that_owns_its_loop_and_shows_only_weights_passes(appliance):
     healthy = [case for case in appliance.cases if case["config"] == "healthy"]
     assert {case["outcome"] for case in healthy} == {"passed", "unsupported"}, appliance.output
@@ -39,23 +40,27 @@ def test_a_target_that_owns_its_loop_and_shows_only_weights_passes(appliance):
 
 
 @pytest.mark.parametrize("spec", ["gpt-fp32-sgd", "gpt2-bf16-sgd"])
+@pytest.mark.slow
 def test_weights_alone_reveal_a_wrong_gradient(appliance, spec):
     case = appliance.case(f"test_gradients[appliance:summed-{spec}")
     assert case["outcome"] == "failed"
     assert "×3, the number of micro-batches" in case["reason"]
 
 
+@pytest.mark.slow
 def test_the_probe_reveals_a_wrong_optimizer(appliance):
     case = appliance.case("test_updates[appliance:beta2-probe-fp32-adamw-cosine")
     assert case["outcome"] == "failed"
 
 
+@pytest.mark.slow
 def test_the_launcher_left_the_worker_only_the_work_folder(appliance):
     (target,) = appliance.results["targets"]
     assert target["versions"]["marker"] == "absent"
     assert (target["backend"], target["hardware"]) == ("stand_in", False)
 
 
+@pytest.mark.slow
 def test_a_target_that_never_repeats_itself_passes(tmp_path):
     run = run_suites(tmp_path, *TESTBED, "--target=jittery", "-k", f"{QUICKLY} and not awkward")
     assert run.status == 0, run.output
@@ -77,6 +82,7 @@ def test_exact_gradients_on_the_probe_do_not_pass_for_an_ignored_precision(tmp_p
     assert set(run.verdicts.values()) == {"passed"}, run.output
 
 
+@pytest.mark.slow
 def test_ddp_on_four_ranks_passes(tmp_path):
     chosen = "(gpt-fp32 or awkward) and (gradients or updates or replicas or continues or split)"
     run = run_suites(tmp_path, "--target=cpu:ddp", "--target-ranks=4", "-k", chosen)
@@ -85,6 +91,7 @@ def test_ddp_on_four_ranks_passes(tmp_path):
     assert all("rep4" in case["id"] and case["outcome"] == "passed" for case in run.cases)
 
 
+@pytest.mark.slow
 def test_xdist_gives_the_same_verdicts_and_leaves_benchmarks_out(tmp_path):
     arguments = (*TESTBED, "--target=cpu:eager", "--target=faulty:summed", "-k")
     chosen = "gpt-fp32-sgd or gpt_unit or awkward and loss_match"

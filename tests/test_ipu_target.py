@@ -9,6 +9,7 @@ from truestep import SetupError, Site
 from truestep_ipu import backend
 
 ONE_CASE = ("--target=ipu", "-k", "test_gradients and gpt-fp32")
+OFFLINE = ("--target=ipu", "-k", "not pretraining")  # that case downloads a tokenizer
 
 
 @pytest.fixture(scope="module")
@@ -18,7 +19,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def quick(folder):
-    return run_suites(folder, "--target=ipu")
+    return run_suites(folder, *OFFLINE)
 
 
 def test_the_quick_level_passes_in_all_four_suites(quick):
@@ -42,9 +43,8 @@ def test_every_output_names_the_emulator(quick):
 
 def test_builds_are_few_and_counted_truly(quick, folder):
     executables = list(folder.glob(".truestep/cache/ipu/emulator/*.popef"))
-    offline = sum("cannot be reached" in case["reason"] for case in quick.cases)
-    assert len(executables) == quick.results["targets"][0]["builds"] == 12 - offline
-    assert "12 builds" in run_suites(folder, "--target=ipu", "--truestep-plan").output
+    assert len(executables) == quick.results["targets"][0]["builds"] == 11
+    assert "11 builds" in run_suites(folder, *OFFLINE, "--truestep-plan").output
 
 
 def test_recompute_is_still_proved_from_cached_executables(quick, folder):

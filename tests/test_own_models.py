@@ -77,6 +77,7 @@ def test_what_cannot_be_judged_is_said_and_the_rest_is_judged(folder):
         assert f"{name}'s loss, gradients and buffers cannot be judged" in run.output
 
 
+@pytest.mark.slow
 def test_a_large_model_gets_few_cases_and_they_catch_faults(folder):
     targets = ["--target=faulty:one_percent", "--target=faulty:optimizer_lost"]
     run = run_suites(folder, *TESTBED, *targets, *own("wide"))
@@ -110,6 +111,7 @@ def test_a_mistake_is_named_with_its_cure(folder, workload, says):
     assert not list(folder.glob(".truestep/runs/*"))
 
 
+@pytest.mark.slow
 def test_transformers_models_need_no_code(tmp_path):
     (tmp_path / "Tiny-T5").mkdir()
     config = {"model_type": "t5", "decoder_start_token_id": 0}

@@ -18,19 +18,22 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def run(folder):
-    wanted = " or ".join(f"({f.check}[{target}:{f.name}- and {f.spec})" for target, f in PLANTED)
+    def run(targets, planted):
+        wanted = " or ".join(f"({f.check}[{t}:{f.name}- and {f.spec})" for t, f in planted)
+        return run_suites(folder, *TESTBED, *(f"--target={t}" for t in targets), "-k", wanted)
+
     # Cases that the quick level runs on one configuration only need theirs to be alone.
-    alone = [f.name for f in FAULTS if f.check.endswith(("new_process", "pretraining_losses"))]
-    runs = [run_suites(folder, *TESTBED, f"--target=faulty:{name}", "-k", wanted) for name in alone]
-    together = run_suites(folder, *TESTBED, *(f"--target={t}" for t in TARGETS), "-k", wanted)
-    known = set(together.verdicts)
-    together.cases.extend(case for run in runs for case in run.cases if case["id"] not in known)
+    alone = [(t, f) for t, f in PLANTED if f.check.endswith(("new_process", "pretraining_losses"))]
+    apart = [case for t, f in alone for case in run([f"{t}:{f.name}"], [(t, f)]).cases]
+    together = run(TARGETS, [pair for pair in PLANTED if pair not in alone])
+    together.cases.extend(apart)
     return together
 
 
 @pytest.mark.parametrize(
     ("target", "fault"), PLANTED, ids=[f"{t}:{f.name}-{f.check}" for t, f in PLANTED]
 )
+@pytest.mark.slow
 def test_the_fault_is_caught(run, target, fault):
     case = run.case(f"{fault.check}[{target}:{fault.name}-", fault.spec)
     if fault.spec == "bert_text" and "cannot be reached" in case["reason"]:
@@ -46,6 +49,7 @@ def test_every_check_has_a_fault():
     assert checks == {fault.check for fault in FAULTS} | SHOWN_ELSEWHERE
 
 
+@pytest.mark.slow
 def test_a_failure_reads_as_a_diagnosis(run):
     lines = run.case("test_gradients[faulty:last_only-")["reason"].splitlines()
     assert lines[0] == (
@@ -57,11 +61,13 @@ def test_a_failure_reads_as_a_diagnosis(run):
     assert "Traceback" not in run.output
 
 
+@pytest.mark.slow
 def test_only_the_faulty_tensor_is_blamed(run):
     findings = run.case("test_gradients[faulty:norm_lost-")["findings"]
     assert [(f["step"], f["tensor"]) for f in findings] == [(1, "blocks.1.mlp_norm.weight")]
 
 
+@pytest.mark.slow
 def test_a_failure_keeps_every_layers_error_and_both_loss_curves(run):
     case = run.case("test_gradients[faulty:norm_lost-")
     over = [layer["tensor"] for layer in case["layers"] if layer["error"] > layer["limit"]]
@@ -69,16 +75,19 @@ def test_a_failure_keeps_every_layers_error_and_both_loss_curves(run):
     assert [len(points) for points in case["curves"].values()] == [3, 3]
 
 
+@pytest.mark.slow
 def test_a_fault_on_the_emulator_says_so(run):
     assert "[emulator]" in run.case("faulty_ipu:summed")["reason"].splitlines()[0]
 
 
+@pytest.mark.slow
 def test_failing_traces_are_kept_and_nothing_else(run, folder):
     assert list((folder / ".truestep" / "runs").iterdir()) == []
     kept = re.findall(r"traces: (.*)", run.output)[0]
     assert list((folder / kept).glob("*/trace.json"))
 
 
+@pytest.mark.slow
 def test_the_rerun_command_fails_the_same_way(run, folder):
     case = run.case("test_gradients[faulty:dropped-")
     again = command(folder, *shlex.split(case["rerun"]))

@@ -22,6 +22,7 @@ def slips(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", SLIPS)
+@pytest.mark.slow
 def test_a_mistake_gets_a_message_that_says_what_to_change(slips, name):
     case = slips.case(f"[{name}-")
     assert case["outcome"] in ("failed", "error")

@@ -6,15 +6,18 @@ import pytest
 from driving import ROOT, run_suites
 from environments import python38
 
+pytestmark = pytest.mark.environment
 
-@pytest.fixture(scope="module")
+
+@pytest.fixture
 def python():
     return python38()
 
 
 @pytest.fixture(scope="module")
-def run(python, tmp_path_factory):
-    return run_suites(tmp_path_factory.mktemp("old"), "--target=cpu", f"--target-python={python}")
+def run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("old")
+    return run_suites(folder, "--target=cpu", f"--target-python={python38()}")
 
 
 def test_truestep_is_not_installed_there(python):

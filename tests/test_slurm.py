@@ -11,6 +11,8 @@ from environments import private_slurm, python38, wait_for
 FEW_CASES = ("-k", "loss_match and gpt-fp32")
 BREAKING_CASE = ("-k", "test_gradients and awkward")
 
+pytestmark = pytest.mark.slurm
+
 
 @pytest.fixture(scope="module")
 def slurm():
@@ -56,6 +58,7 @@ def hangs(folder):
     return any("last words" in log.read_text() for log in folder.rglob("rank*.log"))
 
 
+@pytest.mark.environment
 def test_the_ipu_suites_pass_in_python_38_with_banners_and_spaces(
     slurm, through_srun, job, tmp_path
 ):

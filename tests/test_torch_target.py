@@ -92,6 +92,7 @@ def test_a_distributed_checkpoint_replaces_all_optimizer_state(tmp_path, saved_a
     torch.testing.assert_close(loading.optimizer_state(), saving.optimizer_state(), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_the_suites_find_the_new_dropout_mask_of_a_memory_budget(tmp_path):
     chosen = "test_on_equals_off and dropout"
     run = run_suites(tmp_path, "--target=cpu:compile", "--truestep-level=full", "-k", chosen)
@@ -99,6 +100,7 @@ def test_the_suites_find_the_new_dropout_mask_of_a_memory_budget(tmp_path):
     assert run.case("dropout-vs")["outcome"] == "passed"
 
 
+@pytest.mark.slow
 def test_fsdp2_reshards_and_the_suites_find_the_hidden_step(tmp_path):
     chosen = "another_number_of_ranks or before_the_first_step and dropout and reentrant"
     run = run_suites(tmp_path, "--target=cpu:fsdp2", "--truestep-level=full", "-k", chosen)

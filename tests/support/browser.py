@@ -4,6 +4,7 @@ import contextlib
 import os
 import shutil
 
+from environments import lacking
 from selenium import webdriver
 from selenium.webdriver.support.wait import WebDriverWait
 
@@ -23,7 +24,8 @@ _QUIET = (
 def chromium():
     programs = [shutil.which("chromium") or shutil.which("google-chrome")]
     programs.append(shutil.which("chromedriver"))
-    assert all(programs), "put Chromium on PATH: apt-get install chromium chromium-driver"
+    if not all(programs):
+        lacking("Chromium is not on PATH (apt-get install chromium chromium-driver)")
     options = webdriver.ChromeOptions()
     options.binary_location = programs[0]
     options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
