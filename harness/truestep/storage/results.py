@@ -1,7 +1,8 @@
-"""Records to JSON and back. msgspec validates; `json` parses, since files may hold NaN."""
+"""Records to JSON and back, validated by msgspec."""
 
 from __future__ import annotations
 
+import contextlib
 import json
 from pathlib import Path
 from typing import Any, SupportsFloat, SupportsIndex, TypeVar
@@ -70,6 +71,11 @@ def _without_nulls(data: object) -> object:
 def read_json(path: Path, kind: str, schema: type[T], version: int, cure: str) -> T:
     """A file of format `version`. `kind` names it in an error, as in "a results file"."""
     text = read_user_file(path, kind.partition(" ")[2], _MOST_BYTES)
+    with contextlib.suppress(msgspec.DecodeError, ValueError, RecursionError):
+        record = msgspec.json.decode(text, type=schema)
+        if getattr(record, "format", None) == version:
+            return record
+    # The slower way takes NaN, stray nulls and lone surrogates, or says what is wrong.
     try:
         data = json.loads(text)
         if isinstance(data, dict) and data.get("format", version) != version:
