@@ -3,7 +3,6 @@
 python benchmarks/timing_overhead.py
 """
 
-import dataclasses
 import statistics
 import tempfile
 import time
@@ -13,7 +12,8 @@ import torch
 
 from truestep import RunSpec
 from truestep.protocol.channel import Channel
-from truestep.worker.serve import Rank
+from truestep.protocol.messages import Job
+from truestep.worker.rank import Rank
 from truestep.worker.session import Session
 from truestep.workloads.catalog import BUILT_IN
 
@@ -43,15 +43,9 @@ def bare_loop(workload, spec):
 
 
 def session_for(spec, folder):
-    job = {
-        **dict.fromkeys(("cache", "scratch"), folder),
-        "trainer": "truestep_torch.trainer:TorchTrainer",
-        "config": "eager",
-        "options": {},
-        "data": {},
-        "spec": spec.to_json(),
-        "workload": dataclasses.asdict(next(i for i in BUILT_IN if i.name == spec.workload)),
-    }
+    workload = next(info for info in BUILT_IN if info.name == spec.workload)
+    trainer = "truestep_torch.trainer:TorchTrainer"
+    job = Job(trainer, "eager", spec, workload, cache=Path(folder), scratch=Path(folder))
     return Session.prepare(Rank(Channel(Path(folder)), 0, 1, 1), job, observed=False)
 
 

@@ -72,7 +72,7 @@ def test_floods_garbage_and_lack_of_memory_are_one_error_each(tmp_path):
     says = {
         "flood": "printed over 256 MiB in one request",
         "garbage": "a reply that cannot be read",
-        "wrong_reply": "returned garbage in place of a trace",
+        "wrong_reply": "returned garbage",
         "memory": "can't allocate memory",
     }
     chosen = "test_gradients and not stuck and (awkward or memory-probe)"

@@ -132,7 +132,7 @@ def test_a_large_failure_is_not_stored_twice(summed, tmp_path, capsys, monkeypat
     with bundle.Bundle(tmp_path / summed["bundle"]) as whole:
         manifest = whole.manifest
     monkeypatch.setattr(bundle, "_PACKED_UNASKED_BYTES", 1000)
-    assert "truestep pack" in bundle.write_bundle(kept, manifest, {}, manifest["check"])
+    assert "truestep pack" in bundle.write_bundle(kept, manifest)
     thin = tmp_path / "kept.zip"
     assert thin.stat().st_size < 100_000
     assert summed["reason"] in judge(capsys, thin)[1]

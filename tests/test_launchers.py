@@ -9,21 +9,22 @@ from driving import run_suites
 
 import truestep.worker.boot
 from truestep.errors import SetupError
+from truestep.protocol.messages import WorkerSettings
+from truestep.protocol.requests import Ping, RankNumber
 from truestep.running.process import Worker
 from truestep.worker.placement import places
 
 
 def start(folder, script, tell=lambda line: None):
     """A worker of one process behind a shell script, in which "$@" is the worker."""
-    settings = {"distributed": False, "ranks": 1, "nodes": 1, "environment": {}, "threads": 1}
     command = ["sh", "-c", script, "sh", sys.executable, truestep.worker.boot.__file__]
-    return Worker("the worker", command, folder / "channel", settings, tell)
+    return Worker("the worker", command, folder / "channel", WorkerSettings(), tell)
 
 
 def answer(worker, limit=600):
     """Each rank's answer to a request that imports nothing."""
     try:
-        return worker.receive(worker.send("builtins:repr"), limit)
+        return worker.receive(worker.send(Ping()), limit)
     finally:
         worker.stop()
 
@@ -40,7 +41,7 @@ def test_time_in_the_queue_is_not_counted(tmp_path, monkeypatch):
 
     monkeypatch.setattr("time.monotonic", lambda: real() + sum(skipped))
     script = f'echo "place 7 in line"; until [ -e "{tmp_path}/go" ]; do sleep 0.1; done; "$@"'
-    assert "rank=0" in answer(start(tmp_path, script, a_day_passes_then_it_starts))[0]
+    assert answer(start(tmp_path, script, a_day_passes_then_it_starts)) == [RankNumber(0)]
     assert "the worker is waiting to start (864" in told[1]
     assert told[1].endswith(": place 7 in line")
     assert told[2].startswith("the worker started after 864")
@@ -55,7 +56,7 @@ def test_of_two_unnumbered_tasks_only_one_serves_one_process(tmp_path):
 def test_pytest_may_itself_be_a_task_of_a_job(tmp_path, monkeypatch):
     monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "4")
     monkeypatch.setenv("SLURM_PROCID", "3")
-    assert "rank=0" in answer(start(tmp_path, '"$@"'))[0]
+    assert answer(start(tmp_path, '"$@"')) == [RankNumber(0)]
 
 
 @pytest.mark.parametrize(

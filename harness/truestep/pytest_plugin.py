@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from truestep.errors import SetupError
-from truestep.pytest_glue import options
+from truestep.pytest_glue import hooks, options
 
 if TYPE_CHECKING:
     from truestep.judging.device import Device
@@ -22,6 +22,10 @@ if TYPE_CHECKING:
     from truestep.spec import RunSpec
 
 SESSION = "truestep-session"
+
+
+def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
+    pluginmanager.add_hookspecs(hooks)
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -89,7 +93,6 @@ def _part_of_the_suites(config: pytest.Config, argument: str) -> str:
 
 def _session(config: pytest.Config) -> Session:
     from truestep.pytest_glue.session import Session
-    from truestep.running import survey as surveyor
 
     session = config.pluginmanager.get_plugin(SESSION)
     if not isinstance(session, Session):
@@ -100,7 +103,7 @@ def _session(config: pytest.Config) -> Session:
             config.add_cleanup(session.run.retire)
             if not session.is_xdist_worker:
                 workers = len(config.getoption("tx", None) or [None])
-                session.run.remarks += surveyor.remarks(session.run, workers)
+                session.run.look_models_over(workers)
     return session
 
 

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from truestep.findings import Finding, Verdict
+from truestep.findings.causes import CAUSES, Cause
 from truestep.judging.convergence import assert_converges
 from truestep.judging.damage import (
     assert_damage_is_refused,
     assert_foreign_is_refused,
     assert_saves_are_atomic,
 )
-from truestep.judging.device import Device, Mismatch
+from truestep.judging.device import Device, device_of
+from truestep.judging.judge import Mismatch
 from truestep.judging.stopwatch import Stopwatch, Throughput
 from truestep.planning.scope import Scope, cases
 from truestep.trace import Checkpoint, Trace
@@ -46,7 +48,7 @@ __tracebackhide__ = True
 
 
 def _judge(what: str, check: str, *traces: Trace, **settings: object) -> None:
-    traces[0].device.judge(what, f"truestep.reference.{check}", *traces, **settings)
+    device_of(traces[0]).judge(what, check, *traces, **settings)
 
 
 def assert_gradients_match(trace: Trace, whole_batch: bool = False) -> None:
@@ -55,12 +57,12 @@ def assert_gradients_match(trace: Trace, whole_batch: bool = False) -> None:
     With `whole_batch`, the CPU takes all of a step's rows in one pass.
     """
     what = "with one whole batch on the CPU" if whole_batch else ""
-    _judge(what, "replay:judge_gradients", trace, whole_batch=whole_batch)
+    _judge(what, "gradients", trace, whole_batch=whole_batch)
 
 
 def assert_buffers_match(trace: Trace) -> None:
     """Each step changes the buffers as it does on the CPU."""
-    _judge("", "replay:judge_buffers", trace)
+    _judge("", "buffers", trace)
 
 
 def assert_updates_match(trace: Trace, clipping_bites: bool = False) -> None:
@@ -68,23 +70,23 @@ def assert_updates_match(trace: Trace, clipping_bites: bool = False) -> None:
 
     With `clipping_bites`, some step's gradient must also have reached the threshold.
     """
-    _judge("", "updates:judge_updates", trace, clipping_bites=clipping_bites)
+    _judge("", "updates", trace, clipping_bites=clipping_bites)
 
 
 def assert_loss_curve_matches(trace: Trace) -> None:
     """A CPU that trains on by itself from the same start has the same losses."""
-    _judge("with a free-running CPU", "free_run:judge_loss_curve", trace)
+    _judge("with a free-running CPU", "loss_curve", trace)
 
 
 def assert_losses_close(trace: Trace, *, atol: float, rtol: float) -> None:
     """As `assert_loss_curve_matches`, for a scenario whose vendor states a tolerance."""
     what = f"with a free-running CPU, within atol {atol:g} and rtol {rtol:g}"
-    _judge(what, "free_run:judge_losses_close", trace, atol=atol, rtol=rtol)
+    _judge(what, "losses_close", trace, atol=atol, rtol=rtol)
 
 
 def assert_evaluations_match(trace: Trace) -> None:
     """Each evaluation gave the CPU's loss for the weights of that moment."""
-    _judge("", "replay:judge_evaluations", trace)
+    _judge("", "evaluations", trace)
 
 
 def assert_dropout_works(trace: Trace) -> None:
@@ -93,12 +95,12 @@ def assert_dropout_works(trace: Trace) -> None:
     On `dropout_probe`, its masks are also independent, of the right rate and scale, and the same
     in backward.
     """
-    _judge("", "dropout:judge_dropout", trace)
+    _judge("", "dropout", trace)
 
 
 def assert_replicas_agree(trace: Trace) -> None:
     """Every rank holds the same weights after every step."""
-    _judge("", "checks:judge_replicas", trace)
+    _judge("", "replicas", trace)
 
 
 def assert_same(actual: Trace, expected: Trace, what: str = "with the target's own run") -> None:
@@ -106,20 +108,20 @@ def assert_same(actual: Trace, expected: Trace, what: str = "with the target's o
     if not actual.steps or len(actual.steps) != len(expected.steps):
         raise ValueError(f"cannot compare {len(actual.steps)} steps with {len(expected.steps)}")
     same_graph = actual.spec.graph() == expected.spec.graph()
-    bit_exact = same_graph and not expected.imported and actual.device.config.has("bit_exact")
-    _judge(what, "same:judge_same", actual, expected, bit_exact=bit_exact)
+    bit_exact = same_graph and not expected.imported and device_of(actual).config.has("bit_exact")
+    _judge(what, "same", actual, expected, bit_exact=bit_exact)
 
 
 def assert_saves_change_nothing(trace: Trace) -> None:
     """Weights, optimizer state and masks are the same just before and just after each save."""
-    _judge("before and after the save", "checks:judge_saves", trace)
+    _judge("before and after the save", "saves", trace)
 
 
 def assert_loaded(trace: Trace, checkpoint: Checkpoint) -> None:
     """`trace` began with the state that was saved, bit for bit; or its weights, if only those."""
     _judge(
         "just after the load with just before the save",
-        "checks:judge_load",
+        "load",
         trace,
         Trace.read(checkpoint.before.folder),
         saved_state=checkpoint.before.name,
@@ -131,23 +133,34 @@ def assert_handed_over(trace: Trace, checkpoint: Checkpoint) -> None:
     """`trace` was given the weights that another device held when it saved, bit for bit."""
     source, state = Trace.read(checkpoint.before.folder), checkpoint.before.name
     what = "the weights that arrived with those that were saved"
-    _judge(what, "checks:judge_handover", trace, source, saved_state=state)
+    _judge(what, "handover", trace, source, saved_state=state)
 
 
 def assert_export_opens(trace: Trace) -> None:
     """transformers' `from_pretrained` opens the export, and finds the trained weights."""
-    _judge("", "checks:judge_export", trace)
+    _judge("", "export", trace)
 
 
 def assert_masked(trace: Trace, masks_of: Trace | None = None) -> None:
     """There are exact zeros wherever the masks given to `masks_of` (by default `trace`) say."""
-    _judge("", "masks:judge_masks", trace, masks_of or trace)
+    _judge("", "masks", trace, masks_of or trace)
 
 
 def assert_that(
-    holds: bool, trace: Trace, stage: str, subject: str, otherwise: str, cause: str = ""
+    holds: bool,
+    trace: Trace,
+    stage: str,
+    subject: str,
+    otherwise: str,
+    cause: str = "",
+    *,
+    cause_id: str = "",
 ) -> None:
-    """A plain fact about a run, reported as a finding so that it can be a known failure."""
-    finding = Finding(stage, trace.final.step, subject, detail=otherwise, hint=cause)
-    findings = [] if holds else [finding]
-    trace.device.report("", trace, Verdict(findings, judged=1))
+    """A plain fact about a run, reported as a finding so that it can be a known failure.
+
+    `cause_id` gives the likely cause a stable name. For one of truestep's own, `cause` can be
+    left out.
+    """
+    finding = Finding.of("stated", (stage, trace.final.step, subject), otherwise=otherwise)
+    finding = finding.because(Cause(cause_id, cause or CAUSES.get(cause_id, "")))
+    device_of(trace).report("", trace, Verdict([] if holds else [finding], judged=1))

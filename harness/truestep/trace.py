@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Mapping
 
+from truestep.codec import decode, encode
 from truestep.errors import SetupError
 from truestep.numerics import Numerics
 from truestep.spec import RunSpec
@@ -83,6 +84,10 @@ class Trace:
     imported: bool = False
     """It was recorded by an earlier run, perhaps under another release of the stack."""
     device: Any = field(default=None, compare=False, repr=False)
+    """The `Device` that gave a suite this trace, so that an assertion need not be told.
+
+    It is no part of the record. Only `judging.device.device_of` reads it.
+    """
 
     def __getitem__(self, steps: slice) -> Trace:
         return dataclasses.replace(self, steps=self.steps[steps])
@@ -94,6 +99,13 @@ class Trace:
     @property
     def losses(self) -> list[float | None]:
         return [step.loss for step in self.steps]
+
+    def points(self, first: int = 0) -> list[tuple[str, int, float | None]]:
+        """Curve, step and loss, as if the run began after step `first`, whatever it loaded."""
+        offset = first - self.start.step
+        points = [("train", step.number + offset, step.loss) for step in self.steps]
+        points += [("validation", e.state.step + offset, e.loss) for e in self.evaluations]
+        return sorted(points, key=lambda point: point[1])
 
     @property
     def given_file(self) -> Path:
@@ -112,43 +124,111 @@ class Trace:
 
     @classmethod
     def read(cls, folder: Path) -> Trace:
+        return TraceFile.read(folder).trace(folder)
+
+
+@dataclass(frozen=True)
+class StateEntry:
+    step: int
+    position: int = 0
+    loss_scale: float = 1.0
+
+
+@dataclass(frozen=True)
+class StepEntry:
+    number: int
+    batch: int
+    loss: float | None
+    seconds: float
+    before: str | None
+    after: str | None
+
+
+@dataclass(frozen=True)
+class EvaluationEntry:
+    loss: float
+    batch: int
+    state: str
+
+
+@dataclass(frozen=True)
+class CheckpointEntry:
+    path: str
+    before: str
+    after: str
+    listed_before: tuple[str, ...] | None
+    listed_after: tuple[str, ...] | None
+
+
+@dataclass(frozen=True)
+class TraceFile:
+    """`trace.json`. States go by their names, and paths are relative, so a trace can be moved."""
+
+    spec: RunSpec
+    workload: WorkloadInfo
+    numerics: Numerics
+    features: tuple[str, ...]
+    ranks: int
+    start: str
+    final: str
+    states: Mapping[str, StateEntry]
+    steps: tuple[StepEntry, ...]
+    checkpoints: tuple[CheckpointEntry, ...]
+    evaluations: tuple[EvaluationEntry, ...]
+    activity: Mapping[str, int]
+    notes: tuple[str, ...]
+    seconds: Mapping[str, float]
+    resumed_from: str | None = None
+    format: int = TRACE_FORMAT
+
+    @classmethod
+    def read(cls, folder: Path) -> TraceFile:
         data = json.loads((folder / "trace.json").read_text(encoding="utf-8"))
         if data["format"] != TRACE_FORMAT:
             raise SetupError(f"{folder} has trace format {data['format']}; upgrade truestep")
-        states = {name: State(folder, name, **state) for name, state in data["states"].items()}
+        return decode(cls, data)
 
-        def paths(names: list[str] | None) -> tuple[Path, ...] | None:
+    def write(self, folder: Path) -> None:
+        (folder / "trace.json").write_text(json.dumps(encode(self)), encoding="utf-8")
+
+    def trace(self, folder: Path) -> Trace:
+        states = {name: State(folder, name, **vars(state)) for name, state in self.states.items()}
+
+        def state(name: str | None) -> State | None:
+            return None if name is None else states[name]
+
+        def paths(names: tuple[str, ...] | None) -> tuple[Path, ...] | None:
             return None if names is None else tuple(folder / name for name in names)
 
-        return cls(
+        return Trace(
             folder=folder,
-            spec=RunSpec.from_json(data["spec"]),
-            workload=WorkloadInfo.from_json(data["workload"]),
-            numerics=Numerics(**data["numerics"]),
-            features=tuple(data["features"]),
-            ranks=data["ranks"],
+            spec=self.spec,
+            workload=self.workload,
+            numerics=self.numerics,
+            features=self.features,
+            ranks=self.ranks,
             built=states["built"],
-            start=states[data["start"]],
-            final=states[data["final"]],
+            start=states[self.start],
+            final=states[self.final],
             steps=tuple(
-                Step(**{**s, "before": states.get(s["before"]), "after": states.get(s["after"])})
-                for s in data["steps"]
+                Step(s.number, s.batch, s.loss, s.seconds, state(s.before), state(s.after))
+                for s in self.steps
             ),
             checkpoints=tuple(
                 Checkpoint(
-                    folder / c["path"],
-                    states[c["before"]],
-                    states[c["after"]],
-                    paths(c["listed_before"]),
-                    paths(c["listed_after"]),
+                    folder / c.path,
+                    states[c.before],
+                    states[c.after],
+                    paths(c.listed_before),
+                    paths(c.listed_after),
                 )
-                for c in data["checkpoints"]
+                for c in self.checkpoints
             ),
             evaluations=tuple(
-                Evaluation(e["loss"], e["batch"], states[e["state"]]) for e in data["evaluations"]
+                Evaluation(e.loss, e.batch, states[e.state]) for e in self.evaluations
             ),
-            activity=data["activity"],
-            notes=tuple(data["notes"]),
-            seconds=data["seconds"],
-            resumed_from=data["resumed_from"] and folder.parent / data["resumed_from"],
+            activity=self.activity,
+            notes=self.notes,
+            seconds=self.seconds,
+            resumed_from=folder.parent / self.resumed_from if self.resumed_from else None,
         )

@@ -9,8 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from truestep.commands.trials import Selftest, Trial
+from truestep.commands.trials import PLANTED, Selftest, Trial
 from truestep.errors import SetupError
+from truestep.protocol.messages import TrainerWrapper
 from truestep.pytest_glue.outcomes import case_of
 from truestep.pytest_plugin import SESSION
 from truestep.report import terminal
@@ -22,6 +23,9 @@ class Command:
     def __init__(self, faults: Sequence[Fault]) -> None:
         self._faults = faults
         self.status: int | None = None
+
+    def pytest_truestep_wrap_trainer(self, item: pytest.Item) -> TrainerWrapper | None:
+        return item.stash.get(PLANTED, None)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool | None:
@@ -69,6 +73,8 @@ class Command:
                     say(
                         f"    likely cause{' (WRONG)' * (trial.diagnosis == 'wrong')}: {trial.hint}"
                     )
+                for rule in trial.broken_rules:
+                    say(f"    the diagnosis broke: {rule}")
         apart = {trial.fault.name: trial.no_place for trial in trials if trial.no_place}
         is_whole = len(trials) == len(FAULTS)
         if apart or is_whole:
@@ -80,7 +86,7 @@ class Command:
             say(f"checks that no fault makes fail: {idle}")
         planted = [trial for trial in trials if not trial.no_place]
         say(f"{name} on {backend.description}: {_score(planted)}")
-        return bool(planted) and all(trial.case for trial in planted)
+        return bool(planted) and all(trial.case and not trial.broken_rules for trial in planted)
 
 
 def _score(planted: Sequence[Trial]) -> str:

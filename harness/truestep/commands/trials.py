@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import pytest
 from _pytest.runner import runtestprotocol
@@ -13,10 +11,13 @@ from _pytest.runner import runtestprotocol
 from truestep.errors import SetupError, unknown
 from truestep.features import not_offered
 from truestep.planning.scope import Case, Scope
-from truestep.pytest_glue.outcomes import case_id, case_of
+from truestep.protocol.messages import TrainerWrapper
+from truestep.pytest_glue.outcomes import case_id, case_of, record_of
 from truestep.running.run import Run
 from truestep.selftest.catalog import BY_NAME, FAULTS, NO_PLACE, Fault
+from truestep.storage.records import LiveCase
 
+PLANTED = pytest.StashKey[TrainerWrapper | None]()
 # Each of these takes seconds, where the others take tenths.
 _SLOW = (
     "test_resume_in_a_new_process",
@@ -30,14 +31,17 @@ class Trial:
     fault: Fault
     case: str | None = None
     """The case that caught it."""
+    cause: str = ""
     hint: str = ""
+    """The likely cause's id, and its words."""
+    broken_rules: tuple[str, ...] = ()
     no_place: str = ""
 
     @property
     def diagnosis(self) -> str:
         if not self.hint:
             return "none"
-        return "right" if re.search(self.fault.cause, self.hint) else "wrong"
+        return "right" if self.cause in self.fault.causes.split() else "wrong"
 
 
 def chosen_faults(names: Sequence[str]) -> list[Fault]:
@@ -70,7 +74,7 @@ class Selftest:
         self._items = [item for item in items if not _case(item).why_not()]
         self._scopes = list(dict.fromkeys(_case(item).scope for item in items))
         self.client = run.client(self._scopes[0])
-        self._healthy: dict[pytest.Item, dict[str, Any]] = {}
+        self._healthy: dict[pytest.Item, LiveCase] = {}
         self.has_failed: set[str] = set()
         """The checks that some fault has made fail."""
 
@@ -86,26 +90,26 @@ class Selftest:
         if None not in lacking:
             return Trial(fault, no_place=not_offered(str(lacking[0])))
         obstacles: dict[Scope, str] = {}
-        tried = set()
+        tried, wrapper = set(), TrainerWrapper("truestep.selftest.planted:with_fault", fault.name)
         try:
             for item in self._candidates(fault, only):
                 if (scope := _case(item).scope) in obstacles:
                     continue
                 tried.add(scope)
-                record = self._run(item, fault.name)
-                if record["reason"].startswith(NO_PLACE):
-                    obstacles[scope] = record["reason"].removeprefix(NO_PLACE)
-                elif record["outcome"] == "known":
+                record = self._run(item, wrapper)
+                if record.reason.startswith(NO_PLACE):
+                    obstacles[scope] = record.reason.removeprefix(NO_PLACE)
+                elif record.outcome == "known":
                     self.has_failed.add(check_of(item))
-                elif record["outcome"] in ("failed", "error") and self._is_healthy(item):
-                    if record["outcome"] == "failed":
+                elif record.outcome in ("failed", "error") and self._is_healthy(item):
+                    if record.outcome == "failed":
                         self.has_failed.add(check_of(item))
-                        hint = re.search(r"^  likely cause: (.*)", record["reason"], re.MULTILINE)
-                        return Trial(fault, case_id(item), hint[1] if hint else "")
-                    loudly = record["reason"].partition("\n")[0]
+                        told = (record.cause or "", record.likely_cause, record.broken_rules)
+                        return Trial(fault, case_id(item), *told)
+                    loudly = record.reason.partition("\n")[0]
                     obstacles[scope] = f"it is not silent there, since {loudly}"
         finally:
-            self.client.forget_planted()
+            self.client.traces.forget(wrapper)
         is_placeless = obstacles and tried <= obstacles.keys()
         return Trial(fault, no_place=next(iter(obstacles.values())) if is_placeless else "")
 
@@ -143,12 +147,11 @@ class Selftest:
     def _is_healthy(self, item: pytest.Item) -> bool:
         if item not in self._healthy:
             self._healthy[item] = self._run(item, None)
-        return self._healthy[item]["outcome"] in ("passed", "known")
+        return self._healthy[item].outcome in ("passed", "known")
 
-    def _run(self, item: pytest.Item, fault: str | None) -> dict[str, Any]:
-        self.client.planted = fault
+    def _run(self, item: pytest.Item, wrapper: TrainerWrapper | None) -> LiveCase:
         item.stash = pytest.Stash()
+        item.stash[PLANTED] = wrapper
         with self.client.workers.on_duty():
             reports = runtestprotocol(item, log=False)
-        record: dict[str, Any] = next(r.truestep for r in reports if hasattr(r, "truestep"))
-        return record
+        return next(filter(None, map(record_of, reports)))

@@ -7,6 +7,7 @@ from typing import Iterator
 import torch
 from torch import Tensor
 
+from truestep.findings.causes import Cause, cause
 from truestep.optimizers import ADAMW, LAMB, MOMENTUM
 from truestep.reference.floors import norm
 from truestep.reference.optimizer import CpuOptimizer
@@ -80,34 +81,30 @@ def _with(slip: type[UpdateRule]) -> type[CpuOptimizer]:
     return Slipped
 
 
-_UNCORRECTED = "the moments have no bias correction"
 _OTHER_DIRECTIONS = (
-    ("eps is added under the square root", _with(_EpsUnderTheRoot)),
-    ("it is AMSGrad, which keeps the largest second moment", _with(_Amsgrad)),
+    (cause("eps_under_root"), _with(_EpsUnderTheRoot)),
+    (cause("amsgrad"), _with(_Amsgrad)),
 )
 _MISTAKEN_FOR = {
     ADAMW: (
-        ("the decay is added to the gradient, as in Adam and not AdamW", _with(_CoupledDecay)),
-        ("the decay is applied after the update", _with(_LateDecay)),
-        (_UNCORRECTED, _with(_Uncorrected)),
+        (cause("coupled_decay"), _with(_CoupledDecay)),
+        (cause("late_decay"), _with(_LateDecay)),
+        (cause("no_bias_correction"), _with(_Uncorrected)),
         *_OTHER_DIRECTIONS,
     ),
     LAMB: (
-        (
-            f"{_UNCORRECTED}; if that is meant, declare lamb_bias_correction=False",
-            _with(_Uncorrected),
-        ),
+        (cause("lamb_uncorrected"), _with(_Uncorrected)),
         *_OTHER_DIRECTIONS,
     ),
     MOMENTUM: (
-        ("the momentum is Nesterov's", _with(_Nesterov)),
-        ("the momentum is an average of the gradients, and not their sum", _with(_Averaged)),
+        (cause("nesterov"), _with(_Nesterov)),
+        (cause("averaged_momentum"), _with(_Averaged)),
     ),
 }
 
 
-def other_algorithms(spec: RunSpec) -> Iterator[tuple[str, type[CpuOptimizer]]]:
+def other_algorithms(spec: RunSpec) -> Iterator[tuple[Cause, type[CpuOptimizer]]]:
     yield from _MISTAKEN_FOR.get(spec.algorithm, ())
     if spec.clip is not None:
-        yield "each tensor is clipped by its own norm", _ClippedApart
-        yield "each element is clipped, and not the norm", _ClippedByValue
+        yield cause("clipped_apart"), _ClippedApart
+        yield cause("clipped_by_value"), _ClippedByValue

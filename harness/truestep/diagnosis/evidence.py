@@ -9,6 +9,7 @@ from typing import Any, Iterable, Mapping, Sequence
 
 from torch import Tensor
 
+from truestep.errors import Unsupported
 from truestep.findings import Finding
 from truestep.reference import states
 from truestep.reference.floors import distance, norm
@@ -20,7 +21,7 @@ from truestep.trainer import Batch
 @dataclass(frozen=True)
 class Evidence:
     check: str
-    """The name of the reference's function, such as `judge_gradients`."""
+    """Its id, such as `gradients`."""
     models: list[CpuModel]
     settings: Mapping[str, Any]
     findings: list[Finding]
@@ -40,7 +41,10 @@ class Evidence:
 
     @property
     def step(self) -> Step:
-        return next(step for step in self.cpu.trace.steps if step.number == self.number)
+        for step in self.cpu.trace.steps:
+            if step.number == self.number:
+                return step
+        raise Unsupported("the first finding belongs to no step")
 
     def replay(
         self, batch: Batch | None = None, shares: Sequence[Sequence[float]] | None = None

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Mapping, Sequence
+import traceback
+from typing import Callable, Mapping, Sequence
 
 from truestep.diagnosis import gradients, optimizers, runs, slips, states
 from truestep.diagnosis.evidence import Evidence
 from truestep.errors import Unsupported
-from truestep.findings import Finding, in_order
+from truestep.findings import in_order
+from truestep.findings.causes import Cause
+from truestep.protocol.requests import Diagnose, Diagnosis
 from truestep.reference.checks import open_models
-from truestep.worker.serve import Rank
+from truestep.worker.rank import Rank
 
-Rule = Callable[[Evidence], "str | None"]
+Rule = Callable[[Evidence], "Cause | None"]
 _STEP: tuple[Rule, ...] = (
     *(gradients.loss_alone, gradients.other_rows, gradients.scaled, gradients.left_over),
     *(gradients.micro_batches_mixed, gradients.padding_row, gradients.few_elements),
@@ -21,36 +24,49 @@ _UPDATE: tuple[Rule, ...] = (
     *(optimizers.plain_facts, optimizers.undivided),
     *(optimizers.other_settings, optimizers.before_the_schedule, optimizers.scaled),
 )
+_SLIPS: tuple[Rule, ...] = (slips.renamed, slips.aliased, slips.empty)
 _RULES: Mapping[str, Sequence[Rule]] = {
     "start": (states.at_the_start,),
-    "judge_gradients": _STEP,
-    "judge_updates": _UPDATE,
-    "judge_buffers": (states.buffers_twice,),
-    "judge_evaluations": (gradients.evaluated_in_training_mode,),
-    "judge_replicas": (states.one_rank_scaled,),
-    "judge_same": (runs.what_sets_them_apart, optimizers.other_settings),
-    "judge_saves": (states.changed_by_a_save,),
-    "judge_load": (states.not_loaded,),
-    "judge_handover": (states.changed_on_the_way,),
-    "judge_export": (states.stale_export,),
-    "judge_masks": (runs.whose_mask,),
+    "gradients": _STEP,
+    "updates": _UPDATE,
+    "buffers": (states.buffers_twice,),
+    "evaluations": (gradients.evaluated_in_training_mode,),
+    "replicas": (states.one_rank_scaled,),
+    "same": (runs.what_sets_them_apart, optimizers.other_settings),
+    "saves": (states.changed_by_a_save,),
+    "load": (states.not_loaded,),
+    "handover": (states.changed_on_the_way,),
+    "export": (states.stale_export,),
+    "masks": (runs.whose_mask,),
 }
 
 
-def likely_cause(
-    this: Rank,
-    check: str,
-    traces: Sequence[Mapping[str, Any]],
-    settings: Mapping[str, Any],
-    findings: Sequence[Mapping[str, Any]],
-) -> str:
-    ordered = in_order([Finding(**finding) for finding in findings])
-    evidence = Evidence(check.rpartition(":")[2], open_models(this, traces), settings, ordered)
-    rules = _RULES.get("start" if evidence.stage == "start" else evidence.check, ())
-    for rule in (slips.renamed, slips.aliased, slips.empty, *rules):
+def diagnose(this: Rank, request: Diagnose) -> Diagnosis:
+    comparison, findings = request.comparison, in_order(request.findings)
+    models = open_models(this, comparison)
+    return explain(Evidence(comparison.check, models, comparison.settings, findings))
+
+
+def explain(evidence: Evidence) -> Diagnosis:
+    """The cause that the first fitting rule gives. A rule that raises is named, and passed over."""
+    why, broken = None, []
+    for rule in _rules_for(evidence):
         try:
-            if cause := rule(evidence):
-                return cause
-        except (Unsupported, LookupError, RuntimeError):
-            continue  # a trace with missing or misshapen tensors fits no hypothesis
-    return ""
+            why = rule(evidence)
+        except Unsupported:
+            continue  # the trace does not hold what this rule looks at
+        except Exception as error:
+            traceback.print_exc()
+            name = f"{rule.__module__.rpartition('.')[2]}.{rule.__name__}"
+            broken.append(f"{name} raised {type(error).__name__}: {error}".splitlines()[0])
+        if why:
+            break
+    # A forward pass that is slightly off may show only in the gradients.
+    in_forward = evidence.stage == "forward" or (evidence.stage == "gradient" and not why)
+    return Diagnosis(why, "", in_forward and evidence.check == "gradients", tuple(broken))
+
+
+def _rules_for(evidence: Evidence) -> Sequence[Rule]:
+    if any(finding.kind == "wrong_shape" for finding in evidence.findings):
+        return _SLIPS[:1]  # no other hypothesis can be held against such a tensor
+    return (*_SLIPS, *_RULES.get("start" if evidence.stage == "start" else evidence.check, ()))

@@ -12,8 +12,11 @@ from torch import Tensor
 
 from truestep.diagnosis.algorithms import other_algorithms
 from truestep.diagnosis.evidence import Evidence
-from truestep.diagnosis.gradients import common_factor, counted
+from truestep.diagnosis.gradients import common_factor, counted, resized
 from truestep.diagnosis.states import rounded_to
+from truestep.errors import Unsupported
+from truestep.findings.causes import Cause, cause
+from truestep.optimizers import ADAMW, LAMB
 from truestep.reference import states
 from truestep.reference.floors import distance, forgiven_norm, norm
 from truestep.reference.optimizer import CpuOptimizer
@@ -25,36 +28,35 @@ _GOLDEN = (math.sqrt(5) - 1) / 2
 
 
 def _only_strays(evidence: Evidence) -> bool:
-    return all(finding.detail.startswith("moved, and should not") for finding in evidence.first())
+    return all(finding.kind == "should_not_move" for finding in evidence.first())
 
 
-def plain_facts(evidence: Evidence) -> str | None:
+def plain_facts(evidence: Evidence) -> Cause | None:
     over, trace = evidence.first(), evidence.cpu.trace
     if all(finding.tensor == "loss scale" for finding in over):
         assert evidence.step.before is not None
         assert evidence.step.after is not None
         is_stuck = evidence.step.before.loss_scale == evidence.step.after.loss_scale
-        return "the loss scale stands still where it should change" if is_stuck else None
-    if any("come apart" in finding.detail for finding in over):
-        return "the tie is broken, and each copy is updated by itself"
+        return cause("loss_scale_stuck") if is_stuck else None
+    if any(finding.kind == "untied" for finding in over):
+        return cause("tie_broken")
     if _only_strays(evidence):
         fed = gradients_for_update(evidence.cpu, evidence.step)
         if not any(finding.tensor in fed and fed[finding.tensor].any() for finding in over):
-            return "a tensor without a gradient is updated as if it had one of zeros"
+            return cause("unused_updated")
     before, after = (states.updated_weights(s) for s in (evidence.step.before, evidence.step.after))
-    still = [f.tensor for f in over if states.identical(before[f.tensor], after[f.tensor])]
+    weights = [finding.tensor for finding in over if finding.tensor in after]
+    still = [name for name in weights if states.identical(before[name], after[name])]
     if still and len(still) == len(over) < len(evidence.cpu.trainable) / 2:
-        return f"{still[0]} does not move, so it is not in the optimizer"
+        return cause("not_in_optimizer", tensor=still[0])
     precision = trace.spec.precision
-    new = [
-        after[f.tensor] for f in over if f.tensor in after and after[f.tensor].element_size() > 2
-    ]
+    new = [after[name] for name in weights if after[name].element_size() > 2]
     if precision != "fp32" and new and rounded_to((tensor, tensor) for tensor in new) == precision:
-        return f"the fp32 weights are rounded to {precision} at each step"
+        return cause("masters_rounded", narrow=precision)
     moments = states.tensors(trace.start, "optimizer")
     is_fresh = trace.start.name == "loaded" and not trace.resumed_from
     if is_fresh and any(tensor.numel() > 1 and tensor.any() for tensor in moments.values()):
-        return "a load of weights alone brought the optimizer's state along"
+        return cause("optimizer_came_along")
     return None
 
 
@@ -64,8 +66,9 @@ class _Guess:
     ahead: int = 0
     """Steps on zero gradients before the first."""
     schedule_ahead: int = 0
-    forgets: str = ""
-    """What starts anew at the resume: "state" or "schedule"."""
+    forgets_state: bool = False
+    forgets_schedule: bool = False
+    """What starts anew at the resume."""
     ignores_curve: bool = False
     """Leaves out the schedule that a stack declares in its numerics."""
     swaps_eps: bool = False
@@ -80,6 +83,8 @@ class _Bench:
     def __init__(self, evidence: Evidence) -> None:
         self.cpu = cpu = evidence.cpu
         self.steps = [s for s in history(cpu.trace) if s.number != cpu.spec.overflow_step]
+        if not self.steps or not all(step.before and step.after for step in self.steps):
+            raise Unsupported("not every step was observed")
         gradients = [dict(gradients_for_update(cpu, step)) for step in self.steps]
         self.norms = [math.hypot(*map(norm, found.values())) for found in gradients]
         bad = {finding.tensor.rpartition("/")[2] for finding in evidence.findings}
@@ -93,6 +98,8 @@ class _Bench:
             for is_matrix in (False, True)
             for name in [n for n in live if (cpu.parameters[n].ndim > 1) == is_matrix][:2]
         ]
+        if not self.names:
+            raise Unsupported("no gradient is above its noise")
         self.rows: list[dict[str, tuple[Tensor, Tensor | None, Tensor]]] = []
         for step, found in zip(self.steps, gradients):
             before, after = (states.updated_weights(s) for s in (step.before, step.after))
@@ -110,9 +117,9 @@ class _Bench:
             optimizer.update(name, weight * 0, weight * 0, 1.0)
         optimizer.updates, errors = guess.schedule_ahead, []
         for step, size, row in zip(self.steps, self.norms, self.rows):
-            if guess.forgets and step.number == cpu.trace.start.step + 1:
-                updates = 0 if "schedule" in guess.forgets else optimizer.updates
-                optimizer = optimizer.anew() if "state" in guess.forgets else optimizer
+            if step.number == cpu.trace.start.step + 1:
+                updates = 0 if guess.forgets_schedule else optimizer.updates
+                optimizer = optimizer.anew() if guess.forgets_state else optimizer
                 optimizer.updates = updates
             optimizer.updates += guess.counts_overflow and step.number - 1 == cpu.spec.overflow_step
             is_clipped = cpu.shows_gradients and numerics.gradients_clipped
@@ -126,53 +133,62 @@ class _Bench:
         return sum(errors) / len(errors)
 
 
-def _plain_guesses(evidence: Evidence) -> Iterator[tuple[str, _Guess]]:
+def _plain_guesses(evidence: Evidence) -> Iterator[tuple[Cause, _Guess]]:
     spec, trace = evidence.cpu.spec, evidence.cpu.trace
-    changes: dict[str, dict[str, Any]] = {
-        "the gradient is not clipped": {"clip": None},
-        "the gradient is clipped to a norm of 1, which was not asked for": {"clip": 1.0},
-        "there is no weight decay": {"weight_decay": 0.0},
-        "every group has the first group's rate and decay": {"groups": False},
-        "the warm-up is one step too long": {"warmup_steps": spec.warmup_steps + 1},
-        "the warm-up is one step too short": {"warmup_steps": max(0, spec.warmup_steps - 1)},
-        "the rate stays where the schedule starts": {
+    changes: dict[Cause, Any] = {
+        cause("not_clipped"): {"clip": None},
+        cause("clipped_unasked"): {"clip": 1.0},
+        cause("no_weight_decay"): {"weight_decay": 0.0},
+        cause("one_group"): {"groups": False},
+        cause("warmup_too_long"): {"warmup_steps": spec.warmup_steps + 1},
+        cause("warmup_too_short"): {"warmup_steps": max(0, spec.warmup_steps - 1)},
+        cause("rate_stays_at_start"): {
             "schedule": "constant",
             "lr": spec.rate * spec.rate_factor(0),
         },
     }
     constant = spec.replace(schedule="constant")
-    yield "the schedule never reaches the optimizer", _Guess(constant, ignores_curve=True)
-    yield from ((cause, _Guess(spec.replace(**change))) for cause, change in changes.items())
-    yield "the schedule is a step ahead", _Guess(spec, schedule_ahead=1)
+    yield cause("schedule_ignored"), _Guess(constant, ignores_curve=True)
+    yield from ((why, _Guess(spec.replace(**change))) for why, change in changes.items())
+    yield cause("schedule_ahead"), _Guess(spec, schedule_ahead=1)
     for schedule_ahead in (0, 1):
-        yield "Adam is a step ahead, as after a hidden step", _Guess(spec, 1, schedule_ahead)
-    yield "eps is added on the other side of the bias correction", _Guess(spec, swaps_eps=True)
-    yield "the schedule counts the step that overflowed", _Guess(spec, counts_overflow=True)
-    yield "the gradient is clipped before it is unscaled", _Guess(spec, clips_scaled=True)
-    if spec.optimizer == "lamb":
-        adamw = spec.replace(optimizer="adamw", lr=spec.rate)
-        yield "there is no trust ratio, so it is AdamW", _Guess(adamw)
-    yield from ((cause, _Guess(spec, algorithm=other)) for cause, other in other_algorithms(spec))
-    for part in ("schedule", "state", "state and schedule") if trace.resumed_from else ():
-        cause = f"the optimizer's {part} went back to the initial value at the resume"
-        yield cause, _Guess(spec, forgets=part)
+        yield cause("adam_ahead"), _Guess(spec, 1, schedule_ahead)
+    yield cause("eps_on_other_side"), _Guess(spec, swaps_eps=True)
+    yield cause("schedule_counts_overflow"), _Guess(spec, counts_overflow=True)
+    yield cause("clipped_while_scaled"), _Guess(spec, clips_scaled=True)
+    if spec.algorithm == LAMB:
+        adamw = spec.replace(optimizer=ADAMW.name, lr=spec.rate)
+        yield cause("no_trust_ratio"), _Guess(adamw)
+    yield from ((why, _Guess(spec, algorithm=other)) for why, other in other_algorithms(spec))
+    if trace.resumed_from:
+        yield cause("schedule_reset"), _Guess(spec, forgets_schedule=True)
+        yield cause("state_reset"), _Guess(spec, forgets_state=True)
+        both = _Guess(spec, forgets_schedule=True, forgets_state=True)
+        yield cause("state_and_schedule_reset"), both
 
 
 def _dials(spec: RunSpec) -> Iterator[tuple[str, float, float, float, Callable[[float], RunSpec]]]:
-    """Each hyperparameter: its value, the range to search, and the spec with another value."""
-    first, second = spec.betas
-    yield "rate", spec.rate, spec.rate / 100, spec.rate * 100, lambda x: spec.replace(lr=x)
-    if spec.optimizer != "sgd":
-        yield "weight decay", spec.weight_decay, 1e-4, 10, lambda x: spec.replace(weight_decay=x)
-    if spec.optimizer == "momentum":
-        yield "momentum", spec.momentum, 0.1, 0.999, lambda x: spec.replace(momentum=x)
-    if spec.optimizer in ("adamw", "lamb"):
-        yield "beta1", first, 0.1, 0.999, lambda x: spec.replace(betas=(x, second))
-        yield "beta2", second, 0.5, 0.99999, lambda x: spec.replace(betas=(first, x))
-        yield "eps", spec.eps, 1e-12, 1e-2, lambda x: spec.replace(eps=x)
+    """For each hyperparameter: a cause's id, its value, the range to search, and another spec."""
+    (first, second), uses = spec.betas, spec.algorithm.uses
+    yield "other_rate", spec.rate, spec.rate / 100, spec.rate * 100, lambda x: spec.replace(lr=x)
+    if "weight_decay" in uses:
+        yield (
+            "other_weight_decay",
+            spec.weight_decay,
+            1e-4,
+            10,
+            lambda x: spec.replace(weight_decay=x),
+        )
+    if "momentum" in uses:
+        yield "other_momentum", spec.momentum, 0.1, 0.999, lambda x: spec.replace(momentum=x)
+    if "betas" in uses:
+        yield "other_beta1", first, 0.1, 0.999, lambda x: spec.replace(betas=(x, second))
+        yield "other_beta2", second, 0.5, 0.99999, lambda x: spec.replace(betas=(first, x))
+    if "eps" in uses:
+        yield "other_eps", spec.eps, 1e-12, 1e-2, lambda x: spec.replace(eps=x)
     if spec.clip is not None:
         low, high = spec.clip / 100, spec.clip * 10
-        yield "clipping threshold", spec.clip, low, high, lambda x: spec.replace(clip=x)
+        yield "other_clip", spec.clip, low, high, lambda x: spec.replace(clip=x)
 
 
 def _best(misfit: Callable[[float], float], low: float, high: float) -> float:
@@ -192,26 +208,27 @@ def _best(misfit: Callable[[float], float], low: float, high: float) -> float:
     return math.exp(inner)
 
 
-def other_settings(evidence: Evidence) -> str | None:
+def other_settings(evidence: Evidence) -> Cause | None:
     if evidence.stage not in ("update", "optimizer") or evidence.step.after is None:
         return None
     spec, bench = evidence.cpu.spec, _Bench(evidence)
     stated = bench.misfit(_Guess(spec))
-    fits = [(bench.misfit(guess), cause) for cause, guess in _plain_guesses(evidence)]
+    fits = [(bench.misfit(guess), why) for why, guess in _plain_guesses(evidence)]
     # A guess must explain nearly all of the error, and a free number more than a plain guess.
-    if min(fits)[0] < stated / 30:
-        return next(cause for fit, cause in fits if fit <= 1.5 * min(fits)[0])
+    if (least := min(fit for fit, _ in fits)) < stated / 30:
+        return next(why for fit, why in fits if fit <= 1.5 * least)
     for name, value, low, high, changed in _dials(spec):
         found = _best(lambda x: bench.misfit(_Guess(changed(x))), low, high)  # noqa: B023
-        cause = f"the updates fit {found:.3g} for the {name}, not {value:g}"
-        fits.append((2 * bench.misfit(_Guess(changed(found))), cause))
-    return min(fits)[1] if min(fits)[0] < stated / 10 else None
+        why = cause(name, found=found, right=value)
+        fits.append((2 * bench.misfit(_Guess(changed(found))), why))
+    least, why = min(fits, key=lambda fit: fit[0])
+    return why if least < stated / 10 else None
 
 
-def before_the_schedule(evidence: Evidence) -> str | None:
+def before_the_schedule(evidence: Evidence) -> Cause | None:
     curve = evidence.cpu.numerics.rate_factors
     if evidence.number == 1 and curve and curve[0] == 0 and _only_strays(evidence):
-        return "the schedule starts at a rate of 0, which does not reach these tensors' group"
+        return cause("zero_rate_misses_group")
     return None
 
 
@@ -220,16 +237,16 @@ def _factor(evidence: Evidence) -> float | None:
     return common_factor(over) if len(over) >= 0.75 * len(evidence.cpu.trainable) else None
 
 
-def undivided(evidence: Evidence) -> str | None:
+def undivided(evidence: Evidence) -> Cause | None:
     """Only SGD passes a gradient's size on to the update."""
     factor = _factor(evidence)
-    is_sgd = evidence.cpu.spec.optimizer == "sgd" and evidence.cpu.spec.schedule == "constant"
+    is_sgd = evidence.cpu.spec.algorithm.is_plain_sgd and evidence.cpu.spec.schedule == "constant"
     return counted(evidence, factor) if factor and is_sgd else None
 
 
-def scaled(evidence: Evidence) -> str | None:
+def scaled(evidence: Evidence) -> Cause | None:
     if (factor := _factor(evidence)) is None:
         return None
     if abs(factor) < 1e-6:
-        return "nothing moves"
-    return f"it has the right direction, and is ×{factor:.4g} in size at step {evidence.number}"
+        return cause("nothing_moves")
+    return resized(factor, evidence.number)

@@ -7,29 +7,30 @@ from typing import Mapping
 from torch import Tensor
 
 from truestep.diagnosis.evidence import Evidence
+from truestep.findings.causes import Cause, cause
+from truestep.protocol.tensorfile import TensorFile
 from truestep.reference import states
-from truestep.tensorfile import TensorFile
 from truestep.trace import Trace
 
 
-def what_sets_them_apart(evidence: Evidence) -> str | None:
+def what_sets_them_apart(evidence: Evidence) -> Cause | None:
     """The difference begins where one run did something that the other did not."""
     ours, theirs = (model.trace for model in evidence.models)
     draws, previous = ours.spec.dropout > 0, evidence.number - 1
     in_forward = evidence.stage == "forward"
     if any(c.before.step == previous for c in ours.checkpoints) and not theirs.checkpoints:
         if draws and in_forward:
-            return "it begins right after the save, which so consumes random numbers"
-        return "it begins right after the save"
+            return cause("save_draws")
+        return cause("after_save")
     if any(e.state.step == previous for e in ours.evaluations):
-        return "it begins right after an evaluation, which so disturbs the training"
+        return cause("evaluation_disturbs")
     if ours.resumed_from:
         is_first = draws and in_forward and previous == ours.start.step
-        return "the weights came back, so the random state did not" if is_first else None
+        return cause("random_state_lost") if is_first else None
     if draws and ours.spec.recompute != theirs.spec.recompute and evidence.stage == "gradient":
-        return "the loss is the same, so recompute draws a new dropout mask"
+        return cause("recompute_draws_again")
     if ours.steps[0].after is None and theirs.steps[0].after is not None:
-        return "only the unobserved run differs: a race, or a copy that reading sets off"
+        return cause("only_unobserved")
     return None
 
 
@@ -37,23 +38,24 @@ def _given(trace: Trace) -> Mapping[str, Tensor]:
     return TensorFile.open(trace.given_file).section("masks")
 
 
-def whose_mask(evidence: Evidence) -> str | None:
+def whose_mask(evidence: Evidence) -> Cause | None:
     trace, name = evidence.cpu.trace, evidence.findings[0].tensor
     shown, own = states.tensors(evidence.step.after, "masks").get(name), _given(trace)
     if trace.resumed_from and shown is not None:
         saved = _given(Trace.read(trace.resumed_from))
         if name in saved and states.identical(shown, saved[name]):
             is_momentum = evidence.models[1].spec.sparsity is None
-            return "the checkpoint's mask has replaced the run's own" if is_momentum else None
+            return cause("saved_mask_wins") if is_momentum else None
         if name in own and not (shown & ~own[name]).any():
-            return "the run keeps its own mask, and the checkpoint's is not restored"
+            return cause("mask_not_restored")
     if evidence.models[1].spec.sparsity is None:
         return None
-    mask = _given(evidence.models[1].trace)[name]
+    if (mask := _given(evidence.models[1].trace).get(name)) is None:
+        return None
     later = [step.after for step in trace.steps if step.number >= evidence.number]
     leaks = [bool(states.tensors(state, "weights")[name][~mask].any()) for state in later]
     if len(leaks) > 1 and leaks[0] and not any(leaks[1:]):
-        return "the mask takes effect one step late"
+        return cause("mask_late")
     if all(leaks) and (shown is None or shown.all()):
-        return "no mask is in force"
-    return "the mask is there, and updates pass it by" if all(leaks) else None
+        return cause("no_mask")
+    return cause("mask_bypassed") if all(leaks) else None

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from truestep.diagnosis.evidence import Evidence, common_owner, nearest_multiple
+from truestep.findings.causes import Cause, cause
+from truestep.protocol.tensorfile import TensorFile
 from truestep.reference import states
 from truestep.reference.model import CpuModel
-from truestep.tensorfile import TensorFile
 from truestep.toolkit import DTYPES
 from truestep.trace import State
 
@@ -27,14 +28,16 @@ def rounded_to(pairs: Pairs) -> str | None:
     return None
 
 
-def _how_changed(pairs: Pairs) -> str | None:
+def _how_changed(pairs: Pairs) -> Cause | None:
     pairs = list(pairs)
+    if not pairs:
+        return None
     if narrow := rounded_to(pairs):
-        return f"they have passed through {narrow}"
+        return cause("through_bf16" if narrow == "bf16" else "through_fp16")
     if all(states.identical(*(t.flatten().sort().values for t in pair)) for pair in pairs):
-        return "they hold the right values in another order, so strides are ignored"
+        return cause("strides_ignored")
     if _only_decayed(pairs):
-        return "they have decayed, as after a hidden step on zero gradients"
+        return cause("decayed_by_hidden_step")
     return None
 
 
@@ -47,10 +50,12 @@ def _given(cpu: CpuModel) -> Mapping[str, Tensor]:
     return TensorFile.open(cpu.trace.given_file).section("weights")
 
 
-def at_the_start(evidence: Evidence) -> str | None:
+def at_the_start(evidence: Evidence) -> Cause | None:
     given, built = _given(evidence.cpu), states.updated_weights(evidence.cpu.trace.built)
     names = [finding.tensor.rpartition(" ")[2] for finding in evidence.first()]
-    return _how_changed((built[name], given[name]) for name in names)
+    return _how_changed(
+        (built[name], given[name]) for name in names if name in built and name in given
+    )
 
 
 def _saved(evidence: Evidence) -> State:
@@ -58,15 +63,15 @@ def _saved(evidence: Evidence) -> State:
     return next(c.before for c in checkpoints if c.before.name == evidence.settings["saved_state"])
 
 
-def changed_on_the_way(evidence: Evidence) -> str | None:
+def changed_on_the_way(evidence: Evidence) -> Cause | None:
     given, held = _given(evidence.cpu), states.updated_weights(_saved(evidence))
     names = [finding.tensor for finding in evidence.first()]
-    if cause := _how_changed((given[name], held[name]) for name in names):
-        return cause
+    if why := _how_changed((given[name], held[name]) for name in names):
+        return why
     source = evidence.models[1]
     other = source.workload.build(source.spec.with_other_weights()).state_dict()
     if all(states.identical(given[name], other[name]) for name in names):
-        return f"{common_owner(names) or 'the model'} is back at its initial value"
+        return cause("weights_reset", owner=common_owner(names) or "the model")
     return None
 
 
@@ -87,69 +92,73 @@ def _holds(actual: State, expected: State, names: Iterable[str]) -> bool:
     return True
 
 
-def not_loaded(evidence: Evidence) -> str | None:
+def not_loaded(evidence: Evidence) -> Cause | None:
     trace, source, saved = evidence.cpu.trace, evidence.models[1].trace, _saved(evidence)
     over = [finding.tensor for finding in evidence.first()]
     names = [name for name in over if name not in _COUNTERS]
     if not names:
         if abs(trace.start.step - saved.step) == 1:
-            return "the step is off by one"
+            return cause("step_off_by_one")
         now, new = (
             dict(zip(_COUNTERS, (s.step, s.position, s.loss_scale)))
             for s in (trace.start, trace.built)
         )
         is_reset = all(now[name] == new[name] for name in over)
-        return f"the {' and the '.join(over)} went back to the initial value" if is_reset else None
+        return cause("counters_reset", counters=" and the ".join(over)) if is_reset else None
     is_optimizer = all(name.startswith("optimizer/") for name in names)
     plain = [name.rpartition("/")[2] for name in names]
-    what = "the optimizer's state" if is_optimizer else common_owner(plain) or "the model"
+    what = common_owner(plain) or "the model"
     if all(name.startswith("optimizer/step/") for name in names):
-        return "the optimizer's moments came back, and its count of steps did not"
+        return cause("step_count_lost")
     if _holds(trace.start, trace.built, names):
-        return f"{what} is back at its initial value"
+        return cause("optimizer_reset") if is_optimizer else cause("weights_reset", owner=what)
     for state in (source.start, *(s.after for s in source.steps if s.after)):
         if state.step < saved.step and _holds(trace.start, state, names):
-            return f"the checkpoint is stale: it holds the earlier state of step {state.step}"
+            return cause("stale_checkpoint", step=state.step)
     pairs = [(_tensor(trace.start, name), _tensor(saved, name)) for name in names]
     whole = [(ours, theirs) for ours, theirs in pairs if ours is not None and theirs is not None]
-    cause = _how_changed(whole) if len(whole) == len(pairs) else None
-    if is_optimizer and not cause:
-        return "the weights came back, and the optimizer's state did not"
-    return cause
+    why = _how_changed(whole) if len(whole) == len(pairs) else None
+    if is_optimizer and not why:
+        return cause("optimizer_not_loaded")
+    return why
 
 
-def changed_by_a_save(evidence: Evidence) -> str | None:
+def changed_by_a_save(evidence: Evidence) -> Cause | None:
     saved = next(c for c in evidence.cpu.trace.checkpoints if c.before.step == evidence.number)
     before, after = (states.tensors(s, "optimizer/exp_avg") for s in (saved.before, saved.after))
-    fits = [nearest_multiple(after[name], before[name]) for name in before if before[name].any()]
+    fits = [
+        nearest_multiple(after[name], before[name])
+        for name in before
+        if name in after and before[name].any()
+    ]
     beta = evidence.cpu.spec.betas[0]
     is_decayed = fits and all(abs(factor - beta) < 0.01 and left < 0.01 for factor, left in fits)
     is_new = after and not before
-    return "the save takes a hidden step on zero gradients" if is_decayed or is_new else None
+    return cause("save_takes_a_step") if is_decayed or is_new else None
 
 
-def stale_export(evidence: Evidence) -> str | None:
+def stale_export(evidence: Evidence) -> Cause | None:
     cpu = evidence.cpu
     start = states.updated_weights(cpu.trace.start)
     names = [finding.tensor for finding in evidence.first() if finding.tensor in start]
     opened = cpu.workload.open_export(cpu.trace.export_folder)[0].state_dict() if names else {}
     is_stale = names and all(states.identical(opened[name], start[name]) for name in names)
-    return "the export is stale: it holds the initial weights" if is_stale else None
+    return cause("stale_export") if is_stale else None
 
 
-def buffers_twice(evidence: Evidence) -> str | None:
+def buffers_twice(evidence: Evidence) -> Cause | None:
     cpu, step = evidence.cpu, evidence.step
     before, after = (states.tensors(state, "weights") for state in (step.before, step.after))
     names = [finding.tensor for finding in evidence.first()]
     if all(states.identical(before[name], after[name]) for name in names):
-        return "the buffers are never updated"
+        return cause("buffers_never_updated")
     right = cpu.replay(before, cpu.batch(step.batch)).buffers
     counters = [name for name in names if not right[name].is_floating_point()]
     twice = (torch.equal(after[n] - before[n], 2 * (right[n] - before[n])) for n in counters)
-    return "the buffers are updated twice for each batch" if counters and all(twice) else None
+    return cause("buffers_updated_twice") if counters and all(twice) else None
 
 
-def one_rank_scaled(evidence: Evidence) -> str | None:
+def one_rank_scaled(evidence: Evidence) -> Cause | None:
     finding, step = evidence.findings[0], evidence.step
     before = states.tensors(step.before, "weights")[finding.tensor].double()
     ours, first = (
@@ -158,5 +167,5 @@ def one_rank_scaled(evidence: Evidence) -> str | None:
     )
     factor, left = nearest_multiple(ours, first)
     if left < 0.1 * abs(factor - 1):
-        return f"rank {finding.rank} makes ×{factor:.3g} of rank 0's update, so its rate differs"
+        return cause("rank_rate", rank=finding.rank, factor=factor)
     return None

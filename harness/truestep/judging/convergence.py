@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from truestep.errors import SetupError, Unsupported
 from truestep.judging.device import Device
 from truestep.judging.progress import Bar, Listener, WandbLog, following
-from truestep.protocol.feed import Point, mean_loss
+from truestep.protocol.requests import Plan, Resume
 from truestep.spec import RunSpec
 from truestep.trace import Trace
 from truestep.workloads.corpus import Corpus
@@ -37,23 +36,24 @@ def assert_converges(
     device.keeps_curves = True
     _bring_corpus(device, spec)
     evaluate_at = [*range(evaluate_every, steps, evaluate_every), steps]
-    if device.config.has("evaluation"):
-        device.graphs.add((spec.graph(), "evaluation"))
-    else:
+    if not device.config.has("evaluation"):
         evaluate_at = []
         device.notes.append(f"{device.name} offers no evaluation, so it has no validation curve")
     with _watched(device, spec) as feed:
-        start = device.train(spec, steps=0)
-        _require_whole_schedule(start)
-        points = _train(device, start, resume_after, evaluate_at, feed)
-        device.judge(
-            f"{steps} steps with CPU runs from the same start",
-            "truestep.reference.band:judge_band",
-            start,
-            points=points,
-            resumed_after=resume_after,
-            feed=str(feed),
-        )
+
+        def stretch(first: int, last: int) -> Plan:
+            evaluate = tuple(step - first for step in evaluate_at if first < step <= last)
+            return Plan(last - first, observe=False, evaluate=evaluate, validates=True, feed=feed)
+
+        saving = dataclasses.replace(stretch(0, resume_after), save=(resume_after,))
+        before = device.record(spec, saving)
+        _require_whole_schedule(before)
+        # The data goes on from where the checkpoint says, which is on trial too.
+        resume = Resume.of(before.checkpoint)
+        resuming = dataclasses.replace(stretch(resume_after, steps), resume=resume)
+        after = device.record(spec.with_other_weights(), resuming)
+        what = f"{steps} steps with CPU runs from the same start"
+        device.judge(what, "band", before, after, feed=str(feed))
 
 
 def _bring_corpus(device: Device, spec: RunSpec) -> None:
@@ -77,38 +77,10 @@ def _require_whole_schedule(start: Trace) -> None:
         raise Unsupported(f"its own scheduler's rates are declared for {len(declared)} steps only")
 
 
-def _train(
-    device: Device, start: Trace, resume_after: int, evaluate_at: Sequence[int], feed: Path
-) -> list[Point]:
-    spec, common = start.spec, {"evaluate_at": evaluate_at, "feed": str(feed)}
-    # Inside the trace, so that it is kept with a failure and deleted otherwise.
-    root = start.folder / f"checkpoints{feed.name}"
-    root.mkdir()
-    before = device.request(
-        spec, "long_run:train", first=0, last=resume_after, save_under=str(root), **common
-    )
-    after = device.request(
-        spec.with_other_weights(),
-        "long_run:train",
-        first=resume_after,
-        last=spec.total_steps,
-        load=before[0]["checkpoint"],
-        **common,
-    )
-    return [*_over_ranks(before), *_over_ranks(after)]
-
-
-def _over_ranks(replies: Sequence[Any]) -> Iterator[Point]:
-    for same in zip(*(reply["points"] for reply in replies)):
-        curve, step, _ = same[0]
-        yield Point(curve, step, mean_loss([loss for _, _, loss in same]))
-
-
 @contextlib.contextmanager
 def _watched(device: Device, spec: RunSpec) -> Iterator[Path]:
     """Give the folder in which workers announce their losses."""
-    feed = device.workdir.new("feeds")
-    feed.mkdir(parents=True)
+    feed = device.workdir.made("feeds")
     bar, log = Bar(device.workdir, device.name, spec.total_steps), None
     listeners: list[Listener] = [bar]
     if project := device.options.get("wandb"):

@@ -1,19 +1,19 @@
-"""Harming copies of a checkpoint, and judging what the target makes of them."""
+"""Judging what a target makes of a damaged checkpoint, and of a save that is cut short."""
 
 from __future__ import annotations
 
-import contextlib
 import os
-import re
 import shutil
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 from truestep.errors import Unsupported, WorkerError
 from truestep.findings import Finding, Verdict
-from truestep.judging.device import Device
+from truestep.findings.causes import cause
+from truestep.judging import harm
+from truestep.judging.device import device_of
+from truestep.judging.judge import comparison
+from truestep.protocol.requests import Attempt, TryLoad, TrySave
 from truestep.running.postmortem import TimedOut
 from truestep.trace import Trace
 
@@ -28,24 +28,8 @@ TRIALS = {
     "kill in mid-save": "atomic_saves",
 }
 """Each with the guarantee without which it cannot fail; None where every stack must pass."""
-_SKIPPED = "the load goes on without what it cannot read"
-_QUIET = "reports success for a broken checkpoint"
-_MOST_TRIED = {False: 2, True: 8}
-_WINDOWS, _NOISE = 200, 120
-"""How many stretches of 256 bytes are looked at, and how many different bytes make one noise."""
 # One flip may break the format by luck.
 _FLIP_AT = (0.5, 0.37, 0.71)
-
-
-@dataclass(frozen=True)
-class _Load:
-    refusal: str = ""
-    state: dict[str, str] = field(default_factory=dict)
-    """A digest of every tensor and counter on every rank."""
-
-    def differences(self, other: _Load) -> list[str]:
-        names = {**other.state, **self.state}
-        return [name for name in names if self.state.get(name) != other.state.get(name)]
 
 
 def assert_damage_is_refused(saving: Trace, thorough: bool = False) -> None:
@@ -54,45 +38,20 @@ def assert_damage_is_refused(saving: Trace, thorough: bool = False) -> None:
     So does one with a flipped bit, where the target claims `detects_corruption`. `thorough` adds
     the small files, and one rank's shard alone, which may cost a new worker.
     """
-    whole, findings = _whole(saving), []
-    victims = _victims(saving, thorough)
-
-    def attempt(trial: str, harms: Sequence[tuple[list[Path], Callable[[Path], None]]]) -> None:
-        does, breach = "loads the saved state", ""
-        for files, harm in harms:
-            with _copy_of(saving) as folder:
-                for file in files:
-                    harm(folder / file)
-                load = _load(saving, folder / _place(saving))
-            if load.refusal:
-                does = "refused"
-            elif changed := load.differences(whole):
-                does = "loads silently"
-                breach = f"({files[0].name}) loads without a word, and {_listed(changed)} wrong"
-                break
-        cause = "nothing verifies the contents" if trial == "flipped bit" else _SKIPPED
-        findings.extend(_noted(saving, trial, does, "load", breach, cause))
-
-    attempt("truncated file", [(files, _truncate) for files in victims])
-    attempt("missing file", [(files, Path.unlink) for files in victims])
-    attempt("flipped bit", [(victims[0], _flipper(share)) for share in _FLIP_AT])
-    saving.device.report("", saving, Verdict(findings, judged=2 * len(victims)))
+    trials = _Trials(saving)
+    victims = harm.victims(saving, thorough)
+    trials.harmed("truncated file", [(files, harm.truncate) for files in victims], "load_skips")
+    trials.harmed("missing file", [(files, Path.unlink) for files in victims], "load_skips")
+    flips = [(victims[0], harm.flipper(share)) for share in _FLIP_AT]
+    trials.harmed("flipped bit", flips, "contents_unverified")
+    trials.report(judged=2 * len(victims))
 
 
 def assert_foreign_is_refused(ours: Trace, foreign: Trace) -> None:
     """The model of `ours` does not take the checkpoint of `foreign`, nor its weights alone."""
-    _whole(ours)
-    breach = ""
-    for weights_only in (True, False):
-        with _copy_of(foreign) as folder:
-            if not _load(ours, folder / _place(foreign), weights_only).refusal:
-                how = "as weights alone" if weights_only else "whole"
-                breach = f"({foreign.spec.workload}) loads {how} without a word"
-                break
-    does = "loads silently" if breach else "refused"
-    cause = "the load does not check the tensors' names"
-    findings = _noted(ours, "another model", does, "load", breach, cause)
-    ours.device.report("", ours, Verdict(findings, judged=1))
+    trials = _Trials(ours)
+    trials.foreign(foreign)
+    trials.report(judged=1)
 
 
 def assert_saves_are_atomic(saving: Trace, kill: bool = False) -> None:
@@ -101,155 +60,142 @@ def assert_saves_are_atomic(saving: Trace, kill: bool = False) -> None:
     With `kill`, also after the process dies in mid-save. Each trial costs a new worker. Any
     target is tried, and one that does not claim `atomic_saves` is then `unsupported`.
     """
-    whole, findings = _whole(saving), []
-    for trial in ("full disk", "kill in mid-save")[: 1 + kill]:
-        with _copy_of(saving) as folder:
-            does, breach = _cut_short(saving, folder, whole, kill=trial != "full disk")
-        cause = "the save hides its error" if does == _QUIET else ""
-        findings += _noted(saving, trial, does, "save", breach, cause)
-    if not saving.device.config.has("atomic_saves"):
+    trials = _Trials(saving)
+    trials.cut_short("full disk", kill=False)
+    if kill:
+        trials.cut_short("kill in mid-save", kill=True)
+    if not trials.device.config.has("atomic_saves"):
         raise Unsupported("it does not offer atomic saves")
-    saving.device.report("", saving, Verdict(findings, judged=1 + kill))
+    trials.report(judged=1 + kill)
 
 
-def _cut_short(saving: Trace, folder: Path, whole: _Load, kill: bool) -> tuple[str, str]:
-    """What the target does, for the table; and the same in detail, if that is not atomic."""
-    device: Device = saving.device
-    path, root = folder / _place(saving), folder / "checkpoints"
-    half = (folder / _victims(saving, False)[0][0]).stat().st_size // 2
-    arguments = {"path": str(path), "root": str(root), "most_bytes": half, "kill": kill}
-    try:
-        replies = device.request(saving.spec, "damage:try_save", **arguments)
-    except WorkerError as error:
-        if isinstance(error, TimedOut) or "saving" not in os.listdir(folder):
+class _Trials:
+    """Each load leaves a trace, which the reference holds against that of an unharmed load."""
+
+    def __init__(self, saving: Trace) -> None:
+        self.saving, self.device = saving, device_of(saving)
+        self.findings: list[Finding] = []
+        # Without this, a target that can load nothing would pass.
+        with harm.copy_of(saving, folder := self._new_folder()) as path:
+            whole = self._load(path)
+        if isinstance(whole, str):
+            why = _brief(whole, folder)
+            raise Unsupported(f"even an unharmed copy of its checkpoint is refused: {why}")
+        self.whole = whole
+
+    def report(self, judged: int) -> None:
+        self.device.report("", self.saving, Verdict(self.findings, judged))
+
+    def harmed(
+        self, trial: str, harms: Sequence[tuple[list[Path], Callable[[Path], None]]], why: str
+    ) -> None:
+        does = "loads the saved state"
+        for files, damage in harms:
+            with harm.copy_of(self.saving, folder := self._new_folder()) as path:
+                for file in files:
+                    damage(folder / file)
+                loaded = self._load(path)
+            if isinstance(loaded, str):
+                does = "refused"
+            elif changed := self._differences(loaded, self.whole):
+                where = self._where("load", trial)
+                breach = Finding.of("loads_damaged", where, file=files[0].name, tensors=changed)
+                return self._note(trial, "loads silently", breach.because(cause(why)))
+        return self._note(trial, does)
+
+    def foreign(self, other: Trace) -> None:
+        trial = "another model"
+        for weights_only in (True, False):
+            with harm.copy_of(other, self._new_folder()) as path:
+                loaded = self._load(path, weights_only)
+            if not isinstance(loaded, str):
+                how, where = (
+                    "as weights alone" if weights_only else "whole",
+                    self._where("load", trial),
+                )
+                breach = Finding.of("loads_foreign", where, workload=other.spec.workload, how=how)
+                return self._note(trial, "loads silently", breach.because(cause("names_unchecked")))
+        return self._note(trial, "refused")
+
+    def cut_short(self, trial: str, kill: bool) -> None:
+        where, lists = self._where("save", trial), self.device.config.has("checkpoint_listing")
+        with harm.copy_of(self.saving, folder := self._new_folder()) as path:
+            if saved := self._save(folder, path, kill):
+                loaded = self._load(saved[1])
+                if not isinstance(loaded, str) and not self._differences(loaded, saved[0]):
+                    raise Unsupported(
+                        "its save is out of the reach of a limit on the worker's files"
+                    )
+                breach = Finding.of("save_reports_success", where)
+                return self._note(trial, breach.detail, breach.because(cause("save_hides_error")))
+            loaded = self._load(path, latest_under=folder / "checkpoints" if lists else None)
+        if isinstance(loaded, str):
+            breach = Finding.of("latest_refused", where, why=_brief(loaded, folder))
+            return self._note(trial, "leaves a latest checkpoint that is refused", breach)
+        if changed := self._differences(loaded, self.whole):
+            breach = Finding.of("latest_half_loads", where, tensors=changed)
+            return self._note(trial, "leaves a latest checkpoint that half loads", breach)
+        return self._note(trial, "leaves the earlier checkpoint to resume from")
+
+    def _save(self, folder: Path, path: Path, kill: bool) -> tuple[Trace, Path] | None:
+        """What was saved and where, if the save claims to have worked."""
+        half = (folder / harm.victims(self.saving, False)[0][0]).stat().st_size // 2
+        traces = self.device.workdir.made("traces")
+        try:
+            request = TrySave(traces, path, folder / "checkpoints", half, kill)
+            attempt = self.device.ask(self.saving.spec, request)[0]
+        except WorkerError as error:
+            if isinstance(error, TimedOut) or "saving" not in os.listdir(folder):
+                raise
+            attempt = Attempt(str(error))
+        # A failed write can leave a library unsound: HDF5 then crashes at its next use.
+        self.device.replace_workers()
+        trace = self._trace(attempt, traces)
+        return None if isinstance(trace, str) or not attempt.saved else (trace, attempt.saved)
+
+    def _load(
+        self, path: Path, weights_only: bool = False, latest_under: Path | None = None
+    ) -> Trace | str:
+        """The trace of the load, or else why it was refused."""
+        request = TryLoad(self.device.workdir.made("traces"), path, weights_only, latest_under)
+        try:
+            attempt = self.device.ask(self.saving.spec.with_other_weights(), request)[0]
+        except TimedOut:
             raise
-        replies = [{"raised": str(error)}]
-    # A failed write can leave a library unsound: HDF5 then crashes at its next use.
-    device.replace_workers()
-    if "path" in replies[0]:
-        load = _load(saving, Path(replies[0]["path"]))
-        if load.refusal or load.differences(_merged(replies)):
-            return _QUIET, _QUIET
-        raise Unsupported("its save is out of the reach of a limit on the worker's files")
-    load = _load(
-        saving, path, latest_under=root if device.config.has("checkpoint_listing") else None
-    )
-    if load.refusal:
-        does = "leaves a latest checkpoint that is refused"
-        return does, f"{does} ({load.refusal.splitlines()[0].replace(str(folder), '')})"
-    if changed := load.differences(whole):
-        does = "leaves a latest checkpoint that half loads"
-        return does, f"{does}: {_listed(changed)} not as before"
-    return "leaves the earlier checkpoint to resume from", ""
+        except WorkerError as error:  # a crash is a rude refusal, but nobody trains on after it
+            attempt = Attempt(str(error))
+        return self._trace(attempt, request.folder)
 
-
-def _noted(
-    trace: Trace, trial: str, does: str, stage: str, breach: str, cause: str = ""
-) -> list[Finding]:
-    """Enter the trial in the table. A breach is a finding if the target must not allow it."""
-    device: Device = trace.device
-    guarantee = TRIALS[trial]
-    is_binding = guarantee is None or device.config.has(guarantee)
-    promise = "required" if guarantee is None else "guaranteed" if is_binding else "not guaranteed"
-    device.damage[trial] = {"does": does, "promise": promise}
-    finding = Finding(stage, trace.checkpoint.before.step, trial, detail=breach, hint=cause)
-    return [finding] if breach and is_binding else []
-
-
-def _whole(saving: Trace) -> _Load:
-    """Without this, a target that can load nothing would pass."""
-    with _copy_of(saving) as folder:
-        load = _load(saving, folder / _place(saving))
-    if load.refusal:
-        why = load.refusal.partition("\n")[0].replace(str(folder), "")
-        raise Unsupported(f"even an unharmed copy of its checkpoint is refused: {why}")
-    return load
-
-
-def _load(
-    trace: Trace, path: Path, weights_only: bool = False, latest_under: Path | None = None
-) -> _Load:
-    try:
-        replies = trace.device.request(
-            trace.spec.with_other_weights(),
-            "damage:try_load",
-            path=str(path),
-            weights_only=weights_only,
-            latest_under=latest_under and str(latest_under),
-        )
-    except TimedOut:
-        raise
-    except WorkerError as error:  # a crash is a rude refusal, but nobody trains on after it
-        return _Load(str(error))
-    return _Load(replies[0]["raised"]) if "raised" in replies[0] else _merged(replies)
-
-
-def _merged(replies: Sequence[Any]) -> _Load:
-    return _Load(
-        state={
-            f"{name} on rank {rank}" if rank else name: digest
-            for rank, reply in enumerate(replies)
-            for name, digest in reply["state"].items()
-        }
-    )
-
-
-def _listed(names: Sequence[str]) -> str:
-    return f"{names[0]} and {len(names) - 1} more are" if names[1:] else f"{names[0]} is"
-
-
-def _place(saving: Trace) -> Path:
-    return saving.checkpoint.path.relative_to(saving.folder)
-
-
-@contextlib.contextmanager
-def _copy_of(saving: Trace) -> Iterator[Path]:
-    """With all that the stack wrote around the checkpoint. Other cases share the original."""
-
-    def ours(folder: str, names: list[str]) -> list[str]:
-        return [n for n in names if Path(folder) == saving.folder and n.endswith(".safetensors")]
-
-    folder = saving.device.workdir.new("damaged")
-    try:
-        yield shutil.copytree(saving.folder, folder, ignore=ours)
-    finally:
+    def _trace(self, attempt: Attempt, folder: Path) -> Trace | str:
+        if attempt.record:
+            return self.device.store(attempt.record, folder)
         shutil.rmtree(folder, ignore_errors=True)
+        return attempt.raised
+
+    def _differences(self, loaded: Trace, right: Trace) -> str:
+        found = self.device.referee.ask(comparison("same_state", loaded, right)).findings
+        if not found:
+            return ""
+        for trace in (loaded, right):
+            self.device.hold(trace)
+        first = found[0].tensor + (f" on rank {found[0].rank}" if found[0].rank else "")
+        return f"{first} and {len(found) - 1} more are" if found[1:] else f"{first} is"
+
+    def _note(self, trial: str, does: str, breach: Finding | None = None) -> None:
+        """Enter the trial in the table. A breach is a finding if the target must not allow it."""
+        guarantee = TRIALS[trial]
+        is_binding = guarantee is None or self.device.config.has(guarantee)
+        promise = "required" if not guarantee else "guaranteed" if is_binding else "not guaranteed"
+        self.device.damage[trial] = {"does": does, "promise": promise}
+        if breach and is_binding:
+            self.findings.append(breach)
+
+    def _where(self, stage: str, trial: str) -> tuple[str, int, str]:
+        return stage, self.saving.checkpoint.before.step, trial
+
+    def _new_folder(self) -> Path:
+        return self.device.workdir.new("damaged")
 
 
-def _victims(saving: Trace, thorough: bool) -> list[list[Path]]:
-    """Sets of files to harm together, the largest first.
-
-    The ranks' counterparts of a file are one set: if one rank alone refuses, the rest may hang.
-    """
-    path = saving.checkpoint.path
-    files = [f for f in sorted(path.rglob("*")) or [path] if f.is_file() and f.stat().st_size]
-    if not files:
-        raise Unsupported("its checkpoint is not in the file or folder that save returned")
-    sets: dict[str, list[Path]] = {}
-    for file in sorted(files, key=lambda file: -file.stat().st_size):
-        name = file.relative_to(saving.folder)
-        key = re.sub(r"\d+", "", str(name)) if saving.ranks > 1 else str(name)
-        sets.setdefault(key, []).append(name)
-    chosen = list(sets.values())[: _MOST_TRIED[thorough]]
-    alone = [shards[-1:] for shards in chosen if thorough and shards[1:]]
-    return chosen + alone[:1]
-
-
-def _truncate(file: Path) -> None:
-    os.truncate(file, file.stat().st_size // 2)
-
-
-def _flipper(share: float) -> Callable[[Path], None]:
-    def flip(path: Path) -> None:
-        size = path.stat().st_size
-        with path.open("r+b") as file:
-            # Much of a file may be padding and tables. Weights look like noise.
-            starts = [int(size * (share + turn / _WINDOWS)) % size for turn in range(_WINDOWS)]
-            windows = {start: os.pread(file.fileno(), 256, start) for start in starts}
-            noisy = (start for start, data in windows.items() if len(set(data)) > _NOISE)
-            start = next(noisy, starts[0])
-            place = start + len(windows[start]) // 2
-            (byte,) = os.pread(file.fileno(), 1, place)
-            os.pwrite(file.fileno(), bytes([byte ^ 0x10]), place)
-
-    return flip
+def _brief(refusal: str, folder: Path) -> str:
+    return refusal.partition("\n")[0].replace(str(folder), "")

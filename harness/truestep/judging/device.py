@@ -2,53 +2,58 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
+import functools
 import json
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from truestep.codec import encode
 from truestep.errors import SetupError, Unsupported, WorkerError
 from truestep.findings import Finding, Verdict
-from truestep.judging.diagnose import diagnosed
-from truestep.judging.messages import describe_findings
+from truestep.findings.causes import cause
+from truestep.judging.judge import Judge, Mismatch, comparison
+from truestep.judging.messages import place
 from truestep.planning.scope import Scope
-from truestep.running.client import TargetClient, new_plan
+from truestep.protocol import requests
+from truestep.protocol.checks import check_id
+from truestep.protocol.messages import JobRequest, ReplyT, TrainerWrapper
+from truestep.running.client import TargetClient
+from truestep.running.traces import Key
 from truestep.spec import RunSpec
+from truestep.storage import kept
+from truestep.storage.bundle import OUTPUTS_FILE
 from truestep.storage.known import KnownFailure
 from truestep.storage.records import Speed
-from truestep.trace import Checkpoint, Trace
+from truestep.trace import Checkpoint, Trace, TraceFile
 
-_PROVEN_BY_ACTIVITY = {
-    "recompute": "was asked for, but no block ran twice",
-    "serialization": "was asked for, but the embedding was not split",
-}
-
-
-class Mismatch(AssertionError):
-    """A check found a difference."""
+_PROVEN_BY_ACTIVITY = {"recompute": "not_recomputed", "serialization": "not_split"}
 
 
 class Device:
     def __init__(
-        self, client: TargetClient, scope: Scope, known: Sequence[KnownFailure], cpu: Scope | None
+        self,
+        station: TargetClient,
+        scope: Scope,
+        known: Sequence[KnownFailure],
+        cpu: Scope | None,
+        wrapper: TrainerWrapper | None = None,
+        judge: Judge | None = None,
     ) -> None:
-        self._station, self._scope, self._known, self._cpu = client, scope, known, cpu
+        self._client, self._scope, self._cpu, self.wrapper = station, scope, cpu, wrapper
         self.config, self.level = scope.config, scope.level
-        self.name, self.options, self.workdir = scope.name, scope.selection.options, client.workdir
-        assert client.backend is not None
-        self.backend = client.backend
-        self.verdict = Verdict()
-        """All that this case's checks have found."""
+        self.name, self.options, self.workdir = scope.name, scope.selection.options, station.workdir
+        assert station.backend is not None
+        self.backend = station.backend
+        where = place(self.name, self.backend)
+        self.referee = judge or Judge(functools.partial(station.ask_reference, scope), where, known)
+        self.verdict, self.known_hit = self.referee.verdict, self.referee.known_hit
         self.traces: dict[Path, Trace] = {}
         self.graphs: set[tuple[RunSpec, str]] = set()
         self.notes: list[str] = []
         """Lines for the summary and the results."""
-        self.known_hit: list[KnownFailure] = []
-        self.failed_check: dict[str, Any] = {}
-        """What the reference was asked when it found the difference that failed the case."""
         self.damage: dict[str, dict[str, str]] = {}
         """For each trial of a damaged checkpoint, what the target does and what it promises."""
         self.keeps_curves = False
@@ -60,9 +65,14 @@ class Device:
         """Plain PyTorch in the reference's process. What it finds counts for this case."""
         if self._cpu is None:
             raise Unsupported("the cpu target is not installed")
-        cpu = copy.copy(self)
-        cpu._scope, cpu.config, cpu.graphs = self._cpu, self._cpu.config, set()
+        cpu = Device(self._client, self._cpu, (), self._cpu, judge=self.referee)
+        cpu.traces, cpu.notes = self.traces, self.notes
         return cpu
+
+    @property
+    def failed_check(self) -> Any:
+        """What the reference was asked when it found the difference that failed the case."""
+        return encode(self.referee.failed_check) or {}
 
     def give_workload(self, name: str, **arguments: Any) -> None:
         """For the rest of this case, build the workload `name` with these arguments."""
@@ -91,56 +101,63 @@ class Device:
         after the last. With `observe=False` no tensor is read between steps. `start_from` is
         a run of any device, whose last checkpoint gives the starting weights.
         """
-        wanted = {"evaluation": evaluate, "export": export}
-        self._require(spec, [feature for feature, is_wanted in wanted.items() if is_wanted])
-        plan = new_plan(
+        plan = requests.Plan(
             steps,
             observe=observe,
-            save=([steps] if save else []) if isinstance(save, bool) else list(save),
+            save=((steps,) if save else ()) if isinstance(save, bool) else tuple(save),
             listing=self.config.has("checkpoint_listing"),
-            evaluate=list(evaluate),
+            evaluate=tuple(evaluate),
             export=export,
+            resume=requests.Resume.of(resume) if resume else None,
             weights_only=weights_only,
             steps_before=steps_before_load,
+            start_from=device_of(start_from).plain_checkpoint(start_from) if start_from else None,
             new_process=new_process,
-            start_from=start_from and str(start_from.device.plain_checkpoint(start_from)),
         )
-        if resume is not None:
-            state = resume.before
-            plan["resume"] = {
-                "path": str(resume.path),
-                "step": state.step,
-                "trace": state.folder.name,
-            }
-        trace = dataclasses.replace(self._station.record(self._scope, spec, plan), device=self)
-        self.traces[trace.folder] = trace
-        if evaluate:
+        try:
+            return self.record(spec, plan)
+        finally:
+            if plan.start_from:
+                plan.start_from.unlink(missing_ok=True)
+
+    def record(self, spec: RunSpec, plan: requests.Plan) -> Trace:
+        wanted = {"evaluation": plan.evaluate, "export": plan.export}
+        self._require(spec, [feature for feature, is_wanted in wanted.items() if is_wanted])
+        trace = self.hold(self._client.record(self._scope, spec, plan, self.wrapper))
+        if plan.evaluate:
             self.graphs.add((spec.graph(), "evaluation"))
-        if steps:
+        if plan.steps:
             self._require_activity(trace)
         return trace
 
+    def hold(self, trace: Trace) -> Trace:
+        """Count a trace as this case's, so that it is kept with a failure."""
+        self.traces[trace.folder] = dataclasses.replace(trace, device=self)
+        return self.traces[trace.folder]
+
+    def store(self, record: TraceFile, folder: Path) -> Trace:
+        """Make a trace of the record that a request gave."""
+        return self._client.store(Key(self.wrapper, str(folder)), record, folder)
+
     def plain_checkpoint(self, trace: Trace) -> Path:
         """Have the target turn the last checkpoint of its run into a `torch.save` of weights."""
-        file = trace.folder / "plain.pt"
-        paths = {"checkpoint": str(trace.checkpoint.path), "file": str(file)}
-        self.request(trace.spec.with_other_weights(), "handover:convert", **paths)
+        file = self.workdir.made("plain") / "plain.pt"
+        self.ask(trace.spec.with_other_weights(), requests.Convert(trace.checkpoint.path, file))
         return file
 
     def first_difference(self, spec: RunSpec) -> str | None:
         """How two steps of `spec` differ from the CPU's, if they do. The case does not fail."""
-        aside = copy.copy(self)
-        aside.verdict, aside.traces, aside._known = Verdict(), {}, ()
-        aside.failed_check = {}
-        spec, checks = spec.replace(device_iterations=1), ["replay:judge_gradients"]
+        aside = Device(self._client, self._scope, (), None, self.wrapper, self.referee.aside())
+        aside.graphs = self.graphs
+        spec, checks = spec.replace(device_iterations=1), ["gradients"]
         if self.config.has("gradients"):
-            checks.append("updates:judge_updates")
+            checks.append("updates")
         else:
             spec = spec.revealing_gradients()
         try:
             trace = aside.train(spec, steps=2 if spec.rate < 1 else 1)
             for check in checks:
-                aside.judge("", f"truestep.reference.{check}", trace)
+                aside.judge("", check, trace)
         except Mismatch as difference:
             return str(difference).partition("\n")[0]
         except Unsupported as reason:
@@ -149,108 +166,84 @@ class Device:
 
     def profile(self, spec: RunSpec) -> None:
         """Keep the stack's own profile of a few steps, if the option `profile` names a folder."""
-        if not (root := self._scope.selection.options.get("profile")):
+        if not (root := self.options.get("profile")):
             return
         # Through the work folder, which is all that the worker can be sure to see.
-        made = self._station.workdir.new("profiles")
-        made.mkdir(parents=True)
-        self.request(spec, "timing:profile", folder=str(made))
+        made = self.workdir.made("profiles")
+        self.ask(spec, requests.Profile(made))
         if not any(made.iterdir()):
             self.notes.append(f"{self.backend.name} writes no profile")
             return
-        kept = Path(root).expanduser() / self._kept_name(spec)
+        folder = Path(root).expanduser() / self._kept_name(spec)
         try:
-            shutil.copytree(made, kept, dirs_exist_ok=True)
+            shutil.copytree(made, folder, dirs_exist_ok=True)
         except OSError as error:
-            raise SetupError(f"the profile cannot be written to {kept}: {error}") from None
+            raise SetupError(f"the profile cannot be written to {folder}: {error}") from None
         shutil.rmtree(made)
-        self.notes.append(f"profiles are in {kept.parent}")
+        self.notes.append(f"profiles are in {folder.parent}")
 
     def keep(self, trace: Trace) -> None:
         """Store a trace, with its checkpoints, in the folder of `--truestep-save-to`."""
         assert self._scope.save_to is not None
-        kept = self._scope.save_to / self._kept_name(trace.spec)
-        try:
-            shutil.rmtree(kept, ignore_errors=True)
-            shutil.copytree(trace.folder, kept)
-            (kept / "versions.json").write_text(json.dumps(self.backend.versions))
-        except OSError as error:
-            raise SetupError(f"{kept} cannot be written: {error}") from None
+        folder = self._scope.save_to / self._kept_name(trace.spec)
+        kept.keep(trace.folder, self.backend.versions, folder)
 
     def fetch(self, spec: RunSpec) -> Trace:
         """The trace that an earlier run kept for this spec, in `--truestep-resume-from`."""
         assert self._scope.resume_from is not None
-        kept = self._scope.resume_from / self._kept_name(spec)
-        if not (kept / "versions.json").exists():
-            raise Unsupported("the earlier run kept no checkpoint for this case")
         # A copy, since the worker sees only the work folder and a load may convert in place.
-        folder = shutil.copytree(kept, self._station.workdir.new("traces"))
-        versions = json.loads((folder / "versions.json").read_text())
+        folder = self.workdir.new("traces")
+        versions = kept.fetch(self._scope.resume_from / self._kept_name(spec), folder)
         listed = ", ".join(f"{name} {version}" for name, version in versions.items())
         self.notes.append(f"resumed checkpoints that were saved under {listed}")
-        self.traces[folder] = dataclasses.replace(Trace.read(folder), imported=True, device=self)
-        return self.traces[folder]
+        return self.hold(dataclasses.replace(Trace.read(folder), imported=True))
 
     def _kept_name(self, spec: RunSpec) -> str:
         return f"{self._scope.name.replace(':', '.')}-{spec.label}"
+
+    def ask(self, spec: RunSpec, request: JobRequest[ReplyT]) -> list[ReplyT]:
+        """Each rank's reply."""
+        self._require(spec, [])
+        return self._client.ask_target(self._scope, spec, request, self.wrapper)
 
     def call(self, spec: RunSpec, function: str, **arguments: Any) -> list[Any]:
         """Call `function(context, spec, **arguments)` on every rank, and return each one's JSON.
 
         `function` is `module:name`, in the package of the target's trainer.
         """
-        return self.request(spec, "session:call", name=function, arguments=arguments)
+        return [reply.json for reply in self.ask(spec, requests.Call(function, arguments))]
 
     def request(self, spec: RunSpec, service: str, /, **arguments: Any) -> list[Any]:
-        self._require(spec, [])
-        return self._station.call(self._scope, spec, f"truestep.worker.{service}", **arguments)
+        """`ask`, as the first release spelt it."""
+        replies = self.ask(spec, requests.ReleasedService(service, arguments))
+        return [reply.json for reply in replies]
 
     def replace_workers(self) -> None:
         """The next request goes to new processes."""
-        self._station.workers.retire_workers()
+        self._client.workers.retire_workers()
 
     def judge(self, what: str, check: str, *traces: Trace, **settings: Any) -> Verdict:
-        """Have the reference worker call `check` on the traces, and fail on what it finds."""
+        """Have the reference worker make the comparison `check`, and fail on what it finds."""
         __tracebackhide__ = True
-        views = [{"folder": str(t.folder), "steps": [s.number for s in t.steps]} for t in traces]
-        request = {"check": check, "traces": views, "settings": settings}
-        verdict = Verdict.from_json(self._station.judge(self._scope, **request))
-        known = [f for f in verdict.findings if any(entry.expects(f) for entry in self._known)]
-        if unexpected := [finding for finding in verdict.findings if finding not in known]:
-            # In place, since `self.cpu` is a copy that shares it.
-            excused = [(f.stage, f.step, f.tensor) for f in known]
-            self.failed_check.update(what=what, known=excused, **request)
-            explained = diagnosed(self._station, self._scope, traces[0], request, unexpected)
-            verdict.findings = explained + known
-        self.report(what, traces[0], verdict)
-        if not verdict.findings and verdict.judged <= verdict.blind:
-            raise Unsupported(
-                "too little could be judged: for most tensors, rounding noise is as large as "
-                "the value"
-            )
-        return verdict
+        request = comparison(check_id(check), *traces, **settings)
+        outputs = functools.partial(self._record_outputs, traces[0])
+        return self.referee.compare(what, request, traces[0], outputs)
 
     def report(self, what: str, subject: Trace | RunSpec, verdict: Verdict) -> None:
         """Fail unless every finding is a known failure; the case then goes on."""
         __tracebackhide__ = True
-        self.verdict.absorb(verdict)
-        unexpected = []
-        for finding in verdict.findings:
-            entry = next((entry for entry in self._known if entry.expects(finding)), None)
-            if entry is None:
-                unexpected.append(finding)
-            elif entry not in self.known_hit:
-                self.known_hit.append(entry)
-        if unexpected:
-            where = self.name + ("" if self.backend.hardware else f" [{self.backend.name}]")
-            shown = dataclasses.replace(verdict, findings=unexpected)
-            raise Mismatch(describe_findings(shown, what, where, subject))
+        self.referee.report(what, subject, verdict)
 
     def is_known(self, error: WorkerError) -> bool:
         """Whether a known failure expects the stack to raise this."""
-        entries = [entry for entry in self._known if entry.expects_exception(error.exception)]
-        self.known_hit += entries[:1]
-        return bool(entries)
+        return self.referee.is_known(error)
+
+    def _record_outputs(self, trace: Trace, step: int) -> Path | None:
+        if not self.config.has("module_outputs"):
+            return None
+        file = self.workdir.made("traces") / OUTPUTS_FILE
+        self.ask(trace.spec, requests.RecordOutputs(trace.folder, step, file))
+        return file
 
     def _require(self, spec: RunSpec, features: Sequence[str]) -> None:
         if reason := self._scope.why_not(spec, features):
@@ -262,14 +255,18 @@ class Device:
         __tracebackhide__ = True
         needs = trace.spec.needs()
         expected = {feature: 0 for feature in _PROVEN_BY_ACTIVITY if feature in needs}
-        counts = {**expected, **trace.activity}
-        findings = [
-            Finding(
-                "activity", 0, name, detail=_PROVEN_BY_ACTIVITY[name], hint="the setting is ignored"
-            )
-            if name in _PROVEN_BY_ACTIVITY
-            else Finding("activity", 0, name, detail="never happened")
-            for name, count in counts.items()
-            if not count and (name in needs or name not in _PROVEN_BY_ACTIVITY)
-        ]
+        findings = []
+        for name in (name for name, count in {**expected, **trace.activity}.items() if not count):
+            if name not in _PROVEN_BY_ACTIVITY:
+                findings.append(Finding.of("never_happened", ("activity", 0, name)))
+            elif name in needs:
+                idle = Finding.of(_PROVEN_BY_ACTIVITY[name], ("activity", 0, name))
+                findings.append(idle.because(cause("setting_ignored")))
         self.report("", trace, Verdict(findings))
+
+
+def device_of(trace: Trace) -> Device:
+    """The adapter behind the assertions, which take a trace and no device."""
+    if not isinstance(trace.device, Device):
+        raise SetupError("this trace belongs to no case; use one that `device.train` gave")
+    return trace.device

@@ -1,44 +1,44 @@
-"""Asking the workers why a check failed. Only a failure that nobody expects is worth the time."""
+"""Asking the reference why a check failed."""
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from truestep.errors import Unsupported, WorkerError
 from truestep.findings import Finding, in_order
-from truestep.planning.scope import Scope
-from truestep.running.client import TargetClient
-from truestep.trace import Trace
+from truestep.protocol.messages import Ask
+from truestep.protocol.requests import Compare, Diagnose, Diagnosis, FindModule
 
 
 def diagnosed(
-    client: TargetClient,
-    scope: Scope,
-    trace: Trace,
-    request: Mapping[str, Any],
+    ask: Ask,
+    comparison: Compare,
     findings: Sequence[Finding],
-) -> list[Finding]:
-    """The findings, with a likely cause and a module on those of the first bad step and stage."""
-    first, changes = in_order(findings)[0], {}
-    with contextlib.suppress(Unsupported, WorkerError):  # the failure itself must still be told
-        listed = [dataclasses.asdict(finding) for finding in findings]
-        function = "truestep.diagnosis.explain:likely_cause"
-        changes["hint"] = client.ask_reference(scope, function, findings=listed, **request)
-        # A forward pass that is slightly off may show only in the gradients.
-        in_forward = first.stage == "forward" or (first.stage == "gradient" and not changes["hint"])
-        is_replay = request["check"].endswith(":judge_gradients")
-        if in_forward and is_replay and scope.config.has("module_outputs"):
-            where = {"folder": str(trace.folder), "number": first.step}
-            client.call(scope, trace.spec, "truestep.diagnosis.modules:record_outputs", **where)
-            function = "truestep.diagnosis.modules:first_to_differ"
-            if found := client.ask_reference(scope, function, **where):
-                changes = {"module": found["module"], "hint": changes["hint"] or found["cause"]}
-    return [
-        dataclasses.replace(finding, **changes)
+    outputs_at: Callable[[int], Path | None],
+) -> tuple[list[Finding], tuple[str, ...]]:
+    """The findings, with a likely cause and a module on those of the first bad step and stage;
+    and what went wrong in the diagnosis itself.
+
+    `outputs_at` gives a file with the modules' outputs at a step, where there can be one.
+    """
+    first, diagnosis = in_order(findings)[0], Diagnosis()
+    try:
+        diagnosis = ask(Diagnose(comparison, tuple(findings)))
+        if diagnosis.wants_outputs and (file := outputs_at(first.step)):
+            found = ask(FindModule(comparison.traces[0].folder, first.step, file))
+            why = diagnosis.cause or found.cause
+            diagnosis = dataclasses.replace(diagnosis, cause=why, module=found.module)
+    except Unsupported:
+        pass
+    except WorkerError as error:  # the failure itself must still be told
+        broken = (*diagnosis.broken_rules, str(error).partition("\n")[0])
+        diagnosis = dataclasses.replace(diagnosis, broken_rules=broken)
+    explained = [
+        dataclasses.replace(finding.because(diagnosis.cause), module=diagnosis.module)
         if (finding.step, finding.stage) == (first.step, first.stage) and not finding.hint
         else finding
         for finding in findings
     ]
+    return explained, diagnosis.broken_rules

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from truestep.findings import STAGES, Finding, Verdict, in_order
 from truestep.planning.units import percent
 from truestep.spec import RunSpec
 from truestep.storage.records import first_explained
+from truestep.target import Backend
 from truestep.trace import Trace
 
 _MOST_NAMED = 3
@@ -20,7 +23,18 @@ def describe_finding(finding: Finding) -> str:
     return text
 
 
-def describe_findings(verdict: Verdict, what: str, where: str, subject: Trace | RunSpec) -> str:
+def place(name: str, backend: Backend) -> str:
+    """A configuration's name, with a stand-in's beside it."""
+    return name if backend.hardware else f"{name} [{backend.name}]"
+
+
+def describe_findings(
+    verdict: Verdict,
+    what: str,
+    where: str,
+    subject: Trace | RunSpec,
+    broken_rules: Sequence[str] = (),
+) -> str:
     spec = subject.spec if isinstance(subject, Trace) else subject
     findings = in_order(verdict.findings)
     first = findings[0]
@@ -47,6 +61,7 @@ def describe_findings(verdict: Verdict, what: str, where: str, subject: Trace | 
         lines.append(f"first module that differs: {first.module}")
     if explained := first_explained(findings):
         lines.append(f"likely cause: {explained.hint}")
+    lines += [f"the diagnosis broke, which is a fault of truestep: {rule}" for rule in broken_rules]
     if isinstance(subject, Trace):
         lines.append(f"declared numerics: {subject.numerics.describe()}")
     return "\n  ".join(lines)

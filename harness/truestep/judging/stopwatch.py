@@ -9,6 +9,7 @@ from typing import Any
 
 from truestep.errors import SetupError, Unsupported
 from truestep.judging.device import Device
+from truestep.protocol.requests import TimeSteps
 from truestep.spec import RunSpec
 from truestep.storage.records import Speed, Sweep
 
@@ -114,21 +115,19 @@ class Stopwatch:
     def _measure(self, spec: RunSpec, warmup: int, rounds: int) -> tuple[Throughput, list[float]]:
         backend = self._device.backend
         on_host = not backend.hardware or backend.name == "cpu"
-        ranks = self._device.request(
-            spec, "timing:time_steps", warmup=warmup, rounds=rounds, on_host=on_host
-        )
-        seconds = [max(times) for times in zip(*(rank["step_seconds"] for rank in ranks))]
+        ranks = self._device.ask(spec, TimeSteps(warmup, rounds, on_host))
+        seconds = [max(times) for times in zip(*(rank.step_seconds for rank in ranks))]
         low, median, high = statistics.quantiles(seconds, method="inclusive")
-        tokens = ranks[0]["tokens"]
+        tokens = ranks[0].tokens
         throughput = Throughput(
             samples_per_second=spec.global_batch / median,
             tokens_per_second=tokens and tokens / median,
             spread=(high - low) / 2 / median,
             step_seconds=median,
             rounds=rounds,
-            peak_memory=max((r["peak_memory"] for r in ranks if r["peak_memory"]), default=None),
-            memory_of=ranks[0]["memory_of"],
-            **{name: max(rank[name] for rank in ranks) for name in _APART},
+            peak_memory=max((r.peak_memory for r in ranks if r.peak_memory), default=None),
+            memory_of=ranks[0].memory_of,
+            **{name: max(getattr(rank, name) for rank in ranks) for name in _APART},
         )
         return throughput, seconds
 

@@ -12,12 +12,13 @@ import pytest
 
 from truestep.errors import SetupError, Unsupported, WorkerError
 from truestep.findings import in_order
-from truestep.judging.device import Device, Mismatch
+from truestep.judging.device import Device
+from truestep.judging.judge import Mismatch
 from truestep.planning.scope import Case
 from truestep.pytest_glue.options import given_flags
 from truestep.report.grouping import settings_of
 from truestep.running.run import Run
-from truestep.storage.bundle import bundle_of, with_ancestors, write_bundle
+from truestep.storage.bundle import bundle_of, manifest_of, with_ancestors, write_bundle
 from truestep.storage.records import (
     Curves,
     Damage,
@@ -118,7 +119,7 @@ def settle_report(
     elif outcome != "passed":
         record.rerun = rerun_command(run, item, case)
         footer = [f"rerun: {record.rerun}"]
-        if outcome == "failed" and device and not run.client(case.scope).planted:
+        if outcome == "failed" and device and not device.wrapper:
             footer[:0] = _keep(run, case, device, record)
         if isinstance(error, Mismatch | WorkerError | SetupError):
             report.longrepr = "\n  ".join([reason, *footer])
@@ -130,11 +131,13 @@ def settle_report(
 
 def _keep(run: Run, case: Case, device: Device, record: LiveCase) -> list[str]:
     """Keep the traces and a bundle of them, and return the lines that say where."""
-    judged = [Path(view["folder"]) for view in device.failed_check.get("traces", ())]
+    check = device.referee.failed_check
+    judged = [view.folder for view in check.traces] if check else []
+    outputs = [check.outputs] if check and check.outputs else []
     try:
         traces = with_ancestors([*device.traces, *judged])
-        kept = run.workdir.keep_failure(record.id, traces)
-        line = write_bundle(kept, plain_case(record), case.specs[0].to_json(), device.failed_check)
+        kept = run.workdir.keep_failure(record.id, [*traces, *outputs])
+        line = write_bundle(kept, manifest_of(record, case.specs[0], check))
     except (OSError, SetupError) as error:  # the failure itself must still be told
         return [f"no traces were kept: {getattr(error, 'strerror', None) or error}"]
     record.bundle = str(bundle_of(kept))
@@ -195,6 +198,7 @@ def _add_measurements(record: LiveCase, case: Case, device: Device) -> None:
     graphs = (f"{scope.name} {graph}".encode() for graph in device.graphs if scope.compiles)
     record.graphs = tuple(sorted(hashlib.sha256(graph).hexdigest()[:12] for graph in graphs))
     record.known_hit = tuple(entry.origin for entry in device.known_hit)
+    record.broken_rules = tuple(device.referee.broken_rules)
     record.throughput = device.throughput
     record.damage = typed(plain(device.damage), dict[str, Damage]) or None
     if record.outcome == "failed" or device.keeps_curves:

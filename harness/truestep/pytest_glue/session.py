@@ -72,7 +72,8 @@ class Session:
         if client.problem:
             raise TargetStopped(f"not run, since the preflight of {name} failed")
         known = self.run.known_for(case.scope, case_id(item))
-        item.stash[DEVICE] = Device(client, case.scope, known, self.run.cpu)
+        wrapper = self.config.hook.pytest_truestep_wrap_trainer(item=item)
+        item.stash[DEVICE] = Device(client, case.scope, known, self.run.cpu, wrapper)
         return item.stash[DEVICE]
 
     def pytest_report_header(self) -> list[str]:
@@ -108,9 +109,9 @@ class Session:
         ):
             client.retire()
         elif following and following.scope is not case.scope:
-            client.trim(0)
+            client.traces.trim(0)
         else:
-            client.trim()
+            client.traces.trim()
         return result
 
     @pytest.hookimpl(wrapper=True)

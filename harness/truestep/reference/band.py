@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import hashlib
 import math
@@ -14,17 +13,16 @@ import torch
 
 from truestep.errors import Unsupported
 from truestep.findings import Finding, Verdict
+from truestep.findings.causes import cause
 from truestep.protocol.feed import Point, announce
 from truestep.reference import states
-from truestep.reference.floors import LEAST_FLOOR, MARGIN
+from truestep.reference.floors import BEYOND_REACH, LEAST_FLOOR, MARGIN, TWINS_TO_BE_SURE, run_twins
 from truestep.reference.free_run import free_run
 from truestep.reference.model import CpuModel
 from truestep.trace import Step
 from truestep.workloads.text import GptOnText
 
 MOST_TWINS = 16
-_BEYOND_REACH, _TWINS_TO_BE_SURE = 8.0, 3
-"""An error of so many limits, after so many twins, is one that no further twin would explain."""
 _TRAIN_POINTS = 50
 _STAGES = {"train": "forward", "validation": "evaluation"}
 
@@ -104,10 +102,16 @@ def _store(*set_up: object) -> dict[int | None, Losses]:
     return {}
 
 
-def judge_band(
+def judge_band(cpu: CpuModel, resumed: CpuModel, feed: str) -> Verdict:
+    """`resumed` goes on from the checkpoint with which the run of `cpu` ends."""
+    after = len(cpu.trace.steps)
+    return judge_points(cpu, [*cpu.trace.points(), *resumed.trace.points(after)], after, feed)
+
+
+def judge_points(
     cpu: CpuModel, points: Sequence[Sequence[Any]], resumed_after: int, feed: str
 ) -> Verdict:
-    """`cpu` is of a run without steps, which shows the start. `points` are the long run's."""
+    """`cpu` shows the start, and `points` are the whole run's."""
     verdict = Verdict()
     if not states.check_weight_names(verdict, cpu, "start", cpu.trace.built):
         return verdict
@@ -119,12 +123,13 @@ def judge_band(
         is_finite = all(math.isfinite(losses[mark.curve, step]) for step in mark.steps)
         mark.loss = mark.mean(losses) if is_finite else math.nan
         mark.exact = mark.mean(runs.losses(None))
-    for twin in range(MOST_TWINS):
-        _widen(curves, runs.losses(twin))
+
+    def is_settled(nudged: int) -> bool:
         worst = max(mark.excess for mark in marks)
-        if worst <= 1 or (worst > _BEYOND_REACH and twin + 1 >= _TWINS_TO_BE_SURE):
-            break
-    verdict.twins, verdict.judged = twin, len(marks)
+        return worst <= 1 or (worst > BEYOND_REACH and nudged + 1 >= TWINS_TO_BE_SURE)
+
+    verdict.twins = run_twins(lambda n: _widen(curves, runs.losses(n)), is_settled, MOST_TWINS - 1)
+    verdict.judged = len(marks)
     verdict.closest = max((mark.excess for mark in marks if mark.excess <= 1), default=0.0)
     for name, curve in curves.items():
         verdict.curves[name] = [(m.steps[-1], m.loss) for m in curve]
@@ -162,21 +167,25 @@ def _departure(curve: Sequence[Mark], train: Sequence[Mark], resumed_after: int)
     first, name = outside[0], curve[0].curve
     where = (_STAGES[name], first.steps[-1], f"{name} loss")
     if not math.isfinite(first.loss):
-        return Finding(*where, detail="is NaN or infinite")
-    detail = (
-        f"leaves the CPU's band ({len(outside)} of {len(curve)} points are outside): "
-        f"{first.loss:.5f}, not {first.exact - first.limit:.5f} to {first.exact + first.limit:.5f}"
-    )
+        return Finding.of("not_finite", where)
     after_resume = [mark for mark in train if mark.steps[-1] > resumed_after][:2]
     if name == "validation" and all(mark.excess <= 1 for mark in train):
-        hint = "training stays in its band, so evaluation itself differs"
+        why = cause("evaluation_alone")
     elif any(mark is first for mark in after_resume):
-        hint = f"the resume after step {resumed_after} lost something; see the checkpoint suite"
+        why = cause("lost_at_resume", step=resumed_after)
     else:
-        hint = "the loss_match suite names the tensor or the setting, if a few steps show it"
-    size = abs(first.exact)
-    error = abs(first.loss - first.exact) / size
-    return Finding(*where, error, first.limit / size, detail=detail, hint=hint)
+        why = cause("see_loss_match")
+    return Finding.of(
+        "leaves_band",
+        where,
+        error=abs(first.loss / first.exact - 1),
+        limit=first.limit / abs(first.exact),
+        outside=len(outside),
+        points=len(curve),
+        loss=first.loss,
+        low=first.exact - first.limit,
+        high=first.exact + first.limit,
+    ).because(why)
 
 
 def _require_a_fall(verdict: Verdict, runs: CpuRuns, last: Mark) -> None:
@@ -194,9 +203,7 @@ def _require_a_fall(verdict: Verdict, runs: CpuRuns, last: Mark) -> None:
             f"frequencies alone give {bar:.3f}; this text or these settings teach too little"
         )
     if highest < bar <= last.loss:
-        detail = f"ends at {last.loss:.3f}, and token frequencies alone give {bar:.3f}"
-        verdict.findings.append(
-            Finding(_STAGES[last.curve], last.steps[-1], "learning", detail=detail)
-        )
-        hint = f"the model does not learn: its {last.curve} loss {detail}"
-        verdict.findings[0] = dataclasses.replace(verdict.findings[0], hint=hint)
+        where = (_STAGES[last.curve], last.steps[-1], "learning")
+        verdict.findings.append(Finding.of("does_not_learn", where, loss=last.loss, bar=bar))
+        why = cause("does_not_learn", curve=last.curve, loss=last.loss, bar=bar)
+        verdict.findings[0] = verdict.findings[0].because(why)

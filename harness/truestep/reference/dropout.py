@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from typing import Iterator
+from typing import Any, Iterator
 
 import torch
 from torch import Tensor
 
 from truestep.findings import Finding, Verdict
+from truestep.findings.causes import Cause, cause
 from truestep.reference import states
 from truestep.reference.floors import LEAST_FLOOR, MARGIN, norm, report
 from truestep.reference.free_run import fetched_losses
@@ -19,7 +20,6 @@ from truestep.workloads.probe import DropoutProbe
 
 DEVIATIONS = 7
 """A healthy statistic strays this many standard deviations less than once in 10^10 times."""
-_OFF = "dropout is off"
 
 
 def judge_dropout(cpu: CpuModel) -> Verdict:
@@ -33,10 +33,8 @@ def judge_dropout(cpu: CpuModel) -> Verdict:
             for finding in _slips(cpu, step, earlier):
                 report(verdict, finding)
     elif all(_equals_the_plain_loss(cpu, step, loss) for _, step, loss in fetched_losses(cpu)):
-        detail = "is that of the model without dropout"
-        verdict.findings.append(
-            Finding("dropout", steps[0].number, "loss", detail=detail, hint=_OFF)
-        )
+        finding = Finding.of("loss_without_dropout", ("dropout", steps[0].number, "loss"))
+        verdict.findings.append(finding.because(cause("dropout_off")))
     return verdict
 
 
@@ -54,8 +52,8 @@ def _gradients(cpu: CpuModel, step: Step) -> Tensor:
 def _slips(cpu: CpuModel, step: Step, earlier: Step | None) -> Iterator[Finding]:
     """Each element of the probe's gradient is the mean of the rows that dropout kept there."""
 
-    def slip(what: str, detail: str, cause: str) -> Finding:
-        return Finding("dropout", step.number, what, detail=detail, hint=cause)
+    def slip(what: str, kind: str, why: Cause | None, **values: Any) -> Finding:
+        return Finding.of(kind, ("dropout", step.number, what), **values).because(why)
 
     found, rate = _gradients(cpu, step), cpu.spec.dropout
     rows = cpu.batch(step.batch).inputs["rows"].double()
@@ -64,27 +62,26 @@ def _slips(cpu: CpuModel, step: Step, earlier: Step | None) -> Iterator[Finding]
     size, spread = float(found.mean()) / mean, float(found.var()) / variance
     if not abs(size - 1) <= reach * math.sqrt(variance) / mean:
         is_unscaled = math.isclose(size, 1 - rate, rel_tol=0.03)
-        cause = "what dropout keeps is not divided by 1 - p" if is_unscaled else ""
-        yield slip("the mean", f"of what passes is ×{size:.3g} of the input", cause)
+        why = cause("dropout_unscaled") if is_unscaled else None
+        yield slip("the mean", "dropout_mean", why, size=size)
         return
     # One row's fourth moment, or a normal variable's, bounds that of the rows' mean.
     kurtosis = max(3, 1 / (rate * (1 - rate)) - 3)
     if not abs(spread - 1) <= reach * math.sqrt(kurtosis - 1):
-        detail = f"is ×{spread:.3g} of what independent masks give at a rate of {rate:g}"
-        yield slip("the variance", detail, _why_spread(cpu, spread))
+        why = _why_spread(cpu, spread)
+        yield slip("the variance", "dropout_variance", why, spread=spread, rate=rate)
         return
     if _correlated(*found):
-        yield slip("the two layers", "have related masks", "they draw the same random numbers")
+        yield slip("the two layers", "related_layers", cause("same_random_numbers"))
     if earlier and _correlated(found, _gradients(cpu, earlier)):
-        cause = "the random state does not advance from step to step"
-        yield slip("the mask", "is related to the last step's", cause)
+        yield slip("the mask", "related_steps", cause("random_state_stuck"))
     before = states.tensors(step.before, "weights")
     weights = torch.stack([before[name].double().flatten() for name in cpu.parameters])
     implied = float((weights * found).sum())
     limit = MARGIN * LEAST_FLOOR * norm(weights) * norm(found)
     if step.loss is not None and not abs(step.loss - implied) <= limit:
-        detail = f"is {step.loss:.6g}, and the masks in the gradient give {implied:.6g}"
-        yield slip("loss", detail, "backward draws another mask, or the loss is misreported")
+        why = cause("backward_draws_again")
+        yield slip("loss", "other_masks_in_backward", why, found=step.loss, right=implied)
 
 
 def _correlated(one: Tensor, other: Tensor) -> bool:
@@ -92,14 +89,14 @@ def _correlated(one: Tensor, other: Tensor) -> bool:
     return abs(float(correlation)) > DEVIATIONS / math.sqrt(one.numel())
 
 
-def _why_spread(cpu: CpuModel, spread: float) -> str:
+def _why_spread(cpu: CpuModel, spread: float) -> Cause | None:
     spec = cpu.spec
     if spread < 1e-4:
-        return _OFF
+        return cause("dropout_off")
     sharers = {
         "rows": spec.global_batch,
         "replicas": spec.replicas,
         "micro-batches": spec.accumulation,
     }
     fitting = [who for who, n in sharers.items() if n > 1 and math.isclose(spread, n, rel_tol=0.1)]
-    return f"all {fitting[0]} get one mask" if fitting else ""
+    return cause("one_mask_for_all", sharers=fitting[0]) if fitting else None

@@ -9,7 +9,7 @@ from typing import Callable, Collection, Sequence
 import torch
 from torch import Tensor
 
-from truestep.findings import Finding, Verdict
+from truestep.findings import Finding, Layer, Verdict
 
 MARGIN = 4.0
 NOISE_MARGIN = 32.0
@@ -17,6 +17,8 @@ NOISE_MARGIN = 32.0
 LEAST_FLOOR = 2.0**-15
 FLOAT32_EPSILON = 2.0**-23
 MOST_TWINS = 64
+BEYOND_REACH, TWINS_TO_BE_SURE = 8.0, 3
+"""An error of so many limits, after so many twins, is one that no further twin would explain."""
 _PIECE = 1 << 18
 """A large tensor is measured in pieces that stay in the cache."""
 
@@ -107,33 +109,43 @@ class Gauge:
         """Whether more twins would be wasted. Near a kink, one twin in many shows the noise."""
         if not math.isfinite(self.error):
             return True
-        far = self.error > 8 * self.limit
+        far = self.error > BEYOND_REACH * self.limit
         if smooth:
-            return far and twins >= 3
+            return far and twins >= TWINS_TO_BE_SURE
         return far and twins >= 8 and self.error > 0.5 * self.size
 
     def finding(self) -> Finding:
         where = (self.stage, self.step, self.name)
         if not math.isfinite(self.error):
-            return Finding(*where, detail="is NaN or infinite")
+            return Finding.of("not_finite", where)
         if self.size == 0:
-            detail = "moved, and should not have" if self.stage == "update" else "should be zero"
-            return Finding(*where, detail=f"{detail} (norm {self.error:.2g})")
+            kind = "should_not_move" if self.stage == "update" else "should_be_zero"
+            return Finding.of(kind, where, norm=self.error)
         fits = self.fit is not None and self.fit[1] <= self.limit * max(1, abs(self.fit[0]))
         factor = self.fit[0] if self.fit and fits else None
-        return Finding(*where, self.error / self.size, self.limit / self.size, factor)
+        error, limit = self.error / self.size, self.limit / self.size
+        return Finding.of("over_limit", where, error=error, limit=limit, factor=factor)
+
+
+def run_twins(run_twin: Callable[[int], None], is_settled: Callable[[int], bool], most: int) -> int:
+    """Run twin 0, then up to `most` nudged twins until it is settled. Return how many of those."""
+    run_twin(0)
+    twins = 0
+    while twins < most and not is_settled(twins):
+        twins += 1
+        run_twin(twins)
+    return twins
 
 
 def settle(
     gauges: Sequence[Gauge], run_twin: Callable[[int], None], smooth: bool, failed_before: int = 0
 ) -> int:
-    """Run twin 0, then nudged twins while anything is over. Return how many were nudged.
+    """Run twins while anything is over, and return how many were nudged.
 
     `failed_before` counts the tensors that are left out for having failed at an earlier step.
     """
-    run_twin(0)
-    twins = 0
-    while twins < MOST_TWINS:
+
+    def is_settled(twins: int) -> bool:
         over = [gauge for gauge in gauges if gauge.over]
         doubtful = [gauge for gauge in over if not gauge.beyond_reach(twins, smooth)]
         wrong = failed_before + len(over) - len(doubtful)
@@ -141,11 +153,9 @@ def settle(
             # More twins would only lengthen the list. A later step's loss is still worth them.
             for gauge in doubtful:
                 gauge.in_doubt = not (failed_before and gauge.stage == "forward")
-        if all(gauge.in_doubt for gauge in doubtful):
-            break
-        twins += 1
-        run_twin(twins)
-    return twins
+        return all(gauge.in_doubt for gauge in doubtful)
+
+    return run_twins(run_twin, is_settled, MOST_TWINS)
 
 
 def tally(verdict: Verdict, gauges: Collection[Gauge]) -> None:
@@ -175,18 +185,12 @@ def tally(verdict: Verdict, gauges: Collection[Gauge]) -> None:
         verdict.layers = _first_bad_layers([gauge for gauge in gauges if not gauge.in_doubt])
 
 
-def _first_bad_layers(gauges: Collection[Gauge]) -> list[dict[str, object]]:
+def _first_bad_layers(gauges: Collection[Gauge]) -> list[Layer]:
     # The loss is one number; its gradients tell more.
     over = sorted((g for g in gauges if g.over), key=lambda g: (g.step, g.stage == "forward"))
     where = (over[0].stage, over[0].step) if over else None
     return [
-        {
-            "stage": g.stage,
-            "step": g.step,
-            "tensor": g.name,
-            "error": g.error / g.size,
-            "limit": g.limit / g.size,
-        }
+        Layer(g.stage, g.step, g.name, g.error / g.size, g.limit / g.size)
         for g in gauges
         if (g.stage, g.step) == where and g.size > 0 and math.isfinite(g.error + g.limit)
     ]

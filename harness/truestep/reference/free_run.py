@@ -94,5 +94,6 @@ def judge_losses_close(cpu: CpuModel, atol: float, rtol: float) -> Verdict:
         if error <= limit:
             verdict.closest = max(verdict.closest, error / limit)
         elif not verdict.findings:
-            verdict.findings.append(Finding("forward", step.number, "loss", error, limit))
+            where = ("forward", step.number, "loss")
+            verdict.findings.append(Finding.of("over_limit", where, error=error, limit=limit))
     return verdict

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from truestep.findings import Finding, Verdict
+from truestep.protocol.tensorfile import TensorFile
 from truestep.reference import states
 from truestep.reference.floors import report
 from truestep.reference.model import CpuModel
-from truestep.tensorfile import TensorFile
 from truestep.trace import State
 
 
@@ -23,8 +23,8 @@ def judge_masks(cpu: CpuModel, owner: CpuModel) -> Verdict:
         for name in shown:
             verdict.judged += 1
             if name not in masks or not states.identical(shown[name], masks[name]):
-                detail = "has another mask" if name in masks else "has a mask that it was not given"
-                report(verdict, Finding("mask", step.number, name, detail=detail))
+                kind = "other_mask" if name in masks else "mask_not_given"
+                report(verdict, Finding.of(kind, ("mask", step.number, name)))
         if masks:
             _check_zeros(verdict, step.after, masks, on_weights)
         else:
@@ -42,15 +42,14 @@ def _check_zeros(verdict: Verdict, state: State, masks: TensorFile, on_weights: 
     what = "weight" if on_weights else "momentum"
     for name, mask in masks.items():
         verdict.judged += 1
+        where = ("mask", state.step, name)
         if name not in masked:
-            detail = f"shows no {what}"
+            report(verdict, Finding.of("nothing_to_mask", where, what=what))
         elif leaks := int((masked[name][~mask] != 0).sum()):
-            detail = f"has {leaks} of {int((~mask).sum())} masked {what} elements that are not zero"
+            count = int((~mask).sum())
+            report(verdict, Finding.of("mask_leaks", where, leaks=leaks, masked=count, what=what))
         elif mask.all() or not (masked[name][mask] != 0).any():
-            detail = f"has no masked element, or no live {what}, so zeros prove nothing"
-        else:
-            continue
-        report(verdict, Finding("mask", state.step, name, detail=detail))
+            report(verdict, Finding.of("mask_proves_nothing", where, what=what))
 
 
 def _check_unmasked(verdict: Verdict, state: State, cpu: CpuModel) -> None:
@@ -58,5 +57,4 @@ def _check_unmasked(verdict: Verdict, state: State, cpu: CpuModel) -> None:
     for name in cpu.workload.layout.maskable:
         verdict.judged += 1
         if name in momentum and (momentum[name] == 0).float().mean() > 0.25:
-            detail = "has masked momentum in a run without a mask"
-            report(verdict, Finding("mask", state.step, name, detail=detail))
+            report(verdict, Finding.of("masked_unasked", ("mask", state.step, name)))

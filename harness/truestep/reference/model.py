@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from truestep.errors import Unsupported
+from truestep.protocol.tensorfile import TensorFile
 from truestep.reference.arithmetic import forward_rules, twin_kernels
 from truestep.reference.optimizer import CpuOptimizer
 from truestep.spec import RunSpec
 from truestep.target import WorkloadInfo
-from truestep.tensorfile import TensorFile
 from truestep.toolkit import DTYPES
 from truestep.trace import Trace
 from truestep.trainer import Batch

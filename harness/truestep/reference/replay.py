@@ -9,6 +9,7 @@ from torch import Tensor
 
 from truestep.errors import Unsupported
 from truestep.findings import Finding, Verdict
+from truestep.findings.causes import cause
 from truestep.reference import states
 from truestep.reference.floors import LEAST_FLOOR, Gauge, distance, report, settle, spacing, tally
 from truestep.reference.model import CpuModel, Outcome
@@ -82,9 +83,8 @@ def _require_narrow_arithmetic(verdict: Verdict, cpu: CpuModel, gauges: Sequence
         g for g in gauges if g.stage == "gradient" and g.size > g.floor > 8 * LEAST_FLOOR * g.size
     ]
     if len(noisy) > len(gauges) / 2 and all(g.error < LEAST_FLOOR * g.size for g in noisy):
-        detail = "was asked for, but the gradients are as exact as fp32's"
-        hint = "the setting is ignored"
-        report(verdict, Finding("activity", 0, cpu.numerics.compute, detail=detail, hint=hint))
+        finding = Finding.of("too_exact", ("activity", 0, cpu.numerics.compute))
+        report(verdict, finding.because(cause("setting_ignored")))
 
 
 def _times(tensor: Tensor, factor: float) -> Tensor:
@@ -113,7 +113,7 @@ def shown_gradients(cpu: CpuModel, step: Step) -> tuple[Mapping[str, Tensor], di
     if cpu.shows_gradients:
         return states.tensors(step.after, "gradients"), {}
     spec = cpu.spec
-    if spec.optimizer != "sgd" or spec.clip is not None or spec.schedule != "constant":
+    if not spec.algorithm.is_plain_sgd or spec.clip is not None or spec.schedule != "constant":
         raise Unsupported("only a plain SGD step reveals gradients that a target does not show")
     before, after = (states.updated_weights(state) for state in (step.before, step.after))
     revealed, slack = {}, {}
@@ -144,8 +144,8 @@ def _judge_buffers(verdict: Verdict, cpu: CpuModel, step: Step) -> None:
         if right.is_floating_point():
             gauges.append(Gauge.measure(*where, after[name], right))
         elif not states.identical(after[name], right):
-            values = f": {after[name]}, not {right}" if right.numel() == 1 else ""
-            report(verdict, Finding(*where, detail=f"differs{values}"))
+            kind = "other_count" if right.numel() == 1 else "differs"
+            report(verdict, Finding.of(kind, where, found=after[name], right=right))
 
     def run_twin(twin: int) -> None:
         buffers = _twin(cpu, step, before, twin).buffers

@@ -50,11 +50,15 @@ def judge_same(actual: CpuModel, expected: CpuModel, bit_exact: bool) -> Verdict
         return verdict
     for one, other in zip(ours.steps, theirs.steps):
         if (one.number, one.batch) != (other.number, other.batch):
-            detail = (
-                f"is step {one.number} on batch {one.batch}, "
-                f"not step {other.number} on batch {other.batch}"
+            finding = Finding.of(
+                "other_batch",
+                ("load", other.number, "progress"),
+                step=one.number,
+                batch=one.batch,
+                right_step=other.number,
+                right_batch=other.batch,
             )
-            verdict.findings.append(Finding("load", other.number, "progress", detail=detail))
+            verdict.findings.append(finding)
             return verdict
     for one_state, other_state in _states(ours, theirs):
         states.check_progress(verdict, "update", one_state, other_state)
@@ -65,8 +69,7 @@ def judge_same(actual: CpuModel, expected: CpuModel, bit_exact: bool) -> Verdict
             verdict.bit_exact = False
             if bit_exact:
                 where = (pair.stage, pair.step, pair.name)
-                detail = "differs, on a target that claims to be bit-exact"
-                states.require_equal(verdict, where, pair.actual, pair.expected, detail)
+                states.require_equal(verdict, where, pair.actual, pair.expected, "not_bit_exact")
     if not verdict.bit_exact and not bit_exact:
         verdict.judged = 0
         _judge_within_noise(verdict, actual, expected)

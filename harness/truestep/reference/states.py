@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from truestep.findings import Finding, Verdict
+from truestep.protocol.tensorfile import TensorFile
 from truestep.reference.floors import distance, norm, report, spacing
 from truestep.reference.model import CpuModel
-from truestep.tensorfile import TensorFile
 from truestep.toolkit import DTYPES
 from truestep.trace import State
 
@@ -37,21 +37,29 @@ def require_equal(
     where: tuple[str, int, str],
     actual: Tensor,
     expected: Tensor,
-    detail: str,
+    kind: str,
     rank: int | None = None,
+    other: str = "",
 ) -> None:
+    """`kind` is that of the finding, whose words may name an `other` tensor."""
     verdict.judged += 1
     if identical(actual, expected):
         return
     if actual.shape != expected.shape:
-        detail = f"has shape {tuple(actual.shape)}, not {tuple(expected.shape)}"
-        report(verdict, Finding(*where, rank=rank, detail=detail))
+        report(verdict, _misshapen(where, actual, expected, rank))
     elif not bool(torch.isfinite(actual.double()).all()):
-        report(verdict, Finding(*where, rank=rank, detail="is NaN or infinite"))
+        report(verdict, Finding.of("not_finite", where, rank=rank))
     else:
         size = norm(expected.double())
         error = distance(actual, expected) / size if size else None
-        report(verdict, Finding(*where, error, 0.0, rank=rank, detail=detail))
+        report(verdict, Finding.of(kind, where, error=error, limit=0.0, rank=rank, other=other))
+
+
+def _misshapen(
+    where: tuple[str, int, str], actual: Tensor, expected: Tensor, rank: int | None = None
+) -> Finding:
+    found, right = tuple(actual.shape), tuple(expected.shape)
+    return Finding.of("wrong_shape", where, rank=rank, found=found, right=right)
 
 
 def check_names(
@@ -63,14 +71,15 @@ def check_names(
     optional: Iterable[str] = (),
 ) -> bool:
     """Report missing, extra and misshapen tensors. Return whether there were none."""
-    problems = dict.fromkeys(set(shown) - set(required) - set(optional), "is not in the model")
+    extra = set(shown) - set(required) - set(optional)
+    problems = [Finding.of("extra", (stage, step, name)) for name in extra]
     for name, tensor in required.items():
         if name not in shown:
-            problems[name] = "is missing"
-        elif (shape := shown[name].shape) != tensor.shape:
-            problems[name] = f"has shape {tuple(shape)}, not {tuple(tensor.shape)}"
-    for name in sorted(problems):
-        report(verdict, Finding(stage, step, name, detail=problems[name]))
+            problems.append(Finding.of("missing", (stage, step, name)))
+        elif (own := shown[name]).shape != tensor.shape:
+            problems.append(_misshapen((stage, step, name), own, tensor))
+    for problem in sorted(problems, key=lambda finding: finding.tensor):
+        report(verdict, problem)
     return not problems
 
 
@@ -85,7 +94,6 @@ def check_start(verdict: Verdict, cpu: CpuModel) -> None:
     trace, numerics = cpu.trace, cpu.numerics
     given = TensorFile.open(trace.given_file).section("weights")
     weights, masters = tensors(trace.built, "weights"), tensors(trace.built, "masters")
-    detail = "is not what the trainer was given"
     for name in (*cpu.parameters, *cpu.buffers):
         expected = given[name]
         is_frozen = name in cpu.parameters and name not in cpu.trainable
@@ -93,10 +101,11 @@ def check_start(verdict: Verdict, cpu: CpuModel) -> None:
         if expected.is_floating_point() and not (is_frozen and identical(weights[name], expected)):
             declared = numerics.buffers if name in cpu.buffers else numerics.storage
             expected = expected.to(DTYPES[declared])
-        require_equal(verdict, ("start", 0, name), weights[name], expected, detail)
+        require_equal(verdict, ("start", 0, name), weights[name], expected, "not_as_given")
         # A master may be the weight as given, or a wide copy of the rounded one.
         if name in masters and not identical(masters[name], given[name]):
-            require_equal(verdict, ("start", 0, f"master {name}"), masters[name], expected, detail)
+            where = ("start", 0, f"master {name}")
+            require_equal(verdict, where, masters[name], expected, "not_as_given")
 
 
 def check_copies(verdict: Verdict, cpu: CpuModel, state: State, stage: str) -> None:
@@ -104,16 +113,14 @@ def check_copies(verdict: Verdict, cpu: CpuModel, state: State, stage: str) -> N
     weights, masters = tensors(state, "weights"), tensors(state, "masters")
     for alias, name in cpu.aliases.items():
         if alias in weights:
-            detail = f"has come apart from {name}, to which it is tied"
-            require_equal(
-                verdict, (stage, state.step, alias), weights[alias], weights[name], detail
-            )
+            where = (stage, state.step, alias)
+            require_equal(verdict, where, weights[alias], weights[name], "untied", other=name)
     storage = DTYPES[cpu.numerics.storage]
     for name, master in masters.items():
         gap = (weights[name].double() - master.double()).abs()
         if not (cpu.numerics.stochastic_rounding and (gap <= spacing(master, storage)).all()):
             where = (stage, state.step, name)
-            require_equal(verdict, where, weights[name], master.to(storage), "is not its master")
+            require_equal(verdict, where, weights[name], master.to(storage), "not_its_master")
 
 
 def check_replicas(verdict: Verdict, cpu: CpuModel, state: State) -> None:
@@ -123,7 +130,7 @@ def check_replicas(verdict: Verdict, cpu: CpuModel, state: State) -> None:
         other = tensors(state, "weights", rank)
         for name in cpu.parameters:
             where = ("replica", state.step, name)
-            require_equal(verdict, where, other[name], first[name], "differs from rank 0", rank)
+            require_equal(verdict, where, other[name], first[name], "unlike_rank_0", rank)
 
 
 def check_identical(
@@ -132,23 +139,24 @@ def check_identical(
     actual: State,
     expected: State,
     sections: Sequence[str],
-    detail: str,
+    kind: str,
+    rank: int = 0,
 ) -> None:
     """The sections of two states are equal bit for bit. "progress" stands for the counters."""
     for section in sections:
         if section == "progress":
             check_progress(verdict, stage, actual, expected)
             continue
-        ours, theirs = tensors(actual, section), tensors(expected, section)
+        ours, theirs = tensors(actual, section, rank), tensors(expected, section, rank)
         prefix = "" if section == "weights" else f"{section}/"
         verdict.compared[stage] = verdict.compared.get(stage, 0) + len(theirs)
         for name in sorted({*ours, *theirs}):
             where = (stage, expected.step, prefix + name)
             if name in ours and name in theirs:
-                require_equal(verdict, where, ours[name], theirs[name], detail)
+                require_equal(verdict, where, ours[name], theirs[name], kind, rank or None)
             # Some optimizers make their state when built and others at the first step.
             elif section != "optimizer" or (ours if name in ours else theirs)[name].any():
-                report(verdict, Finding(*where, detail="is new" if name in ours else "is missing"))
+                report(verdict, Finding.of("new" if name in ours else "missing", where))
 
 
 def check_progress(verdict: Verdict, stage: str, actual: State, expected: State) -> None:
@@ -156,5 +164,12 @@ def check_progress(verdict: Verdict, stage: str, actual: State, expected: State)
     for name, label in labels.items():
         ours, theirs = getattr(actual, name), getattr(expected, name)
         if ours != theirs:
-            detail = f"is {ours:g}, not {theirs:g}"
-            report(verdict, Finding(stage, expected.step, label, detail=detail))
+            where = (stage, expected.step, label)
+            report(verdict, Finding.of("other_number", where, found=ours, right=theirs))
+
+
+def judge_replicas(cpu: CpuModel) -> Verdict:
+    verdict = Verdict()
+    for state in (cpu.trace.start, *(step.after for step in cpu.trace.steps if step.after)):
+        check_replicas(verdict, cpu, state)
+    return verdict

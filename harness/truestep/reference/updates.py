@@ -45,11 +45,10 @@ def judge_updates(cpu: CpuModel, clipping_bites: bool = False) -> Verdict:
         judge.follow(step, verdict if step in cpu.trace.steps else Verdict())
     final = states.tensors(cpu.trace.final, "optimizer")
     if "optimizer_state" in cpu.trace.features and judge.exact.state and not final:
-        detail = "is claimed by the plugin, whose trainer shows none; return it or drop the claim"
-        verdict.findings.append(Finding("activity", 0, "optimizer_state", detail=detail))
+        verdict.findings.append(Finding.of("no_state_shown", ("activity", 0, "optimizer_state")))
     if clipping_bites and not judge.clipped:
-        detail = f"never bit: no gradient's norm reached {cpu.spec.clip:g}"
-        verdict.findings.append(Finding("activity", 0, "clipping", detail=detail))
+        where = ("activity", 0, "clipping")
+        verdict.findings.append(Finding.of("never_clipped", where, clip=cpu.spec.clip))
     return verdict
 
 
@@ -97,8 +96,8 @@ class _UpdateJudge:
         for name in cpu.parameters:
             old, new = before[name], after[name]
             if overflowed or name not in cpu.trainable:
-                detail = "moved on a step that overflowed" if overflowed else "is frozen, and moved"
-                states.require_equal(verdict, ("update", step.number, name), new, old, detail)
+                kind = "moved_on_overflow" if overflowed else "frozen_moved"
+                states.require_equal(verdict, ("update", step.number, name), new, old, kind)
                 verdict.judged -= 1  # standing still must not make up for blind updates
                 continue
             gradient = gradients.get(name)
@@ -135,8 +134,7 @@ class _UpdateJudge:
     def _gauge(
         self, step: Step, name: str, old: Tensor, new: Tensor, right: Tensor, twin: Tensor
     ) -> Gauge:
-        is_adam = self.cpu.spec.optimizer in ("adamw", "lamb")
-        stride = self.exact.rate(old) if is_adam else 0.0
+        stride = self.exact.rate(old) if self.cpu.spec.algorithm.is_adaptive else 0.0
         slack = None
         if new.element_size() < 4:
             gaps = 1.0 if self.cpu.numerics.stochastic_rounding else 0.5
@@ -157,7 +155,7 @@ class _UpdateJudge:
             for name in exact if shown else ():
                 where = ("optimizer", step.number, f"{slot}/{name}")
                 if name not in shown or shown[name].shape != exact[name].shape:
-                    report(verdict, Finding(*where, detail="is missing or has the wrong shape"))
+                    report(verdict, Finding.of("missing_or_misshapen", where))
                     continue
                 # Behind a weight mask a stack may keep old momentum or clear it.
                 keep = masked.get(name, torch.tensor(True))
@@ -186,5 +184,5 @@ class _UpdateJudge:
         if new != old:
             self.good_steps = 0
         if new not in allowed:
-            detail = f"is {new:g}, not {allowed[0]:g}"
-            report(verdict, Finding("update", step.number, "loss scale", detail=detail))
+            where = ("update", step.number, "loss scale")
+            report(verdict, Finding.of("other_number", where, found=new, right=allowed[0]))

@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
+from truestep import optimizers
 from truestep.imports import top_package
 from truestep.planning.leases import Lease
 from truestep.planning.scope import Scope
 from truestep.planning.selection import Selection
 from truestep.planning.settings import Settings
+from truestep.protocol.messages import WorkerSettings
+from truestep.protocol.requests import Describe, Prepare
 from truestep.running.process import Worker
 from truestep.running.workdir import Workdir
 from truestep.spec import RunSpec
 from truestep.target import Backend
+from truestep.trainer import Site
 
 _STARTUP_SECONDS = 600.0
 _IDLE_SECONDS = 1.0
@@ -78,13 +81,10 @@ class WorkerPool:
         )
         self._workers[ranks] = worker
         configs = self.selection.configs
-        request = worker.send(
-            "truestep.worker.session:describe",
-            trainer=self.selection.target.trainer,
-            site={"options": self.selection.options, "python_given": self.selection.python_given},
-            features=sorted({f for c in configs for f in (*c.from_stack, *c.from_plugin)}),
-        )
-        self.backend = Backend(**worker.receive(request, self._startup_limit)[0])
+        features = sorted({f for c in configs for f in (*c.from_stack, *c.from_plugin)})
+        site = Site(self.selection.options, self.selection.python_given)
+        pending = worker.send(Describe(self.selection.target.trainer, site, tuple(features)))
+        self.backend = worker.receive(pending, self._startup_limit)[0]
         return worker
 
     def reference(self, scope: Scope) -> Worker:
@@ -98,9 +98,9 @@ class WorkerPool:
     def prepare(self, worker: Worker, scope: Scope, spec: RunSpec, wait: bool) -> None:
         """Have a worker import a workload's libraries, which is start-up and no part of a case."""
         if spec.workload not in self._prepared[worker]:
-            request = self._send_prepare(worker, scope, spec)
+            pending = worker.send(Prepare(scope.workloads[spec.workload]))
             if wait:
-                worker.receive(request, self._startup_limit)
+                worker.receive(pending, self._startup_limit)
             self._prepared[worker].add(spec.workload)
 
     def anticipate(self, scope: Scope, specs: Sequence[RunSpec], replaces: bool = False) -> None:
@@ -114,7 +114,7 @@ class WorkerPool:
         if not (selection.launcher or selection.pool or is_warm or self._spares):
             spare = self._spares[ranks] = self._start("worker", (), ranks, scope)
             for spec in {spec.workload: spec for spec in specs}.values():
-                self._send_prepare(spare, scope, spec)
+                spare.send(Prepare(scope.workloads[spec.workload]))
 
     def retire_workers(self) -> None:
         with self._in_use:
@@ -137,10 +137,6 @@ class WorkerPool:
     def _startup_limit(self) -> float:
         return max(_STARTUP_SECONDS, self._settings.timeout)
 
-    def _send_prepare(self, worker: Worker, scope: Scope, spec: RunSpec) -> int:
-        workload = dataclasses.asdict(scope.workloads[spec.workload])
-        return worker.send("truestep.worker.session:prepare", workload=workload)
-
     def _start(
         self,
         role: str,
@@ -150,18 +146,20 @@ class WorkerPool:
         lease: Lease | None = None,
     ) -> Worker:
         references = [*self._trainers, *(w.factory for w in list(scope.workloads.values()))]
+        references += [optimizer.rule for optimizer in optimizers.added()]
         boot = self._workdir.stage(map(top_package, references))
         environment, pool = _FOR_THE_REFERENCE if role == "reference" else {}, self.selection.pool
         if pool and lease:
             names = filter(None, ("TRUESTEP_DEVICES", pool.variable))
             environment = dict.fromkeys(names, ",".join(lease.ids))
-        settings = {
-            "distributed": ranks > 0,
-            "ranks": max(1, ranks),
-            "nodes": min(self._settings.nodes, max(1, ranks)),
-            "environment": environment,
-            "threads": max(1, self._cores // max(1, ranks)),
-        }
+        settings = WorkerSettings(
+            distributed=ranks > 0,
+            ranks=max(1, ranks),
+            nodes=min(self._settings.nodes, max(1, ranks)),
+            threads=max(1, self._cores // max(1, ranks)),
+            environment=environment,
+            optimizers=optimizers.added(),
+        )
         worker = Worker(
             f"the {self.selection.name} {role}",
             [*launcher, self.selection.python, str(boot)],

@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 import signal
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from truestep.errors import SetupError, WorkerError
 from truestep.protocol.channel import Channel
+from truestep.protocol.messages import Answer
 from truestep.running.logs import printable, quoted, tail
 
 _TAIL_LINES = 25
@@ -24,14 +24,14 @@ class Postmortem:
     def __init__(self, title: str, ranks: int, channel: Channel) -> None:
         self._title, self._ranks, self._channel = title, ranks, channel
 
-    def failure(self, replies: Mapping[int, Any], status: int | None) -> Exception:
+    def failure(self, replies: Mapping[int, Answer], status: int | None) -> Exception:
         """`status` is how the worker's command ended, if it has."""
         names = self._channel.names()
         if "refusal" in names:
             return SetupError(self._channel.get("refusal"))
         for reply in replies.values():
-            if "setup_error" in reply:
-                return SetupError(reply["setup_error"])
+            if reply.setup_error is not None:
+                return SetupError(reply.setup_error)
         if "launched" not in names:
             return WorkerError(
                 f"{self._title} never started: its command {_ending(status)}\n{self._tails([])}\n"
@@ -41,15 +41,15 @@ class Postmortem:
         # A rank that died comes first: the others only notice that it is gone.
         if death := self._death():
             return self.error([death[0]], _ending(death[1]))
-        if all("result" in reply for reply in replies.values()):
+        if all(reply.result is not None for reply in replies.values()):
             silent = [rank for rank in range(self._ranks) if rank not in replies]
             # torchrun turns a scheduler's signal into an ordinary exit.
             signalled = re.search(r"got signal: (\d+)", "\n".join(self._torchrun_logs()))
             return self.error(silent, _ending(-int(signalled[1]) if signalled else status))
-        rank, reply = next((r, reply) for r, reply in replies.items() if "result" not in reply)
-        what = f"raised {reply['error']}" if "error" in reply else f"alone said {reply}"
+        rank, reply = next((r, reply) for r, reply in replies.items() if reply.result is None)
+        what = f"raised {reply.error}" if reply.error else f"alone said that {reply.unsupported}"
         failure = self.error([rank], what)
-        failure.exception = reply.get("error", "")
+        failure.exception = reply.error or ""
         return failure
 
     def error(self, ranks: Sequence[int], what: str) -> WorkerError:

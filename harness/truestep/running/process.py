@@ -7,11 +7,14 @@ import itertools
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Generic
 
+from truestep.codec import decode, encode
 from truestep.errors import Unsupported, WorkerError
 from truestep.protocol.channel import Channel, pause
+from truestep.protocol.messages import Answer, Envelope, Job, ReplyT, Request, WorkerSettings
 from truestep.running.launch import Launch, QueueNotice
 from truestep.running.postmortem import Postmortem, TimedOut
 
@@ -23,6 +26,14 @@ _MOST_OUTPUT_BYTES = 256 << 20
 """For one request, and for its reply."""
 
 
+@dataclass(frozen=True)
+class Pending(Generic[ReplyT]):
+    """A request that has been sent."""
+
+    number: int
+    request: Request[ReplyT]
+
+
 class Worker:
     """Any error ends all of its processes: ranks that disagree cannot be trusted again."""
 
@@ -31,16 +42,16 @@ class Worker:
         title: str,
         command: Sequence[str],
         folder: Path,
-        settings: Mapping[str, Any],
+        settings: WorkerSettings,
         tell: Callable[[str], None] = lambda line: None,
         held: Sequence[int] = (),
     ) -> None:
         """`tell` shows the user a line at once. The processes keep the descriptors `held` open."""
         folder.mkdir(parents=True)
-        self.title, self.ranks = title, settings["ranks"]
+        self.title, self.ranks = title, settings.ranks
         self.alive = True
         self._channel = Channel(folder)
-        self._channel.put("settings", settings)
+        self._channel.put("settings", encode(settings))
         self._numbers = itertools.count()
         self._stopped = threading.Event()
         self._postmortem = Postmortem(title, self.ranks, self._channel)
@@ -55,14 +66,18 @@ class Worker:
             if self._stopped.wait(_HEARTBEAT_SECONDS):
                 return
 
-    def send(self, function: str, **arguments: Any) -> int:
+    def send(self, request: Request[ReplyT], job: Job | None = None) -> Pending[ReplyT]:
         """Queue a request without waiting for it."""
         number = next(self._numbers)
-        self._channel.put(f"{number}.request", {"function": function, "arguments": arguments})
-        return number
+        envelope = Envelope(type(request).__name__, request, job)
+        self._channel.put(f"{number}.request", encode(envelope))
+        return Pending(number, request)
 
-    def receive(self, number: int, limit: float, compile_limit: float = 0.0) -> list[Any]:
-        """Each rank's result."""
+    def receive(
+        self, pending: Pending[ReplyT], limit: float, compile_limit: float = 0.0
+    ) -> list[ReplyT]:
+        """Each rank's reply."""
+        number = pending.number
         try:
             replies = self._wait(number, limit, compile_limit or limit)
         except BaseException:
@@ -70,17 +85,22 @@ class Worker:
             raise
         for name in (f"{number}.request", *(f"{number}.reply.{rank}" for rank in replies)):
             self._channel.drop(name)
-        if len(replies) == self.ranks and all("result" in r for r in replies.values()):
-            return [replies[rank]["result"] for rank in range(self.ranks)]
-        if len(replies) == self.ranks and all("unsupported" in r for r in replies.values()):
-            raise Unsupported(replies[0]["unsupported"])
+        answers = [replies[rank] for rank in range(self.ranks) if rank in replies]
+        if len(answers) == self.ranks and all(a.result is not None for a in answers):
+            try:
+                return [decode(pending.request.reply_type(), a.result) for a in answers]
+            except ValueError as error:
+                self.stop(force=True)
+                raise self._postmortem.error([0], f"returned garbage ({error})") from None
+        if len(answers) == self.ranks and all(a.unsupported is not None for a in answers):
+            raise Unsupported(answers[0].unsupported)
         # Read before the stop, which adds each rank's stack to its log.
         failure = self._postmortem.failure(replies, self._launch.status)
         self.stop(force=True)
         raise failure
 
-    def _wait(self, number: int, limit: float, compile_limit: float) -> dict[int, Any]:
-        replies: dict[int, Any] = {}
+    def _wait(self, number: int, limit: float, compile_limit: float) -> dict[int, Answer]:
+        replies: dict[int, Answer] = {}
         began = checked = time.monotonic()
         spent = {"running": 0.0, "compiling": 0.0, "queued": 0.0, "straggling": 0.0}
         logged = self._logged()
@@ -124,18 +144,15 @@ class Worker:
             )
             raise self._postmortem.error([rank], what)
 
-    def _reply(self, name: str) -> Any:
-        reply = None
+    def _reply(self, name: str) -> Answer:
         with contextlib.suppress(ValueError, RecursionError):
             if (self._channel.folder / name).stat().st_size <= _MOST_OUTPUT_BYTES:
-                reply = self._channel.get(name)
-        if isinstance(reply, dict) and len(reply) == 1:
-            ((kind, content),) = reply.items()
-            if kind == "result" or (kind in _COMPLAINTS and isinstance(content, str)):
-                return reply
-        return {"error": "a reply that cannot be read"}
+                answer = decode(Answer, self._channel.get(name))
+                if sum(value is not None for value in vars(answer).values()) == 1:
+                    return answer
+        return Answer(error="a reply that cannot be read")
 
-    def _time_out(self, replies: Mapping[int, Any], what: str) -> WorkerError:
+    def _time_out(self, replies: Mapping[int, Answer], what: str) -> WorkerError:
         silent = [rank for rank in range(self.ranks) if rank not in replies]
         late = self._laggards(silent)
         self.stop(force=True)
@@ -172,12 +189,9 @@ class Worker:
         self._launch.end(grace)
 
 
-_COMPLAINTS = {"unsupported", "setup_error", "error"}
-
-
-def _phase(names: set[str], replies: Mapping[int, Any]) -> str:
+def _phase(names: set[str], replies: Mapping[int, Answer]) -> str:
     if "launched" not in names:
         return "queued"
-    if any("result" not in reply for reply in replies.values()):
+    if any(reply.result is None for reply in replies.values()):
         return "straggling"
     return "compiling" if any(name.startswith("compiling.") for name in names) else "running"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,7 +16,7 @@ from truestep.planning.settings import Settings
 from truestep.running.cleanup import Tenancy, sweep
 from truestep.running.client import TargetClient
 from truestep.running.pool import WorkerPool
-from truestep.running.survey import surveyed
+from truestep.running.survey import Surveyor
 from truestep.running.workdir import Workdir, new_run_folder
 from truestep.storage.known import KnownFailure, read_known_failures
 
@@ -29,7 +28,7 @@ class Run:
         self.registry = Registry(settings.plugins)
         self.selections = select(self.registry, settings)
         self.workloads = workloads = Catalog(
-            self.registry.workloads, settings.folder, functools.partial(surveyed, self)
+            self.registry.workloads, settings.folder, lambda model: self._surveyor.surveyed(model)
         )
         names = (workloads.name_for(given.text, given.folder) for given in settings.workloads)
         self.chosen = chosen = tuple(dict.fromkeys(names))
@@ -78,6 +77,17 @@ class Run:
         self.open_workdir()
         assert self._workdir is not None
         return self._workdir
+
+    @property
+    def _surveyor(self) -> Surveyor:
+        return Surveyor(self.scopes, self.workdir, self.client)
+
+    def look_models_over(self, workers: int) -> None:
+        """Add remarks on the models that the user chose, for a run with so many xdist workers."""
+        for name in self.chosen:
+            info = self.workloads[name]
+            title = info.summary if name in self.workloads.own else name
+            self.remarks += self._surveyor.remarks(info, title, workers)
 
     def close_workdir(self) -> None:
         if self._tenancy:

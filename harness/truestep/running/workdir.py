@@ -45,6 +45,10 @@ class Workdir:
     def new(self, kind: str) -> Path:
         return self._own / kind / str(next(self._numbers))
 
+    def made(self, kind: str) -> Path:
+        (folder := self.new(kind)).mkdir(parents=True)
+        return folder
+
     def tell(self, line: str) -> None:
         """Show the user a line at once, from any process of the run."""
         notices.tell(self.notices, line)

@@ -8,8 +8,8 @@ from typing import Mapping, Sequence
 
 from torch import Tensor
 
+from truestep.protocol.tensorfile import TensorFile, write_tensors
 from truestep.selftest.planted import AfterStep, Planted
-from truestep.tensorfile import TensorFile, write_tensors
 from truestep.trainer import Batch, Progress
 
 

@@ -9,6 +9,7 @@ from typing import Any, Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
+from truestep.optimizers import ADAMW
 from truestep.selftest.planted import AfterStep, Planted
 from truestep.spec import RunSpec
 from truestep.trainer import Batch, Context, Trainer
@@ -24,7 +25,7 @@ class Misread(Planted):
         changes: Mapping[str, Mapping[str, Any]] = {
             "whole_batch": {"micro_batch": spec.micro_batch * spec.accumulation, "accumulation": 1},
             "shard_norm": {"clip": spec.clip and spec.clip * 2**0.5},
-            "clips_unasked": {"clip": spec.clip or (1.0 if spec.optimizer == "adamw" else None)},
+            "clips_unasked": {"clip": spec.clip or (1.0 if spec.algorithm == ADAMW else None)},
             "rank_rate": {"lr": spec.rate * (1.02 if is_last else 1)},
             "default_beta1": {"betas": (0.9, spec.betas[1])},
             "default_beta2": {"betas": (spec.betas[0], 0.999)},

@@ -2,17 +2,26 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
-import os
 import re
 import shutil
 import zipfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import truestep
+from truestep.codec import decode, encode
 from truestep.errors import SetupError
+from truestep.findings import Finding
+from truestep.protocol.requests import View
+from truestep.spec import RunSpec
+from truestep.storage.files import writing
+from truestep.storage.records import LiveCase
+from truestep.storage.results import plain
+from truestep.target import Backend
 from truestep.trace import Trace
 
 BUNDLE_FORMAT = 1
@@ -25,7 +34,42 @@ _PACKED_UNASKED_BYTES = 64 << 20
 _MOST_JSON_BYTES = 64 << 20
 _MOST_MEMBERS = 100_000
 _MOST_GROWTH = 100
-_CASE_KEYS = ("id", "target", "config", "backend", "reason", "rerun", "findings")
+OUTPUTS_FILE = "outputs.safetensors"
+
+
+@dataclass(frozen=True)
+class FailedCheck:
+    """What the reference was asked when it found the difference that failed a case."""
+
+    check: str
+    traces: tuple[View, ...]
+    settings: Mapping[str, Any]
+    what: str
+    known: tuple[tuple[str, int, str], ...]
+    """The stage, step and tensor of each finding that a known failure excused."""
+    outputs: Path | None = None
+    """The folder with the modules' outputs, if the diagnosis asked for them."""
+
+    def moved(self, place: Callable[[Path], Path]) -> FailedCheck:
+        views = tuple(View(place(view.folder), view.steps) for view in self.traces)
+        return dataclasses.replace(self, traces=views, outputs=self.outputs and place(self.outputs))
+
+
+@dataclass(frozen=True)
+class Manifest:
+    id: str
+    target: str
+    config: str
+    backend: Backend
+    reason: str
+    rerun: str | None
+    findings: tuple[Finding, ...]
+    check: FailedCheck | None
+    """None for a check that watches the device itself. Its folders are bare names."""
+    tensors: bool
+    spec: Any = None
+    truestep: str = truestep.__version__
+    format: int = BUNDLE_FORMAT
 
 
 def with_ancestors(folders: Iterable[Path]) -> list[Path]:
@@ -38,18 +82,15 @@ def with_ancestors(folders: Iterable[Path]) -> list[Path]:
     return found
 
 
-def write_bundle(
-    kept: Path, record: Mapping[str, Any], spec: Mapping[str, Any], check: Mapping[str, Any]
-) -> str:
+def manifest_of(case: LiveCase, spec: RunSpec, check: FailedCheck | None) -> Manifest:
+    assert case.backend is not None
+    check = check and check.moved(lambda folder: Path(folder.name))
+    told = (case.reason, case.rerun, case.findings)
+    return Manifest(case.id, case.target, case.config, case.backend, *told, check, False, spec)
+
+
+def write_bundle(kept: Path, manifest: Manifest) -> str:
     """Bundle the traces in `kept`, beside that folder. Return the line that tells the user."""
-    views = [{**view, "folder": Path(view["folder"]).name} for view in check.get("traces", ())]
-    manifest = {
-        "format": BUNDLE_FORMAT,
-        "truestep": truestep.__version__,
-        **{key: record[key] for key in _CASE_KEYS},
-        "spec": spec,
-        "check": {**check, "traces": views} if check else None,
-    }
     path, size = bundle_of(kept), sum(file.stat().st_size for file in _members(kept))
     is_small = size <= _PACKED_UNASKED_BYTES
     _write(path, manifest, kept, with_tensors=is_small)
@@ -67,28 +108,21 @@ def _members(kept: Path) -> list[Path]:
     return [file for file in files if _MEMBER.fullmatch(file.relative_to(kept).as_posix())]
 
 
-def _write(path: Path, manifest: Mapping[str, Any], kept: Path, with_tensors: bool) -> None:
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        with zipfile.ZipFile(draft, "w", strict_timestamps=False) as archive:
-            archive.writestr(MANIFEST, json.dumps({**manifest, "tensors": with_tensors}, indent=1))
-            for file in _members(kept):
-                if with_tensors or file.suffix == ".json":
-                    archive.write(file, file.relative_to(kept))
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+def _write(path: Path, manifest: Manifest, kept: Path, with_tensors: bool) -> None:
+    data = plain(encode(dataclasses.replace(manifest, tensors=with_tensors)))
+    with writing(path) as draft, zipfile.ZipFile(draft, "w", strict_timestamps=False) as archive:
+        archive.writestr(MANIFEST, json.dumps(data, indent=1))
+        for file in _members(kept):
+            if with_tensors or file.suffix == ".json":
+                archive.write(file, file.relative_to(kept))
 
 
 def pack(path: Path) -> int:
     """Add the tensors that a large failure's bundle was written without. Return its size."""
     with Bundle(path) as bundle:
         manifest = bundle.manifest
-    if not manifest["tensors"]:
-        try:
-            _write(path, manifest, _traces_beside(path), with_tensors=True)
-        except OSError as error:
-            raise SetupError(f"{path} cannot be written: {error.strerror}") from None
+    if not manifest.tensors:
+        _write(path, manifest, _traces_beside(path), with_tensors=True)
     return path.stat().st_size
 
 
@@ -130,7 +164,10 @@ class Bundle:
             f"{self.path} is refused: {why}; give the file that a failure names after `bundle:`"
         )
 
-    def _read_manifest(self) -> dict[str, Any]:
+    def malformed(self, error: Exception) -> SetupError:
+        return self.refusal(f"its contents are not as truestep writes them ({error!r})")
+
+    def _read_manifest(self) -> Manifest:
         members = self._archive.infolist()
         if len(members) > _MOST_MEMBERS:
             raise self.refusal(f"it has over {_MOST_MEMBERS:,} members")
@@ -141,15 +178,16 @@ class Bundle:
             if member.filename.endswith(".json") and member.file_size > _MOST_JSON_BYTES:
                 raise self.refusal(f"{member.filename!r} is over {_MOST_JSON_BYTES >> 20} MiB")
         try:
-            manifest: dict[str, Any] = json.loads(self._archive.read(MANIFEST))
-            version = manifest["format"]
+            data = json.loads(self._archive.read(MANIFEST))
+            version = data["format"]
         except Exception:  # each codec of a zip file has an error of its own
             raise self.refusal(f"it has no readable {MANIFEST}") from None
         if version != BUNDLE_FORMAT:
             raise SetupError(f"{self.path} has bundle format {version!r}; upgrade truestep")
-        if absent := [key for key in (*_CASE_KEYS, "check", "tensors") if key not in manifest]:
-            raise self.refusal(f"its {MANIFEST} lacks {absent[0]!r}")
-        return manifest
+        try:
+            return decode(Manifest, data)
+        except ValueError as error:
+            raise self.malformed(error) from None
 
     def unpack(self, folder: Path) -> None:
         members = [m for m in self._archive.infolist() if m.filename != MANIFEST and not m.is_dir()]
@@ -165,9 +203,10 @@ class Bundle:
             self._archive.extractall(folder, members)
         except Exception as error:
             raise self.refusal(f"it cannot be unpacked ({error})") from None
-        if not self.manifest["tensors"]:
+        if not self.manifest.tensors:
             kept = _traces_beside(self.path).resolve()
             for file in _members(kept):
                 link = folder / file.relative_to(kept)
-                if file.suffix == ".safetensors" and link.parent.is_dir() and not link.exists():
+                if file.suffix == ".safetensors" and not link.exists():
+                    link.parent.mkdir(parents=True, exist_ok=True)
                     link.symlink_to(file)

@@ -147,6 +147,7 @@ class LiveCase(CaseRecord, kw_only=True):
     graphs: tuple[str, ...] = ()
     known_hit: tuple[str, ...] = ()
     """The origins of the known failures that it met."""
+    broken_rules: tuple[str, ...] = ()
     quiet: bool = False
     """It did not run, and another case has said why."""
 

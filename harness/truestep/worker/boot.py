@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import json
 import os
 import sys
 import uuid
 from pathlib import Path
-from typing import Any, Mapping
 
 
-def start_task(folder: Path, settings: Mapping[str, Any]) -> None:
+def start_task(folder: Path, ranks: int, nodes: int, distributed: bool) -> None:
     """Return only if this process is itself the worker's one rank."""
     from truestep.errors import SetupError
     from truestep.protocol.channel import Channel
@@ -18,13 +16,13 @@ def start_task(folder: Path, settings: Mapping[str, Any]) -> None:
 
     channel = Channel(folder)
     try:
-        place = find_place(channel, settings["ranks"], settings["nodes"])
+        place = find_place(channel, ranks, nodes)
     except SetupError as problem:
         channel.put("refusal", str(problem))
         sys.exit(1)
     if place is None:
         sys.exit(0)
-    if not settings["distributed"]:
+    if not distributed:
         return
     # torchrun's reports would bury the launcher's own words.
     log = os.open(folder / f"torchrun.{uuid.uuid4().hex[:8]}.log", os.O_WRONLY | os.O_CREAT, 0o666)
@@ -47,7 +45,11 @@ def main() -> None:
     folder = Path(sys.argv[1])
     # Only the staged packages are added; everything else is this interpreter's own.
     sys.path[0] = str(Path(__file__).resolve().parents[2])
-    settings = json.loads((folder / "settings").read_text(encoding="utf-8"))
+    from truestep.codec import decode
+    from truestep.protocol.channel import Channel
+    from truestep.protocol.messages import WorkerSettings
+
+    settings = decode(WorkerSettings, Channel(folder).get("settings"))
     os.chdir(folder)
     is_rank = "--rank" in sys.argv
     if is_rank:
@@ -61,12 +63,12 @@ def main() -> None:
         share_crowded_cores(int(os.environ["LOCAL_WORLD_SIZE"]))
     else:
         (folder / "launched").touch()
-        os.environ.update(settings["environment"])
+        os.environ.update(settings.environment)
         os.environ.setdefault("OMP_NUM_THREADS", "1")
         # Stacks call tools that sit beside the interpreter, whose environment is not activated.
         path = [str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)]
         os.environ["PATH"] = os.pathsep.join(path)
-        start_task(folder, settings)
+        start_task(folder, settings.ranks, settings.nodes, settings.distributed)
 
     from truestep.worker.serve import serve
 

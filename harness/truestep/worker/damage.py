@@ -3,60 +3,54 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
+import functools
 import os
 import resource
 import signal
 import sys
 import time
 from pathlib import Path
-from typing import Any, Callable, Iterator, Mapping
-
-import torch
+from typing import Any, Callable, Iterator
 
 from truestep.protocol.channel import Channel, pause
-from truestep.trainer import Context, Progress, Trainer
-from truestep.worker.serve import Rank
-from truestep.worker.session import Session
+from truestep.protocol.messages import Job
+from truestep.protocol.requests import Attempt, Plan, Resume, TryLoad, TrySave
+from truestep.trainer import Context
+from truestep.worker.rank import Rank
+from truestep.worker.record import recording
 
 _PATIENCE_SECONDS = 3
 
 
-def try_load(
-    this: Rank, job: Mapping[str, Any], path: str, weights_only: bool, latest_under: str | None
-) -> dict[str, Any]:
-    """Load into a new trainer: `path`, or else the latest that it lists under a folder."""
-    with Session.prepare(this, job, observed=True).trainer() as trainer:
+def try_load(this: Rank, job: Job, request: TryLoad) -> Attempt:
+    with recording(this, job, Plan(weights_only=request.weights_only), request.folder) as recorder:
+        recorder.snapshot("built")
 
-        def load() -> Progress:
-            chosen = trainer.checkpoints(Path(latest_under))[-1] if latest_under else Path(path)
-            return trainer.load(chosen, weights_only)
+        def load() -> None:
+            root = request.latest_under
+            recorder.load(recorder.trainer.checkpoints(root)[-1] if root else request.path)
 
-        progress, raised = _together(trainer.context, "load", load)
-        if raised:
-            return {"raised": raised}
-        # A stack that reads lazily meets the damage only now.
-        state, raised = _together(trainer.context, "read", lambda: _digests(trainer, progress))
-        return {"raised": raised} if raised else {"state": state}
+        _, raised = _together(recorder.context, "load", load)
+        if not raised:  # a stack that reads lazily meets the damage only now
+            read = functools.partial(recorder.snapshot, "loaded")
+            recorder.start, raised = _together(recorder.context, "read", read)
+        return Attempt(raised) if raised else Attempt(record=recorder.finish())
 
 
-def try_save(
-    this: Rank, job: Mapping[str, Any], path: str, root: str, most_bytes: int, kill: bool
-) -> dict[str, Any]:
-    """Resume, take a step, and save beside `path` while no file may outgrow `most_bytes`."""
-    with Session.prepare(this, job, observed=True).trainer() as trainer:
-        context, before = trainer.context, trainer.load(Path(path), weights_only=False)
-        trainer.run([context.workload.batch(trainer.spec, before.position)], lambda loss: None)
-        progress = Progress(before.step + 1, before.position + 1)
-        state = _digests(trainer, progress)
-        Channel(Path(root).parent).put("saving", None)
+def try_save(this: Rank, job: Job, request: TrySave) -> Attempt:
+    plan = Plan(steps=1, resume=Resume(request.path, 0, None))
+    with recording(this, job, plan, request.folder) as recorder:
+        recorder.begin()
+        recorder.train()
+        record = recorder.finish()
+        Channel(request.root.parent).put("saving", None)
 
         def save() -> Path:
-            with _files_limited(most_bytes, kill):
-                return trainer.save(Path(root), progress)
+            with _files_limited(request.most_bytes, request.kill):
+                return recorder.trainer.save(request.root, recorder.progress)
 
-        saved, raised = _together(context, "save", save)
-        return {"raised": raised} if raised else {"state": state, "path": str(saved)}
+        saved, raised = _together(recorder.context, "save", save)
+        return Attempt(raised) if raised else Attempt(record=record, saved=saved)
 
 
 def _together(context: Context, name: str, action: Callable[[], Any]) -> tuple[Any, str]:
@@ -103,16 +97,3 @@ def _files_limited(most_bytes: int, kill: bool) -> Iterator[None]:
         for number, log in logs.items():
             os.dup2(log, number)
             os.close(log)
-
-
-def _digests(trainer: Trainer, progress: Progress) -> dict[str, str]:
-    sections = {"": trainer.weights(), "masters/": trainer.master_weights()}
-    sections.update({f"optimizer/{slot}/": t for slot, t in trainer.optimizer_state().items()})
-    found = {"progress": repr(progress), "loss scale": repr(float(trainer.loss_scale()))}
-    for prefix, tensors in sections.items():
-        # As in a trace, only rank 0 need show more than its weights.
-        for name, tensor in tensors.items() if not (prefix and trainer.context.rank) else ():
-            flat = torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu")
-            flat.copy_(tensor.detach().reshape(-1))
-            found[prefix + name] = hashlib.sha256(flat.view(torch.uint8).numpy().data).hexdigest()
-    return found

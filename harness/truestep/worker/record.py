@@ -2,31 +2,47 @@
 
 from __future__ import annotations
 
-import dataclasses
+import contextlib
+import math
 import time
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Mapping
+from typing import Any, Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
 
 from truestep.errors import SetupError
-from truestep.tensorfile import write_tensors
-from truestep.trace import TRACE_FORMAT, State
+from truestep.protocol.feed import Point, announce
+from truestep.protocol.messages import Job
+from truestep.protocol.requests import Plan, Record
+from truestep.protocol.tensorfile import write_tensors
+from truestep.trace import CheckpointEntry, EvaluationEntry, State, StateEntry, StepEntry, TraceFile
 from truestep.trainer import Batch, Progress, Trainer
 from truestep.worker import contract
-from truestep.worker.serve import Rank
+from truestep.worker.rank import Rank
 from truestep.worker.session import Session
+from truestep.workloads.text import GptOnText
 
 _FIRST_EVALUATION_BATCH = 1_000_000
 _FIRST_DISCARDED_BATCH = 2_000_000
+_VALIDATION_BATCH = 3_000_000
 
 
-def record(this: Rank, job: Mapping[str, Any], plan: Mapping[str, Any]) -> dict[str, Any]:
-    """Carry out `plan`, and return this rank's part of `trace.json`."""
+def record(this: Rank, job: Job, request: Record) -> TraceFile:
+    with recording(this, job, request.plan, request.folder) as recorder:
+        recorder.begin()
+        recorder.train()
+        if request.plan.export:
+            recorder.trainer.export(request.folder / "export")
+        return recorder.finish()
+
+
+@contextlib.contextmanager
+def recording(this: Rank, job: Job, plan: Plan, folder: Path) -> Iterator[Recorder]:
+    """A new trainer, and the recorder that drives it."""
     began, this.compile_seconds = time.monotonic(), 0.0
-    session = Session.prepare(this, job, plan["observe"])
-    folder = Path(plan["folder"])
+    session = Session.prepare(this, job, plan.observe, plan.start_from)
     weight_masks = session.context.workload.masks(session.model, session.spec.sparsity)
     if this.rank == 0:
         given = {
@@ -34,29 +50,10 @@ def record(this: Rank, job: Mapping[str, Any], plan: Mapping[str, Any]) -> dict[
             "masks": weight_masks or session.context.momentum_masks,
         }
         write_tensors(folder / "given.safetensors", _flatten(given))
-    counts_itself = session.trainer_class.counts_recompute(job["config"])
+    counts_itself = session.trainer_class.counts_recompute(job.config)
     recomputed = set() if counts_itself else _watch_recompute(session)
     with session.trainer() as trainer:
-        recorder = Recorder(trainer, folder, weight_masks)
-        start = recorder.begin(plan)
-        recorder.train(plan)
-        if plan["export"]:
-            trainer.export(folder / "export")
-        final = recorder.latest or recorder.snapshot("final")
-        return {
-            "format": TRACE_FORMAT,
-            "spec": job["spec"],
-            "workload": job["workload"],
-            "numerics": dataclasses.asdict(trainer.numerics),
-            "features": job["features"],
-            "ranks": this.ranks,
-            "start": start,
-            "final": final,
-            **recorder.entries,
-            "activity": {"recompute": len(recomputed), **trainer.activity()},
-            "notes": list(trainer.notes()),
-            "seconds": {"compile": this.compile_seconds, "total": time.monotonic() - began},
-        }
+        yield Recorder(this, job, plan, folder, trainer, weight_masks, recomputed, began)
 
 
 def _watch_recompute(session: Session) -> set[str]:
@@ -86,51 +83,80 @@ def _flatten(sections: Mapping[str, Mapping[str, Tensor]]) -> dict[str, Tensor]:
     }
 
 
+@dataclass
 class Recorder:
-    def __init__(self, trainer: Trainer, folder: Path, weight_masks: Mapping[str, Tensor]) -> None:
-        self.trainer, self.folder, self.weight_masks = trainer, folder, weight_masks
-        self.spec, self.context = trainer.spec, trainer.context
+    this: Rank
+    job: Job
+    plan: Plan
+    folder: Path
+    trainer: Trainer
+    weight_masks: Mapping[str, Tensor]
+    recomputed: set[str]
+    began: float
+
+    def __post_init__(self) -> None:
+        self.spec, self.context = self.trainer.spec, self.trainer.context
         self.progress = Progress()
+        self.start = "built"
         self.latest: str | None = None
         """The snapshot that shows the trainer as it is now, if there is one."""
-        self.entries: dict[str, Any] = {
-            "states": {},
-            "steps": [],
-            "checkpoints": [],
-            "evaluations": [],
-        }
+        self.states: dict[str, StateEntry] = {}
+        self.steps: list[StepEntry] = []
+        self.checkpoints: list[CheckpointEntry] = []
+        self.evaluations: list[EvaluationEntry] = []
 
-    def begin(self, plan: Mapping[str, Any]) -> str:
-        start = self.snapshot("built")
-        resume = plan["resume"]
-        if self.weight_masks and self.spec.prune_after <= (resume["step"] if resume else 0):
-            start = self.prune()
+    def begin(self) -> None:
+        self.snapshot("built")
+        resume, before = self.plan.resume, self.plan.steps_before
+        if self.weight_masks and self.spec.prune_after <= (resume.step if resume else 0):
+            self.start = self.prune()
         if resume:
-            discarded = range(_FIRST_DISCARDED_BATCH, _FIRST_DISCARDED_BATCH + plan["steps_before"])
-            if discarded:
+            if discarded := range(_FIRST_DISCARDED_BATCH, _FIRST_DISCARDED_BATCH + before):
                 self.trainer.run([self.batch(index) for index in discarded], lambda loss: None)
-            self.progress = self.trainer.load(Path(resume["path"]), plan["weights_only"])
-            if not isinstance(self.progress, Progress):
-                raise SetupError("Trainer.load must return the Progress that save was given")
-            start = self.snapshot("loaded")
-        return start
+            self.load(resume.path)
+            self.start = self.snapshot("loaded")
 
-    def train(self, plan: Mapping[str, Any]) -> None:
+    def load(self, path: Path) -> None:
+        self.progress, self.latest = self.trainer.load(path, self.plan.weights_only), None
+        if not isinstance(self.progress, Progress):
+            raise SetupError("Trainer.load must return the Progress that save was given")
+
+    def train(self) -> None:
         """Train in stretches, since a stack that owns its loop can be interrupted only between."""
-        first = self.progress.step
-        prune_at = self.spec.prune_after - first if self.weight_masks else 0
-        stops = {0, plan["steps"], *plan["save"], *plan["evaluate"], max(0, prune_at)}
+        plan = self.plan
+        prune_at = self.spec.prune_after - self.progress.step if self.weight_masks else 0
+        stops = {0, plan.steps, *plan.save, *plan.evaluate, max(0, prune_at)}
         done = 0
-        for stop in sorted(stop for stop in stops if stop <= plan["steps"]):
+        for stop in sorted(stop for stop in stops if stop <= plan.steps):
             if stop > done:
                 self.stretch(stop - done)
             done = stop
             if stop == prune_at and stop > 0:
                 self.prune()
-            for _ in range(plan["save"].count(stop)):
-                self.save(plan["listing"])
-            if stop in plan["evaluate"]:
+            for _ in range(plan.save.count(stop)):
+                self.save()
+            if stop in plan.evaluate:
                 self.evaluate()
+
+    def finish(self) -> TraceFile:
+        final, trainer = self.latest or self.snapshot("final"), self.trainer
+        counts = {"recompute": len(self.recomputed), **trainer.activity()}
+        return TraceFile(
+            spec=self.job.spec,
+            workload=self.job.workload,
+            numerics=trainer.numerics,
+            features=self.job.features,
+            ranks=self.this.ranks,
+            start=self.start,
+            final=final,
+            states=self.states,
+            steps=tuple(self.steps),
+            checkpoints=tuple(self.checkpoints),
+            evaluations=tuple(self.evaluations),
+            activity={name: math.ceil(count) for name, count in counts.items()},
+            notes=tuple(map(str, trainer.notes())),
+            seconds={"compile": self.this.compile_seconds, "total": time.monotonic() - self.began},
+        )
 
     def stretch(self, count: int) -> None:
         batches = [self.batch(self.progress.position + offset) for offset in range(count)]
@@ -145,16 +171,11 @@ class Recorder:
             self.progress = Progress(self.progress.step + 1, index + 1)
             if self.context.observed:
                 self.snapshot(f"step{self.progress.step}", gradients=True)
-            self.entries["steps"].append(
-                {
-                    "number": self.progress.step,
-                    "batch": index,
-                    "loss": None if loss is None else contract.number("a step", loss),
-                    "seconds": seconds,
-                    "before": before,
-                    "after": self.latest,
-                }
+            loss = None if loss is None else contract.number("a step", loss)
+            self.steps.append(
+                StepEntry(self.progress.step, index, loss, seconds, before, self.latest)
             )
+            self.announce("train", loss)
             began = time.monotonic()
 
         self.trainer.run(batches, after_step)
@@ -165,32 +186,35 @@ class Recorder:
             )
 
     def batch(self, index: int) -> Batch:
-        batch = self.context.workload.batch(self.spec, index)
+        return self.kept(self.context.workload.batch(self.spec, index))
+
+    def kept(self, batch: Batch) -> Batch:
         if self.context.rank == 0:
-            write_tensors(self.folder / f"batch{index}.safetensors", batch.inputs)
+            write_tensors(self.folder / f"batch{batch.index}.safetensors", batch.inputs)
         return batch
 
     def prune(self) -> str:
         self.trainer.prune(self.weight_masks)
         return self.snapshot("pruned")
 
-    def save(self, listing: bool) -> None:
+    def save(self) -> None:
         root = self.folder / "checkpoints"
         root.mkdir(exist_ok=True)
 
-        def listed() -> list[str] | None:
-            paths = self.trainer.checkpoints(root) if listing else None
-            return None if paths is None else [self.relative(path) for path in paths]
+        def listed() -> tuple[str, ...] | None:
+            if not self.plan.listing:
+                return None
+            return tuple(map(self.relative, self.trainer.checkpoints(root)))
 
-        number = len(self.entries["checkpoints"])
-        entry = {
-            "before": self.latest or self.snapshot(f"unsaved{number}"),
-            "listed_before": listed(),
-            "path": self.relative(self.trainer.save(root, self.progress)),
-            "listed_after": listed(),
-            "after": self.snapshot(f"saved{number}"),
-        }
-        self.entries["checkpoints"].append(entry)
+        number = len(self.checkpoints)
+        entry = CheckpointEntry(
+            before=self.latest or self.snapshot(f"unsaved{number}"),
+            listed_before=listed(),
+            path=self.relative(self.trainer.save(root, self.progress)),
+            listed_after=listed(),
+            after=self.snapshot(f"saved{number}"),
+        )
+        self.checkpoints.append(entry)
 
     def relative(self, path: Path) -> str:
         if not isinstance(path, Path) or self.folder not in path.parents:
@@ -198,11 +222,22 @@ class Recorder:
         return str(path.relative_to(self.folder))
 
     def evaluate(self) -> None:
-        number = len(self.entries["evaluations"])
+        number, workload = len(self.evaluations), self.context.workload
         state = self.latest or self.snapshot(f"unevaluated{number}")
-        batch = self.batch(_FIRST_EVALUATION_BATCH + number)
+        if self.plan.validates:
+            assert isinstance(workload, GptOnText)
+            rows = workload.validation_batch(self.spec).inputs
+            batch = self.kept(Batch(_VALIDATION_BATCH, rows, self.spec))
+        else:
+            batch = self.batch(_FIRST_EVALUATION_BATCH + number)
         loss = contract.number("Trainer.evaluate", self.trainer.evaluate(batch))
-        self.entries["evaluations"].append({"loss": loss, "batch": batch.index, "state": state})
+        self.evaluations.append(EvaluationEntry(loss, batch.index, state))
+        self.announce("validation", loss)
+
+    def announce(self, curve: str, loss: float | None) -> None:
+        if self.plan.feed:
+            point = Point(curve, self.progress.step, loss)
+            announce(self.plan.feed, point, self.this.rank, self.this.ranks)
 
     def snapshot(self, name: str, gradients: bool = False) -> str:
         trainer = self.trainer
@@ -222,10 +257,7 @@ class Recorder:
             sections = {"weights": sections["weights"]}
         state = State(self.folder, name, self.progress.step)
         write_tensors(state.file(self.context.rank), _flatten(sections))
-        self.entries["states"][name] = {
-            "step": self.progress.step,
-            "position": self.progress.position,
-            "loss_scale": float(trainer.loss_scale()),
-        }
+        scale = float(trainer.loss_scale())
+        self.states[name] = StateEntry(self.progress.step, self.progress.position, scale)
         self.latest = name
         return name

@@ -1,4 +1,4 @@
-"""A worker's loop: take a request, call the function that it names, reply."""
+"""A worker's loop: take a request, call its handler, reply."""
 
 from __future__ import annotations
 
@@ -15,57 +15,65 @@ import sys
 import threading
 import time
 import traceback
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Iterator, Mapping
+from typing import Any
 
+from truestep import optimizers
+from truestep.codec import decode, encode
 from truestep.errors import SetupError, Unsupported
 from truestep.imports import resolve
+from truestep.protocol import requests
 from truestep.protocol.channel import Channel, pause
+from truestep.protocol.messages import Answer, Envelope, WorkerSettings
 from truestep.worker.machine import release_memory
+from truestep.worker.rank import Rank
 
 _ORPHAN_SECONDS = 120
+HANDLERS = {
+    requests.Ping: "truestep.worker.serve:ping",
+    requests.Describe: "truestep.worker.session:describe",
+    requests.Prepare: "truestep.worker.session:prepare",
+    requests.CountParameters: "truestep.worker.survey:count_parameters",
+    requests.Survey: "truestep.worker.survey:survey",
+    requests.Record: "truestep.worker.record:record",
+    requests.TryLoad: "truestep.worker.damage:try_load",
+    requests.TrySave: "truestep.worker.damage:try_save",
+    requests.Convert: "truestep.worker.session:convert",
+    requests.RecordOutputs: "truestep.worker.outputs:record_outputs",
+    requests.TimeSteps: "truestep.worker.timing:time_steps",
+    requests.Profile: "truestep.worker.timing:profile",
+    requests.Call: "truestep.worker.session:call",
+    requests.ReleasedService: "truestep.worker.released:serve",
+    requests.Compare: "truestep.reference.checks:compare",
+    requests.Diagnose: "truestep.diagnosis.explain:diagnose",
+    requests.FindModule: "truestep.diagnosis.modules:first_to_differ",
+}
+"""By name, so that a worker imports only what it is asked for."""
 
 
-@dataclass
-class Rank:
-    """This process, as the first argument of every function that a request calls."""
-
-    channel: Channel
-    rank: int
-    ranks: int
-    threads: int
-    """This process's share of the cores."""
-    compile_seconds: float = 0.0
-
-    @contextlib.contextmanager
-    def compiling(self) -> Iterator[None]:
-        marker, began = f"compiling.{self.rank}", time.monotonic()
-        self.channel.put(marker, None)
-        try:
-            yield
-        finally:
-            self.compile_seconds += time.monotonic() - began
-            self.channel.drop(marker)
+def ping(this: Rank, request: requests.Ping) -> requests.RankNumber:
+    return requests.RankNumber(this.rank)
 
 
-def serve(folder: Path, rank: int, settings: Mapping[str, Any]) -> None:
+def serve(folder: Path, rank: int, settings: WorkerSettings) -> None:
     channel = Channel(folder)
     _log_to(channel.log(rank))
     threading.Thread(target=_watch, args=(channel, rank), daemon=True).start()
     # Imports make millions of lasting objects, and collecting among them costs seconds.
     gc.set_threshold(50_000)
-    this = Rank(channel, rank, settings["ranks"], settings["threads"])
+    optimizers.add(*settings.optimizers)
+    this = Rank(channel, rank, settings.ranks, settings.threads)
     for number in itertools.count():
         idle_since = time.monotonic()
         while f"{number}.request" not in (names := channel.names()):
             if "stop" in names:
                 os._exit(0)  # tearing torch down takes longer than most cases
             pause(idle_since)
-        channel.put(f"{number}.reply.{rank}", _answer(this, channel.get(f"{number}.request")))
+        answer = _answer(this, channel.get(f"{number}.request"))
+        channel.put(f"{number}.reply.{rank}", encode(answer))
 
 
-def _answer(this: Rank, request: Mapping[str, Any]) -> dict[str, Any]:
+def _answer(this: Rank, message: Any) -> Answer:
     try:
         for module in ("torch", "numpy"):
             if importlib.util.find_spec(module) is None:
@@ -73,14 +81,17 @@ def _answer(this: Rank, request: Mapping[str, Any]) -> dict[str, Any]:
                     f"{sys.executable} has no {module}; install it there, "
                     "or give another --target-python"
                 )
-        return {"result": resolve(request["function"])(this, **request["arguments"])}
+        envelope = decode(Envelope, message)
+        request = decode(getattr(requests, envelope.name), envelope.request)
+        job = [envelope.job] if envelope.job else []
+        return Answer(resolve(HANDLERS[type(request)])(this, *job, request))
     except Unsupported as reason:
-        return {"unsupported": str(reason)}
+        return Answer(unsupported=str(reason))
     except SetupError as problem:
-        return {"setup_error": str(problem)}
+        return Answer(setup_error=str(problem))
     except Exception as error:
         traceback.print_exc()
-        return {"error": f"{type(error).__name__}: {error}"}
+        return Answer(error=f"{type(error).__name__}: {error}")
     finally:
         release_memory()
         sys.stdout.flush()

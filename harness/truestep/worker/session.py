@@ -9,18 +9,20 @@ import importlib.metadata
 import platform
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Iterator, Mapping
+from typing import Iterator
 
 import torch
 from torch import nn
 
 from truestep.imports import resolve
+from truestep.protocol.messages import Job
+from truestep.protocol.requests import Call, Convert, Describe, Done, Prepare, Value
 from truestep.spec import RunSpec
-from truestep.target import Backend, WorkloadInfo
-from truestep.trainer import Context, Site, Trainer
+from truestep.target import Backend
+from truestep.trainer import Context, Trainer
 from truestep.worker import contract
 from truestep.worker.machine import describe_machine
-from truestep.worker.serve import Rank
+from truestep.worker.rank import Rank
 from truestep.workloads.base import derive_seed, open_workload
 
 _THREADED_FROM_PARAMETERS = 2_000_000
@@ -36,30 +38,30 @@ class Session:
     context: Context
 
     @classmethod
-    def prepare(cls, this: Rank, job: Mapping[str, Any], observed: bool) -> Session:
-        spec = RunSpec.from_json(job["spec"])
-        workload = open_workload(WorkloadInfo.from_json(job["workload"]))
+    def prepare(
+        cls, this: Rank, job: Job, observed: bool, start_from: Path | None = None
+    ) -> Session:
+        spec, workload = job.spec, open_workload(job.workload)
         model = workload.build(spec)
-        trainer_class = resolve(job["trainer"])
-        if job.get("planted"):
-            plant = resolve("truestep.selftest.planted:with_fault")
-            trainer_class = plant(trainer_class, job["planted"])
-        if job.get("start_from"):
+        trainer_class = resolve(job.trainer)
+        if job.wrapper:
+            trainer_class = resolve(job.wrapper.factory)(trainer_class, job.wrapper.argument)
+        if start_from:
             # A tensor that is missing keeps another value, and so becomes a finding.
-            model.load_state_dict(trainer_class.read_plain(Path(job["start_from"])), strict=False)
+            model.load_state_dict(trainer_class.read_plain(start_from), strict=False)
         use_threads(model, this.threads)
         context = Context(
-            config=job["config"],
-            options=job["options"],
+            config=job.config,
+            options=job.options,
             workload=workload,
             example=workload.batch(spec, 0),
             seed=derive_seed("stream", spec.seed, spec.weights_seed, this.rank),
-            cache=Path(job["cache"]),
-            scratch=Path(job["scratch"]),
+            cache=job.cache,
+            scratch=job.scratch,
             observed=observed,
             rank=this.rank,
             ranks=this.ranks,
-            data=job["data"],
+            data=job.data,
             momentum_masks=workload.masks(model, spec.momentum_mask),
             compiling=this.compiling,
         )
@@ -85,31 +87,35 @@ def use_threads(model: nn.Module, available: int) -> None:
     torch.set_num_threads(available if large else 1)
 
 
-def call(this: Rank, job: Mapping[str, Any], name: str, arguments: Mapping[str, Any]) -> Any:
-    """Call a plugin's own function as `function(context, spec, **arguments)`."""
+def call(this: Rank, job: Job, request: Call) -> Value:
     session = Session.prepare(this, job, observed=True)
     torch.manual_seed(session.context.seed)
-    return resolve(name)(session.context, session.spec, **arguments)
+    return Value(resolve(request.name)(session.context, session.spec, **request.arguments))
 
 
-def prepare(this: Rank, workload: Mapping[str, Any]) -> None:
-    """Import a workload's libraries."""
-    open_workload(WorkloadInfo.from_json(workload))
+def convert(this: Rank, job: Job, request: Convert) -> Done:
+    with Session.prepare(this, job, observed=False).trainer() as trainer:
+        state = trainer.plain_weights(request.checkpoint)
+        if this.rank == 0:
+            torch.save({name: t.detach().cpu().clone() for name, t in state.items()}, request.file)
+    return Done()
+
+
+def prepare(this: Rank, request: Prepare) -> Done:
+    open_workload(request.workload)
     gc.collect()
     gc.freeze()  # later collections then skip all that the imports made
+    return Done()
 
 
-def describe(
-    this: Rank, trainer: str, site: Mapping[str, Any], features: list[str]
-) -> dict[str, Any]:
-    """Import the trainer, check it against what its plugin claims, and find the device."""
-    trainer_class = resolve(trainer)
-    contract.check_class(trainer, trainer_class, features)
-    backend = trainer_class.backend(Site(**site))
+def describe(this: Rank, request: Describe) -> Backend:
+    trainer_class = resolve(request.trainer)
+    contract.check_class(request.trainer, trainer_class, request.features)
+    backend: Backend = trainer_class.backend(request.site)
     contract.returned("Trainer.backend", backend, Backend, "a truestep.Backend")
     versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
     with contextlib.suppress(importlib.metadata.PackageNotFoundError):
         versions["transformers"] = importlib.metadata.version("transformers")
     machine = "; ".join(filter(None, (backend.machine, describe_machine())))
-    versions.update(backend.versions)
-    return dataclasses.asdict(dataclasses.replace(backend, versions=versions, machine=machine))
+    versions.update({name: str(version) for name, version in backend.versions.items()})
+    return dataclasses.replace(backend, versions=versions, machine=machine)

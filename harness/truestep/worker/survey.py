@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import dataclasses
+import json
 import multiprocessing
 import random
 from typing import Any, Mapping
@@ -15,9 +16,10 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from truestep.errors import SetupError
+from truestep.protocol.requests import CountParameters, ParameterCount, Survey
 from truestep.spec import RunSpec
 from truestep.target import WorkloadInfo
-from truestep.worker.serve import Rank
+from truestep.worker.rank import Rank
 from truestep.worker.session import use_threads
 from truestep.workloads.base import Layout, Workload, open_workload
 from truestep.workloads.own import OwnWorkload, explained
@@ -26,12 +28,12 @@ _KINKS = ("relu", "threshold", "hard", "clamp", "max_pool", "abs", "topk", "sort
 _ROWS = 4
 
 
-def count_parameters(this: Rank, workload: Mapping[str, Any]) -> int | None:
+def count_parameters(this: Rank, request: CountParameters) -> ParameterCount:
     """Without the memory for them; None if the model cannot be built so.
 
     In a child, since the user's code may keep the hollow model that it built.
     """
-    own = open_workload(WorkloadInfo.from_json(workload))
+    own = open_workload(request.workload)
     assert isinstance(own, OwnWorkload)
     forking = multiprocessing.get_context("fork")
     count = forking.Value("q", 0)
@@ -43,7 +45,7 @@ def count_parameters(this: Rank, workload: Mapping[str, Any]) -> int | None:
     child = forking.Process(target=outline)
     child.start()
     child.join()
-    return count.value or None
+    return ParameterCount(count.value or None)
 
 
 class _Operations(TorchDispatchMode):
@@ -59,8 +61,8 @@ class _Operations(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def survey(this: Rank, workload: Mapping[str, Any], title: str) -> dict[str, Any]:
-    info = WorkloadInfo.from_json(workload)
+def survey(this: Rank, request: Survey) -> WorkloadInfo:
+    info, title = request.workload, request.workload.summary
     own, spec = open_workload(info), RunSpec(info.name, micro_batch=_ROWS)
     with explained(title):
         model = own.build(spec)
@@ -91,12 +93,14 @@ def survey(this: Rank, workload: Mapping[str, Any], title: str) -> dict[str, Any
         model = own.build(spec.replace(dropout=0.5))
         traits["dropout"] = _loss(model, inputs, 1) != _loss(model, inputs, 2)
     has_kinks = any(kink in name for name in set(operations.names) for kink in _KINKS)
-    return {
-        "arguments": {"layout": dataclasses.asdict(layout), "smooth": not has_kinks},
-        "traits": [trait for trait, holds in traits.items() if holds],
-        "parameters": parameters,
-        "obstacle": obstacle,
-    }
+    found = {"layout": dataclasses.asdict(layout), "smooth": not has_kinks}
+    return dataclasses.replace(
+        info,
+        arguments=json.dumps({**json.loads(info.arguments), **found}),
+        traits=tuple(trait for trait, holds in traits.items() if holds),
+        parameters=parameters,
+        obstacle=obstacle,
+    )
 
 
 def _trial(model: nn.Module, inputs: Mapping[str, Tensor]) -> tuple[list[str], list[str]]:

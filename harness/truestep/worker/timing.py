@@ -4,22 +4,20 @@ from __future__ import annotations
 
 import dataclasses
 import time
-from pathlib import Path
-from typing import Any, Mapping
 
 from truestep.errors import SetupError
+from truestep.protocol.messages import Job
+from truestep.protocol.requests import Done, Profile, TimeSteps, Timings
 from truestep.trainer import Batch
 from truestep.worker.machine import HostMemory
-from truestep.worker.serve import Rank
+from truestep.worker.rank import Rank
 from truestep.worker.session import Session
 
 _PROFILED_ROUNDS = 3
 
 
-def time_steps(
-    this: Rank, job: Mapping[str, Any], warmup: int, rounds: int, on_host: bool
-) -> dict[str, Any]:
-    """The seconds that one step took in each round, and apart from them all that came before."""
+def time_steps(this: Rank, job: Job, request: TimeSteps) -> Timings:
+    warmup, rounds = request.warmup, request.rounds
     this.compile_seconds = 0.0
     host_memory, began = HostMemory(), time.perf_counter()
     session = Session.prepare(this, job, observed=False)
@@ -36,32 +34,35 @@ def time_steps(
             )
         untimed = time.perf_counter() - loaded - sum(seconds[warmup:])
         memory, memory_of = trainer.peak_memory(), "device"
-        if memory is None and on_host:  # in one more call, since watching would slow the others
+        if (
+            memory is None and request.on_host
+        ):  # in one more call, since watching would slow the others
             last = batches[-session.spec.device_iterations :]
             memory = host_memory.peak_during(lambda: trainer.run(last, lambda loss: None))
             memory_of = "host"
-        return {
-            "step_seconds": [call / session.spec.device_iterations for call in seconds[warmup:]],
-            "tokens": _tokens(batches[-rounds * session.spec.device_iterations :]),
-            "startup_seconds": built - began - compiled,
-            "data_seconds": (loaded - built) / len(batches),
-            "compile_seconds": this.compile_seconds,
-            "warmup_seconds": max(0.0, untimed - (this.compile_seconds - compiled)),
-            "peak_memory": memory,
-            "memory_of": memory_of,
-        }
+        return Timings(
+            step_seconds=tuple(call / session.spec.device_iterations for call in seconds[warmup:]),
+            tokens=_tokens(batches[-rounds * session.spec.device_iterations :]),
+            startup_seconds=built - began - compiled,
+            data_seconds=(loaded - built) / len(batches),
+            compile_seconds=this.compile_seconds,
+            warmup_seconds=max(0.0, untimed - (this.compile_seconds - compiled)),
+            peak_memory=None if memory is None else int(memory),
+            memory_of=memory_of,
+        )
 
 
-def profile(this: Rank, job: Mapping[str, Any], folder: str) -> None:
+def profile(this: Rank, job: Job, request: Profile) -> Done:
     """A run of its own, since a profiler slows down what it watches."""
     session = Session.prepare(this, job, observed=False)
-    session.context = dataclasses.replace(session.context, profile=Path(folder))
+    session.context = dataclasses.replace(session.context, profile=request.folder)
     batches, steps = _batches(session, 1 + _PROFILED_ROUNDS), session.spec.device_iterations
     with session.trainer() as trainer:
         trainer.run(batches[:steps], lambda loss: None)
-        with trainer.profiling(Path(folder)):
+        with trainer.profiling(request.folder):
             trainer.run(batches[steps:], lambda loss: None)
             trainer.synchronize()
+    return Done()
 
 
 def _batches(session: Session, calls: int) -> list[Batch]:

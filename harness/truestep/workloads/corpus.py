@@ -19,7 +19,7 @@ ROW = 16
 PASSAGE = 256
 """Tokens that are known to follow each other. No row crosses from one passage to the next."""
 _MOST_PASSAGES = 1024
-_BOOK = Path(__file__).parent / "workloads" / "alice.txt"
+_BOOK = Path(__file__).parent / "alice.txt"
 _FORMAT = "token ids as unsigned 16-bit little-endian numbers, as numpy's tofile writes uint16"
 # Such files are often of even size, and would be read as ids without any error.
 _NOT_IDS = {

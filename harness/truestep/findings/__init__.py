@@ -7,6 +7,10 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, Iterable, Mapping
 
+from truestep.codec import decode, encode
+from truestep.findings.causes import Cause
+from truestep.findings.kinds import KINDS
+
 STAGES = {
     "start": "starting weights differ",
     "forward": "the loss differs",
@@ -46,6 +50,25 @@ class Finding:
     cause: str = ""
     """The id of the likely cause, which `hint` puts in words."""
 
+    @classmethod
+    def of(
+        cls,
+        kind: str,
+        where: tuple[str, int, str],
+        /,
+        *,
+        error: float | None = None,
+        limit: float | None = None,
+        factor: float | None = None,
+        rank: int | None = None,
+        **values: object,
+    ) -> Finding:
+        """A finding of one of `KINDS`, at a stage, step and tensor. `values` fill in its words."""
+        return cls(*where, error, limit, factor, rank, KINDS[kind].format(**values), kind=kind)
+
+    def because(self, cause: Cause | None) -> Finding:
+        return dataclasses.replace(self, cause=cause.id, hint=cause.text) if cause else self
+
     @property
     def excess(self) -> float:
         """How many times over its limit this is; infinite where there is no measure."""
@@ -58,6 +81,17 @@ def in_order(findings: Iterable[Finding]) -> list[Finding]:
     """The first bad step and stage first, since the later ones usually follow from it."""
     order = list(STAGES)
     return sorted(findings, key=lambda f: (f.step, order.index(f.stage), -f.excess))
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One tensor's error and limit, whether it passed or not."""
+
+    stage: str
+    step: int
+    tensor: str
+    error: float
+    limit: float
 
 
 @dataclass
@@ -78,7 +112,7 @@ class Verdict:
     bit_exact: bool | None = None
     compared: dict[str, int] = field(default_factory=dict)
     """For each stage, how many tensors one step has."""
-    layers: list[dict[str, Any]] = field(default_factory=list)
+    layers: list[Layer] = field(default_factory=list)
     """The error and limit of every tensor, at the first step and stage where one was over."""
     curves: dict[str, list[tuple[int, float]]] = field(default_factory=dict)
     """Steps and their losses, by label."""
@@ -102,8 +136,8 @@ class Verdict:
             self.bit_exact = other.bit_exact and self.bit_exact is not False
 
     def to_json(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+        return dict(encode(self))
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Verdict:
-        return cls(**{**data, "findings": [Finding(**finding) for finding in data["findings"]]})
+        return decode(cls, data)

@@ -1,0 +1,171 @@
+"""The likely causes: each one's stable id, and its words. Programs use the id alone."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+CAUSES = {
+    # Loss and gradients.
+    "padding_ignored": "the padding mask is ignored",
+    "whole_batch_at_once": "the forward pass sees all of a step's rows at once",
+    "loss_alone": "the gradients match, so it is the reported loss alone that is wrong",
+    "last_gradient_again": "it is the last step's gradient again",
+    "gradient_zero": "the gradient is zero, so it is lost",
+    "not_clipped": "the gradient is not clipped",
+    "accumulation_lost": "it equals the last micro-batch's gradient alone, so accumulation is lost",
+    "not_reduced": "it holds only some replicas' rows, so it is not reduced over them",
+    "micro_batch_weights": "every micro-batch is there, with the wrong weights",
+    "evaluated_in_training_mode": "it is the loss of the model in training mode",
+    "same_rows_in_micro_batches": "every micro-batch gets the first micro-batch's rows",
+    "same_rows_on_replicas": "every replica gets the first replica's rows",
+    "weighed_equally": "micro-batches weigh the same",
+    "weighed_by_tokens": "micro-batches weigh by their tokens",
+    "gradient_not_cleared": "×{share:.2g} of the last step's gradient is still in it, so it is "
+    "not cleared",
+    "tail_lost": "each is right but for its last {last}, so a kernel loses a tensor's tail",
+    "single_elements": "only single elements differ: in {tensor}, {indices}",
+    "other_threshold": "it is clipped to a norm of {size:.3g}, and the threshold is {clip:g}",
+    "unscaled_by_new_scale": "it is ×{change:g} as the loss scale changes, so it is unscaled by "
+    "the new scale",
+    "too_large": "it has the right direction, and is ×{factor:.4g} in size{when}",
+    "too_small": "it has the right direction, and is ×{factor:.4g} in size{when}",
+    "not_divided_by_loss_scale": "it is ×{count:g}, the loss scale, so a division by that is "
+    "missing",
+    "divided_twice_by_loss_scale": "it is ×1/{count:g}, so it is divided by the loss scale once "
+    "too often",
+    "not_divided_by_all_micro_batches": "it is ×{count:g}, the number of micro-batches on all "
+    "replicas, so a division by that is missing",
+    "divided_twice_by_all_micro_batches": "it is ×1/{count:g}, so it is divided by the number of"
+    " micro-batches on all replicas once too often",
+    "not_divided_by_replicas": "it is ×{count:g}, the number of replicas, so a division by that "
+    "is missing",
+    "divided_twice_by_replicas": "it is ×1/{count:g}, so it is divided by the number of replicas"
+    " once too often",
+    "not_divided_by_micro_batches": "it is ×{count:g}, the number of micro-batches, so a "
+    "division by that is missing",
+    "divided_twice_by_micro_batches": "it is ×1/{count:g}, so it is divided by the number of "
+    "micro-batches once too often",
+    "micro_batch_left_out": "micro-batch {lost} of {count} is left out",
+    "tie_loses_a_use": "only the tied {tensor} differs, so the tie loses the gradient of one of "
+    "its uses",
+    "padding_row_trained": "the padding row of {tensor} gets a gradient",
+    "gradient_lost": "the gradient of {owner} is lost",
+    "backward_after_layer": "{layer} and everything before it differ, so backward goes wrong "
+    "just after it",
+    "one_module": "only {owner} differs",
+    "forward_in_module": "the forward pass goes wrong in {module}, or in what feeds it",
+    "output_narrowed": "the output of {module} has passed through {narrow}",
+    # Dropout.
+    "dropout_off": "dropout is off",
+    "dropout_unscaled": "what dropout keeps is not divided by 1 - p",
+    "same_random_numbers": "they draw the same random numbers",
+    "random_state_stuck": "the random state does not advance from step to step",
+    "backward_draws_again": "backward draws another mask, or the loss is misreported",
+    "one_mask_for_all": "all {sharers} get one mask",
+    # Updates.
+    "loss_scale_stuck": "the loss scale stands still where it should change",
+    "tie_broken": "the tie is broken, and each copy is updated by itself",
+    "unused_updated": "a tensor without a gradient is updated as if it had one of zeros",
+    "optimizer_came_along": "a load of weights alone brought the optimizer's state along",
+    "clipped_unasked": "the gradient is clipped to a norm of 1, which was not asked for",
+    "no_weight_decay": "there is no weight decay",
+    "one_group": "every group has the first group's rate and decay",
+    "warmup_too_long": "the warm-up is one step too long",
+    "warmup_too_short": "the warm-up is one step too short",
+    "rate_stays_at_start": "the rate stays where the schedule starts",
+    "schedule_ignored": "the schedule never reaches the optimizer",
+    "schedule_ahead": "the schedule is a step ahead",
+    "adam_ahead": "Adam is a step ahead, as after a hidden step",
+    "eps_on_other_side": "eps is added on the other side of the bias correction",
+    "schedule_counts_overflow": "the schedule counts the step that overflowed",
+    "clipped_while_scaled": "the gradient is clipped before it is unscaled",
+    "no_trust_ratio": "there is no trust ratio, so it is AdamW",
+    "zero_rate_misses_group": "the schedule starts at a rate of 0, which does not reach these "
+    "tensors' group",
+    "nothing_moves": "nothing moves",
+    "not_in_optimizer": "{tensor} does not move, so it is not in the optimizer",
+    "masters_rounded": "the fp32 weights are rounded to {narrow} at each step",
+    "schedule_reset": "the optimizer's schedule went back to the initial value at the resume",
+    "state_reset": "the optimizer's state went back to the initial value at the resume",
+    "state_and_schedule_reset": "the optimizer's state and schedule went back to the initial "
+    "value at the resume",
+    "other_rate": "the updates fit {found:.3g} for the rate, not {right:g}",
+    "other_weight_decay": "the updates fit {found:.3g} for the weight decay, not {right:g}",
+    "other_momentum": "the updates fit {found:.3g} for the momentum, not {right:g}",
+    "other_beta1": "the updates fit {found:.3g} for the beta1, not {right:g}",
+    "other_beta2": "the updates fit {found:.3g} for the beta2, not {right:g}",
+    "other_eps": "the updates fit {found:.3g} for the eps, not {right:g}",
+    "other_clip": "the updates fit {found:.3g} for the clipping threshold, not {right:g}",
+    "eps_under_root": "eps is added under the square root",
+    "amsgrad": "it is AMSGrad, which keeps the largest second moment",
+    "coupled_decay": "the decay is added to the gradient, as in Adam and not AdamW",
+    "late_decay": "the decay is applied after the update",
+    "nesterov": "the momentum is Nesterov's",
+    "averaged_momentum": "the momentum is an average of the gradients, and not their sum",
+    "clipped_apart": "each tensor is clipped by its own norm",
+    "clipped_by_value": "each element is clipped, and not the norm",
+    "no_bias_correction": "the moments have no bias correction",
+    "lamb_uncorrected": "the moments have no bias correction; if that is meant, declare "
+    "lamb_bias_correction=False",
+    "rank_rate": "rank {rank} makes ×{factor:.3g} of rank 0's update, so its rate differs",
+    # Weights, buffers and checkpoints.
+    "strides_ignored": "they hold the right values in another order, so strides are ignored",
+    "decayed_by_hidden_step": "they have decayed, as after a hidden step on zero gradients",
+    "step_off_by_one": "the step is off by one",
+    "step_count_lost": "the optimizer's moments came back, and its count of steps did not",
+    "optimizer_not_loaded": "the weights came back, and the optimizer's state did not",
+    "save_takes_a_step": "the save takes a hidden step on zero gradients",
+    "stale_export": "the export is stale: it holds the initial weights",
+    "buffers_never_updated": "the buffers are never updated",
+    "buffers_updated_twice": "the buffers are updated twice for each batch",
+    "through_bf16": "they have passed through bf16",
+    "through_fp16": "they have passed through fp16",
+    "weights_reset": "{owner} is back at its initial value",
+    "optimizer_reset": "the optimizer's state is back at its initial value",
+    "counters_reset": "the {counters} went back to the initial value",
+    "stale_checkpoint": "the checkpoint is stale: it holds the earlier state of step {step}",
+    "same_name": "a checkpoint's name depends on the step alone",
+    "ordered_as_text": "the names are sorted as text",
+    "load_skips": "the load goes on without what it cannot read",
+    "contents_unverified": "nothing verifies the contents",
+    "names_unchecked": "the load does not check the tensors' names",
+    "save_hides_error": "the save hides its error",
+    # Two runs of one target, long runs and masks.
+    "save_draws": "it begins right after the save, which so consumes random numbers",
+    "after_save": "it begins right after the save",
+    "evaluation_disturbs": "it begins right after an evaluation, which so disturbs the training",
+    "random_state_lost": "the weights came back, so the random state did not",
+    "recompute_draws_again": "the loss is the same, so recompute draws a new dropout mask",
+    "only_unobserved": "only the unobserved run differs: a race, or a copy that reading sets off",
+    "saved_mask_wins": "the checkpoint's mask has replaced the run's own",
+    "mask_not_restored": "the run keeps its own mask, and the checkpoint's is not restored",
+    "mask_late": "the mask takes effect one step late",
+    "no_mask": "no mask is in force",
+    "mask_bypassed": "the mask is there, and updates pass it by",
+    "evaluation_alone": "training stays in its band, so evaluation itself differs",
+    "lost_at_resume": "the resume after step {step} lost something; see the checkpoint suite",
+    "see_loss_match": "the loss_match suite names the tensor or the setting, if a few steps show"
+    " it",
+    "does_not_learn": "the model does not learn: its {curve} loss ends at {loss:.3f}, and token "
+    "frequencies alone give {bar:.3f}",
+    # Slips in a plugin.
+    "setting_ignored": "the setting is ignored",
+    "gradients_not_shown": "the plugin claims 'gradients' and shows none; keep them before they "
+    "are cleared",
+    "renamed": "the plugin renames tensors; give each by its name in the plain model: {example}",
+    "weights_aliased": "every step shows the same weights: if the plugin keeps state_dict() for "
+    "later, that aliases live memory, so clone each tensor",
+    "gradients_aliased": "every gradient is zero: if the plugin keeps .grad, that aliases live "
+    "memory, so clone it before the stack clears it",
+}
+
+
+@dataclass(frozen=True)
+class Cause:
+    id: str
+    text: str
+
+
+def cause(name: str, /, **values: object) -> Cause:
+    """One of `CAUSES`, with `values` in its words."""
+    return Cause(name, CAUSES[name].format(**values))

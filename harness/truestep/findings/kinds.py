@@ -1,0 +1,68 @@
+"""What can be wrong with a tensor: each kind's stable id, and the words that follow its name."""
+
+KINDS = {
+    # Against the CPU.
+    "over_limit": "",
+    "not_finite": "is NaN or infinite",
+    "should_be_zero": "should be zero (norm {norm:.2g})",
+    "should_not_move": "moved, and should not have (norm {norm:.2g})",
+    "other_number": "is {found:g}, not {right:g}",
+    "differs": "differs",
+    "other_count": "differs: {found}, not {right}",
+    # Names and shapes.
+    "missing": "is missing",
+    "extra": "is not in the model",
+    "new": "is new",
+    "wrong_shape": "has shape {found}, not {right}",
+    "missing_or_misshapen": "is missing or has the wrong shape",
+    # What must be equal bit for bit.
+    "not_as_given": "is not what the trainer was given",
+    "not_as_saved": "is not as it was saved",
+    "changed": "was changed",
+    "untied": "has come apart from {other}, to which it is tied",
+    "not_its_master": "is not its master",
+    "unlike_rank_0": "differs from rank 0",
+    "not_bit_exact": "differs, on a target that claims to be bit-exact",
+    "moved_on_overflow": "moved on a step that overflowed",
+    "frozen_moved": "is frozen, and moved",
+    "other_batch": "is step {step} on batch {batch}, not step {right_step} on batch {right_batch}",
+    # Exports.
+    "does_not_open": "does not open: {problem}",
+    "missing_or_extra": "is missing or extra",
+    "differs_in_export": "differs in the export",
+    # Damaged checkpoints.
+    "loads_damaged": "({file}) loads without a word, and {tensors} wrong",
+    "loads_foreign": "({workload}) loads {how} without a word",
+    "save_reports_success": "reports success for a broken checkpoint",
+    "latest_refused": "leaves a latest checkpoint that is refused ({why})",
+    "latest_half_loads": "leaves a latest checkpoint that half loads: {tensors} not as before",
+    # Dropout.
+    "loss_without_dropout": "is that of the model without dropout",
+    "dropout_mean": "of what passes is ×{size:.3g} of the input",
+    "dropout_variance": "is ×{spread:.3g} of what independent masks give at a rate of {rate:g}",
+    "related_layers": "have related masks",
+    "related_steps": "is related to the last step's",
+    "other_masks_in_backward": "is {found:.6g}, and the masks in the gradient give {right:.6g}",
+    # Masks.
+    "other_mask": "has another mask",
+    "mask_not_given": "has a mask that it was not given",
+    "nothing_to_mask": "shows no {what}",
+    "mask_leaks": "has {leaks} of {masked} masked {what} elements that are not zero",
+    "mask_proves_nothing": "has no masked element, or no live {what}, so zeros prove nothing",
+    "masked_unasked": "has masked momentum in a run without a mask",
+    # Long runs.
+    "leaves_band": "leaves the CPU's band ({outside} of {points} points are outside): "
+    "{loss:.5f}, not {low:.5f} to {high:.5f}",
+    "does_not_learn": "ends at {loss:.3f}, and token frequencies alone give {bar:.3f}",
+    # What a suite states with `assert_that`.
+    "stated": "{otherwise}",
+    # Features that must be shown to act.
+    "never_happened": "never happened",
+    "not_recomputed": "was asked for, but no block ran twice",
+    "not_split": "was asked for, but the embedding was not split",
+    "too_exact": "was asked for, but the gradients are as exact as fp32's",
+    "never_clipped": "never bit: no gradient's norm reached {clip:g}",
+    "equal_before_load": "were equal before the load, so it proves nothing",
+    "no_state_shown": "is claimed by the plugin, whose trainer shows none; "
+    "return it or drop the claim",
+}

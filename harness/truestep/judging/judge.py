@@ -1,0 +1,97 @@
+"""One case's judge: it has traces compared, tells known failures from new ones, and fails."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from truestep.errors import Unsupported, WorkerError
+from truestep.findings import Finding, Verdict
+from truestep.judging.diagnose import diagnosed
+from truestep.judging.messages import describe_findings
+from truestep.protocol.messages import Ask
+from truestep.protocol.requests import Compare, View
+from truestep.spec import RunSpec
+from truestep.storage.bundle import FailedCheck
+from truestep.storage.known import KnownFailure
+from truestep.trace import Trace
+
+__tracebackhide__ = True
+
+
+class Mismatch(AssertionError):
+    """A check found a difference."""
+
+
+def comparison(check: str, *traces: Trace, **settings: object) -> Compare:
+    views = (View(trace.folder, tuple(step.number for step in trace.steps)) for trace in traces)
+    return Compare(check, tuple(views), settings)
+
+
+class Judge:
+    def __init__(self, ask: Ask, where: str, known: Sequence[KnownFailure]) -> None:
+        """`ask` reaches the reference, and `where` names the target in messages."""
+        self.ask, self._where, self._known = ask, where, known
+        self.verdict = Verdict()
+        """All that this case's checks have found."""
+        self.known_hit: list[KnownFailure] = []
+        self.failed_check: FailedCheck | None = None
+        self.broken_rules: Sequence[str] = ()
+        """What went wrong in the diagnosis of that check."""
+
+    def aside(self) -> Judge:
+        """One that excuses nothing, and whose findings do not count for the case."""
+        return Judge(self.ask, self._where, ())
+
+    def compare(
+        self,
+        what: str,
+        request: Compare,
+        subject: Trace,
+        record_outputs: Callable[[int], Path | None],
+    ) -> Verdict:
+        """Have the reference compare, and fail on what it finds."""
+        verdict = self.ask(request)
+        known = [finding for finding in verdict.findings if self._entry_for(finding)]
+        if unexpected := [finding for finding in verdict.findings if finding not in known]:
+            excused = tuple((f.stage, f.step, f.tensor) for f in known)
+            failed = FailedCheck(request.check, request.traces, request.settings, what, excused)
+            self.failed_check = failed
+
+            def outputs_at(step: int) -> Path | None:
+                file = record_outputs(step)
+                self.failed_check = dataclasses.replace(failed, outputs=file and file.parent)
+                return file
+
+            explained, self.broken_rules = diagnosed(self.ask, request, unexpected, outputs_at)
+            verdict.findings = explained + known
+        self.report(what, subject, verdict)
+        if not verdict.findings and verdict.judged <= verdict.blind:
+            raise Unsupported(
+                "too little could be judged: for most tensors, rounding noise is as large as "
+                "the value"
+            )
+        return verdict
+
+    def report(self, what: str, subject: Trace | RunSpec, verdict: Verdict) -> None:
+        """Fail unless every finding is a known failure; the case then goes on."""
+        self.verdict.absorb(verdict)
+        unexpected = []
+        for finding in verdict.findings:
+            if (entry := self._entry_for(finding)) is None:
+                unexpected.append(finding)
+            elif entry not in self.known_hit:
+                self.known_hit.append(entry)
+        if unexpected:
+            shown = dataclasses.replace(verdict, findings=unexpected)
+            raise Mismatch(describe_findings(shown, what, self._where, subject, self.broken_rules))
+
+    def is_known(self, error: WorkerError) -> bool:
+        """Whether a known failure expects the stack to raise this."""
+        entries = [entry for entry in self._known if entry.expects_exception(error.exception)]
+        self.known_hit += entries[:1]
+        return bool(entries)
+
+    def _entry_for(self, finding: Finding) -> KnownFailure | None:
+        return next((entry for entry in self._known if entry.expects(finding)), None)

@@ -1,0 +1,249 @@
+"""Everything that pytest can ask of a worker, each with its reply."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Mapping
+
+from truestep.findings import Finding, Verdict
+from truestep.findings.causes import Cause
+from truestep.protocol.messages import JobRequest, Request
+from truestep.target import Backend, WorkloadInfo
+from truestep.trace import Checkpoint, TraceFile
+from truestep.trainer import Site
+
+
+@dataclass(frozen=True)
+class Done:
+    """The reply to a request that has nothing to tell."""
+
+
+@dataclass(frozen=True)
+class Value:
+    json: Any
+
+
+# Starting up.
+
+
+@dataclass(frozen=True)
+class RankNumber:
+    rank: int
+
+
+@dataclass(frozen=True)
+class Ping(Request[RankNumber]):
+    """Imports nothing."""
+
+
+@dataclass(frozen=True)
+class Describe(Request[Backend]):
+    """Import the trainer, check it against what its plugin claims, and find the device."""
+
+    trainer: str
+    site: Site
+    features: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Prepare(Request[Done]):
+    """Import a workload's libraries."""
+
+    workload: WorkloadInfo
+
+
+@dataclass(frozen=True)
+class ParameterCount:
+    count: int | None
+
+
+@dataclass(frozen=True)
+class CountParameters(Request[ParameterCount]):
+    workload: WorkloadInfo
+
+
+@dataclass(frozen=True)
+class Survey(Request[WorkloadInfo]):
+    """Run a user's model, and give `workload` back with all that this showed."""
+
+    workload: WorkloadInfo
+
+
+# Running the target.
+
+
+@dataclass(frozen=True)
+class Resume:
+    path: Path
+    step: int
+    trace: str | None
+    """The name of the folder of the trace that saved it."""
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint) -> Resume:
+        return cls(checkpoint.path, checkpoint.before.step, checkpoint.before.folder.name)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A run. Saves and evaluations count the run's own steps."""
+
+    steps: int = 0
+    observe: bool = True
+    save: tuple[int, ...] = ()
+    listing: bool = False
+    evaluate: tuple[int, ...] = ()
+    export: bool = False
+    resume: Resume | None = None
+    weights_only: bool = False
+    steps_before: int = 0
+    start_from: Path | None = None
+    """A `torch.save` of the starting weights."""
+    new_process: bool = False
+    validates: bool = False
+    """Evaluations are on the workload's validation text."""
+    feed: Path | None = None
+    """A folder in which each loss is announced as it comes."""
+
+
+@dataclass(frozen=True)
+class Record(JobRequest[TraceFile]):
+    """Carry out `plan`, write its tensors to `folder`, and give this rank's part of the trace."""
+
+    plan: Plan
+    folder: Path
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """A load or a save that may well fail."""
+
+    raised: str = ""
+    record: TraceFile | None = None
+    """If it did not. Its final state is what was loaded, or what was saved."""
+    saved: Path | None = None
+
+
+@dataclass(frozen=True)
+class TryLoad(JobRequest[Attempt]):
+    """Load into a new trainer: `path`, or else the latest that it lists under a folder."""
+
+    folder: Path
+    path: Path
+    weights_only: bool = False
+    latest_under: Path | None = None
+
+
+@dataclass(frozen=True)
+class TrySave(JobRequest[Attempt]):
+    """Resume, take a step, and save under `root` while no file may outgrow `most_bytes`."""
+
+    folder: Path
+    path: Path
+    root: Path
+    most_bytes: int
+    kill: bool
+
+
+@dataclass(frozen=True)
+class Convert(JobRequest[Done]):
+    """Turn a stack's checkpoint into a plain one, from which another stack can go on."""
+
+    checkpoint: Path
+    file: Path
+
+
+@dataclass(frozen=True)
+class RecordOutputs(JobRequest[Done]):
+    """Take a step of a trace again, from the weights that it had, and keep each module's output."""
+
+    trace: Path
+    number: int
+    file: Path
+
+
+@dataclass(frozen=True)
+class Timings:
+    step_seconds: tuple[float, ...]
+    tokens: float | None
+    startup_seconds: float
+    data_seconds: float
+    compile_seconds: float
+    warmup_seconds: float
+    peak_memory: int | None
+    memory_of: str
+
+
+@dataclass(frozen=True)
+class TimeSteps(JobRequest[Timings]):
+    """The seconds that one step took in each round, and apart from them all that came before."""
+
+    warmup: int
+    rounds: int
+    on_host: bool
+
+
+@dataclass(frozen=True)
+class Profile(JobRequest[Done]):
+    folder: Path
+
+
+@dataclass(frozen=True)
+class Call(JobRequest[Value]):
+    """Call a plugin's own function as `function(context, spec, **arguments)`."""
+
+    name: str
+    arguments: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class ReleasedService(JobRequest[Value]):
+    """A request as the first release's `Device.request` names it."""
+
+    name: str
+    arguments: Mapping[str, Any]
+
+
+# Judging.
+
+
+@dataclass(frozen=True)
+class View:
+    """Some steps of a trace."""
+
+    folder: Path
+    steps: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Compare(Request[Verdict]):
+    check: str
+    """One of `CHECK_IDS`, or a plugin's own `module:function`."""
+    traces: tuple[View, ...]
+    settings: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    cause: Cause | None = None
+    module: str = ""
+    wants_outputs: bool = False
+    """The modules' outputs at the first bad step would tell more."""
+    broken_rules: tuple[str, ...] = ()
+    """Rules that raised, each with its error."""
+
+
+@dataclass(frozen=True)
+class Diagnose(Request[Diagnosis]):
+    comparison: Compare
+    findings: tuple[Finding, ...]
+
+
+@dataclass(frozen=True)
+class FindModule(Request[Diagnosis]):
+    """The first module whose output, as `RecordOutputs` kept it, is not the CPU's."""
+
+    trace: Path
+    number: int
+    file: Path

@@ -1,0 +1,32 @@
+"""One process of a worker."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from dataclasses import dataclass
+from typing import Iterator
+
+from truestep.protocol.channel import Channel
+
+
+@dataclass
+class Rank:
+    """This process, as the first argument of every request's handler."""
+
+    channel: Channel
+    rank: int
+    ranks: int
+    threads: int
+    """This process's share of the cores."""
+    compile_seconds: float = 0.0
+
+    @contextlib.contextmanager
+    def compiling(self) -> Iterator[None]:
+        marker, began = f"compiling.{self.rank}", time.monotonic()
+        self.channel.put(marker, None)
+        try:
+            yield
+        finally:
+            self.compile_seconds += time.monotonic() - began
+            self.channel.drop(marker)
