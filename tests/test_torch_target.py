@@ -113,5 +113,5 @@ def test_fsdp2_reshards_and_the_suites_find_the_hidden_step(tmp_path):
 @pytest.mark.parametrize("script", ["torch_compile_budget_dropout", "torch_dcp_hidden_step"])
 def test_a_script_shows_the_fault_without_truestep(script, capsys):
     with torch._functorch.config.patch(activation_memory_budget=1.0):
-        runpy.run_path(ROOT / "examples" / "faults" / f"{script}.py")
+        runpy.run_path(f"{ROOT}/examples/faults/{script}.py")
     assert capsys.readouterr().out.splitlines()[-1].startswith("FAULT")
