@@ -121,7 +121,7 @@ class Trainer(abc.ABC):
         return {}
 
     def optimizer_state(self) -> Mapping[str, Mapping[str, Tensor]]:
-        """Slot, then tensor name. `exp_avg`, `exp_avg_sq` and `momentum_buffer` meet the CPU's."""
+        """Slot, then tensor name. Those in `spec.algorithm.slots` meet the CPU's."""
         return {}
 
     def loss_scale(self) -> float:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -26,11 +27,14 @@ def build_optimizer(model: nn.Module, spec: RunSpec) -> Any:
     groups = truestep.parameter_groups(model, spec)
     for number, group in enumerate(groups):
         group["tags"] = f"group{number}"
-    if spec.optimizer in ("adamw", "lamb"):
-        kind = cstorch.optim.AdamW if spec.optimizer == "adamw" else cstorch.optim.Lamb
-        return kind(groups, lr=spec.rate, betas=spec.betas, eps=spec.eps)
-    momentum = spec.momentum if spec.optimizer == "momentum" else 0.0
-    return cstorch.optim.SGD(groups, lr=spec.rate, momentum=momentum)
+    adam = {"betas": spec.betas, "eps": spec.eps}
+    builders = {
+        "sgd": partial(cstorch.optim.SGD, momentum=0.0),
+        "momentum": partial(cstorch.optim.SGD, momentum=spec.momentum),
+        "adamw": partial(cstorch.optim.AdamW, **adam),
+        "lamb": partial(cstorch.optim.Lamb, **adam),
+    }
+    return spec.algorithm.pick(builders)(groups, lr=spec.rate)
 
 
 def build_schedules(optimizer: Any, spec: RunSpec) -> list[Any]:

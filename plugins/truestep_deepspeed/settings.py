@@ -78,17 +78,20 @@ def _set_optimizer(config: dict[str, Any], spec: RunSpec) -> None:
     if spec.variant("optimizer") == "deepspeed":
         config["optimizer"] = {"type": "AdamW", "params": {}}
     if "optimizer" in config:
-        params = config["optimizer"]["params"]
-        params.update(optimizer_arguments(spec))
-        if spec.optimizer != "adamw":
-            config["optimizer"]["type"] = "SGD"  # looked up in torch.optim, by this spelling
+        kind, arguments = torch_optimizer(spec)
+        config["optimizer"]["params"].update(arguments)
+        if kind != "AdamW":  # for which the config names one of DeepSpeed's own
+            config["optimizer"]["type"] = kind  # looked up in torch.optim, by this spelling
 
 
-def optimizer_arguments(spec: RunSpec) -> dict[str, Any]:
-    """Each parameter group brings its own decay."""
-    if spec.optimizer == "adamw":
-        return {"lr": spec.rate, "betas": spec.betas, "eps": spec.eps}
-    return {"lr": spec.rate, "momentum": spec.momentum if spec.optimizer == "momentum" else 0.0}
+def torch_optimizer(spec: RunSpec) -> tuple[str, dict[str, object]]:
+    """Its name in `torch.optim`, and its arguments. Each parameter group brings its own decay."""
+    builders: dict[str, tuple[str, dict[str, object]]] = {
+        "sgd": ("SGD", {"lr": spec.rate, "momentum": 0.0}),
+        "momentum": ("SGD", {"lr": spec.rate, "momentum": spec.momentum}),
+        "adamw": ("AdamW", {"lr": spec.rate, "betas": spec.betas, "eps": spec.eps}),
+    }
+    return spec.algorithm.pick(builders)
 
 
 def _set_scheduler(config: dict[str, Any], spec: RunSpec) -> None:

@@ -17,7 +17,6 @@ from truestep_deepspeed.loops import DataParallel
 from truestep_deepspeed.pipeline import Pipeline
 from truestep_deepspeed.views import Views
 
-_SLOTS = {"sgd": (), "momentum": ("momentum_buffer",), "adamw": ("exp_avg", "exp_avg_sq")}
 _PRECISIONS = {dtype: name for name, dtype in truestep.DTYPES.items()}
 
 
@@ -62,10 +61,10 @@ class DeepSpeedTrainer(Trainer):
         spec, config, module = self.spec, self.config, self.driver.module
         groups = truestep.parameter_groups(module, spec)
         arguments: dict[str, Any] = {"model_parameters": groups}
+        kind, given = settings.torch_optimizer(spec)
         if "optimizer" not in config:
-            kind = torch.optim.AdamW if spec.optimizer == "adamw" else torch.optim.SGD
-            arguments = {"optimizer": kind(groups, **settings.optimizer_arguments(spec))}
-        elif spec.optimizer == "adamw" and not config["optimizer"]["params"].get("torch_adam"):
+            arguments = {"optimizer": getattr(torch.optim, kind)(groups, **given)}
+        elif kind == "AdamW" and not config["optimizer"]["params"].get("torch_adam"):
             zero = config["zero_optimization"]
             offload = (zero.get("offload_optimizer") or {}).get("device", "none") != "none"
             builder = "CPUAdamBuilder" if offload or zero.get("cpu_offload") else "FusedAdamBuilder"
@@ -142,7 +141,7 @@ class DeepSpeedTrainer(Trainer):
         return self.views.gradients()
 
     def optimizer_state(self) -> Mapping[str, Mapping[str, Tensor]]:
-        return {slot: self.views.optimizer_slot(slot) for slot in _SLOTS[self.spec.optimizer]}
+        return {slot: self.views.optimizer_slot(slot) for slot in self.spec.algorithm.slots}
 
     def loss_scale(self) -> float:
         if self.spec.precision != "fp16":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -44,14 +45,12 @@ def training_options(poptorch: Any, backend: str, spec: RunSpec, context: Contex
 def build_optimizer(poptorch: Any, model: nn.Module, spec: RunSpec) -> Any:
     """Whatever is not passed here is compiled in as a constant, so the rate always is."""
     groups = truestep.parameter_groups(model, spec)
-    common = {"lr": spec.rate, "loss_scaling": spec.first_loss_scale}
-    if spec.optimizer == "sgd":
-        return poptorch.optim.SGD(groups, **common)
-    common["weight_decay"] = spec.weight_decay
-    if spec.optimizer == "momentum":
-        return poptorch.optim.SGD(groups, momentum=spec.momentum, **common)
-    if spec.optimizer == "lamb":
-        return poptorch.optim.LAMB(groups, betas=spec.betas, eps=spec.eps, **common)
-    return poptorch.optim.AdamW(
-        groups, betas=spec.betas, eps=spec.eps, max_grad_norm=spec.clip, **common
-    )
+    optim, decay = poptorch.optim, spec.weight_decay
+    adam = {"betas": spec.betas, "eps": spec.eps, "weight_decay": decay}
+    builders = {
+        "sgd": optim.SGD,
+        "momentum": partial(optim.SGD, momentum=spec.momentum, weight_decay=decay),
+        "adamw": partial(optim.AdamW, max_grad_norm=spec.clip, **adam),
+        "lamb": partial(optim.LAMB, **adam),
+    }
+    return spec.algorithm.pick(builders)(groups, lr=spec.rate, loss_scaling=spec.first_loss_scale)

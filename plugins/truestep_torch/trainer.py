@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import platform
 from pathlib import Path
-from typing import Any, ContextManager, Mapping, Sequence
+from typing import Any, Callable, ContextManager, Mapping, Sequence
 
 import torch
 import torch.distributed as dist
@@ -42,15 +42,23 @@ class TorchTrainer(Trainer):
         self.last_gradients: dict[str, Tensor] = {}
 
     def build_optimizer(self) -> torch.optim.Optimizer:
-        spec, groups = self.spec, truestep.parameter_groups(self.model, self.spec)
-        if spec.optimizer == "adamw":
-            return torch.optim.AdamW(groups, betas=spec.betas, eps=spec.eps)
-        if spec.optimizer == "lamb":
-            given = {self.parameters[n]: mask for n, mask in self.context.momentum_masks.items()}
-            masks = {p: self.strategy.placed_like(p, mask) for p, mask in given.items()}
-            return Lamb(groups, spec.betas, spec.eps, masks)  # type: ignore[arg-type]
-        momentum = spec.momentum if spec.optimizer == "momentum" else 0.0
-        return torch.optim.SGD(groups, lr=spec.rate, momentum=momentum)
+        build = self.spec.algorithm.pick(self.optimizer_builders())
+        return build(truestep.parameter_groups(self.model, self.spec))
+
+    def optimizer_builders(self) -> dict[str, Callable[..., torch.optim.Optimizer]]:
+        """By name; each is called with the parameter groups. A subclass can add to them."""
+        spec = self.spec
+        return {
+            "sgd": functools.partial(torch.optim.SGD, lr=spec.rate),
+            "momentum": functools.partial(torch.optim.SGD, lr=spec.rate, momentum=spec.momentum),
+            "adamw": functools.partial(torch.optim.AdamW, betas=spec.betas, eps=spec.eps),
+            "lamb": self._build_lamb,
+        }
+
+    def _build_lamb(self, groups: Any) -> Lamb:
+        given = {self.parameters[n]: mask for n, mask in self.context.momentum_masks.items()}
+        masks = {p: self.strategy.placed_like(p, mask) for p, mask in given.items()}
+        return Lamb(groups, self.spec.betas, self.spec.eps, masks)  # type: ignore[arg-type]
 
     def build_scaler(self) -> Any:
         spec = self.spec

@@ -27,10 +27,13 @@ def loss_and_buffers(model: Any, dtype: str, masters: Any, buffers: Any, inputs:
 
 def optimizer_for(spec: RunSpec, dimensions: int, factor: Any) -> Any:
     rate, decay = spec.hyperparameters(dimensions)
-    if spec.optimizer == "adamw":
-        return optax.adamw(rate * factor, *spec.betas, spec.eps, weight_decay=decay)
-    momentum = spec.momentum if spec.optimizer == "momentum" else None
-    return optax.chain(optax.add_decayed_weights(decay), optax.sgd(rate * factor, momentum))
+    rate, with_decay = rate * factor, optax.add_decayed_weights(decay)
+    builders = {
+        "sgd": lambda: optax.chain(with_decay, optax.sgd(rate)),
+        "momentum": lambda: optax.chain(with_decay, optax.sgd(rate, spec.momentum)),
+        "adamw": lambda: optax.adamw(rate, *spec.betas, spec.eps, weight_decay=decay),
+    }
+    return spec.algorithm.pick(builders)()
 
 
 def optimizer(spec: RunSpec, factor: Any = 1.0) -> Any:
