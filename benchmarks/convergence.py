@@ -20,6 +20,7 @@ from pathlib import Path
 import pytest
 
 from truestep.testing import assert_converges, cases
+from truestep_suites import specs
 from truestep_suites import test_convergence as suite
 
 FIRST_SEED = 1000
@@ -28,8 +29,8 @@ SUPPORT = Path(__file__).resolve().parents[1] / "tests" / "support"
 
 def every_run(scope):
     """No configuration leaves a run to another here."""
-    for spec, precisions in suite.RUNS:
-        yield suite.fitted(scope, spec, *precisions)
+    for spec, precisions in specs.LONG_RUNS.values():
+        yield specs.fitted(scope, spec, *precisions)
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("CONVERGENCE_SEEDS", "1"))))

@@ -53,6 +53,11 @@ class Config:
     """Gives the reason why a combination of features cannot run, or None if it can."""
     level: str = "quick"
     """The lowest level that includes this configuration unasked."""
+    takes: tuple[str, ...] | None = None
+    """Its shares of the work that need not be done by all, as docs/coverage.md names them.
+
+    None takes them all, and so does any configuration in a run that leaves out another.
+    """
 
     def has(self, feature: str) -> bool:
         return feature in self.from_stack or feature in self.from_plugin
@@ -71,7 +76,7 @@ class Target:
     compiles: bool = False
     """Each distinct graph takes minutes to build, so the quick level uses few."""
     shares_checks: bool = False
-    """The configurations are many and alike, so they take turns at the secondary checks."""
+    """The configurations are many and alike, so `Config.takes` shares out secondary checks."""
 
 
 @dataclass(frozen=True)

@@ -31,11 +31,18 @@ REHEARSAL = Config(
     from_stack=_EVERYWHERE,
     from_plugin=_NAMING,
 )
+_EAGER_TAKES = (
+    *("bert_variants", "loss_curve", "unobserved", "resume_bert", "export", "recompute_bert"),
+    *("bert_pretraining", "new_process", "converge_plain", "converge_plain_16", "large_benchmarks"),
+)
 CEREBRAS = Target(
     name="cerebras",
     summary="cerebras-pytorch: its CPU backend and validate-only, or a cluster",
     trainer="truestep_cerebras.trainer:CerebrasTrainer",
-    configs=(EAGER, REHEARSAL),
+    configs=(
+        dataclasses.replace(EAGER, takes=_EAGER_TAKES),
+        dataclasses.replace(REHEARSAL, takes=("cut_short", "converge_unit", "converge_unit_16")),
+    ),
     options=OPTIONS,
 )
 

@@ -24,6 +24,32 @@ _ZERO = {
     "buckets": ("several", "below_a_tensor", "one_tensor", "whole_model"),
     "accumulate": ("native", "fp32"),
 }
+_TAKES = {
+    "zero0": (
+        *("resume_dropout", "latest", "momentum_masks", "bert_pretraining"),
+        *("lot_a", "cut_short", "converge_plain", "large_benchmarks"),
+    ),
+    "zero1": (
+        *("later_steps", "dropout_masks", "loss_curve", "resume_trained", "recompute_bert"),
+        *("lot_b", "converge_unit"),
+    ),
+    "zero2": (
+        *("bert_variants", "unobserved", "splits", "resume_bert", "export", "handover"),
+        *("weight_masks", "damage", "damage_given"),
+        *("lot_c", "converge_plain", "converge_plain_16"),
+    ),
+    "zero3": (
+        *("bert_variants", "evaluation", "weights_only"),
+        *("lot_d", "cut_short", "converge_unit", "converge_unit_16"),
+    ),
+    "offload": ("bert_variants", "new_process_spare", "lot_e", "converge_plain"),
+    # The last to run leaves the fewest libraries for a new process to import again.
+    "pipeline": (
+        *("dropout_loss", "evaluation_dropout", "recompute_dropout", "new_process"),
+        *("lot_f", "converge_unit"),
+    ),
+}
+"""Each configuration's shares of the secondary checks: see docs/coverage.md."""
 
 
 def refuse(default_stage: int, spec: RunSpec) -> str | None:
@@ -69,6 +95,7 @@ def _data_parallel(name: str, summary: str, zero: Mapping[str, Any], **more: Any
         refuse=functools.partial(refuse, stage),
         replicated=True,
         distributed=True,
+        takes=_TAKES.get(name),
     )
 
 
@@ -101,6 +128,7 @@ DEEPSPEED = Target(
             workload_traits=("stages",),
             refuse=functools.partial(refuse, 0),
             distributed=True,
+            takes=_TAKES["pipeline"],
         ),
     ),
     options=(

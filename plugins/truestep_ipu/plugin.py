@@ -14,6 +14,25 @@ FROM_POPTORCH = (
 FROM_PLUGIN = ("serialization", "sparsity", "export", "checkpoint_listing", "never_overwrites")
 VARIANTS = {"rounding": ("nearest", "stochastic")}
 MOST_IPUS = 64
+# Each theme is built once, on the configuration that can run the most of it: see docs/coverage.md.
+_TAKES = {
+    "single": (
+        *("build_awkward", "build_fp16", "damage_given"),
+        *("converge_plain", "converge_unit_16", "large_benchmarks"),
+    ),
+    "pipelined": (
+        *("build_everything", "build_bf16", "build_dropout", "build_sparse", "build_momentum_mask"),
+        *("bert_pretraining", "new_process", "damage", "converge_unit"),
+    ),
+    "replicated": ("build_plain", "converge_plain", "converge_plain_16"),
+}
+# Shares that go elsewhere when the run removes what set their taker apart.
+_WITH_ONE_RANK = {
+    "build_plain": "single",
+    "build_awkward": "replicated",
+    "damage_given": "pipelined",
+}
+_WITH_PINNED_ACCUMULATION = {"build_sparse": "replicated", "build_momentum_mask": "single"}
 
 
 def refuse(spec: RunSpec) -> str | None:
@@ -35,7 +54,7 @@ IPU = Target(
     trainer="truestep_ipu.trainer:IpuTrainer",
     compiles=True,
     configs=(
-        _SINGLE,
+        dataclasses.replace(_SINGLE, takes=_TAKES["single"]),
         dataclasses.replace(
             _SINGLE,
             name="pipelined",
@@ -43,9 +62,14 @@ IPU = Target(
             # PopTorch recomputes only in a pipeline.
             from_stack=(*FROM_POPTORCH, "recompute"),
             workload_traits=("blocks",),
+            takes=_TAKES["pipelined"],
         ),
         dataclasses.replace(
-            _SINGLE, name="replicated", summary="one IPU to each replica", replicated=True
+            _SINGLE,
+            name="replicated",
+            summary="one IPU to each replica",
+            replicated=True,
+            takes=_TAKES["replicated"],
         ),
     ),
     options=(
@@ -72,11 +96,23 @@ def truestep_adapt_config(config: Config, options: Mapping[str, str], ranks: int
             f"ipu:replicated cannot have {ranks} replicas, since IPUs come in powers of two; "
             "give --target-ranks 1, 2, 4, 8, 16, 32 or 64"
         )
+    if ranks == 1:
+        config = _with_moved_shares(config, _WITH_ONE_RANK)
+    if "accumulation" in options:
+        config = _with_moved_shares(config, _WITH_PINNED_ACCUMULATION)
     if config.name != "pipelined":
-        return None
+        return config
     ipus = int(options["ipus"])
     stages = ipus + 1  # the head returns to the embedding's IPU
     return dataclasses.replace(config, devices=ipus, min_accumulation=2 * stages - 1)
+
+
+def _with_moved_shares(config: Config, takers: Mapping[str, str]) -> Config:
+    if config.name not in _TAKES or config.takes is None:
+        return config
+    kept = (share for share in config.takes if share not in takers)
+    gained = (share for share, taker in takers.items() if taker == config.name)
+    return dataclasses.replace(config, takes=(*kept, *gained))
 
 
 @hookimpl

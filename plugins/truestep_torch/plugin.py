@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from pathlib import Path
-from typing import Mapping
+from typing import Any, Mapping
 
 from truestep import Config, Devices, Option, RunSpec, Target, hookimpl
 
@@ -84,6 +84,17 @@ FSDP2 = Config(
     replicated=True,
     distributed=True,
 )
+_TAKES = {
+    "eager": ("new_process", "bert_pretraining", "converge_plain", "large_benchmarks"),
+    "ddp": ("converge_unit",),
+    "compile": ("converge_plain", "converge_plain_16"),
+    "fsdp2": ("converge_unit", "converge_unit_16"),
+}
+"""Kept apart, so that a plugin that builds on a configuration does not inherit its shares."""
+
+
+def _with_shares(config: Config, **changes: Any) -> Config:
+    return dataclasses.replace(config, takes=_TAKES[config.name], **changes)
 
 
 def _compiler(default: str) -> Option:
@@ -94,7 +105,10 @@ CPU = Target(
     name="cpu",
     summary="plain PyTorch on the CPU",
     trainer="truestep_torch.trainer:TorchTrainer",
-    configs=(EAGER, DDP, *(dataclasses.replace(c, level="full") for c in (COMPILE, FSDP2))),
+    configs=(
+        *(_with_shares(config) for config in (EAGER, DDP)),
+        *(_with_shares(config, level="full") for config in (COMPILE, FSDP2)),
+    ),
     options=(_compiler("aot_eager_decomp_partition"),),
 )
 GPU = Target(
@@ -102,7 +116,7 @@ GPU = Target(
     summary="plain PyTorch on CUDA",
     trainer="truestep_torch.cuda:CudaTrainer",
     configs=tuple(
-        dataclasses.replace(config, variants={**config.variants, "matmul": ("fp32", "tf32")})
+        _with_shares(config, variants={**config.variants, "matmul": ("fp32", "tf32")})
         for config in (EAGER, DDP, COMPILE, FSDP2)
     ),
     options=(

@@ -1,9 +1,9 @@
-"""Which specs each level runs on a configuration."""
+"""Specs that cover a configuration's settings: all pairs of them, and the target's own."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from truestep import RunSpec
@@ -20,12 +20,10 @@ from truestep_suites.themes import (
     SERIALIZATION,
     STATIC_SCALE,
     Settings,
-    in_turn,
     themed,
 )
 
 WORKLOADS = ("gpt", "bert", "gpt2", "gpt_unit", "awkward", "branching", "probe")
-AGAINST_THE_CPU = ("everything", "plain", "awkward", "fp16", "bf16", "probe", "branching")
 _FP16 = {"precision": "fp16"}
 _AXES: tuple[Sequence[Settings], ...] = (
     ({}, {"precision": "bf16"}, {**_FP16, **STATIC_SCALE}, {**_FP16, **DYNAMIC_SCALE}),
@@ -36,36 +34,22 @@ _AXES: tuple[Sequence[Settings], ...] = (
 )
 
 
-def specs(scope: Scope, *themes: str) -> list[RunSpec]:
-    """The named themes; at the full level also every pair of settings."""
-    return themed(scope, *themes) + (_all_pairs(scope) if scope.level == "full" else [])
+def pairs(scope: Scope) -> list[RunSpec]:
+    """Few specs that between them hold every pair of settings."""
+    return list(_all_pairs(scope))
 
 
-def some_specs(scope: Scope, *themes: str) -> list[RunSpec]:
-    """The named themes; at the full level also a sample of the pairs, for a secondary check."""
-    return themed(scope, *themes) + sample(scope, specs(scope), 5)
+def some_pairs(scope: Scope) -> list[RunSpec]:
+    """A fifth of those, for a secondary check."""
+    return pairs(scope)[::5]
 
 
-def sample(scope: Scope, candidates: Sequence[RunSpec], stride: int) -> list[RunSpec]:
-    """Every `stride`th; where a target has many configurations, they share those out."""
-    chosen, names = list(candidates[::stride]), [sibling.name for sibling in scope.siblings()]
-    return chosen[names.index(scope.name) :: len(names)] if scope.shares_checks else chosen
-
-
-def at_full(scope: Scope, *themes: str) -> tuple[str, ...]:
-    return themes if scope.level == "full" else ()
-
-
-def training_specs(scope: Scope) -> list[RunSpec]:
-    """Every spec whose steps are judged against the CPU."""
-    # The largest theme is slow, so of many configurations only three repeat it for a variant.
-    turns = (in_turn(scope, turn, "everything") for turn in (2, 3, -1))
-    largest = next(filter(None, turns), ())
-    return specs(scope, *AGAINST_THE_CPU) + variant_specs(scope, "plain", "bf16", *largest)
+def variants(*themes: str) -> Callable[[Scope], list[RunSpec]]:
+    return lambda scope: variant_specs(scope, *themes)
 
 
 def variant_specs(scope: Scope, *themes: str) -> list[RunSpec]:
-    """The themes with the target's own settings, several to a spec, until each has had a turn.
+    """The themes with the target's own settings, several to a spec, until each has been used.
 
     A setting that an earlier theme has taken is not repeated at the quick level.
     """
@@ -95,12 +79,6 @@ def _packed(scope: Scope, spec: RunSpec, settings: Sequence[tuple[str, str]]) ->
 
 def runnable(scope: Scope, candidates: Iterable[RunSpec]) -> list[RunSpec]:
     return [spec for spec in candidates if scope.can_run(spec)]
-
-
-def left_alone(scope: Scope, spec: RunSpec) -> RunSpec:
-    """`spec` as it runs when nobody looks: several steps to a call, where the target can."""
-    several = spec.replace(device_iterations=2)
-    return several if scope.can_run(several) else spec
 
 
 def changed(scope: Scope, spec: RunSpec, **changes: Any) -> RunSpec:

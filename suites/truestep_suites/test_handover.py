@@ -5,26 +5,12 @@ from __future__ import annotations
 from truestep import RunSpec, Trace
 from truestep.testing import (
     Device,
-    Scope,
     assert_gradients_match,
     assert_handed_over,
     assert_updates_match,
-    cases,
 )
-from truestep_suites.matrix import at_full, changed
-from truestep_suites.themes import SAVE_AFTER, STEPS, in_turn, themed
-
-
-def handed_over(scope: Scope) -> list[RunSpec]:
-    return themed(scope, *in_turn(scope, 2, "awkward"), *at_full(scope, "plain", "everything"))
-
-
-def judgeable(scope: Scope) -> list[RunSpec]:
-    """Where the target cannot show its gradients, a plain SGD step reveals them."""
-    shows = scope.config.has("gradients")
-    return [
-        spec if shows else changed(scope, spec.revealing_gradients()) for spec in handed_over(scope)
-    ]
+from truestep_suites.table import from_table
+from truestep_suites.themes import SAVE_AFTER, STEPS
 
 
 def for_the_cpu(spec: RunSpec) -> RunSpec:
@@ -38,13 +24,13 @@ def assert_goes_on(continued: Trace, source: Trace) -> None:
         assert_updates_match(continued)
 
 
-@cases(judgeable)
+@from_table
 def test_continue_from_the_cpu(device: Device, spec: RunSpec) -> None:
     source = device.cpu.train(for_the_cpu(spec), steps=SAVE_AFTER, save=True)
     assert_goes_on(device.train(spec.with_other_weights(), steps=2, start_from=source), source)
 
 
-@cases(handed_over)
+@from_table
 def test_continue_on_the_cpu(device: Device, spec: RunSpec) -> None:
     source = device.train(spec, steps=STEPS, save=[SAVE_AFTER])
     other = for_the_cpu(spec).with_other_weights()

@@ -6,45 +6,23 @@ model, so the checkpoint's is restored.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 from truestep import RunSpec
 from truestep.testing import (
     Device,
-    Scope,
     assert_gradients_match,
     assert_loaded,
     assert_masked,
     assert_same,
     assert_saves_change_nothing,
     assert_updates_match,
-    cases,
 )
-from truestep_suites.matrix import runnable, some_specs
-from truestep_suites.themes import SAVE_AFTER, STEPS, in_turn, themed
+from truestep_suites.table import from_table
+from truestep_suites.themes import SAVE_AFTER, STEPS
 
 REST = STEPS - SAVE_AFTER
 
 
-def sparse(scope: Scope) -> Iterator[RunSpec]:
-    yield from themed(scope, *in_turn(scope, 2, "sparse"))
-    for index, spec in enumerate(some_specs(scope)):
-        # LAMB's step depends on the norm of weights and momentum that a mask may only hide.
-        if spec.optimizer != "lamb":
-            yield from runnable(scope, [spec.replace(sparsity=1, prune_after=index % 2 * 2)])
-
-
-def momentum_masked(scope: Scope) -> Iterator[RunSpec]:
-    yield from themed(scope, *in_turn(scope, 0, "momentum_mask"))
-    with_momentum = (spec for spec in some_specs(scope) if spec.optimizer != "sgd")
-    yield from runnable(scope, (spec.replace(momentum_mask=1) for spec in with_momentum))
-
-
-def masked(scope: Scope) -> list[RunSpec]:
-    return [*sparse(scope), *momentum_masked(scope)]
-
-
-@cases(masked)
+@from_table
 def test_masks_hold(device: Device, spec: RunSpec) -> None:
     trace = device.train(spec, steps=STEPS, save=[SAVE_AFTER])
     assert_masked(trace)
@@ -53,12 +31,12 @@ def test_masks_hold(device: Device, spec: RunSpec) -> None:
         assert_gradients_match(trace)
 
 
-@cases(masked)
+@from_table
 def test_a_save_leaves_masks_unchanged(device: Device, spec: RunSpec) -> None:
     assert_saves_change_nothing(device.train(spec, steps=STEPS, save=[SAVE_AFTER]))
 
 
-@cases(sparse)
+@from_table
 def test_the_checkpoints_weight_mask_is_restored(device: Device, spec: RunSpec) -> None:
     saving = device.train(spec, steps=STEPS, save=[SAVE_AFTER])
     other = spec.with_other_weights().replace(sparsity=2)
@@ -68,7 +46,7 @@ def test_the_checkpoints_weight_mask_is_restored(device: Device, spec: RunSpec) 
     assert_same(resumed, saving[SAVE_AFTER:], "the resumed run with an unbroken one")
 
 
-@cases(momentum_masked)
+@from_table
 def test_the_new_runs_momentum_mask_wins(device: Device, spec: RunSpec) -> None:
     saving = device.train(spec, steps=STEPS, save=[SAVE_AFTER])
     other = spec.with_other_weights().replace(momentum_mask=2)
@@ -77,7 +55,7 @@ def test_the_new_runs_momentum_mask_wins(device: Device, spec: RunSpec) -> None:
     assert_masked(resumed)
 
 
-@cases(momentum_masked)
+@from_table
 def test_no_momentum_mask_comes_from_a_checkpoint(device: Device, spec: RunSpec) -> None:
     saving = device.train(spec, steps=STEPS, save=[SAVE_AFTER])
     other = spec.with_other_weights().replace(momentum_mask=None)

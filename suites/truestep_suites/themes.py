@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -34,7 +33,7 @@ class Theme:
     if_cheap: tuple[Settings, ...] = ()
     """Extras that are not worth another graph on a target that compiles."""
     worth_a_build: bool = True
-    wants_replicas: bool = False
+    """If so, a target that compiles runs it at the quick level, as the share `build_NAME`."""
 
     def fit(self, scope: Scope, workload: str | None = None) -> RunSpec:
         core = self.core.replace(workload=workload or self.core.workload)
@@ -42,8 +41,7 @@ class Theme:
         if not (fits or workload) and scope.has_trait(core, "export"):
             core = core.replace(workload="gpt")  # the nearest model that is not transformers'
         spec = scope.shape(core)
-        is_cheap = not scope.compiles or scope.level == "full"
-        for extra in (*self.extras, *(self.if_cheap if is_cheap else ())):
+        for extra in (*self.extras, *(self.if_cheap if builds_are_cheap(scope) else ())):
             if scope.can_run(wider := scope.shape(core.replace(**extra))):
                 core, spec = core.replace(**extra), wider
         return spec
@@ -56,7 +54,7 @@ THEMES = {
         (ACCUMULATION, COSINE, GROUPS, _CLIP, RECOMPUTE, SERIALIZATION),
     ),
     # Adam and clipping both hide a gradient of the wrong size.
-    "plain": Theme(RunSpec("gpt"), (ACCUMULATION,), wants_replicas=True),
+    "plain": Theme(RunSpec("gpt"), (ACCUMULATION,)),
     "awkward": Theme(
         RunSpec("awkward", optimizer="momentum"),
         (ACCUMULATION, GROUPS, {"clip": IDLE_CLIP}, SERIALIZATION),
@@ -79,6 +77,8 @@ THEMES = {
     "sparse": Theme(RunSpec("gpt2", optimizer="adamw", sparsity=1, prune_after=2)),
     "momentum_mask": Theme(RunSpec("gpt", optimizer="lamb", momentum_mask=1), (GROUPS,)),
 }
+TELLING = Theme(RunSpec(optimizer="adamw", lr=1e-4), ({"accumulation": 2}, GROUPS, RECOMPUTE))
+"""For a user's model that is too large for the other themes."""
 
 
 def steps_for(spec: RunSpec) -> int:
@@ -86,48 +86,22 @@ def steps_for(spec: RunSpec) -> int:
     return 3 if spec.optimizer == "sgd" and spec.loss_scaling != "dynamic" else STEPS
 
 
-def in_turn(scope: Scope, turn: int, *names: str) -> tuple[str, ...]:
-    """The themes, if a secondary check on them falls to this configuration.
-
-    At the quick level, a target with many configurations has them take turns, and one that hides
-    its gradients leaves the largest theme to one that shows them.
-    """
-    if scope.level == "quick" and names[0] == "everything" and _sees_less(scope):
-        return ()
-    if scope.level == "full" or not scope.shares_checks:
-        return names
-    theme = THEMES[names[0]]
-    able = [s for s in scope.siblings() if s.can_run(s.shape(theme.core))] or scope.siblings()
-    return names if able[turn % len(able)].name == scope.name else ()
-
-
-def _sees_less(scope: Scope) -> bool:
-    shown_elsewhere = any(sibling.config.has("gradients") for sibling in scope.siblings())
-    return shown_elsewhere and not scope.config.has("gradients")
-
-
 def themed(scope: Scope, *names: str) -> list[RunSpec]:
     """The named themes as this configuration runs them, on the user's workloads if any."""
-    ours = _assigned(scope) if scope.compiles and scope.level == "quick" else THEMES
     small = [w for w in scope.chosen_workloads if scope.level == "full" or not scope.is_large(w)]
     workloads = small if scope.chosen_workloads else [None]
-    return [THEMES[name].fit(scope, w) for name in names if name in ours for w in workloads]
+    return [THEMES[name].fit(scope, w) for name in names if _is_run(scope, name) for w in workloads]
 
 
-@functools.lru_cache(maxsize=64)
-def _assigned(scope: Scope) -> list[str]:
-    """Where graphs take minutes to build, each theme goes to the one configuration it suits."""
-    siblings = scope.siblings()
-    shares: dict[str, list[str]] = {sibling.name: [] for sibling in siblings}
-    for name, theme in THEMES.items():
-        suitability = {}
-        for sibling in siblings:
-            spec = theme.fit(sibling)
-            replicas = theme.wants_replicas and spec.replicas > 1
-            load = len(shares[sibling.name])
-            suitability[sibling.name] = (sibling.can_run(spec), replicas, len(spec.needs()), -load)
-        if theme.worth_a_build:
-            shares[max(suitability, key=suitability.__getitem__)].append(name)
-    ours = shares[scope.name]
+def builds_are_cheap(scope: Scope) -> bool:
+    return not scope.compiles or scope.level == "full"
+
+
+def _is_run(scope: Scope, name: str) -> bool:
+    """Where graphs take minutes to build, a configuration runs only the themes that it takes."""
+    if builds_are_cheap(scope):
+        return True
     # Only fp32 shows a small error, so no configuration goes without it.
-    return ours if {"everything", "plain", "awkward"} & set(ours) else [*ours, "plain"]
+    if name == "plain" and not (_is_run(scope, "everything") or _is_run(scope, "awkward")):
+        return True
+    return THEMES[name].worth_a_build and scope.takes(f"build_{name}")

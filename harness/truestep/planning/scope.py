@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 
-from truestep.errors import SetupError
+from truestep.errors import SetupError, unknown
 from truestep.features import not_offered
 from truestep.planning.selection import Selection
+from truestep.planning.shares import LOTS, SHARES
 from truestep.spec import RunSpec
 from truestep.target import WORKLOAD_TRAITS, Config, WorkloadInfo
 
@@ -38,6 +39,13 @@ class Scope:
     resume_from: Path | None = None
     """Folders for checkpoints that pass from one release of the stack to another."""
 
+    def __post_init__(self) -> None:
+        if isinstance(self.config.takes, str):
+            raise SetupError(f"{self.name}: takes must be a tuple of names, such as ('damage',)")
+        for share in self.config.takes or ():
+            if share not in SHARES:
+                raise SetupError(f"{self.name}, in Config.takes: {unknown('share', share, SHARES)}")
+
     @property
     def name(self) -> str:
         return f"{self.selection.name}:{self.config.name}"
@@ -49,6 +57,27 @@ class Scope:
     @property
     def shares_checks(self) -> bool:
         return self.selection.target.shares_checks and len(self.selection.configs) > 1
+
+    @property
+    def has_shares(self) -> bool:
+        """It declares what it takes, and the configurations that take the rest are in the run."""
+        together = self.selection.is_whole and len(self.selection.configs) > 1
+        return together and self.config.takes is not None
+
+    def takes(self, share: str) -> bool:
+        """Whether this share of the work falls to it. One that nobody declares falls to all."""
+        where = (self.selection.target, self.config, self.level)
+        if not (any(when.holds(*where) for when in SHARES[share].when) and self.has_shares):
+            return True
+        return share in (self.config.takes or ()) or not self.takers(share)
+
+    def takers(self, share: str) -> list[Scope]:
+        """The configurations in the run that declare the share."""
+        return [scope for scope in self._siblings if share in (scope.config.takes or ())]
+
+    def dealt(self, specs: Sequence[RunSpec]) -> list[RunSpec]:
+        """The specs are dealt like cards into a fixed number of lots; these are in its own."""
+        return [spec for index, spec in enumerate(specs) if self.takes(LOTS[index % len(LOTS)])]
 
     def siblings(self) -> list[Scope]:
         """The scopes of all this target's configurations in the run, this one included."""

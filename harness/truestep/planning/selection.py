@@ -39,6 +39,8 @@ class Selection:
     python_given: bool
     launcher: tuple[str, ...]
     pool: DevicePool | None = None
+    is_whole: bool = True
+    """No configuration that the level includes is left out."""
 
     @property
     def name(self) -> str:
@@ -73,7 +75,11 @@ def select(registry: Registry, settings: Settings) -> list[Selection]:
         own = options[target.name]
         devices = registry.devices(target, own)
         pool = find_pool(target.name, devices, own.get("devices", ""), bool(launcher))
-        selections.append(Selection(target, configs, own, python, bool(given.text), launcher, pool))
+        usual = _configs(target, offered, [""], settings.level)
+        is_whole = "" in wanted[target.name] or {c.name for c in usual} <= {*wanted[target.name]}
+        selections.append(
+            Selection(target, configs, own, python, bool(given.text), launcher, pool, is_whole)
+        )
     return selections
 
 

@@ -1,6 +1,7 @@
 """A plugin whose targets are for the convergence suite."""
 
 import dataclasses
+import itertools
 
 from truestep import Config, Target, hookimpl
 from truestep_torch.plugin import EAGER
@@ -25,7 +26,10 @@ def truestep_targets():
             "long_run",
             "plain PyTorch with one fault to a configuration, and two without",
             "testbed.long_run_faults:LongRun",
-            tuple(dataclasses.replace(EAGER, name=name, variants={}) for name in names),
+            tuple(
+                dataclasses.replace(EAGER, name=name, variants={}, takes=(share,))
+                for name, share in zip(names, itertools.cycle(("converge_plain", "converge_unit")))
+            ),
         ),
         Target(
             "bare",

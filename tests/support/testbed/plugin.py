@@ -15,13 +15,20 @@ def _like(target, name, new_name, claims=(), **changes):
     return dataclasses.replace(config, name=new_name, from_stack=features, variants={}, **changes)
 
 
+def _first_takes_the_slow(target):
+    first, *others = target.configs
+    first = dataclasses.replace(first, takes=("new_process", "bert_pretraining"))
+    others = (dataclasses.replace(config, takes=()) for config in others)
+    return dataclasses.replace(target, configs=(first, *others))
+
+
 APPLIANCE_FEATURES = ("bf16", "schedule", "groups", "clipping", "accumulation", "dropout")
 
 
 @hookimpl
 def truestep_targets():
     faults = dict.fromkeys(fault.name for fault in FAULTS)
-    return [
+    targets = [
         Target(
             "faulty",
             "plain PyTorch with one planted fault to a configuration",
@@ -107,3 +114,4 @@ def truestep_targets():
             (Config("default", from_stack=("gradients",)),),
         ),
     ]
+    return [_first_takes_the_slow(target) for target in targets]

@@ -1,0 +1,87 @@
+"""The work that a target's configurations may share out, by the names that `Config.takes` uses.
+
+The suites' table says which cases each name stands for.
+"""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+
+from truestep.target import Config, Target
+
+
+class When(enum.Enum):
+    """Where a share has to be declared. Elsewhere every configuration takes it."""
+
+    QUICK = "quick"
+    FULL = "full"
+    QUICK_ALIKE = "quick, with `shares_checks`"
+    FULL_ALIKE = "full, with `shares_checks`"
+    QUICK_COMPILES = "quick, with `compiles`"
+    QUICK_BLIND = "quick, without `gradients`"
+
+    def holds(self, target: Target, config: Config, level: str) -> bool:
+        is_quick = level == "quick"
+        return {
+            When.QUICK: is_quick,
+            When.FULL: not is_quick,
+            When.QUICK_ALIKE: is_quick and target.shares_checks,
+            When.FULL_ALIKE: not is_quick and target.shares_checks,
+            When.QUICK_COMPILES: is_quick and target.compiles,
+            When.QUICK_BLIND: is_quick and not config.has("gradients"),
+        }[self]
+
+
+@dataclass(frozen=True)
+class Share:
+    summary: str
+    when: tuple[When, ...]
+
+
+_ALIKE = (When.QUICK_ALIKE,)
+# BERT is slow, and tells little on a configuration that hides its gradients.
+_ON_BERT = (When.QUICK_ALIKE, When.QUICK_BLIND)
+_NEW_WORKER = (When.QUICK, When.FULL_ALIKE)
+_TRIALS = (When.QUICK_ALIKE, When.QUICK_COMPILES)
+_BUILT = ("everything", "plain", "awkward", "fp16", "bf16", "dropout", "sparse", "momentum_mask")
+LOTS = tuple(f"lot_{letter}" for letter in "abcdef")
+
+SHARES = {
+    "bert_variants": Share("the target's own settings on BERT", _ON_BERT),
+    "loss_curve": Share("the loss curve of BERT", _ON_BERT),
+    "unobserved": Share("unobserved runs of BERT and the awkward model", _ON_BERT),
+    "resume_bert": Share("saving and resuming BERT", _ON_BERT),
+    "export": Share("the export, and the checkpoint before the first step", _ON_BERT),
+    "recompute_bert": Share("recompute on and off on BERT", _ON_BERT),
+    "later_steps": Share("the run of 22 steps", _ALIKE),
+    "dropout_masks": Share("dropout's masks, on the probe", _ALIKE),
+    "dropout_loss": Share("dropout's effect on the loss, in place of its masks", _ALIKE),
+    "splits": Share("two splits of one batch", _ALIKE),
+    "evaluation": Share("evaluation of the awkward model", _ALIKE),
+    "evaluation_dropout": Share("evaluation with dropout", _ALIKE),
+    "resume_dropout": Share("saving and resuming with dropout", _ALIKE),
+    "resume_trained": Share("resuming into a trainer that has trained", _ALIKE),
+    "weights_only": Share("loading the awkward model's weights alone", _ALIKE),
+    "latest": Share("choosing the latest checkpoint", _ALIKE),
+    "handover": Share("handing weights to and from the CPU", _ALIKE),
+    "weight_masks": Share("masks on weights", _ALIKE),
+    "momentum_masks": Share("masks on momentum", _ALIKE),
+    "recompute_dropout": Share("recompute on and off with dropout", _ALIKE),
+    "bert_pretraining": Share("BERT's losses on real text", (When.QUICK,)),
+    "new_process": Share("resuming in a new process", _NEW_WORKER),
+    "new_process_spare": Share("the same, on a workload that its taker cannot run", _NEW_WORKER),
+    "damage": Share("damaged and foreign checkpoints", _TRIALS),
+    "damage_given": Share("the same, on the models given with `--workload`", _TRIALS),
+    "cut_short": Share("a save that is cut short", _NEW_WORKER),
+    "converge_plain": Share("the long run of the plain GPT in fp32", (When.FULL,)),
+    "converge_unit": Share("the long run of the unit-scaled GPT in fp32", (When.FULL,)),
+    "converge_plain_16": Share("the long run of the plain GPT in 16 bits", (When.FULL,)),
+    "converge_unit_16": Share("the long run of the unit-scaled GPT in 16 bits", (When.FULL,)),
+    "large_benchmarks": Share("timing BERT-base and GPT-2", (When.FULL,)),
+    **{
+        f"build_{theme}": Share(f"every check on the theme `{theme}`", (When.QUICK_COMPILES,))
+        for theme in _BUILT
+    },
+    **{lot: Share("a sixth of each row that is dealt", (When.FULL_ALIKE,)) for lot in LOTS},
+}
