@@ -105,10 +105,9 @@ def test_weights_only_load(device: Device, spec: RunSpec) -> None:
 def test_two_saves_at_one_step_both_open(device: Device, spec: RunSpec) -> None:
     saving = device.train(spec, steps=2, save=[2, 2])
     first, second = saving.checkpoints
-    cause = "a checkpoint's name depends on the step alone"
     otherwise = "took the first one's name"
     is_apart = first.path != second.path
-    assert_that(is_apart, saving, "save", "checkpoint", otherwise, cause, cause_id="same_name")
+    assert_that(is_apart, saving, "save", "checkpoint", otherwise, cause_id="same_name")
     for checkpoint in (first, second):
         assert_loaded(device.train(spec.with_other_weights(), 0, resume=checkpoint), checkpoint)
 
@@ -119,10 +118,9 @@ def test_latest_is_chosen_by_number(device: Device, spec: RunSpec) -> None:
     saving = device.train(spec, steps=10, save=[9, 10], observe=False)
     listed = [path.name for path in saving.checkpoint.listed_after or ()]
     is_last = listed[-1:] == [saving.checkpoint.path.name]
-    cause = "the names are sorted as text" if listed[1:] and listed == sorted(listed) else ""
-    cause_id = "ordered_as_text" if cause else ""
+    cause_id = "ordered_as_text" if listed[1:] and listed == sorted(listed) else ""
     otherwise = f"is not step 10's, among {listed}"
-    assert_that(is_last, saving, "load", "latest checkpoint", otherwise, cause, cause_id=cause_id)
+    assert_that(is_last, saving, "load", "latest checkpoint", otherwise, cause_id=cause_id)
 
 
 @from_table
