@@ -247,4 +247,5 @@ def from_table(test: _Test) -> _Test:
     suite = test.__module__.rpartition(".")[2].removeprefix("test_")
     if (check := TABLE.get(suite, {}).get(test.__name__)) is None:
         raise LookupError(f"{suite}::{test.__name__} has no rows; add them in {__file__}")
-    return cases(check.choose, check.needs)(test)
+    cases(check.choose, check.needs)(test)
+    return test
