@@ -4,7 +4,7 @@ import dataclasses
 
 import pytest
 import torch
-from driving import ROOT
+from driving import ROOT, environment, run_suites
 
 from truestep import Numerics, Optimizer, RunSpec, SetupError, UpdateRule, optimizers
 from truestep.diagnosis.algorithms import other_algorithms
@@ -58,14 +58,14 @@ def test_a_description_is_true_of_its_rule(optimizer):
 @pytest.mark.parametrize(
     ("name", "cause", "kind", "arguments"),
     [
-        ("adamw", "as in Adam", torch.optim.Adam, {}),
-        ("adamw", "AMSGrad", torch.optim.AdamW, {"amsgrad": True}),
-        ("momentum", "Nesterov", torch.optim.SGD, {"nesterov": True}),
+        ("adamw", "coupled_decay", torch.optim.Adam, {}),
+        ("adamw", "amsgrad", torch.optim.AdamW, {"amsgrad": True}),
+        ("momentum", "nesterov", torch.optim.SGD, {"nesterov": True}),
     ],
 )
 def test_a_suspected_algorithm_is_torchs_of_that_name(name, cause, kind, arguments):
     spec = RunSpec(optimizer=name)
-    (suspect,) = [other for text, other in other_algorithms(spec) if cause in text]
+    (suspect,) = [other for found, other in other_algorithms(spec) if found.id == cause]
     used = {field: getattr(spec, field) for field in spec.algorithm.uses}
     theirs, _ = trained_by_torch(kind, lr=spec.rate, **used, **arguments)
     torch.testing.assert_close(trained(spec, suspect)[0], theirs, rtol=1e-12, atol=0)
@@ -187,3 +187,41 @@ def test_the_examples_rule_is_torchs(monkeypatch):
     theirs, state = trained_by_torch(torch.optim.RMSprop, lr=spec.rate, **settings)
     pairs = (ours, cpu.state["square_avg"]["w"]), (theirs, state["square_avg"])
     torch.testing.assert_close(*pairs, rtol=1e-12, atol=0)
+
+
+WRONG_PLUGIN = """
+from truestep import Config, Target, hookimpl
+from truestep_rmsprop.plugin import FEATURES, truestep_checks, truestep_optimizers
+
+@hookimpl
+def truestep_targets():
+    configs = [Config(name, "", FEATURES) for name in ("centered", "alpha")]
+    return [Target("wrong", "", "wrong_trainer:Wrong", (*configs, Config("without")))]
+"""
+WRONG_TRAINER = """
+from truestep_rmsprop.trainer import RmspropTrainer
+
+class Wrong(RmspropTrainer):
+    def build_optimizer(self):
+        optimizer, is_centered = super().build_optimizer(), self.context.config == "centered"
+        for group in optimizer.param_groups:
+            group.update({"centered": True} if is_centered else {"alpha": 0.99})
+        return optimizer
+"""
+
+
+@pytest.mark.slow
+def test_a_plugins_optimizer_passes_when_right_and_fails_when_wrong(tmp_path):
+    (tmp_path / "wrong_plugin.py").write_text(WRONG_PLUGIN)
+    (tmp_path / "wrong_trainer.py").write_text(WRONG_TRAINER)
+    plugins = [f"--truestep-plugin={name}" for name in ("truestep_rmsprop.plugin", "wrong_plugin")]
+    chosen = ["--target=rmsprop", "--target=wrong", "-k", "test_rmsprop"]
+    run = run_suites(tmp_path, *plugins, *chosen, env=environment(EXAMPLE, tmp_path))
+    assert run.case("[rmsprop:eager-gpt-fp32-rmsprop")["outcome"] == "passed", run.output
+    centered, alpha, without = (run.case(f"[wrong:{n}-") for n in ("centered", "alpha", "without"))
+    assert (centered["outcome"], alpha["outcome"]) == ("failed", "failed")
+    assert {finding["stage"] for finding in centered["findings"]} == {"update"}
+    assert "optimizer" in {finding["stage"] for finding in alpha["findings"]}
+    assert "the updates fit 0.99 for the beta2, not 0.97" in alpha["reason"]
+    assert without["outcome"] == "unsupported"
+    assert "does not offer rmsprop" in without["reason"]
