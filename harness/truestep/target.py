@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any, Callable, Mapping
+from typing import Any, Callable, Literal, Mapping
 
 from truestep.spec import RunSpec
 
@@ -18,6 +18,10 @@ class Option:
     choices: tuple[str, ...] = ()
     count: bool = False
     """The value must be a whole number above zero."""
+    most: int = 1_000_000_000
+    """The largest count that is taken."""
+    path: Literal["", "one", "several"] = ""
+    """The value is one path, or several with commas. A settings file's are relative to it."""
 
 
 @dataclass(frozen=True)

@@ -67,7 +67,7 @@ def _switch(name: str, summary: str) -> tuple[Option, Callable[[str], Any]]:
 _CLUSTER_FIELDS: tuple[tuple[Option, Callable[[str], Any]], ...] = (
     (Option("mgmt_address", "HOST:PORT of a cluster; without it none is contacted"), _address),
     (Option("mgmt_namespace", "the cluster's namespace"), _text),
-    (Option("credentials_path", "the cluster's certificate file"), _path),
+    (Option("credentials_path", "the cluster's certificate file", path="one"), _path),
     (Option("num_csx", "systems to run on", count=True), _whole),
     (Option("max_wgt_servers", "the most weight servers; 0 lets the cluster choose"), _whole),
     (Option("max_act_per_csx", "the most activation servers to a system; 0 likewise"), _whole),
@@ -76,8 +76,14 @@ _CLUSTER_FIELDS: tuple[tuple[Option, Callable[[str], Any]], ...] = (
     (Option("job_labels", "KEY=VALUE,... to label each job with"), _each(_text)),
     (Option("job_priority", "the jobs' place in the queue", choices=("p1", "p2", "p3")), _text),
     (Option("job_time_sec", "the time limit of a job, less its wait", count=True), _whole),
-    (Option("mount_dirs", "DIR,... to mount, besides the work folder"), _each(_path)),
-    (Option("python_paths", "DIR,... for the input workers, besides truestep's"), _each(_path)),
+    (
+        Option("mount_dirs", "DIR,... to mount, besides the work folder", path="several"),
+        _each(_path),
+    ),
+    (
+        Option("python_paths", "DIR,... for the input workers, besides truestep's", path="several"),
+        _each(_path),
+    ),
     _switch("automount", "find mounts and Python paths unasked"),
     _switch("mount_all", "with automount, mount every volume of the cluster"),
     _switch("disable_mount_check", "do not check mount_dirs against the cluster's volumes"),

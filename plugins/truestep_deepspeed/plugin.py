@@ -132,7 +132,11 @@ DEEPSPEED = Target(
         ),
     ),
     options=(
-        Option("config", "judge this ds_config.json in place of the built-in configurations"),
+        Option(
+            "config",
+            "judge this ds_config.json in place of the built-in configurations",
+            path="one",
+        ),
         Option("accelerator", "auto takes GPUs if there are any", "auto", ("auto", "cuda", "cpu")),
     ),
 )

@@ -4,9 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import math
-import os
-import shlex
-from pathlib import Path
 
 import pytest
 
@@ -15,7 +12,7 @@ from truestep.findings import in_order
 from truestep.judging.device import Device
 from truestep.judging.judge import Mismatch
 from truestep.planning.scope import Case
-from truestep.pytest_glue.options import given_flags
+from truestep.pytest_glue.rerun import rerun_command
 from truestep.report.grouping import settings_of
 from truestep.running.run import Run
 from truestep.storage.bundle import bundle_of, manifest_of, with_ancestors, write_bundle
@@ -31,19 +28,6 @@ from truestep.storage.records import (
 from truestep.storage.results import plain, plain_case, typed
 
 DEVICE = pytest.StashKey[Device]()
-_REPEATED_FLAGS = (
-    "--target-python",
-    "--target-launcher",
-    "--target-ranks",
-    "--target-nodes",
-    "--workload",
-    "--known-failures",
-    "--truestep-level",
-    "--truestep-seed",
-    "--truestep-plugin",
-    "--truestep-save-to",
-    "--truestep-resume-from",
-)
 
 
 class TargetStopped(Exception):
@@ -64,19 +48,6 @@ def case_id(item: pytest.Item) -> str:
     """The same wherever the suites are installed and however pytest was started."""
     classes = [node.name for node in item.listchain() if isinstance(node, pytest.Class)]
     return "::".join([suite_of(item), *classes, item.name])
-
-
-def rerun_command(run: Run, item: pytest.Item, case: Case) -> str:
-    path = Path(os.path.relpath(item.path, item.config.invocation_params.dir))
-    test = case_id(item).partition("::")[2]
-    words = ["pytest", f"{item.path if '..' in path.parts else path}::{test}"]
-    words += ["--target", case.scope.name, *given_flags(item.config, _REPEATED_FLAGS)]
-    selection = case.scope.selection
-    defaults = {option.name: option.default for option in selection.target.options}
-    for key, value in selection.options.items():
-        if value != defaults.get(key):
-            words.append(f"--target-option={key}={value}")
-    return shlex.join(words)
 
 
 def record_of(report: object) -> LiveCase | None:
@@ -117,7 +88,7 @@ def settle_report(
         report.outcome = "skipped"
         report.longrepr = (str(item.path), (item.location[1] or 0) + 1, f"{outcome}: {reason}")
     elif outcome != "passed":
-        record.rerun = rerun_command(run, item, case)
+        record.rerun = rerun_command(run, item, case, record.id)
         footer = [f"rerun: {record.rerun}"]
         if outcome == "failed" and device and not device.wrapper:
             footer[:0] = _keep(run, case, device, record)
