@@ -62,6 +62,13 @@ class Config:
 
     None takes them all, and so does any configuration in a run that leaves out another.
     """
+    caveat: str = ""
+    """A few words for the run's last line on what it does not show, as "it generated no code"."""
+    unjudged: Mapping[str, str] = field(default_factory=dict)
+    """Each setting that the user gave and no case judges, with the reason.
+
+    The run is not green until the user accepts the gap `TARGET.SETTING`.
+    """
 
     def has(self, feature: str) -> bool:
         return feature in self.from_stack or feature in self.from_plugin

@@ -49,3 +49,5 @@ class Settings:
     resume_from: Path | None
     plugins: list[str]
     plan: bool
+    accepted_gaps: tuple[str, ...] = ()
+    is_target_named: bool = True

@@ -24,6 +24,7 @@ _OPTIONS: dict[str, tuple[str | None, bool, str]] = {
     "--require-hardware": (None, False, "fail unless the real device ran"),
     "--workload": ("NAME", True, "judge this model: a name, FILE.py:FUNCTION or hf:NAME"),
     "--known-failures": ("FILE", True, "a TOML file of expected failures; repeatable"),
+    "--truestep-accept-gap": ("NAME", True, "stay green though this was not judged; repeatable"),
     "--truestep-level": ("quick|full", False, "how many cases to run (default: quick)"),
     "--truestep-seed": ("N", False, "the seed of weights and data (default: 0)"),
     "--truestep-workdir": ("DIR", False, "the folder shared with workers (default: .truestep)"),
@@ -165,4 +166,9 @@ def read_settings(config: pytest.Config) -> Settings:
         resume_from=resume_from,
         plugins=read.value("--truestep-plugin", []),
         plan=read.value("--truestep-plan", False),
+        accepted_gaps=(
+            *(read.in_file("--truestep-accept-gap") or []),
+            *(read.on_command_line("--truestep-accept-gap") or []),
+        ),
+        is_target_named=bool(read.value("--target")),
     )
