@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 import truestep
 from truestep.planning.selection import Selection
+from truestep.report.stale import stale_known_failures
 from truestep.running.run import Run
-from truestep.storage.known import KnownFailure
 from truestep.storage.records import Features, LiveCase, RunRecord, TargetRecord, mark_invalid, now
 from truestep.target import Backend
 
@@ -50,28 +50,7 @@ class Account:
         return list(dict.fromkeys(notes))
 
     def stale_known_failures(self, all_suites: bool) -> Iterator[str]:
-        """Entries that now pass or match nothing.
-
-        A plugin's patterns are broad, and a few cases may all lack the fault's trigger. So its
-        entries are reported only when all suites ran, and none of them found that fault.
-        """
-        hit = {origin for record in self.records for origin in record.known_hit}
-        found = {entry.fault for entry in self.run.known if entry.origin in hit}
-        for entry in self.run.known:
-            is_users = entry in self.run.users_known
-            if entry.origin in hit or (not is_users and (entry.fault in found or not all_suites)):
-                continue
-            records = [record for record in self.records if self._applies(entry, record)]
-            covered = [record for record in records if entry.covers(record.id)]
-            if passed := [record.id for record in covered if record.outcome == "passed"]:
-                yield f"a known failure now passes ({entry.origin}): {passed[0]}"
-            elif not covered and (is_users or (records and self.run.settings.level == "full")):
-                yield f"a known failure matches no case of this run ({entry.origin})"
-
-    def _applies(self, entry: KnownFailure, record: LiveCase) -> bool:
-        backend = self.backends.get(record.target)
-        versions = backend.versions if backend else {}
-        return entry.is_for(record.target, record.config) and entry.holds_for(versions)
+        return stale_known_failures(self.run, self.records, self.backends, all_suites)
 
     def _target(self, selection: Selection) -> TargetRecord:
         target = TargetRecord.of(selection.name, self.backends.get(selection.name))

@@ -1,0 +1,55 @@
+"""Known failures that a run no longer meets."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from truestep.running.run import Run
+from truestep.storage.known import KnownFailure
+from truestep.storage.records import LiveCase
+from truestep.target import Backend
+
+
+class _Cases:
+    """One configuration's."""
+
+    def __init__(self, records: Sequence[LiveCase]) -> None:
+        self._records = records
+        self._ids = "\n".join(record.id for record in records).lower()
+
+    def covered_by(self, entry: KnownFailure) -> list[LiveCase]:
+        if not entry.may_cover(self._ids):
+            return []
+        return [record for record in self._records if entry.covers(record.id)]
+
+
+def stale_known_failures(
+    run: Run, records: Sequence[LiveCase], backends: Mapping[str, Backend], all_suites: bool
+) -> Iterator[str]:
+    """A line for each entry that now passes or matches nothing.
+
+    A plugin's patterns are broad, and a few cases may all lack the fault's trigger. So its
+    entries are reported only when all suites ran, and none of them found that fault.
+    """
+    hit = {origin for record in records for origin in record.known_hit}
+    found = {entry.fault for entry in run.known if entry.origin in hit}
+    users = {entry.origin for entry in run.users_known}
+    grouped: dict[tuple[str, str], list[LiveCase]] = {}
+    for record in records:
+        grouped.setdefault((record.target, record.config), []).append(record)
+    configs = {key: _Cases(own) for key, own in grouped.items()}
+    versions = {target: backend.versions for target, backend in backends.items()}
+    for entry in run.known:
+        is_users = entry.origin in users
+        if entry.origin in hit or (not is_users and (entry.fault in found or not all_suites)):
+            continue
+        applying = [
+            cases
+            for (target, config), cases in configs.items()
+            if entry.is_for(target, config) and entry.holds_for(versions.get(target, {}))
+        ]
+        covered = [record for cases in applying for record in cases.covered_by(entry)]
+        if passed := [record.id for record in covered if record.outcome == "passed"]:
+            yield f"a known failure now passes ({entry.origin}): {passed[0]}"
+        elif not covered and (is_users or (applying and run.settings.level == "full")):
+            yield f"a known failure matches no case of this run ({entry.origin})"
