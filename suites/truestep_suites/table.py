@@ -150,6 +150,9 @@ CHECKPOINT = {
         Row(ACROSS_RELEASES, when=lambda scope: scope.resume_from)
     ),
     "test_weights_only_load": Check(Row("awkward", share="weights_only"), Row("probe"), SOME_PAIRS),
+    "test_the_earlier_of_two_checkpoints_loads": Check(
+        Row(first_of(*(Row(theme, then=if_it_runs) for theme in ("probe", "awkward", "plain"))))
+    ),
     "test_two_saves_at_one_step_both_open": Check(Row("awkward"), needs=["never_overwrites"]),
     "test_latest_is_chosen_by_number": Check(
         Row("awkward", share="latest"), needs=["checkpoint_listing"]

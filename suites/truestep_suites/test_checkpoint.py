@@ -102,6 +102,15 @@ def test_weights_only_load(device: Device, spec: RunSpec) -> None:
 
 
 @from_table
+def test_the_earlier_of_two_checkpoints_loads(device: Device, spec: RunSpec) -> None:
+    """A stack that follows its own note of the latest gives the later one, whatever is asked."""
+    earlier, _ = device.train(spec, steps=2, save=[1, 2]).checkpoints
+    for alone in (False, True):
+        loaded = device.train(spec.with_other_weights(), 0, resume=earlier, weights_only=alone)
+        assert_loaded(loaded, earlier)
+
+
+@from_table
 def test_two_saves_at_one_step_both_open(device: Device, spec: RunSpec) -> None:
     saving = device.train(spec, steps=2, save=[2, 2])
     first, second = saving.checkpoints

@@ -115,6 +115,9 @@ def not_loaded(evidence: Evidence) -> Cause | None:
     for state in (source.start, *(s.after for s in source.steps if s.after)):
         if state.step < saved.step and _holds(trace.start, state, names):
             return cause("stale_checkpoint", step=state.step)
+    for state in (checkpoint.before for checkpoint in source.checkpoints):
+        if state.step > saved.step and _holds(trace.start, state, names):
+            return cause("later_checkpoint", step=state.step)
     pairs = [(_tensor(trace.start, name), _tensor(saved, name)) for name in names]
     whole = [(ours, theirs) for ours, theirs in pairs if ours is not None and theirs is not None]
     why = _how_changed(whole) if len(whole) == len(pairs) else None

@@ -124,6 +124,7 @@ CAUSES = {
     "optimizer_reset": "the optimizer's state is back at its initial value",
     "counters_reset": "the {counters} went back to the initial value",
     "stale_checkpoint": "the checkpoint is stale: it holds the earlier state of step {step}",
+    "later_checkpoint": "the later checkpoint of step {step} was loaded in its place",
     "same_name": "a checkpoint's name depends on the step alone",
     "ordered_as_text": "the names are sorted as text",
     "load_skips": "the load goes on without what it cannot read",

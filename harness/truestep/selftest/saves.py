@@ -111,6 +111,21 @@ class Greedy(Planted):
         return Progress() if weights_only else progress
 
 
+class FollowsLatest(Planted):
+    def save(self, root: Path, progress: Progress) -> Path:
+        path = self.inner.save(root, progress)
+        self._note(path).write_text(path.name)
+        return path
+
+    def load(self, path: Path, weights_only: bool) -> Progress:
+        if weights_only and self._note(path).exists():
+            path = path.with_name(self._note(path).read_text())
+        return self.inner.load(path, weights_only)
+
+    def _note(self, path: Path) -> Path:
+        return path.parent.with_name(f"latest{self.context.rank}")
+
+
 class HalfReader(Planted):
     @classmethod
     def read_plain(cls, file: Path) -> Mapping[str, Tensor]:

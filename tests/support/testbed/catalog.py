@@ -13,6 +13,7 @@ class Fault(NamedTuple):
 
 PLAIN, ADAM, DROPOUT = "gpt-fp32-sgd", "bert-fp32-adamw", "gpt-fp32-adamw"
 RESUME = "test_resume_continues_the_same_run"
+EARLIER = "test_the_earlier_of_two_checkpoints_loads"
 DAMAGED = "test_damaged_files_are_refused"
 # These faults are guarantees that plain PyTorch does not keep.
 FALSE_CLAIMS = {"unverified": ("detects_corruption",), "not_atomic": ("atomic_saves",)}
@@ -63,6 +64,7 @@ FAULTS = [
     ),
     Fault("keeps_old_state", "test_resume_into_a_trainer_that_has_trained", "awkward", "load"),
     Fault("loads_everything", "test_weights_only_load", "awkward", "update"),
+    Fault("follows_latest", EARLIER, "probe", "load", "the later checkpoint of step 2"),
     Fault("overwrites", "test_two_saves_at_one_step_both_open", "awkward", "save"),
     Fault("text_order", "test_latest_is_chosen_by_number", "awkward", "load"),
     Fault("loads_nothing", "test_checkpoint_before_the_first_step", ADAM, "load"),

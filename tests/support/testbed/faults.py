@@ -137,6 +137,8 @@ class Faulty(TorchTrainer):
             return Progress()
         if self.fault == "forgiving" and not (path / "state.pt").exists():
             return Progress()
+        if self.fault == "follows_latest" and weights_only:
+            path = self.checkpoints(path.parent)[-1]
         fault = self.fault
         part = self.parts().get(_LOST_PARTS.get(fault))
         if fault == "keeps_old_state" and self.optimizer.state:
