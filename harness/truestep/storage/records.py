@@ -188,6 +188,17 @@ class TargetRecord(Struct, kw_only=True):
         )
 
 
+class JobRecord(Struct, kw_only=True):
+    """How `truestep nightly` was started."""
+
+    name: str = ""
+    """From `--job`."""
+    only: str = ""
+    """Either "benchmarks" or "conformance", if the other was left out."""
+    nights: int | None = None
+    """How many nights its verdict rests on, at most."""
+
+
 class RunRecord(Struct, kw_only=True):
     format: int = RESULTS_FORMAT
     truestep: str = ""
@@ -197,6 +208,7 @@ class RunRecord(Struct, kw_only=True):
     seed: int | None = None
     problems: list[str] = []
     """What went wrong with a night as a whole."""
+    job: JobRecord | None = None
     targets: list[TargetRecord]
     cases: list[CaseRecord]
 
