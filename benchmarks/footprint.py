@@ -31,7 +31,9 @@ def measure(target):
         while run.poll() is None:
             peak = max(peak, resident_bytes(run))
             time.sleep(0.25)
-        print(f"{target}: {time.monotonic() - began:.0f} s, {peak / 1e9:.1f} GB, exit {run.wait()}")
+        print(
+            f"{target}: {time.monotonic() - began:.0f} s, {peak / 2**30:.1f} GiB, exit {run.wait()}"
+        )
         return run.wait()
 
 

@@ -51,8 +51,8 @@ def measure(folder, workload, arguments):
     seconds = time.monotonic() - began
     print(
         f"{case['workload']} on {case['target']}:{case['config']}: {case['outcome']}, "
-        f"{parameters / 1e6:.0f}M parameters, {seconds:.0f} s, {memory / 1e9:.1f} GB of memory, "
-        f"{disk / 1e9:.1f} GB of disk\n{case['reason']}".strip(),
+        f"{parameters / 1e6:.0f}M parameters, {seconds:.0f} s, {memory / 2**30:.1f} GiB of memory, "
+        f"{disk / 2**30:.1f} GiB of disk\n{case['reason']}".strip(),
         flush=True,
     )
     return parameters, seconds, memory

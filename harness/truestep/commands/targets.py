@@ -5,13 +5,12 @@ from __future__ import annotations
 import dataclasses
 import sys
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from truestep.errors import SetupError, Unsupported, WorkerError, unknown
-from truestep.features import FEATURES
 from truestep.planning.registry import Registry
 from truestep.planning.selection import COMMON_OPTIONS
 from truestep.planning.settings import Settings
@@ -45,7 +44,7 @@ class Listing:
                 print(f"{name}: {target.summary}", flush=True)
                 if backend:
                     print(textwrap.indent(backend.result(), "  "))
-                print(*_describe(target), "", sep="\n")
+                print(*_describe(target, registry.features), "", sep="\n")
         print("every target", *map(_option, COMMON_OPTIONS), "", "workloads", sep="\n")
         for workload in registry.workloads.values():
             print(f"  {workload.name:<11} {workload.summary}")
@@ -69,8 +68,8 @@ def _backend(settings: Settings, name: str) -> str:
             run.close_workdir()
 
 
-def _describe(target: Target) -> Iterator[str]:
-    lacking = [f for f in FEATURES if not all(config.has(f) for config in target.configs)]
+def _describe(target: Target, features: Mapping[str, str]) -> Iterator[str]:
+    lacking = [f for f in features if not all(config.has(f) for config in target.configs)]
     for config in target.configs:
         level = "" if config.level == "quick" else f" ({config.level} level only)"
         yield f"  {target.name}:{config.name}  {config.summary}{level}"
@@ -89,7 +88,7 @@ def _describe(target: Target) -> Iterator[str]:
     for feature in lacking:
         without = [config.name for config in target.configs if not config.has(feature)]
         where = f" (on {', '.join(without)})" if len(without) < len(target.configs) else ""
-        yield f"      {feature:<19} {FEATURES[feature]}{where}"
+        yield f"      {feature:<19} {features[feature]}{where}"
 
 
 def _option(option: Option) -> str:
