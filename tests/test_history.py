@@ -77,7 +77,8 @@ def test_a_case_that_is_no_longer_run_is_shown(tmp_path):
 @pytest.mark.parametrize("other", [EMULATOR, target(machine="Chip X2; 16 cores")])
 def test_figures_of_another_backend_or_machine_are_another_series(tmp_path, other):
     digest = verdict(tmp_path, *speeds(*[100] * 6), *speeds(*[5] * 6, targets=[other]))
-    assert [(t.state, round(t.level)) for t in digest.trends] == [("absent", 100), ("steady", 5)]
+    tonight = {round(t.level): not (t.is_absent or t.job) for t in digest.trends}
+    assert tonight == {100: False, 5: True}
     assert digest.status == Status.WELL
 
 

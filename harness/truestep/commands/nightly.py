@@ -4,24 +4,24 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import functools
 import gc
-import re
 import shlex
-import sys
 import tempfile
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from truestep.commands.nightly_options import BENCHMARK_FLAGS, DEFAULT_HISTORY
+from truestep.commands.nightly_options import BENCHMARK_FLAGS, DEFAULT_HISTORY, DEFAULT_NIGHTS
 from truestep.errors import SetupError
-from truestep.nightly import changes, trends
+from truestep.nightly import accepting, changes, trends
+from truestep.nightly.output import complain, say
 from truestep.nightly.passes import Passes
-from truestep.planning.units import figure
 from truestep.report import html, junit, summary, words
 from truestep.report.digest import Digest, Status
 from truestep.storage.files import check_writable, write_whole
-from truestep.storage.history import History, Past, Series
+from truestep.storage.history import History, Past, Retired, Series, new_name
+from truestep.storage.records import JobRecord
 from truestep.storage.results import read_run, write_results
 
 _FORMS = {"html": html.render, "markdown": summary.markdown, "junit_xml": junit.render}
@@ -30,10 +30,13 @@ _FORMS = {"html": html.render, "markdown": summary.markdown, "junit_xml": junit.
 def nightly(parsed: argparse.Namespace) -> int:
     history = History(parsed.history)
     history.check_writable()
+    parsed.nights = parsed.nights or DEFAULT_NIGHTS
     parsed.html = parsed.html or history.folder / "report.html"
     _check_outputs(parsed, [*_FORMS, "json"])
     with tempfile.TemporaryDirectory(prefix="truestep-nightly-") as scratch:
         passes = Passes(parsed.for_pytest, Path(scratch))
+        only = "benchmarks" * parsed.benchmark_only or "conformance" * parsed.benchmark_skip
+        passes.run.job = JobRecord(name=parsed.job or "", only=only, nights=parsed.nights)
         with passes.stopping_gently():
             if not parsed.benchmark_only:
                 passes.conformance(parsed.numprocesses)
@@ -42,9 +45,10 @@ def nightly(parsed: argparse.Namespace) -> int:
             try:
                 return _finish(parsed, history, passes)
             except SetupError as error:
-                print(f"truestep: {error}", file=sys.stderr)
+                complain(str(error))
             except Exception:
-                traceback.print_exc()  # Python's own status, 1, would mean a conformance failure
+                # Python's own status, 1, would mean a conformance failure.
+                complain(traceback.format_exc())
             return Status.BROKEN
 
 
@@ -60,14 +64,19 @@ def _finish(parsed: argparse.Namespace, history: History, passes: Passes) -> int
     run = passes.run
     for target in run.targets:
         target.versions.update(parsed.with_version)
-    past.append(history.add(run), run)  # with the details that the history leaves out
-    if parsed.json:
-        write_results(parsed.json, run)
+    _read(history, parsed.nights, past)  # another job may have ended meanwhile
+    try:
+        name = history.add(run)
+    except SetupError as error:
+        name = new_name()
+        run.problems.append(f"the night is not in the history: {error}")
+    past.append(name, run)  # with the details that the history leaves out
     del past.nights[: -parsed.nights]
-    digest = _digest(history, past)
-    print("\ntruestep nightly: the verdict")
-    _publish(parsed, digest)
-    return digest.status
+    is_kept = not parsed.json or _attempt(lambda: write_results(parsed.json, run))
+    digest = _digest(history, past, None, parsed.nights)
+    say("\ntruestep nightly: the verdict")
+    is_whole = _publish(parsed, digest) and is_kept
+    return digest.status if is_whole else Status.worst(digest.status, Status.BROKEN)
 
 
 def report(parsed: argparse.Namespace) -> int:
@@ -77,38 +86,31 @@ def report(parsed: argparse.Namespace) -> int:
         parsed.html = parsed.html or source.with_suffix(".html")
     else:
         history = History(source)
-        digest = _digest(history, _read_some(history, parsed.nights))
+        digest = _digest(history, _read_some(history, parsed.nights), parsed.job, parsed.nights)
         parsed.html = parsed.html or source / "report.html"
     _check_outputs(parsed, list(_FORMS), source)
-    _publish(parsed, digest)
+    if not _publish(parsed, digest):
+        raise SetupError("not every form of the report was written")
     return 0
 
 
 def accept(parsed: argparse.Namespace) -> int:
     history = History(parsed.history)
     past = _read_some(history, parsed.nights)
-    digest = changes.digest(past)
-    flagged: dict[Series, tuple[str, str]] = {}
-    for trend in digest.trends:
-        if trend.fell:
-            level = f"{figure(trend.level)} samples/s on {words.ran_on(trend.target)}"
-            night = past.nights[next(p.night for p in trend.points if p.level == trend.level)]
-            flagged[Series.of(trend.case.id, trend.target)] = night.name, level
-    for change in digest.changes.get("dropped", ()):
-        series = Series.of(change.case.id, digest.targets[change.case.target])
-        flagged[series] = past.nights[-1].name, "unsupported"
-    chosen = {} if parsed.patterns else flagged
-    for pattern in parsed.patterns:
-        regex = re.compile(".*".join(map(re.escape, pattern.split("*"))), re.IGNORECASE)
-        matches = {series: what for series, what in flagged.items() if regex.search(series.id)}
-        if not matches:
-            names = "".join(f"\n  {series.id}" for series in flagged) or " none"
-            raise SetupError(f"no flagged case matches {pattern!r}. Flagged cases:{names}")
-        chosen.update(matches)
+    if unread := [name for name in past.unread if name > past.nights[-1].name]:
+        raise SetupError(
+            f"the newest night, {unread[-1]}, cannot be read, so what it flagged is not known; "
+            "restore or delete its file, upgrade truestep, or run another night"
+        )
+    digest = changes.digest(past, parsed.job)
+    shown = [digest] if parsed.job else [digest, *digest.others]
+    chosen = accepting.choose(past, shown, parsed.patterns)
     if chosen:
-        history.accept({series: night for series, (night, _) in chosen.items()}, parsed.note)
-    lines = [f"accepted {series.id}: {what}" for series, (_, what) in chosen.items()]
-    print("\n".join(lines) or "nothing to accept: no benchmark is slower and no case lost support")
+        nights = {f.subject: f.night for f in chosen if isinstance(f.subject, Series)}
+        retired = [f.subject for f in chosen if isinstance(f.subject, Retired)]
+        history.accept(nights, parsed.note, retired)
+    lines = [words.one_line(str(flag)) for flag in chosen]
+    say("\n".join(lines) or "nothing to accept: nothing is slower or missing, or has lost support")
     return 0
 
 
@@ -123,15 +125,19 @@ def _collector_paused() -> Iterator[None]:
 
 
 @_collector_paused()
-def _read(history: History, nights: int) -> Past:
-    past = history.read(nights)
-    for warning in past.warnings:
-        print(f"truestep: warning: {warning}", file=sys.stderr)
+def _read(history: History, nights: int, past: Past | None = None) -> Past:
+    told = len(past.warnings) if past else 0
+    past = history.read(nights, past)
+    for warning in past.warnings[told:]:
+        complain(f"warning: {warning}")
     return past
 
 
-def _read_some(history: History, nights: int) -> Past:
-    past = _read(history, nights)
+def _read_some(history: History, nights: int | None) -> Past:
+    """By default as many nights as the last one read, so that the verdict is the one it showed."""
+    past = _read(history, nights or DEFAULT_NIGHTS)
+    if not nights and past.nights and past.nights[-1].job.nights not in (None, DEFAULT_NIGHTS):
+        past = history.read(past.nights[-1].job.nights or DEFAULT_NIGHTS)
     if not past.nights:
         state = "holds no readable night" if history.folder.exists() else "does not exist"
         raise SetupError(f"{history.folder} {state}; 'truestep nightly' makes a history")
@@ -139,10 +145,15 @@ def _read_some(history: History, nights: int) -> Past:
 
 
 @_collector_paused()
-def _digest(history: History, past: Past) -> Digest:
-    digest = changes.digest(past)
-    if history.folder != DEFAULT_HISTORY:
-        digest.accept += f" --history {shlex.quote(str(history.folder))}"
+def _digest(history: History, past: Past, job: str | None, nights: int | None) -> Digest:
+    digest = changes.digest(past, job)
+    for one in (digest, *digest.others):
+        if history.folder != DEFAULT_HISTORY:
+            one.accept += f" --history {shlex.quote(str(history.folder))}"
+        if nights not in (None, DEFAULT_NIGHTS):
+            one.accept += f" --nights {nights}"
+        if digest.others:
+            one.accept += f" --job={shlex.quote(one.job)}"
     return digest
 
 
@@ -156,9 +167,27 @@ def _check_outputs(parsed: argparse.Namespace, names: list[str], *inputs: Path) 
                 raise SetupError(f"{path} is also {other}; give {flag} another file")
 
 
-def _publish(parsed: argparse.Namespace, digest: Digest) -> None:
-    print(summary.text(digest), flush=True)
-    for name, render in _FORMS.items():
-        if path := getattr(parsed, name):
-            write_whole(path, render(digest))
-    print(f"report: {parsed.html}")
+def _publish(parsed: argparse.Namespace, digest: Digest) -> bool:
+    """Whether every form was written. One that fails costs no other."""
+    say(summary.text(digest))
+    written = {
+        name: _attempt(functools.partial(_write, path, render, digest))
+        for name, render in _FORMS.items()
+        if (path := getattr(parsed, name))
+    }
+    if written["html"]:
+        say(f"report: {parsed.html}")
+    return all(written.values())
+
+
+def _write(path: Path, render: Callable[[Digest], str], digest: Digest) -> None:
+    write_whole(path, render(digest))
+
+
+def _attempt(write: Callable[[], None]) -> bool:
+    try:
+        write()
+    except SetupError as error:
+        complain(str(error))
+        return False
+    return True

@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import Any
 
 DEFAULT_HISTORY = Path("truestep-history")
+DEFAULT_NIGHTS = 365
+_LONGEST_NAME = 100
 STATUSES = (
     "exit status: 0 all is well, 1 a conformance failure, 2 a confirmed slowdown, "
-    "3 a broken run, 4 bad options"
+    "3 a broken run or a missing target, 4 bad options"
 )
 # These store or judge one pass's timings, so only the benchmark pass gets them.
 BENCHMARK_FLAGS = ("--benchmark-json", "--benchmark-save")
@@ -24,7 +26,7 @@ def add_commands(commands: Any) -> None:
         epilog=STATUSES,
         allow_abbrev=False,
     )
-    _add_history(nightly)
+    _add_history(nightly, "name this job, among several that share the history")
     _add_outputs(nightly)
     add = nightly.add_argument
     add("--truestep-json", dest="json", type=_path, metavar="FILE", help="the night's full results")
@@ -58,28 +60,30 @@ def add_commands(commands: Any) -> None:
         metavar="HISTORY|RESULTS.json",
         help=f"default: {DEFAULT_HISTORY}",
     )
-    _add_history(report)
+    _add_history(report, "the job to report in full (default: the one that ran last)")
     _add_outputs(report)
 
     accept = commands.add_parser(
-        "accept", help="take a slower level, or a case that lost support, as the new normal"
+        "accept", help="take a slowdown, lost support or a missing target as the new normal"
     )
     accept.add_argument(
         "patterns",
         nargs="*",
         metavar="CASE",
-        help="part of a case id, in which * is a wildcard (default: all that are flagged)",
+        help="part of a case id, in which * is a wildcard, 'target NAME' or 'job NAME' "
+        "(default: all that are flagged)",
     )
     accept.add_argument("--note", default="", help="why; the report shows it")
-    _add_history(accept)
+    _add_history(accept, "take only what this job shows (default: every job)")
 
 
-def _add_history(parser: argparse.ArgumentParser) -> None:
+def _add_history(parser: argparse.ArgumentParser, job: str) -> None:
     add = parser.add_argument
     text = "the history's folder (default: %(default)s)"
     add("--history", type=_path, default=DEFAULT_HISTORY, metavar="DIR", help=text)
-    text = "read only the last N nights (default: %(default)s)"
-    add("--nights", type=_count, default=365, metavar="N", help=text)
+    text = f"read only the last N nights (default: {DEFAULT_NIGHTS}, or as the last night did)"
+    add("--nights", type=_count, metavar="N", help=text)
+    add("--job", type=_name, metavar="NAME", help=job)
 
 
 def _add_outputs(parser: argparse.ArgumentParser) -> None:
@@ -93,6 +97,14 @@ def _path(text: str) -> Path:
     if not text:
         raise argparse.ArgumentTypeError("the path is empty; is a variable unset?")
     return Path(text).expanduser()
+
+
+def _name(text: str) -> str:
+    if not (text.strip() and text.isprintable() and len(text) <= _LONGEST_NAME):
+        raise argparse.ArgumentTypeError(
+            f"give a name of 1 to {_LONGEST_NAME} printable characters"
+        )
+    return text
 
 
 def _count(text: str) -> int:

@@ -16,6 +16,7 @@ from msgspec.structs import replace
 
 import truestep
 from truestep.errors import SetupError
+from truestep.nightly.output import say
 from truestep.storage.history import Series
 from truestep.storage.records import RunRecord, mark_invalid, now
 from truestep.storage.results import read_run
@@ -35,21 +36,26 @@ class Passes:
         self._files = (scratch / f"{number}.json" for number in itertools.count())
         self._child: subprocess.Popen[bytes] | None = None
         self._is_stopped = False
+        self._signal = signal.SIGINT
         self.run = RunRecord(truestep=truestep.__version__, started=now(), targets=[], cases=[])
 
     @contextlib.contextmanager
     def stopping_gently(self) -> Iterator[None]:
-        """A time limit or Ctrl-C ends the pass, and the night is still recorded, as broken."""
+        """A time limit, a hang-up or Ctrl-C ends the pass, and the night is recorded as broken."""
 
         def stop(number: int, frame: object) -> None:
             if not self._is_stopped:
-                self._broke(f"the night was stopped by {signal.Signals(number).name}")
+                self._is_stopped, self._signal = True, signal.Signals(number)
+                self._broke(f"the night was stopped by {self._signal.name}")
                 # Ctrl-C reaches pytest from the terminal, and a second would cut its cleanup short.
+                # The others may come twice without harm.
                 if self._child and number != signal.SIGINT:
-                    self._child.send_signal(signal.SIGINT)
-            self._is_stopped = True
+                    self._child.send_signal(number)
 
-        before = {number: signal.signal(number, stop) for number in (signal.SIGINT, signal.SIGTERM)}
+        numbers = [signal.SIGINT, signal.SIGTERM]
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+            numbers.append(signal.SIGHUP)
+        before = {number: signal.signal(number, stop) for number in numbers}
         try:
             yield
         finally:
@@ -129,11 +135,13 @@ class Passes:
         self.run.complete = False
 
     def _pytest(self, title: str, extra: Sequence[str]) -> tuple[int, RunRecord | None]:
-        print(f"\ntruestep nightly: {title}", flush=True)
+        say(f"\ntruestep nightly: {title}")
         file = next(self._files)
         own = [f"--truestep-json={file}", "--truestep-html=", *extra]
         command = [sys.executable, "-m", "truestep", "run", *self._arguments, *own]
         with subprocess.Popen(command) as self._child:
+            if self._is_stopped:  # while it was being started
+                self._child.send_signal(self._signal)
             status = self._child.wait()
         try:
             return status, read_run(file) if file.exists() else None

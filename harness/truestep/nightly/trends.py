@@ -8,9 +8,9 @@ import itertools
 import math
 
 from truestep.nightly import detect
-from truestep.report.digest import Point, Shift, Trend
+from truestep.report.digest import Point, Shift, Trend, counted
 from truestep.storage.history import Past, Series
-from truestep.storage.records import CaseRecord, Speed
+from truestep.storage.records import CaseRecord
 
 
 class Line:
@@ -20,7 +20,7 @@ class Line:
         self.past, self.series, self.cases = past, series, cases
         speeds = {night: speed for night, case in cases.items() if (speed := case.valid_speed)}
         self.valid = list(speeds)
-        self.values = [_value(speed) for speed in speeds.values()]
+        self.values = [counted(speed).samples_per_second for speed in speeds.values()]
         confirmed = [index for index, speed in enumerate(speeds.values()) if speed.confirmed]
         self.acceptance, accepted = past.accepted.get(series), 0
         if self.acceptance:
@@ -41,18 +41,21 @@ class Line:
                 for index in range(level.start, level.end):
                     valid = self.valid[index]
                     points[valid] = Point(valid, self.values[index], level.value)
+            slide = _slide(reading)
             for before, level in itertools.pairwise(reading.levels):
                 shift = self._shift(before, level)
                 if level is reading.fell:
                     trend.fell = shift
-                if level is reading.fell or abs(math.log(shift.ratio)) >= detect.LEAST_CHANGE:
+                if level in slide:
+                    trend.drops.append(shift)
+                if level in slide or abs(math.log(shift.ratio)) >= detect.LEAST_CHANGE:
                     trend.shifts.append(shift)
             trend.usual, trend.level = reading.usual.value, reading.levels[-1].value
             trend.noise = reading.noise
-            if case.valid_speed:
+            if reading.fell:
+                trend.state = "slower"  # whatever has become of its figure since
+            elif case.valid_speed:
                 trend.state = self._state(reading, trend)
-        if night != len(self.past.nights) - 1:
-            trend.state = "absent"
         if self.acceptance and self.accepted > 0:
             trend.accepted = self.acceptance.note or "no note"
         trend.points = [points[night] for night in sorted(points)]
@@ -60,8 +63,6 @@ class Line:
 
     def _state(self, reading: detect.Reading, trend: Trend) -> str:
         first = trend.throughput.samples_per_second
-        if reading.fell:
-            return "slower"
         if len(self.valid) <= detect.LEAST_NIGHTS:
             return "new"
         if trend.shifts and trend.shifts[-1].night == self.valid[-1]:
@@ -81,14 +82,19 @@ class Line:
         return Shift(start, earliest, latest, level.value / before.value, tuple(versions))
 
 
+def _slide(reading: detect.Reading) -> list[detect.Level]:
+    """The levels of a standing slowdown, from the first that was below the usual one."""
+    if not reading.fell:
+        return []
+    first = reading.levels.index(reading.fell)
+    while reading.levels[first - 1].value < reading.usual.value:
+        first -= 1
+    return reading.levels[first:]
+
+
 def lines(past: Past) -> dict[Series, Line]:
     cases: dict[Series, dict[int, CaseRecord]] = collections.defaultdict(dict)
     for index, night in enumerate(past.nights):
         for series, case in night.benchmarks.items():
             cases[series][index] = case
     return {series: Line(past, series, own) for series, own in cases.items()}
-
-
-def _value(throughput: Speed) -> float:
-    again = [v for v in throughput.again or () if 0 < v < math.inf]
-    return detect.night_value(throughput.samples_per_second, again)

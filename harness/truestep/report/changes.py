@@ -10,6 +10,7 @@ CHANGES = {
     "dropped": "Passed before, unsupported now",
     "failing": "Failing",
     "still": "Still failing",
+    "unrun": "Failed when last run, and no longer run",
     "fixed": "Fixed",
     "listed": "Passed before, a known failure now",
     "gained": "Passes now, not judged before",

@@ -30,12 +30,16 @@ class Comparison:
         return cut_short or any(change in self.changes for change in LOST_PASSES)
 
     def lines(self, everything: bool) -> Iterator[str]:
+        return map(words.one_line, self._lines(everything))
+
+    def _lines(self, everything: bool) -> Iterator[str]:
         yield from self._what_ran()
         for change in dict.fromkeys((*LOST_PASSES, *CHANGES)):
             cases = self.changes.get(change, [])
             if not cases:
                 continue
-            yield f"\n{CHANGES[change].lower()}: {len(cases)}"
+            yield ""
+            yield f"{CHANGES[change].lower()}: {len(cases)}"
             shown = cases if everything or change in LOST_PASSES else cases[:_MOST_LISTED]
             for case in shown:
                 yield f"  {case.id}"
@@ -49,7 +53,8 @@ class Comparison:
         ]
         if listed := self.changes.get("listed"):
             counts.insert(2, words.count(len(listed), "known failure") + " now")
-        yield f"\n{', '.join(counts)}, of {self.shared} cases in both runs"
+        yield ""
+        yield f"{', '.join(counts)}, of {self.shared} cases in both runs"
 
     def _what_ran(self) -> Iterator[str]:
         before, now = self.old.targets_by_name(), self.new.targets_by_name()

@@ -28,6 +28,7 @@ def render(digest: Digest) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("truestep.report"),
         autoescape=True,
+        finalize=_visible,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
@@ -35,7 +36,10 @@ def render(digest: Digest) -> str:
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     failures = _failures(digest)
     learning = [c for c in digest.run.cases if c.curves and c.outcome != "failed"]
-    anchors = {t.case.id: f"series-{i}" for i, t in enumerate(digest.trends) if t.state != "absent"}
+    series = {
+        t.case.id: i for i, t in enumerate(digest.trends) if t.state != "absent" and not t.job
+    }
+    anchors = {name: f"series-{index}" for name, index in series.items()}
     anchors |= {case.id: f"failure-{i}" for i, cases in enumerate(failures) for case in cases}
     charted = [cases[0] for cases in failures[:_MOST_CHARTED]] + learning
     data = {
@@ -50,18 +54,29 @@ def render(digest: Digest) -> str:
         words=words,
         units=units,
         groups=summary.groups(digest),
-        bad=(*BAD_CHANGES, "slower"),
+        summary=summary,
         places=_places(digest.trends),
         failures=failures,
         learning=learning,
         excuses=_excuses(digest.run.cases),
         anchors=anchors,
-        series={t.case.id: i for i, t in enumerate(digest.trends) if t.state != "absent"},
+        series=series,
         data=data,
+        for_script=_visible(data),
         style=Markup(_asset("page.css")),
         scripts=list(map(Markup, scripts)),
         hashes=list(map(_hash, scripts)),
     )
+
+
+def _visible(value: object) -> object:
+    """Every text on the page and in its charts passes through here. Markup already has."""
+    if isinstance(value, dict):
+        return {_visible(key): _visible(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_visible, value))
+    is_text = isinstance(value, str) and not isinstance(value, Markup)
+    return words.visible(str(value)) if is_text else value
 
 
 def _asset(name: str) -> str:

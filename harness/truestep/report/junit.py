@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterable
+from collections.abc import Container, Iterable, Iterator
 from xml.etree import ElementTree
 
 from truestep.report import words
-from truestep.report.digest import Digest
+from truestep.report.digest import Digest, counted
 from truestep.storage.records import CaseRecord, TargetRecord
 
-_NOT_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 _TAGS = {"failed": "failure", "error": "error", "known": "skipped", "unsupported": "skipped"}
 _COUNTS = {"failure": "failures", "error": "errors", "skipped": "skipped"}
 
@@ -21,15 +19,16 @@ def properties(case: CaseRecord, target: TargetRecord) -> list[tuple[str, str]]:
     pairs += [("finding", words.finding(found)) for found in case.worst_first()]
     if case.throughput:
         name = "samples_per_second" if case.valid_speed else "invalid_samples_per_second"
-        pairs.append((name, str(case.throughput.samples_per_second)))
-    return [(f"truestep.{name}", value) for name, value in pairs]
+        pairs.append((name, str(counted(case.throughput).samples_per_second)))
+    return [(f"truestep.{name}", words.visible(value)) for name, value in pairs]
 
 
 def render(digest: Digest) -> str:
-    """A slowdown and a case that lost support are failures here, as in the exit status."""
+    """Whatever fails a night is a failure or an error here."""
     alarms = {
         trend.case.id: f"slower: {'. '.join(digest.story(trend))}"
         for trend in digest.having("slower")
+        if not trend.is_absent and trend.case.outcome != "failed"
     }
     for change in digest.changes.get("dropped", ()):
         alarms[change.case.id] = f"passed before, unsupported now: {words.first_line(change.case)}"
@@ -40,10 +39,11 @@ def render(digest: Digest) -> str:
         _add_properties(suites[name], [("ran_on", words.ran_on(target)), *target.versions.items()])
     for case in digest.run.cases:
         _add_case(suites[case.target], case, digest.targets[case.target], alarms.get(case.id))
-    if digest.problems:
+    if beyond := list(_beyond_the_cases(digest, alarms.keys() & {c.id for c in digest.run.cases})):
         suite = _add(root, "testsuite", name="truestep")
-        whole = _add(suite, "testcase", classname="truestep", name="the run is whole")
-        _add(whole, "error", "\n".join(digest.problems), message="the run is broken")
+        for name, tag, message, text in beyond:
+            whole = _add(suite, "testcase", classname="truestep", name=name)
+            _add(whole, tag, text, message=message)
     for element in (root, *root):
         for tag, total in {"testcase": "tests", **_COUNTS}.items():
             element.set(total, str(len(element.findall(f".//{tag}"))))
@@ -51,6 +51,20 @@ def render(digest: Digest) -> str:
         element.set("timestamp", f"{digest.started:%Y-%m-%dT%H:%M:%S}")
     ElementTree.indent(root)
     return f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, "unicode")}\n'
+
+
+def _beyond_the_cases(digest: Digest, told: Container[str]) -> Iterator[tuple[str, str, str, str]]:
+    """The name, tag, message and text of each alarm that no case of tonight carries."""
+    if problems := [*digest.staleness, *digest.problems]:
+        yield "the run is whole", "error", "the run is broken", "\n".join(problems)
+    for target in digest.missing:
+        tag = "failure" if target.failing else "error"
+        yield f"target {target.name}", tag, "the target is missing", target.story
+    for change in digest.changes.get("unrun", ()):
+        yield change.case.id, "failure", "no longer run", "it failed when it was last run"
+    for trend in digest.having("slower"):
+        if trend.is_absent or trend.case.id not in told:
+            yield trend.case.id, "failure", "slower", f"slower: {'. '.join(digest.story(trend))}"
 
 
 def _add_case(
@@ -79,11 +93,7 @@ def _add_properties(parent: ElementTree.Element, pairs: Iterable[tuple[str, obje
 def _add(
     parent: ElementTree.Element, tag: str, text: str = "", **attributes: str
 ) -> ElementTree.Element:
-    element = ElementTree.SubElement(parent, tag, {k: _legal(v) for k, v in attributes.items()})
-    element.text = _legal(text)
+    element = ElementTree.SubElement(parent, tag)
+    element.attrib.update({key: words.visible(value) for key, value in attributes.items()})
+    element.text = words.visible(text)
     return element
-
-
-def _legal(text: str) -> str:
-    """XML cannot hold most control characters, such as those of a coloured log."""
-    return _NOT_XML.sub(lambda match: ascii(match[0])[1:-1], text)

@@ -16,6 +16,9 @@ STATES = {
     "faster": "Faster",
     "suspect": "Suspects, not confirmed",
 }
+ACCEPTABLE = ("gone", "dropped", "unrun", "slower")
+"""The groups that `truestep accept` can clear."""
+ALARMS = (*BAD_CHANGES, *ACCEPTABLE)
 _MOST_LISTED, _MOST_OTHERS = 10, 3
 _MARKS = {Status.WELL: "✅", Status.FAILED: "❌", Status.SLOWER: "🐢", Status.BROKEN: "⚠️"}
 
@@ -31,6 +34,14 @@ class Group(NamedTuple):
     items: list[Item]
 
 
+class _Form(NamedTuple):
+    heading: str
+    bullet: str
+    indent: str
+    code: Callable[[str], str]
+    plain: Callable[[str], str]
+
+
 def groups(digest: Digest) -> list[Group]:
     """All that is news, the worst first."""
     found = {
@@ -40,13 +51,22 @@ def groups(digest: Digest) -> list[Group]:
     for state, title in STATES.items():
         items = [Item(trend.case.id, digest.story(trend)) for trend in digest.having(state)]
         found[state] = Group(state, title, items)
-    order = dict.fromkeys((*BAD_CHANGES[:-1], "slower", "still", "fixed", *STATES, *CHANGES))
+    gone = [Item(f"target {target.name}", [target.story]) for target in digest.missing]
+    found["gone"] = Group("gone", "Missing targets", gone)
+    first = ("gone", *BAD_CHANGES[:-1], "slower", "still", "unrun", "fixed")
+    order = dict.fromkeys((*first, *STATES, *CHANGES))
     return [found[kind] for kind in order if kind in found and found[kind].items]
+
+
+def alarms(digest: Digest) -> list[Group]:
+    return [group for group in groups(digest) if group.kind in ALARMS]
 
 
 def _lines(kind: str, change: Change) -> list[str]:
     if kind in ("fixed", "missing"):
         return []
+    if kind == "unrun" and change.since:
+        return [f"last run on {words.day(change.since)}"]
     history = [f"Since {words.day(change.since)}"] if change.since else []
     history += [f"Changed then: {', '.join(change.versions)}"] if change.versions else []
     return [
@@ -59,18 +79,21 @@ def counts(tally: dict[str, int]) -> str:
 
 
 def text(digest: Digest) -> str:
-    lines = [digest.headline + (f" ({counts(digest.totals)})" if digest.totals else "")]
-    lines += [f"  {problem}" for problem in digest.problems]
-    lines += _news(digest, "{}: {}", "  {}", "      ", str, str)
-    lines += [f"{name}: {words.ran_on(target)}" for name, target in digest.targets.items()]
-    return "\n".join(lines)
+    lines = [digest.banner + (f" ({counts(digest.totals)})" if digest.totals else "")]
+    lines += [f"  {problem}".replace("\n", "\n  ") for problem in _notices(digest)]
+    form = _Form("{}: {}", "  {}", "      ", words.one_line, words.one_line)
+    lines += _news(digest, form)
+    lines += [form.plain(f"{name}: {words.ran_on(t)}") for name, t in digest.targets.items()]
+    lines += _other_jobs(digest, form)
+    return words.visible("\n".join(lines))
 
 
 def markdown(digest: Digest) -> str:
-    lines = [f"## {_MARKS[digest.status]} {digest.headline}", ""]
+    lines = [f"## {_MARKS[digest.overall]} {digest.banner}", ""]
     lines += [f"{words.day(digest.started)}: {counts(digest.totals) or 'no cases'}", ""]
-    lines += [f"- {_plain(line[:1000])}" for line in (*digest.problems, *digest.warnings)]
-    lines += _news(digest, "\n**{}: {}**\n", "- {}", "  - ", _code, _plain)
+    lines += [f"- {_plain(line[:1000])}" for line in (*_notices(digest), *digest.warnings)]
+    form = _Form("\n**{}: {}**\n", "- {}", "  - ", _code, _plain)
+    lines += _news(digest, form)
     if digest.matrix:
         heads = [f"{name} ({words.backend(target)})" for name, target in digest.targets.items()]
         rows = [[suite, *map(counts, row.values())] for suite, row in digest.matrix.items()]
@@ -79,26 +102,41 @@ def markdown(digest: Digest) -> str:
     lines.append("")
     for name, target in digest.targets.items():
         lines.append("- " + _plain(f"{name}: {words.ran_on(target)} {words.versions(target)}"))
+    lines += _other_jobs(digest, form)
     return re.sub(r"\n{3,}", "\n\n", "\n".join(lines)) + "\n"
 
 
-def _news(
-    digest: Digest,
-    heading: str,
-    bullet: str,
-    indent: str,
-    code: Callable[[str], str],
-    plain: Callable[[str], str],
-) -> Iterator[str]:
+def _notices(digest: Digest) -> list[str]:
+    return [*digest.staleness, *digest.problems]
+
+
+def _other_jobs(digest: Digest, form: _Form) -> Iterator[str]:
+    heading, bullet, indent, code, plain = form
+    if digest.others:
+        yield heading.format(f"Jobs beside {plain(digest.job)}", len(digest.others))
+    for other in digest.others:
+        yield bullet.format(f"{code(other.job)}, {words.day(other.started)}: {other.headline}")
+        lines = _notices(other) + [
+            f"{group.title}: {': '.join([item.case, *item.lines[:1]])}"
+            for group in alarms(other)
+            for item in group.items
+        ]
+        yield from (indent + plain(line[:1000]) for line in lines[:_MOST_LISTED])
+        if len(lines) > _MOST_LISTED:
+            yield f"{indent}and {len(lines) - _MOST_LISTED} more in the HTML report"
+
+
+def _news(digest: Digest, form: _Form) -> Iterator[str]:
+    heading, bullet, indent, code, plain = form
     for group in groups(digest):
         yield heading.format(group.title, len(group.items))
-        most = _MOST_LISTED if group.kind in (*BAD_CHANGES, "slower") else _MOST_OTHERS
+        most = _MOST_LISTED if group.kind in ALARMS else _MOST_OTHERS
         for item in group.items[:most]:
             yield bullet.format(code(item.case))
             yield from (indent + plain(line[:1000]) for line in item.lines)
         if len(group.items) > most:
             yield bullet.format(f"and {len(group.items) - most} more in the HTML report")
-        if group.kind in ("slower", "dropped"):
+        if group.kind in ACCEPTABLE:
             yield bullet.format(f"If that is intended: {code(digest.accept)}")
     if digest.drift:
         yield heading.format("Targets that changed", len(digest.drift))
@@ -107,11 +145,13 @@ def _news(
 
 def _plain(text: str) -> str:
     """Markdown that shows `text` as it is, on one line."""
+    text = words.visible(text)
     escaped = re.sub(r"[\\`*_\[\]<>|&~#!$@]|^[-+=]|:(?=\S)", r"\\\g<0>", " ".join(text.split()))
     return re.sub(r"^(\d+)([.)])", r"\1\\\2", escaped)
 
 
 def _code(text: str) -> str:
+    text = words.visible(text)
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     space = " " * (len(fence) > 1)
     return f"{fence}{space}{' '.join(text.split())}{space}{fence}"

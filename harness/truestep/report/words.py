@@ -3,10 +3,26 @@
 from __future__ import annotations
 
 import datetime
+import re
 
 from truestep.findings import Finding
 from truestep.planning.units import percent
 from truestep.storage.records import CaseRecord, Speed, TargetRecord
+
+# Control characters, marks that reorder or break a line, and what UTF-8 or XML cannot hold.
+_UNSEEN = re.compile(
+    r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069"
+    r"\ud800-\udfff\ufffe\uffff]"
+)
+
+
+def visible(text: str) -> str:
+    """With an escape in place of all that a terminal or a browser would obey, but for lines."""
+    return _UNSEEN.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def one_line(text: str) -> str:
+    return visible(text).replace("\n", "\\n")
 
 
 def count(number: int, one: str, several: str | None = None) -> str:

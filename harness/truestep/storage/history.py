@@ -19,7 +19,14 @@ from msgspec.structs import replace
 
 from truestep.errors import SetupError
 from truestep.storage.files import check_writable, write_whole
-from truestep.storage.records import CaseRecord, Outcome, RunRecord, TargetRecord, differences
+from truestep.storage.records import (
+    CaseRecord,
+    JobRecord,
+    Outcome,
+    RunRecord,
+    TargetRecord,
+    differences,
+)
 from truestep.storage.results import plain, plain_case, plain_head, read_json, read_run
 
 ACCEPTANCE_FORMAT = 1
@@ -53,10 +60,20 @@ class _AcceptedSeries(Struct, kw_only=True):
     night: str
 
 
+class Retired(Struct, frozen=True):
+    """Something that is no longer expected, unless it runs again."""
+
+    night: str
+    """The name of the last night that ran it."""
+    name: str = ""
+    """A target or a case. Empty for the whole job."""
+
+
 class _AcceptanceFile(Struct, kw_only=True):
     format: int
     note: str = ""
     accepted: list[_AcceptedSeries]
+    retired: list[Retired] = []
 
 
 class Acceptance(NamedTuple):
@@ -70,6 +87,8 @@ class Night:
 
     def __init__(self, name: str, run: RunRecord) -> None:
         self.name, self.started = name, run.start()
+        self.level, self.complete = run.level, run.complete
+        self.job = run.job or _job_of(run)
         self.targets, self.stopped = run.targets_by_name(), set(run.stopped_targets())
         self.common = {"truestep": run.truestep or None, "level": run.level, "seed": run.seed}
         self.outcomes: dict[str, dict[str, Outcome]] = {name: {} for name in self.targets}
@@ -88,16 +107,35 @@ class Night:
         return tuple(differences(self.setup(target), later.setup(target), "→"))
 
 
+def _job_of(run: RunRecord) -> JobRecord:
+    """An older night does not say which passes it had."""
+    timed = (case.throughput or case.id.startswith("throughput::") for case in run.cases)
+    return JobRecord(only="benchmarks" if run.cases and all(timed) else "")
+
+
 @dataclass
 class Past:
+    folder: Path
     nights: list[Night] = field(default_factory=list)
     last_run: RunRecord | None = None
     accepted: dict[Series, Acceptance] = field(default_factory=dict)
+    retired: set[Retired] = field(default_factory=set)
+    unread: list[str] = field(default_factory=list)
+    """The names of the nights that are damaged, or of a newer format."""
     warnings: list[str] = field(default_factory=list)
+    seen: set[Path] = field(default_factory=set)
 
     def append(self, name: str, run: RunRecord) -> None:
         self.nights.append(Night(name, run))
         self.last_run = run
+
+    def run_of(self, night: Night) -> RunRecord:
+        if night is self.nights[-1] and self.last_run:
+            return self.last_run
+        return read_run(self.folder / "nights" / f"{night.name}.json")
+
+    def is_retired(self, night: Night, name: str = "") -> bool:
+        return Retired(night.name, name) in self.retired
 
 
 class History:
@@ -107,19 +145,22 @@ class History:
     def check_writable(self) -> None:
         check_writable(self.folder / "nights" / "night", "--history")
 
-    def read(self, most_nights: int) -> Past:
-        """A damaged file is skipped with a warning, and left as it is."""
-        past = Past()
-        for path in self._files("nights")[-most_nights:]:
+    def read(self, most_nights: int, past: Past | None = None) -> Past:
+        """Add to `past` what it lacks. A damaged file is skipped with a warning, and left."""
+        past = past or Past(self.folder)
+        nights, acceptances = self._files("nights")[-most_nights:], self._files("accepted")
+        for path in (path for path in nights if path not in past.seen):
             try:
                 past.append(path.stem, read_run(path))
             except SetupError as error:
+                past.unread.append(path.stem)
                 past.warnings.append(f"a night is skipped: {error}")
-        for path in self._files("accepted"):
+        for path in (path for path in acceptances if path not in past.seen):
             try:
-                past.accepted.update(_read_acceptance(path))
+                _read_acceptance(path, past)
             except SetupError as error:
                 past.warnings.append(f"an acceptance is skipped: {error}")
+        past.seen.update(nights, acceptances)
         return past
 
     def add(self, run: RunRecord) -> str:
@@ -127,20 +168,27 @@ class History:
         head, cases = json.dumps(plain_head(run)), ",\n".join(map(_line, _trimmed(run.cases)))
         return self._add("nights", f'{head[:-1]}, "cases": [\n{cases}\n]}}\n')
 
-    def accept(self, nights: dict[Series, str], note: str) -> None:
+    def accept(self, nights: dict[Series, str], note: str, retired: Sequence[Retired] = ()) -> None:
         entries = [_AcceptedSeries(**s._asdict(), night=night) for s, night in nights.items()]
-        file = _AcceptanceFile(format=ACCEPTANCE_FORMAT, note=note, accepted=entries)
+        file = _AcceptanceFile(
+            format=ACCEPTANCE_FORMAT, note=note, accepted=entries, retired=list(retired)
+        )
         self._add("accepted", json.dumps(plain(file), indent=1) + "\n")
 
     def _files(self, kind: str) -> list[Path]:
         return sorted((self.folder / kind).glob("[!.]*.json"))
 
     def _add(self, kind: str, text: str) -> str:
-        now = datetime.datetime.now(datetime.timezone.utc)
-        path = self.folder / kind / f"{now:%Y-%m-%dT%H%M%S.%f}Z-{secrets.token_hex(3)}.json"
+        path = self.folder / kind / f"{new_name()}.json"
         check_writable(path, "--history")
         write_whole(path, text)
         return path.stem
+
+
+def new_name() -> str:
+    """Names sort by time."""
+    now = datetime.datetime.now(datetime.timezone.utc)
+    return f"{now:%Y-%m-%dT%H%M%S.%f}Z-{secrets.token_hex(3)}"
 
 
 def _trimmed(cases: Sequence[CaseRecord]) -> Iterator[CaseRecord]:
@@ -165,10 +213,11 @@ def _line(case: CaseRecord) -> str:
     return json.dumps(kept, separators=(",", ":"))
 
 
-def _read_acceptance(path: Path) -> dict[Series, Acceptance]:
+def _read_acceptance(path: Path, past: Past) -> None:
     cure = "run 'truestep accept' again"
     file = read_json(path, "an acceptance", _AcceptanceFile, ACCEPTANCE_FORMAT, cure)
-    return {
+    past.retired.update(file.retired)
+    past.accepted |= {
         Series(e.id, e.backend, e.hardware, e.machine): Acceptance(e.night, file.note)
         for e in file.accepted
     }
