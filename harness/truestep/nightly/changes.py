@@ -86,11 +86,10 @@ def _trends(
     for series, trend in everything.items():
         last = past.nights[trend.points[-1].night]
         is_here = Series.of(trend.target.name, trend.target) in places
-        if series in measured or (is_here and last.level == job.last.level and last in lineage):
-            is_retired = any(
-                past.is_retired(night, trend.target.name) or past.is_retired(night)
-                for night in past.nights[trend.points[-1].night : tonight]
-            )
+        is_left = is_here and last.level == job.last.level and not past.is_retired(last)
+        if series in measured or (is_left and last in lineage):
+            since = (night for night in job.nights if night.name >= last.name)
+            is_retired = any(past.is_retired(night, trend.target.name) for night in since)
             is_absent = trend.points[-1].night < tonight
             if is_absent and (is_retired or trend.state != "slower"):
                 yield replace(trend, state="absent", is_absent=True)
