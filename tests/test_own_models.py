@@ -48,6 +48,7 @@ def own(*names):
     return [f"--workload=my models/nets.py:{name}" for name in names]
 
 
+@pytest.mark.slow
 def test_every_suite_applies_to_the_example_as_a_module(tmp_path):
     shutil.copytree(EXAMPLE, tmp_path / "mine")
     run = run_suites(tmp_path, "--target=cpu:eager", "--workload=mine.models:classifier")

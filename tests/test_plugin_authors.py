@@ -30,6 +30,7 @@ def test_a_mistake_gets_a_message_that_says_what_to_change(slips, name):
     assert "Traceback" not in case["reason"]
 
 
+@pytest.mark.slow
 def test_a_new_plugin_installs_and_passes_as_generated(tmp_path):
     made = command(tmp_path, "truestep", "new-plugin", "Acme-NPU")
     assert "truestep run --target acme_npu" in made.output

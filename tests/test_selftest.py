@@ -31,6 +31,7 @@ def test_faults_are_caught_and_explained_in_a_target_that_shows_only_weights(tmp
     assert not (tmp_path / ".truestep" / "failures").exists()
 
 
+@pytest.mark.slow
 def test_likely_causes_and_the_first_wrong_module(tmp_path):
     faults = ["norm_eps", "one_block", "step_ahead", "stale_checkpoint", "statistics_twice"]
     done = selftest(tmp_path, "--target=cpu:eager", faults=faults)
@@ -38,6 +39,7 @@ def test_likely_causes_and_the_first_wrong_module(tmp_path):
     assert "goes wrong in bert.encoder.layer.0.attention.output.LayerNorm" in done.output
 
 
+@pytest.mark.slow
 def test_a_catch_beside_a_known_failure_and_a_cause_beneath_clipping(tmp_path):
     faults = ["unscaled_twice", "left_out", "head_share_lost"]
     done = selftest(tmp_path, "--target=deepspeed:zero1", faults=faults)

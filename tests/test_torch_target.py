@@ -58,6 +58,7 @@ def test_bit_exactness_is_claimed_only_with_deterministic_kernels():
     assert not plugin.truestep_adapt_config(eager, {"deterministic": "off"}).has("bit_exact")
 
 
+@pytest.mark.slow
 def test_compile_proves_what_its_graphs_did(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
 
