@@ -18,6 +18,7 @@ from truestep.trainer import Batch, Context, Progress, Site, Trainer
 if TYPE_CHECKING:
     from truestep.hookspecs import hookimpl
     from truestep.reference.rules import Hyperparameters, UpdateRule
+    from truestep.tape.formulas import formula
     from truestep.toolkit import (
         DTYPES,
         apply_pruning,
@@ -43,6 +44,7 @@ _LAZY = {
     "numbered_checkpoints": "truestep.toolkit",
     "parameter_groups": "truestep.toolkit",
     "unpruned_name": "truestep.toolkit",
+    "formula": "truestep.tape.formulas",
     "Layout": "truestep.workloads.base",
     "Stage": "truestep.workloads.base",
     "Workload": "truestep.workloads.base",
@@ -78,6 +80,7 @@ __all__ = [
     "Workload",
     "WorkloadInfo",
     "apply_pruning",
+    "formula",
     "hookimpl",
     "new_checkpoint_folder",
     "numbered_checkpoints",

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, Callable, Literal, Mapping
 
+from truestep.codec import decode
 from truestep.spec import RunSpec
 
 
@@ -139,11 +140,13 @@ class WorkloadInfo:
     parameters: int = 0
     """How many it has, if known. A large model gets only a few cases at the quick level."""
     obstacle: str = ""
-    """Why the CPU cannot replay its steps, if it cannot."""
+    """Why the CPU cannot rebuild its steps, if it cannot. Only a target's tape then shows them."""
+    remarks: tuple[str, ...] = ()
+    """What its user should know of it."""
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> WorkloadInfo:
-        return cls(**{**data, "requires": tuple(data["requires"]), "traits": tuple(data["traits"])})
+        return decode(cls, data)
 
 
 WORKLOAD_TRAITS = {
@@ -156,5 +159,6 @@ WORKLOAD_TRAITS = {
     "export": "is a transformers model",
     "stages": "can be cut into the stages of a pipeline",
     "branching": "takes a path that depends on the data",
+    "routing": "picks among near ties, as a router of experts does",
     "unmaskable": "has no weight that a mask check can use",
 }

@@ -88,6 +88,8 @@ class Trace:
 
     It is no part of the record. Only `judging.device.device_of` reads it.
     """
+    compiled: bool = False
+    """`torch.compile` took part, so the dispatcher saw little of the step."""
 
     def __getitem__(self, steps: slice) -> Trace:
         return dataclasses.replace(self, steps=self.steps[steps])
@@ -115,6 +117,10 @@ class Trace:
     @property
     def export_folder(self) -> Path:
         return self.folder / "export"
+
+    def tapes(self, step: int) -> list[Path]:
+        """The stems of the files of each forward pass that was taped in a step, on any rank."""
+        return sorted(file.with_suffix("") for file in self.folder.glob(f"tape{step}.*.json"))
 
     def batch_file(self, index: int) -> Path:
         return self.folder / f"batch{index}.safetensors"
@@ -179,6 +185,7 @@ class TraceFile:
     notes: tuple[str, ...]
     seconds: Mapping[str, float]
     resumed_from: str | None = None
+    compiled: bool = False
     format: int = TRACE_FORMAT
 
     @classmethod
@@ -230,5 +237,6 @@ class TraceFile:
             activity=self.activity,
             notes=self.notes,
             seconds=self.seconds,
+            compiled=self.compiled,
             resumed_from=folder.parent / self.resumed_from if self.resumed_from else None,
         )

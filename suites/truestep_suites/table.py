@@ -94,6 +94,14 @@ LOSS_MATCH = {
             then=in_fp32,
         )
     ),
+    "test_gradients_under_dropout": Check(
+        Row(
+            "dropout",
+            share="dropout_loss",
+            when=lambda scope: not scope.compiles,
+            then=changes.revealing_gradients,
+        )
+    ),
     "test_buffers": Check(
         Row(TRAINING, then=with_trait("buffers")),
         # Under recompute, a known failure would cover for any other fault.

@@ -53,6 +53,12 @@ def test_dropout(device: Device, spec: RunSpec) -> None:
 
 
 @from_table
+def test_gradients_under_dropout(device: Device, spec: RunSpec) -> None:
+    """With the masks that the target really drew, from a tape of its step."""
+    assert_gradients_match(device.train(spec, steps=2 if spec.rate < 1 else 1))
+
+
+@from_table
 def test_buffers(device: Device, spec: RunSpec) -> None:
     assert_buffers_match(device.train(spec, steps=steps_for(spec)))
 

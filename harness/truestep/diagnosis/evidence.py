@@ -11,9 +11,9 @@ from torch import Tensor
 
 from truestep.errors import Unsupported
 from truestep.findings import Finding
-from truestep.reference import states
 from truestep.reference.floors import distance, norm
 from truestep.reference.model import CpuModel, Outcome
+from truestep.reference.taped import Oracle
 from truestep.trace import Step
 from truestep.trainer import Batch
 
@@ -50,9 +50,16 @@ class Evidence:
         self, batch: Batch | None = None, shares: Sequence[Sequence[float]] | None = None
     ) -> Outcome:
         """The first bad step in float64, on its own batch or on another."""
-        cpu, step = self.cpu, self.step
-        weights, masks = states.tensors(step.before, "weights"), cpu.weight_masks(step.number)
-        return cpu.replay(weights, batch or cpu.batch(step.batch), masks=masks, shares=shares)
+        if batch is None:
+            return self._oracle.outcome(shares=shares)
+        if self._oracle.is_taped:
+            raise Unsupported("a tape holds only its own rows")
+        masks = self.cpu.weight_masks(self.number)
+        return self.cpu.replay(self._oracle.weights, batch, masks=masks, shares=shares)
+
+    @functools.cached_property
+    def _oracle(self) -> Oracle:
+        return Oracle(self.cpu, self.step)
 
     @functools.cached_property
     def exact(self) -> Outcome:

@@ -24,6 +24,7 @@ _UPDATE: tuple[Rule, ...] = (
     *(optimizers.plain_facts, optimizers.undivided),
     *(optimizers.other_settings, optimizers.before_the_schedule, optimizers.scaled),
 )
+_SHOWN_BY_A_TAPE = ("not_the_derivative", "unlike_its_forward", "other_rows")
 _SLIPS: tuple[Rule, ...] = (slips.renamed, slips.aliased, slips.empty)
 _RULES: Mapping[str, Sequence[Rule]] = {
     "start": (states.at_the_start,),
@@ -42,7 +43,10 @@ _RULES: Mapping[str, Sequence[Rule]] = {
 
 
 def diagnose(this: Rank, request: Diagnose) -> Diagnosis:
-    comparison, findings = request.comparison, in_order(request.findings)
+    comparison = request.comparison
+    findings = in_order(f for f in request.findings if f.kind not in _SHOWN_BY_A_TAPE)
+    if not findings:
+        return Diagnosis()
     models = open_models(this, comparison)
     return explain(Evidence(comparison.check, models, comparison.settings, findings))
 

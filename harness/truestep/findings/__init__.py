@@ -116,6 +116,11 @@ class Verdict:
     """The error and limit of every tensor, at the first step and stage where one was over."""
     curves: dict[str, list[tuple[int, float]]] = field(default_factory=dict)
     """Steps and their losses, by label."""
+    notes: list[str] = field(default_factory=list)
+    """What a reader must know of what was judged, or was not."""
+
+    def note(self, line: str) -> None:
+        self.notes += [line] * (line not in self.notes)
 
     def would_catch(self, stage: str, error: float) -> None:
         self.smallest_caught[stage] = min(error, self.smallest_caught.get(stage, math.inf))
@@ -128,6 +133,8 @@ class Verdict:
         for stage, error in other.smallest_caught.items():
             self.would_catch(stage, error)
         self.twins += other.twins
+        for line in other.notes:
+            self.note(line)
         self.steps_unlike_the_twin += other.steps_unlike_the_twin
         self.layers = self.layers or other.layers
         self.curves.update(other.curves)

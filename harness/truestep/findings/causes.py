@@ -55,6 +55,12 @@ CAUSES = {
     "one_module": "only {owner} differs",
     "forward_in_module": "the forward pass goes wrong in {module}, or in what feeds it",
     "output_narrowed": "the output of {module} has passed through {narrow}",
+    "own_backward": "the model's autograd.Function {function} is wrong; if it differs on purpose, "
+    "as a straight-through estimator does, name it under `tensors` in a known-failures file",
+    "recompute_differs": "the model's own recompute differs from its forward pass",
+    "recompute_loses_gradients": "the model's own reentrant recompute loses gradients, since no "
+    "input of the block needs one",
+    "other_rows": "the trainer feeds the model other rows than it was given",
     # Dropout.
     "dropout_off": "dropout is off",
     "dropout_unscaled": "what dropout keeps is not divided by 1 - p",

@@ -51,6 +51,7 @@ class Device:
         self.referee = judge or Judge(functools.partial(station.ask_reference, scope), where, known)
         self.verdict, self.known_hit = self.referee.verdict, self.referee.known_hit
         self.traces: dict[Path, Trace] = {}
+        self._plans: dict[Path, requests.Plan] = {}
         self.graphs: set[tuple[RunSpec, str]] = set()
         self.notes: list[str] = []
         """Lines for the summary and the results."""
@@ -114,21 +115,31 @@ class Device:
             start_from=device_of(start_from).plain_checkpoint(start_from) if start_from else None,
             new_process=new_process,
         )
-        try:
-            return self.record(spec, plan)
-        finally:
-            if plan.start_from:
-                plan.start_from.unlink(missing_ok=True)
+        return self.record(spec, plan)
 
     def record(self, spec: RunSpec, plan: requests.Plan) -> Trace:
         wanted = {"evaluation": plan.evaluate, "export": plan.export}
         self._require(spec, [feature for feature, is_wanted in wanted.items() if is_wanted])
         trace = self.hold(self._client.record(self._scope, spec, plan, self.wrapper))
+        self._plans[trace.folder] = plan
         if plan.evaluate:
             self.graphs.add((spec.graph(), "evaluation"))
         if plan.steps:
             self._require_activity(trace)
         return trace
+
+    def _taped(self, trace: Trace) -> Trace:
+        """The same run with its tapes, where a rebuilt model may not be able to follow it."""
+        workload, plan = trace.workload, self._plans.get(trace.folder)
+        is_needed = workload.obstacle or trace.spec.dropout or "routing" in workload.traits
+        if not is_needed or plan is None or self._scope.compiles or trace.compiled:
+            return trace
+        try:
+            taped = self.record(trace.spec, dataclasses.replace(plan, tape=True, new_process=False))
+        except WorkerError as error:  # it ran without the recorder, so the stack is not at fault
+            why = str(error).partition("\n")[0]
+            raise Unsupported(f"its step cannot be taped: {why}") from None
+        return taped.only([step.number for step in trace.steps])
 
     def hold(self, trace: Trace) -> Trace:
         """Count a trace as this case's, so that it is kept with a failure."""
@@ -225,6 +236,8 @@ class Device:
     def judge(self, what: str, check: str, *traces: Trace, **settings: Any) -> Verdict:
         """Have the reference worker make the comparison `check`, and fail on what it finds."""
         __tracebackhide__ = True
+        if check_id(check) == "gradients":
+            traces = (self._taped(traces[0]), *traces[1:])
         request = comparison(check_id(check), *traces, **settings)
         outputs = functools.partial(self._record_outputs, traces[0])
         return self.referee.compare(what, request, traces[0], outputs)

@@ -105,6 +105,8 @@ class Plan:
     """Evaluations are on the workload's validation text."""
     feed: Path | None = None
     """A folder in which each loss is announced as it comes."""
+    tape: bool = False
+    """Each forward pass is written down, call by call."""
 
 
 @dataclass(frozen=True)

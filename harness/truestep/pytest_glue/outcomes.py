@@ -165,7 +165,9 @@ def _add_measurements(record: LiveCase, case: Case, device: Device) -> None:
     record.numerics = traces[0].numerics.describe() if traces else None
     needs = (*case.specs[0].needs(), *case.needs)
     record.from_plugin = tuple(need for need in needs if need in scope.config.from_plugin)
-    record.notes = tuple(map(str, (*device.notes, *(n for trace in traces for n in trace.notes))))
+    record.notes = tuple(
+        map(str, (*device.notes, *verdict.notes, *(n for trace in traces for n in trace.notes)))
+    )
     graphs = (f"{scope.name} {graph}".encode() for graph in device.graphs if scope.compiles)
     record.graphs = tuple(sorted(hashlib.sha256(graph).hexdigest()[:12] for graph in graphs))
     record.known_hit = tuple(entry.origin for entry in device.known_hit)

@@ -22,7 +22,7 @@ _WITH_BIAS = (F.linear, F.conv1d, F.conv2d, F.conv3d, torch.addmm, torch.baddbmm
 
 class TanhGelu(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is F.gelu:
+        if func is F.gelu or func is torch.ops.aten.gelu.default:
             kwargs = {**(kwargs or {}), "approximate": "tanh"}
         return func(*args, **(kwargs or {}))
 

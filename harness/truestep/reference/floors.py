@@ -138,7 +138,11 @@ def run_twins(run_twin: Callable[[int], None], is_settled: Callable[[int], bool]
 
 
 def settle(
-    gauges: Sequence[Gauge], run_twin: Callable[[int], None], smooth: bool, failed_before: int = 0
+    gauges: Sequence[Gauge],
+    run_twin: Callable[[int], None],
+    smooth: bool,
+    failed_before: int = 0,
+    gives_up: bool = True,
 ) -> int:
     """Run twins while anything is over, and return how many were nudged.
 
@@ -149,7 +153,7 @@ def settle(
         over = [gauge for gauge in gauges if gauge.over]
         doubtful = [gauge for gauge in over if not gauge.beyond_reach(twins, smooth)]
         wrong = failed_before + len(over) - len(doubtful)
-        if wrong > (failed_before + len(gauges)) / 2:
+        if gives_up and wrong > (failed_before + len(gauges)) / 2:
             # More twins would only lengthen the list. A later step's loss is still worth them.
             for gauge in doubtful:
                 gauge.in_doubt = not (failed_before and gauge.stage == "forward")

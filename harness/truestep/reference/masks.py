@@ -26,19 +26,20 @@ def judge_masks(cpu: CpuModel, owner: CpuModel) -> Verdict:
                 kind = "other_mask" if name in masks else "mask_not_given"
                 report(verdict, Finding.of(kind, ("mask", step.number, name)))
         if masks:
-            _check_zeros(verdict, step.after, masks, on_weights)
+            _check_zeros(verdict, step.after, cpu, masks, on_weights)
         else:
             _check_unmasked(verdict, step.after, cpu)
     return verdict
 
 
-def _momentum(state: State) -> TensorFile:
-    adam = states.tensors(state, "optimizer/exp_avg")
-    return adam or states.tensors(state, "optimizer/momentum_buffer")
+def _momentum(state: State, cpu: CpuModel) -> TensorFile:
+    return states.tensors(state, f"optimizer/{cpu.spec.algorithm.momentum_slot}")
 
 
-def _check_zeros(verdict: Verdict, state: State, masks: TensorFile, on_weights: bool) -> None:
-    masked = states.tensors(state, "weights") if on_weights else _momentum(state)
+def _check_zeros(
+    verdict: Verdict, state: State, cpu: CpuModel, masks: TensorFile, on_weights: bool
+) -> None:
+    masked = states.tensors(state, "weights") if on_weights else _momentum(state, cpu)
     what = "weight" if on_weights else "momentum"
     for name, mask in masks.items():
         verdict.judged += 1
@@ -53,7 +54,7 @@ def _check_zeros(verdict: Verdict, state: State, masks: TensorFile, on_weights: 
 
 
 def _check_unmasked(verdict: Verdict, state: State, cpu: CpuModel) -> None:
-    momentum = _momentum(state)
+    momentum = _momentum(state, cpu)
     for name in cpu.workload.layout.maskable:
         verdict.judged += 1
         if name in momentum and (momentum[name] == 0).float().mean() > 0.25:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from dataclasses import dataclass
-from typing import Mapping, Sequence
+from typing import Callable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,10 @@ from truestep.protocol.tensorfile import TensorFile
 from truestep.reference.arithmetic import forward_rules, twin_kernels
 from truestep.reference.optimizer import CpuOptimizer
 from truestep.spec import RunSpec
+from truestep.tape.format import Recording
+from truestep.tape.own_backward import Listener, listening
+from truestep.tape.recorder import Recorder, names_in
+from truestep.tape.replay import Replay
 from truestep.target import WorkloadInfo
 from truestep.toolkit import DTYPES
 from truestep.trace import Trace
@@ -23,7 +27,9 @@ from truestep.worker.session import use_threads
 from truestep.workloads.base import Workload, derive_seed, open_workload
 
 _WORTH_FREEING = 1 << 16
-_NUDGES = {"fp32": 2.0**-19, "bf16": 2.0**-8, "fp16": 2.0**-11}
+_NARROW: set[WorkloadInfo] = set()
+"""Workloads that have turned out not to run in float64."""
+NUDGES = {"fp32": 2.0**-19, "bf16": 2.0**-8, "fp16": 2.0**-11}
 
 
 @dataclass
@@ -38,7 +44,7 @@ class Outcome:
 def _skeleton(info: WorkloadInfo, types: tuple[str, str] | None) -> tuple[Workload, nn.Module]:
     """A model whose tensors each replay overwrites. Building one costs more than a step."""
     workload = open_workload(info)
-    model = workload.build(RunSpec(workload=info.name))
+    model = workload.plain_form(workload.build(RunSpec(workload=info.name)))
     for buffer in model.buffers():
         if buffer.is_floating_point():
             buffer.data = buffer.data.to(DTYPES[types[1]] if types else torch.float64)
@@ -59,7 +65,7 @@ class CpuModel:
     def __init__(self, trace: Trace, threads: int) -> None:
         self.trace, self.spec, self.numerics = trace, trace.spec, trace.numerics
         self.workload, self.exact = _skeleton(trace.workload, None)
-        self._threads = threads
+        self._threads, self._listener = threads, Listener()
         use_threads(self.exact, threads)
         self.parameters = dict(self.exact.named_parameters())
         self.trainable = [name for name, p in self.parameters.items() if p.requires_grad]
@@ -119,38 +125,131 @@ class CpuModel:
     ) -> Outcome:
         """One step's loss, gradients and buffers: exact, by twin 0, or by a nudged twin."""
         if obstacle := self.trace.workload.obstacle:
-            raise Unsupported(f"the CPU cannot replay {self.spec.workload}, since {obstacle}")
-        numerics, is_twin = self.numerics, twin is not None
+            raise Unsupported(f"the CPU cannot rebuild {self.spec.workload}, since {obstacle}")
         generator = torch.Generator().manual_seed(derive_seed("twin", twin, batch.index))
-        model = self._load(weights, twin, generator).train(training)
-        if not is_twin:
-            loss_scale = 1.0
-        elif twin:
+        if twin:
             loss_scale *= 0.5 + 0.5 * float(torch.rand((), generator=generator))
-        accumulation = DTYPES[numerics.accumulation] if is_twin else torch.float64
-        reduction = DTYPES[numerics.reduction] if is_twin else torch.float64
-        trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        replay = functools.partial(self._replay, weights, batch, training, generator, twin)
+        arguments = (shares or self.shares(batch), loss_scale, masks)
+        if twin is None and self.trace.workload not in _NARROW:
+            try:
+                return replay(*arguments, taped=False)
+            except (RuntimeError, TypeError, AssertionError):
+                _NARROW.add(self.trace.workload)
+        return replay(*arguments, taped=twin is None)
+
+    def _replay(
+        self,
+        weights: Mapping[str, Tensor],
+        batch: Batch,
+        training: bool,
+        generator: torch.Generator,
+        twin: int | None,
+        shares: Sequence[Sequence[float]],
+        loss_scale: float,
+        masks: Mapping[str, Tensor] | None,
+        taped: bool,
+    ) -> Outcome:
+        model = self._in_float32(weights) if taped else self._load(weights, twin, generator)
+        model.train(training)
+        buffers: dict[str, Tensor] = {}
+
+        def one_pass(replica: int, turn: int, weight: float) -> tuple[Tensor, dict[str, Tensor]]:
+            for name in self.buffers if turn == 0 else ():
+                model.get_buffer(name).copy_(weights[name])
+            micro, weight = batch.micro_batches(replica)[turn], weight * training
+            if taped:
+                found = self._through_a_tape(model, weights, micro, weight)
+            else:
+                found = self._directly(model, micro, weight, twin is not None)
+            if replica == 0:
+                buffers.update({name: model.get_buffer(name).clone() for name in self.buffers})
+            return found
+
+        try:
+            outcome = self.combined(one_pass, shares, twin, loss_scale, masks)
+        finally:
+            _hollow_out(model)
+        outcome.buffers = buffers
+        return outcome
+
+    def _directly(
+        self, model: nn.Module, micro: Mapping[str, Tensor], weight: float, is_twin: bool
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        with twin_kernels(self.numerics) if is_twin else contextlib.nullcontext():
+            rules = forward_rules(self.numerics, is_twin)
+            with listening(self._listener), rules, torch.set_grad_enabled(model.training):
+                loss = model(micro if is_twin else _in_float64(micro))
+            return loss, _gradients(model, loss * weight) if weight else {}
+
+    def _through_a_tape(
+        self,
+        model: nn.Module,
+        weights: Mapping[str, Tensor],
+        micro: Mapping[str, Tensor],
+        weight: float,
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """For a model that does not run in float64: its calls do."""
+        recording, _ = self._taped(model, micro)
+        replay = Replay(recording, lambda name: self._as_worked_with(weights[name]))
+        replay.cut = set(range(len(replay.tape.spans)))  # as in every other replay of the model
+        result = replay.run()
+        return result.roots[0], {n: g * weight for n, g in result.gradients.items() if weight}
+
+    def _taped(
+        self, model: nn.Module, micro: Mapping[str, Tensor]
+    ) -> tuple[Recording, dict[str, Tensor]]:
+        inputs = {name: t.float() if t.is_floating_point() else t for name, t in micro.items()}
+        with Recorder().installed() as recorder, forward_rules(self.numerics, is_twin=False):
+            recorder.begin(names_in(model))
+            loss = model(inputs)
+            recording = recorder.finish([loss])
+            self._listener.has_functions |= bool(recording.tape.spans)
+            self._listener.recomputes |= recording.tape.recomputes
+            return recording, _gradients(model, loss)
+
+    def own_tape(
+        self, weights: Mapping[str, Tensor], micro: Mapping[str, Tensor]
+    ) -> tuple[Recording, dict[str, Tensor]]:
+        """A pass of the model in float32, and the gradients that its own backward pass gives."""
+        model = self._in_float32(weights).train()
+        for name in self.buffers:
+            model.get_buffer(name).copy_(weights[name])
+        try:
+            return self._taped(model, micro)
+        finally:
+            _hollow_out(model)
+
+    @property
+    def has_own_backward(self) -> bool:
+        """Whether the replays so far have met a custom function or a recompute."""
+        return self._listener.has_functions or self._listener.recomputes
+
+    def combined(
+        self,
+        one_pass: Callable[[int, int, float], tuple[Tensor, dict[str, Tensor]]],
+        shares: Sequence[Sequence[float]],
+        twin: int | None,
+        loss_scale: float,
+        masks: Mapping[str, Tensor] | None,
+    ) -> Outcome:
+        """A step from its passes. `one_pass(replica, turn, weight)` gives a loss, and the
+        gradients of `weight` times it.
+        """
+        is_twin = twin is not None
+        loss_scale = loss_scale if is_twin else 1.0
+        accumulation = DTYPES[self.numerics.accumulation] if is_twin else torch.float64
+        reduction = DTYPES[self.numerics.reduction] if is_twin else torch.float64
         outcome = Outcome(torch.zeros((), dtype=torch.float64), {}, {})
-        with twin_kernels(numerics) if is_twin else contextlib.nullcontext():
-            for replica, replica_shares in enumerate(shares or self.shares(batch)):
-                for name in self.buffers:
-                    model.get_buffer(name).copy_(weights[name])
-                sums: dict[str, Tensor] = {}
-                for micro, share in zip(batch.micro_batches(replica), replica_shares):
-                    with forward_rules(numerics, is_twin), torch.set_grad_enabled(training):
-                        loss = model(micro if is_twin else _in_float64(micro))
-                    outcome.loss += loss.detach().double() * share
-                    if training and share:
-                        found = torch.autograd.grad(
-                            loss * (share * loss_scale), list(trainable.values()), allow_unused=True
-                        )
-                        _add(sums, dict(zip(trainable, found)), accumulation)
-                        del found
-                _add(outcome.gradients, sums, reduction)
-                del sums
-                if replica == 0:
-                    outcome.buffers = {n: model.get_buffer(n).clone() for n in self.buffers}
-        _hollow_out(model)
+        for replica, replica_shares in enumerate(shares):
+            sums: dict[str, Tensor] = {}
+            for turn, share in enumerate(replica_shares):
+                loss, found = one_pass(replica, turn, share * loss_scale)
+                outcome.loss += loss.detach().double().reshape(()) * share
+                _add(sums, found if share else {}, accumulation)
+                del found
+            _add(outcome.gradients, sums, reduction)
+            del sums
         for name, gradient in outcome.gradients.items():
             if is_twin:
                 gradient = gradient.float() / loss_scale
@@ -158,6 +257,18 @@ class CpuModel:
                 gradient = gradient * masks[name]
             outcome.gradients[name] = gradient
         return outcome
+
+    @contextlib.contextmanager
+    def rules(self, is_twin: bool) -> Iterator[None]:
+        """For a tape, which has the casts of autocast on it already."""
+        kernels = twin_kernels(self.numerics) if is_twin else contextlib.nullcontext()
+        with kernels, forward_rules(self.numerics, is_twin=False):
+            yield
+
+    @property
+    def nudge(self) -> float:
+        is_tf32 = self.numerics.tf32 and self.numerics.compute == "fp32"
+        return NUDGES["fp16" if is_tf32 else self.numerics.compute]
 
     def skeleton(self, twin: int | None) -> nn.Module:
         """The module in which the exact model, or a twin, is replayed."""
@@ -171,22 +282,39 @@ class CpuModel:
     def _load(
         self, weights: Mapping[str, Tensor], twin: int | None, generator: torch.Generator
     ) -> nn.Module:
-        numerics, working = self.numerics, self._working_type
         model = self.skeleton(twin)
-        nudge = _NUDGES[
-            "fp16" if numerics.tf32 and numerics.compute == "fp32" else numerics.compute
-        ]
         for name, parameter in model.named_parameters():
             value = weights[name]
             if twin is None:
-                # A free-running exact model keeps its own float64 weights unrounded.
-                is_own = value.dtype == torch.float64
-                parameter.data = value if is_own else value.to(DTYPES[working]).double()
+                parameter.data = self._as_worked_with(value).double()
                 continue
             if twin:
-                value = value * (1 + nudge * (2 * torch.rand(value.shape, generator=generator) - 1))
-            parameter.data = value.to(DTYPES[working])
+                signs = 2 * torch.rand(value.shape, generator=generator) - 1
+                value = value * (1 + self.nudge * signs)
+            parameter.data = value.to(DTYPES[self._working_type])
         return model
+
+    def _as_worked_with(self, weight: Tensor) -> Tensor:
+        """A free-running exact model keeps its own float64 weights unrounded."""
+        return weight if weight.dtype == torch.float64 else weight.to(DTYPES[self._working_type])
+
+    def _in_float32(self, weights: Mapping[str, Tensor]) -> nn.Module:
+        model = _skeleton(self.trace.workload, ("fp32", "fp32"))[1]
+        for name, parameter in model.named_parameters():
+            parameter.data = self._as_worked_with(weights[name]).float()
+        return model
+
+
+def _gradients(model: nn.Module, loss: Tensor) -> dict[str, Tensor]:
+    """By `backward`, since a reentrant recompute allows nothing else."""
+    if not loss.requires_grad:
+        return {}
+    try:
+        loss.backward()  # type: ignore[no-untyped-call]
+        found = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+        return {name: g.to_dense() if g.is_sparse else g for name, g in found.items()}
+    finally:
+        model.zero_grad(set_to_none=True)
 
 
 def _in_float64(inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -13,6 +13,8 @@ from truestep.findings.causes import cause
 from truestep.reference import states
 from truestep.reference.floors import LEAST_FLOOR, Gauge, distance, report, settle, spacing, tally
 from truestep.reference.model import CpuModel, Outcome
+from truestep.reference.own_backward import judge_own_backward
+from truestep.reference.taped import Oracle
 from truestep.trace import Evaluation, Step
 
 
@@ -30,9 +32,8 @@ def judge_gradients(cpu: CpuModel, whole_batch: bool = False) -> Verdict:
 
 def _judge_step(verdict: Verdict, cpu: CpuModel, step: Step, whole_batch: bool) -> None:
     assert step.before is not None
-    weights = states.tensors(step.before, "weights")
-    masks = cpu.weight_masks(step.number)
-    exact = cpu.replay(weights, cpu.batch(step.batch, whole_batch), masks=masks)
+    oracle = Oracle(cpu, step)
+    exact = oracle.outcome(whole_batch=whole_batch)
     verdict.curves.setdefault("CPU, from the same weights", []).append(
         (step.number, float(exact.loss))
     )
@@ -53,7 +54,7 @@ def _judge_step(verdict: Verdict, cpu: CpuModel, step: Step, whole_batch: bool) 
                 gauges.append(Gauge.measure(*where, shown[name], right, slack=slack.get(name)))
 
     def run_twin(twin: int) -> None:
-        outcome = _twin(cpu, step, weights, twin)
+        outcome = oracle.outcome(twin)
         twin_clip = clip_shown(cpu, outcome)
         if twin == 0 and step.number != cpu.spec.overflow_step:
             verdict.steps_unlike_the_twin += any(
@@ -64,13 +65,20 @@ def _judge_step(verdict: Verdict, cpu: CpuModel, step: Step, whole_batch: bool) 
             if gauge.stage == "forward":
                 gauge.widen(distance(outcome.loss, exact.loss))
             elif gauge.name in exact.gradients:
-                ours = _times(outcome.gradients[gauge.name], twin_clip)
+                ours = _times(outcome.gradients.get(gauge.name, torch.zeros(())), twin_clip)
                 gauge.widen(distance(ours, _times(exact.gradients[gauge.name], clip)))
 
     failed = {(finding.stage, finding.tensor) for finding in verdict.findings}
     gauges = [gauge for gauge in gauges if (gauge.stage, gauge.name) not in failed]
     verdict.twins += settle(gauges, run_twin, cpu.workload.smooth, len(failed))
     tally(verdict, gauges)
+    if step.number != cpu.spec.overflow_step:
+        if cpu.has_own_backward:
+            judge_own_backward(oracle.verdict, cpu, step)
+        for finding in oracle.verdict.findings:
+            report(verdict, finding)
+        for line in oracle.verdict.notes:
+            verdict.note(line)
     if cpu.shows_gradients and cpu.numerics.compute != "fp32":
         _require_narrow_arithmetic(verdict, cpu, gauges)
 

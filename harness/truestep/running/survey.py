@@ -67,6 +67,7 @@ class Surveyor:
             )
         if info.obstacle:
             yield (
-                f"{info.name}'s loss, gradients and buffers cannot be judged against the CPU, "
-                f"since {info.obstacle}; its updates and checkpoints still can"
+                f"{info.name} is judged from tapes of the target's own steps, since "
+                f"{info.obstacle}; a target that compiles gets no verdict on its gradients"
             )
+        yield from (f"{info.name}: {remark}" for remark in info.remarks)

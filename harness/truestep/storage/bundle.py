@@ -28,7 +28,8 @@ BUNDLE_FORMAT = 1
 MANIFEST = "bundle.json"
 # No checkpoint fits this, since most are pickles.
 _MEMBER = re.compile(
-    r"\d+/(trace\.json|[\w.]+\.safetensors|export/(config\.json|model\.safetensors))", re.ASCII
+    r"\d+/((trace|tape[\w.]+)\.json|[\w.]+\.safetensors|export/(config\.json|model\.safetensors))",
+    re.ASCII,
 )
 _PACKED_UNASKED_BYTES = 64 << 20
 _MOST_JSON_BYTES = 64 << 20

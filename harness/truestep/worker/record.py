@@ -19,9 +19,10 @@ from truestep.protocol.requests import Plan, Record
 from truestep.protocol.tensorfile import write_tensors
 from truestep.trace import CheckpointEntry, EvaluationEntry, State, StateEntry, StepEntry, TraceFile
 from truestep.trainer import Batch, Progress, Trainer
-from truestep.worker import contract
+from truestep.worker import compiled, contract
 from truestep.worker.rank import Rank
 from truestep.worker.session import Session
+from truestep.worker.taping import Taper
 from truestep.workloads.text import GptOnText
 
 _FIRST_EVALUATION_BATCH = 1_000_000
@@ -52,8 +53,11 @@ def recording(this: Rank, job: Job, plan: Plan, folder: Path) -> Iterator[Record
         write_tensors(folder / "given.safetensors", _flatten(given))
     counts_itself = session.trainer_class.counts_recompute(job.config)
     recomputed = set() if counts_itself else _watch_recompute(session)
+    taper, graphs = Taper(session.model) if plan.tape else None, compiled.graphs_so_far()
     with session.trainer() as trainer:
-        yield Recorder(this, job, plan, folder, trainer, weight_masks, recomputed, began)
+        yield Recorder(
+            this, job, plan, folder, trainer, weight_masks, recomputed, began, taper, graphs
+        )
 
 
 def _watch_recompute(session: Session) -> set[str]:
@@ -93,6 +97,8 @@ class Recorder:
     weight_masks: Mapping[str, Tensor]
     recomputed: set[str]
     began: float
+    taper: Taper | None
+    graphs_before: int
 
     def __post_init__(self) -> None:
         self.spec, self.context = self.trainer.spec, self.trainer.context
@@ -154,6 +160,7 @@ class Recorder:
             checkpoints=tuple(self.checkpoints),
             evaluations=tuple(self.evaluations),
             activity={name: math.ceil(count) for name, count in counts.items()},
+            compiled=compiled.has_compiled(self.job, self.graphs_before),
             notes=tuple(map(str, trainer.notes())),
             seconds={"compile": self.this.compile_seconds, "total": time.monotonic() - self.began},
         )
@@ -169,6 +176,8 @@ class Recorder:
             before, self.latest = self.latest, None
             index = self.progress.position
             self.progress = Progress(self.progress.step + 1, index + 1)
+            if self.taper:
+                self.taper.write(self.folder, self.progress.step, self.context.rank)
             if self.context.observed:
                 self.snapshot(f"step{self.progress.step}", gradients=True)
             loss = None if loss is None else contract.number("a step", loss)
@@ -178,7 +187,8 @@ class Recorder:
             self.announce("train", loss)
             began = time.monotonic()
 
-        self.trainer.run(batches, after_step)
+        with self.taper.running() if self.taper else contextlib.nullcontext():
+            self.trainer.run(batches, after_step)
         if self.progress.step != last:
             raise SetupError(
                 f"Trainer.run was given {count} batches and called after_step "

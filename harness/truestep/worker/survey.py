@@ -18,6 +18,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from truestep.errors import SetupError
 from truestep.protocol.requests import CountParameters, ParameterCount, Survey
 from truestep.spec import RunSpec
+from truestep.tape.arguments import draws, tensors_in
+from truestep.tape.replay import CHOICES, COMPARISONS
 from truestep.target import WorkloadInfo
 from truestep.worker.rank import Rank
 from truestep.worker.session import use_threads
@@ -25,7 +27,7 @@ from truestep.workloads.base import Layout, Workload, open_workload
 from truestep.workloads.own import OwnWorkload, explained
 
 _KINKS = ("relu", "threshold", "hard", "clamp", "max_pool", "abs", "topk", "sort", "round", "sign")
-_ROWS = 4
+_ROWS, _MOST_NAMED = 4, 12
 
 
 def count_parameters(this: Rank, request: CountParameters) -> ParameterCount:
@@ -53,12 +55,18 @@ class _Operations(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.names: list[str] = []
         self.random: list[str] = []
+        self.routes = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.names.append(func.overloadpacket.__name__)
-        if torch.Tag.nondeterministic_seeded in func.tags and "attention" not in self.names[-1]:
+        if draws(func, args, kwargs or {}):
             self.random.append(self.names[-1])
-        return func(*args, **(kwargs or {}))
+        result = func(*args, **(kwargs or {}))
+        if self.names[-1] in CHOICES and args[0].is_floating_point():
+            self.routes |= not tensors_in(result)[-1].is_floating_point()
+        elif self.names[-1] in COMPARISONS and torch._C._current_graph_task_id() == -1:
+            self.routes |= args[0].requires_grad
+        return result
 
 
 def survey(this: Rank, request: Survey) -> WorkloadInfo:
@@ -83,12 +91,14 @@ def survey(this: Rank, request: Survey) -> WorkloadInfo:
             "unmaskable": not layout.maskable,
             "buffers": has_buffers,
             "branching": uses != {frozenset(used)},
+            "routing": operations.routes,
             "padding": len({own.tokens(_part(inputs, n, n + 1)) for n in range(_ROWS)}) > 1,
             "splits": not (has_buffers or is_random) and _splits(own, model, inputs),
             "export": hasattr(own, "model_class"),
         }
         parameters = sum(parameter.numel() for parameter in model.parameters())
-        obstacle = _randomness(operations) if is_random else _float64_trouble(model, inputs)
+        obstacle = _randomness(operations) if is_random else ""
+        remarks = _without_gradients(model, uses | {frozenset(used)})
         del model
         model = own.build(spec.replace(dropout=0.5))
         traits["dropout"] = _loss(model, inputs, 1) != _loss(model, inputs, 2)
@@ -100,6 +110,7 @@ def survey(this: Rank, request: Survey) -> WorkloadInfo:
         traits=tuple(trait for trait, holds in traits.items() if holds),
         parameters=parameters,
         obstacle=obstacle,
+        remarks=remarks,
     )
 
 
@@ -147,14 +158,14 @@ def _randomness(operations: _Operations) -> str:
     return f"it draws random numbers ({source}) that a dropout rate of 0 does not switch off"
 
 
-def _float64_trouble(model: nn.Module, inputs: Mapping[str, Tensor]) -> str:
-    with _Operations() as operations:
-        try:
-            model.double()(inputs).backward()
-        except (RuntimeError, TypeError, AssertionError) as error:
-            near = f"at or after {operations.names[-1]}: " if operations.names else ""
-            return f"it does not run in float64 ({near}{str(error).splitlines()[0]})"
-    return ""
+def _without_gradients(model: nn.Module, uses: set[frozenset[str]]) -> tuple[str, ...]:
+    trainable = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
+    idle = [name for name in trainable if not any(name in used for used in uses)]
+    if not idle:
+        return ()
+    more = f" and {len(idle) - _MOST_NAMED} more" if len(idle) > _MOST_NAMED else ""
+    names = f"{', '.join(idle[:_MOST_NAMED])}{more}"
+    return (f"these trainable parameters got no gradient from three batches: {names}",)
 
 
 def _layout(model: nn.Module, calls: list[str], used: list[str]) -> Layout:

@@ -84,6 +84,10 @@ class Workload(abc.ABC):
         loss: Tensor = forward(**inputs)
         return loss
 
+    def plain_form(self, model: nn.Module) -> nn.Module:
+        """The built model as the reference runs it, without kernels that are themselves on trial."""
+        return model
+
     def fit_inputs(self, model: nn.Module, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
         """The micro-batch as `model` can take it, now that a stack may have narrowed its types."""
         return inputs

@@ -1,0 +1,53 @@
+"""Plain formulas for operators that the CPU lacks, or lacks in float64."""
+
+from __future__ import annotations
+
+from typing import Any, Callable
+
+import torch
+from torch import Tensor
+
+Formula = Callable[..., Any]
+_FORMULAS: dict[str, Formula] = {}
+
+
+def formula(*operators: str) -> Callable[[Formula], Formula]:
+    """Have the reference compute these operators, such as `aten.mm.default`, with a function.
+
+    It takes the operator's arguments, must work in any floating type under autograd, and gives
+    None for a result that is only the kernel's own bookkeeping.
+    """
+
+    def register(function: Formula) -> Formula:
+        _FORMULAS.update(dict.fromkeys(operators, function))
+        return function
+
+    return register
+
+
+def formula_for(name: str) -> Formula | None:
+    return _FORMULAS.get(name)
+
+
+@formula("aten._grouped_mm.default")
+def _grouped_mm(
+    left: Tensor,
+    right: Tensor,
+    offs: Tensor | None = None,
+    bias: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`offs` ends each group along the dimension that a 2-dimensional operand has in its place."""
+    ends = [] if offs is None else offs.tolist()
+    groups = [slice(start, end) for start, end in zip([0, *ends], ends)]
+    if offs is None:
+        product = left @ right
+    elif left.ndim == right.ndim:
+        product = torch.stack([left[:, group] @ right[group] for group in groups])
+    elif left.ndim == 2:
+        rest = left.new_zeros(len(left) - ends[-1], right.shape[-1])
+        product = torch.cat([*(left[group] @ own for group, own in zip(groups, right)), rest])
+    else:
+        rest = left.new_zeros(left.shape[1], right.shape[-1] - ends[-1])
+        product = torch.cat([*(own @ right[:, group] for own, group in zip(left, groups)), rest], 1)
+    return (product if bias is None else product + bias).to(out_dtype or product.dtype)

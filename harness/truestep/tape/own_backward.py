@@ -1,0 +1,72 @@
+"""Noticing where a model brings its own backward pass: a custom function, or a recompute."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from typing import Any, Callable, Iterator
+
+import torch
+from torch.autograd.function import _SingleLevelFunction
+from torch.autograd.graph import saved_tensors_hooks
+
+
+class Listener:
+    def __init__(self) -> None:
+        self.has_functions = self.recomputes = False
+        self.no_grad_depth = 0
+        """How many `torch.no_grad` blocks are open, which counts where gradients are off anyway."""
+
+    def function(self, kind: type, args: tuple[Any, ...], run: Callable[[], Any]) -> Any:
+        """Called in place of each `Function.apply`, which `run` carries out."""
+        self.has_functions = True
+        return run()
+
+
+def is_recompute(kind: type, args: tuple[Any, ...]) -> bool:
+    """As torch's, DeepSpeed's and Megatron's reentrant checkpoints are."""
+    return "checkpoint" in kind.__name__.lower() and bool(args) and callable(args[0])
+
+
+@contextlib.contextmanager
+def listening(listener: Listener) -> Iterator[None]:
+    # Below `Function.apply`, since models bind that to a name of their own as they are imported.
+    def apply(kind: Any, *args: Any, **kwargs: Any) -> Any:
+        run = super(_SingleLevelFunction, kind).apply  # type: ignore[misc]
+        return listener.function(kind, args, functools.partial(run, *args, **kwargs))
+
+    def hooks_saved_tensors(*_: Any) -> None:
+        listener.recomputes = True
+
+    def deepen(by: int, *_: Any) -> None:
+        listener.no_grad_depth += by
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_replaced(_SingleLevelFunction, "apply", classmethod(apply)))
+        stack.enter_context(_before(saved_tensors_hooks, "__enter__", hooks_saved_tensors))
+        stack.enter_context(_before(torch.no_grad, "__enter__", functools.partial(deepen, 1)))
+        stack.enter_context(_before(torch.no_grad, "__exit__", functools.partial(deepen, -1)))
+        yield
+
+
+def _before(owner: type, name: str, notice: Callable[..., None]) -> Any:
+    real = getattr(owner, name)
+
+    def method(*args: Any) -> Any:
+        notice(*args)
+        return real(*args)
+
+    return _replaced(owner, name, method)
+
+
+@contextlib.contextmanager
+def _replaced(owner: type, name: str, value: object) -> Iterator[None]:
+    own = vars(owner).get(name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        if own is None:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, own)

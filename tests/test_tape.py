@@ -1,0 +1,126 @@
+"""The tape and the independent backward: sound models pass, and faults are found and named."""
+
+import json
+
+import pytest
+import torch
+from driving import SUPPORT
+from in_process import Bench
+
+from truestep import RunSpec, Unsupported
+from truestep.planning.own_models import OwnModel
+from truestep.protocol.requests import Survey
+from truestep.tape.arguments import operator_named
+from truestep.worker.survey import survey
+
+
+@pytest.fixture
+def bench(tmp_path):
+    return Bench(tmp_path)
+
+
+def surveyed(bench, name):
+    model = OwnModel(f"tape_models.py:{name}", name, SUPPORT)
+    return survey(bench.rank, Survey(model.unsurveyed(bench.folder / "sources")))
+
+
+def judged(bench, name, tape=False, fault=None, **settings):
+    spec = RunSpec(name, micro_batch=8, accumulation=2, **settings)
+    trace = bench.train(spec, fault, workload=surveyed(bench, name), steps=2, tape=tape)
+    return trace, bench.compare("gradients", trace)
+
+
+SOUND = ["right_function", "right_recompute", "right_reentrant", "scaled_by_an_item"]
+
+
+@pytest.mark.parametrize("name", [*SOUND, "through_numpy", "float32_only"])
+@pytest.mark.parametrize("dropout", [0.0, 0.1], ids=["rebuilt", "taped"])
+def test_a_sound_backward_passes(bench, name, dropout):
+    _, verdict = judged(bench, name, tape=bool(dropout), dropout=dropout)
+    assert (verdict.findings, verdict.judged) == ([], 14)
+    unjudged = {"through_numpy": "Tanh", "scaled_by_an_item": "Times"}.get(name)
+    assert [note.split()[4] for note in verdict.notes] == [unjudged] * bool(unjudged)
+
+
+@pytest.mark.parametrize(
+    ("name", "function"),
+    [("wrong_function", "Cube"), ("straight_through", "Step"), ("reversal", "Reverse")],
+)
+@pytest.mark.parametrize("dropout", [0.0, 0.1], ids=["rebuilt", "taped"])
+def test_a_function_that_differs_is_named_and_the_rest_is_judged(bench, name, function, dropout):
+    _, verdict = judged(bench, name, tape=bool(dropout), dropout=dropout)
+    assert [(f.tensor, f.cause) for f in verdict.findings] == [(function, "own_backward")]
+    _, faulty = judged(bench, name, bool(dropout), "one_percent", dropout=dropout)
+    assert {function, "stem.weight", "head.weight"} <= {f.tensor for f in faulty.findings}
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("wrong_recompute", "recompute_differs"),
+        ("wrong_reentrant", "recompute_differs"),
+        ("lost_in_recompute", "recompute_loses_gradients"),
+    ],
+)
+def test_a_models_own_faulty_recompute_is_found(bench, name, cause):
+    _, verdict = judged(bench, name)
+    assert {finding.cause for finding in verdict.findings} == {cause}
+    assert "inner.weight" in {finding.tensor for finding in verdict.findings}
+
+
+def test_parameters_without_a_gradient_are_named(bench):
+    assert surveyed(bench, "detached").remarks[0].endswith(": stem.weight, stem.bias")
+    assert surveyed(bench, "right_function").remarks == ()
+
+
+@pytest.mark.parametrize("name", ["noisy", "gradient_penalty"])
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_draws_are_replayed(bench, name, precision):
+    trace, verdict = judged(bench, name, tape=True, precision=precision)
+    assert trace.workload.obstacle
+    assert (verdict.findings, verdict.judged > 10) == ([], True)
+    with pytest.raises(Unsupported, match="leaves no tape"):
+        judged(bench, name)
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [("summed", "not_divided_by_micro_batches"), ("last_only", "accumulation_lost")],
+)
+def test_a_fault_beneath_dropout_is_caught_and_explained(bench, fault, cause):
+    spec = RunSpec("gpt", dropout=0.2, accumulation=3, recompute=True)
+    assert bench.compare("gradients", bench.train(spec, steps=1, tape=True)).findings == []
+    diagnosis = bench.diagnose("gradients", bench.train(spec, fault, steps=1, tape=True))
+    assert (diagnosis.cause.id, diagnosis.broken_rules) == (cause, ())
+
+
+def test_a_tape_of_other_rows_is_no_excuse(bench):
+    _, verdict = judged(bench, "noisy", tape=True, fault="same_rows")
+    assert [finding.kind for finding in verdict.findings] == ["other_rows"]
+
+
+def test_near_ties_follow_the_target(bench):
+    trace, verdict = judged(bench, "experts", tape=True, precision="bf16")
+    assert "routing" in trace.workload.traits
+    assert (verdict.findings, verdict.blind) == ([], 0)
+    assert judged(bench, "experts", precision="bf16")[1].findings  # the rebuilt model cannot
+    assert judged(bench, "experts", True, "summed", precision="bf16")[1].findings
+
+
+def test_the_recorder_changes_no_result(bench):
+    spec = RunSpec("gpt", dropout=0.2)
+    assert bench.train(spec, tape=True).losses == pytest.approx(bench.train(spec).losses, rel=1e-6)
+
+
+@pytest.mark.parametrize(
+    "name", ["aten.from_file.default", "aten.save.default", "aten._print.default", "os.system.x"]
+)
+def test_a_strangers_tape_can_touch_no_file(bench, name):
+    trace = bench.train(RunSpec("gpt", dropout=0.2), steps=1, tape=True)
+    (file,) = trace.folder.glob("tape*.json")
+    tape = json.loads(file.read_text())
+    tape["calls"][0]["operator"] = name
+    file.write_text(json.dumps(tape))
+    with pytest.raises(Unsupported, match=name):
+        bench.compare("gradients", trace)
+    assert operator_named("aten.add.Tensor") is torch.ops.aten.add.Tensor
