@@ -39,7 +39,7 @@ _TAKES = {
         *("lot_c", "converge_plain", "converge_plain_16"),
     ),
     "zero3": (
-        *("bert_variants", "evaluation", "weights_only"),
+        *("bert_variants", "evaluation", "weights_only", "dropout_gradients"),
         *("lot_d", "cut_short", "converge_unit", "converge_unit_16"),
     ),
     "offload": ("bert_variants", "new_process_spare", "lot_e", "converge_plain"),

@@ -97,7 +97,7 @@ LOSS_MATCH = {
     "test_gradients_under_dropout": Check(
         Row(
             "dropout",
-            share="dropout_loss",
+            share="dropout_gradients",
             when=lambda scope: not scope.compiles,
             then=changes.revealing_gradients,
         )
