@@ -310,7 +310,7 @@ def _gradients(model: nn.Module, loss: Tensor) -> dict[str, Tensor]:
     if not loss.requires_grad:
         return {}
     try:
-        loss.backward()  # type: ignore[no-untyped-call]
+        loss.backward()
         found = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
         return {name: g.to_dense() if g.is_sparse else g for name, g in found.items()}
     finally:

@@ -32,7 +32,7 @@ def is_recompute(kind: type, args: tuple[Any, ...]) -> bool:
 def listening(listener: Listener) -> Iterator[None]:
     # Below `Function.apply`, since models bind that to a name of their own as they are imported.
     def apply(kind: Any, *args: Any, **kwargs: Any) -> Any:
-        run = super(_SingleLevelFunction, kind).apply  # type: ignore[misc]
+        run = super(_SingleLevelFunction, kind).apply
         return listener.function(kind, args, functools.partial(run, *args, **kwargs))
 
     def hooks_saved_tensors(*_: Any) -> None:

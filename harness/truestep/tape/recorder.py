@@ -230,7 +230,7 @@ class Recorder(TorchDispatchMode, Listener):
     """While it is installed, every call goes through it. It writes down those of a `Pass`."""
 
     def __init__(self) -> None:
-        TorchDispatchMode.__init__(self)  # type: ignore[no-untyped-call]
+        TorchDispatchMode.__init__(self)
         Listener.__init__(self)
         self.current: Pass | None = None
 

@@ -85,7 +85,7 @@ class Workload(abc.ABC):
         return loss
 
     def plain_form(self, model: nn.Module) -> nn.Module:
-        """The built model as the reference runs it, without kernels that are themselves on trial."""
+        """The built model as the reference runs it, without kernels that are on trial."""
         return model
 
     def fit_inputs(self, model: nn.Module, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
