@@ -38,6 +38,11 @@ def without_recompute(scope: Scope, spec: RunSpec) -> list[RunSpec]:
     return [changed(scope, spec, recompute=False)]
 
 
+def in_16_bits(scope: Scope, spec: RunSpec) -> list[RunSpec]:
+    """A stack that narrows the weights may round the buffers with them."""
+    return runnable(scope, [changed(scope, spec, precision="bf16", recompute=False)])
+
+
 def left_alone(scope: Scope, spec: RunSpec) -> list[RunSpec]:
     """As it runs when nobody looks: several steps to a call, where the target can."""
     return runnable(scope, [spec.replace(device_iterations=2)]) or [spec]

@@ -106,6 +106,11 @@ LOSS_MATCH = {
         Row(TRAINING, then=with_trait("buffers")),
         # Under recompute, a known failure would cover for any other fault.
         Row(Row("awkward", then=with_trait("buffers")), then=changes.without_recompute),
+        Row(
+            Row("awkward", then=with_trait("buffers")),
+            when=builds_are_cheap,
+            then=changes.in_16_bits,
+        ),
     ),
     "test_loss_curve": Check(Row(Row("everything", share="loss_curve"), SOME_PAIRS, then=in_fp32)),
     "test_replicas_agree": Check(

@@ -138,6 +138,8 @@ def judge_buffers(cpu: CpuModel) -> Verdict:
     """Buffers are those of replica 0, which sees only its own micro-batches."""
     verdict = Verdict()
     if states.check_weight_names(verdict, cpu, "start", cpu.trace.built):
+        states.check_start(verdict, cpu, buffers_only=True)
+        verdict.judged = 0  # only the steps count as judged
         for step in cpu.trace.steps:
             _judge_buffers(verdict, cpu, step)
     return verdict

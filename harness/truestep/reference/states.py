@@ -89,12 +89,12 @@ def check_weight_names(verdict: Verdict, cpu: CpuModel, stage: str, state: State
     return check_names(verdict, stage, state.step, shown, required, [*cpu.aliases, *cpu.unsaved])
 
 
-def check_start(verdict: Verdict, cpu: CpuModel) -> None:
+def check_start(verdict: Verdict, cpu: CpuModel, buffers_only: bool = False) -> None:
     """The new trainer holds what it was given, up to its declared types."""
     trace, numerics = cpu.trace, cpu.numerics
     given = TensorFile.open(trace.given_file).section("weights")
     weights, masters = tensors(trace.built, "weights"), tensors(trace.built, "masters")
-    for name in (*cpu.parameters, *cpu.buffers):
+    for name in cpu.buffers if buffers_only else (*cpu.parameters, *cpu.buffers):
         expected = given[name]
         is_frozen = name in cpu.parameters and name not in cpu.trainable
         # A stack may narrow only the tensors that it trains.
