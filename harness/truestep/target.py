@@ -70,6 +70,8 @@ class Config:
 
     The run is not green until the user accepts the gap `TARGET.SETTING`.
     """
+    part_of: str | None = None
+    """Another configuration. To name that one is to name this one too."""
 
     def has(self, feature: str) -> bool:
         return feature in self.from_stack or feature in self.from_plugin

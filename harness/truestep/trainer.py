@@ -38,6 +38,8 @@ class Site:
     options: Mapping[str, str]
     python_given: bool = False
     """`--target-python` points to the real stack, so no stand-in may run unasked."""
+    data: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """`Config.data` of each configuration in the run, by its name."""
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,8 @@ from truestep import Batch, Context, RunSpec, Unsupported
 class DataParallel:
     def __init__(self, deepspeed: Any, model: nn.Module, spec: RunSpec, context: Context) -> None:
         self.module, self.spec, self.context = model, spec, context
-        self.loop = spec.variant("loop", "managed")
+        is_managed = context.data["config"].get("managed_gradient_accumulation", True)
+        self.loop = spec.variant("loop", "managed" if is_managed else "unmanaged")
         needed = {"torch_style": "scale", "unmanaged": "managed_gradient_accumulation"}.get(
             self.loop
         )

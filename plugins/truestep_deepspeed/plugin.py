@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any, Mapping
 
 from truestep import Config, Devices, Option, RunSpec, Target, hookimpl
-from truestep_deepspeed.user_config import read_user_config
+from truestep_deepspeed.readings import Reading, explain, readings_of
+from truestep_deepspeed.user_config import UserConfig, read_user_config
 
 FROM_DEEPSPEED = (
     *("bf16", "fp16", "static_loss_scale", "dynamic_loss_scale", "schedule", "groups"),
@@ -152,18 +153,37 @@ def truestep_configs(options: Mapping[str, str], ranks: int) -> list[Config] | N
     if "config" not in options:
         return None
     user = read_user_config(Path(options["config"]).expanduser(), ranks)
-    base = _data_parallel("user", options["config"], user.config["zero_optimization"])
-    return [
-        dataclasses.replace(
-            base,
-            from_stack=tuple(f for f in base.from_stack if f not in user.switched_off),
-            # The file does not say how the engine is driven, or how activations are recomputed.
-            variants={name: base.variants[name] for name in ("loop", "checkpointing")},
-            fixed=user.fixed,
-            data={"config": user.config},
-            notes=tuple(user.notes),
-        )
-    ]
+    readings = readings_of(user)
+    return [_user_config(options["config"], user, each, readings) for each in readings]
+
+
+def _user_config(path: str, user: UserConfig, reading: Reading, all_: list[Reading]) -> Config:
+    zero = reading.config["zero_optimization"]
+    base = _data_parallel(reading.name, path, zero)
+    # The file does not say how activations are recomputed, and says little of the loop.
+    variants = {name: base.variants[name] for name in ("loop", "checkpointing")}
+    is_managed = reading.config.get("managed_gradient_accumulation")
+    if is_managed is not None and not is_managed:
+        del variants["loop"]
+    elif is_managed or (zero.get("overlap_comm") and zero["stage"] < 2):
+        variants["loop"] = tuple(loop for loop in variants["loop"] if loop != "unmanaged")
+    is_first = reading is all_[0]
+    return dataclasses.replace(
+        base,
+        from_stack=tuple(f for f in base.from_stack if f not in user.switched_off),
+        variants=variants,
+        fixed=reading.fixed,
+        data={"config": reading.config, "path": path, "as_written": user.as_written},
+        notes=(*user.notes, *explain(user, all_)) if is_first else (),
+        unjudged=user.unjudged,
+        takes=_shares(reading.layout) if len(user.stages) > 1 else None,
+        part_of=None if is_first else all_[0].name,
+    )
+
+
+def _shares(layout: str) -> tuple[str, ...]:
+    """The stages take turns as the built-in ones do, and ZeRO 2 stands in for the pipeline."""
+    return (*_TAKES[layout], *(_TAKES["pipeline"] if layout == "zero2" else ()))
 
 
 @hookimpl

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from typing import Any, Mapping
 
-MIRRORED_SCHEDULERS = ("WarmupLR", "WarmupDecayLR", "WarmupCosineLR")
 _UPDATES = 32
 
 

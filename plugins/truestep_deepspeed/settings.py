@@ -20,6 +20,7 @@ SIZE_THRESHOLDS = {
     "max_live_parameters": 0.75,
     "max_reuse_distance": 0.25,
 }
+FOR_TORCH_OPTIMIZERS = {"zero_allow_untested_optimizer": True, "zero_force_ds_cpu_optimizer": False}
 _REDUCTIONS: dict[str, dict[str, bool]] = {
     "all_reduce": {"reduce_scatter": False},
     "overlapped": {"overlap_comm": True},
@@ -30,13 +31,11 @@ _REDUCTIONS: dict[str, dict[str, bool]] = {
 
 def engine_config(base: Mapping[str, Any], spec: RunSpec, sizes: Sequence[int]) -> dict[str, Any]:
     """`sizes` has the number of elements of each trainable tensor."""
-    config = copy.deepcopy(dict(base))
+    config: dict[str, Any] = {**FOR_TORCH_OPTIMIZERS, **copy.deepcopy(dict(base))}
     config.update(
         train_micro_batch_size_per_gpu=spec.micro_batch,
         gradient_accumulation_steps=spec.accumulation,
         gradient_clipping=spec.clip or 0.0,  # left out, it would be 1.0
-        zero_allow_untested_optimizer=True,
-        zero_force_ds_cpu_optimizer=False,
     )
     config.setdefault("steps_per_print", 10**9)
     config.setdefault("bf16", {})["enabled"] = spec.precision == "bf16"
@@ -64,7 +63,8 @@ def _set_zero(zero: dict[str, Any], spec: RunSpec, sizes: Sequence[int]) -> None
         if stage == "3":
             zero["offload_param"] = {"device": "cpu"}
     zero.update(_REDUCTIONS.get(spec.variant("reduction"), {}))
-    zero.update({key: math.ceil(share * sum(sizes)) for key, share in SIZE_THRESHOLDS.items()})
+    for key, share in SIZE_THRESHOLDS.items():
+        zero.setdefault(key, math.ceil(share * sum(sizes)))
     buckets = {
         "below_a_tensor": max(sizes) - 1,
         "one_tensor": max(sizes),

@@ -11,19 +11,22 @@ from torch import Tensor, nn
 from torch.nn.utils import prune
 
 import truestep
-from truestep import Backend, Batch, Context, Numerics, Progress, RunSpec, Trainer
-from truestep_deepspeed import checkpoints, runtime, schedules, settings
+from truestep import Backend, Batch, Context, Progress, RunSpec, Trainer
+from truestep_deepspeed import checkpoints, preflight, runtime, settings
+from truestep_deepspeed.declared import declare
 from truestep_deepspeed.loops import DataParallel
 from truestep_deepspeed.pipeline import Pipeline
 from truestep_deepspeed.views import Views
-
-_PRECISIONS = {dtype: name for name, dtype in truestep.DTYPES.items()}
 
 
 class DeepSpeedTrainer(Trainer):
     @classmethod
     def backend(cls, site: truestep.Site) -> Backend:
-        return runtime.describe(site)
+        backend = runtime.describe(site)
+        files = {d["path"]: d["as_written"] for d in site.data.values() if "as_written" in d}
+        for path, written in files.items():
+            preflight.check(runtime.load(backend.hardware), path, written)
+        return backend
 
     def __init__(self, model: nn.Module, spec: RunSpec, context: Context) -> None:
         super().__init__(model, spec, context)
@@ -36,7 +39,9 @@ class DeepSpeedTrainer(Trainer):
         self.views = Views(model)
         sizes = [shape.numel() for shape in self.views.trainable.values()]
         self.config = settings.engine_config(context.data["config"], spec, sizes)
-        kind = Pipeline if context.data.get("pipeline") else DataParallel
+        is_pipeline = bool(context.data.get("pipeline"))
+        self.numerics = declare(self.config, spec.precision, is_pipeline)
+        kind = Pipeline if is_pipeline else DataParallel
         self.driver = kind(self.deepspeed, model, spec, context)
         self.engine = self._initialize()
         for module in pruned:
@@ -47,7 +52,6 @@ class DeepSpeedTrainer(Trainer):
             ]:
                 hooks.move_to_end(key)
         self.views.attach(self.engine, context.observed)
-        self.numerics = self._declare()
         self.buckets = self.most_buckets = 0
         self._count_buckets()
         if self.engine.device.type == "cuda":
@@ -77,30 +81,6 @@ class DeepSpeedTrainer(Trainer):
         if "activation_checkpointing" in config:
             self.deepspeed.checkpointing.configure(None, deepspeed_config=config)
         return self.deepspeed.initialize(model=module, config=config, **arguments)[0]
-
-    def _declare(self) -> Numerics:
-        engine, precision = self.engine, self.spec.precision
-        # Up to some release, DeepSpeed casts buffers along with the parameters.
-        probe = torch.zeros(1, device=engine.device)
-        probe += any(
-            b.is_floating_point() and b.element_size() < 4 for b in engine.module.buffers()
-        )
-        torch.distributed.all_reduce(probe)
-        scheduler = self.config.get("scheduler")
-        accumulation, reduction = engine.get_data_types()[1], engine.communication_data_type
-        # Only some stages widen before they add; the others add in the model's own type.
-        widens = engine.zero_optimization_stage() == 3
-        return Numerics(
-            storage=precision,
-            buffers=precision if probe else "fp32",
-            compute=precision,
-            accumulation=_PRECISIONS[accumulation] if widens else precision,
-            reduction=_PRECISIONS[reduction],
-            buffers_per_replica=not engine.pipeline_parallelism,
-            gradients_clipped=True,
-            unused_get_zeros=True,
-            rate_factors=scheduler and schedules.rate_factors(scheduler),
-        )
 
     def _count_buckets(self) -> None:
         wrapper = self.engine.optimizer

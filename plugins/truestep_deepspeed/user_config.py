@@ -2,159 +2,179 @@
 
 from __future__ import annotations
 
-import json
-import math
+import copy
+import difflib
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
-from truestep import RunSpec, SetupError, read_user_file
-from truestep_deepspeed.schedules import MIRRORED_SCHEDULERS
-from truestep_deepspeed.settings import SIZE_THRESHOLDS
+from truestep import RunSpec, SetupError
+from truestep_deepspeed import keys
+from truestep_deepspeed.config_file import (
+    AUTO,
+    Section,
+    coerced,
+    count,
+    number,
+    read_config_file,
+    section,
+    shown,
+)
+from truestep_deepspeed.keys import Unjudged, Use
+from truestep_deepspeed.settings import FOR_TORCH_OPTIMIZERS, SIZE_THRESHOLDS
 
-_MOST_BYTES = 1 << 20
 _MOST_ACCUMULATION = 8
-# These change where and when DeepSpeed computes, and not what.
-_SAME_ARITHMETIC = {
-    "": """zero_optimization optimizer scheduler fp16 bf16 gradient_clipping data_types
-        communication_data_type prescale_gradients gradient_predivide_factor steps_per_print
-        wall_clock_breakdown memory_breakdown dump_state zero_allow_untested_optimizer
-        zero_force_ds_cpu_optimizer activation_checkpointing checkpoint disable_allgather""",
-    "zero_optimization": """stage contiguous_gradients reduce_scatter overlap_comm
-        allgather_partitions use_multi_rank_bucket_allreduce round_robin_gradients
-        offload_optimizer offload_param cpu_offload cpu_offload_param load_from_fp32_weights
-        elastic_checkpoint ignore_unused_parameters memory_efficient_linear
-        stage3_gather_16bit_weights_on_model_save gather_16bit_weights_on_model_save""",
-    "fp16": "enabled",
-    "bf16": "enabled immediate_grad_update check_grad_overflow",
-}
-_REPORTING = ("tensorboard", "wandb", "comet", "csv_monitor", "flops_profiler", "comms_logger")
-_SCALER = """loss_scale initial_scale_power loss_scale_window hysteresis consecutive_hysteresis
-    min_loss_scale""".split()  # noqa: SIM905
+BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 
 
 @dataclass
 class UserConfig:
-    config: dict[str, Any]
-    """What goes to DeepSpeed. Each case fills in the rest, and so every "auto"."""
-    fixed: dict[str, Any] = field(default_factory=dict)
+    config: Section
+    """What goes to the engine. Each case fills in the rest."""
+    as_written: Section
+    """The whole file, for DeepSpeed's parser."""
+    fixed: dict[str, object] = field(default_factory=dict)
     switched_off: set[str] = field(default_factory=set)
     notes: list[str] = field(default_factory=list)
+    unjudged: dict[str, str] = field(default_factory=dict)
+    stages: tuple[int, ...] = (0,)
+    open_precisions: dict[str, dict[str, object]] = field(default_factory=dict)
+    """Each 16-bit type that is "auto", with the fields of `RunSpec` that choose it."""
+    open_offloads: list[str] = field(default_factory=list)
+    """The sections whose device is "auto"."""
+    given: list[str] = field(default_factory=list)
+    harmless: list[str] = field(default_factory=list)
+    varied: list[str] = field(default_factory=list)
 
     def scaled(self, key: str, value: object, to: object) -> None:
         self.notes.append(f"scaled to the workload: {key} {value} -> {to}")
 
-    def not_judged(self, key: str, value: object) -> None:
-        shown = json.dumps(value)
-        self.notes.append(f"NOT JUDGED, and left out: {key} = {shown} (the CPU cannot mirror it)")
+    def not_judged(self, key: str, value: object, why: str) -> None:
+        self.unjudged[key] = f"{shown(value)} is left out, since {why}"
+
+    def leaves_open(self, table: Section, key: str) -> bool:
+        """transformers or accelerate fills such an "auto" in from its own arguments."""
+        if is_open := table.get(key) == AUTO:
+            del table[key]
+            self.varied.append(key)
+        return is_open
 
 
 def read_user_config(path: Path, ranks: int) -> UserConfig:
-    text = read_user_file(path, "DeepSpeed config", _MOST_BYTES)
+    written = read_config_file(path)
+    user = UserConfig(copy.deepcopy(written), written)
     try:
-        raw = json.loads(text, object_pairs_hook=_without_repeats)
-        if not isinstance(raw, dict):
-            raise SetupError("it must be one JSON object, in braces")
-        return _mirror(raw, ranks)
-    except json.JSONDecodeError as error:
-        where = f"{path}, line {error.lineno}"
-        raise SetupError(f"{where}: {error.msg}; JSON has no comments or trailing commas") from None
-    except RecursionError:
-        raise SetupError(f"{path} is nested too deeply to be a DeepSpeed config") from None
+        _respell(user.config)
+        _sort(user, user.config, keys.TOP)
+        for mirror in (_precision, _zero, _optimizer, _scheduler, _clipping):
+            mirror(user)
+        _batch(user, ranks)
     except SetupError as error:
         raise SetupError(f"{path}: {error}") from None
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    keys = [key for key, _ in pairs]
-    if repeated := [key for key in keys if keys.count(key) > 1]:
-        raise SetupError(f"{repeated[0]} is given twice; keep one")
-    return dict(pairs)
-
-
-def _is_auto(value: object) -> bool:
-    return isinstance(value, str) and value.lower() == "auto"
-
-
-def _without_auto(value: Any) -> Any:
-    if not isinstance(value, dict):
-        return value
-    return {key: _without_auto(item) for key, item in value.items() if not _is_auto(item)}
-
-
-def _section(table: dict[str, Any], key: str) -> dict[str, Any]:
-    section = table.setdefault(key, {})
-    if not isinstance(section, dict):
-        raise SetupError(f"{key} is {json.dumps(section)}; give an object, in braces")
-    return section
-
-
-def _number(table: dict[str, Any], key: str, default: float, least: float = 0) -> float:
-    value = table.get(key, default)
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, (int, float))
-        or not least <= value < math.inf
-    ):
-        raise SetupError(f'{key} is {json.dumps(value)}; give "auto" or a number from {least} up')
-    return value
-
-
-def _mirror(raw: dict[str, Any], ranks: int) -> UserConfig:
-    if "bfloat16" in raw:
-        raw["bf16"] = raw.pop("bfloat16")
-    user = UserConfig(_without_auto(raw))
-    _precision(user, raw)
-    _batch(user, raw, ranks)
-    _zero(user)
-    _optimizer(user, raw)
-    _scheduler(user)
-    if not _is_auto(raw.get("gradient_clipping")):
-        user.fixed["clip"] = _number(raw, "gradient_clipping", 1.0) or None
-        if "gradient_clipping" not in raw:
-            user.notes.append(
-                "gradient_clipping is not set, so it is taken as 1.0, the default in 0.20"
-            )
-    for key in [key for key in _REPORTING if user.config.pop(key, None)]:
-        user.notes.append(f"left out, since it only reports: {key}")
-    for name, allowed in _SAME_ARITHMETIC.items():
-        table = _section(user.config, name) if name else user.config
-        for key in [key for key in table if key not in allowed.split()]:
-            value = table.pop(key)
-            if value and not (isinstance(value, dict) and value.get("enabled") is False):
-                user.not_judged(f"{name}.{key}" if name else key, value)
+    lists = {
+        "given to DeepSpeed as written": user.given,
+        '"auto", so the cases choose': user.varied,
+        "left out, since it bears on no result": user.harmless,
+    }
+    user.notes += [f"{title}: {', '.join(names)}" for title, names in lists.items() if names]
     return user
 
 
-def _precision(user: UserConfig, raw: dict[str, Any]) -> None:
-    enabled = {name: _section(raw, name).get("enabled", False) for name in ("fp16", "bf16")}
-    for name, value in enabled.items():
-        if not (isinstance(value, bool) or _is_auto(value)):
-            raise SetupError(f'{name}.enabled is {json.dumps(value)}; give true, false or "auto"')
-    if all(value is True for value in enabled.values()):
+def _respell(config: Section) -> None:
+    """Older forms that DeepSpeed still reads."""
+    if "bfloat16" in config:
+        if config.get("bf16") not in (None, config["bfloat16"]):
+            raise SetupError("DeepSpeed ignores bfloat16 beside bf16; keep one")
+        config["bf16"] = config.pop("bfloat16")
+    if isinstance(is_on := config.get("zero_optimization"), bool):
+        config["zero_optimization"] = {"stage": int(is_on)}
+        if "allgather_size" in config:
+            config["zero_optimization"]["allgather_bucket_size"] = config.pop("allgather_size")
+
+
+def _sort(user: UserConfig, table: Section, rules: keys.Table, prefix: str = "") -> None:
+    """Account for every key, and leave in `table` those that the cases honour."""
+    for key, value in list(table.items()):
+        name, rule = prefix + key, rules.get(key)
+        if rule is None:
+            _refuse_if_misspelt(prefix, key, rules)
+            user.not_judged(name, table.pop(key), "truestep knows no such key of DeepSpeed's")
+        elif isinstance(rule, Unjudged) and not rule.is_off(value):
+            user.not_judged(name, table.pop(key), rule.why)
+        elif rule is Use.HARMLESS:
+            user.harmless.append(name)
+            del table[key]
+        elif rule is Use.GIVEN or isinstance(rule, Unjudged):
+            user.given.append(f"{name} = {shown(value)}")
+        elif not isinstance(rule, Use) and value is not None:
+            _sort(user, section(table, key), rule, f"{name}.")
+
+
+def _refuse_if_misspelt(prefix: str, key: str, rules: keys.Table) -> None:
+    """DeepSpeed ignores most keys that it does not know, and trains with its defaults."""
+    if close := difflib.get_close_matches(key[:100].lower(), rules, n=1, cutoff=0.8):
+        raise SetupError(f"DeepSpeed has no key {prefix + key!r}; did you mean {close[0]!r}?")
+    places = {"": keys.TOP, **{n: t for n, t in keys.TOP.items() if isinstance(t, dict)}}
+    homes = [name for name, table in places.items() if key in table]
+    if len(homes) == 1:
+        home = f"in {homes[0]}" if homes[0] else "at the top level"
+        raise SetupError(f"DeepSpeed does not read {prefix + key!r}; {key} belongs {home}")
+
+
+def _precision(user: UserConfig) -> None:
+    enabled = {}
+    for name in ("bf16", "fp16"):
+        value = enabled[name] = coerced(section(user.config, name).pop("enabled", False), bool)
+        if not (isinstance(value, bool) or value == AUTO):
+            raise SetupError(f'{name}.enabled is {shown(value)}; give true, false or "auto"')
+    chosen = [name for name, value in enabled.items() if value is True]
+    if len(chosen) > 1:
         raise SetupError("fp16 and bf16 are both enabled; enable one")
-    fp16 = _section(user.config, "fp16")
-    scaling = "static" if _number(fp16, "loss_scale", 0) else "dynamic"
-    given = {key: fp16.pop(key) for key in _SCALER if key in fp16}
-    if enabled["fp16"]:
-        user.switched_off.add("dynamic_loss_scale" if scaling == "static" else "static_loss_scale")
-        user.scaled("fp16's scaler", json.dumps(given), f"a {scaling} scale that fits each model")
-    if enabled["fp16"] is True:
-        user.fixed.update(precision="fp16", loss_scaling=scaling)
-    elif enabled["bf16"] is True or not any(enabled.values()):
-        precision = "bf16" if enabled["bf16"] else "fp32"
-        user.fixed.update(precision=precision, loss_scaling="none", overflow_step=None)
-    else:
-        user.switched_off |= {name for name, value in enabled.items() if not value}
-
-
-def _batch(user: UserConfig, raw: dict[str, Any], ranks: int) -> None:
-    keys = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
-    total, micro, turns = (
-        int(_number(user.config, key, 1, least=1)) if key in user.config else 0 for key in keys
+    possible = chosen or [name for name, value in enabled.items() if value]
+    scaler = {
+        k: user.config["fp16"].pop(k) for k in keys.SCALER.split() if k in user.config["fp16"]
+    }
+    scale = {"loss_scale": coerced(scaler.get("loss_scale", 0), float)}
+    scaling = (
+        "dynamic" if scale["loss_scale"] == AUTO or not number(scale, "loss_scale", 0) else "static"
     )
-    for key in keys:
+    unscaled: dict[str, object] = {"loss_scaling": "none", "overflow_step": None}
+    fields = {"fp32": unscaled, "bf16": unscaled, "fp16": {"loss_scaling": scaling}}
+    if "fp16" in possible:
+        user.switched_off.add("dynamic_loss_scale" if scaling == "static" else "static_loss_scale")
+        user.scaled("fp16's scaler", shown(scaler), f"a {scaling} scale that fits each model")
+    for name in enabled.keys() - possible:
+        for key in keys.PRECISIONS[name]:
+            if user.unjudged.pop(f"{name}.{key}", None):
+                user.harmless.append(f"{name}.{key}")
+    if chosen or not possible:
+        precision = chosen[0] if chosen else "fp32"
+        user.fixed.update(precision=precision, **fields[precision])
+        user.notes.append(f"every case trains in {precision}")
+    else:
+        user.switched_off |= enabled.keys() - possible
+        user.open_precisions = {name: {"precision": name, **fields[name]} for name in possible}
+
+
+def _clipping(user: UserConfig) -> None:
+    if user.leaves_open(user.config, "gradient_clipping"):
+        return
+    user.fixed["clip"] = number(user.config, "gradient_clipping", 1.0) or None
+    if "gradient_clipping" not in user.config:
+        user.notes.append(
+            "gradient_clipping is not set, so it is taken as 1.0, the default in 0.20"
+        )
+
+
+def _batch(user: UserConfig, ranks: int) -> None:
+    total, micro, turns = (count(user.config, key) for key in BATCH_KEYS)
+    *_, is_open = [user.leaves_open(user.config, key) for key in BATCH_KEYS]
+    for key in BATCH_KEYS:
         user.config.pop(key, None)
+    if total % ((micro or 1) * (turns or 1)):
+        raise SetupError(
+            f"train_batch_size {total} is no multiple of the micro-batch's size times the "
+            "accumulation steps, so DeepSpeed refuses it on any number of ranks; correct one"
+        )
     if not turns and total and micro:
         if total % (micro * ranks):
             raise SetupError(
@@ -162,83 +182,110 @@ def _batch(user: UserConfig, raw: dict[str, Any], ranks: int) -> None:
                 f"{ranks} ranks; set gradient_accumulation_steps, or give your --target-ranks"
             )
         turns = total // (micro * ranks)
-    if turns or not _is_auto(raw.get(keys[2])):
+    if turns or not is_open:
         user.fixed["accumulation"] = min(turns or 1, _MOST_ACCUMULATION)
     if turns > _MOST_ACCUMULATION:
-        user.scaled(keys[2], turns, _MOST_ACCUMULATION)
+        user.scaled(BATCH_KEYS[2], turns, _MOST_ACCUMULATION)
     if (total or micro) and micro != RunSpec.micro_batch:
         rows = f"{RunSpec.micro_batch} rows to a micro-batch"
-        user.scaled(keys[1] if micro else keys[0], micro or total, rows)
+        user.scaled(BATCH_KEYS[1] if micro else BATCH_KEYS[0], micro or total, rows)
 
 
 def _zero(user: UserConfig) -> None:
-    zero = _section(user.config, "zero_optimization")
-    if zero.setdefault("stage", 0) not in (0, 1, 2, 3):
-        raise SetupError(f"zero_optimization.stage is {json.dumps(zero['stage'])}; give 0 to 3")
-    zero["stage"] = int(zero["stage"])
-    for key in [key for key in zero if key.replace("stage3_", "") in SIZE_THRESHOLDS]:
-        share = SIZE_THRESHOLDS[key.replace("stage3_", "")]
-        user.scaled(key, zero.pop(key), f"{share:.0%} of its parameters")
+    zero = section(user.config, "zero_optimization")
+    stage = coerced(zero.get("stage", 0), int)
+    user.stages = tuple(known for known in range(4) if stage in (known, AUTO))
+    if not user.stages:
+        raise SetupError(f'zero_optimization.stage is {shown(stage)}; give 0 to 3, or "auto"')
+    zero["stage"] = user.stages[0]
+    for key in [key for key in keys.SIZES if key in zero and not user.leaves_open(zero, key)]:
+        plain, size = key.replace("stage3_", ""), zero.pop(key)
+        if size == 0:  # "never", on a model of any size
+            zero[plain] = 0
+            user.given.append(f"zero_optimization.{key} = 0")
+        else:
+            user.scaled(key, size, f"{SIZE_THRESHOLDS[plain]:.0%} of its parameters")
     for name in ("offload_optimizer", "offload_param"):
-        if zero.get(name) and _section(zero, name).get("device") == "nvme":
-            user.notes.append(f"NOT JUDGED: {name}.device = nvme; host memory is used in its place")
-            zero[name] = {"device": "cpu"}
-        if zero.get(name) and zero[name].get("ratio", 1) != 1:
-            user.not_judged(f"{name}.ratio", zero[name].pop("ratio"))
+        device = (zero.get(name) or {}).get("device")
+        if device == AUTO:
+            user.open_offloads.append(name)
+        elif device == "nvme":
+            why = '"nvme" is not run; host memory is used in its place'
+            user.unjudged[f"zero_optimization.{name}.device"] = why
+            zero[name]["device"] = "cpu"
 
 
-def _optimizer(user: UserConfig, raw: dict[str, Any]) -> None:
-    if "optimizer" not in raw:
-        return
-    optimizer = _section(user.config, "optimizer")
-    kind, params = str(optimizer.get("type", "")).lower(), _section(optimizer, "params")
-    as_written = _section(raw["optimizer"], "params")
-    if kind == "adamw" or (kind == "adam" and params.get("adam_w_mode", True)):
+def _optimizer(user: UserConfig) -> None:
+    optimizer = section(user.config, "optimizer")
+    kind, params = str(optimizer.get("type")).lower(), section(optimizer, "params")
+    is_decoupled = kind == "adamw" or params.get("adam_w_mode", True)
+    if kind in ("adam", "adamw") and (is_decoupled or not params.get("weight_decay")):
+        _sort(user, params, keys.ADAM, "optimizer.params.")
         # torch's AdamW decays by default, and DeepSpeed's does not.
-        decay = 0.01 if params.get("torch_adam") else 0.0
+        decay = 0.01 if params.get("torch_adam") and is_decoupled else 0.0
         defaults = {"lr": 1e-3, "eps": 1e-8, "weight_decay": decay}
         user.fixed["optimizer"] = "adamw"
-        if not _is_auto(as_written.get("betas")):
-            betas = params.get("betas", [0.9, 0.999])
-            if not (isinstance(betas, list) and len(betas) == 2):
-                raise SetupError(f"betas is {json.dumps(betas)}; give a list of two numbers")
-            if not any(map(_is_auto, betas)):
-                user.fixed["betas"] = tuple(_number({"betas": b}, "betas", 0) for b in betas)
+        _betas(user, params)
     elif kind == "sgd":
+        _sort(user, params, keys.SGD, "optimizer.params.")
         defaults = {"lr": 1e-3, "momentum": 0.0, "weight_decay": 0.0}
-        is_plain = not any(as_written.get(key) for key in ("momentum", "weight_decay"))
+        is_plain = not (params.get("momentum") or params.get("weight_decay"))
         user.fixed["optimizer"] = "sgd" if is_plain else "momentum"
+        if any(user.stages) and "zero_allow_untested_optimizer" not in user.config:
+            user.notes.append(
+                "zero_allow_untested_optimizer is added; without it, ZeRO refuses to run SGD"
+            )
     else:
-        user.not_judged("optimizer", user.config.pop("optimizer"))
+        del user.config["optimizer"]
+        if written := user.as_written.get("optimizer"):
+            why = "the CPU follows only SGD, and Adam with decoupled decay or none"
+            user.not_judged("optimizer", written, why)
+        user.notes.append("the cases bring torch's own SGD and AdamW")
+        for key, needed in FOR_TORCH_OPTIMIZERS.items():
+            if user.config.pop(key, needed) != needed:
+                user.notes.append(f"{key} is set to {shown(needed)}, to let those optimizers in")
         return
     for key, default in defaults.items():
-        if not _is_auto(as_written.get(key)):
-            user.fixed[key] = _number(params, key, default)
-    for key in [
-        key for key in params if key not in (*defaults, "betas", "torch_adam", "adam_w_mode")
-    ]:
-        value = params.pop(key)
-        if bool(value) != (key == "bias_correction"):
-            user.not_judged(f"optimizer.params.{key}", value)
+        if not user.leaves_open(params, key):
+            user.fixed[key] = number(params, key, default)
+
+
+def _betas(user: UserConfig, params: Section) -> None:
+    if params.get("betas") == [AUTO, AUTO]:
+        params["betas"] = AUTO
+    if not user.leaves_open(params, "betas"):
+        betas = params.get("betas", [0.9, 0.999])
+        if not (isinstance(betas, list) and len(betas) == 2) or AUTO in betas:
+            raise SetupError(f'betas is {shown(betas)}; give "auto" or a list of two numbers')
+        user.fixed["betas"] = tuple(number({"betas": beta}, "betas", 0) for beta in betas)
 
 
 def _scheduler(user: UserConfig) -> None:
-    if "scheduler" not in user.config:
+    scheduler = section(user.config, "scheduler")
+    kind, params = str(scheduler.get("type")), section(scheduler, "params")
+    if kind not in keys.SCHEDULERS or any(isinstance(value, list) for value in params.values()):
+        del user.config["scheduler"]
+        if written := user.as_written.get("scheduler"):
+            why = f"the CPU follows only {', '.join(keys.SCHEDULERS)}, with one rate for all groups"
+            user.not_judged("scheduler", written, why)
         return
-    scheduler = _section(user.config, "scheduler")
-    if scheduler.get("type") not in MIRRORED_SCHEDULERS:
-        user.not_judged("scheduler", user.config.pop("scheduler"))
-        return
-    params = _section(scheduler, "params")
+    _sort(user, params, keys.SCHEDULERS[kind], "scheduler.params.")
+    if params.get("warmup_type", "log") not in ("log", "linear"):
+        wrong = shown(params["warmup_type"])
+        raise SetupError(f'warmup_type is {wrong}, which DeepSpeed ignores; give "log" or "linear"')
+    if kind == "WarmupDecayLR":
+        params.setdefault("warmup_max_lr", 1e-3)  # whatever the optimizer's rate is
+    for key in list(params):
+        user.leaves_open(params, key)
     lengths = {"warmup_num_steps": RunSpec.warmup_steps, "total_num_steps": RunSpec.total_steps}
     for key, steps in lengths.items():
         if key in params:
-            user.scaled(key, params.pop(key), steps)
+            user.scaled(key, count(params, key), steps)
     for key in ("warmup_min_lr", "warmup_min_ratio", "cos_min_ratio"):
-        _number(params, key, 0)
+        number(params, key, 0)
     # The file's curve is declared in place of the cases' own.
     user.fixed["schedule"] = "constant"
-    if scheduler["type"] != "WarmupCosineLR":
+    if kind != "WarmupCosineLR":
         user.fixed["groups"] = False  # these schedulers give every group the same rate
         if "warmup_max_lr" in params:
-            user.fixed["lr"] = _number(params, "warmup_max_lr", 0, least=1e-12)
+            user.fixed["lr"] = number(params, "warmup_max_lr", 0, least=1e-12)

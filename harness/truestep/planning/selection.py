@@ -76,7 +76,7 @@ def select(registry: Registry, settings: Settings) -> list[Selection]:
         devices = registry.devices(target, own)
         pool = find_pool(target.name, devices, own.get("devices", ""), bool(launcher))
         usual = _configs(target, offered, [""], settings.level)
-        is_whole = "" in wanted[target.name] or {c.name for c in usual} <= {*wanted[target.name]}
+        is_whole = {c.name for c in usual} <= {c.name for c in configs}
         selections.append(
             Selection(target, configs, own, python, bool(given.text), launcher, pool, is_whole)
         )
@@ -98,7 +98,9 @@ def _configs(
         if name and all(config.name != name for config in offered):
             raise unknown(f"{target.name} configuration", name, (c.name for c in offered))
     levels = LEVELS[: LEVELS.index(level) + 1]
-    return [c for c in offered if c.name in names or ("" in names and c.level in levels)]
+    return [
+        c for c in offered if {c.name, c.part_of} & {*names} or ("" in names and c.level in levels)
+    ]
 
 
 def _for_target(registry: Registry, target: Target, given: Sequence[Given]) -> Given:

@@ -82,7 +82,8 @@ class WorkerPool:
         self._workers[ranks] = worker
         configs = self.selection.configs
         features = sorted({f for c in configs for f in (*c.from_stack, *c.from_plugin)})
-        site = Site(self.selection.options, self.selection.python_given)
+        data = {config.name: config.data for config in configs}
+        site = Site(self.selection.options, self.selection.python_given, data)
         pending = worker.send(Describe(self.selection.target.trainer, site, tuple(features)))
         self.backend = worker.receive(pending, self._startup_limit)[0]
         return worker
