@@ -19,6 +19,8 @@ class Option:
     choices: tuple[str, ...] = ()
     count: bool = False
     """The value must be a whole number above zero."""
+    configs: tuple[str, ...] = ()
+    """The configurations that read it, if not all do. To set it and run none of them is a gap."""
     most: int = 1_000_000_000
     """The largest count that is taken."""
     path: Literal["", "one", "several"] = ""
@@ -64,7 +66,7 @@ class Config:
     None takes them all, and so does any configuration in a run that leaves out another.
     """
     caveat: str = ""
-    """A few words for the run's last line on what it does not show, as "it generated no code"."""
+    """A few words for the run's last line on what it does not show, as "no code was generated"."""
     unjudged: Mapping[str, str] = field(default_factory=dict)
     """Each setting that the user gave and no case judges, with the reason.
 

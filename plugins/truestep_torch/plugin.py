@@ -98,7 +98,9 @@ def _with_shares(config: Config, **changes: Any) -> Config:
 
 
 def _compiler(default: str) -> Option:
-    return Option("compiler", "the backend of torch.compile", default, COMPILERS)
+    return Option(
+        "compiler", "the backend of torch.compile", default, COMPILERS, configs=("compile",)
+    )
 
 
 CPU = Target(
@@ -133,6 +135,9 @@ def truestep_targets() -> list[Target]:
 
 @hookimpl
 def truestep_adapt_config(config: Config, options: Mapping[str, str]) -> Config | None:
+    if config.name == "compile" and options.get("compiler") != "inductor":
+        caveat = "no code was generated (--target-option compiler=inductor generates it)"
+        return dataclasses.replace(config, caveat=caveat)
     if options.get("deterministic") != "off":
         return None
     features = tuple(feature for feature in config.from_stack if feature != "bit_exact")

@@ -32,7 +32,9 @@ class Command:
         if session.testsfailed or session.config.option.collectonly:
             return None
         reporter = session.config.pluginmanager.getplugin("terminalreporter")
-        run: Run = session.config.pluginmanager.getplugin(SESSION).run
+        ours = session.config.pluginmanager.getplugin(SESSION)
+        ours.gives_verdict = False
+        run: Run = ours.run
         suites = Path(str(sys.modules["truestep_suites"].__file__)).parent
         self.status = int(pytest.ExitCode.OK)
         for selection in run.selections:

@@ -118,6 +118,10 @@ class Verdict:
     """Steps and their losses, by label."""
     notes: list[str] = field(default_factory=list)
     """What a reader must know of what was judged, or was not."""
+    absent_slots: list[str] = field(default_factory=list)
+    """The CPU's optimizer keeps these, and the target shows other state but not them."""
+    unknown_slots: list[str] = field(default_factory=list)
+    """The target shows these, and the CPU's optimizer has nothing to hold them against."""
 
     def note(self, line: str) -> None:
         self.notes += [line] * (line not in self.notes)
@@ -137,6 +141,8 @@ class Verdict:
             self.note(line)
         self.steps_unlike_the_twin += other.steps_unlike_the_twin
         self.layers = self.layers or other.layers
+        self.absent_slots += other.absent_slots
+        self.unknown_slots += other.unknown_slots
         self.curves.update(other.curves)
         self.compared.update(other.compared)
         if other.bit_exact is not None:

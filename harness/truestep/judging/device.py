@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import json
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +30,23 @@ from truestep.storage.records import Speed
 from truestep.trace import Checkpoint, Trace, TraceFile
 
 _PROVEN_BY_ACTIVITY = {"recompute": "not_recomputed", "serialization": "not_split"}
+_CENTRAL = ("gradients", "updates")
+
+
+class _Options(dict[str, str]):
+    """Remembers which a check has read, so that one that no check read can be reported."""
+
+    def __init__(self, options: Mapping[str, str], used: set[str]) -> None:
+        super().__init__(options)
+        self._used = used
+
+    def __getitem__(self, key: str) -> str:
+        self._used.add(key)
+        return super().__getitem__(key)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        self._used.add(key)
+        return super().get(key, default)
 
 
 class Device:
@@ -44,7 +61,11 @@ class Device:
     ) -> None:
         self._client, self._scope, self._cpu, self.wrapper = station, scope, cpu, wrapper
         self.config, self.level = scope.config, scope.level
-        self.name, self.options, self.workdir = scope.name, scope.selection.options, station.workdir
+        self.name, self.workdir = scope.name, station.workdir
+        self.used: set[str] = set()
+        self.options: Mapping[str, str] = _Options(scope.selection.options, self.used)
+        self.central: dict[tuple[str, str], bool] = {}
+        """For a workload and a central check that was tried on it, whether the CPU judged it."""
         assert station.backend is not None
         self.backend = station.backend
         where = place(self.name, self.backend)
@@ -158,6 +179,14 @@ class Device:
 
     def first_difference(self, spec: RunSpec) -> str | None:
         """How two steps of `spec` differ from the CPU's, if they do. The case does not fail."""
+        try:
+            return self.checked_difference(spec)
+        except Unsupported as reason:
+            self.notes.append(f"the speed of {spec.workload} is not vouched for: {reason}")
+            return None
+
+    def checked_difference(self, spec: RunSpec) -> str | None:
+        """As `first_difference`, but it raises `Unsupported` if the CPU cannot tell."""
         aside = Device(self._client, self._scope, (), None, self.wrapper, self.referee.aside())
         aside.graphs = self.graphs
         spec, checks = spec.replace(device_iterations=1), ["gradients"]
@@ -171,8 +200,10 @@ class Device:
                 aside.judge("", check, trace)
         except Mismatch as difference:
             return str(difference).partition("\n")[0]
-        except Unsupported as reason:
-            self.notes.append(f"the speed of {spec.workload} is not vouched for: {reason}")
+        except Unsupported:
+            self.central.setdefault((spec.workload, "gradients"), False)
+            raise
+        self.central.update(aside.central)
         return None
 
     def profile(self, spec: RunSpec) -> None:
@@ -196,12 +227,14 @@ class Device:
     def keep(self, trace: Trace) -> None:
         """Store a trace, with its checkpoints, in the folder of `--truestep-save-to`."""
         assert self._scope.save_to is not None
+        self.used.add("save_to")
         folder = self._scope.save_to / self._kept_name(trace.spec)
         kept.keep(trace.folder, self.backend.versions, folder)
 
     def fetch(self, spec: RunSpec) -> Trace:
         """The trace that an earlier run kept for this spec, in `--truestep-resume-from`."""
         assert self._scope.resume_from is not None
+        self.used.add("resume_from")
         # A copy, since the worker sees only the work folder and a load may convert in place.
         folder = self.workdir.new("traces")
         versions = kept.fetch(self._scope.resume_from / self._kept_name(spec), folder)
@@ -240,7 +273,17 @@ class Device:
             traces = (self._taped(traces[0]), *traces[1:])
         request = comparison(check_id(check), *traces, **settings)
         outputs = functools.partial(self._record_outputs, traces[0])
-        return self.referee.compare(what, request, traces[0], outputs)
+        if request.check not in _CENTRAL:
+            return self.referee.compare(what, request, traces[0], outputs)
+        key = traces[0].spec.workload, request.check
+        self.central.setdefault(key, False)
+        try:
+            verdict = self.referee.compare(what, request, traces[0], outputs)
+        except Mismatch:
+            self.central[key] = True
+            raise
+        self.central[key] |= verdict.judged > verdict.blind
+        return verdict
 
     def report(self, what: str, subject: Trace | RunSpec, verdict: Verdict) -> None:
         """Fail unless every finding is a known failure; the case then goes on."""

@@ -88,7 +88,11 @@ class Stopwatch:
             raise SetupError("time one spec to a test, with rounds of 2 or more; parametrize it")
         base = baseline and self._measure(baseline, warmup, rounds)[0]
         throughput, seconds = self._measure(spec, warmup, rounds)
-        fault = device.first_difference(judged_as or spec)
+        try:
+            fault, flaw = device.checked_difference(judged_as or spec), "it trains wrongly"
+        except Unsupported as reason:
+            flaw = "it could not be checked"
+            fault = f"its training could not be checked against the CPU: {reason}"
         throughput = dataclasses.replace(
             throughput,
             valid=fault is None,
@@ -97,7 +101,7 @@ class Stopwatch:
         )
         backend = device.backend
         benchmark.group = f"one training step on {backend.description}"
-        benchmark.group += "; INVALID, since it trains wrongly" if fault else ""
+        benchmark.group += f"; INVALID, since {flaw}" if fault else ""
         figures = dataclasses.asdict(throughput)
         figures.update(backend=backend.name, hardware=backend.hardware)
         benchmark.extra_info.update(figures)

@@ -17,6 +17,7 @@ from msgspec.structs import replace
 import truestep
 from truestep.errors import SetupError
 from truestep.nightly.output import say
+from truestep.report.gaps import merged
 from truestep.storage.history import Series
 from truestep.storage.records import RunRecord, mark_invalid, now
 from truestep.storage.results import read_run
@@ -113,6 +114,9 @@ class Passes:
     def _absorb(self, title: str, results: RunRecord) -> None:
         run = self.run
         run.level, run.seed = results.level, results.seed
+        run.gaps = merged(run, results)
+        run.judged = tuple(sorted({*run.judged, *results.judged} - {gap.name for gap in run.gaps}))
+        run.narrowed = tuple(means for means in results.narrowed if "--benchmark" not in means)
         targets = run.targets_by_name()
         for target in results.targets:
             name, known = target.name, targets.get(target.name)
@@ -152,7 +156,7 @@ class Passes:
 
 def _explains_failure(results: RunRecord) -> bool:
     has_failure = any(case.outcome in ("failed", "error") for case in results.cases)
-    return has_failure or bool(results.stopped_targets())
+    return has_failure or bool(results.shortfalls())
 
 
 def _figures(results: RunRecord) -> dict[Series, float]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Generator
 from typing import Any
 
@@ -9,9 +10,23 @@ import pytest
 
 from truestep.judging.stopwatch import CLOCK
 from truestep.planning.scope import Case, expand
+from truestep.pytest_glue import again
+from truestep.pytest_glue.options import given_flags
 from truestep.pytest_glue.outcomes import case_id, case_of
+from truestep.report.asked import Narrowing
 from truestep.running.run import Run
 from truestep.spec import RunSpec
+
+_NARROWING = {
+    "keyword": "-k",
+    "markexpr": "-m",
+    "deselect": "--deselect",
+    "ignore": "--ignore",
+    "ignore_glob": "--ignore-glob",
+    "lf": "--lf",
+    "benchmark_only": "--benchmark-only",
+    "benchmark_skip": "--benchmark-skip",
+}
 
 
 class Collection:
@@ -19,13 +34,35 @@ class Collection:
         self.config, self.run = config, run
         self.benchmarks_left_out = 0
         """By xdist's workers, which cannot time them."""
+        self.has_all_files = False
         self._deselected = False
+        self._absent: set[str] = set()
+        """Ids given with `--truestep-case` that no case has."""
 
     @property
     def is_narrowed(self) -> bool:
         return bool(self._deselected or self.config.option.keyword or self.run.settings.workloads)
 
+    def narrowing(self) -> Narrowing:
+        config, cases = self.config, self.run.settings.cases
+        means = [flag for key, flag in _NARROWING.items() if config.getoption(key, None)]
+        means += ["--truestep-case"] * bool(cases)
+        if self._deselected and not means:
+            means.append("another plugin's deselection")
+        if not self.has_all_files:
+            means.append("the choice of files")
+        typed = given_flags(config, ("--target-option",))
+        keys = (word.split("=")[1].rpartition(".")[2].strip().lower() for word in typed)
+        return Narrowing(
+            tuple(means),
+            is_picked=bool(cases) or all(re.search(r"::.*\]$", text) for text in config.args),
+            judged_before=again.judged_before(config) if "--lf" in means else frozenset(),
+            typed_options=frozenset(key.replace("-", "_") for key in keys),
+            benchmarks_left_out=self.benchmarks_left_out,
+        )
+
     def add_plugins_checks(self) -> None:
+        self.has_all_files = True
         files = (self.run.registry.checks[selection.name] for selection in self.run.selections)
         self.config.args += dict.fromkeys(str(file) for own in files for file in own)
 
@@ -68,9 +105,12 @@ class Collection:
             left_out = timed
             self.config.workeroutput["truestep_benchmarks"] = len(timed)  # type: ignore[attr-defined]
         if chosen := self.run.settings.cases:
-            absent = set(chosen) - set(map(case_id, items))
-            if absent and not is_xdist_worker:
-                raise pytest.UsageError(f"no case is {min(absent)}; --truestep-plan lists the ids")
+            self._absent = set(chosen) - set(map(case_id, items))
+            if not is_xdist_worker:
+                self._refuse_absent()
+            elif self._absent:  # a worker's error would read as a crash, so the controller tells
+                self.config.workeroutput["truestep_absent"] = sorted(self._absent)  # type: ignore[attr-defined]
+                chosen = []
             left_out = [item for item in items if item in left_out or case_id(item) not in chosen]
         if left_out:
             self.config.hook.pytest_deselected(items=left_out)
@@ -80,6 +120,18 @@ class Collection:
         ordered = sorted((items[index] for index in places), key=self._scope_index)
         for index, item in zip(places, ordered):
             items[index] = item
+
+    def _refuse_absent(self) -> None:
+        if self._absent:
+            name = min(self._absent)
+            raise pytest.UsageError(f"no case is {name}; --truestep-plan lists the ids")
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtestloop(self) -> Generator[None, object, object]:
+        result = yield
+        if not hasattr(self.config, "workerinput"):
+            self._refuse_absent()
+        return result
 
     def _scope_index(self, item: pytest.Item) -> int:
         case = case_of(item)
@@ -91,8 +143,9 @@ class Collection:
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
-        left_out = getattr(node, "workeroutput", {}).get("truestep_benchmarks", 0)
-        self.benchmarks_left_out = max(self.benchmarks_left_out, left_out)
+        told = getattr(node, "workeroutput", {})
+        self.benchmarks_left_out = max(self.benchmarks_left_out, told.get("truestep_benchmarks", 0))
+        self._absent.update(told.get("truestep_absent", ()))
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_xdist_make_scheduler(self, config: pytest.Config, log: Any) -> Any:

@@ -28,6 +28,12 @@ from truestep.storage.records import (
 from truestep.storage.results import plain, plain_case, typed
 
 DEVICE = pytest.StashKey[Device]()
+CENTRAL_CHECKS = {
+    "loss_match::test_gradients": "gradients",
+    "large::test_loss_gradients_and_update": "gradients",
+    "loss_match::test_updates": "updates",
+}
+"""Known by name, since such a case may end before it has asked for its comparison."""
 
 
 class TargetStopped(Exception):
@@ -82,6 +88,7 @@ def settle_report(
     )
     if device:
         _add_measurements(record, case, device)
+    _add_reach(record, case, device, error)
     if outcome == "failed":
         _add_cause(record, device if isinstance(error, Mismatch) else None)
     if outcome in ("known", "unsupported") or record.quiet:
@@ -130,6 +137,29 @@ def _outcome(
     if isinstance(error, WorkerError | SetupError | TargetStopped):
         return "error", str(error)
     return "error", f"{type(error).__name__}: {error}"
+
+
+def _add_reach(
+    record: LiveCase, case: Case, device: Device | None, error: BaseException | None
+) -> None:
+    """What the account needs: how far the case got, and which settings it used."""
+    check = CENTRAL_CHECKS.get(record.id.partition("[")[0])
+    record.central = {check: False} if check else {}
+    record.shows_gradients = case.scope.config.has("gradients")
+    used = {o.name for o in case.scope.selection.target.options if record.config in o.configs}
+    if device:
+        tried = device.central.items()
+        record.central |= {check: done for (on, check), done in tried if on == record.workload}
+        record.absent_slots = tuple(device.verdict.absent_slots)
+        record.unknown_slots = tuple(device.verdict.unknown_slots)
+        used |= device.used | ({"require_hardware"} if device.backend.hardware else set())
+    record.used = tuple(sorted(map(str, used)))
+    is_known_difference = record.outcome == "known" and not isinstance(error, WorkerError)
+    record.has_verdict = (
+        record.outcome in ("passed", "failed")
+        or is_known_difference
+        or any(record.central.values())
+    )
 
 
 def _curves(device: Device) -> Curves:

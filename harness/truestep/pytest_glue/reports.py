@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import pytest
@@ -16,12 +17,18 @@ from truestep.storage.files import check_writable, write_whole
 from truestep.storage.records import RunRecord, TargetRecord
 from truestep.storage.results import write_results
 
+_PYTESTS_OUTPUTS = {
+    "LogXML": "--junitxml",
+    "LFPlugin": "pytest's cache",
+    "NFPlugin": "pytest's cache",
+}
+
 
 class Reports:
     def __init__(self, config: pytest.Config, account: Account) -> None:
         settings = account.run.settings
         is_idle = settings.plan or config.option.collectonly or hasattr(config, "workerinput")
-        self._account = account
+        self._has_lost_one = False
         self._json, self._html = (None, None) if is_idle else (settings.json, settings.html)
         self._said: list[str] = []
         if self._json:
@@ -31,30 +38,46 @@ class Reports:
             if self._json and self._html.resolve() == self._json.resolve():
                 raise SetupError("--truestep-html and --truestep-json name one file; give two")
 
-    def write_results(self, session: pytest.Session, exitstatus: int) -> None:
-        self._write(self._json, write_results, session, exitstatus)
+    def write(self, session: pytest.Session, run: RunRecord) -> None:
+        if self._json:
+            with self._alone("--truestep-json"):
+                write_results(self._json, run)
+        if self._html:
+            with self._alone("--truestep-html"):
+                _write_page(self._html, run)
+                self._said.append(f"truestep: the report is {self._html}")
+        _add_gaps_to_junit(session.config, run)
 
-    def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
-        if self._write(self._html, _write_page, session, exitstatus):
-            self._said.append(f"truestep: the report is {self._html}")
+    def guard_other_outputs(self, session: pytest.Session) -> None:
+        """pytest lets one plugin's full disk end the session, before any failure is printed."""
 
-    def _write(
-        self,
-        path: Path | None,
-        write: Callable[[Path, RunRecord], None],
-        session: pytest.Session,
-        exitstatus: int,
-    ) -> bool:
-        stopped = exitstatus not in (0, 1) or session.shouldstop or session.shouldfail
-        if not path or (stopped and not self._account.records):
-            return False
+        def guarded(write: Callable[..., object], output: str) -> Callable[..., None]:
+            def call(*arguments: object) -> None:
+                with self._alone(output):
+                    write(*arguments)
+
+            return call
+
+        for hook in session.config.hook.pytest_sessionfinish.get_hookimpls():
+            if output := _PYTESTS_OUTPUTS.get(type(hook.plugin).__name__):
+                hook.function = guarded(hook.function, output)  # type: ignore[misc]
+        if benchmarks := getattr(session.config, "_benchmarksession", None):
+            benchmarks.handle_saving = guarded(benchmarks.handle_saving, "pytest-benchmark")
+
+    @contextlib.contextmanager
+    def _alone(self, output: str) -> Iterator[None]:
+        """An output that cannot be written costs no other, and the run is not green."""
         try:
-            write(path, self._account.results(complete=not stopped))
-        except SetupError as error:
-            self._said.append(f"truestep: {error}")
+            yield
+        except (SetupError, OSError) as error:
+            problem = f"the file of {output} cannot be written: {getattr(error, 'strerror', '')}"
+            self._said.append(f"truestep: {error if isinstance(error, SetupError) else problem}")
+            self._has_lost_one = True
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if self._has_lost_one:
             session.exitstatus = session.exitstatus or pytest.ExitCode.USAGE_ERROR
-            return False
-        return True
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         for line in self._said:
@@ -65,6 +88,18 @@ def _write_page(path: Path, run: RunRecord) -> None:
     from truestep.report import html  # Jinja2 is slow to import
 
     write_whole(path, html.render(Digest.of_run(run)))
+
+
+def _add_gaps_to_junit(config: pytest.Config, run: RunRecord) -> None:
+    """Or a CI that reads only pytest's XML would show a green run."""
+    for xml in (p for p in config.pluginmanager.get_plugins() if type(p).__name__ == "LogXML"):
+        for gap in (gap for gap in run.gaps if gap.blocks):
+            name, place = f"truestep::judged[{gap.name}]", ("truestep", None, gap.name)
+            for report in (
+                pytest.TestReport(name, place, {}, "failed", gap.line(), "call"),
+                pytest.TestReport(name, place, {}, "passed", None, "teardown"),
+            ):
+                xml.pytest_runtest_logreport(report)  # type: ignore[attr-defined]
 
 
 def keep_for_junit(item: pytest.Item, report: pytest.TestReport) -> None:

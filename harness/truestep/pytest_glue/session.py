@@ -11,9 +11,10 @@ import pytest
 from truestep.errors import SetupError, Unsupported
 from truestep.judging.device import Device
 from truestep.planning.scope import Case
+from truestep.pytest_glue import again
 from truestep.pytest_glue.collection import Collection
 from truestep.pytest_glue.lookahead import look_ahead
-from truestep.pytest_glue.options import read_settings
+from truestep.pytest_glue.options import any_given, read_settings
 from truestep.pytest_glue.outcomes import (
     DEVICE,
     TargetStopped,
@@ -47,6 +48,10 @@ class Session:
         """By case, what pytest-benchmark will store beside its timings."""
         config.pluginmanager.register(self.collection)
         config.pluginmanager.register(self._reports)
+        config.pluginmanager.register(again.StoppedCases(config))
+        self.gives_verdict = not (config.option.collectonly or config.option.setuponly)
+        """False where the cases are only listed, or are run for another purpose."""
+        self._has_begun = False
         if not (config.option.collectonly or self.run.settings.plan):
             config.add_cleanup(stop_as_on_ctrl_c())
             self.run.open_workdir()
@@ -86,6 +91,8 @@ class Session:
             for line in terminal.plan(self.run, cases):
                 self._say(line)
             return True
+        self._has_begun = True
+        self._reports.guard_other_outputs(session)
         return None
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -177,6 +184,7 @@ class Session:
     def pytest_testnodedown(self, error: object) -> None:
         self.account.lost_a_worker |= bool(error)
 
+    @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
         try:
             if not self.is_xdist_worker:  # first, since a second Ctrl-C may cut the rest short
@@ -187,9 +195,32 @@ class Session:
                 self._crier.stop()
 
     def _conclude(self, session: pytest.Session, exitstatus: int) -> None:
-        if exitstatus == pytest.ExitCode.OK and self.account.unjudged_targets():
-            session.exitstatus = pytest.ExitCode.TESTS_FAILED
-        self._reports.write_results(session, exitstatus)
+        is_stopped = bool(exitstatus not in (0, 1) or session.shouldstop or session.shouldfail)
+        balance = None
+        if self._owes_an_account(exitstatus):
+            was_cut_short = is_stopped and exitstatus != pytest.ExitCode.NO_TESTS_COLLECTED
+            balance = self.account.settle(self.collection.narrowing(), was_cut_short)
+            if exitstatus == pytest.ExitCode.OK and not balance.is_green:
+                session.exitstatus = pytest.ExitCode.TESTS_FAILED
+        if self.account.records or not is_stopped:
+            results = self.account.results(complete=not is_stopped)
+            if exitstatus == pytest.ExitCode.TESTS_FAILED and balance and balance.is_green:
+                results.problems = ["a test failed outside truestep's cases; see pytest's output"]
+            self._reports.write(session, results)
+        if balance:
+            with contextlib.suppress(OSError):  # pytest warns of a cache that it cannot write
+                again.remember(self.config, balance)
+
+    def _owes_an_account(self, exitstatus: int) -> bool:
+        """A run of a project's other tests owes none, whatever its settings file names."""
+        if not self.gives_verdict:
+            return False
+        if self.account.records:
+            return True
+        settings = self.run.settings
+        is_meant = any_given(self.config) or self.collection.has_all_files
+        has_names = settings.is_target_named or settings.workloads or settings.require_hardware
+        return bool(self._has_begun and exitstatus in (0, 1, 5) and is_meant and has_names)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_terminal_summary(
@@ -222,11 +253,6 @@ class Session:
                 record.suite for record in self.account.records
             }
             lines += terminal.summary(self.account, all_suites=has_all and not narrowed)
-        if left_out := self.collection.benchmarks_left_out:
-            lines.append(
-                f"{left_out} benchmarks were left out, since xdist cannot time "
-                "them; run the same command with --benchmark-only and without -n"
-            )
         if lines:
             terminalreporter.section("truestep")
             for line in lines:
@@ -234,7 +260,7 @@ class Session:
 
     def pytest_unconfigure(self) -> None:
         self.run.close_workdir()
-        if line := terminal.last_line(self.account):
+        for line in terminal.last_lines(self.account):
             self._say(line)
 
 

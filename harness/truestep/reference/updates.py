@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Mapping
+from typing import Collection, Mapping
 
 import torch
 from torch import Tensor
@@ -46,10 +46,21 @@ def judge_updates(cpu: CpuModel, clipping_bites: bool = False) -> Verdict:
     final = states.tensors(cpu.trace.final, "optimizer")
     if "optimizer_state" in cpu.trace.features and judge.exact.state and not final:
         verdict.findings.append(Finding.of("no_state_shown", ("activity", 0, "optimizer_state")))
+    if final and judge.exact.state:
+        _note_slots(verdict, final, judge.exact.state)
     if clipping_bites and not judge.clipped:
         where = ("activity", 0, "clipping")
         verdict.findings.append(Finding.of("never_clipped", where, clip=cpu.spec.clip))
     return verdict
+
+
+def _note_slots(verdict: Verdict, shown: Mapping[str, Tensor], kept: Collection[str]) -> None:
+    """Say which state had no counterpart. A step count or another lone number is not state."""
+    samples = {key.rpartition("/")[0]: key for key in shown}
+    verdict.absent_slots = [slot for slot in kept if slot not in samples]
+    verdict.unknown_slots = [
+        slot for slot, key in samples.items() if slot not in kept and shown[key].ndim
+    ]
 
 
 def gradients_for_update(cpu: CpuModel, step: Step) -> Mapping[str, Tensor]:

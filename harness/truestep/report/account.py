@@ -6,6 +6,8 @@ from collections.abc import Iterator
 
 import truestep
 from truestep.planning.selection import Selection
+from truestep.report.asked import Narrowing, asked_of
+from truestep.report.gaps import Balance, balance
 from truestep.report.stale import stale_known_failures
 from truestep.running.run import Run
 from truestep.storage.records import Features, LiveCase, RunRecord, TargetRecord, mark_invalid, now
@@ -20,6 +22,14 @@ class Account:
         self.backends: dict[str, Backend] = {}
         self.lost_a_worker = False
         """An xdist worker died, and its case may have no record."""
+        self.balance: Balance | None = None
+        """What was asked against what was judged, once the run has ended."""
+        self._narrowed: tuple[str, ...] = ()
+
+    def settle(self, narrowing: Narrowing, is_stopped: bool) -> Balance:
+        self._narrowed = narrowing.means
+        self.balance = balance(asked_of(self.run, narrowing, is_stopped), self.records)
+        return self.balance
 
     def add(self, record: LiveCase) -> None:
         self.records.append(record)
@@ -31,14 +41,11 @@ class Account:
     def of(self, target: str) -> list[LiveCase]:
         return [record for record in self.records if record.target == target]
 
-    def unjudged_targets(self) -> list[str]:
-        """Targets that had cases, none of which came to a verdict."""
-        return [
-            selection.name
-            for selection in self.run.selections
-            if (records := self.of(selection.name))
-            and all(record.outcome in ("unsupported", "error") for record in records)
-        ]
+    def caveats(self, target: str) -> dict[str, str]:
+        """By configuration, for those that ran."""
+        ran = {record.config for record in self.of(target) if record.has_verdict}
+        configs = (scope.config for scope in self.run.scopes if scope.selection.name == target)
+        return {c.name: c.caveat for c in configs if c.caveat and c.name in ran}
 
     def builds(self, target: str) -> int:
         return len({graph for record in self.of(target) for graph in record.graphs})
@@ -46,6 +53,7 @@ class Account:
     def notes(self, target: str) -> list[str]:
         scopes = [scope for scope in self.run.scopes if scope.selection.name == target]
         notes = [note for scope in scopes for note in scope.config.notes]
+        notes += [f"in {config}, {caveat}" for config, caveat in self.caveats(target).items()]
         notes += [note for record in self.of(target) for note in record.notes]
         return list(dict.fromkeys(notes))
 
@@ -66,6 +74,9 @@ class Account:
             complete=complete and not self.lost_a_worker,
             level=self.run.settings.level,
             seed=self.run.settings.seed,
+            narrowed=self._narrowed,
+            judged=tuple(sorted(self.balance.judged)) if self.balance else (),
+            gaps=self.balance.gaps if self.balance else [],
             targets=[self._target(selection) for selection in self.run.selections],
             cases=sorted((record.stored() for record in self.records), key=lambda case: case.id),
         )

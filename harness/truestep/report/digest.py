@@ -193,8 +193,7 @@ class Digest:
         problems = list(self.run.problems)
         if not self.run.complete and not problems:
             problems.append("the run stopped early")
-        for target, reason in self.run.stopped_targets().items():
-            problems.append(f"nothing was judged for {target}: {reason}")
+        problems += self.run.shortfalls()
         return problems or ([] if self.run.cases else ["no case ran"])
 
     @property
@@ -261,7 +260,9 @@ class Digest:
         ]
         parts = [words.count(*count) for count in counts if count[0]]
         if self.problems:
-            parts.insert(0, "The run is broken")
+            gaps = [gap for gap in self.run.gaps if gap.blocks]
+            is_whole = len(gaps) == len(self.problems) and "error" not in self.totals
+            parts.insert(0, "Not all was judged" if is_whole else "The run is broken")
         if self.staleness:
             parts = [part[0].lower() + part[1:] for part in parts]
             parts.insert(0, "A newer night cannot be read" if self.unread else "The job is overdue")

@@ -80,7 +80,7 @@ def counts(tally: dict[str, int]) -> str:
 
 def text(digest: Digest) -> str:
     lines = [digest.banner + (f" ({counts(digest.totals)})" if digest.totals else "")]
-    lines += [f"  {problem}".replace("\n", "\n  ") for problem in _notices(digest)]
+    lines += [f"  {problem}".replace("\n", "\n  ") for problem in _remarked(digest)]
     form = _Form("{}: {}", "  {}", "      ", words.one_line, words.one_line)
     lines += _news(digest, form)
     lines += [form.plain(f"{name}: {words.ran_on(t)}") for name, t in digest.targets.items()]
@@ -91,7 +91,7 @@ def text(digest: Digest) -> str:
 def markdown(digest: Digest) -> str:
     lines = [f"## {_MARKS[digest.overall]} {digest.banner}", ""]
     lines += [f"{words.day(digest.started)}: {counts(digest.totals) or 'no cases'}", ""]
-    lines += [f"- {_plain(line[:1000])}" for line in (*_notices(digest), *digest.warnings)]
+    lines += [f"- {_plain(line[:1000])}" for line in (*_remarked(digest), *digest.warnings)]
     form = _Form("\n**{}: {}**\n", "- {}", "  - ", _code, _plain)
     lines += _news(digest, form)
     if digest.matrix:
@@ -104,6 +104,10 @@ def markdown(digest: Digest) -> str:
         lines.append("- " + _plain(f"{name}: {words.ran_on(target)} {words.versions(target)}"))
     lines += _other_jobs(digest, form)
     return re.sub(r"\n{3,}", "\n\n", "\n".join(lines)) + "\n"
+
+
+def _remarked(digest: Digest) -> list[str]:
+    return [*_notices(digest), *digest.run.remarks()]
 
 
 def _notices(digest: Digest) -> list[str]:

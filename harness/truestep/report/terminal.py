@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import collections
+import shlex
 from collections.abc import Iterator, Sequence
 
 from truestep.features import NOT_OFFERED
 from truestep.judging.damage import TRIALS
 from truestep.planning.scope import Case
-from truestep.report import speeds
+from truestep.report import speeds, words
 from truestep.report.account import Account
 from truestep.running.run import Run
-from truestep.storage.records import OUTCOMES
+from truestep.storage.records import OUTCOMES, Gap
 from truestep.target import Backend
 
 
@@ -37,16 +38,42 @@ def runs_on(backend: Backend) -> str:
     return f"runs on {backend.description} ({versions})"
 
 
-def last_line(account: Account) -> str:
-    places = []
-    for selection in account.run.selections:
-        backend = account.backends.get(selection.name)
-        if selection.name in account.unjudged_targets():
-            place = f" on {backend.description}" if backend else ""
-            places.append(f"nothing was judged for {selection.name}{place}")
+def last_lines(account: Account) -> Iterator[str]:
+    """What was not judged and why, and then what each target ran on."""
+    if account.balance is None:
+        return
+    results = account.results(complete=True)
+    blocking = [gap for gap in results.gaps if gap.blocks]
+    lines = results.remarks()
+    lines += [
+        f"--truestep-accept-gap {name} matches no gap of this run"
+        for name in account.balance.idle_acceptances
+    ]
+    lines += [gap.line() for gap in blocking]
+    # No option makes up for an error, so none is offered beside one.
+    broken = {record.target for record in account.records if record.outcome == "error"}
+    if flags := [f"--truestep-accept-gap={g.name}" for g in blocking if g.target not in broken]:
+        lines.append(
+            f"to be green without {'it' if len(flags) == 1 else 'them'}: {shlex.join(flags)}"
+        )
+    if last := "; ".join(_places(account, blocking)):
+        lines.append(last)
+    yield from (f"truestep: {words.one_line(line)}" for line in lines)
+
+
+def _places(account: Account, blocking: Sequence[Gap]) -> Iterator[str]:
+    for name in (selection.name for selection in account.run.selections):
+        backend = account.backends.get(name)
+        if not any(record.has_verdict for record in account.of(name)):
+            yield f"nothing was judged for {name}" + (
+                f" on {backend.description}" if backend else ""
+            )
+            blocking = [gap for gap in blocking if gap.target != name]
         elif backend:
-            places.append(f"{selection.name} ran on {backend.description}")
-    return f"truestep: {'; '.join(places)}" if places else ""
+            yield f"{name} ran on {backend.description}"
+        yield from (f"in {name}:{config}, {text}" for config, text in account.caveats(name).items())
+    if blocking:
+        yield f"NOT GREEN, since this was not judged: {', '.join(gap.name for gap in blocking)}"
 
 
 def summary(account: Account, all_suites: bool) -> Iterator[str]:
@@ -150,6 +177,8 @@ def plan(run: Run, cases: Sequence[tuple[str, Case]]) -> Iterator[str]:
             if "evaluation" in c.needs
         }
         devices = [c.scope.devices(spec.replicas) for c in runnable for spec in c.specs]
+        for key, why in {k: v for c in selection.configs for k, v in c.unjudged.items()}.items():
+            yield f"will not be judged: {selection.name}.{key}: {why}"
         builds = len(graphs) if selection.target.compiles else 0
         yield (
             f"{selection.name}: {len(own)} cases, {builds} builds, "

@@ -69,5 +69,14 @@ def _through(path: Path) -> Iterator[IO[bytes]]:
     with tempfile.TemporaryFile() as draft:
         yield draft
         draft.seek(0)
-        with path.open("wb") as file:
+        with _open_through(path) as file:
             shutil.copyfileobj(draft, file)
+
+
+def _open_through(path: Path) -> IO[bytes]:
+    """Opened anew, a /dev/stdout that the shell has sent to a log would wipe that log."""
+    for descriptor in (1, 2):
+        with contextlib.suppress(OSError):
+            if os.path.samestat(path.stat(), os.fstat(descriptor)):
+                return open(descriptor, "wb", closefd=False)
+    return path.open("wb")

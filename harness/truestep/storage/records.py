@@ -150,6 +150,15 @@ class LiveCase(CaseRecord, kw_only=True):
     broken_rules: tuple[str, ...] = ()
     quiet: bool = False
     """It did not run, and another case has said why."""
+    has_verdict: bool = False
+    """It passed, failed, or found known differences. A known exception is no verdict."""
+    central: dict[str, bool] = {}
+    """For `gradients` and `updates`, if the case is about them, whether the CPU judged them."""
+    shows_gradients: bool = True
+    used: tuple[str, ...] = ()
+    """The settings that it used, of those that a run may leave unused."""
+    absent_slots: tuple[str, ...] = ()
+    unknown_slots: tuple[str, ...] = ()
 
     def stored(self) -> CaseRecord:
         return CaseRecord(**{name: getattr(self, name) for name in CaseRecord.__struct_fields__})
@@ -199,6 +208,34 @@ class JobRecord(Struct, kw_only=True):
     """How many nights its verdict rests on, at most."""
 
 
+class Gap(Struct):
+    """Something that a run was to judge, and did not."""
+
+    name: str
+    """What `--truestep-accept-gap` takes."""
+    kind: str = ""
+    """target, configuration, workload, setting, case or state."""
+    target: str = ""
+    named: bool = True
+    """The user named it. Otherwise truestep chose it."""
+    cause: str = ""
+    """no_verdict, central, unused, declared or slots."""
+    reason: str = ""
+    accepted: bool = False
+    set_aside: bool = False
+    """The user narrowed the run to other cases on purpose."""
+
+    @property
+    def blocks(self) -> bool:
+        """Whether it keeps the run from being green."""
+        return self.named and not (self.accepted or self.set_aside)
+
+    def line(self) -> str:
+        if self.blocks:
+            return f"not judged: {self.name}: {self.reason}"
+        return f"{'accepted gap' if self.accepted else 'left out'}: {self.name}: {self.reason}"
+
+
 class RunRecord(Struct, kw_only=True):
     format: int = RESULTS_FORMAT
     truestep: str = ""
@@ -209,6 +246,11 @@ class RunRecord(Struct, kw_only=True):
     problems: list[str] = []
     """What went wrong with a night as a whole."""
     job: JobRecord | None = None
+    narrowed: tuple[str, ...] = ()
+    """How the user kept the run to some of its cases."""
+    judged: tuple[str, ...] = ()
+    """What it was asked to judge and did, named as gaps are."""
+    gaps: list[Gap] = []
     targets: list[TargetRecord]
     cases: list[CaseRecord]
 
@@ -218,6 +260,26 @@ class RunRecord(Struct, kw_only=True):
 
     def targets_by_name(self) -> dict[str, TargetRecord]:
         return {target.name: target for target in self.targets}
+
+    def shortfalls(self) -> list[str]:
+        """A line for each gap that keeps the run from being green."""
+        # Older files list no gaps, and an error is told in full.
+        erred = {case.target for case in self.cases if case.outcome == "error"}
+        listed = {gap.target for gap in self.gaps} - erred
+        stopped = {t: why for t, why in self.stopped_targets().items() if t not in listed}
+        lines = [f"nothing was judged for {target}: {why}" for target, why in stopped.items()]
+        return lines + [gap.line() for gap in self.gaps if gap.blocks and gap.target not in stopped]
+
+    def remarks(self) -> list[str]:
+        """What else it did not judge."""
+        lines = [gap.line() for gap in self.gaps if not (gap.blocks or gap.set_aside)]
+        if self.narrowed:
+            aside = ", ".join(gap.name for gap in self.gaps if gap.set_aside)
+            lines.append(
+                f"the run was narrowed by {', '.join(self.narrowed)}, so it speaks only for "
+                "the cases that ran" + f", and not for {aside}" * bool(aside)
+            )
+        return lines
 
     def stopped_targets(self) -> dict[str, str]:
         """The targets for which no case came to a verdict, each with the most telling reason."""
