@@ -17,7 +17,7 @@ def truestep_targets():
 
     configs = (
         *map(config, ("healthy", "slots", "raises")),
-        config("unable", refuse=lambda spec: "it cannot"),
+        config("unable", refuse=lambda spec: "it cannot" if spec.workload == "probe" else None),
         config("picky", refuse=_no_plain_gpt),
         config("partial", unjudged={"muon": "no rule for it"}, caveat="nothing was offloaded"),
     )
