@@ -123,10 +123,10 @@ def _excuses(cases: Iterable[CaseRecord]) -> dict[str, dict[tuple[str, str], lis
 def _places(trends: list[Trend]) -> list[list[tuple[int, Trend]]]:
     """Series by what they ran on, so that a stand-in's figures never sit among hardware's."""
 
-    def order(entry: tuple[int, Trend]) -> tuple[bool, int, str]:
+    def order(entry: tuple[int, Trend]) -> tuple[bool, bool, int, str]:
         state = entry[1].state
         rank = _STATE_ORDER.index(state) if state in _STATE_ORDER else len(_STATE_ORDER)
-        return state == "absent", rank, entry[1].case.id
+        return bool(entry[1].job), state == "absent", rank, entry[1].case.id
 
     places: dict[Series, list[tuple[int, Trend]]] = collections.defaultdict(list)
     for index, trend in sorted(enumerate(trends), key=order):
