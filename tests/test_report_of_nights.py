@@ -92,7 +92,7 @@ def test_a_shared_report_has_each_jobs_verdict(page):
     assert page["h1"] == "Nothing broke here, but 1 other job needs attention"
     assert not page.is_green
     assert "sim/quick 1 case still fails 5 Jan 2026" in page["#jobs"]
-    assert "accumulation is lost" in page["#jobs"]
+    assert "gradients differ at step 1" in page["#jobs"]
     assert "What changed since 4 Jan 2026" in page["#changes"]
     page.after(run(case(ON_SIM, on="sim"), targets=[target("sim")]))
     assert page.is_green
