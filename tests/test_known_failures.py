@@ -1,3 +1,5 @@
+import fnmatch
+import random
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -8,7 +10,7 @@ from driving import ROOT, TESTBED, run_suites
 from truestep import Finding, SetupError
 from truestep.planning.registry import Registry
 from truestep.report.account import Account
-from truestep.storage.known import read_known_failures
+from truestep.storage.known import CaseIndex, read_known_failures
 from truestep.storage.records import LiveCase
 from truestep.target import Backend
 
@@ -59,6 +61,7 @@ def test_files_work_as_editors_save_them(tmp_path, saved):
         (ENTRY + ENTRY + "tensors = [7]", r"entry 2: tensors is \[7\]; give a text in quotes"),
         (ENTRY.replace("factor = 3", "factor = true"), "give a number"),
         (ENTRY.replace('"faulty"', "[]"), "target is missing or empty"),
+        (ENTRY + "kind = 'not_finit'", "did you mean 'not_finite'"),
         (ENTRY + "oops", "is not valid TOML"),
         (ENTRY.encode("latin-1"), "line 8: this is not UTF-8"),
         pytest.param("#" * 2**21, "over the limit of 1 MiB", id="huge"),
@@ -165,3 +168,15 @@ def test_an_exception_can_be_known(tmp_path, raises, outcome):
     arguments = ("--target=fragile:raises", "--known-failures=known.toml")
     run = run_suites(tmp_path, *TESTBED, *arguments, "-k", "test_gradients and awkward")
     assert list(run.verdicts.values()) == [outcome]
+
+
+def test_patterns_match_as_fnmatch_does(tmp_path):
+    draw = random.Random(0)
+    words = ["".join(draw.choices("ab**", k=draw.randint(1, 6))) for _ in range(200)]
+    old = "loss_match::test_gradients[faulty:CONFIG-*"
+    entries = read(tmp_path, "".join(ENTRY.replace(old, word) for word in words))
+    index = CaseIndex(entries)
+    for _ in range(100):
+        case = "".join(draw.choices("ab", k=draw.randint(1, 7)))
+        right = [entry for entry in entries if fnmatch.fnmatchcase(case, entry.cases[0])]
+        assert index.covering(case.upper()) == right

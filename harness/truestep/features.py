@@ -27,6 +27,7 @@ FEATURES = {
     "export": "the from_pretrained check (Trainer.export)",
     "checkpoint_listing": "the latest-checkpoint check (Trainer.checkpoints)",
     "resharding": "the check that resumes on another number of ranks (Trainer.load)",
+    "path_per_rank": "ranks may save to paths of their own (Trainer.load gets rank 0's)",
     # Guarantees: checked if claimed.
     "bit_exact": "equal runs must agree bit for bit, not only within the noise",
     "never_overwrites": "the check that two saves at one step both open",

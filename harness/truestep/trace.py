@@ -57,6 +57,8 @@ class Checkpoint:
     after: State
     listed_before: tuple[Path, ...] | None
     listed_after: tuple[Path, ...] | None
+    other_paths: tuple[Path, ...] = ()
+    """What `save` gave on rank 1 and up, if not all ranks gave `path`."""
 
 
 @dataclass(frozen=True)
@@ -164,6 +166,7 @@ class CheckpointEntry:
     after: str
     listed_before: tuple[str, ...] | None
     listed_after: tuple[str, ...] | None
+    other_paths: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -228,6 +231,7 @@ class TraceFile:
                     states[c.after],
                     paths(c.listed_before),
                     paths(c.listed_after),
+                    paths(c.other_paths) or (),
                 )
                 for c in self.checkpoints
             ),

@@ -64,7 +64,8 @@ def mask_through_the_parent(context: Context, spec: RunSpec) -> dict[str, float]
     sparsity.apply(model[0])
     model.load_state_dict({**model.state_dict(), "0.weight_mask": mask})
     _take_a_step(model)
-    return _compare(model[0].weight_mask, mask)
+    fits = int(model[0].weight_mask.sum()) == 32
+    return {**_compare(model[0].weight_mask, mask), "fits_cause": fits}
 
 
 def file_overwritten_after_a_load(context: Context, spec: RunSpec) -> dict[str, float]:
@@ -72,7 +73,9 @@ def file_overwritten_after_a_load(context: Context, spec: RunSpec) -> dict[str, 
     file, other = _saved(context, "first.mdl", first), _saved(context, "second.mdl", second)
     loaded = cstorch.load(file)
     Path(file).write_bytes(Path(other).read_bytes())
-    return _compare(loaded["0.weight"].detach().clone(), first["0.weight"])
+    weight = loaded["0.weight"].detach().clone()
+    fits = _compare(weight, second["0.weight"])["error"] == 0
+    return {**_compare(weight, first["0.weight"]), "fits_cause": fits}
 
 
 def adam_state_from_torch(context: Context, spec: RunSpec) -> dict[str, float]:

@@ -15,7 +15,9 @@ from truestep import Progress
 
 
 def save(engine: Any, root: Path, progress: Progress) -> Path:
-    engine.save_checkpoint(str(root), client_state={"position": progress.position})
+    engine.save_checkpoint(
+        str(root), client_state={"position": progress.position, "ranks": dist.get_world_size()}
+    )
     dist.barrier()
     folder = latest(root)
     on_device = torch.cuda.get_rng_state() if engine.device.type == "cuda" else None
@@ -30,8 +32,10 @@ def latest(root: Path) -> Path:
 
 def load(engine: Any, path: Path, weights_only: bool) -> Progress:
     random_states = list(path.glob("random*.state"))
+    if not (random_states or weights_only):
+        raise FileNotFoundError(f"{path} has no random state")
     tag = path.name
-    if engine.zero_optimization() and len(random_states) != dist.get_world_size():
+    if engine.zero_optimization() and len(random_states) not in (0, dist.get_world_size()):
         tag = _make_universal(path)
         engine._config.load_universal_checkpoint = True
     whole = not weights_only
@@ -42,6 +46,8 @@ def load(engine: Any, path: Path, weights_only: bool) -> Progress:
         raise RuntimeError(f"DeepSpeed found no checkpoint in {path}")
     if weights_only:
         return Progress()
+    if len(random_states) != client.get("ranks", len(random_states)):
+        raise FileNotFoundError(f"{path} lacks the random state of a rank")
     if (own := path / f"random{dist.get_rank()}.state") in random_states:
         on_host, on_device = torch.load(own)
         torch.set_rng_state(on_host)

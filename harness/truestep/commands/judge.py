@@ -75,7 +75,7 @@ def _judge(bundle: Bundle, workdir: Workdir, own: str | None, python: str) -> tu
         settings = dict(check.settings)
         if "feed" in settings:  # where a long check reports its progress
             settings["feed"] = str(workdir.made("feeds"))
-        request = Compare(check_id(check.check), check.traces, settings)
+        request = Compare(check_id(check.check), check.traces, settings, check.imitating)
         verdict = ask(request)
         findings = [f for f in verdict.findings if (f.stage, f.step, f.tensor) not in check.known]
         if not findings:

@@ -64,6 +64,7 @@ def _case(item: pytest.Item) -> Case:
 def _lacks(scope: Scope, fault: Fault) -> str | None:
     config, several = scope.config, scope.ranks > 1
     has = {"replicas": config.replicated and several, "ranks": config.distributed and several}
+    has["one_path"] = not config.has("path_per_rank")
     return next((need for need in fault.needs if not has.get(need, config.has(need))), None)
 
 

@@ -21,7 +21,7 @@ _STEP: tuple[Rule, ...] = (
     *(gradients.tie_broken, gradients.some_layers),
 )
 _UPDATE: tuple[Rule, ...] = (
-    *(optimizers.plain_facts, optimizers.undivided),
+    *(gradients.too_small_to_clip, optimizers.plain_facts, optimizers.undivided),
     *(optimizers.other_settings, optimizers.before_the_schedule, optimizers.scaled),
 )
 _SHOWN_BY_A_TAPE = ("not_the_derivative", "unlike_its_forward", "other_rows")
@@ -51,10 +51,10 @@ def diagnose(this: Rank, request: Diagnose) -> Diagnosis:
     return explain(Evidence(comparison.check, models, comparison.settings, findings))
 
 
-def explain(evidence: Evidence) -> Diagnosis:
+def explain(evidence: Evidence, with_slips: bool = True) -> Diagnosis:
     """The cause that the first fitting rule gives. A rule that raises is named, and passed over."""
     why, broken = None, []
-    for rule in _rules_for(evidence):
+    for rule in _rules_for(evidence, with_slips):
         try:
             why = rule(evidence)
         except Unsupported:
@@ -70,7 +70,8 @@ def explain(evidence: Evidence) -> Diagnosis:
     return Diagnosis(why, "", in_forward and evidence.check == "gradients", tuple(broken))
 
 
-def _rules_for(evidence: Evidence) -> Sequence[Rule]:
+def _rules_for(evidence: Evidence, with_slips: bool) -> Sequence[Rule]:
     if any(finding.kind == "wrong_shape" for finding in evidence.findings):
         return _SLIPS[:1]  # no other hypothesis can be held against such a tensor
-    return (*_SLIPS, *_RULES.get("start" if evidence.stage == "start" else evidence.check, ()))
+    own = _RULES.get("start" if evidence.stage == "start" else evidence.check, ())
+    return (*_SLIPS, *own) if with_slips else own

@@ -155,6 +155,20 @@ def scaled(evidence: Evidence) -> Cause | None:
     return counted(evidence, factor) or resized(factor)
 
 
+def too_small_to_clip(evidence: Evidence) -> Cause | None:
+    cpu = evidence.cpu
+    if evidence.findings[0].kind != "never_clipped" or not cpu.shows_gradients:
+        return None
+    step = cpu.trace.steps[0]
+    assert step.before is not None
+    exact = cpu.replay(states.tensors(step.before, "weights"), cpu.batch(step.batch)).gradients
+    shown, scale = shown_gradients(cpu, step)[0], step.before.loss_scale
+    ours, right = (math.hypot(*map(norm, gradients.values())) for gradients in (shown, exact))
+    # Dropout and underflow both move the norm.
+    fits = scale > 1 and math.isclose(ours * scale, right, rel_tol=0.25)
+    return cause("divided_twice_by_loss_scale", count=scale) if fits else None
+
+
 def resized(factor: float, step: int | None = None) -> Cause:
     when = f" at step {step}" if step else ""
     return cause("too_large" if abs(factor) > 1 else "too_small", factor=factor, when=when)

@@ -27,8 +27,12 @@ def what_sets_them_apart(evidence: Evidence) -> Cause | None:
     if ours.resumed_from:
         is_first = draws and in_forward and previous == ours.start.step
         return cause("random_state_lost") if is_first else None
-    if draws and ours.spec.recompute != theirs.spec.recompute and evidence.stage == "gradient":
-        return cause("recompute_draws_again")
+    if draws and ours.spec.recompute != theirs.spec.recompute:
+        if evidence.stage == "gradient":
+            return cause("recompute_draws_again", sign="the loss is the same")
+        # What one micro-batch's backward draws shifts the masks of the next.
+        if in_forward and ours.spec.accumulation > 1 and previous == ours.start.step:
+            return cause("recompute_draws_again", sign="the runs part within their first step")
     if ours.steps[0].after is None and theirs.steps[0].after is not None:
         return cause("only_unobserved")
     return None

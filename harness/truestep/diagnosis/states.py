@@ -9,6 +9,7 @@ from torch import Tensor
 
 from truestep.diagnosis.evidence import Evidence, common_owner, nearest_multiple
 from truestep.findings.causes import Cause, cause
+from truestep.optimizers import LAMB
 from truestep.protocol.tensorfile import TensorFile
 from truestep.reference import states
 from truestep.reference.model import CpuModel
@@ -36,14 +37,7 @@ def _how_changed(pairs: Pairs) -> Cause | None:
         return cause("through_bf16" if narrow == "bf16" else "through_fp16")
     if all(states.identical(*(t.flatten().sort().values for t in pair)) for pair in pairs):
         return cause("strides_ignored")
-    if _only_decayed(pairs):
-        return cause("decayed_by_hidden_step")
     return None
-
-
-def _only_decayed(pairs: Pairs) -> bool:
-    fits = [nearest_multiple(*pair) for pair in pairs]
-    return all(0.9 < factor < 1 and left < 1e-6 for factor, left in fits)
 
 
 def _given(cpu: CpuModel) -> Mapping[str, Tensor]:
@@ -53,8 +47,23 @@ def _given(cpu: CpuModel) -> Mapping[str, Tensor]:
 def at_the_start(evidence: Evidence) -> Cause | None:
     given, built = _given(evidence.cpu), states.updated_weights(evidence.cpu.trace.built)
     names = [finding.tensor.rpartition(" ")[2] for finding in evidence.first()]
-    return _how_changed(
-        (built[name], given[name]) for name in names if name in built and name in given
+    names = [name for name in names if name in built and name in given]
+    if names and all(_only_decayed(evidence.cpu, name, given[name]) for name in names):
+        return cause("decayed_by_hidden_step")
+    return _how_changed((built[name], given[name]) for name in names)
+
+
+def _only_decayed(cpu: CpuModel, name: str, given: Tensor) -> bool:
+    """By no more than one step's decay, from the weight as given or as it is stored."""
+    built = cpu.trace.built
+    working, master = states.tensors(built, "weights")[name], states.updated_weights(built)[name]
+    rate, decay = cpu.spec.hyperparameters(given.ndim)
+    most = 1.05 * rate * (1.0 if cpu.spec.algorithm == LAMB else decay)
+    fits = (nearest_multiple(master, start) for start in (given, given.to(working.dtype)))
+    is_decayed = any(0 < 1 - factor <= most and left < 1e-6 for factor, left in fits)
+    # The hidden step may or may not reach the working copy.
+    return is_decayed and any(
+        states.identical(working, t.to(working.dtype)) for t in (master, given)
     )
 
 
@@ -108,8 +117,14 @@ def not_loaded(evidence: Evidence) -> Cause | None:
     is_optimizer = all(name.startswith("optimizer/") for name in names)
     plain = [name.rpartition("/")[2] for name in names]
     what = common_owner(plain) or "the model"
+    kinds = {finding.kind for finding in evidence.first()}
     if all(name.startswith("optimizer/step/") for name in names):
-        return cause("step_count_lost")
+        counts = (_tensor(trace.start, name) for name in names)
+        is_one = kinds == {"new"} and all(c is not None and bool((c == 1).all()) for c in counts)
+        return cause("save_takes_a_step" if is_one else "step_count_lost")
+    if kinds == {"not_its_master"}:
+        is_old = _holds(trace.start, trace.built, (f"masters/{name}" for name in names))
+        return cause("masters_not_loaded") if is_old else None
     if _holds(trace.start, trace.built, names):
         return cause("optimizer_reset") if is_optimizer else cause("weights_reset", owner=what)
     for state in (source.start, *(s.after for s in source.steps if s.after)):

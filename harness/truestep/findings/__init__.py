@@ -9,7 +9,7 @@ from typing import Any, Iterable, Mapping
 
 from truestep.codec import decode, encode
 from truestep.findings.causes import Cause
-from truestep.findings.kinds import KINDS
+from truestep.findings.kinds import GRAVE, KINDS
 
 STAGES = {
     "start": "starting weights differ",
@@ -68,6 +68,16 @@ class Finding:
 
     def because(self, cause: Cause | None) -> Finding:
         return dataclasses.replace(self, cause=cause.id, hint=cause.text) if cause else self
+
+    @property
+    def is_grave(self) -> bool:
+        """NaN, infinity or a missing tensor, which no wildcard excuses."""
+        return self.kind in GRAVE or (self.error is not None and not math.isfinite(self.error))
+
+    @property
+    def subject(self) -> tuple[str, str, bool]:
+        """A check reports each of these once, so that a small error cannot hide a grave one."""
+        return self.stage, self.tensor, self.is_grave
 
     @property
     def excess(self) -> float:

@@ -29,6 +29,7 @@ KINDS = {
     "moved_on_overflow": "moved on a step that overflowed",
     "frozen_moved": "is frozen, and moved",
     "other_batch": "is step {step} on batch {batch}, not step {right_step} on batch {right_batch}",
+    "other_path": "is saved to {found}, and on rank 0 to {right}",
     # Exports.
     "does_not_open": "does not open: {problem}",
     "missing_or_extra": "is missing or extra",
@@ -69,3 +70,5 @@ KINDS = {
     "no_state_shown": "is claimed by the plugin, whose trainer shows none; "
     "return it or drop the claim",
 }
+
+GRAVE = ("not_finite", "missing", "missing_or_misshapen", "missing_or_extra")

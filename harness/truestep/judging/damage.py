@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import shutil
 from collections.abc import Callable, Sequence
@@ -30,13 +31,15 @@ TRIALS = {
 """Each with the guarantee without which it cannot fail; None where every stack must pass."""
 # One flip may break the format by luck.
 _FLIP_AT = (0.5, 0.37, 0.71)
+_STEPS_AFTER = 2
+"""The first loss shows the random state, and the second the rate too."""
 
 
 def assert_damage_is_refused(saving: Trace, thorough: bool = False) -> None:
     """With a file cut short or gone, a load raises, or else gives exactly the saved state.
 
     So does one with a flipped bit, where the target claims `detects_corruption`. `thorough` adds
-    the small files, and one rank's shard alone, which may cost a new worker.
+    more files, and one rank's shard alone, which may cost a new worker.
     """
     trials = _Trials(saving)
     victims = harm.victims(saving, thorough)
@@ -75,6 +78,9 @@ class _Trials:
     def __init__(self, saving: Trace) -> None:
         self.saving, self.device = saving, device_of(saving)
         self.findings: list[Finding] = []
+        self._ranks: dict[Path, list[Attempt]] = {}
+        """What each rank said of the load that left a trace."""
+        self._unharmed: list[list[Attempt]] = []
         # Without this, a target that can load nothing would pass.
         with harm.copy_of(saving, folder := self._new_folder()) as path:
             whole = self._load(path)
@@ -89,19 +95,65 @@ class _Trials:
     def harmed(
         self, trial: str, harms: Sequence[tuple[list[Path], Callable[[Path], None]]], why: str
     ) -> None:
-        does = "loads the saved state"
+        refused = 0
         for files, damage in harms:
             with harm.copy_of(self.saving, folder := self._new_folder()) as path:
                 for file in files:
                     damage(folder / file)
-                loaded = self._load(path)
-            if isinstance(loaded, str):
-                does = "refused"
-            elif changed := self._differences(loaded, self.whole):
+                loaded, reason, changed = self._load(path), why, ""
+                if isinstance(loaded, Trace):
+                    changed = self._differences(loaded, self.whole)
+                    if not changed and self._draws_otherwise(loaded):
+                        changed = "the random state is"
+                        reason = "random_state_skipped" if why == "load_skips" else why
+                    elif not changed:
+                        loaded = self._load(path, steps=_STEPS_AFTER)
+                        if isinstance(loaded, Trace) and self._goes_on_otherwise(loaded):
+                            changed = "the losses after it are"
+            refused += isinstance(loaded, str)
+            if changed:
                 where = self._where("load", trial)
                 breach = Finding.of("loads_damaged", where, file=files[0].name, tensors=changed)
-                return self._note(trial, "loads silently", breach.because(cause(why)))
-        return self._note(trial, does)
+                return self._note(trial, "loads silently", breach.because(cause(reason)))
+        if 0 < refused < len(harms):
+            return self._note(trial, "some are refused, and the others load the saved state")
+        return self._note(trial, "refused" if refused else "loads the saved state")
+
+    def _draws_otherwise(self, loaded: Trace) -> bool:
+        def alike(ours: Attempt, right: Attempt) -> bool:
+            return ours.generators == right.generators
+
+        if all(map(alike, self._ranks[loaded.folder], self._ranks[self.whole.folder])):
+            return False
+        return self._stands_out(loaded, alike)
+
+    def _goes_on_otherwise(self, loaded: Trace) -> bool:
+        """For what no getter shows, such as a device's own random stream or a schedule."""
+
+        def alike(ours: Attempt, right: Attempt) -> bool:
+            pairs = zip(ours.losses, right.losses)
+            return all(a is None or b is None or math.isclose(a, b, rel_tol=1e-5) for a, b in pairs)
+
+        return self._stands_out(loaded, alike)
+
+    def _stands_out(self, loaded: Trace, alike: Callable[[Attempt, Attempt], bool]) -> bool:
+        """It is unlike three unharmed loads, which agree. A stack may never do the same twice."""
+        for turn in range(3):
+            if turn == len(self._unharmed):
+                with harm.copy_of(self.saving, self._new_folder()) as path:
+                    again = self._load(path, steps=_STEPS_AFTER)
+                if isinstance(again, str):
+                    raise Unsupported(f"it cannot go on from an unharmed checkpoint: {again}")
+                self._unharmed.append(self._ranks[again.folder])
+            if all(map(alike, self._ranks[loaded.folder], self._unharmed[turn])):
+                return False
+            if not all(map(alike, self._unharmed[0], self._unharmed[turn])):
+                self.device.notes.append(
+                    f"on {self.device.name} two loads of one checkpoint do not go on alike, so a "
+                    "random state that a damaged one loses may go unseen"
+                )
+                return False
+        return True
 
     def foreign(self, other: Trace) -> None:
         trial = "another model"
@@ -154,17 +206,22 @@ class _Trials:
         return None if isinstance(trace, str) or not attempt.saved else (trace, attempt.saved)
 
     def _load(
-        self, path: Path, weights_only: bool = False, latest_under: Path | None = None
+        self,
+        path: Path,
+        weights_only: bool = False,
+        latest_under: Path | None = None,
+        steps: int = 0,
     ) -> Trace | str:
         """The trace of the load, or else why it was refused."""
-        request = TryLoad(self.device.workdir.made("traces"), path, weights_only, latest_under)
+        spec, folder = self.saving.spec, self.device.workdir.made("traces")
+        request = TryLoad(folder, path, weights_only, latest_under, steps * spec.device_iterations)
         try:
-            attempt = self.device.ask(self.saving.spec.with_other_weights(), request)[0]
+            self._ranks[folder] = self.device.ask(spec.with_other_weights(), request)
         except TimedOut:
             raise
         except WorkerError as error:  # a crash is a rude refusal, but nobody trains on after it
-            attempt = Attempt(str(error))
-        return self._trace(attempt, request.folder)
+            self._ranks[folder] = [Attempt(str(error))]
+        return self._trace(self._ranks[folder][0], folder)
 
     def _trace(self, attempt: Attempt, folder: Path) -> Trace | str:
         if attempt.record:

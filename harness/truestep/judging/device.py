@@ -16,6 +16,7 @@ from truestep.findings import Finding, Verdict
 from truestep.findings.causes import cause
 from truestep.judging.judge import Judge, Mismatch, comparison
 from truestep.judging.messages import place
+from truestep.judging.paths import judge_paths
 from truestep.planning.scope import Scope
 from truestep.protocol import requests
 from truestep.protocol.checks import check_id
@@ -147,6 +148,9 @@ class Device:
             self.graphs.add((spec.graph(), "evaluation"))
         if plan.steps:
             self._require_activity(trace)
+        if any(saved.other_paths for saved in trace.checkpoints):
+            self.report("", trace, judge_paths(trace))
+            self.notes.append(f"on {self.name} each rank saves to a path of its own")
         return trace
 
     def _taped(self, trace: Trace) -> Trace:

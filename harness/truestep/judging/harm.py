@@ -12,7 +12,8 @@ from pathlib import Path
 from truestep.errors import Unsupported
 from truestep.trace import Trace
 
-_MOST_TRIED = {False: 2, True: 8}
+_MOST_TRIED = {False: 8, True: 16}
+_RANDOM = re.compile("random|rng|seed|generator", re.IGNORECASE)
 _WINDOWS, _NOISE = 200, 120
 """How many stretches of 256 bytes are looked at, and how many different bytes make one noise."""
 
@@ -32,7 +33,7 @@ def copy_of(saving: Trace, folder: Path) -> Iterator[Path]:
 
 
 def victims(saving: Trace, thorough: bool) -> list[list[Path]]:
-    """Sets of files to harm together, the largest first.
+    """Sets of files to harm together, the largest first. Of too many, those of middle size go.
 
     The ranks' counterparts of a file are one set: if one rank alone refuses, the rest may hang.
     """
@@ -45,7 +46,14 @@ def victims(saving: Trace, thorough: bool) -> list[list[Path]]:
         name = file.relative_to(saving.folder)
         key = re.sub(r"\d+", "", str(name)) if saving.ranks > 1 else str(name)
         sets.setdefault(key, []).append(name)
-    chosen = list(sets.values())[: _MOST_TRIED[thorough]]
+    every = list(sets.values())
+
+    def urgency(index: int) -> tuple[bool, bool, int]:
+        is_random = bool(_RANDOM.search(str(every[index][0])))
+        return index > 1, not is_random, min(index, len(every) - 1 - index)
+
+    tried = sorted(range(len(every)), key=urgency)[: _MOST_TRIED[thorough]]
+    chosen = [every[index] for index in sorted(tried)]
     alone = [shards[-1:] for shards in chosen if thorough and shards[1:]]
     return chosen + alone[:1]
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from truestep.errors import Unsupported, WorkerError
 from truestep.findings import Finding, Verdict
 from truestep.judging.diagnose import diagnosed
+from truestep.judging.excuses import Sorter
 from truestep.judging.messages import describe_findings
 from truestep.protocol.messages import Ask
 from truestep.protocol.requests import Compare, View
@@ -33,8 +34,11 @@ class Judge:
     def __init__(self, ask: Ask, where: str, known: Sequence[KnownFailure]) -> None:
         """`ask` reaches the reference, and `where` names the target in messages."""
         self.ask, self._where, self._known = ask, where, known
+        self._sorter = Sorter(ask, known)
         self.verdict = Verdict()
         """All that this case's checks have found."""
+        self.unexpected: list[Finding] = []
+        """Those of its findings that no known failure excuses."""
         self.known_hit: list[KnownFailure] = []
         self.failed_check: FailedCheck | None = None
         self.broken_rules: Sequence[str] = ()
@@ -53,10 +57,22 @@ class Judge:
     ) -> Verdict:
         """Have the reference compare, and fail on what it finds."""
         verdict = self.ask(request)
-        known = [finding for finding in verdict.findings if self._entry_for(finding)]
-        if unexpected := [finding for finding in verdict.findings if finding not in known]:
-            excused = tuple((f.stage, f.step, f.tensor) for f in known)
-            failed = FailedCheck(request.check, request.traces, request.settings, what, excused)
+        found = self._sorter.sort(request, verdict.findings)
+        if unexpected := found.unexpected:
+            if found.request != request:
+                what = what if found.request.check == request.check else ""
+                what = f"{what or 'with the CPU'}, allowing for the known failure"
+                request, verdict.layers = found.request, []
+            excused = tuple((f.stage, f.step, f.tensor) for f in found.beside)
+            failed = FailedCheck(
+                request.check,
+                request.traces,
+                request.settings,
+                what,
+                excused,
+                None,
+                request.imitating,
+            )
             self.failed_check = failed
 
             def outputs_at(step: int) -> Path | None:
@@ -64,9 +80,9 @@ class Judge:
                 self.failed_check = dataclasses.replace(failed, outputs=file and file.parent)
                 return file
 
-            explained, self.broken_rules = diagnosed(self.ask, request, unexpected, outputs_at)
-            verdict.findings = explained + known
-        self.report(what, subject, verdict)
+            unexpected, self.broken_rules = diagnosed(self.ask, request, unexpected, outputs_at)
+        verdict.findings = [*unexpected, *(finding for finding, _ in found.known)]
+        self._conclude(what, subject, verdict, unexpected, [entry for _, entry in found.known])
         if not verdict.findings and verdict.judged <= verdict.blind:
             raise Unsupported(
                 "too little could be judged: for most tensors, rounding noise is as large as "
@@ -76,13 +92,22 @@ class Judge:
 
     def report(self, what: str, subject: Trace | RunSpec, verdict: Verdict) -> None:
         """Fail unless every finding is a known failure; the case then goes on."""
+        entries = [self._sorter.entry_for(finding) for finding in verdict.findings]
+        unexpected = [finding for finding, entry in zip(verdict.findings, entries) if not entry]
+        self._conclude(what, subject, verdict, unexpected, [entry for entry in entries if entry])
+
+    def _conclude(
+        self,
+        what: str,
+        subject: Trace | RunSpec,
+        verdict: Verdict,
+        unexpected: list[Finding],
+        entries: Sequence[KnownFailure],
+    ) -> None:
         self.verdict.absorb(verdict)
-        unexpected = []
-        for finding in verdict.findings:
-            if (entry := self._entry_for(finding)) is None:
-                unexpected.append(finding)
-            elif entry not in self.known_hit:
-                self.known_hit.append(entry)
+        self.unexpected += unexpected
+        hit = {entry.origin: entry for entry in (*self.known_hit, *entries)}
+        self.known_hit[:] = hit.values()
         if unexpected:
             shown = dataclasses.replace(verdict, findings=unexpected)
             raise Mismatch(describe_findings(shown, what, self._where, subject, self.broken_rules))
@@ -92,6 +117,3 @@ class Judge:
         entries = [entry for entry in self._known if entry.expects_exception(error.exception)]
         self.known_hit += entries[:1]
         return bool(entries)
-
-    def _entry_for(self, finding: Finding) -> KnownFailure | None:
-        return next((entry for entry in self._known if entry.expects(finding)), None)

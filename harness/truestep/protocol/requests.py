@@ -125,6 +125,10 @@ class Attempt:
     record: TraceFile | None = None
     """If it did not. Its final state is what was loaded, or what was saved."""
     saved: Path | None = None
+    generators: str = ""
+    """A digest of the random generators that truestep can see, after a load."""
+    losses: tuple[float | None, ...] = ()
+    """Those of the steps after a load."""
 
 
 @dataclass(frozen=True)
@@ -135,6 +139,8 @@ class TryLoad(JobRequest[Attempt]):
     path: Path
     weights_only: bool = False
     latest_under: Path | None = None
+    steps: int = 0
+    """How many to take after the load."""
 
 
 @dataclass(frozen=True)
@@ -224,6 +230,8 @@ class Compare(Request[Verdict]):
     """One of `CHECK_IDS`, or a plugin's own `module:function`."""
     traces: tuple[View, ...]
     settings: Mapping[str, Any] = field(default_factory=dict)
+    imitating: tuple[str, ...] = ()
+    """Known faults that the CPU is to have too, by their names in `IMITATIONS`."""
 
 
 @dataclass(frozen=True)
@@ -238,6 +246,19 @@ class Diagnosis:
 
 @dataclass(frozen=True)
 class Diagnose(Request[Diagnosis]):
+    comparison: Compare
+    findings: tuple[Finding, ...]
+
+
+@dataclass(frozen=True)
+class Attributed:
+    findings: tuple[Finding, ...]
+
+
+@dataclass(frozen=True)
+class Attribute(Request[Attributed]):
+    """The findings in order, each with the cause that explains that very finding, if one does."""
+
     comparison: Compare
     findings: tuple[Finding, ...]
 

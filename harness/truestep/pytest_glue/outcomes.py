@@ -174,8 +174,7 @@ def _curves(device: Device) -> Curves:
 
 def _add_cause(record: LiveCase, device: Device | None) -> None:
     """From the findings that no known failure expects. Without a device, an assert failed."""
-    findings, known = (device.verdict.findings, device.known_hit) if device else ([], [])
-    unexpected = in_order(f for f in findings if not any(entry.expects(f) for entry in known))
+    unexpected = in_order(device.referee.unexpected if device else [])
     explained = first_explained(unexpected)
     record.stage = unexpected[0].stage if unexpected else ""
     record.cause, record.hint = (explained.cause, explained.hint) if explained else ("", "")

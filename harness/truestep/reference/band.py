@@ -67,6 +67,7 @@ class CpuRuns:
             digest.update(states.updated_weights(start)[name].double().numpy().tobytes())
         # Configurations that compute alike from one start share their runs.
         self._made = _store(
+            type(cpu),  # one that imitates a fault has runs of its own
             cpu.spec,
             cpu.numerics.describe(),
             self.workload.digest,
@@ -137,6 +138,10 @@ def judge_points(
         verdict.curves[f"CPU {name}, high"] = [(m.steps[-1], m.exact + m.limit) for m in curve]
         if any(mark.excess > 1 for mark in curve):
             verdict.findings.append(_departure(curve, curves["train"], resumed_after))
+        lost = next((mark for mark in curve if not math.isfinite(mark.loss)), None)
+        if lost and verdict.findings[-1].kind != "not_finite":
+            where = (_STAGES[name], lost.steps[-1], f"{name} loss")
+            verdict.findings.append(Finding.of("not_finite", where))
     _require_a_fall(verdict, runs, curves.get("validation", curves["train"])[-1])
     return verdict
 

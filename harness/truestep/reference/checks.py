@@ -9,6 +9,7 @@ from truestep.findings import Verdict
 from truestep.imports import resolve
 from truestep.protocol.requests import Compare
 from truestep.reference import band, dropout, free_run, masks, replay, same, saves, states, updates
+from truestep.reference.imitations import imitating
 from truestep.reference.model import CpuModel
 from truestep.trace import Trace
 from truestep.worker.rank import Rank
@@ -44,4 +45,4 @@ def compare(this: Rank, request: Compare) -> Verdict:
 
 def open_models(this: Rank, request: Compare) -> list[CpuModel]:
     views = [Trace.read(view.folder).only(list(view.steps)) for view in request.traces]
-    return [CpuModel(view, this.threads) for view in views]
+    return [imitating(request.imitating)(view, this.threads) for view in views]

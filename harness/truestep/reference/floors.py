@@ -163,8 +163,8 @@ def settle(
 
 
 def tally(verdict: Verdict, gauges: Collection[Gauge]) -> None:
-    """Add the gauges to the verdict. A tensor is reported at its first bad step only."""
-    reported = {(finding.stage, finding.tensor) for finding in verdict.findings}
+    """Add the gauges to the verdict. A tensor is reported at its first bad step and first NaN."""
+    reported = {finding.subject for finding in verdict.findings}
     per_step: dict[tuple[str, int], int] = {}
     for gauge in gauges:
         per_step[gauge.stage, gauge.step] = per_step.get((gauge.stage, gauge.step), 0) + 1
@@ -172,9 +172,9 @@ def tally(verdict: Verdict, gauges: Collection[Gauge]) -> None:
             verdict.blind += 1
         elif gauge.over:
             verdict.judged += 1
-            if (gauge.stage, gauge.name) not in reported:
-                reported.add((gauge.stage, gauge.name))
-                verdict.findings.append(gauge.finding())
+            if (finding := gauge.finding()).subject not in reported:
+                reported.add(finding.subject)
+                verdict.findings.append(finding)
         elif gauge.size > 0:
             if gauge.error_of_nothing <= gauge.limit:
                 verdict.blind += 1
@@ -201,6 +201,6 @@ def _first_bad_layers(gauges: Collection[Gauge]) -> list[Layer]:
 
 
 def report(verdict: Verdict, finding: Finding) -> None:
-    """Add a finding that no gauge measures, unless that tensor has one at that stage."""
-    if all((f.stage, f.tensor) != (finding.stage, finding.tensor) for f in verdict.findings):
+    """Add a finding that no gauge measures, unless that tensor has its like at that stage."""
+    if all(other.subject != finding.subject for other in verdict.findings):
         verdict.findings.append(finding)

@@ -144,8 +144,18 @@ def _merged(parts: Sequence[TraceFile]) -> TraceFile:
         dataclasses.replace(same[0], loss=sum(entry.loss for entry in same) / len(same))
         for same in zip(*(part.evaluations for part in parts))
     )
+    checkpoints = (
+        dataclasses.replace(same[0], other_paths=tuple(other.path for other in same[1:]))
+        if len({entry.path for entry in same}) > 1
+        else same[0]
+        for same in zip(*(part.checkpoints for part in parts))
+    )
     names = dict.fromkeys(name for part in parts for name in part.activity)
     activity = {name: max(part.activity.get(name, 0) for part in parts) for name in names}
     return dataclasses.replace(
-        parts[0], steps=tuple(steps), evaluations=tuple(evaluations), activity=activity
+        parts[0],
+        steps=tuple(steps),
+        checkpoints=tuple(checkpoints),
+        evaluations=tuple(evaluations),
+        activity=activity,
     )

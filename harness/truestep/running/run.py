@@ -18,7 +18,7 @@ from truestep.running.client import TargetClient
 from truestep.running.pool import WorkerPool
 from truestep.running.survey import Surveyor
 from truestep.running.workdir import Workdir, new_run_folder
-from truestep.storage.known import KnownFailure, read_known_failures
+from truestep.storage.known import CaseIndex, KnownFailure, read_known_failures
 
 
 class Run:
@@ -46,6 +46,7 @@ class Run:
             e for path in settings.known_failures for e in read_known_failures(path)
         ]
         self.known = [*self.users_known, *self._plugins_known()]
+        self._known_index = CaseIndex(self.known)
         self.clients: dict[str, TargetClient] = {}
         self._workdir: Workdir | None = None
         self._tenancy: Tenancy | None = None
@@ -113,9 +114,8 @@ class Run:
         backend = self.client(scope).backend
         return [
             entry
-            for entry in self.known
+            for entry in self._known_index.covering(case)
             if entry.is_for(scope.selection.name, scope.config.name)
-            and entry.covers(case)
             and entry.holds_for(backend.versions if backend else {})
         ]
 

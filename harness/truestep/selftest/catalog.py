@@ -20,7 +20,7 @@ class Fault:
     causes: str = ""
     """The ids of the likely causes that are right, with spaces between them."""
     needs: tuple[str, ...] = ()
-    """Features without which a target has no place for it; "replicas" and "ranks" too."""
+    """Features without which it has no place; "replicas", "ranks" and "one_path" too."""
     when: Callable[[RunSpec], object] = lambda spec: True
     """The runs that it changes. Cases without one are not worth running."""
     suspects: tuple[str, ...] = field(default=("test_gradients",))
@@ -233,6 +233,8 @@ FAULTS = (
     Fault("save", "overwrites", "a second save at one step replaces the first",
           "saves:Overwriting", None, "same_name", ("never_overwrites",),
           suspects=("test_two_saves_at_one_step_both_open",)),
+    Fault("save", "ranks_apart", "the ranks save under different names",
+          "saves:NamedApart", None, "ranks_name_apart", ("ranks", "one_path"), suspects=_SAVES),
     Fault("save", "text_order", "the latest checkpoint is chosen by its name as text",
           "saves:TextOrder", None, "ordered_as_text", ("checkpoint_listing",),
           suspects=("test_latest_is_chosen_by_number",)),
@@ -241,6 +243,9 @@ FAULTS = (
           ("test_export_opens_with_from_pretrained",)),
     Fault("damage", "damage_forgiven", "a load that fails starts afresh without a word",
           "damage:Forgiving", "always", "load_skips",
+          suspects=("test_damaged_files_are_refused",)),
+    Fault("damage", "random_state_skipped", "a load goes on without its random-state file",
+          "damage:RandomSkipped", None, "random_state_skipped",
           suspects=("test_damaged_files_are_refused",)),
     Fault("damage", "not_strict", "a load of weights alone takes any model's checkpoint",
           "damage:Forgiving", "weights_only", "names_unchecked",

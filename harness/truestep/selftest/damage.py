@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 from pathlib import Path
 
-from truestep.selftest.planted import Planted
+import torch
+
+from truestep.selftest.planted import Planted, no_place
 from truestep.toolkit import new_checkpoint_folder
 from truestep.trainer import Progress
 
@@ -26,3 +28,20 @@ class QuietSave(Planted):
         with contextlib.suppress(Exception):
             return self.inner.save(root, progress)
         return new_checkpoint_folder(root, progress.step)
+
+
+class RandomSkipped(Planted):
+    """Keeps the host's random state in a file of its own, and goes on if that cannot be read."""
+
+    def save(self, root: Path, progress: Progress) -> Path:
+        if not (path := self.inner.save(root, progress)).is_dir():
+            raise no_place("its checkpoint is one file")
+        torch.save(torch.get_rng_state(), path / f"rng{self.context.rank}.host")
+        return path
+
+    def load(self, path: Path, weights_only: bool) -> Progress:
+        with torch.random.fork_rng(devices=[]):
+            progress = self.inner.load(path, weights_only)
+        with contextlib.suppress(Exception):
+            torch.set_rng_state(torch.load(path / f"rng{self.context.rank}.host"))
+        return progress

@@ -183,3 +183,11 @@ class Overwriting(Planted):
 class TextOrder(Planted):
     def checkpoints(self, root: Path) -> Sequence[Path]:
         return sorted(self.inner.checkpoints(root))
+
+
+class NamedApart(Planted):
+    """As when the other ranks find rank 0's folder already there, and take the next name."""
+
+    def save(self, root: Path, progress: Progress) -> Path:
+        path = self.inner.save(root, progress)
+        return path.with_name(f"{path.name}.1") if self.context.rank else path

@@ -50,6 +50,8 @@ class FailedCheck:
     """The stage, step and tensor of each finding that a known failure excused."""
     outputs: Path | None = None
     """The folder with the modules' outputs, if the diagnosis asked for them."""
+    imitating: tuple[str, ...] = ()
+    """The known faults that the CPU had too."""
 
     def moved(self, place: Callable[[Path], Path]) -> FailedCheck:
         views = tuple(View(place(view.folder), view.steps) for view in self.traces)

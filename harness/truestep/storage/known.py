@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import math
 import reprlib
@@ -17,6 +18,7 @@ from packaging.version import InvalidVersion, Version
 
 from truestep.errors import SetupError, unknown
 from truestep.findings import STAGES, Finding
+from truestep.findings.kinds import KINDS
 from truestep.userfiles import read_user_file
 
 if sys.version_info >= (3, 11):
@@ -42,6 +44,8 @@ class _Entry(msgspec.Struct):
     stage: _Texts | None = None
     tensors: _Texts | None = None
     factor: float | None = None
+    cause: str = ""
+    kind: _Texts = []
     raises: _Texts | None = None
     versions: dict[str, str] = {}
     reason: _Texts = []
@@ -50,6 +54,7 @@ class _Entry(msgspec.Struct):
 
 _CURES = {
     "failure": "start each entry with [[failure]], in double brackets",
+    "cause": "give one cause's id, in quotes",
     "factor": "give a number, without quotes",
     "versions": 'write ranges, as in { torch = ">=2.0,<2.14" }',
 }
@@ -91,6 +96,8 @@ class KnownFailure:
     versions: Mapping[str, SpecifierSet]
     reason: str
     script: str
+    cause: str = ""
+    kinds: tuple[str, ...] = ()
 
     @property
     def fault(self) -> str:
@@ -118,19 +125,46 @@ class KnownFailure:
 
     def may_cover(self, cases: str) -> bool:
         """False if it covers none of these ids, which is far quicker than asking about each."""
-        return any(max(_pieces(pattern), key=len) in cases for pattern in self.cases)
+        return any(all(piece in cases for piece in _pieces(text)) for text in self.cases)
 
     def expects_exception(self, exception: str) -> bool:
         return bool(exception) and _matches(self.raises, exception.splitlines()[0])
 
+    def _names(self, tensor: str) -> bool:
+        return any(pattern.lower() == tensor.lower() for pattern in self.tensors)
+
     def expects(self, finding: Finding) -> bool:
-        if finding.stage not in self.stages or not _matches(self.tensors, finding.tensor):
+        if finding.stage not in self.stages or not _matches(self.tensors, str(finding.tensor)):
+            return False
+        if self.cause not in ("", finding.cause.lower()):
+            return False
+        if self.kinds and finding.kind not in self.kinds:
+            return False
+        if finding.is_grave and not (self.kinds or self._names(str(finding.tensor))):
             return False
         if self.factor is None:
             return True
         return finding.factor is not None and math.isclose(
             finding.factor, self.factor, rel_tol=0.03, abs_tol=1e-6
         )
+
+
+class CaseIndex:
+    """Finds a case's entries. Most are ruled out by a search for their pattern's rarest piece."""
+
+    def __init__(self, entries: Sequence[KnownFailure]) -> None:
+        self._entries = entries
+        patterns = [(_pieces(text), n) for n, entry in enumerate(entries) for text in entry.cases]
+        uses = collections.Counter(piece for pieces, _ in patterns for piece in pieces)
+        self._needles = [
+            (min(pieces, key=lambda piece: (not piece, uses[piece])), number)
+            for pieces, number in patterns
+        ]
+
+    def covering(self, case: str) -> list[KnownFailure]:
+        lowered = case.lower()
+        numbers = dict.fromkeys([number for needle, number in self._needles if needle in lowered])
+        return [self._entries[number] for number in numbers if self._entries[number].covers(case)]
 
 
 def read_known_failures(path: Path) -> list[KnownFailure]:
@@ -185,8 +219,13 @@ def _known_failure(origin: str, entry: _Entry) -> KnownFailure:
     for key in ("target", "cases", expected, "versions", "reason"):
         if not getattr(entry, key):
             raise SetupError(f"{key} is missing or empty")
-    if entry.stage is not None and entry.tensors is None and entry.factor is None:
-        raise SetupError("name the tensors or the factor that it expects")
+    kinds = tuple(kind.lower() for kind in _texts(entry.kind))
+    is_bare = entry.tensors is None and entry.factor is None and not (entry.cause or kinds)
+    if entry.stage is not None and is_bare:
+        raise SetupError("name the tensors or the factor that it expects, or its cause or kind")
+    for kind in kinds:
+        if kind not in KINDS:
+            raise unknown("kind", kind, KINDS)
     stages = tuple(stage.lower() for stage in _texts(entry.stage))
     for stage in stages:
         if stage not in STAGES:
@@ -206,6 +245,8 @@ def _known_failure(origin: str, entry: _Entry) -> KnownFailure:
         versions=dict(zip(_lower_keys(entry.versions), ranges)),
         reason=" ".join(" ".join(_texts(entry.reason)).split()),
         script=" ".join(_texts(entry.script)),
+        cause=entry.cause.strip().lower(),
+        kinds=kinds,
     )
 
 

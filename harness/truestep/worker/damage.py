@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import hashlib
 import os
+import random
 import resource
 import signal
 import sys
 import time
 from pathlib import Path
 from typing import Any, Callable, Iterator
+
+import numpy
+import torch
 
 from truestep.protocol.channel import Channel, pause
 from truestep.protocol.messages import Job
@@ -25,6 +30,9 @@ _PATIENCE_SECONDS = 3
 def try_load(this: Rank, job: Job, request: TryLoad) -> Attempt:
     with recording(this, job, Plan(weights_only=request.weights_only), request.folder) as recorder:
         recorder.snapshot("built")
+        # A load that restores neither must leave them the same each time.
+        random.seed(recorder.context.seed)
+        numpy.random.seed(recorder.context.seed % 2**32)
 
         def load() -> None:
             root = request.latest_under
@@ -34,7 +42,24 @@ def try_load(this: Rank, job: Job, request: TryLoad) -> Attempt:
         if not raised:  # a stack that reads lazily meets the damage only now
             read = functools.partial(recorder.snapshot, "loaded")
             recorder.start, raised = _together(recorder.context, "read", read)
-        return Attempt(raised) if raised else Attempt(record=recorder.finish())
+        if raised:
+            return Attempt(raised)
+        record, generators = recorder.finish(), _generators()
+        losses: list[float | None] = []
+        if request.steps:
+            first, workload = recorder.progress.position, recorder.context.workload
+            batches = [workload.batch(recorder.spec, first + n) for n in range(request.steps)]
+            go_on = functools.partial(recorder.trainer.run, batches, losses.append)
+            _, raised = _together(recorder.context, "train", go_on)
+        fetched = tuple(None if loss is None else float(loss) for loss in losses)
+        return Attempt(raised) if raised else Attempt("", record, None, generators, fetched)
+
+
+def _generators() -> str:
+    """The host's. A device's own stream shows only in the losses of a model with dropout."""
+    every = (random.getstate(), numpy.random.get_state(), torch.get_rng_state().numpy())
+    with numpy.printoptions(threshold=sys.maxsize):
+        return hashlib.sha256(repr(every).encode()).hexdigest()
 
 
 def try_save(this: Rank, job: Job, request: TrySave) -> Attempt:

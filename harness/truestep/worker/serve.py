@@ -46,6 +46,7 @@ HANDLERS = {
     requests.ReleasedService: "truestep.worker.released:serve",
     requests.Compare: "truestep.reference.checks:compare",
     requests.Diagnose: "truestep.diagnosis.explain:diagnose",
+    requests.Attribute: "truestep.diagnosis.attribution:attribute",
     requests.FindModule: "truestep.diagnosis.modules:first_to_differ",
 }
 """By name, so that a worker imports only what it is asked for."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 import pytest
 
 from truestep import Finding, RunSpec, Verdict
@@ -18,6 +20,10 @@ TRAPS = {
     "sgd_with_dampening": ("update", "weight"),
     "loss_scale_on_the_cpu": ("gradient", "weight"),
 }
+CAUSES = {
+    "mask_through_the_parent": ("mask_drawn_anew", "it is a new mask of the same sparsity"),
+    "file_overwritten_after_a_load": ("read_lazily", "it holds what the file holds now"),
+}
 
 
 def once(scope: Scope) -> list[RunSpec]:
@@ -30,6 +36,8 @@ def test_trap(device: Device, spec: RunSpec, trap: str) -> None:
     (seen,) = device.call(spec, f"truestep_cerebras.traps:{trap}")
     stage, subject = TRAPS[trap]
     finding = Finding(stage, 0, subject, seen["error"], LIMIT, seen["factor"])
+    if seen.get("fits_cause"):
+        finding = dataclasses.replace(finding, cause=CAUSES[trap][0], hint=CAUSES[trap][1])
     device.report(trap, spec, Verdict([] if seen["error"] <= LIMIT else [finding], judged=1))
 
 
@@ -43,5 +51,12 @@ def test_a_failed_lowering_raises(device: Device, spec: RunSpec) -> None:
     (failure,) = device.call(spec, "truestep_cerebras.traps:failed_lowering")
     seen = {"lowering of lerp": "fails" if failure else "succeeds"}
     expect(device, spec, "activity", seen, {"lowering of lerp": "fails"})
-    seen = {"validate_only": "silent" if failure.startswith("FalsePass") else "loud"}
-    expect(device, spec, "activity", seen, {"validate_only": "loud"})
+    silent = Finding(
+        "activity",
+        0,
+        "validate_only",
+        detail="is silent",
+        hint="the lowering fails, and its error is lost",
+        cause="lowering_error_lost",
+    )
+    device.report("", spec, Verdict([silent] if failure.startswith("FalsePass") else [], judged=1))

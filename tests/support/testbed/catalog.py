@@ -17,6 +17,7 @@ EARLIER = "test_the_earlier_of_two_checkpoints_loads"
 DAMAGED = "test_damaged_files_are_refused"
 # These faults are guarantees that plain PyTorch does not keep.
 FALSE_CLAIMS = {"unverified": ("detects_corruption",), "not_atomic": ("atomic_saves",)}
+ON_RANKS = ("drifting", "ranks_apart")
 
 FAULTS = [
     Fault("summed", "test_gradients", PLAIN, "gradient", "×3, the number of micro-batches"),
@@ -72,6 +73,8 @@ FAULTS = [
     Fault("frozen_lost", "test_continue_on_the_cpu", "awkward", "load", "frozen"),
     Fault("one_percent", "test_continue_from_the_cpu", "awkward", "gradient"),
     Fault("forgiving", DAMAGED, DROPOUT, "load", "missing file (state.pt) loads without a word"),
+    Fault("random_skipped", DAMAGED, DROPOUT, "load", "and the random state is wrong"),
+    Fault("ranks_apart", EARLIER, "probe", "save", "on rank 1 is saved to checkpoints/step_1.1"),
     Fault("unverified", DAMAGED, DROPOUT, "load", "flipped bit (state.pt) loads without a word"),
     Fault("not_strict", "test_another_models_checkpoint_is_refused", DROPOUT, "load", "(probe)"),
     Fault("not_atomic", "test_a_save_that_is_cut_short", DROPOUT, "save", "full disk leaves a"),

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from truestep import Progress
 from truestep_torch.trainer import TorchTrainer
 
+from .catalog import ON_RANKS
 from .odd import Appliance
 
 _SPEC_FAULTS = {
@@ -53,7 +54,7 @@ class Faulty(TorchTrainer):
         if self.fault == "stale_buffers":
             for norm in (block.norm for block in model.blocks[:1]):
                 norm.register_forward_hook(lambda m, *_: m.running_var.data.fill_(1).sum() and None)
-        config = "ddp" if self.fault == "drifting" else "eager"
+        config = "ddp" if self.fault in ON_RANKS else "eager"
         changed = spec.replace(**_SPEC_FAULTS.get(self.fault, {}))
         super().__init__(model, changed, dataclasses.replace(context, config=config))
 
@@ -129,6 +130,8 @@ class Faulty(TorchTrainer):
             for name in self.masks():
                 self.model.get_buffer(f"{name}_mask").fill_(1)
         torch.save(dict(self.masks()), folder / "masks.pt")
+        if self.fault == "ranks_apart" and self.context.rank:
+            return folder.with_name(f"{folder.name}.1")
         return folder
 
     def load(self, path, weights_only):
@@ -137,6 +140,8 @@ class Faulty(TorchTrainer):
             return Progress()
         if self.fault == "forgiving" and not (path / "state.pt").exists():
             return Progress()
+        if self.fault == "random_skipped" and not (path / "random0.pt").exists():
+            torch.save(self.random_state(), path / "random0.pt")
         if self.fault == "follows_latest" and weights_only:
             path = self.checkpoints(path.parent)[-1]
         fault = self.fault

@@ -4,7 +4,7 @@ from truestep import Config, Target, hookimpl
 from truestep_ipu.plugin import IPU
 from truestep_torch.plugin import CPU
 
-from .catalog import FALSE_CLAIMS, FAULTS, IPU_FAULTS, NEAR_MISSES
+from .catalog import FALSE_CLAIMS, FAULTS, IPU_FAULTS, NEAR_MISSES, ON_RANKS
 
 
 def _like(target, name, new_name, claims=(), **changes):
@@ -33,7 +33,7 @@ def truestep_targets():
             "faulty",
             "plain PyTorch with one planted fault to a configuration",
             "testbed.faults:Faulty",
-            tuple(_like(CPU, "ddp" if n == "drifting" else "eager", n) for n in faults),
+            tuple(_like(CPU, "ddp" if n in ON_RANKS else "eager", n) for n in faults),
         ),
         Target(
             "near_miss",
