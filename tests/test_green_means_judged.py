@@ -184,3 +184,11 @@ def test_writing_to_a_redirected_stdout_keeps_the_log(tmp_path):
     with (tmp_path / "log").open("w") as log:
         subprocess.run([sys.executable, "-c", code], stdout=log, env=environment(), check=True)
     assert (tmp_path / "log").read_text() == "a\nb\nc\n"
+
+
+def test_a_run_of_a_projects_other_tests_owes_no_verdict_unless_it_names_a_target(tmp_path):
+    (tmp_path / "pytest.ini").write_text("[pytest]\ntarget = ipu\n")
+    (tmp_path / "test_own.py").write_text(f"{OWN_CHECKS}\ndef test_plain(): pass\n")
+    assert command(tmp_path, "pytest", "-k", "plain").status == 0
+    run = command(tmp_path, "pytest", "-k", "plain", "--require-hardware")
+    assert (run.status, run.output.splitlines()[-1]) == (1, "truestep: nothing was judged for ipu")

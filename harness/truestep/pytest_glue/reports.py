@@ -99,7 +99,7 @@ def _add_gaps_to_junit(config: pytest.Config, run: RunRecord) -> None:
                 pytest.TestReport(name, place, {}, "failed", gap.line(), "call"),
                 pytest.TestReport(name, place, {}, "passed", None, "teardown"),
             ):
-                xml.pytest_runtest_logreport(report)  # type: ignore[attr-defined]
+                xml.pytest_runtest_logreport(report)
 
 
 def keep_for_junit(item: pytest.Item, report: pytest.TestReport) -> None:

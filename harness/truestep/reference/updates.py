@@ -56,7 +56,7 @@ def judge_updates(cpu: CpuModel, clipping_bites: bool = False) -> Verdict:
 
 def _note_slots(verdict: Verdict, shown: Mapping[str, Tensor], kept: Collection[str]) -> None:
     """Say which state had no counterpart. A step count or another lone number is not state."""
-    samples = {key.rpartition("/")[0]: key for key in shown}
+    samples = {key.partition("/")[0]: key for key in shown}
     verdict.absent_slots = [slot for slot in kept if slot not in samples]
     verdict.unknown_slots = [
         slot for slot, key in samples.items() if slot not in kept and shown[key].ndim
