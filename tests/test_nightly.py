@@ -151,6 +151,34 @@ def test_exit_statuses(scripted, capsys, first, second, status, says):
     assert says in capsys.readouterr().out
 
 
+def gap(cause, **more):
+    return [{"name": "npu:ddp", "target": "npu", "cause": cause, "reason": "no device", **more}]
+
+
+@pytest.mark.parametrize(
+    ("conformance", "benchmarks", "status", "listed"),
+    [
+        ({"judged": ["npu:ddp"]}, {"gaps": gap("no_verdict")}, 0, 0),
+        ({"gaps": gap("no_verdict")}, {"judged": ["npu:ddp"]}, 0, 0),
+        ({"gaps": gap("central")}, {"judged": ["npu:ddp"]}, 3, 1),
+        ({"gaps": gap("central")}, {"gaps": gap("no_verdict")}, 3, 1),
+        ({"gaps": gap("central", accepted=True)}, {}, 0, 1),
+    ],
+)
+def test_a_night_has_the_gaps_of_both_passes(
+    scripted, capsys, conformance, benchmarks, status, listed
+):
+    def ending(one, more):
+        return int(any(not g.get("accepted") for g in more.get("gaps", ()))), run(one, **more)
+
+    assert scripted(ending(case(), conformance), ending(benchmark(100), benchmarks)) == status
+    tonight = capsys.readouterr().out
+    main(["report"])
+    for said in (tonight, capsys.readouterr().out):
+        assert said.count("npu:ddp: no device") == listed
+        assert ("Not all was judged" in said) == ("-gap=npu:ddp" in said) == bool(status)
+
+
 @pytest.mark.parametrize(
     ("words", "says"),
     [

@@ -108,6 +108,16 @@ def test_an_unreadable_newest_night_is_not_shown_as_the_night_before(page, conte
     assert "this is the verdict of 4 Jan 2026" in page[".notice.problem"]
 
 
+def test_a_gap_is_not_green_until_it_is_accepted(page):
+    gap = {"name": "npu:ddp", "target": "npu", "reason": "it needs two devices"}
+    page.after(run(case()), run(case(), gaps=[gap]))
+    assert (page["h1"], page.is_green) == ("Not all was judged", False)
+    assert page[".notice.problem"] == "not judged: npu:ddp: it needs two devices"
+    assert page[".cure code"] == "--truestep-accept-gap=npu:ddp"
+    page.after(run(case(), gaps=[{**gap, "accepted": True}]))
+    assert (page[".notice"], page.is_green) == ("accepted gap: npu:ddp: it needs two devices", True)
+
+
 def test_each_of_two_drops_has_its_date_size_and_versions(page):
     page.after(*nights(6, 100), *nights(5, 90, "2.0"), *nights(4, 72, "3.0"))
     assert page[".group.slower li"].splitlines()[1:] == [

@@ -7,6 +7,7 @@ import datetime
 import enum
 import functools
 import math
+import shlex
 import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -195,6 +196,20 @@ class Digest:
             problems.append("the run stopped early")
         problems += self.run.shortfalls()
         return problems or ([] if self.run.cases else ["no case ran"])
+
+    @property
+    def accept_gaps(self) -> str:
+        """The options that would let the gaps pass. One that an error left is to be mended."""
+        broken = {case.target for case in self.run.cases if case.outcome == "error"}
+        gaps = self.run.gaps if self.run.complete else []
+        names = (gap.name for gap in gaps if gap.blocks and gap.target not in broken)
+        return " ".join(f"--truestep-accept-gap={shlex.quote(name)}" for name in names)
+
+    @property
+    def remarks(self) -> list[str]:
+        """What else was not judged."""
+        only = self.run.job.only if self.run.job else ""
+        return [f"this job runs {only} only"] * bool(only) + self.run.remarks()
 
     @property
     def staleness(self) -> list[str]:

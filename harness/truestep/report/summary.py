@@ -107,7 +107,8 @@ def markdown(digest: Digest) -> str:
 
 
 def _remarked(digest: Digest) -> list[str]:
-    return [*_notices(digest), *digest.run.remarks()]
+    cure = [f"if that is intended, add {digest.accept_gaps}"] if digest.accept_gaps else []
+    return [*_notices(digest), *cure, *digest.remarks]
 
 
 def _notices(digest: Digest) -> list[str]:
