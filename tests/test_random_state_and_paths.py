@@ -43,7 +43,7 @@ def test_a_file_that_no_load_needs_is_neither_a_breach_nor_refused(run, config):
     case = run.case(f"[streams:{config}")
     assert case["outcome"] == "passed", case["reason"]
     assert case["damage"]["missing file"]["does"].startswith("some are refused")
-    assert ("may go unseen" in str(case.get("notes"))) == (config == "unseeded")
+    assert (f"on streams:{config} two loads" in run.output) == (config == "unseeded")
 
 
 @pytest.mark.slow
@@ -51,7 +51,7 @@ def test_a_file_that_no_load_needs_is_neither_a_breach_nor_refused(run, config):
 def test_a_path_for_each_rank_can_be_meant(run, config):
     case = run.case(f"[paths:{config}")
     assert case["outcome"] == "passed", case["reason"]
-    assert "a path of its own" in str(case["notes"])
+    assert f"on paths:{config} each rank saves to a path of its own" in run.output
 
 
 @pytest.mark.parametrize(

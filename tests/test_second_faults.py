@@ -170,7 +170,7 @@ def test_an_optimizer_fault_beside_a_hidden_step(bench, second):
     known = entries(bench.folder, 'stage = ["update", "optimizer"]\ncause = "adam_ahead"')
     judge = judged(bench, known, "updates", train(bench, ADAM, "step_ahead", second))
     assert judge.known_hit
-    assert bool(judge.unexpected) == bool(second)
+    assert [f.cause for f in judge.unexpected[:1]] == ["other_beta2"] * bool(second)
 
 
 @pytest.mark.parametrize("second", [None, "Narrowed"])

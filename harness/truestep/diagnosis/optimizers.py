@@ -111,8 +111,10 @@ class _Bench:
         swapped = numerics.eps_before_correction != guess.swaps_eps
         curve = None if guess.ignores_curve else numerics.rate_factors
         numerics = dataclasses.replace(numerics, eps_before_correction=swapped, rate_factors=curve)
-        masks = cpu.optimizer(False).momentum_masks
-        optimizer = guess.algorithm(guess.spec, numerics, masks, False)
+        right, kind = cpu.optimizer(False), guess.algorithm
+        if type(right) is not CpuOptimizer:  # every guess keeps the known fault that it imitates
+            kind = type(kind.__name__, (type(right), kind), {})
+        optimizer = kind(guess.spec, numerics, right.momentum_masks, False)
         for name, (weight, _, _) in self.rows[0].items() if guess.ahead else ():
             optimizer.update(name, weight * 0, weight * 0, 1.0)
         optimizer.updates, errors = guess.schedule_ahead, []
