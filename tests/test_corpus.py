@@ -6,9 +6,10 @@ import tracemalloc
 import numpy as np
 import pytest
 import torch
+from driving import run_suites
 
 from truestep import RunSpec, SetupError
-from truestep.workloads.corpus import PASSAGE, ROW, Corpus
+from truestep.workloads.corpus import ID_TYPES, PASSAGE, ROW, Corpus
 from truestep.workloads.text import GptOnText
 
 
@@ -86,6 +87,43 @@ def test_a_bad_file_is_named_with_the_cause(tmp_path, spoil, message):
     spoil(write(tmp_path, IDS, IDS) / "val.bin")
     with pytest.raises(SetupError, match=f"val.bin.*{re.escape(message)}"):
         Corpus.read(tmp_path)
+
+
+def zipf(vocabulary, count=3000):
+    chances = 1 / np.arange(1, vocabulary + 1)
+    return np.random.default_rng(vocabulary).choice(vocabulary, count, p=chances / chances.sum())
+
+
+@pytest.mark.parametrize("vocabulary", [5, 256, 50_257, 65_600, 128_256, 262_144, 1_000_000])
+@pytest.mark.parametrize("written", ID_TYPES)
+def test_a_file_is_read_as_its_own_type_and_refused_as_any_other(tmp_path, vocabulary, written):
+    ids = zipf(min(vocabulary, np.iinfo(written).max), 2 * PASSAGE)
+    for name in ("train.bin", "val.bin"):
+        ids.astype(written).tofile(tmp_path / name)
+    for named in ID_TYPES:
+        if np.dtype(named).itemsize == np.dtype(written).itemsize:
+            assert list(Corpus.read(tmp_path, named).train) == ids.tolist()
+        else:
+            with pytest.raises(SetupError, match=f"read as {named}.*corpus_dtype="):
+                Corpus.read(tmp_path, named)
+
+
+def test_a_negative_id_is_refused(tmp_path):
+    np.array([5, -100, 7] * 20, dtype="<i4").tofile(tmp_path / "train.bin")
+    with pytest.raises(SetupError, match="has the id -100"):
+        Corpus.read(tmp_path, "int32")
+
+
+@pytest.mark.slow
+def test_ids_above_16_bits_reach_the_workers(tmp_path):
+    book = Corpus.default()
+    wide = (tuple(1000 * token for token in part) for part in (book.train, book.validation))
+    Corpus(*wide).write(tmp_path / "text")
+    options = ("--target-option=corpus=text", "--target-option=corpus_dtype=uint32")
+    chosen = ("--truestep-level=full", "-k", "convergence and gpt_text-fp32")
+    (case,) = run_suites(tmp_path, "--target=cpu:eager", *options, *chosen).cases
+    assert case["outcome"] == "passed"
+    assert f"{len(book.vocabulary)} different ids up to 122000" in " ".join(case["notes"])
 
 
 def test_a_file_in_place_of_the_folder_is_refused(tmp_path):

@@ -76,6 +76,7 @@ class HungRun:
     [
         (signal.SIGINT, "fragile:rank_hang"),
         (signal.SIGTERM, "unruly:stuck"),
+        (signal.SIGHUP, "fragile:rank_hang"),
         (signal.SIGKILL, "fragile:rank_hang"),
         (signal.SIGKILL, "unruly:stuck"),
     ],

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import io
 import sys
 from collections.abc import Sequence
@@ -19,7 +20,9 @@ from truestep.commands.targets import Listing
 from truestep.commands.trials import chosen_faults
 from truestep.errors import SetupError
 from truestep.planning.registry import Registry
+from truestep.pytest_glue.startup import in_project
 from truestep.report.compare import Comparison
+from truestep.running.screen import Screen, printable
 from truestep.scaffold import write_plugin
 from truestep.storage.bundle import pack
 from truestep.storage.results import read_results
@@ -37,7 +40,7 @@ class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         """With pytest's status for bad options: argparse's own, 2, means a slowdown."""
         self.print_usage(sys.stderr)
-        self.exit(pytest.ExitCode.USAGE_ERROR, f"{self.prog}: {message}\n")
+        self.exit(pytest.ExitCode.USAGE_ERROR, f"{self.prog}: {printable(message)}\n")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -91,20 +94,27 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     parsed.for_pytest = getattr(parsed, "for_pytest", rest)
     try:
-        status: int = parsed.carry_out(parsed)
+        # Where pytest writes, our plugin guards the terminal and lets pytest's colours through.
+        is_pytests = parsed.command == "selftest" or _is_only_a_plan(parsed)
+        with contextlib.redirect_stdout(sys.stdout if is_pytests else Screen(sys.stdout)):
+            status: int = parsed.carry_out(parsed)
     except SetupError as error:
-        print(f"truestep: {error}", file=sys.stderr)
+        print(printable(f"truestep: {error}"), file=sys.stderr)
         return int(pytest.ExitCode.USAGE_ERROR)
     return status
 
 
 def _run(arguments: Sequence[str]) -> int:
-    words = ["--truestep-plan" if word == "--plan" else word for word in arguments]
+    words = in_project(["--truestep-plan" if word == "--plan" else word for word in arguments])
     return int(pytest.main(["--pyargs", "truestep_suites", _QUIET, *words]))
 
 
+def _is_only_a_plan(parsed: argparse.Namespace) -> bool:
+    return bool({"--plan", "--truestep-plan", "--collect-only", "--co"} & set(parsed.for_pytest))
+
+
 def _with_history(parsed: argparse.Namespace) -> int:
-    if {"--plan", "--truestep-plan", "--collect-only", "--co"} & set(parsed.for_pytest):
+    if _is_only_a_plan(parsed):
         return _run(parsed.for_pytest)  # nothing runs, so there is no night to record
     # Imported here, since it needs numpy, and `truestep run` is pytest's process.
     from truestep.commands import nightly as commands
@@ -126,12 +136,14 @@ def _pack(parsed: argparse.Namespace) -> int:
 
 def _targets(parsed: argparse.Namespace) -> int:
     listing = Listing(parsed.names, probes=not parsed.no_probe)
-    return int(pytest.main([_QUIET, "--capture=no", *parsed.for_pytest], plugins=[listing]))
+    return int(
+        pytest.main([_QUIET, "--capture=no", *in_project(parsed.for_pytest)], plugins=[listing])
+    )
 
 
 def _selftest(parsed: argparse.Namespace) -> int:
     command = Command(chosen_faults(parsed.fault))
-    words = ["--pyargs", "truestep_suites", _QUIET, "-qq", *parsed.for_pytest, "-n0"]
+    words = ["--pyargs", "truestep_suites", _QUIET, "-qq", *in_project(parsed.for_pytest), "-n0"]
     status = pytest.main(words, plugins=[command])
     return int(status) or command.status or 0
 

@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from truestep.errors import SetupError
-from truestep.pytest_glue import hooks, options
+from truestep.pytest_glue import fixtures, flags, hooks, options, startup
+from truestep.running.screen import Screen, printable
 
 if TYPE_CHECKING:
     from truestep.judging.device import Device
@@ -28,22 +29,45 @@ def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
     pluginmanager.add_hookspecs(hooks)
 
 
-def pytest_addoption(parser: pytest.Parser) -> None:
-    options.add_options(parser)
+def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
+    flags.add_full_names(parser)
+    if pluginmanager._confcutdir is not None:  # a conftest loads us, so the next hook is past
+        flags.add_short_names(parser)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_load_initial_conftests(
+    early_config: pytest.Config, args: list[str], parser: pytest.Parser
+) -> Generator[None, None, None]:
+    try:
+        yield
+        startup.look_again(early_config, args, parser)
+    finally:
+        flags.add_short_names(parser)
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_cmdline_main(config: pytest.Config) -> Generator[None, Any, Any]:
     if config.getoption("truestep:--truestep-plan") and hasattr(config.option, "numprocesses"):
         config.option.numprocesses = 0
-    return (yield)
+    if not config.option.help:
+        flags.release_short_names(config._parser)
+    try:
+        return (yield)
+    except pytest.UsageError as error:
+        if _is_ours(config):
+            error.args = tuple(printable(str(text)) for text in error.args)
+        raise
+
+
+def _is_ours(config: pytest.Config) -> bool:
+    named = {_part_of_the_suites(config, argument) for argument in config.args}
+    return bool(named - {"none"}) or options.any_given(config)
 
 
 @pytest.hookimpl(optionalhook=True, tryfirst=True)
 def pytest_xdist_auto_num_workers(config: pytest.Config) -> int | None:
-    named = {_part_of_the_suites(config, argument) for argument in config.args}
-    is_ours = named - {"none"} or options.any_given(config)
-    if not is_ours or os.environ.get("PYTEST_XDIST_AUTO_NUM_WORKERS"):
+    if not _is_ours(config) or os.environ.get("PYTEST_XDIST_AUTO_NUM_WORKERS"):
         return None
     from truestep.planning import capacity
     from truestep.running.run import Run
@@ -62,7 +86,7 @@ def _as_usage_error() -> Iterator[None]:
     try:
         yield
     except SetupError as error:
-        raise pytest.UsageError(str(error)) from None
+        raise pytest.UsageError(printable(str(error))) from None
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -97,8 +121,11 @@ def _session(config: pytest.Config) -> Session:
     session = config.pluginmanager.get_plugin(SESSION)
     if not isinstance(session, Session):
         with _as_usage_error():
+            remarks = startup.clashes(config)
             session = Session(config)
+            session.run.remarks += remarks
             config.pluginmanager.register(session, SESSION)
+            _guard_terminal(config)
             config.add_cleanup(session.run.close_workdir)
             config.add_cleanup(session.run.retire)
             if not session.is_xdist_worker:
@@ -107,9 +134,48 @@ def _session(config: pytest.Config) -> Session:
     return session
 
 
-def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
-    if "truestep_case" in metafunc.fixturenames:
+def _guard_terminal(config: pytest.Config) -> None:
+    if config.pluginmanager.has_plugin(SESSION):
+        reporter = config.pluginmanager.get_plugin("terminalreporter")
+        if reporter and not isinstance(reporter._tw._file, Screen):
+            reporter._tw._file = Screen(reporter._tw._file, reporter._tw.hasmarkup)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_sessionstart(session: pytest.Session) -> None:
+    _guard_terminal(session.config)  # pytest has no terminal yet when it configures us
+    fixtures.offer(session.config.pluginmanager, _FIXTURES)
+
+
+@pytest.hookimpl(wrapper=True, specname="pytest_generate_tests")
+def pytest_generate_tests_around(metafunc: pytest.Metafunc) -> Generator[None, Any, Any]:
+    fixtures.claim(metafunc, _FIXTURES)
+    result = yield
+    # Only now is it known that no other plugin gives this test's `device` its values.
+    if not _is_known_as_ours(metafunc) and fixtures.needs_a_case(metafunc):
         _session(metafunc.config).collection.parametrize(metafunc)
+    return result
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    if _is_known_as_ours(metafunc) and fixtures.needs_a_case(metafunc):
+        _session(metafunc.config).collection.parametrize(metafunc)
+
+
+def _is_known_as_ours(metafunc: pytest.Metafunc) -> bool:
+    return "truestep_case" in metafunc.fixturenames and (
+        fixtures.is_check(metafunc) or fixtures.imports_truestep(metafunc.module)
+    )
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
+    session = item.config.pluginmanager.get_plugin(SESSION)
+    if session is None or "truestep_case" not in getattr(item, "fixturenames", ()):
+        return (yield)
+    __tracebackhide__ = True
+    with session.run.workdir.watching_space():
+        return (yield)
 
 
 @pytest.fixture
@@ -119,25 +185,21 @@ def truestep_case(request: pytest.FixtureRequest) -> Case:
     return case
 
 
-@pytest.fixture
 def device(request: pytest.FixtureRequest, truestep_case: Case) -> Device:
     """The target under test: `device.train(spec, steps)` gives a trace."""
     return _session(request.config).device(request.node, truestep_case)
 
 
-@pytest.fixture
 def spec(truestep_case: Case) -> RunSpec:
     """What the current case trains."""
     return truestep_case.specs[0]
 
 
-@pytest.fixture
 def other_spec(truestep_case: Case) -> RunSpec:
     """The second spec of a case that compares two."""
     return truestep_case.specs[1]
 
 
-@pytest.fixture
 def stopwatch(device: Device, benchmark: Any) -> Iterator[Stopwatch]:
     """Times the target's steps, for pytest-benchmark to show and store."""
     from truestep.judging.stopwatch import Stopwatch
@@ -146,3 +208,7 @@ def stopwatch(device: Device, benchmark: Any) -> Iterator[Stopwatch]:
     yield stopwatch
     # After a worker's error, pytest-benchmark would blame the test for timing nothing.
     benchmark.skipped |= stopwatch.was_started
+
+
+# Other projects use these names too, so `fixtures` decides which test gets whose.
+_FIXTURES = (stopwatch, device, spec, other_spec)

@@ -18,7 +18,15 @@ _CHOICES = {
     "weighting": ("equal", "tokens"),
     "loss_scaling": ("none", "static", "dynamic"),
 }
-_COUNTS = ("micro_batch", "accumulation", "replicas", "serialization", "device_iterations")
+MOST_ROWS = 65_536
+MOST_ACCUMULATION = 4096
+_COUNTS = {
+    "micro_batch": MOST_ROWS,
+    "accumulation": MOST_ACCUMULATION,
+    "replicas": 1024,
+    "serialization": 4096,
+    "device_iterations": 4096,
+}
 
 
 @dataclass(frozen=True)
@@ -83,9 +91,9 @@ class RunSpec:
                     f"{name} {getattr(self, name)!r} is unknown; choose from {', '.join(choices)}"
                 )
         optimizers.named(self.optimizer)
-        for name in _COUNTS:
-            if getattr(self, name) < 1:
-                raise SetupError(f"{name} is {getattr(self, name)}; it must be 1 or more")
+        for name, most in _COUNTS.items():
+            if not 1 <= (count := getattr(self, name)) <= most:
+                raise SetupError(f"{name} is {count}; it must be 1 or more, and at most {most}")
 
     def replace(self, **changes: Any) -> RunSpec:
         return dataclasses.replace(self, **changes)

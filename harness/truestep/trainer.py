@@ -66,6 +66,8 @@ class Context:
     """Time spent under `with context.compiling():` has its own limit and is reported apart."""
     profile: Path | None = None
     """Set when this trainer is built to be profiled, for a stack that must know as it compiles."""
+    doing: Callable[[str], ContextManager[Any]] = contextlib.nullcontext
+    """A long wait under `with context.doing("flashing the card"):` is shown in those words."""
 
 
 class Trainer(abc.ABC):

@@ -50,6 +50,7 @@ def environment(*paths, cold=False, **variables):
 
 
 def command(folder, *words, env=None):
+    words = words[2:] if words[:2] == (sys.executable, "-m") else words  # as a rerun may start
     done = subprocess.run(
         [sys.executable, "-m", *map(str, words)],
         cwd=folder,

@@ -23,8 +23,8 @@ from truestep.protocol.checks import CHECK_IDS, check_id
 from truestep.protocol.messages import Ask, ReplyT, Request, WorkerSettings
 from truestep.protocol.requests import Compare, Survey
 from truestep.report.terminal import runs_on
-from truestep.running.logs import printable
 from truestep.running.process import Worker
+from truestep.running.screen import printable
 from truestep.running.workdir import Workdir, new_run_folder
 from truestep.storage.bundle import OUTPUTS_FILE, Bundle, FailedCheck
 from truestep.target import WorkloadInfo

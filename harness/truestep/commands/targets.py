@@ -17,6 +17,7 @@ from truestep.planning.settings import Settings
 from truestep.pytest_glue.options import read_settings
 from truestep.report import terminal
 from truestep.running.run import Run
+from truestep.running.screen import printable
 from truestep.spec import RunSpec
 from truestep.target import Option, Target
 
@@ -32,7 +33,7 @@ class Listing:
         settings = read_settings(config)
         registry = Registry(settings.plugins)
         for reason in registry.refused:
-            print(f"truestep: {reason}", file=sys.stderr)
+            print(printable(f"truestep: {reason}"), file=sys.stderr)
         names = self._names or list(registry.targets)
         for name in names:
             if name not in registry.targets:
@@ -94,4 +95,5 @@ def _describe(target: Target, features: Mapping[str, str]) -> Iterator[str]:
 def _option(option: Option) -> str:
     value = "|".join(option.choices) or ("N" if option.count else "VALUE")
     default = f" (default: {option.default})" if option.default else ""
-    return f"  --target-option {option.name}={value}  {option.help}{default}"
+    most = f" (at most {option.most})" if option.count else ""
+    return f"  --target-option {option.name}={value}  {option.help}{default}{most}"

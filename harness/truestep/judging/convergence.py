@@ -59,11 +59,11 @@ def assert_converges(
 def _bring_corpus(device: Device, spec: RunSpec) -> None:
     if not (given := device.options.get("corpus")):
         return
-    corpus = Corpus.read(Path(given).expanduser())
+    corpus = Corpus.read(Path(given).expanduser(), device.options.get("corpus_dtype", "uint16"))
     # Through the work folder, which is all that the worker can be sure to see.
     folder = device.workdir.new("corpora")
     corpus.write(folder)
-    device.give_workload(spec.workload, folder=str(folder))
+    device.give_workload(spec.workload, folder=str(folder), dtype=corpus.dtype)
     vocabulary = corpus.vocabulary
     device.notes.append(
         f"the corpus {given} gave {len(corpus.train):,} training and {len(corpus.validation):,} "

@@ -6,9 +6,11 @@ import fcntl
 import os
 import re
 import subprocess
+import sys
 import tempfile
+import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import quote
@@ -18,6 +20,7 @@ from truestep.target import Devices
 
 _POLL_SECONDS = 0.05
 _LISTING_SECONDS = 60
+_MOST_DEVICES = 4096
 
 
 @dataclass
@@ -40,14 +43,15 @@ class DevicePool:
     ids: tuple[str, ...]
     variable: str | None = None
 
-    def lease(self, count: int) -> Lease:
-        """Wait for `count` devices. The caller must hold no other lease.
+    def lease(self, count: int, waiting: Callable[[], None] = lambda: None) -> Lease:
+        """Call `waiting` until it has `count` devices. The caller must hold no other lease.
 
         Only the holder of the turnstile gathers devices, so nobody waits in a circle, and a
         stream of small cases cannot starve a large one.
         """
         held: dict[str, int] = {}
         while (turnstile := self._try_lock("turnstile")) is None:
+            waiting()
             time.sleep(_POLL_SECONDS)
         try:
             while True:
@@ -58,6 +62,7 @@ class DevicePool:
                         held[name] = lock
                 if len(held) == count:
                     return Lease([name for name in self.ids if name in held], [*held.values()])
+                waiting()
                 time.sleep(_POLL_SECONDS)
         except BaseException:
             Lease((), [*held.values()]).release()
@@ -103,8 +108,10 @@ def find_pool(
     if given.lower() == "shared":
         return None
     visible = os.environ.get(devices.variable) if devices.variable and not has_launcher else None
+    if (float(given) if given.isdecimal() else given.count(",")) > _MOST_DEVICES:
+        raise SetupError(f"option devices of {target} has too many; give at most {_MOST_DEVICES}")
     if given.isdecimal():
-        ids = [str(number) for number in range(min(int(given), 1 << 16))]
+        ids = [str(number) for number in range(int(float(given)))]
         ids = ids if visible is None else _split(visible)[: len(ids)]
     elif given:
         ids = _split(given) if "," in given else []
@@ -128,10 +135,15 @@ def _split(text: str) -> list[str]:
 def _listed(devices: Devices) -> list[str]:
     if not devices.lister:
         return []
+    line = f"truestep: waiting for {devices.lister[0]!r} to list the devices"
+    notice = threading.Timer(5, print, [line], {"file": sys.stderr})
+    notice.start()
     try:
         listing = subprocess.run(
             devices.lister, capture_output=True, text=True, timeout=_LISTING_SECONDS
         )
     except (OSError, subprocess.TimeoutExpired):
         return []  # the preflight says what is wrong with the stack
+    finally:
+        notice.cancel()
     return list(dict.fromkeys(re.findall(devices.pattern, listing.stdout, re.MULTILINE)))

@@ -14,15 +14,27 @@ from pathlib import Path
 from truestep.errors import SetupError, unknown
 from truestep.planning.leases import DevicePool, find_pool
 from truestep.planning.registry import Registry
-from truestep.planning.settings import DEFAULT_TARGET, LEVELS, Given, Settings
+from truestep.planning.settings import DEFAULT_TARGET, LEVELS, MOST_LOCAL_RANKS, Given, Settings
+from truestep.spec import MOST_ACCUMULATION, MOST_ROWS
 from truestep.target import Config, Option, Target
+from truestep.workloads.corpus import ID_TYPES
 
 COMMON_OPTIONS = (
-    Option("batch", "rows to a step, over all micro-batches and replicas", count=True),
-    Option("accumulation", "micro-batches to a step, on each replica", count=True),
+    Option(
+        "batch", "rows to a step, over all micro-batches and replicas", count=True, most=MOST_ROWS
+    ),
+    Option(
+        "accumulation",
+        "micro-batches to a step, on each replica",
+        count=True,
+        most=MOST_ACCUMULATION,
+    ),
     Option("devices", "the devices to lease: a count, ids with commas, or 'shared' for no leases"),
-    Option("profile", "a folder for the stack's own profile of each benchmark"),
-    Option("corpus", "a folder with train.bin and val.bin, for the convergence suite"),
+    Option("profile", "a folder for the stack's own profile of each benchmark", path="one"),
+    Option("corpus", "a folder with train.bin and val.bin, for the convergence suite", path="one"),
+    Option(
+        "corpus_dtype", "the type of the corpus's ids (default: uint16)", choices=tuple(ID_TYPES)
+    ),
     Option("wandb", "a Weights & Biases project, to which the convergence suite logs"),
 )
 """Every target takes these. The first two pin the batch shape of each case that leaves it open."""
@@ -71,6 +83,12 @@ def select(registry: Registry, settings: Settings) -> list[Selection]:
             raise SetupError(
                 f"--target-nodes {settings.nodes} needs a --target-launcher that starts one "
                 f"task on each node, such as 'srun --nodes={settings.nodes}'"
+            )
+        is_local = not (launcher or settings.plan) and any(c.distributed for c in configs)
+        if is_local and settings.ranks > MOST_LOCAL_RANKS:
+            raise SetupError(
+                f"--target-ranks {settings.ranks} would start as many processes on this machine; "
+                f"give at most {MOST_LOCAL_RANKS}, or a --target-launcher"
             )
         own = options[target.name]
         devices = registry.devices(target, own)
@@ -156,14 +174,14 @@ def _python(given: Given, launcher: Sequence[str]) -> str:
 
 
 def _options(
-    registry: Registry, targets: Sequence[Target], given: Sequence[str]
+    registry: Registry, targets: Sequence[Target], given: Sequence[Given]
 ) -> dict[str, dict[str, str]]:
     offered = {t.name: {o.name: o for o in (*t.options, *COMMON_OPTIONS)} for t in targets}
     values = {
         name: {o.name: o.default for o in options.values() if o.default is not None}
         for name, options in offered.items()
     }
-    for text in given:
+    for text, folder, is_typed in given:
         key, equals, value = (part.strip() for part in text.partition("="))
         if not equals:
             raise SetupError(f"--target-option {text!r} has no value; write KEY=VALUE")
@@ -178,7 +196,9 @@ def _options(
             raise unknown(f"option of {' or '.join(names)}", key, choices)
         for name in takers:
             try:
-                values[name][key] = _checked(offered[name][key], value)
+                option = offered[name][key]
+                placed = value if is_typed else _placed(option, value, folder)
+                values[name][key] = _checked(option, placed)
             except SetupError as error:
                 if len(takers) == 1:
                     raise
@@ -187,11 +207,23 @@ def _options(
     return values
 
 
+def _placed(option: Option, value: str, folder: Path) -> str:
+    """With its paths taken from the settings file's folder."""
+    if not option.path:
+        return value
+    paths = [part.strip() for part in value.split(",")] if option.path == "several" else [value]
+    return ",".join(str(folder / os.path.expanduser(path)) for path in paths if path)
+
+
 def _checked(option: Option, value: str) -> str:
     if option.choices:
         if value.lower() not in option.choices:
             raise unknown(option.name, value, option.choices)
         return value.lower()
-    if option.count and not (value.isdecimal() and int(value) > 0):
-        raise SetupError(f"option {option.name} is {value!r}; give a whole number above zero")
-    return value
+    # As a float, since Python refuses to read an integer of thousands of digits.
+    if option.count and not (value.isdecimal() and 0 < float(value) <= option.most):
+        raise SetupError(
+            f"option {option.name} is {value[:40]!r}; "
+            f"give a whole number above zero, of at most {option.most}"
+        )
+    return str(int(float(value))) if option.count else value

@@ -9,10 +9,13 @@ from typing import NamedTuple
 
 LEVELS = ("quick", "full")
 DEFAULT_TARGET = "cpu"
+MOST_RANKS = 1024
+MOST_LOCAL_RANKS = 64
+"""Processes that one worker may start on pytest's own machine."""
 
 
 class Given(NamedTuple):
-    """A value that names a program, and where it was written."""
+    """A value that may name a program or a file, and where it was written."""
 
     text: str
     folder: Path
@@ -28,7 +31,7 @@ class Settings:
     targets: list[str]
     pythons: list[Given]
     launchers: list[Given]
-    target_options: list[str]
+    target_options: list[Given]
     timeout: float
     compile_timeout: float
     ranks: int

@@ -29,6 +29,7 @@ from truestep.report.account import Account
 from truestep.running.cleanup import stop_as_on_ctrl_c
 from truestep.running.notices import Crier
 from truestep.running.run import Run
+from truestep.running.space import DiskFull
 from truestep.target import Backend
 
 _LETTERS = {"known": "k", "unsupported": "u", "error": "E"}
@@ -72,6 +73,8 @@ class Session:
             raise Unsupported(reason)
         client.preflight(case)
         name = case.scope.selection.name
+        if isinstance(client.problem, DiskFull):
+            raise client.problem
         if client.problem and self.run.workdir.first_to_say(f"{name}.stopped"):
             raise SetupError(f"target {name} cannot run, so its cases stop: {client.problem}")
         if client.problem:

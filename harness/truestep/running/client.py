@@ -43,14 +43,16 @@ class TargetClient:
         # Where a graph takes minutes to build, use one that a case needs anyway.
         spec = case.specs[0] if scope.compiles else scope.shape(RunSpec(workload="gpt"))
         try:
-            self.workers.worker(scope, spec)
+            with self.workdir.watching_space():
+                self.workers.worker(scope, spec)
             assert self.backend is not None
             if self.settings.require_hardware and not self.backend.hardware:
                 raise SetupError(
                     f"--require-hardware was given, but this is {self.backend.description}"
                 )
             if scope.can_run(spec):
-                self.record(scope, spec, Plan(spec.device_iterations, observe=False))
+                with self.workdir.watching_space():
+                    self.record(scope, spec, Plan(spec.device_iterations, observe=False))
         except Unsupported:
             pass  # each case that it concerns will say so
         except (SetupError, WorkerError) as problem:
@@ -93,15 +95,17 @@ class TargetClient:
         )
         pending = worker.send(request, job)
         try:
-            return worker.receive(pending, self.settings.timeout, self.settings.compile_timeout)
+            with self.workdir.watching_space():  # before the scratch files make room
+                return worker.receive(pending, self.settings.timeout, self.settings.compile_timeout)
         finally:
             shutil.rmtree(job.scratch, ignore_errors=True)
 
     def ask_reference(self, scope: Scope, request: Request[ReplyT]) -> ReplyT:
-        reference = self.workers.reference(scope)
         # The target's limit is not the CPU's: a replay in float64 may take much longer.
         limit = max(3600.0, 10 * self.settings.timeout)
-        return reference.receive(reference.send(request), limit)[0]
+        with self.workdir.watching_space():
+            reference = self.workers.reference(scope)
+            return reference.receive(reference.send(request), limit)[0]
 
     def record(
         self, scope: Scope, spec: RunSpec, plan: Plan, wrapper: TrainerWrapper | None = None

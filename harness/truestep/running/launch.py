@@ -1,4 +1,4 @@
-"""A worker's process group: starting it, reporting its wait in a queue, and ending it."""
+"""A worker's process group: starting it and ending it."""
 
 from __future__ import annotations
 
@@ -7,19 +7,16 @@ import os
 import signal
 import subprocess
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from truestep.errors import SetupError
 from truestep.protocol.channel import pause
-from truestep.running.logs import tail
 from truestep.worker.placement import TASK_VARIABLES
 
 # One task's failure must end the job, and an unneeded task's exit must not.
 _LAUNCHER_DEFAULTS = {"SLURM_KILL_BAD_EXIT": "1", "SLURM_WAIT": "0"}
 _PATIENCE_SECONDS = 10
-_QUIET_SECONDS = 2
-_REMINDER_SECONDS = 300
 # A queued job, a rank stuck in C code and a stack's own children would not notice by themselves.
 _GUARD = f"""read line; kill -s TERM -- -$0; n=0
 while kill -s 0 -- -$0 && [ $((n += 1)) -le {_PATIENCE_SECONDS} ]; do sleep 1; done
@@ -94,29 +91,3 @@ class Launch:
         except (OSError, ValueError):
             return False
         return state != b"Z" and int(group) == self._process.pid
-
-
-class QueueNotice:
-    """Tells the user that a worker waits for its launcher, and what the launcher last said."""
-
-    def __init__(self, title: str, log: Path, tell: Callable[[str], None]) -> None:
-        self._title, self._log, self._tell = title, log, tell
-        self._began = self._looked = self._told = time.monotonic()
-        self._words: str | None = None
-
-    def waiting(self) -> None:
-        now = time.monotonic()
-        if now - self._looked < _QUIET_SECONDS:
-            return
-        self._looked, words = now, tail(self._log, 1)
-        # A launcher that counts the seconds aloud is quoted less and less often.
-        is_news = words != self._words and now - self._told > (now - self._began) / 4
-        if is_news or now - self._told > _REMINDER_SECONDS:
-            self._told, self._words = now, words
-            line = f"{self._title} is waiting to start ({now - self._began:.0f} s so far)"
-            self._tell(f"{line}: {words}" if words else line)
-
-    def started(self) -> None:
-        if self._words is not None:
-            self._words = None
-            self._tell(f"{self._title} started after {time.monotonic() - self._began:.0f} s")

@@ -7,9 +7,12 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 import threading
 from collections.abc import Callable
 from pathlib import Path
+
+from truestep.running.screen import printable
 
 _POLL_SECONDS = 0.2
 _terminals: dict[Path, int] = {}
@@ -18,8 +21,19 @@ _drawn: set[Path] = set()
 
 
 def tell(file: Path, line: str) -> None:
+    if not file.exists():  # nobody reads it, as in a plan
+        return say(line)
     with contextlib.suppress(OSError), file.open("a", encoding="utf-8") as notices:
-        notices.write(f"truestep: {line.removeprefix('truestep: ')}\n")
+        notices.write(_notice(line))
+
+
+def say(line: str) -> None:
+    with contextlib.suppress(OSError):
+        sys.stderr.write(_notice(line))
+
+
+def _notice(line: str) -> str:
+    return printable(f"truestep: {line.removeprefix('truestep: ')}\n")
 
 
 def status_width(file: Path) -> int:
@@ -33,7 +47,7 @@ def status_width(file: Path) -> int:
 def show_status(file: Path, text: str) -> None:
     """Write `text` on the line below the cursor, and leave the cursor where pytest has it."""
     # Down and up again first, which scrolls if the cursor is on the last line.
-    drawn = f"\x1bD\x1b[A\x1b7\x1b[B\r{text}\x1b[K\x1b8"
+    drawn = f"\x1bD\x1b[A\x1b7\x1b[B\r{printable(text)}\x1b[K\x1b8"
     with contextlib.suppress(KeyError, OSError):
         os.write(_terminals[file], drawn.encode())
     (_drawn.add if text else _drawn.discard)(file)

@@ -10,13 +10,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from truestep import optimizers
 from truestep.imports import top_package
-from truestep.planning.leases import Lease
+from truestep.planning.leases import DevicePool, Lease
 from truestep.planning.scope import Scope
 from truestep.planning.selection import Selection
 from truestep.planning.settings import Settings
 from truestep.protocol.messages import WorkerSettings
 from truestep.protocol.requests import Describe, Prepare
 from truestep.running.process import Worker
+from truestep.running.waits import Wait
 from truestep.running.workdir import Workdir
 from truestep.spec import RunSpec
 from truestep.target import Backend
@@ -24,6 +25,7 @@ from truestep.trainer import Site
 
 _STARTUP_SECONDS = 600.0
 _IDLE_SECONDS = 1.0
+_LEASE_QUIET_SECONDS = 4
 # A new worker costs seconds, so a busy one keeps its devices this long though others wait.
 _TURN_SECONDS = 60.0
 # Page faults cost a large replay more than its arithmetic. A target's speed is left as it is.
@@ -74,7 +76,7 @@ class WorkerPool:
             self.retire_workers()  # they may hold the devices that this one needs
         if pool:
             self._give_up_leases()
-            self._lease = pool.lease(devices)
+            self._lease = self._wait_for(pool, devices)
             threading.Thread(target=self._watch, args=(self._lease,), daemon=True).start()
         worker = self._spares.pop(ranks, None) or self._start(
             "worker", self.selection.launcher, ranks, scope, self._lease
@@ -87,6 +89,21 @@ class WorkerPool:
         pending = worker.send(Describe(self.selection.target.trainer, site, tuple(features)))
         self.backend = worker.receive(pending, self._startup_limit)[0]
         return worker
+
+    def _wait_for(self, pool: DevicePool, devices: int) -> Lease:
+        wait, title = (
+            Wait(self._workdir.tell, _LEASE_QUIET_SECONDS),
+            f"the {self.selection.name} worker",
+        )
+        line = f"{title} is waiting to lease {devices} of the {len(pool.ids)} {pool.kind} devices"
+
+        def waiting() -> None:
+            if wait.is_due():
+                wait.goes_on(line, "another case or run holds them")
+
+        lease = pool.lease(devices, waiting)
+        wait.over(f"{title} got its devices")
+        return lease
 
     def reference(self, scope: Scope) -> Worker:
         if self._reference is None or not self._reference.alive:

@@ -9,10 +9,12 @@ from collections.abc import Mapping, Sequence
 from truestep.errors import SetupError, WorkerError
 from truestep.protocol.channel import Channel
 from truestep.protocol.messages import Answer
-from truestep.running.logs import printable, quoted, tail
+from truestep.running.logs import last_words, place, quoted, tail
+from truestep.running.screen import printable
 
-_TAIL_LINES = 25
-_LAUNCHER_LINES = 15
+_TAIL_LINES = 6
+_LAUNCHER_LINES = 10
+_MESSAGE_LINES = 12
 _MOST_CHARACTERS = 4000
 
 
@@ -53,9 +55,13 @@ class Postmortem:
         return failure
 
     def error(self, ranks: Sequence[int], what: str) -> WorkerError:
-        what = printable(what[:_MOST_CHARACTERS]) + " ..." * (len(what) > _MOST_CHARACTERS)
+        """The exception or ending, then the user's own line, and last a little of the log."""
+        first, *rest = printable(what[:_MOST_CHARACTERS]).splitlines()
+        is_cut = len(what) > _MOST_CHARACTERS or len(rest) > _MESSAGE_LINES
         who = f"rank {', '.join(map(str, ranks))} of " if self._ranks > 1 else ""
-        return WorkerError(f"{who}{self._title} {what}\n{self._tails(ranks)}")
+        where = place(self._channel.log(ranks[0])) if ranks else []
+        lines = [f"{who}{self._title} {first}", *where, *rest[:_MESSAGE_LINES], *["..."] * is_cut]
+        return WorkerError("\n".join(filter(None, [*lines, self._tails(ranks, what)])))
 
     def _torchrun_logs(self) -> list[str]:
         return [tail(path, 200) for path in self._channel.folder.glob("torchrun.*.log")]
@@ -71,15 +77,15 @@ class Postmortem:
         # A launcher answers one task's death by ending the others.
         return min(deaths, key=lambda d: -d[1] in (signal.SIGTERM, signal.SIGKILL), default=None)
 
-    def _tails(self, ranks: Sequence[int]) -> str:
+    def _tails(self, ranks: Sequence[int], told: str = "") -> str:
         folder = self._channel.folder
         logs = [self._channel.log(rank) for rank in ranks[:2]]
         if not any(log.exists() for log in logs):  # no rank came as far as its own log
             logs = sorted(folder.glob("torchrun.*.log"))[:2]
         tails = {"launcher.log": tail(folder / "launcher.log", _LAUNCHER_LINES)}
-        tails.update({log.name: tail(log, _TAIL_LINES) for log in logs})
+        tails.update({log.name: last_words(log, _TAIL_LINES, told) for log in logs})
         shown = [f"the end of {name}:\n{quoted(text)}" for name, text in tails.items() if text]
-        return "\n".join(shown) or "its log is empty"
+        return "\n".join(shown) or ("" if told else "its log is empty")
 
 
 def _ending(status: int | None) -> str:

@@ -15,13 +15,18 @@ from truestep.codec import decode, encode
 from truestep.errors import Unsupported, WorkerError
 from truestep.protocol.channel import Channel, pause
 from truestep.protocol.messages import Answer, Envelope, Job, ReplyT, Request, WorkerSettings
-from truestep.running.launch import Launch, QueueNotice
+from truestep.running.launch import Launch
+from truestep.running.logs import tail
+from truestep.running.notices import say
 from truestep.running.postmortem import Postmortem, TimedOut
+from truestep.running.waits import Wait, doing
 
 _HEARTBEAT_SECONDS = 5
 _STRAGGLER_SECONDS = 2
 _ROLL_CALL_SECONDS = 3
 _STOP_SECONDS = 3
+_QUEUE_QUIET_SECONDS = 2
+_QUIET_SECONDS = 8
 _MOST_OUTPUT_BYTES = 256 << 20
 """For one request, and for its reply."""
 
@@ -43,7 +48,7 @@ class Worker:
         command: Sequence[str],
         folder: Path,
         settings: WorkerSettings,
-        tell: Callable[[str], None] = lambda line: None,
+        tell: Callable[[str], None] = say,
         held: Sequence[int] = (),
     ) -> None:
         """`tell` shows the user a line at once. The processes keep the descriptors `held` open."""
@@ -55,7 +60,7 @@ class Worker:
         self._numbers = itertools.count()
         self._stopped = threading.Event()
         self._postmortem = Postmortem(title, self.ranks, self._channel)
-        self._queue = QueueNotice(title, folder / "launcher.log", tell)
+        self._tell, self._queue = tell, Wait(tell, _QUEUE_QUIET_SECONDS)
         self._launch = Launch([*command, str(folder)], folder / "launcher.log", held)
         threading.Thread(target=self._beat, daemon=True).start()
 
@@ -79,7 +84,7 @@ class Worker:
         """Each rank's reply."""
         number = pending.number
         try:
-            replies = self._wait(number, limit, compile_limit or limit)
+            replies = self._wait(pending, limit, compile_limit or limit)
         except BaseException:
             self.stop(force=True)
             raise
@@ -99,7 +104,10 @@ class Worker:
         self.stop(force=True)
         raise failure
 
-    def _wait(self, number: int, limit: float, compile_limit: float) -> dict[int, Answer]:
+    def _wait(
+        self, pending: Pending[ReplyT], limit: float, compile_limit: float
+    ) -> dict[int, Answer]:
+        number, wait = pending.number, Wait(self._tell, _QUIET_SECONDS)
         replies: dict[int, Answer] = {}
         began = checked = time.monotonic()
         spent = {"running": 0.0, "compiling": 0.0, "queued": 0.0, "straggling": 0.0}
@@ -108,9 +116,13 @@ class Worker:
             ended = self._launch.status is not None
             names = self._channel.names()
             if "launched" in names:
-                self._queue.started()
-            elif not ended:
-                self._queue.waiting()
+                self._queue.over(f"{self.title} started")
+                if spent["running"] + spent["compiling"] > _QUIET_SECONDS and wait.is_due():
+                    what, words = doing(self._channel, self.ranks, pending.request)
+                    wait.goes_on(f"{self.title} is {what}", words)
+            elif not ended and self._queue.is_due():
+                words = tail(self._channel.folder / "launcher.log", 1)
+                self._queue.goes_on(f"{self.title} is waiting to start", words)
             for rank in range(self.ranks):
                 if rank not in replies and (name := f"{number}.reply.{rank}") in names:
                     replies[rank] = self._reply(name)

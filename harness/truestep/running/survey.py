@@ -35,7 +35,8 @@ class Surveyor:
             if text := file.read():
                 return decode(WorkloadInfo, json.loads(text))
             self._workdir.tell(f"looking {model.title} over")
-            info = self._survey(model.unsurveyed(folder / "sources"))
+            with self._workdir.watching_space():
+                info = self._survey(model.unsurveyed(folder / "sources"))
             json.dump(encode(info), file)
             return info
 

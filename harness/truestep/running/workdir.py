@@ -15,7 +15,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from truestep.errors import SetupError
-from truestep.running import notices
+from truestep.running import notices, space
 
 
 def new_run_folder(root: Path) -> Path:
@@ -53,6 +53,10 @@ class Workdir:
         """Show the user a line at once, from any process of the run."""
         notices.tell(self.notices, line)
 
+    def watching_space(self) -> contextlib.AbstractContextManager[None]:
+        """Within it, an error that comes of a full disk is raised as `DiskFull`."""
+        return space.watching(self.run, self.root)
+
     def cache(self, target: str) -> Path:
         folder = self.root / "cache" / target
         folder.mkdir(parents=True, exist_ok=True)
@@ -73,9 +77,11 @@ class Workdir:
                 assert spec.origin is not None
                 shutil.copy2(spec.origin, code)
             elif not (code / package).exists():
+                # Named only once it is whole, since the disk may fill.
+                draft, hidden = code / f".{package}", shutil.ignore_patterns(".*")
                 for location in spec.submodule_search_locations:
-                    hidden = shutil.ignore_patterns(".*")
-                    shutil.copytree(location, code / package, ignore=hidden, dirs_exist_ok=True)
+                    shutil.copytree(location, draft, ignore=hidden, dirs_exist_ok=True)
+                draft.rename(code / package)
         return code / "truestep" / "worker" / "boot.py"
 
     def keep_failure(self, case: str, traces: Iterable[Path]) -> Path:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Iterator
 
 from truestep.protocol.channel import Channel
@@ -20,6 +20,16 @@ class Rank:
     threads: int
     """This process's share of the cores."""
     compile_seconds: float = 0.0
+    activities: list[str] = field(default_factory=list)
+    """What it has said that it is doing, the latest last."""
+
+    @contextlib.contextmanager
+    def doing(self, what: str) -> Iterator[None]:
+        self.activities.append(what)
+        try:
+            yield
+        finally:
+            self.activities.pop()
 
     @contextlib.contextmanager
     def compiling(self) -> Iterator[None]:

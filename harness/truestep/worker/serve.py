@@ -25,6 +25,7 @@ from truestep.imports import resolve
 from truestep.protocol import requests
 from truestep.protocol.channel import Channel, pause
 from truestep.protocol.messages import Answer, Envelope, WorkerSettings
+from truestep.worker.activity import activity
 from truestep.worker.machine import release_memory
 from truestep.worker.rank import Rank
 
@@ -59,11 +60,11 @@ def ping(this: Rank, request: requests.Ping) -> requests.RankNumber:
 def serve(folder: Path, rank: int, settings: WorkerSettings) -> None:
     channel = Channel(folder)
     _log_to(channel.log(rank))
-    threading.Thread(target=_watch, args=(channel, rank), daemon=True).start()
+    this = Rank(channel, rank, settings.ranks, settings.threads)
+    threading.Thread(target=_watch, args=(this,), daemon=True).start()
     # Imports make millions of lasting objects, and collecting among them costs seconds.
     gc.set_threshold(50_000)
     optimizers.add(*settings.optimizers)
-    this = Rank(channel, rank, settings.ranks, settings.threads)
     for number in itertools.count():
         idle_since = time.monotonic()
         while f"{number}.request" not in (names := channel.names()):
@@ -124,12 +125,13 @@ def _collectives_begun() -> int:
     return 0
 
 
-def _watch(channel: Channel, rank: int) -> None:
-    """Say how far this rank has come when pytest asks; exit once pytest is gone.
+def _watch(this: Rank) -> None:
+    """Say what this rank does and how far it has come when pytest asks; exit once pytest is gone.
 
     A killed run must never hold a device. Standard input hangs up at once, but not every
     launcher passes it on; the heartbeat stops wherever the worker is.
     """
+    channel, rank = this.channel, this.rank
     stdin = select.poll()
     stdin.register(0, select.POLLHUP)
     if stdin.poll(0):
@@ -138,7 +140,11 @@ def _watch(channel: Channel, rank: int) -> None:
     while silent_seconds < _ORPHAN_SECONDS and not stdin.poll(1000):
         try:
             latest = channel.get("heartbeat")
-            if "roll_call" in channel.names():
+            names = channel.names()
+            if f"what_now.{rank}" in names:
+                channel.drop(f"what_now.{rank}")
+                channel.put(f"doing.{rank}", activity(this))
+            if "roll_call" in names:
                 _log_stack()
                 channel.put(f"collectives.{rank}", _collectives_begun())
         except OSError:

@@ -64,6 +64,7 @@ class Session:
             data=job.data,
             momentum_masks=workload.masks(model, spec.momentum_mask),
             compiling=this.compiling,
+            doing=this.doing,
         )
         return cls(trainer_class, model, spec, context)
 

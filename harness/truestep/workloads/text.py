@@ -15,8 +15,8 @@ from truestep.workloads.unit_scaled import UnitScaledGpt
 
 
 class GptOnText(Gpt):
-    def __init__(self, folder: str | None = None) -> None:
-        corpus = Corpus.default() if folder is None else Corpus.read(Path(folder))
+    def __init__(self, folder: str | None = None, dtype: str = "uint16") -> None:
+        corpus = Corpus.default() if folder is None else Corpus.read(Path(folder), dtype)
         self.digest = corpus.digest
         # Ids are numbered anew without gaps: rows for absent ones would only cost time.
         vocabulary = torch.tensor(corpus.vocabulary)
