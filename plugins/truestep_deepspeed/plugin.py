@@ -36,7 +36,7 @@ _TAKES = {
     ),
     "zero2": (
         *("bert_variants", "unobserved", "splits", "resume_bert", "export", "handover"),
-        *("weight_masks", "damage", "damage_given"),
+        *("weight_masks", "damage", "damage_given", "kernels"),
         *("lot_c", "converge_plain", "converge_plain_16"),
     ),
     "zero3": (

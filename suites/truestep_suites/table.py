@@ -49,6 +49,12 @@ TRAINING = Row(
         variants("plain", "bf16"),
     ),
 )
+KERNELS = Row(
+    *("decoder", "decoder_bf16", "experts", "vision"),
+    share="kernels",
+    when=_on_our_workloads,
+    then=if_it_runs,
+)
 RESUMABLE = Row(
     Row("everything", share="resume_bert"),
     *("awkward", "fp16", "probe"),
@@ -78,8 +84,10 @@ MOMENTUM_MASKED = Row(
 )
 
 LOSS_MATCH = {
-    "test_gradients": Check(Row(TRAINING, then=changes.revealing_gradients)),
-    "test_updates": Check(Row(TRAINING, then=changes.with_known_gradients)),
+    "test_gradients": Check(Row(TRAINING, KERNELS, then=changes.revealing_gradients)),
+    "test_updates": Check(
+        Row(TRAINING, then=changes.with_known_gradients), Row(KERNELS, when=has("gradients"))
+    ),
     "test_later_steps": Check(
         Row("awkward", share="later_steps", when=_on_our_workloads, then=changes.lasting)
     ),

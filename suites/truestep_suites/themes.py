@@ -71,6 +71,10 @@ THEMES = {
         worth_a_build=False,
     ),
     "branching": Theme(RunSpec("branching", optimizer="adamw"), (_CLIP,), worth_a_build=False),
+    "decoder": Theme(RunSpec("kernel_decoder", optimizer="adamw"), worth_a_build=False),
+    "decoder_bf16": Theme(RunSpec("kernel_decoder", "bf16"), worth_a_build=False),
+    "experts": Theme(RunSpec("kernel_experts"), worth_a_build=False),
+    "vision": Theme(RunSpec("kernel_vision", optimizer="momentum"), worth_a_build=False),
     "dropout": Theme(
         RunSpec("gpt", optimizer="adamw", dropout=0.2), (ACCUMULATION, COSINE, RECOMPUTE)
     ),

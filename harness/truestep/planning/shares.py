@@ -58,6 +58,7 @@ SHARES = {
     "dropout_masks": Share("dropout's masks, on the probe", _ALIKE),
     "dropout_loss": Share("dropout's effect on the loss, in place of its masks", _ALIKE),
     "dropout_gradients": Share("gradients under dropout, from a tape", _ALIKE),
+    "kernels": Share("the decoder, the experts and the vision network", _ALIKE),
     "splits": Share("two splits of one batch", _ALIKE),
     "evaluation": Share("evaluation of the awkward model", _ALIKE),
     "evaluation_dropout": Share("evaluation with dropout", _ALIKE),

@@ -48,6 +48,24 @@ BUILT_IN = (
         traits=("branching",),
     ),
     WorkloadInfo(
+        "kernel_decoder",
+        "RMSNorm, rotary positions, a gated MLP and grouped-query fused attention",
+        "truestep.workloads.kernels.decoder:Decoder",
+        traits=("blocks", "padding", "splits"),
+    ),
+    WorkloadInfo(
+        "kernel_experts",
+        "a mixture of experts with an auxiliary loss",
+        "truestep.workloads.kernels.experts:Experts",
+        traits=("routing",),
+    ),
+    WorkloadInfo(
+        "kernel_vision",
+        "strided and grouped convolution, pooling, GroupNorm, ReLU and upsampling",
+        "truestep.workloads.kernels.vision:Vision",
+        traits=("splits",),
+    ),
+    WorkloadInfo(
         "probe",
         "a loss whose gradient is its input, to judge an optimizer alone",
         "truestep.workloads.probe:Probe",
