@@ -42,9 +42,7 @@ def records(fails, check="test_gradients", cause="×{}, the number of micro-batc
         (lambda c, s: s.accumulation == 5, "only with accumulation above 1, though 9 such passed"),
         (lambda c, s: True, "no case of these checks passed"),
         (
-            lambda c, s: (
-                (c, s.precision) in (("zero1", "fp32"), ("zero2", "bf16"), ("zero3", "fp32"))
-            ),
+            lambda c, s: s.accumulation == {"zero1": 1, "zero2": 3, "zero3": 5}[c],
             "no setting sets them apart from the 18 that passed",
         ),
     ],
@@ -53,6 +51,13 @@ def test_the_condition_is_the_least_that_parts_them(fails, condition):
     blind = records(lambda config, spec: False, check="test_updates")
     (group,) = causes.groups(records(fails) + blind)
     assert group.condition() == condition
+
+
+def test_cases_that_two_conditions_part_are_two_groups():
+    failing = (("zero1", "fp32"), ("zero2", "bf16"), ("zero3", "fp32"))
+    groups = causes.groups(records(lambda config, spec: (config, spec.precision) in failing))
+    conditions = [group.condition() for group in groups]
+    assert conditions == ["only zero1 or zero3 with fp32", "only zero2 with bf16"]
 
 
 def test_other_causes_stay_apart_and_the_first_of_each_is_shown():

@@ -223,7 +223,10 @@ class RunSpec:
     def describe(self) -> str:
         replicas = f" × {self.replicas} replicas" if self.replicas > 1 else ""
         batches = f"{self.accumulation} micro-batch{'es' if self.accumulation > 1 else ''}"
-        return f"{self.workload}, {self.precision}, {self.optimizer}, {batches}{replicas}"
+        told = (self.precision, self.optimizer, "accumulation")
+        settings = [need.replace("_", " ") for need in self.needs() if need not in told]
+        settings += [f"{name} {value}" for name, value in self.variants]
+        return ", ".join([self.workload, *told[:2], f"{batches}{replicas}", *settings])
 
     def to_json(self) -> dict[str, Any]:
         return dataclasses.asdict(self)

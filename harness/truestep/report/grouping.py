@@ -16,6 +16,7 @@ from truestep.storage.records import LiveCase
 _LEAST_FOLDED = 3
 _MOST_SETTINGS = 3
 _MOST_ALTERNATIVES = 2
+_MOST_FAULTS = 3
 _WORDING = {"accumulation": "accumulation above 1", "groups": "parameter groups"}
 
 
@@ -54,10 +55,15 @@ class Group:
     def lines(self) -> Iterator[str]:
         first, checks = self.cases[0], collections.Counter(map(_check, self.cases))
         verb = "failed" if first.outcome == "failed" else "ended in an error"
-        yield f"{len(self.cases)} cases {verb} on {first.target}; {_title(first)}"
+        yield f"{words.count(len(self.cases), 'case')} {verb} on {first.target}; {_title(first)}"
         yield f"  {self.condition()}"
         yield f"  in {', '.join(f'{check} ({count})' for check, count in checks.most_common())}"
         yield f"  first: {first.id}"
+
+    def is_set_apart(self) -> bool:
+        configs = {case.config for case in self.cases}
+        shared = set.intersection(*(set(case.settings) for case in self.cases))
+        return not any(c.config in configs and shared <= set(c.settings) for c in self.passing)
 
     def condition(self) -> str:
         if not self.passing:
@@ -96,8 +102,48 @@ def groups(records: Sequence[LiveCase]) -> list[Group]:
     for (target, *_), cases in found.items():
         checks = set(map(_check, cases))
         peers = [r for r in records if r.target == target and _check(r) in checks]
-        made.append(Group(cases, [r for r in peers if r.outcome == "passed"]))
-    return sorted((g for g in made if g.cases[1:]), key=lambda group: -len(group.cases))
+        passing = [record for record in peers if record.outcome == "passed"]
+        made += [Group(part, passing) for part in _faults(cases, passing)] if cases[1:] else []
+    return sorted(made, key=lambda group: -len(group.cases))
+
+
+def _faults(cases: list[LiveCase], passing: Sequence[LiveCase]) -> list[list[LiveCase]]:
+    """Cases that no one condition sets apart, split so that each part has a condition of its own.
+
+    Enough settings would set any case apart, so a split must explain all cases with a few parts.
+    """
+    if not passing or Group(cases, passing).is_set_apart():
+        return [cases]
+    parts: list[list[LiveCase]] = []
+    left = cases
+    while left and len(parts) < _MOST_FAULTS:
+        if not (part := _most_set_apart(left, passing)):
+            break
+        # One fault may show in several configurations.
+        if same := next((p for p in parts if Group(p + part, passing).is_set_apart()), None):
+            same += part
+        else:
+            parts.append(part)
+        taken = {case.id for case in part}
+        left = [case for case in left if case.id not in taken]
+    is_telling = not left and sum(len(part) < 2 for part in parts) <= (len(parts) == 2 < len(cases))
+    return parts if is_telling else [cases]
+
+
+def _most_set_apart(cases: Sequence[LiveCase], passing: Sequence[LiveCase]) -> list[LiveCase]:
+    """The most cases that share a few settings, or a configuration too, which no passer has."""
+    holders: dict[str, int] = collections.defaultdict(int)  # a bit for each case
+    for number, case in enumerate((*cases, *passing)):
+        for setting in (case.config, *case.settings):
+            holders[setting] |= 1 << number
+    sets = {bits for bits in holders.values() if bits % (1 << len(cases))}
+    found = sets
+    for _ in range(_MOST_SETTINGS - 1):
+        found = found | {both for one in found for other in sets if (both := one & other)}
+    best = max(
+        (bits for bits in sorted(found) if not bits >> len(cases)), key=int.bit_count, default=0
+    )
+    return [case for number, case in enumerate(cases) if best >> number & 1]
 
 
 def repeats(found: Sequence[Group]) -> set[str]:
