@@ -17,7 +17,7 @@ from truestep.spec import RunSpec
 from truestep.workloads.base import IGNORED_LABEL, spread_weights
 from truestep.workloads.hugging_face import HuggingFaceWorkload, hub_answers, token_loss
 from truestep.workloads.own import OwnWorkload
-from truestep.workloads.shrink import shrunk
+from truestep.workloads.pretrained.shrink import shrunk
 
 # In the order of preference for a checkpoint that names no class with a loss.
 _TASKS = (
