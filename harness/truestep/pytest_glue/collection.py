@@ -11,7 +11,7 @@ import pytest
 from truestep.judging.stopwatch import CLOCK
 from truestep.planning.scope import Case, expand
 from truestep.pytest_glue import again
-from truestep.pytest_glue.options import given_flags
+from truestep.pytest_glue.options import given_values
 from truestep.pytest_glue.outcomes import case_id, case_of
 from truestep.report.asked import Narrowing
 from truestep.running.run import Run
@@ -51,8 +51,8 @@ class Collection:
             means.append("another plugin's deselection")
         if not self.has_all_files:
             means.append("the choice of files")
-        typed = given_flags(config, ("--target-option",))
-        keys = (word.split("=")[1].rpartition(".")[2].strip().lower() for word in typed)
+        typed = given_values(config, "--target-option")
+        keys = (word.partition("=")[0].rpartition(".")[2].strip().lower() for word in typed)
         return Narrowing(
             tuple(means),
             is_picked=bool(cases) or all(re.search(r"::.*\]$", text) for text in config.args),

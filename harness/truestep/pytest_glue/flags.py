@@ -83,7 +83,7 @@ def _add_flag(parser: pytest.Parser, flag: str, name: str, text: str) -> None:
 
 def _add_key(parser: pytest.Parser, flag: str, name: str, kind: Any = None) -> None:
     metavar, repeats, _ = OPTIONS[flag]
-    usual = "bool" if metavar is None else "linelist" if repeats else "string"
+    usual: Any = "bool" if metavar is None else "linelist" if repeats else "string"
     parser.addini(name, _key_help(flag), type=kind or usual, default=None)
 
 
@@ -123,7 +123,8 @@ def our_keys(parser: pytest.Parser, flag: str) -> list[str]:
 def setting(config: pytest.Config, flag: str, name: str) -> object:
     """A key's value, of whichever type it was written in. pytest's native TOML converts none."""
     problems = []
-    for kind in (None, "string", "bool", "int", "float")[: 5 if pytest.version_tuple[0] > 8 else 1]:
+    has_native_toml = int(pytest.version_tuple[0]) >= 9
+    for kind in (None, "string", "bool", "int", "float") if has_native_toml else (None,):
         _add_key(config._parser, flag, name, kind)
         try:
             return config.getini(name)

@@ -45,7 +45,7 @@ def place(path: Path) -> list[str]:
     frames = [f for f in frames if not _HARNESS.search(f[1])] or frames[-1:]
     own = [index for index, frame in enumerate(frames) if not _LIBRARY.search(frame[1])]
     first = own[-1] if own else 0
-    lines = []
+    lines: list[str] = []
     for frame in frames[first : first + 1] + frames[first + 1 :][-_DEEPER_FRAMES:]:
         file = _STAGED.sub("", frame[1]).rpartition("-packages/")[2]
         lines.append(f'  {"then" if lines else "at"} "{file}", line {frame[2]}, in {frame[4]}')
