@@ -178,7 +178,7 @@ SGD: Table = {
     **_each(Unjudged(_OTHER_UPDATE), "nesterov dampening"),
 }
 
-_WARMUP = {
+_WARMUP: Table = {
     "warmup_num_steps": Use.MIRRORED,
     "warmup_type": Use.GIVEN,
     "last_batch_iteration": Unjudged("the cases start at the schedule's beginning", (-1,)),

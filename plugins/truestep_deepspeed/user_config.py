@@ -138,7 +138,8 @@ def _precision(user: UserConfig) -> None:
         "dynamic" if scale["loss_scale"] == AUTO or not number(scale, "loss_scale", 0) else "static"
     )
     unscaled: dict[str, object] = {"loss_scaling": "none", "overflow_step": None}
-    fields = {"fp32": unscaled, "bf16": unscaled, "fp16": {"loss_scaling": scaling}}
+    scaled: dict[str, object] = {"loss_scaling": scaling}
+    fields = {"fp32": unscaled, "bf16": unscaled, "fp16": scaled}
     if "fp16" in possible:
         user.switched_off.add("dynamic_loss_scale" if scaling == "static" else "static_loss_scale")
         user.scaled("fp16's scaler", shown(scaler), f"a {scaling} scale that fits each model")

@@ -200,7 +200,8 @@ class Sorter:
         findings, result.unexpected = result.unexpected, []
         for finding in findings:
             source = sources.get(finding)
-            self._enter(result, [finding.because(source and Cause(source.cause, source.hint))])
+            cause = Cause(source.cause, source.hint) if source else None
+            self._enter(result, [finding.because(cause)])
 
 
 def _place(finding: Finding) -> tuple[int, int]:

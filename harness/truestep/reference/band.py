@@ -65,9 +65,10 @@ class CpuRuns:
         start, digest = cpu.trace.start, hashlib.sha256()
         for name in cpu.parameters:
             digest.update(states.updated_weights(start)[name].double().numpy().tobytes())
+        kind: type = type(cpu)  # one that imitates a fault has runs of its own
         # Configurations that compute alike from one start share their runs.
         self._made = _store(
-            type(cpu),  # one that imitates a fault has runs of its own
+            kind,
             cpu.spec,
             cpu.numerics.describe(),
             self.workload.digest,

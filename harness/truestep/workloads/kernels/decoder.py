@@ -80,7 +80,8 @@ class Block(nn.Module):
         self.down = nn.Linear(INNER, WIDTH, bias=False)
 
     def forward(self, hidden: Tensor, allowed: Tensor | None) -> Tensor:
-        hidden = hidden + self.attention(self.attention_norm(hidden), allowed)
+        attended: Tensor = self.attention(self.attention_norm(hidden), allowed)
+        hidden = hidden + attended
         normed = self.mlp_norm(hidden)
         change: Tensor = self.down(F.silu(self.gate(normed)) * self.up(normed))
         return hidden + change
