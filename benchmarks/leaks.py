@@ -20,13 +20,13 @@ class Gauge:
         self.cases += 1
         if self.cases % 100 == 0:
             workers = psutil.Process().children(recursive=True)
-            megabytes = sum(worker.memory_info().rss for worker in workers) / 1e6
+            memory = sum(worker.memory_info().rss for worker in workers) >> 20
             threads = sum(worker.num_threads() for worker in workers)
             descriptors = sum(worker.num_fds() for worker in workers)
-            self.rows.append((self.cases, len(workers), round(megabytes), threads, descriptors))
+            self.rows.append((self.cases, len(workers), memory, threads, descriptors))
 
     def pytest_terminal_summary(self, terminalreporter):
-        for row in [("cases", "processes", "MB", "threads", "descriptors"), *self.rows]:
+        for row in [("cases", "processes", "MiB", "threads", "descriptors"), *self.rows]:
             terminalreporter.write_line("".join(f"{cell:>12}" for cell in row))
 
 
