@@ -25,6 +25,7 @@ from truestep.trace import Trace
 from truestep.trainer import Batch
 from truestep.worker.session import use_threads
 from truestep.workloads.base import Workload, derive_seed, open_workload
+from truestep.workloads.own import OwnWorkload
 
 _WORTH_FREEING = 1 << 16
 _NARROW: set[WorkloadInfo] = set()
@@ -133,9 +134,13 @@ class CpuModel:
         arguments = (shares or self.shares(batch), loss_scale, masks)
         if twin is None and self.trace.workload not in _NARROW:
             try:
-                return replay(*arguments, taped=False)
+                outcome = replay(*arguments, taped=False)
             except (RuntimeError, TypeError, AssertionError):
                 _NARROW.add(self.trace.workload)
+            else:
+                # A mask made of float64's least value is infinite once the model narrows it.
+                if outcome.loss.isfinite() or not isinstance(self.workload, OwnWorkload):
+                    return outcome
         return replay(*arguments, taped=twin is None)
 
     def _replay(
@@ -167,7 +172,8 @@ class CpuModel:
             return found
 
         try:
-            outcome = self.combined(one_pass, shares, twin, loss_scale, masks)
+            with self.workload.plain_kernels():
+                outcome = self.combined(one_pass, shares, twin, loss_scale, masks)
         finally:
             _hollow_out(model)
         outcome.buffers = buffers
@@ -216,7 +222,8 @@ class CpuModel:
         for name in self.buffers:
             model.get_buffer(name).copy_(weights[name])
         try:
-            return self._taped(model, micro)
+            with self.workload.plain_kernels():
+                return self._taped(model, micro)
         finally:
             _hollow_out(model)
 

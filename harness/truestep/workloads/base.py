@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import functools
 import hashlib
 import importlib.util
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Callable, Mapping
+from typing import Any, Callable, ContextManager, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -87,6 +88,10 @@ class Workload(abc.ABC):
     def plain_form(self, model: nn.Module) -> nn.Module:
         """The built model as the reference runs it, without kernels that are on trial."""
         return model
+
+    def plain_kernels(self) -> ContextManager[Any]:
+        """In force while the reference runs the plain form, forward and backward."""
+        return contextlib.nullcontext()
 
     def fit_inputs(self, model: nn.Module, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
         """The micro-batch as `model` can take it, now that a stack may have narrowed its types."""

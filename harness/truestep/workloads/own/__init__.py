@@ -13,7 +13,7 @@ import random
 import re
 import sys
 from pathlib import Path
-from typing import Any, Callable, Iterator, Mapping
+from typing import Any, Callable, ContextManager, Iterator, Mapping, Sequence
 
 import numpy
 import torch
@@ -22,6 +22,7 @@ from torch import Tensor, nn
 from truestep.errors import SetupError, Unsupported
 from truestep.spec import RunSpec
 from truestep.workloads.base import Layout, Workload
+from truestep.workloads.own.plain import PLAINER, math_attention
 
 _RATE = re.compile(r"(dropout|drop_prob|drop_path|drop_rate|pdrop)(_p|_prob|_rate)?$")
 _MOST_ROWS, _MOST_BYTES = 512, 256 << 20
@@ -29,7 +30,11 @@ _SHAPE = "return (model, batches) or (model, batches, loss)"
 
 
 class OwnWorkload(Workload):
-    def __init__(self, layout: Mapping[str, Any] | None = None, smooth: bool = True) -> None:
+    def __init__(
+        self, layout: Mapping[str, Any] | None = None, smooth: bool = True, kept: Sequence[str] = ()
+    ) -> None:
+        self.kept = tuple(kept)
+        """What the plain form leaves as given: keys of `PLAINER`, or "attention_kernel"."""
         fields = {k: tuple(v) if isinstance(v, list) else v for k, v in (layout or {}).items()}
         self.layout, self.smooth = Layout(**fields), smooth  # type: ignore[arg-type]
 
@@ -51,6 +56,15 @@ class OwnWorkload(Workload):
                     scale = 0.05 * float(parameter.abs().mean()) + 1e-3
                     parameter.add_(torch.randn(parameter.shape), alpha=scale)
         return model
+
+    def plain_form(self, model: nn.Module) -> nn.Module:
+        for part, make_plain in PLAINER.items():
+            if part not in self.kept:
+                make_plain(model)
+        return model
+
+    def plain_kernels(self) -> ContextManager[Any]:
+        return contextlib.nullcontext() if "attention_kernel" in self.kept else math_attention()
 
     def fit_inputs(self, model: nn.Module, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
         dtype = next(model.parameters()).dtype
