@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import itertools
+import math
 from dataclasses import dataclass
 from typing import Any, Iterable, Mapping, Sequence
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from truestep.errors import Unsupported
 from truestep.findings import Finding
 from truestep.reference.floors import distance, norm
 from truestep.reference.model import CpuModel, Outcome
+from truestep.reference.replay import clip_shown, shown_gradients
 from truestep.reference.taped import Oracle
 from truestep.trace import Step
 from truestep.trainer import Batch
@@ -71,6 +74,24 @@ class Evidence:
         where = (self.number, stage or self.stage)
         return [finding for finding in self.findings if (finding.step, finding.stage) == where]
 
+    @functools.cached_property
+    def shown(self) -> Mapping[str, Tensor]:
+        """The target's gradients at that step."""
+        return shown_gradients(self.cpu, self.step)[0]
+
+    def measured(self) -> list[Finding]:
+        """Those on its gradients that have an error and a limit."""
+        return [finding for finding in self.first("gradient") if finding.limit]
+
+    def telling(self) -> list[Finding]:
+        """Those on its gradients, less what is off only since a bad one changed the clipping."""
+        over = self.first("gradient")
+        if clip_shown(self.cpu, self.exact) == 1:
+            return over
+        counts = collections.Counter(round(f.factor, 3) for f in over if f.factor)
+        shared = counts.most_common(1)[0][0] if counts else math.nan
+        return [f for f in over if not (f.factor and abs(f.factor - shared) < 2e-3)]
+
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:
     return distance(actual, expected) / (norm(expected) or 1.0)
@@ -86,3 +107,8 @@ def common_owner(names: Iterable[str]) -> str:
     """The one tensor, or the innermost module that holds them all; empty for the whole model."""
     levels = zip(*(name.split(".") for name in names))
     return ".".join(level[0] for level in itertools.takewhile(lambda x: len(set(x)) == 1, levels))
+
+
+def labelled(model: nn.Module, module: str) -> str:
+    """With its class, since a name such as `0` says nothing."""
+    return f"{module or 'the model'} ({type(model.get_submodule(module)).__name__})"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import traceback
 from typing import Callable, Mapping, Sequence
 
-from truestep.diagnosis import gradients, optimizers, runs, slips, states
+from truestep.diagnosis import gradients, mixtures, optimizers, places, runs, slips, states
 from truestep.diagnosis.evidence import Evidence
 from truestep.errors import Unsupported
 from truestep.findings import in_order
@@ -17,8 +17,8 @@ from truestep.worker.rank import Rank
 Rule = Callable[[Evidence], "Cause | None"]
 _STEP: tuple[Rule, ...] = (
     *(gradients.loss_alone, gradients.other_rows, gradients.scaled, gradients.left_over),
-    *(gradients.micro_batches_mixed, gradients.padding_row, gradients.few_elements),
-    *(gradients.tie_broken, gradients.some_layers),
+    *(mixtures.micro_batches_mixed, gradients.padding_row, gradients.few_elements),
+    *(mixtures.tie_broken, mixtures.tensors_mixed, places.some_layers),
 )
 _UPDATE: tuple[Rule, ...] = (
     *(gradients.too_small_to_clip, optimizers.plain_facts, optimizers.undivided),

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import collections
 import math
 import statistics
-from typing import Iterator, Mapping
+from typing import Iterator
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from truestep.diagnosis.evidence import Evidence, common_owner, nearest_multiple, relative_error
+from truestep.diagnosis.evidence import Evidence, nearest_multiple, relative_error
 from truestep.findings import Finding
 from truestep.findings.causes import Cause, cause
 from truestep.reference import states
@@ -18,17 +17,6 @@ from truestep.reference.floors import LEAST_FLOOR, MARGIN, norm
 from truestep.reference.model import CpuModel
 from truestep.reference.replay import clip_shown, shown_gradients
 from truestep.trainer import Batch
-
-_MOST_MICRO_BATCHES = 32
-_CLEAR_EXCESS = 30
-
-
-def _shown(evidence: Evidence) -> Mapping[str, Tensor]:
-    return shown_gradients(evidence.cpu, evidence.step)[0]
-
-
-def _measured(evidence: Evidence) -> list[Finding]:
-    return [finding for finding in evidence.first("gradient") if finding.limit]
 
 
 def _other_batches(cpu: CpuModel, index: int) -> Iterator[tuple[Cause, Batch]]:
@@ -53,7 +41,7 @@ def _other_batches(cpu: CpuModel, index: int) -> Iterator[tuple[Cause, Batch]]:
 
 def other_rows(evidence: Evidence) -> Cause | None:
     """The right answer to another batch."""
-    over, shown, fits = _measured(evidence), _shown(evidence), {}
+    over, shown, fits = evidence.measured(), evidence.shown, {}
     for why, batch in _other_batches(evidence.cpu, evidence.step.batch) if over else ():
         outcome = evidence.replay(batch)
         loss, clip = evidence.step.loss, clip_shown(evidence.cpu, outcome)
@@ -79,7 +67,7 @@ def loss_alone(evidence: Evidence) -> Cause | None:
 
 def left_over(evidence: Evidence) -> Cause | None:
     """The error is a multiple of the last step's gradient."""
-    cpu, over, shown = evidence.cpu, _measured(evidence), _shown(evidence)
+    cpu, over, shown = evidence.cpu, evidence.measured(), evidence.shown
     earlier = next((s for s in cpu.trace.steps if s.number == evidence.number - 1), None)
     if not over or earlier is None or earlier.number == cpu.spec.overflow_step:
         return None
@@ -99,7 +87,7 @@ def left_over(evidence: Evidence) -> Cause | None:
 
 def few_elements(evidence: Evidence) -> Cause | None:
     """A kernel's edge: each bad tensor is right but for a few elements."""
-    over, shown, exact = _measured(evidence), _shown(evidence), evidence.exact
+    over, shown, exact = evidence.measured(), evidence.shown, evidence.exact
     clip, places = clip_shown(evidence.cpu, exact), {}
     for finding in over if evidence.stage == "gradient" else ():
         right = exact.gradients[finding.tensor] * clip
@@ -139,7 +127,7 @@ def scaled(evidence: Evidence) -> Cause | None:
     if clip < 1:
         if math.isclose(factor * clip, 1, rel_tol=0.01):
             return cause("not_clipped")
-        shown_size = math.hypot(*map(norm, _shown(evidence).values()))
+        shown_size = math.hypot(*map(norm, evidence.shown.values()))
         if abs(shown_size / (spec.clip or 1) - 1) < abs(factor - 1) / 4:
             return None  # clipping is right, and spreads the error of a few tensors over the rest
         return cause("other_threshold", size=size, clip=spec.clip)
@@ -194,101 +182,15 @@ def counted(evidence: Evidence, factor: float) -> Cause | None:
     return None
 
 
-def micro_batches_mixed(evidence: Evidence) -> Cause | None:
-    """Fit the largest bad gradient as a mix of the micro-batches' own, and see which are absent."""
-    turns, replicas = evidence.cpu.spec.accumulation, evidence.cpu.spec.replicas
-    over, shown = [f for f in _measured(evidence) if f.factor is None], _shown(evidence)
-    if not over or not 1 < turns * replicas <= _MOST_MICRO_BATCHES:
-        return None
-    worst = max(over, key=lambda finding: shown[finding.tensor].numel())
-    target = shown[worst.tensor].double().flatten()
-    cells = [(replica, turn) for replica in range(replicas) for turn in range(turns)]
-    columns = []
-    for cell in cells:
-        shares = [[float((r, t) == cell) for t in range(turns)] for r in range(replicas)]
-        alone = evidence.replay(shares=shares).gradients
-        columns.append(alone.get(worst.tensor, torch.zeros_like(target)).flatten())
-    matrix = torch.stack(columns, dim=1)
-    mix = torch.linalg.pinv(matrix) @ target
-    if len(target) < 4 * len(cells) or relative_error(matrix @ mix, target) > (worst.limit or 0):
-        return None
-    used = [cell for cell, share in zip(cells, mix.abs()) if share > 0.05 * mix.abs().max()]
-    used_turns, used_replicas = {turn for _, turn in used}, {replica for replica, _ in used}
-    if turns > 1 and used_turns == {turns - 1}:
-        return cause("accumulation_lost")
-    if len(used_turns) < turns:
-        lost = ", ".join(str(turn + 1) for turn in range(turns) if turn not in used_turns)
-        return cause("micro_batch_left_out", lost=lost, count=turns)
-    if len(used_replicas) < replicas:
-        return cause("not_reduced")
-    return cause("micro_batch_weights")
-
-
-def _telling(evidence: Evidence) -> list[Finding]:
-    """Without those that are off only because a bad tensor changed the clipping factor."""
-    over = evidence.first("gradient")
-    if clip_shown(evidence.cpu, evidence.exact) == 1:
-        return over
-    counts = collections.Counter(round(f.factor, 3) for f in over if f.factor)
-    shared = counts.most_common(1)[0][0] if counts else math.nan
-    return [f for f in over if not (f.factor and abs(f.factor - shared) < 2e-3)]
-
-
-def tie_broken(evidence: Evidence) -> Cause | None:
-    aliases, names = evidence.cpu.aliases, {finding.tensor for finding in _telling(evidence)}
-    tied = sorted(names & {*aliases, *aliases.values()})
-    if not tied or names != set(tied):
-        return None
-    return cause("tie_loses_a_use", tensor=tied[0])
-
-
 def padding_row(evidence: Evidence) -> Cause | None:
-    over = _telling(evidence)
+    over = evidence.telling()
     if len(over) != 1 or over[0].kind != "over_limit":
         return None
     table = evidence.cpu.exact.get_submodule(over[0].tensor.rpartition(".")[0])
     if not isinstance(table, nn.Embedding) or table.padding_idx is None:
         return None
-    row = _shown(evidence)[over[0].tensor][table.padding_idx]
+    row = evidence.shown[over[0].tensor][table.padding_idx]
     return cause("padding_row_trained", tensor=over[0].tensor) if row.any() else None
-
-
-def some_layers(evidence: Evidence) -> Cause | None:
-    """The loss is right, and so is the backward pass as far as some layer."""
-    over = _telling(evidence)
-    if evidence.stage != "gradient" or not over:
-        return None
-    shown = _shown(evidence)
-    lost = [f.tensor for f in over if f.tensor not in shown or not shown[f.tensor].any()]
-    if lost:
-        return cause("gradient_lost", owner=owner) if (owner := common_owner(lost)) else None
-    # Near their limits, which tensors are over is chance, and says nothing of the place.
-    if statistics.median(finding.excess for finding in over) < _CLEAR_EXCESS:
-        return None
-    bad, order = {finding.tensor for finding in over}, _in_order_of_use(evidence)
-    used = [name for name in order if norm(shown.get(name, torch.zeros(()))) > 0]
-    if not bad <= set(used):  # a module that is never called has no place in the order
-        return None
-    last = max(used.index(name) for name in bad)
-    if len(bad) >= 0.75 * (last + 1) > 2 and last < len(used) - 1:
-        layer = used[last].rpartition(".")[0]
-        return cause("backward_after_layer", layer=layer)
-    return cause("one_module", owner=owner) if (owner := common_owner(bad)) else None
-
-
-def _in_order_of_use(evidence: Evidence) -> list[str]:
-    cpu, calls = evidence.cpu, []
-    hooks = [
-        module.register_forward_pre_hook(lambda *_, name=name: calls.append(name))
-        for name, module in cpu.exact.named_modules()
-    ]
-    try:
-        evidence.replay()
-    finally:
-        for hook in hooks:
-            hook.remove()
-    owners = {name: name.rpartition(".")[0] for name in cpu.trainable}
-    return sorted((n for n in owners if owners[n] in calls), key=lambda n: calls.index(owners[n]))
 
 
 def evaluated_in_training_mode(evidence: Evidence) -> Cause | None:

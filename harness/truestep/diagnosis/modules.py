@@ -7,6 +7,7 @@ import dataclasses
 import torch
 from torch import Tensor
 
+from truestep.diagnosis.evidence import labelled
 from truestep.findings.causes import cause
 from truestep.protocol.requests import Diagnosis, FindModule
 from truestep.protocol.tensorfile import TensorFile
@@ -47,8 +48,8 @@ def first_to_differ(this: Rank, request: FindModule) -> Diagnosis:
     settle(gauges, run_twin, cpu.workload.smooth)
     if (name := next((g.name for g in gauges if g.over and not g.in_doubt), None)) is None:
         return Diagnosis()
-    why = cause("forward_in_module", module=name)
+    why = cause("forward_in_module", module=labelled(cpu.exact, name))
     for narrow in ("fp16", "bf16") if cpu.numerics.compute == "fp32" else ():
         if states.identical(shown[name], shown[name].to(DTYPES[narrow])):
-            why = cause("output_narrowed", module=name, narrow=narrow)
+            why = cause("output_narrowed", module=labelled(cpu.exact, name), narrow=narrow)
     return Diagnosis(why, name)

@@ -47,13 +47,15 @@ CAUSES = {
     "divided_twice_by_micro_batches": "it is ×1/{count:g}, so it is divided by the number of "
     "micro-batches once too often",
     "micro_batch_left_out": "micro-batch {lost} of {count} is left out",
-    "tie_loses_a_use": "only the tied {tensor} differs, so the tie loses the gradient of one of "
-    "its uses",
+    "tie_loses_a_use": "the gradient of the tied {tensor} lacks just what comes from its use as "
+    "{use}",
+    "tensors_mixed": "the gradients of two tensors are mixed: that of {tensor} holds that of "
+    "{other}, as when ranks reduce them in different orders",
     "padding_row_trained": "the padding row of {tensor} gets a gradient",
     "gradient_lost": "the gradient of {owner} is lost",
-    "backward_after_layer": "{layer} and everything before it differ, so backward goes wrong "
-    "just after it",
-    "one_module": "only {owner} differs",
+    "backward_after_layer": "the gradients first part between {after}, where they are right, and "
+    "{layer}, where they are wrong{between}",
+    "one_module": "every gradient is right but that of {owner}",
     "forward_in_module": "the forward pass goes wrong in {module}, or in what feeds it",
     "output_narrowed": "the output of {module} has passed through {narrow}",
     "own_backward": "the model's autograd.Function {function} is wrong; if it differs on purpose, "
