@@ -25,6 +25,9 @@ STAGES = {
     "load": "a load went wrong",
     "mask": "masks do not hold",
     "activity": "a feature was not active",
+    "loss": "the loss is weighted wrongly",
+    "combine": "the optimizer gets other gradients than backward gave",
+    "loop": "the loop does something odd",
 }
 
 
@@ -49,6 +52,8 @@ class Finding:
     """The id of what is wrong, which `detail` puts in words."""
     cause: str = ""
     """The id of the likely cause, which `hint` puts in words."""
+    line: str = ""
+    """Where it happens in a watched script or its libraries, if that is known."""
 
     @classmethod
     def of(

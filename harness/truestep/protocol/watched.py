@@ -1,0 +1,109 @@
+"""What `truestep watch` and the recorders in a script's processes say to each other.
+
+The command's folder holds `settings`, a `heartbeat` and at last `end`. Each process that trains
+makes a folder of its own in there, with `process`, its steps, and at last `parked`.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Mapping
+
+from truestep.codec import decode
+from truestep.errors import SetupError
+from truestep.findings import Verdict
+from truestep.protocol.channel import Channel
+from truestep.protocol.messages import Request
+
+WATCH_FORMAT = 1
+FOLDER_VARIABLE = "TRUESTEP_WATCH"
+LINKS = ("kernels", "backward", "loss", "combine", "update", "replicas", "loop")
+COMPARISONS = ("resume", "same-as")
+MOST_IDLE_STEPS = 50
+"""Steps that are skipped, or have a rate of zero, before the script is ended all the same."""
+MOST_PASSES = 1024
+"""Backward passes without an optimizer's step, before the script is ended."""
+
+
+@dataclass(frozen=True)
+class WatchSettings:
+    steps: int = 3
+    memory: int = 0
+    """The bytes that a replay may take."""
+    compiled: bool = False
+    """Leave `torch.compile` on. No call is then recorded, so this run can only be compared."""
+    replayed: bool = True
+    """Record what the links `kernels` and `backward` need."""
+    one_more: bool = False
+    """Take one more step and end before anything saves it, so that a resume overlaps."""
+    stacks: tuple[str, ...] = ()
+    """Plugins' `StackView` classes, as `module:Class`."""
+
+
+@dataclass(frozen=True)
+class Process:
+    """One that has begun to train. It rewrites this after every step."""
+
+    python: str
+    path: tuple[str, ...] = ()
+    """Its `sys.path`."""
+    rank: int = 0
+    ranks: int = 1
+    versions: Mapping[str, str] = field(default_factory=dict)
+    devices: tuple[str, ...] = ()
+    passes: int = 0
+    steps: int = 0
+    """Calls of any optimizer, skipped ones too."""
+    updates: int = 0
+    """Those that `WatchSettings.steps` counts."""
+    calls_compile: bool = False
+    idle_optimizers: tuple[str, ...] = ()
+    """The classes of those that never stepped."""
+    unjudged: Mapping[str, str] = field(default_factory=dict)
+    """By link, why the recorder had to leave it out."""
+    format: int = WATCH_FORMAT
+
+
+def processes_in(folder: Path) -> dict[Path, Process]:
+    """By their folders, in the order of their ranks."""
+    found = {}
+    for name in sorted(Channel(folder).names()):
+        own = Channel(folder / name)
+        if own.folder.is_dir() and "process" in own.names():
+            data = own.get("process")
+            if data["format"] != WATCH_FORMAT:
+                raise SetupError(f"{folder} has format {data['format']}; upgrade truestep")
+            found[own.folder] = decode(Process, data)
+    return dict(sorted(found.items(), key=lambda item: item[1].rank))
+
+
+@dataclass(frozen=True)
+class LinkVerdict:
+    verdict: Verdict = field(default_factory=Verdict)
+    """Its findings are failures, and its notes are only stated."""
+    warnings: Verdict = field(default_factory=Verdict)
+    """Findings that may be intended."""
+    summary: str = ""
+    """What was judged, in a few words."""
+    unjudged: str = ""
+    """Why nothing was, if so."""
+    applies: bool = True
+    """False where there is nothing to judge, as with the replicas of one process."""
+    scripts: tuple[str, ...] = ()
+    """For `kernels`, a program that repeats each wrong call."""
+
+
+@dataclass(frozen=True)
+class ScriptVerdict:
+    links: Mapping[str, LinkVerdict]
+
+
+@dataclass(frozen=True)
+class JudgeScript(Request[ScriptVerdict]):
+    """Each path is a command's folder."""
+
+    folder: Path
+    resumed: Path | None = None
+    other: Path | None = None
+    """The run that `--same-as` or `--compiled` compares it with."""
