@@ -99,6 +99,13 @@ def test_a_tape_of_other_rows_is_no_excuse(bench):
     assert [finding.kind for finding in verdict.findings] == ["other_rows"]
 
 
+@pytest.mark.parametrize(("moved", "kinds"), [("all", []), ("one", ["other_rows"])])
+def test_rows_may_come_in_any_order_if_each_stays_whole(bench, moved, kinds):
+    spec = RunSpec("gpt", dropout=0.2).with_variant("fault", moved)
+    trace = bench.train(spec, trainer="misplaced:Reversing", steps=1, tape=True)
+    assert [finding.kind for finding in bench.compare("gradients", trace).findings] == kinds
+
+
 def test_near_ties_follow_the_target(bench):
     trace, verdict = judged(bench, "experts", tape=True, precision="bf16")
     assert "routing" in trace.workload.traits

@@ -1,11 +1,10 @@
 """The worker's side of other_kernels.py."""
 
-import contextlib
 import dataclasses
 import functools
+import warnings
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import ResNetConfig, ResNetForImageClassification
 
 from truestep import Numerics, Workload
@@ -38,21 +37,41 @@ class ResNet(Workload):
         return token_loss(forward(pixels).logits, inputs["labels"])
 
 
-class Tf32(TorchDispatchMode):
-    """Products of values with 10 bits of mantissa, rounded to even where the twin rounds up."""
+def in_tf32(tensor):
+    """With 10 bits of mantissa, rounded to even where the twin rounds up."""
+    mantissa, exponent = torch.frexp(tensor)
+    return torch.ldexp((mantissa * 2048).round() / 2048, exponent)
 
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if func.overloadpacket.__name__ in ("mm", "bmm", "addmm"):
-            args = (*args[:-2], *map(self.rounded, args[-2:]))
-        return func(*args, **(kwargs or {}))
 
-    def rounded(self, tensor):
-        mantissa, exponent = torch.frexp(tensor)
-        return torch.ldexp((mantissa * 2048).round() / 2048, exponent)
+def other_products(is_tf32):
+    """Each product is summed in two halves, and each half is rounded, as a GPU's split sums are.
+
+    They take the place of the CPU's kernels, beneath a recorder, until the library is destroyed.
+    """
+
+    def product(left, right):
+        wide = [in_tf32(t) if is_tf32 else t.float() for t in (left, right)]
+        shape = (*left.shape[:-1], right.shape[-1])
+        kernel = torch.mm if left.ndim == 2 else torch.bmm  # their `out` forms are still torch's
+        first, second = (
+            kernel(*half, out=torch.empty(shape, dtype=torch.float32)).to(left.dtype)
+            for half in zip(wide[0].tensor_split(2, -1), wide[1].tensor_split(2, -2))
+        )
+        return first + second
+
+    def with_bias(bias, left, right, beta=1, alpha=1):
+        return product(left, right) * alpha + bias * beta
+
+    library = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that kernels are being overridden
+        for name, kernel in (("mm", product), ("bmm", product), ("addmm", with_bias)):
+            library.impl(name, kernel, "CPU")
+    return library
 
 
 class OtherKernels(TorchTrainer):
-    """Fused attention, rows summed in reverse, and oneDNN where the reference has none.
+    """Other products, fused attention, rows in reverse, and oneDNN where the reference has none.
 
     Without AVX-512, torch never gives oneDNN a bf16 convolution. So in bf16 this trainer hands
     it the rounded values in float32, channels last, and rounds the result, as a GPU would.
@@ -70,13 +89,17 @@ class OtherKernels(TorchTrainer):
             self.numerics = self.strategy.numerics = Numerics(**dict.fromkeys(NARROW, "bf16"))
         self.numerics = dataclasses.replace(self.numerics, tf32=self.types == "tf32")
         torch.set_num_threads(int(spec.variant("threads", "1")))
+        self.products = other_products(self.types == "tf32")
+
+    def close(self):
+        self.products._destroy()
+        super().close()
 
     def accumulate(self, micro_batches):
         flipped = [{name: t.flip(0) for name, t in inputs.items()} for inputs in micro_batches]
         torch.backends.mkldnn.enabled = self.spec.precision == "bf16"
         try:
-            with Tf32() if self.types == "tf32" else contextlib.nullcontext():
-                loss = super().accumulate(flipped)
+            loss = super().accumulate(flipped)
         finally:
             torch.backends.mkldnn.enabled = True
         if error := float(self.spec.variant("error", "0")):
@@ -88,5 +111,6 @@ class OtherKernels(TorchTrainer):
 
 def convolve_in_float32(layer, images):
     images = images.bfloat16().float().contiguous(memory_format=torch.channels_last)
+    weight, bias = (t if t is None else t.bfloat16().float() for t in (layer.weight, layer.bias))
     with torch.autocast("cpu", enabled=False):
-        return layer._conv_forward(images, layer.weight.bfloat16().float(), None).bfloat16()
+        return layer._conv_forward(images, weight, bias).bfloat16()

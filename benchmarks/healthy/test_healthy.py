@@ -12,10 +12,20 @@ from truestep.testing import (
     cases,
 )
 
-WORKLOADS = ("gpt", "bert", "gpt2", "gpt_unit", "awkward", "branching", "probe")
+# Seeds in one piece of the benchmark, which are more where a step is cheap.
+SEEDS = {
+    **{"gpt": 2, "bert": 1, "gpt2": 2, "gpt_unit": 2, "awkward": 10, "branching": 6, "probe": 1},
+    **{"resnet": 2, "kernel_decoder": 4, "kernel_experts": 4, "kernel_vision": 8},
+}
+SEEDS_WITH_DROPOUT = {"gpt": 3, "awkward": 6, "bert": 1, "dropout_probe": 10}
 OPTIMIZERS = ("adamw", "momentum", "lamb", "sgd")
-SEEDS, STEPS = int(os.environ.get("SEEDS", 1)), 8
+MOST_SEEDS, STEPS = int(os.environ.get("MOST_SEEDS", 1)), 8
 ERRORS = [size * 10.0**power for power in (-4, -3, -2, -1) for size in (1, 2, 3, 5)]
+
+
+def seeds_of(spec):
+    count = (SEEDS_WITH_DROPOUT if spec.dropout else SEEDS)[spec.workload]
+    return range(spec.seed, spec.seed + min(count, MOST_SEEDS))
 
 
 def kinds(scope):
@@ -31,9 +41,12 @@ def kinds(scope):
 
 def healthy(scope):
     is_other = scope.selection.name == "other_kernels"
-    for number, workload in enumerate((*WORKLOADS, *["resnet"] * is_other)):
+    models = [(name, 0.0) for name in SEEDS if is_other or name != "resnet"]
+    models += [(name, 0.1) for name in ("gpt", "awkward", "bert") if not scope.compiles]
+    for number, (workload, dropout) in enumerate(models):
         for turn, kind in enumerate(kinds(scope), number):
             spec = kind.replace(workload=workload, micro_batch=3, accumulation=1 + turn % 2)
+            spec = spec.replace(dropout=dropout)
             if workload == "resnet" and (
                 kind.precision == "fp16" or kind.variant("types") == "tf32"
             ):
@@ -46,11 +59,11 @@ def healthy(scope):
 
 @cases(healthy)
 def test_no_alarm(device, spec):
-    for seed in range(spec.seed, spec.seed + SEEDS):
+    for seed in seeds_of(spec):
         trace = device.train(spec.replace(seed=seed), steps=STEPS)
         assert_gradients_match(trace)
         assert_updates_match(trace)
-        if "buffers" in trace.workload.traits:
+        if "buffers" in trace.workload.traits and not spec.dropout:
             assert_buffers_match(trace)
 
 
@@ -61,13 +74,13 @@ def dropping(scope):
 
 @cases(dropping)
 def test_no_alarm_in_dropout(device, spec):
-    for seed in range(spec.seed, spec.seed + SEEDS):
+    for seed in seeds_of(spec):
         assert_dropout_works(device.train(spec.replace(seed=seed), steps=STEPS))
 
 
 def planted(scope):
     own = scope.selection.name == "other_kernels"
-    return [spec for spec in healthy(scope) if own and spec.workload == "gpt"]
+    return [spec for spec in healthy(scope) if own and spec.workload == "gpt" and not spec.dropout]
 
 
 @cases(planted)

@@ -76,3 +76,11 @@ class Losing(TorchTrainer):
         for name in self.spec.variant("fault").split():
             self.parameters[name].grad.zero_()
         return loss
+
+
+class Reversing(TorchTrainer):
+    """The rows of `all` inputs are in reverse, which is sound, or those of `one` are."""
+
+    def forward(self, inputs):
+        moved = list(inputs)[: 1 if self.spec.variant("fault") == "one" else None]
+        return super().forward({**inputs, **{name: inputs[name].flip(0) for name in moved}})

@@ -69,7 +69,7 @@ def _parting(evidence: Evidence, bad: set[str], right: set[str]) -> Cause | None
         "backward_after_layer",
         after=labelled(cpu.exact, after),
         layer=labelled(cpu.exact, layer),
-        between=f"; between them lies {between}" if between else "",
+        between=f"; in between: {between}" if between else "",
     )
 
 

@@ -118,9 +118,23 @@ class Oracle:
 
 
 def _saw(replay: Replay, micro: dict[str, Tensor]) -> bool:
-    """Whether these were its rows, in whatever type the stack narrowed them to."""
+    """Whether these were its rows, in any order, and in whatever type the stack gave them."""
+    pairs = []
     for name, right in micro.items():
         seen = replay.tensors.get(f"input/{name}")
-        if seen is None or not torch.equal(seen.nan_to_num(), right.to(seen.dtype).nan_to_num()):
+        if seen is None or seen.shape != right.shape:
             return False
-    return True
+        pairs.append((seen.nan_to_num(), right.to(seen.dtype).nan_to_num()))
+    if not (moved := [pair for pair in pairs if not torch.equal(*pair)]):
+        return True
+    count = moved[0][0].shape[:1]
+    if not count or any(seen.shape[:1] != count for seen, _ in moved):
+        return False
+    ours, theirs = zip(*(pair for pair in pairs if pair[0].shape[:1] == count))
+    return _rows(ours) == _rows(theirs)
+
+
+def _rows(inputs: Sequence[Tensor]) -> list[list[bytes]]:
+    """Each row through all the inputs, so that labels cannot part from their features."""
+    flat = (t.reshape(len(t), -1).contiguous().view(torch.uint8).numpy() for t in inputs)
+    return sorted([part.tobytes() for part in row] for row in zip(*flat))
