@@ -61,7 +61,7 @@ def test_the_quick_level_touches_every_check_and_setting(tmp_path, target):
 
     # On an IPU each of these would be one more build.
     spared = (
-        {"probe", "dropout_probe", "rounding"}
+        {"probe", "dropout_probe", "rounding", "kernel_decoder", "kernel_experts", "kernel_vision"}
         if target == "ipu"
         else {"static_scale", "format.dcp"}
     )

@@ -121,9 +121,9 @@ def test_ids_above_16_bits_reach_the_workers(tmp_path):
     Corpus(*wide).write(tmp_path / "text")
     options = ("--target-option=corpus=text", "--target-option=corpus_dtype=uint32")
     chosen = ("--truestep-level=full", "-k", "convergence and gpt_text-fp32")
-    (case,) = run_suites(tmp_path, "--target=cpu:eager", *options, *chosen).cases
-    assert case["outcome"] == "passed"
-    assert f"{len(book.vocabulary)} different ids up to 122000" in " ".join(case["notes"])
+    run = run_suites(tmp_path, "--target=cpu:eager", *options, *chosen)
+    assert list(run.verdicts.values()) == ["passed"], run.output
+    assert f"{len(book.vocabulary)} different ids up to 122000" in run.output
 
 
 def test_a_file_in_place_of_the_folder_is_refused(tmp_path):

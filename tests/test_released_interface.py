@@ -59,6 +59,15 @@ def test_planted_breaks_of_classes_are_found(monkeypatch):
     } <= set(breaks(PINNED["names"], names()))
 
 
+@pytest.mark.parametrize(
+    ("new", "is_break"),
+    [("(A(x=1, y=2),)", False), ("(A(x=2, y=2),)", True), ("(A(x=1), A(x=1))", True), ("()", True)],
+)
+def test_a_record_in_a_default_may_only_gain_fields(new, is_break):
+    was, now = ({"f": {"parameters": [["p", "KEYWORD_ONLY", d]]}} for d in ("(A(x=1),)", new))
+    assert bool(breaks(was, now)) == is_break
+
+
 def test_flags_ini_keys_and_fixtures_are_still_accepted(tmp_path):
     words = [sys.executable, RELEASED / "surface.py", "flags"]
     today = json.loads(subprocess.check_output(words, cwd=tmp_path, env=environment()))["flags"]

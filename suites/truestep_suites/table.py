@@ -102,7 +102,7 @@ LOSS_MATCH = {
             then=in_fp32,
         )
     ),
-    "test_gradients_under_dropout": Check(
+    "test_backward_under_dropout": Check(
         Row(
             "dropout",
             share="dropout_gradients",

@@ -53,7 +53,7 @@ def test_dropout(device: Device, spec: RunSpec) -> None:
 
 
 @from_table
-def test_gradients_under_dropout(device: Device, spec: RunSpec) -> None:
+def test_backward_under_dropout(device: Device, spec: RunSpec) -> None:
     """With the masks that the target really drew, from a tape of its step."""
     assert_gradients_match(device.train(spec, steps=2 if spec.rate < 1 else 1))
 

@@ -182,8 +182,20 @@ def _call_breaks(old, new):
 
 
 def _same_default(old, new):
-    """A record that is a default may gain fields."""
-    return old == new or bool(new and re.match(r"\w+\(", old) and new.startswith(f"{old[:-1]}, "))
+    """A record that is a default, or that is in one, may gain fields."""
+    if old == new or new is None:
+        return old == new
+    try:
+        trees = [ast.parse(text, mode="eval").body for text in (old, new)]
+    except SyntaxError:
+        return False
+    for was, now in zip(*map(_records, trees)):
+        del now.keywords[len(was.keywords) :]
+    return ast.dump(trees[0]) == ast.dump(trees[1])
+
+
+def _records(tree):
+    return (node for node in getattr(tree, "elts", [tree]) if isinstance(node, ast.Call))
 
 
 def breaks(released, today):

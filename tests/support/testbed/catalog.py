@@ -80,7 +80,7 @@ FAULTS = [
     Fault("not_atomic", "test_a_save_that_is_cut_short", DROPOUT, "save", "full disk leaves a"),
     Fault("recompute_off", "test_on_equals_off", ADAM, "activity", "no block ran twice"),
     Fault("new_dropout", "test_on_equals_off", DROPOUT, "gradient"),
-    Fault("new_dropout", "test_gradients_under_dropout", DROPOUT, "gradient"),
+    Fault("new_dropout", "test_backward_under_dropout", DROPOUT, "gradient"),
     Fault("masked_once", "test_masks_hold", "sparse", "mask", "are not zero"),
     Fault("save_fills_masks", "test_a_save_leaves_masks_unchanged", "sparse", "save"),
     Fault("mask_lost", "test_the_checkpoints_weight_mask_is_restored", "sparse", "mask"),
