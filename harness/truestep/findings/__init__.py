@@ -13,6 +13,7 @@ from truestep.findings.kinds import GRAVE, KINDS
 
 STAGES = {
     "start": "starting weights differ",
+    "operator": "an operator's result is wrong",
     "forward": "the loss differs",
     "gradient": "gradients differ",
     "buffer": "buffers differ",
@@ -54,6 +55,8 @@ class Finding:
     """The id of the likely cause, which `hint` puts in words."""
     line: str = ""
     """Where it happens in a watched script or its libraries, if that is known."""
+    call: str = ""
+    """For a wrong operator, the name of the log and the call's place in it: `NAME#PLACE`."""
 
     @classmethod
     def of(
@@ -137,6 +140,10 @@ class Verdict:
     """The CPU's optimizer keeps these, and the target shows other state but not them."""
     unknown_slots: list[str] = field(default_factory=list)
     """The target shows these, and the CPU's optimizer has nothing to hold them against."""
+    operators: dict[str, int] = field(default_factory=dict)
+    """For each operator, how many of its calls were judged on their own inputs."""
+    operators_not_judged: dict[str, str] = field(default_factory=dict)
+    """For each operator with calls that could not be, the reason."""
 
     def note(self, line: str) -> None:
         self.notes += [line] * (line not in self.notes)
@@ -158,6 +165,9 @@ class Verdict:
         self.layers = self.layers or other.layers
         self.absent_slots += other.absent_slots
         self.unknown_slots += other.unknown_slots
+        for name, count in other.operators.items():
+            self.operators[name] = self.operators.get(name, 0) + count
+        self.operators_not_judged.update(other.operators_not_judged)
         self.curves.update(other.curves)
         self.compared.update(other.compared)
         if other.bit_exact is not None:

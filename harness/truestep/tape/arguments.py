@@ -14,6 +14,7 @@ from truestep.errors import Unsupported
 _NAMED = (torch.dtype, torch.layout, torch.memory_format)
 _OPERATOR = re.compile(r"aten\.(\w+)\.(\w+)", re.ASCII)
 _PLAIN_TEXT = re.compile(r"[\w ,>.-]{0,100}", re.ASCII)
+_PRODUCT = re.compile(r"mm|mv\b|dot\b|conv(?!ert)|attention|(?<![bt]i)linear|addr|rnn")
 
 
 @functools.lru_cache(maxsize=None)
@@ -115,3 +116,28 @@ def draws(operator: Any, args: Any, kwargs: Any) -> bool:
         return False
     rate = named_argument(operator, args, kwargs, "dropout", 1)
     return bool(named_argument(operator, args, kwargs, "dropout_p", rate))
+
+
+def by_name(operator: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    """Every argument of a call, with the defaults."""
+    return {
+        name: args[place] if place < len(args) else kwargs.get(name, default)
+        for place, (name, default) in enumerate(_defaults(operator))
+    }
+
+
+@functools.lru_cache(maxsize=None)
+def _defaults(operator: Any) -> list[tuple[str, Any]]:
+    return [(argument.name, argument.default_value) for argument in operator._schema.arguments]
+
+
+def results_in(result: Any) -> list[Any]:
+    """Unlike `tensors_in`, it keeps the place of a result that is None."""
+    if isinstance(result, (list, tuple)):
+        return [leaf for item in result for leaf in results_in(item)]
+    return [result]
+
+
+def is_product(name: str) -> bool:
+    """Whether this operator multiplies matrices, as those do that TF32 narrows."""
+    return _PRODUCT.search(name) is not None

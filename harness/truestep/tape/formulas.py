@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable
+import functools
+from typing import Any, Callable, Mapping
 
 import torch
 from torch import Tensor
+
+from truestep.tape import fused
+from truestep.tape.arguments import by_name, operator_named
 
 Formula = Callable[..., Any]
 _FORMULAS: dict[str, Formula] = {}
@@ -26,7 +30,17 @@ def formula(*operators: str) -> Callable[[Formula], Formula]:
 
 
 def formula_for(name: str) -> Formula | None:
-    return _FORMULAS.get(name)
+    return _FORMULAS.get(name) or fused_formula(name, fused.ON_DEVICES)
+
+
+def fused_formula(name: str, table: Mapping[str, Formula]) -> Formula | None:
+    """Those of `fused` serve every overload, and take their arguments by the schema's names."""
+    function = table.get(name.rpartition(".")[0])
+    return function and functools.partial(_by_names, function, name)
+
+
+def _by_names(function: Formula, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    return function(**by_name(operator_named(name), args, kwargs))
 
 
 @formula("aten._grouped_mm.default")
