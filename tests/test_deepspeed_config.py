@@ -4,7 +4,7 @@ import json
 import re
 
 import pytest
-from driving import environment, run_suites
+from driving import command, environment, run_suites
 
 from truestep import RunSpec, SetupError, Site
 from truestep.planning.selection import _configs
@@ -123,6 +123,15 @@ def test_an_open_stage_is_every_stage_even_under_the_name_user(configs):
     assert any("every stage is tried" in note for note in found[0].notes)
     assert _configs(DEEPSPEED, found, ["user"], "quick") == found
     assert _configs(DEEPSPEED, found, ["user_zero2"], "quick") == [found[2]]
+
+
+def test_a_plan_says_what_becomes_of_the_file(tmp_path):
+    config = {"zero_optimization": {"stage": "auto"}, "optimizer": {"type": "Muon"}}
+    (tmp_path / "ds.json").write_text(json.dumps(config))
+    words = ("--plan", "--target=deepspeed", "--target-option=config=ds.json")
+    output = command(tmp_path, "truestep", "run", *words).output
+    assert "every stage is tried" in output
+    assert "will not be judged: deepspeed.optimizer" in output
 
 
 def test_an_open_offload_is_tried_on_and_off(configs):

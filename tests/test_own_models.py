@@ -66,16 +66,22 @@ def test_the_example_checks_run_on_the_ipu_from_another_node(tmp_path):
     assert "classifier: IPU 0: input layers > IPU 1: 1, 2 > IPU 0: 3" in run.output
 
 
-def test_what_cannot_be_judged_is_said_and_the_rest_is_judged(folder):
+def test_a_model_that_the_cpu_cannot_rebuild_is_judged_from_a_tape_or_is_a_gap(folder):
     wanted = "fp32-sgd and (test_gradients or test_updates) or test_resume_continues and clip0"
-    run = run_suites(folder, "--target=cpu:eager", *own("noisy", "narrow"), "-k", wanted)
-    reasons = {"noisy": "random numbers (torch's randn_like)", "narrow": "not run in float64"}
-    for name, reason in reasons.items():
-        unjudged = run.case("test_gradients", f"{name}-fp32-sgd-acc3]")
-        assert (unjudged["outcome"], reason in unjudged["reason"]) == ("unsupported", True)
-        assert run.case("test_updates", f"{name}-fp32-sgd-acc3]")["outcome"] == "passed"
+    wanted = f"({wanted}) and (cpu:eager or noisy and test_gradients)"
+    targets = ("--target=cpu:eager", "--target=ipu:single")
+    run = run_suites(folder, *targets, *own("noisy", "narrow"), "-k", wanted)
+    for name in ("noisy", "narrow"):
+        for check in ("test_gradients", "test_updates"):
+            assert run.case(check, f"eager-{name}-fp32-sgd-acc3]")["outcome"] == "passed"
         assert run.case("test_resume", f"{name}-fp32", "clip")["outcome"] == "passed"
-        assert f"{name}'s loss, gradients and buffers cannot be judged" in run.output
+    assert "noisy is judged from tapes" in run.output
+    compiled = run.case("test_gradients[ipu")
+    assert (compiled["outcome"], "torch's randn_like" in compiled["reason"]) == (
+        "unsupported",
+        True,
+    )
+    assert (run.status, "not judged: ipu:single" in run.output) == (1, True)
 
 
 @pytest.mark.slow

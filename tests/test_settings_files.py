@@ -57,6 +57,16 @@ def test_pytest_itself_refuses_to_go_on_with_other_settings(project):
     assert "join each option to its value with =" in run.output
 
 
+@pytest.mark.parametrize(
+    ("key", "meant"),
+    [("targets", "target"), ("TARGET", "target"), ("truestep-level", "truestep_level")],
+)
+def test_a_misspelt_key_is_refused(project, key, meant):
+    (project / "pyproject.toml").write_text(f'{OLD_TABLE}{key} = "ipu"\nasyncio_mode = "auto"')
+    run = command(project, "truestep", "run", "--plan")
+    assert (run.status, f"unknown key {key!r}; write {meant!r}" in run.output) == (4, True)
+
+
 def test_a_value_that_is_a_folder_does_not_hide_the_conftest(project):
     for name in ("ipu", "tests"):
         (project / name).mkdir()
@@ -169,6 +179,13 @@ def test_a_count_past_its_bound_is_refused(chosen, word, most):
         chosen("", word)
 
 
+@pytest.mark.parametrize("count", ["accumulation=4096", "batch=65536"])
+def test_a_count_at_its_bound_is_planned(tmp_path, count):
+    words = ("--target=cpu:ddp", "--truestep-level=full", f"--target-option={count}")
+    run = command(tmp_path, "truestep", "run", "--plan", *words)
+    assert (run.status, "test_any_split" in run.output) == (0, True), run.output[-999:]
+
+
 def test_a_specs_counts_have_bounds():
-    with pytest.raises(SetupError, match="at most 4096"):
+    with pytest.raises(SetupError, match="at most 262144"):
         RunSpec(accumulation=10**9)

@@ -121,6 +121,7 @@ def _session(config: pytest.Config) -> Session:
     session = config.pluginmanager.get_plugin(SESSION)
     if not isinstance(session, Session):
         with _as_usage_error():
+            startup.refuse_misspelt_keys(config)
             remarks = startup.clashes(config)
             session = Session(config)
             session.run.remarks += remarks

@@ -20,9 +20,10 @@ _CHOICES = {
 }
 MOST_ROWS = 65_536
 MOST_ACCUMULATION = 4096
+"""The bounds of the user's options. A spec's are wider, since checks double and resplit a batch."""
 _COUNTS = {
-    "micro_batch": MOST_ROWS,
-    "accumulation": MOST_ACCUMULATION,
+    "micro_batch": 4 * MOST_ROWS,
+    "accumulation": 4 * MOST_ROWS,
     "replicas": 1024,
     "serialization": 4096,
     "device_iterations": 4096,

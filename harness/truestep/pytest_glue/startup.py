@@ -5,6 +5,7 @@ pytest finds both from the words that look like paths, before it knows which are
 
 from __future__ import annotations
 
+import difflib
 import os
 import shlex
 from collections.abc import Sequence
@@ -15,6 +16,8 @@ from _pytest.config.findpaths import get_common_ancestor, get_dirs_from_args, lo
 
 from truestep.errors import SetupError
 from truestep.pytest_glue import flags, options
+
+_KEYS = {flags.key(name) for flag in flags.OPTIONS for name in (flag, flags.full_name(flag))}
 
 
 def settings_file(here: Path, paths: Sequence[str]) -> Path | None:
@@ -67,8 +70,15 @@ def _full_names() -> list[str]:
 def _has_settings(file: Path | None) -> bool:
     """Whether it says anything that changes what truestep runs."""
     keys = locate_config(file.parent, [file.parent])[2] if file else {}
-    ours = {flags.key(name) for flag in flags.OPTIONS for name in (flag, flags.full_name(flag))}
-    return bool(keys.keys() & {"addopts", *ours})
+    return bool(keys.keys() & {"addopts", *_KEYS})
+
+
+def refuse_misspelt_keys(config: pytest.Config) -> None:
+    """pytest only warns of them, and another target or level would run and pass."""
+    for key in sorted(config._get_unknown_ini_keys()):
+        plain = key.lower().lstrip("-").replace("-", "_")
+        if close := difflib.get_close_matches(plain[:100], _KEYS, n=1, cutoff=0.9):
+            raise SetupError(f"{config.inipath} has the unknown key {key!r}; write {close[0]!r}")
 
 
 def clashes(config: pytest.Config) -> list[str]:

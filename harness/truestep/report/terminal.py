@@ -177,6 +177,8 @@ def plan(run: Run, cases: Sequence[tuple[str, Case]]) -> Iterator[str]:
             if "evaluation" in c.needs
         }
         devices = [c.scope.devices(spec.replicas) for c in runnable for spec in c.specs]
+        notes = dict.fromkeys(note for config in selection.configs for note in config.notes)
+        yield from (f"note on {selection.name}: {note}" for note in notes)
         for key, why in {k: v for c in selection.configs for k, v in c.unjudged.items()}.items():
             yield f"will not be judged: {selection.name}.{key}: {why}"
         builds = len(graphs) if selection.target.compiles else 0
