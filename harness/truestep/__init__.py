@@ -18,6 +18,7 @@ from truestep.trainer import Batch, Context, Progress, Site, Trainer
 if TYPE_CHECKING:
     from truestep.hookspecs import hookimpl
     from truestep.reference.rules import Hyperparameters, UpdateRule
+    from truestep.stack_view import Share, StackStep, StackView
     from truestep.tape.formulas import formula
     from truestep.toolkit import (
         DTYPES,
@@ -45,6 +46,9 @@ _LAZY = {
     "parameter_groups": "truestep.toolkit",
     "unpruned_name": "truestep.toolkit",
     "formula": "truestep.tape.formulas",
+    "Share": "truestep.stack_view",
+    "StackStep": "truestep.stack_view",
+    "StackView": "truestep.stack_view",
     "Layout": "truestep.workloads.base",
     "Stage": "truestep.workloads.base",
     "Workload": "truestep.workloads.base",
@@ -68,7 +72,10 @@ __all__ = [
     "Progress",
     "RunSpec",
     "SetupError",
+    "Share",
     "Site",
+    "StackStep",
+    "StackView",
     "Stage",
     "State",
     "Target",

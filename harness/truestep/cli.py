@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 import pytest
 
 import truestep
+from truestep.commands import watch
 from truestep.commands.judge import judge_again
 from truestep.commands.nightly_options import add_commands
 from truestep.commands.selftest import Command
@@ -50,12 +51,15 @@ def main(argv: Sequence[str] | None = None) -> int:
             stream.reconfigure(errors="backslashreplace")  # an ASCII locale has no "×"
     if arguments[:1] == ["run"]:
         return _run(arguments[1:])
+    if arguments[:1] == ["watch"]:
+        return watch.main(arguments[1:])
     parser = _Parser(prog="truestep", description="Judge a training stack.")
     parser.add_argument("--version", action="version", version=truestep.__version__)
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser(
         "run", help="run the installed suites; takes pytest's options, and --plan to run nothing"
     )
+    commands.add_parser("watch", help="run your own training command, and judge its first steps")
     targets = commands.add_parser("targets", help="list targets and what they run on")
     targets.add_argument("names", nargs="*", metavar="TARGET")
     targets.add_argument("--no-probe", action="store_true", help="start no worker")

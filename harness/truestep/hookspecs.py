@@ -50,6 +50,15 @@ def truestep_checks() -> Sequence[Path]:
     raise NotImplementedError
 
 
+@hookspec
+def truestep_stack_views() -> Sequence[str]:
+    """Return `StackView` classes for `truestep watch`, each as `module:Class`.
+
+    A stack needs one if its optimizer holds other tensors than the model's own weights.
+    """
+    raise NotImplementedError
+
+
 @hookspec(firstresult=True)
 def truestep_configs(
     target: Target, options: Mapping[str, str], ranks: int

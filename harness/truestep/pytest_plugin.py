@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from truestep.judging.stopwatch import Stopwatch
     from truestep.planning.scope import Case
     from truestep.pytest_glue.session import Session
+    from truestep.pytest_glue.watching import WatchFixture
     from truestep.spec import RunSpec
 
 SESSION = "truestep-session"
@@ -179,11 +180,28 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
         return (yield)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_logreport(report: pytest.TestReport) -> None:
+    """xdist's controller collects nothing, so it learns only here that a test watches a script."""
+    node = getattr(report, "node", None)
+    is_watched = hasattr(report, "truestep_watched")
+    if is_watched and node and not node.config.pluginmanager.has_plugin(SESSION):
+        _session(node.config).pytest_runtest_logreport(report)
+
+
 @pytest.fixture
 def truestep_case(request: pytest.FixtureRequest) -> Case:
     """The target, configuration and specs of the current case."""
     case: Case = request.param
     return case
+
+
+@pytest.fixture
+def truestep_watch(request: pytest.FixtureRequest) -> WatchFixture:
+    """`truestep_watch("python train.py")` runs that command, and fails unless it is sound."""
+    from truestep.pytest_glue.watching import WatchFixture
+
+    return WatchFixture(_session(request.config).run, request.node)
 
 
 def device(request: pytest.FixtureRequest, truestep_case: Case) -> Device:

@@ -192,6 +192,11 @@ def truestep_checks() -> list[Path]:
 
 
 @hookimpl
+def truestep_stack_views() -> list[str]:
+    return ["truestep_deepspeed.watched:DeepSpeedView"]
+
+
+@hookimpl
 def truestep_known_failures() -> list[Path]:
     return [Path(__file__).with_name("known_failures.toml")]
 

@@ -27,15 +27,24 @@ class Piece:
 
 
 def master_pieces(engine: Any, parameters: Mapping[str, nn.Parameter]) -> list[Piece]:
+    """This rank's pieces, unless another rank has the same."""
+    is_split = engine.zero_optimization_stage() == 3 or _is_partitioned(engine.optimizer)
+    is_first = is_split or not dist.get_rank(engine.data_parallel_group)
+    return own_pieces(engine, parameters) if is_first else []
+
+
+def _is_partitioned(wrapper: Any) -> bool:
+    return hasattr(wrapper, "bit16_groups") or hasattr(wrapper, "bf16_groups")
+
+
+def own_pieces(engine: Any, parameters: Mapping[str, nn.Parameter]) -> list[Piece]:
     """Where this rank's optimizer keeps its part of each trainable parameter."""
     wrapper, names = engine.optimizer, {id(p): name for name, p in parameters.items()}
     trainable = {name: p for name, p in parameters.items() if p.requires_grad}
     if engine.zero_optimization_stage() == 3:
         return [piece for name, p in trainable.items() for piece in _zero3(wrapper, name, p)]
-    if hasattr(wrapper, "bit16_groups") or hasattr(wrapper, "bf16_groups"):
+    if _is_partitioned(wrapper):
         return list(_partitioned(engine, names))
-    if dist.get_rank(engine.data_parallel_group):
-        return []  # every replica has the whole of it
     if not hasattr(wrapper, "fp16_groups"):
         return [Piece(name, 0, p.numel(), p) for name, p in trainable.items()]
     pieces = []

@@ -17,6 +17,7 @@ from truestep_deepspeed.declared import declare
 from truestep_deepspeed.loops import DataParallel
 from truestep_deepspeed.pipeline import Pipeline
 from truestep_deepspeed.views import Views
+from truestep_deepspeed.watched import loss_scale
 
 
 class DeepSpeedTrainer(Trainer):
@@ -124,10 +125,7 @@ class DeepSpeedTrainer(Trainer):
         return {slot: self.views.optimizer_slot(slot) for slot in self.spec.algorithm.slots}
 
     def loss_scale(self) -> float:
-        if self.spec.precision != "fp16":
-            return 1.0
-        wrapper = self.engine.optimizer
-        return float(getattr(wrapper, "loss_scale_config", wrapper).cur_scale)
+        return loss_scale(self.engine)
 
     def prune(self, masks: Mapping[str, Tensor]) -> None:
         for name, mask in masks.items():

@@ -16,6 +16,7 @@ from truestep import hookspecs, optimizers
 from truestep.errors import SetupError, unknown
 from truestep.features import FEATURES
 from truestep.optimizers import Optimizer
+from truestep.storage.known import KnownFailure, read_known_failures
 from truestep.target import WORKLOAD_TRAITS, Config, Devices, Target, WorkloadInfo
 from truestep.workloads.catalog import BUILT_IN
 
@@ -30,6 +31,7 @@ class Registry:
         """With one for each optimizer that a plugin adds."""
         self.known_failures: list[Path] = []
         self.checks: dict[str, list[Path]] = {}
+        self.stack_views: list[str] = []
         self.refused: list[str] = []
         self._hooks: dict[str, pluggy.HookRelay] = {}
         loaders: list[tuple[str, Callable[[], object]]] = []
@@ -69,6 +71,15 @@ class Registry:
             raise SetupError(f"truestep_devices of {target.name} must return a Devices or None")
         return devices
 
+    def read_known_failures(self) -> list[KnownFailure]:
+        entries = []
+        for path in self.known_failures:
+            try:
+                entries += read_known_failures(path)
+            except SetupError as error:
+                self.refused.append(f"a plugin's known failures are refused: {error}")
+        return entries
+
     def _add(self, plugin: object) -> None:
         # A manager to each plugin, so that a refused one leaves nothing behind.
         manager = pluggy.PluginManager("truestep")
@@ -80,6 +91,9 @@ class Registry:
         known_failures = _returned(manager, "truestep_known_failures", Path)
         checks = _returned(manager, "truestep_checks", Path)
         added = _returned(manager, "truestep_optimizers", Optimizer)
+        views = _returned(manager, "truestep_stack_views", str)
+        if not all(re.fullmatch(r"[\w.]+:\w+", view) for view in views):
+            raise SetupError("truestep_stack_views must name each class as 'module:Class'")
         features = {
             **{o.name: f"cases with the optimizer {o.name}" for o in added},
             **self.features,
@@ -96,6 +110,7 @@ class Registry:
         self.workloads.update({workload.name: workload for workload in workloads})
         self.checks.update({target.name: checks for target in targets})
         self.known_failures += known_failures
+        self.stack_views += views
 
 
 def _check_hook_names(manager: pluggy.PluginManager, plugin: object) -> None:

@@ -11,7 +11,7 @@ import pytest
 from truestep.errors import SetupError, Unsupported
 from truestep.judging.device import Device
 from truestep.planning.scope import Case
-from truestep.pytest_glue import again
+from truestep.pytest_glue import again, watching
 from truestep.pytest_glue.collection import Collection
 from truestep.pytest_glue.lookahead import look_ahead
 from truestep.pytest_glue.options import any_given, read_settings
@@ -133,6 +133,7 @@ class Session:
             call.excinfo = None  # pytest would spend time on a traceback that nobody sees
         report = yield
         settle_report(self.run, item, error, report)
+        watching.attach(item, report)
         keep_for_junit(item, report)
         if case_of(item) and (
             benchmark := (getattr(item, "funcargs", None) or {}).get("benchmark")
@@ -143,6 +144,8 @@ class Session:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         record = record_of(report)
+        if not self.is_xdist_worker:
+            self.account.watched += watching.watched_in(report)
         if record and not self.is_xdist_worker:
             self.account.add(record)
             if record.backend:
@@ -205,9 +208,11 @@ class Session:
             balance = self.account.settle(self.collection.narrowing(), was_cut_short)
             if exitstatus == pytest.ExitCode.OK and not balance.is_green:
                 session.exitstatus = pytest.ExitCode.TESTS_FAILED
-        if self.account.records or not is_stopped:
+        if self.account.records or self.account.watched or not is_stopped:
             results = self.account.results(complete=not is_stopped)
-            if exitstatus == pytest.ExitCode.TESTS_FAILED and balance and balance.is_green:
+            is_green = balance.is_green if balance else bool(self.account.watched)
+            is_green &= self.account.are_scripts_sound
+            if exitstatus == pytest.ExitCode.TESTS_FAILED and is_green:
                 results.problems = ["a test failed outside truestep's cases; see pytest's output"]
             self._reports.write(session, results)
         if balance:
@@ -256,6 +261,7 @@ class Session:
                 record.suite for record in self.account.records
             }
             lines += terminal.summary(self.account, all_suites=has_all and not narrowed)
+        lines += terminal.scripts(self.account)
         if lines:
             terminalreporter.section("truestep")
             for line in lines:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+
+from msgspec.structs import replace
 
 import truestep
 from truestep.planning.selection import Selection
@@ -19,6 +21,8 @@ class Account:
         self.run = run
         self.started = now()
         self.records: list[LiveCase] = []
+        self.watched: list[RunRecord] = []
+        """One for each script that a test has watched."""
         self.backends: dict[str, Backend] = {}
         self.lost_a_worker = False
         """An xdist worker died, and its case may have no record."""
@@ -67,7 +71,27 @@ class Account:
         target.builds, target.notes = self.builds(target.name), tuple(self.notes(target.name))
         return target
 
+    @property
+    def are_scripts_sound(self) -> bool:
+        outcomes = {case.outcome for script in self.watched for case in script.cases}
+        is_short = any(gap.blocks for script in self.watched for gap in script.gaps)
+        return not (is_short or outcomes & {"failed", "error"})
+
     def results(self, complete: bool) -> RunRecord:
+        run = self.of_targets(complete)
+        if not self.watched:
+            return run
+        if not (self.records or self.balance):  # no target was meant
+            run.targets, run.level, run.seed = [], None, None
+        scripts = sorted(self.watched, key=lambda script: script.cases[0].id)
+        run.targets.append(_as_one([script.targets[0] for script in scripts]))
+        run.judged += tuple(name for script in scripts for name in script.judged)
+        run.gaps = run.gaps + [gap for script in scripts for gap in script.gaps]
+        run.cases += [case for script in scripts for case in script.cases]
+        return run
+
+    def of_targets(self, complete: bool) -> RunRecord:
+        """Without the watched scripts."""
         return RunRecord(
             truestep=truestep.__version__,
             started=self.started,
@@ -80,3 +104,13 @@ class Account:
             targets=[self._target(selection) for selection in self.run.selections],
             cases=sorted((record.stored() for record in self.records), key=lambda case: case.id),
         )
+
+
+def _as_one(scripts: Sequence[TargetRecord]) -> TargetRecord:
+    started = [script for script in scripts if script.backend] or scripts[:1]
+    return replace(
+        started[0],
+        description="; ".join(dict.fromkeys(script.description or "" for script in started)),
+        versions={name: text for script in started for name, text in script.versions.items()},
+        notes=tuple(note for script in scripts for note in script.notes),
+    )

@@ -58,6 +58,7 @@ def render(digest: Digest) -> str:
         places=_places(digest.trends),
         failures=failures,
         learning=learning,
+        links=[case for case in digest.run.cases if case.id.startswith("watch::")],
         excuses=_excuses(digest.run.cases),
         anchors=anchors,
         series=series,

@@ -42,7 +42,7 @@ def last_lines(account: Account) -> Iterator[str]:
     """What was not judged and why, and then what each target ran on."""
     if account.balance is None:
         return
-    results = account.results(complete=True)
+    results = account.of_targets(complete=True)
     blocking = [gap for gap in results.gaps if gap.blocks]
     lines = results.remarks()
     lines += [
@@ -88,6 +88,14 @@ def summary(account: Account, all_suites: bool) -> Iterator[str]:
     )
     for number, paragraph in enumerate(filter(None, paragraphs)):
         yield from ["", *paragraph] if number else paragraph
+
+
+def scripts(account: Account) -> Iterator[str]:
+    """What a test that passed would hide of the script that it watched."""
+    for case in (case for script in account.watched for case in script.cases):
+        if case.outcome == "known" or (case.warnings and case.outcome != "failed"):
+            yield f"{case.id}: {words.first_line(case)}"
+    yield from (gap.line() for script in account.watched for gap in script.gaps)
 
 
 def _reasons(account: Account, outcome: str, title: str) -> Iterator[str]:

@@ -10,12 +10,12 @@ import signal
 import socket
 import subprocess
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import IO, Any
 
 # Twice, since workers that have not yet noticed may still be writing.
-_JANITOR = 'read line; rm -rf -- "$0"; sleep 2; rm -rf -- "$0"'
+_JANITOR = 'read line; "$@"; rm -rf -- "$0"; sleep 2; rm -rf -- "$0"'
 
 
 def stop_as_on_ctrl_c() -> Callable[[], None]:
@@ -39,7 +39,8 @@ def stop_as_on_ctrl_c() -> Callable[[], None]:
 class Tenancy:
     """Marks a run's folder as live, and removes it even if this process is killed."""
 
-    def __init__(self, run: Path) -> None:
+    def __init__(self, run: Path, first: Sequence[str] = ()) -> None:
+        """If this process is killed, the command `first` is run before the folder goes."""
         self._run = run
         self._lock: IO[bytes] = (run / "locking").open("wb")
         # Named only once it is locked. Where locks do not work, no other run will touch it.
@@ -47,7 +48,7 @@ class Tenancy:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             (run / "locking").rename(run / _lock_name())
         self._janitor = subprocess.Popen(
-            ["/bin/sh", "-c", _JANITOR, str(run)],
+            ["/bin/sh", "-c", _JANITOR, str(run), *first],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,

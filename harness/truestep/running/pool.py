@@ -29,7 +29,7 @@ _LEASE_QUIET_SECONDS = 4
 # A new worker costs seconds, so a busy one keeps its devices this long though others wait.
 _TURN_SECONDS = 60.0
 # Page faults cost a large replay more than its arithmetic. A target's speed is left as it is.
-_FOR_THE_REFERENCE = {"THP_MEM_ALLOC_ENABLE": "1", "OMP_WAIT_POLICY": "PASSIVE"}
+FOR_THE_REFERENCE = {"THP_MEM_ALLOC_ENABLE": "1", "OMP_WAIT_POLICY": "PASSIVE"}
 
 
 class WorkerPool:
@@ -166,7 +166,7 @@ class WorkerPool:
         references = [*self._trainers, *(w.factory for w in list(scope.workloads.values()))]
         references += [optimizer.rule for optimizer in optimizers.added()]
         boot = self._workdir.stage(map(top_package, references))
-        environment, pool = _FOR_THE_REFERENCE if role == "reference" else {}, self.selection.pool
+        environment, pool = FOR_THE_REFERENCE if role == "reference" else {}, self.selection.pool
         if pool and lease:
             names = filter(None, ("TRUESTEP_DEVICES", pool.variable))
             environment = dict.fromkeys(names, ",".join(lease.ids))

@@ -36,18 +36,18 @@ class Postmortem:
                 return SetupError(reply.setup_error)
         if "launched" not in names:
             return WorkerError(
-                f"{self._title} never started: its command {_ending(status)}\n{self._tails([])}\n"
+                f"{self._title} never started: its command {ending_of(status)}\n{self._tails([])}\n"
                 "check --target-launcher, and that its nodes see --target-python and the work "
                 "folder (--truestep-workdir)"
             )
         # A rank that died comes first: the others only notice that it is gone.
         if death := self._death():
-            return self.error([death[0]], _ending(death[1]))
+            return self.error([death[0]], ending_of(death[1]))
         if all(reply.result is not None for reply in replies.values()):
             silent = [rank for rank in range(self._ranks) if rank not in replies]
             # torchrun turns a scheduler's signal into an ordinary exit.
             signalled = re.search(r"got signal: (\d+)", "\n".join(self._torchrun_logs()))
-            return self.error(silent, _ending(-int(signalled[1]) if signalled else status))
+            return self.error(silent, ending_of(-int(signalled[1]) if signalled else status))
         rank, reply = next((r, reply) for r, reply in replies.items() if reply.result is None)
         what = f"raised {reply.error}" if reply.error else f"alone said that {reply.unsupported}"
         failure = self.error([rank], what)
@@ -88,7 +88,7 @@ class Postmortem:
         return "\n".join(shown) or ("" if told else "its log is empty")
 
 
-def _ending(status: int | None) -> str:
+def ending_of(status: int | None) -> str:
     # Launchers and shells report a signal as 128 plus its number.
     number = 0 if status is None else -status if status < 0 else status - 128
     if number not in set(signal.Signals):

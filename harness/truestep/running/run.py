@@ -6,7 +6,6 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from truestep.errors import SetupError
 from truestep.planning import capacity
 from truestep.planning.own_models import Catalog
 from truestep.planning.registry import Registry
@@ -45,22 +44,13 @@ class Run:
         self.users_known = [
             e for path in settings.known_failures for e in read_known_failures(path)
         ]
-        self.known = [*self.users_known, *self._plugins_known()]
+        self.known = [*self.users_known, *self.registry.read_known_failures()]
         self._known_index = CaseIndex(self.known)
         self.clients: dict[str, TargetClient] = {}
         self._workdir: Workdir | None = None
         self._tenancy: Tenancy | None = None
         self.remarks: list[str] = []
         """Lines for the header and the summary."""
-
-    def _plugins_known(self) -> list[KnownFailure]:
-        entries = []
-        for path in self.registry.known_failures:
-            try:
-                entries += read_known_failures(path)
-            except SetupError as error:
-                self.registry.refused.append(f"a plugin's known failures are refused: {error}")
-        return entries
 
     def open_workdir(self) -> None:
         if self._workdir is not None:

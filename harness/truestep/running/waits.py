@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from truestep.protocol import requests
 from truestep.protocol.channel import Channel, pause
+from truestep.protocol.watched import JudgeScript
 from truestep.running.logs import tail
 
 _LOOK_SECONDS = 2
@@ -22,6 +23,7 @@ _WORK: dict[type, str] = {
     requests.TimeSteps: "timing steps",
     requests.Profile: "profiling",
     requests.Compare: "replaying the steps on the CPU",
+    JudgeScript: "judging the script's steps on the CPU",
     requests.Diagnose: "looking for the cause",
 }
 

@@ -99,6 +99,8 @@ class CaseRecord(Struct, kw_only=True):
     findings: tuple[StoredFinding, ...] = ()
     more_findings: int | None = None
     """How many findings a night left out."""
+    warnings: tuple[StoredFinding, ...] | None = None
+    """Those findings in a watched script that may be intended."""
     judged: int = 0
     not_judged: int = 0
     closest: float = 0.0

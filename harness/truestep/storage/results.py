@@ -19,7 +19,7 @@ T = TypeVar("T")
 _MOST_BYTES = 256 << 20
 # A file leaves these keys out where they do not apply. Any other key is written even if null.
 _CASE_EXTRAS = (
-    *("stage", "cause", "hint", "more_findings", "layers", "curves"),
+    *("stage", "cause", "hint", "more_findings", "warnings", "layers", "curves"),
     *("throughput", "damage", "rerun", "bundle"),
 )
 _SPEED_EXTRAS = ("again", "confirmed")

@@ -1,0 +1,71 @@
+"""A script's verdict in the format of every other run, with one case to a link."""
+
+from __future__ import annotations
+
+import truestep
+from truestep.findings import Finding
+from truestep.storage.records import (
+    CaseRecord,
+    Gap,
+    RunRecord,
+    StoredFinding,
+    TargetRecord,
+    first_explained,
+)
+from truestep.watcher import text
+from truestep.watcher.request import TARGET
+from truestep.watcher.verdict import Link, Watched, case_id
+
+
+def results_of(watched: Watched, label: str = "") -> RunRecord:
+    """`label` tells apart the scripts of one pytest run."""
+    target = TargetRecord(name=TARGET, versions=dict(watched.versions))
+    if watched.processes:
+        # A script runs on what its user runs it on, and nothing stands in for that.
+        target.backend, target.hardware = "script", True
+        target.description = text.ran_on(watched)
+    notes = [*text.notes(watched), *(f"log: {log}" for log in watched.logs)]
+    target.notes = tuple(f"{label}: {note}" if label else note for note in notes)
+    links = watched.links.values()
+    cases = [_case(watched, link, label) for link in links]
+    return RunRecord(
+        truestep=truestep.__version__,
+        started=watched.started,
+        judged=tuple(c.id for c in cases if c.outcome not in ("unsupported", "error")),
+        gaps=[
+            Gap(case.id, "case", TARGET, link.name in watched.needed, "no_verdict", link.summary)
+            for link, case in zip(links, cases)
+            if link.outcome == "unsupported" and (link.applies or link.name in watched.needed)
+        ],
+        targets=[target],
+        cases=cases,
+    )
+
+
+def _case(watched: Watched, link: Link, label: str) -> CaseRecord:
+    failing = [*link.failures, *(link.warnings if watched.watch.strict else ())]
+    case = CaseRecord(
+        id=case_id(link.name, label),
+        suite=TARGET,
+        target=TARGET,
+        outcome=link.outcome,
+        seconds=round(watched.seconds / len(watched.links), 3),
+        reason=text.reason(link),
+        findings=tuple(map(_stored, (*failing, *(finding for finding, _ in link.known)))),
+        warnings=tuple(map(_stored, link.warnings)) or None,
+        judged=link.verdict.judged,
+        not_judged=link.verdict.blind,
+        closest=round(link.verdict.closest, 3),
+        bit_exact=link.verdict.bit_exact,
+    )
+    if link.outcome == "failed":
+        explained = first_explained(failing)
+        case.stage = failing[0].stage
+        case.cause, case.hint = (explained.cause, explained.hint) if explained else ("", "")
+    if link.outcome in ("failed", "error"):
+        case.rerun = watched.watch.rerun()
+    return case
+
+
+def _stored(finding: Finding) -> StoredFinding:
+    return StoredFinding(**vars(finding))

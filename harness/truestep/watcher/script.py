@@ -1,0 +1,199 @@
+"""One run of a user's command: start it, wait until it has its steps, and end it."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import itertools
+import subprocess
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from truestep.codec import encode
+from truestep.errors import SetupError
+from truestep.protocol.channel import Channel
+from truestep.protocol.watched import FOLDER_VARIABLE, Process, WatchSettings, processes_in
+from truestep.report.words import count
+from truestep.running.waits import Wait
+from truestep.watcher import logs
+from truestep.watcher.injection import Injection
+from truestep.watcher.request import Command, Watch
+from truestep.watcher.tree import Tree, has_parked, has_torch, program_of
+
+_HEARTBEAT_SECONDS = 5
+_POLL_SECONDS = 0.05
+_SEARCH_SECONDS = 1
+_QUIET_SECONDS = 15
+_STRAGGLER_SECONDS = 60
+_BACKGROUND_SECONDS = 10
+
+
+class Ending(enum.Enum):
+    PARKED = enum.auto()
+    BY_ITSELF = enum.auto()
+    TIMED_OUT = enum.auto()
+    UNWATCHED = enum.auto()
+    """A process has loaded torch without the recorder, and would train to its end."""
+    REFUSED = enum.auto()
+    """The recorder could not start."""
+
+
+@dataclass(frozen=True)
+class Ran:
+    title: str
+    """Such as "the command of --resume"."""
+    folder: Path
+    log: Path
+    ending: Ending
+    status: int | None
+    """The command's own, if it ended by itself."""
+    processes: dict[Path, Process]
+
+
+class Script:
+    def __init__(
+        self, watch: Watch, injection: Injection, folder: Path, tell: Callable[[str], None]
+    ) -> None:
+        self._watch, self._injection, self._tell = watch, injection, tell
+        self._channel, self._tree = Channel(folder), Tree(folder)
+
+    def run(self, title: str, command: Command, settings: WatchSettings, log: Path) -> Ran:
+        folder = self._channel.folder
+        folder.mkdir(parents=True)
+        self._channel.put("settings", encode(settings))
+        with self._beating(), self._started(title, command, log) as root:
+            ending, status = self._wait(title, root, settings, log), root.poll()
+        return Ran(title, folder, log, ending, status, processes_in(folder))
+
+    @contextlib.contextmanager
+    def _beating(self) -> Iterator[None]:
+        stopped = threading.Event()
+
+        def beat() -> None:
+            for number in itertools.count(1):
+                if stopped.wait(_HEARTBEAT_SECONDS):
+                    return
+                with contextlib.suppress(OSError):
+                    self._channel.put("heartbeat", number)
+
+        self._channel.put("heartbeat", 0)
+        threading.Thread(target=beat, daemon=True).start()
+        try:
+            yield
+        finally:
+            stopped.set()
+
+    @contextlib.contextmanager
+    def _started(
+        self, title: str, command: Command, log: Path
+    ) -> Iterator[subprocess.Popen[bytes]]:
+        words, root = self._injection.words(command), None
+        try:
+            with log.open("ab") as file:
+                try:
+                    root = subprocess.Popen(
+                        words,
+                        cwd=self._watch.cwd,
+                        env=self._injection.environment(self._channel.folder),
+                        stdin=subprocess.DEVNULL,
+                        stdout=file,
+                        stderr=subprocess.STDOUT,
+                        start_new_session=True,  # out of reach of the terminal's Ctrl-C
+                    )
+                except OSError as error:
+                    cure = "; put its interpreter before it" * words[0].endswith((".py", ".sh"))
+                    what = error.filename or words[0]
+                    raise SetupError(f"{what} cannot be run: {error.strerror}{cure}") from None
+            self._tree.adopt(root.pid)
+            yield root
+        finally:
+            self._end(title, log)
+            if root:
+                root.poll()
+
+    def _end(self, title: str, log: Path) -> None:
+        wait = Wait(self._tell, _SEARCH_SECONDS)
+
+        def waiting() -> None:
+            if wait.is_due():
+                wait.goes_on(f"waiting to end {title} outside a save", "Ctrl-C ends it at once")
+
+        try:
+            self._tree.park(waiting)
+        finally:
+            if self._tree.members():
+                logs.mark_end(log)
+            self._tree.end()
+
+    def _wait(
+        self, title: str, root: subprocess.Popen[bytes], settings: WatchSettings, log: Path
+    ) -> Ending:
+        began = searched = time.monotonic()
+        wait = Wait(self._tell, _QUIET_SECONDS)
+        first_parked = left = None
+        while True:
+            has_ended, now = root.poll() is not None, time.monotonic()
+            processes = processes_in(self._channel.folder)
+            parked = [process for own, process in processes.items() if has_parked(own)]
+            if parked:
+                first_parked = first_parked or now
+                # A rank that serves the others, and does not train, never parks.
+                is_late = now - first_parked > _STRAGGLER_SECONDS
+                if len({process.rank for process in parked}) >= parked[0].ranks or is_late:
+                    return Ending.PARKED
+            if "refused" in self._channel.names():
+                return Ending.REFUSED
+            if has_ended:
+                if left is None and (root.returncode or processes):
+                    return Ending.BY_ITSELF
+                left = left or now
+                if not self._goes_on_in_the_background(now - left):
+                    return Ending.BY_ITSELF
+            if now - began > self._watch.timeout:
+                return Ending.TIMED_OUT
+            if not processes and now - searched > _SEARCH_SECONDS:
+                searched = now
+                if any(map(self._is_unwatched, self._tree.members())):
+                    return Ending.UNWATCHED
+            if wait.is_due():
+                doing = self._doing(list(processes.values()), len(parked), settings.steps)
+                wait.goes_on(f"{title} {doing}", logs.last_lines(log, 1)[:200])
+            time.sleep(_POLL_SECONDS)
+
+    def _goes_on_in_the_background(self, seconds: float) -> bool:
+        """As after `nohup python train.py &`."""
+        members = self._tree.members()
+        is_starting = seconds < _SEARCH_SECONDS or (
+            seconds < _BACKGROUND_SECONDS and any("python" in program_of(m) for m in members)
+        )
+        return bool(members) and (is_starting or any(map(has_torch, members)))
+
+    def _is_unwatched(self, process: psutil.Process) -> bool:
+        if not has_torch(process):
+            return False
+        with contextlib.suppress(psutil.Error):
+            variables = process.environ()
+            path = variables.get("PYTHONPATH", "")
+            if FOLDER_VARIABLE in variables and str(self._injection.code) not in path:
+                return True
+        return "torch" not in self._channel.names()
+
+    def _doing(self, processes: list[Process], parked: int, steps: int) -> str:
+        if parked:
+            return f"has its steps on {parked} of {count(processes[0].ranks, 'rank')}"
+        if not processes:
+            names = self._channel.names()
+            if "python" not in names:
+                return "has not started Python yet"
+            return (
+                "has not begun to train yet" if "torch" in names else "has not imported torch yet"
+            )
+        slowest = min(processes, key=lambda process: process.updates)
+        if slowest.updates >= steps:
+            return "has its steps, and will be ended before the next"
+        return f"has made {slowest.updates} of {count(steps, 'update')}"

@@ -1,0 +1,82 @@
+"""Why a command left nothing to judge, with the cure and the script's own last lines."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from truestep.protocol.channel import Channel
+from truestep.protocol.watched import MOST_PASSES
+from truestep.report.words import count
+from truestep.running.logs import quoted
+from truestep.running.postmortem import ending_of
+from truestep.watcher import logs
+from truestep.watcher.script import Ending, Ran
+
+_LINES = 16
+_KEEP_THE_PATH = (
+    "The recorder comes in through PYTHONPATH and TRUESTEP_WATCH. Where the command sets "
+    'PYTHONPATH, keep the old value, as in PYTHONPATH="src:$PYTHONPATH". Leave out Python\'s -I, '
+    "-E and -S. A container or another machine must get both variables, and see the work folder."
+)
+
+
+def trouble(ran: Ran, timeout: float) -> str:
+    """Empty if its steps can be judged."""
+    if not (what := _what(ran, timeout)):
+        return ""
+    raised = _raised(ran)
+    said = logs.last_lines(ran.log, _LINES, _text(raised[0]) if raised else "")
+    last = f"its last lines:\n{quoted(said)}" if said else "it printed nothing"
+    return f"{ran.title} {what}\n{last}"
+
+
+def _what(ran: Ran, timeout: float) -> str:
+    marks, processes = Channel(ran.folder).names(), ran.processes.values()
+    steps = max((process.steps for process in processes), default=0)
+    progress = f"after {count(steps, 'step')}" if steps else "before its first step"
+    if ran.ending is Ending.REFUSED:
+        python, *lines = _text(ran.folder / "refused").splitlines() or [""]
+        return (
+            f"was ended, since the recorder cannot start in {python}, where it needs Python 3.8, "
+            f"torch 2.0 and numpy:\n{quoted(chr(10).join(lines[-4:]))}"
+        )
+    if ran.ending is Ending.UNWATCHED:
+        return f"was ended, since it loaded torch without the recorder\n{_KEEP_THE_PATH}"
+    if ran.ending is Ending.TIMED_OUT:
+        return f"ran out of time {progress}; give --timeout more than {timeout:g} seconds"
+    if ran.ending is Ending.BY_ITSELF:
+        if ran.status:
+            return f"crashed {progress}: it {ending_of(ran.status)}"
+        # Another of its programs may have failed on purpose, as a test for a GPU does.
+        if any(not steps or _is_of_training(ran, mark) for mark in _raised(ran)):
+            return f"crashed {progress}, though its status was 0"
+    if steps:
+        return ""
+    if "python" not in marks:
+        return f"started no Python program that the recorder could reach\n{_KEEP_THE_PATH}"
+    if "torch" not in marks:
+        return "is no PyTorch program: none of its Python processes imported torch"
+    passes = max((process.passes for process in processes), default=0)
+    idle = sorted({name for process in processes for name in process.idle_optimizers})
+    done = f"ran {count(passes, 'backward pass', 'backward passes')}"
+    if passes >= MOST_PASSES:
+        done = f"was ended after {count(passes, 'backward pass', 'backward passes')}"
+    if idle:
+        return f"never stepped: it {done}, and did not call step() of its {', '.join(idle)}"
+    if passes:
+        return f"never stepped: it {done}, and called no optimizer of torch.optim's kind"
+    return "never stepped: it imported torch, but ended before any backward pass or optimizer step"
+
+
+def _raised(ran: Ran) -> list[Path]:
+    """The marks of the processes that ended in an exception: those that trained, then by time."""
+    marks = ran.folder.glob("raised.*")
+    return sorted(marks, key=lambda m: (not _is_of_training(ran, m), m.stat().st_mtime_ns))
+
+
+def _is_of_training(ran: Ran, mark: Path) -> bool:
+    return True
+
+
+def _text(mark: Path) -> str:
+    return mark.read_text(encoding="utf-8", errors="replace")

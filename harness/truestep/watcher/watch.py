@@ -1,0 +1,179 @@
+"""One watch from start to end: run each command once, judge the records, and remove them."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+from truestep.errors import SetupError, Unsupported, WorkerError
+from truestep.planning import capacity
+from truestep.protocol.messages import WorkerSettings
+from truestep.protocol.watched import LINKS, JudgeScript, LinkVerdict, Process, WatchSettings
+from truestep.running.cleanup import Tenancy, sweep
+from truestep.running.pool import FOR_THE_REFERENCE
+from truestep.running.process import Worker
+from truestep.running.workdir import Workdir, new_run_folder
+from truestep.storage.known import KnownFailure
+from truestep.storage.records import now
+from truestep.watcher import tree
+from truestep.watcher.injection import Injection
+from truestep.watcher.request import TARGET, Command, Watch
+from truestep.watcher.script import Ending, Ran, Script
+from truestep.watcher.trouble import trouble
+from truestep.watcher.verdict import Link, Watched, case_id, sort_link, versions_of
+
+_SHARE_OF_MEMORY = 0.8
+_JUDGING_SECONDS = 24 * 3600.0
+_OVERLAP = "it must go on from a checkpoint of the first command, and have a step left to take"
+
+
+@dataclasses.dataclass(frozen=True)
+class Watcher:
+    root: Path
+    """The work folder."""
+    stacks: Sequence[str]
+    known: Sequence[KnownFailure]
+    tell: Callable[[str], None]
+    """Shows the user a line at once."""
+
+    def watch(self, watch: Watch, label: str = "") -> Watched:
+        """`label` is that of its cases, for known failures that name it."""
+        run = new_run_folder(self.root)
+        tenancy = Tenancy(run, [sys.executable, "-m", tree.__name__, str(run / "commands")])
+        try:
+            sweep(run.parent)
+            workdir = Workdir(run, "watch")
+            with workdir.watching_space():
+                return _Watching(self, watch, workdir, label).carry_out()
+        finally:
+            tenancy.end()
+
+
+class _Watching:
+    def __init__(self, watcher: Watcher, watch: Watch, workdir: Workdir, label: str) -> None:
+        self._watcher, self._watch, self._workdir, self._label = watcher, watch, workdir, label
+        self._injection = Injection(workdir, watcher.stacks, watch.env or {})
+        self._kept = workdir.root / "watch" / f"{time.strftime('%Y%m%d-%H%M%S')}-{workdir.run.name}"
+        self._kept.mkdir(parents=True)
+        self._runs: dict[str, Ran] = {}
+        self._broken: dict[str, str] = {}
+        """By link, what went wrong with the command or the judge that it needs."""
+
+    def carry_out(self) -> Watched:
+        started, began, watch = now(), time.monotonic(), self._watch
+        names = (*LINKS, *watch.comparisons)
+        judged: Mapping[str, LinkVerdict] = {}
+        if problem := self._run_commands():
+            self._broken = dict.fromkeys(names, problem)
+        else:
+            try:
+                judged = self._judge()
+            except (WorkerError, Unsupported, SetupError) as error:
+                self._broken = dict.fromkeys(names, f"the record could not be judged: {error}")
+        links = {name: self._link(name, judged.get(name)) for name in names}
+        logs = [ran.log for ran in self._runs.values()]
+        remarks = list(self._remarks(links)) if judged else []
+        seconds = time.monotonic() - began
+        return Watched(watch, started, seconds, links, self._processes, logs, remarks)
+
+    def _run_commands(self) -> str:
+        """Return what went wrong with the first. Where another fails, only its link is lost."""
+        watch = self._watch
+        memory = (watch.memory or 0) * 2**30 or _SHARE_OF_MEMORY * capacity.free_memory()
+        usual = WatchSettings(watch.steps, int(memory), stacks=tuple(self._watcher.stacks))
+        first = dataclasses.replace(usual, one_more=watch.resume is not None)
+        if problem := self._run("command", "the command", watch.command, first):
+            return problem
+        others: list[tuple[str, str, Command, WatchSettings]] = []
+        if watch.resume is not None:
+            resumed = dataclasses.replace(usual, replayed=False)
+            others.append(("resume", "the command of --resume", watch.resume, resumed))
+        if watch.same_as is not None:
+            others.append(("same-as", "the command of --same-as", watch.same_as, usual))
+        if watch.compiled:
+            compiled = dataclasses.replace(usual, compiled=True)
+            others.append(("same-as", "the compiled run", watch.command, compiled))
+        for link, title, command, settings in others:
+            if problem := self._run(link, title, command, settings):
+                ran = self._runs[link]
+                is_idle = link == "resume" and ran.ending is Ending.BY_ITSELF and not ran.status
+                self._broken[link] = problem.replace("\n", f"; {_OVERLAP}\n", is_idle)
+        return ""
+
+    def _run(self, name: str, title: str, command: Command, settings: WatchSettings) -> str:
+        folder = self._workdir.run / "commands" / name
+        script = Script(self._watch, self._injection, folder, self._watcher.tell)
+        log = self._kept / f"{name}.log"
+        try:
+            ran = self._runs[name] = script.run(title, command, settings, log)
+        except KeyboardInterrupt:
+            self._watcher.tell(f"{title} has been ended; its log is {log}")
+            raise
+        return trouble(ran, self._watch.timeout)
+
+    @property
+    def _processes(self) -> list[Process]:
+        return list(self._runs["command"].processes.values())
+
+    def _judge(self) -> Mapping[str, LinkVerdict]:
+        folders = {name: ran.folder for name, ran in self._runs.items() if name not in self._broken}
+        request = JudgeScript(folders["command"], folders.get("resume"), folders.get("same-as"))
+        settings = WorkerSettings(threads=capacity.cores(), environment=FOR_THE_REFERENCE)
+        command = [*_interpreter(self._processes[0]), str(self._injection.boot)]
+        folder, tell = self._workdir.new("workers"), self._watcher.tell
+        worker = Worker("the reference", command, folder, settings, tell)
+        try:
+            return worker.receive(worker.send(request), _JUDGING_SECONDS)[0].links
+        finally:
+            worker.stop(force=True)
+
+    def _entries(self, name: str) -> list[KnownFailure]:
+        versions = versions_of(self._processes)
+        return [
+            entry
+            for entry in self._watcher.known
+            if entry.is_for(TARGET, "")
+            and entry.holds_for(versions)
+            and (entry.covers(case_id(name)) or entry.covers(case_id(name, self._label)))
+        ]
+
+    def _link(self, name: str, judged: LinkVerdict | None) -> Link:
+        if name in self._broken or judged is None:
+            return Link(name, "error", self._broken.get(name, "the reference said nothing of it"))
+        link = sort_link(name, judged, self._entries(name), self._watch.strict)
+        scripts = [self._kept / f"{name}{n}.py" for n, _ in enumerate(judged.scripts, 1)]
+        for path, program in zip(scripts, judged.scripts):
+            path.write_text(program, encoding="utf-8")
+        return dataclasses.replace(link, scripts=scripts)
+
+    def _remarks(self, links: Mapping[str, Link]) -> Iterator[str]:
+        ran, steps = self._runs["command"], self._watch.steps
+        if (made := max(process.updates for process in self._processes)) < steps:
+            how = "ended by itself" if ran.ending is Ending.BY_ITSELF else "was ended"
+            yield f"the command {how} after {made} of the {steps} updates that were asked for"
+        met = {entry.origin for link in links.values() for _, entry in link.known}
+        passed = (name for name, link in links.items() if link.outcome == "passed")
+        idle = {entry.origin: name for name in passed for entry in self._entries(name)}
+        # Among the scripts of a pytest run, an entry may be meant for another.
+        for origin, name in idle.items() if not self._label else ():
+            if origin not in met:
+                yield f"a known failure now passes ({origin}): {case_id(name)}"
+
+
+def _interpreter(process: Process) -> list[str]:
+    """The script's own, with the torch and numpy that the script had on its path."""
+    if not os.path.exists(process.python):  # it ran on another machine, or in a container
+        return [sys.executable]
+    prefix = Path(process.python).parent.parent
+    places = [
+        entry
+        for entry in map(Path, process.path)
+        if entry.is_absolute() and not entry.is_relative_to(prefix)
+        if any((entry / package / "__init__.py").exists() for package in ("torch", "numpy"))
+    ]
+    path = os.pathsep.join(filter(None, (*map(str, places), os.environ.get("PYTHONPATH"))))
+    return ["env", f"PYTHONPATH={path}", process.python] if places else [process.python]
