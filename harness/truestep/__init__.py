@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     )
     from truestep.userfiles import read_user_file
     from truestep.workloads.base import Layout, Stage, Workload
+    from truestep.workloads.recompute import recompute_blocks
 
 __version__ = "0.1.0"
 
@@ -49,6 +50,7 @@ _LAZY = {
     "Share": "truestep.stack_view",
     "StackStep": "truestep.stack_view",
     "StackView": "truestep.stack_view",
+    "recompute_blocks": "truestep.workloads.recompute",
     "Layout": "truestep.workloads.base",
     "Stage": "truestep.workloads.base",
     "Workload": "truestep.workloads.base",
@@ -93,6 +95,7 @@ __all__ = [
     "numbered_checkpoints",
     "parameter_groups",
     "read_user_file",
+    "recompute_blocks",
     "unpruned_name",
 ]
 

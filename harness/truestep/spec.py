@@ -84,6 +84,8 @@ class RunSpec:
     weights_seed: int = 0
     variants: tuple[tuple[str, str], ...] = ()
     """Values of the settings that only this target has: see `Config.variants`."""
+    one_shape: bool = False
+    """Of a workload whose batches have several shapes, only the commonest is drawn."""
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():

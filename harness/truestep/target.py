@@ -147,6 +147,8 @@ class WorkloadInfo:
     """Why the CPU cannot rebuild its steps, if it cannot. Only a target's tape then shows them."""
     remarks: tuple[str, ...] = ()
     """What its user should know of it."""
+    shapes: int = 1
+    """How many shapes its batches have. Each step takes the next."""
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> WorkloadInfo:
@@ -164,5 +166,6 @@ WORKLOAD_TRAITS = {
     "stages": "can be cut into the stages of a pipeline",
     "branching": "takes a path that depends on the data",
     "routing": "picks among near ties, as a router of experts does",
+    "unrecomputable": "recomputes by itself, or has blocks that cannot run twice",
     "unmaskable": "has no weight that a mask check can use",
 }

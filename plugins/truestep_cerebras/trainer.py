@@ -7,14 +7,12 @@ weights from the checkpoints that come back.
 from __future__ import annotations
 
 import dataclasses
-import functools
 import shutil
 import tempfile
 from pathlib import Path
 from typing import Any, Callable, Mapping, Sequence
 
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 import truestep
 from truestep import Backend, Batch, Context, Progress, RunSpec, Site, Trainer
@@ -37,9 +35,8 @@ class CerebrasTrainer(Trainer):
         self.settings = Settings.read(context.options)
         self.numerics = optimizers.numerics(spec)
         self.is_eager = context.config == "eager"
-        for name in context.workload.layout.blocks if spec.recompute else ():
-            block = model.get_submodule(name)
-            block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
+        if spec.recompute:
+            truestep.recompute_blocks(model, context.workload.layout)
         self.program = Program(model, spec, sdk.cpu_backend(context.scratch / "artifacts"))
         self.last_gradients: Mapping[str, Tensor] = {}
         if self.is_eager and context.observed:

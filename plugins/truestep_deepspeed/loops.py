@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-from typing import Any, Callable, Mapping, Sequence
+from typing import Any, Mapping, Sequence
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from truestep import Batch, Context, RunSpec, Unsupported
+from truestep import Batch, Context, RunSpec, Unsupported, recompute_blocks
 
 
 class DataParallel:
@@ -23,11 +22,12 @@ class DataParallel:
         )
         if needed and not hasattr(deepspeed.DeepSpeedEngine, needed):
             raise Unsupported(f"deepspeed {deepspeed.__version__} has no {self.loop} loop")
-        for name in context.workload.layout.blocks if spec.recompute else ():
-            block = model.get_submodule(name)
-            block.forward = functools.partial(
-                _recomputed, checkpoint_function(deepspeed, spec), block.forward
-            )
+        layout, reentrant = context.workload.layout, spec.variant("checkpointing") == "reentrant"
+        stage = context.data["config"].get("zero_optimization", {}).get("stage", 0)
+        if reentrant and layout.reused and spec.variant("stage", str(stage)) in ("2", "3"):
+            raise Unsupported("ZeRO 2 and 3 assert that a reentrant block reduces no layer twice")
+        if spec.recompute:
+            recompute_blocks(model, layout, reentrant, checkpoint_function(deepspeed, spec))
 
     def step(self, engine: Any, batch: Batch) -> float:
         micro_batches = self._on_device(engine, batch)
@@ -79,16 +79,3 @@ def checkpoint_function(deepspeed: Any, spec: RunSpec) -> Any:
     is_reentrant = spec.variant("checkpointing") == "reentrant"
     checkpointing = deepspeed.checkpointing
     return checkpointing.checkpoint if is_reentrant else checkpointing.non_reentrant_checkpoint
-
-
-def _recomputed(checkpoint: Any, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """DeepSpeed takes no keyword arguments, and unwraps a tuple of one tensor."""
-    wrapped = []
-
-    def run(*args: Any) -> Any:
-        output = forward(*args, **kwargs)
-        wrapped.append(isinstance(output, tuple))
-        return output
-
-    output = checkpoint(run, *args)
-    return (output,) if wrapped[0] and isinstance(output, Tensor) else output

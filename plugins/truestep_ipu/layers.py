@@ -32,6 +32,8 @@ def place(poptorch: Any, model: nn.Module, layout: Layout, ipus: int) -> list[st
 
     What follows them goes back to IPU 0, since layers that share a weight must share an IPU.
     """
+    if layout.reused:
+        raise Unsupported("a pipeline cannot go back to a block that it has passed")
     used = min(ipus - 1, len(layout.blocks))
     table = [("input layers", 0)]
     table += [(name, 1 + i * used // len(layout.blocks)) for i, name in enumerate(layout.blocks)]

@@ -11,9 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.checkpoint import checkpoint
 
-from truestep import DTYPES, Context, Numerics, RunSpec, Unsupported
+from truestep import DTYPES, Context, Numerics, RunSpec, Unsupported, recompute_blocks
 from truestep_torch import old_half
 
 
@@ -27,12 +26,11 @@ class Eager:
         self._rounds = spec.precision == "fp16" and old_half.is_needed(device)
         way = spec.variant("checkpointing", "non_reentrant")
         if spec.recompute and way != "memory_budget":  # there the compiler decides
-            for name in context.workload.layout.blocks:
+            # Recompute restores only torch's own autocast.
+            for name in context.workload.layout.blocks if self._rounds else ():
                 block = model.get_submodule(name)
-                forward = block.forward
-                if self._rounds:  # recompute restores only torch's own autocast
-                    forward = functools.partial(_rounding, forward)
-                block.forward = functools.partial(_recomputed, forward, way == "reentrant")
+                block.forward = functools.partial(_rounding, block.forward)
+            recompute_blocks(model, context.workload.layout, reentrant=way == "reentrant")
 
     def autocast(self) -> ContextManager[Any]:
         if self._rounds:
@@ -64,6 +62,13 @@ class Eager:
 class Ddp(Eager):
     def __init__(self, model: nn.Module, spec: RunSpec, context: Context, device: torch.device):
         super().__init__(model, spec, context, device)
+        layout = context.workload.layout
+        is_reentrant = layout.reentrant or spec.variant("checkpointing") == "reentrant"
+        if is_reentrant and (layout.reused or layout.unused):
+            raise Unsupported(
+                "DDP documents that under reentrant checkpointing it takes neither unused layers "
+                "nor a block that is called twice"
+            )
         join_ranks(device)
         if torch.__version__ < "2.1":
             # Its gloo cannot broadcast bool, in which GPT-2 keeps a constant mask.
@@ -73,7 +78,7 @@ class Ddp(Eager):
             model,
             # Small enough that a small model, too, is reduced in several buckets.
             bucket_cap_mb=sum(p.numel() for p in model.parameters()) / 2**20,
-            find_unused_parameters=spec.variant("checkpointing") != "reentrant",
+            find_unused_parameters=not is_reentrant,
         )
 
     def forward(self, inputs: Mapping[str, Tensor]) -> Tensor:
@@ -108,8 +113,3 @@ def join_ranks(device: torch.device) -> None:
 def _rounding(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     with old_half.RoundedProducts():
         return forward(*args, **kwargs)
-
-
-def _recomputed(forward: Callable[..., Any], reentrant: bool, *args: Any, **kwargs: Any) -> Any:
-    # The reentrant form takes no keyword arguments.
-    return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=reentrant)

@@ -117,6 +117,9 @@ def another_model(scope: Scope, spec: RunSpec) -> list[Pair]:
         others += [THEMES[name].fit(scope) for name in ("probe", "awkward", "plain")]
     # The plain GPTs have the same tensors, so nothing could tell their checkpoints apart.
     kin = {spec.workload, *(("gpt", "gpt_unit") if spec.workload.startswith("gpt") else ())}
+    # So may two of the user's models, if they are of one size.
+    size = scope.workloads[spec.workload].parameters
+    kin |= {name for name in scope.chosen_workloads if scope.workloads[name].parameters == size > 0}
     strangers = runnable(scope, (other for other in others if other.workload not in kin))
     chosen = strangers if compiles_without_shares(scope) else strangers[:1]
     return [(spec, other.replace(variants=spec.variants)) for other in chosen]

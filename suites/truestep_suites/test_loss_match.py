@@ -28,7 +28,13 @@ from truestep_suites.themes import (
 @from_table
 def test_gradients(device: Device, spec: RunSpec) -> None:
     survives_its_step = spec.rate < 1
-    assert_gradients_match(device.train(spec, steps=steps_for(spec) if survives_its_step else 1))
+    trace = device.train(spec, steps=steps_for(spec) if survives_its_step else 1)
+    assert_gradients_match(trace)
+    shapes, steps = 1 if spec.one_shape else trace.workload.shapes, len(trace.steps)
+    if shapes > steps and (spec.precision, spec.optimizer) == ("fp32", "sgd"):
+        # The rest of ragged batches, at a rate that takes the weights no further in all.
+        slower = spec.replace(lr=spec.rate * steps / shapes)
+        assert_gradients_match(device.train(slower, steps=shapes)[steps:])
 
 
 @from_table

@@ -5,7 +5,16 @@ from __future__ import annotations
 import traceback
 from typing import Callable, Mapping, Sequence
 
-from truestep.diagnosis import gradients, mixtures, optimizers, places, runs, slips, states
+from truestep.diagnosis import (
+    as_given,
+    gradients,
+    mixtures,
+    optimizers,
+    places,
+    runs,
+    slips,
+    states,
+)
 from truestep.diagnosis.evidence import Evidence
 from truestep.errors import Unsupported
 from truestep.findings import in_order
@@ -16,6 +25,7 @@ from truestep.worker.rank import Rank
 
 Rule = Callable[[Evidence], "Cause | None"]
 _STEP: tuple[Rule, ...] = (
+    as_given.unlike_its_plain_form,
     *(gradients.loss_alone, gradients.other_rows, gradients.scaled, gradients.left_over),
     *(mixtures.micro_batches_mixed, gradients.padding_row, gradients.few_elements),
     *(mixtures.tie_broken, mixtures.tensors_mixed, places.some_layers),

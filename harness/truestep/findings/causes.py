@@ -60,6 +60,9 @@ CAUSES = {
     "output_narrowed": "the output of {module} has passed through {narrow}",
     "own_backward": "the model's autograd.Function {function} is wrong; if it differs on purpose, "
     "as a straight-through estimator does, name it under `tensors` in a known-failures file",
+    "fused_attention_differs": "the model's fused attention differs from eager attention, on the "
+    "CPU too",
+    "grouped_experts_differ": "the model's grouped experts differ from eager ones, on the CPU too",
     "recompute_differs": "the model's own recompute differs from its forward pass",
     "recompute_loses_gradients": "the model's own reentrant recompute loses gradients, since no "
     "input of the block needs one",

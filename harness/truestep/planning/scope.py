@@ -115,6 +115,7 @@ class Scope:
             replicas=replicas,
             accumulation=accumulation,
             loss_scale=self.workloads[spec.workload].loss_scale,
+            one_shape=self.compiles and self.workloads[spec.workload].shapes > 1,
         )
         spec = spec.replace(**self.config.fixed)
         options = self.selection.options if pinned else {}
@@ -155,6 +156,8 @@ class Scope:
             trait = _TRAIT_FOR_FEATURE.get(feature)
             if trait and not self.has_trait(spec, trait):
                 return f"{feature} needs a workload that {WORKLOAD_TRAITS[trait]}"
+        if "recompute" in needs and self.has_trait(spec, "unrecomputable"):
+            return f"the workload {WORKLOAD_TRAITS['unrecomputable']}"
         if {"sparsity", "momentum_masks"} & set(needs) and self.has_trait(spec, "unmaskable"):
             return f"the workload {WORKLOAD_TRAITS['unmaskable']}"
         for trait in self.config.workload_traits:

@@ -7,10 +7,9 @@ import math
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Iterator, Mapping
+from typing import Iterator, Mapping
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from truestep.errors import SetupError
 from truestep.protocol.feed import Point, announce
@@ -23,6 +22,7 @@ from truestep.worker import compiled, contract
 from truestep.worker.rank import Rank
 from truestep.worker.session import Session
 from truestep.worker.taping import Taper
+from truestep.workloads.recompute import watch_recompute
 from truestep.workloads.text import GptOnText
 
 _FIRST_EVALUATION_BATCH = 1_000_000
@@ -52,31 +52,13 @@ def recording(this: Rank, job: Job, plan: Plan, folder: Path) -> Iterator[Record
         }
         write_tensors(folder / "given.safetensors", _flatten(given))
     counts_itself = session.trainer_class.counts_recompute(job.config)
-    recomputed = set() if counts_itself else _watch_recompute(session)
+    blocks = () if counts_itself else session.context.workload.layout.blocks
+    recomputed = watch_recompute(session.model, blocks)
     taper, graphs = Taper(session.model) if plan.tape else None, compiled.graphs_so_far()
     with session.trainer() as trainer:
         yield Recorder(
             this, job, plan, folder, trainer, weight_masks, recomputed, began, taper, graphs
         )
-
-
-def _watch_recompute(session: Session) -> set[str]:
-    """Collect the blocks whose layers run again during a backward pass."""
-    recomputed: set[str] = set()
-
-    def watch(block: str) -> None:
-        def note(layer: nn.Module, inputs: Any) -> None:
-            if torch._C._current_graph_task_id() != -1:
-                recomputed.add(block)
-
-        layers = session.model.get_submodule(block).modules()
-        first = next((layer for layer in layers if list(layer.parameters(recurse=False))), None)
-        if first is not None:
-            first.register_forward_pre_hook(note)
-
-    for block in session.context.workload.layout.blocks:
-        watch(block)
-    return recomputed
 
 
 def _flatten(sections: Mapping[str, Mapping[str, Tensor]]) -> dict[str, Tensor]:

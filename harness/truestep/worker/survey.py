@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import dataclasses
+import functools
 import json
 import multiprocessing
-import random
-from typing import Any, Mapping
+from typing import Any, Callable, Mapping, Sequence
 
-import numpy
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -19,15 +17,24 @@ from truestep.errors import SetupError
 from truestep.protocol.requests import CountParameters, ParameterCount, Survey
 from truestep.spec import RunSpec
 from truestep.tape.arguments import draws, tensors_in
+from truestep.tape.own_backward import Listener, is_recompute, listening
 from truestep.tape.replay import CHOICES, COMPARISONS
 from truestep.target import WorkloadInfo
 from truestep.worker.rank import Rank
 from truestep.worker.session import use_threads
-from truestep.workloads.base import Layout, Workload, open_workload
+from truestep.workloads.base import Workload, open_workload
 from truestep.workloads.own import OwnWorkload, explained
+from truestep.workloads.own.layout import find_layout
+from truestep.workloads.own.plain import eager_attention, no_recompute
+from truestep.workloads.own.trials import RecomputeTrials, Size, gradient_sizes, seed_everything
+from truestep.workloads.recompute import watch_recompute
 
 _KINKS = ("relu", "threshold", "hard", "clamp", "max_pool", "abs", "topk", "sort", "round", "sign")
 _ROWS, _MOST_NAMED = 4, 12
+_EMPTY_ROWS = (
+    "its loss depends on tokens that may attend to nothing, as after padding on the left. Fused "
+    "and eager attention treat those differently, so it is held to the formula of fused attention"
+)
 
 
 def count_parameters(this: Rank, request: CountParameters) -> ParameterCount:
@@ -55,13 +62,16 @@ class _Operations(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.names: list[str] = []
         self.random: list[str] = []
-        self.routes = False
+        self.routes = self.attends_to_nothing = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.names.append(func.overloadpacket.__name__)
         if draws(func, args, kwargs or {}):
             self.random.append(self.names[-1])
         result = func(*args, **(kwargs or {}))
+        scores = args[0] if self.names[-1] == "_safe_softmax" else (kwargs or {}).get("attn_mask")
+        if scores is not None and scores.is_floating_point():
+            self.attends_to_nothing |= bool(scores.isneginf().all(-1).any())
         if self.names[-1] in CHOICES and args[0].is_floating_point():
             self.routes |= not tensors_in(result)[-1].is_floating_point()
         elif self.names[-1] in COMPARISONS and torch._C._current_graph_task_id() == -1:
@@ -69,28 +79,40 @@ class _Operations(TorchDispatchMode):
         return result
 
 
+class _Checkpoints(Listener):
+    are_reentrant = False
+
+    def function(self, kind: type, args: tuple[Any, ...], run: Callable[[], Any]) -> Any:
+        self.are_reentrant |= is_recompute(kind, args)
+        return run()
+
+
 def survey(this: Rank, request: Survey) -> WorkloadInfo:
     info, title = request.workload, request.workload.summary
     own, spec = open_workload(info), RunSpec(info.name, micro_batch=_ROWS)
+    assert isinstance(own, OwnWorkload)
     with explained(title):
         model = own.build(spec)
         use_threads(model, this.threads)
         if not any(parameter.requires_grad for parameter in model.parameters()):
             raise SetupError(f"the model of {title} has no parameter to train")
-        inputs = own.batch(spec, 0).inputs
+        inputs, *_ = batches = [own.batch(spec, index).inputs for index in range(3)]
         buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
-        with _Operations() as operations:
-            calls, used = _trial(model, inputs)
-        uses = {frozenset(_trial(model, own.batch(spec, n).inputs)[1]) for n in (1, 2)}
+        with _Operations() as operations, listening(checkpoints := _Checkpoints()):
+            rerun = watch_recompute(model, [name for name, _ in model.named_modules() if name])
+            trials = [_trial(model, rows) for rows in batches]
+        passes = [gradients for _, gradients in trials]
+        uses = {frozenset(gradients) for gradients in passes}
+        layout = find_layout(model, trials[0][0], passes)
+        layout = dataclasses.replace(layout, reentrant=checkpoints.are_reentrant)
         is_random = _loss(model, inputs, 1) != _loss(model, inputs, 2)
-        layout = _layout(model, calls, used)
         has_buffers = any(not torch.equal(b, buffers[name]) for name, b in model.named_buffers())
         traits = {
             "blocks": bool(layout.blocks),
             "embedding": layout.embedding is not None,
             "unmaskable": not layout.maskable,
             "buffers": has_buffers,
-            "branching": uses != {frozenset(used)},
+            "branching": len(uses) > 1,
             "routing": operations.routes,
             "padding": len({own.tokens(_part(inputs, n, n + 1)) for n in range(_ROWS)}) > 1,
             "splits": not (has_buffers or is_random) and _splits(own, model, inputs),
@@ -98,49 +120,76 @@ def survey(this: Rank, request: Survey) -> WorkloadInfo:
         }
         parameters = sum(parameter.numel() for parameter in model.parameters())
         obstacle = _randomness(operations) if is_random else ""
-        remarks = _without_gradients(model, uses | {frozenset(used)})
+        remarks = [*own.remarks(), *_without_gradients(model, uses)]
+        kept = []
+        if operations.attends_to_nothing and _eager_differs(model, batches):
+            kept.append("attention")
+            remarks.append(_EMPTY_ROWS)
         del model
+        why = ""
+        if rerun.intersection(layout.blocks):
+            why = "it recomputes by itself, and does so in every case"
+        elif layout.blocks:
+            build = functools.partial(own.build, spec.replace(recompute=True))
+            layout, why = RecomputeTrials(build, inputs, passes[0]).choose(layout)
+        traits["unrecomputable"] = bool(why)
+        remarks += [f"recompute is not switched on and off, since {why}"] * bool(why)
         model = own.build(spec.replace(dropout=0.5))
         traits["dropout"] = _loss(model, inputs, 1) != _loss(model, inputs, 2)
     has_kinks = any(kink in name for name in set(operations.names) for kink in _KINKS)
-    found = {"layout": dataclasses.asdict(layout), "smooth": not has_kinks}
+    found = {"layout": dataclasses.asdict(layout), "smooth": not has_kinks, "kept": kept}
     return dataclasses.replace(
         info,
         arguments=json.dumps({**json.loads(info.arguments), **found}),
         traits=tuple(trait for trait, holds in traits.items() if holds),
         parameters=parameters,
         obstacle=obstacle,
-        remarks=remarks,
+        remarks=tuple(remarks),
+        shapes=own.shapes(),
     )
 
 
-def _trial(model: nn.Module, inputs: Mapping[str, Tensor]) -> tuple[list[str], list[str]]:
-    """The modules in the order of their calls, and the parameters that got a gradient."""
+def _trial(model: nn.Module, inputs: Mapping[str, Tensor]) -> tuple[list[str], dict[str, Size]]:
+    """The modules in the order of their calls, and the size of each gradient that there is."""
     calls: list[str] = []
     hooks = [
         module.register_forward_pre_hook(lambda *_, name=name: calls.append(name))
         for name, module in model.named_modules()
     ]
+    seed_everything(0)
     loss = model(inputs)
     for hook in hooks:
         hook.remove()
+    if not loss.requires_grad:
+        no_recompute(model)
+        if model(inputs).requires_grad:
+            raise SetupError(
+                "the model's loss has no gradient, since its reentrant recompute gets no input "
+                "with one; recompute with use_reentrant=False, or call enable_input_require_grads()"
+            )
     if not (loss.requires_grad and loss.isfinite()):
         raise SetupError(f"the model's loss is {float(loss)}, and must be finite, with a gradient")
     loss.backward()
-    used = [name for name, parameter in model.named_parameters() if parameter.grad is not None]
-    model.zero_grad()
-    return calls, used
+    return calls, gradient_sizes(model)
 
 
 @torch.no_grad()
 def _loss(model: nn.Module, inputs: Mapping[str, Tensor], seed: int = 0) -> float:
-    for seeder in (torch.default_generator.manual_seed, random.seed, numpy.random.seed):
-        seeder(seed)
+    seed_everything(seed)
     before = [(buffer, buffer.clone()) for buffer in model.buffers()]
     loss = float(model(inputs))
     for buffer, value in before:
         buffer.copy_(value)
     return loss
+
+
+def _eager_differs(model: nn.Module, batches: Sequence[Mapping[str, Tensor]]) -> bool:
+    """The model is left with eager attention."""
+    fused = [_loss(model, inputs) for inputs in batches]
+    eager_attention(model)
+    return any(
+        abs(_loss(model, rows) - loss) > 1e-6 * abs(loss) for rows, loss in zip(batches, fused)
+    )
 
 
 def _part(inputs: Mapping[str, Tensor], start: int, stop: int) -> dict[str, Tensor]:
@@ -166,61 +215,3 @@ def _without_gradients(model: nn.Module, uses: set[frozenset[str]]) -> tuple[str
     more = f" and {len(idle) - _MOST_NAMED} more" if len(idle) > _MOST_NAMED else ""
     names = f"{', '.join(idle[:_MOST_NAMED])}{more}"
     return (f"these trainable parameters got no gradient from three batches: {names}",)
-
-
-def _layout(model: nn.Module, calls: list[str], used: list[str]) -> Layout:
-    counts = collections.Counter(calls)
-    blocks = sorted((name for name in _repeated(model, "") if counts[name] == 1), key=calls.index)
-    inside = tuple(f"{block}." for block in blocks)
-    later = calls[calls.index(blocks[-1]) + 1 :] if blocks else []
-    owners = collections.defaultdict(list)
-    for name, parameter in model.named_parameters(remove_duplicate=False):
-        owners[parameter].append(name.rpartition(".")[0])
-    # Pruning works through a hook, so the owner itself must be called.
-    matrices = [
-        name
-        for name in used
-        if (parameter := model.get_parameter(name)).ndim > 1
-        and parameter.numel() >= 16
-        and len(owners[parameter]) == counts[owners[parameter][0]] == 1
-        and not isinstance(model.get_submodule(owners[parameter][0]), nn.Embedding)
-    ]
-    matrices = [name for name in matrices if name.startswith(inside)] or matrices
-    embedding, head = _embedding(model, owners, counts)
-    return Layout(
-        blocks=tuple(blocks),
-        after_blocks=next((name for name in later if not name.startswith(inside)), None),
-        embedding=embedding,
-        head=head,
-        maskable=tuple(dict.fromkeys(matrices[:1] + matrices[-1:])),
-    )
-
-
-def _repeated(module: nn.Module, prefix: str) -> list[str]:
-    """The outermost siblings that are of one kind and have layers of their own."""
-    children = {prefix + name: child for name, child in module.named_children()}
-    composite = {
-        name: type(child)
-        for name, child in children.items()
-        if any(True for layer in child.children() for _ in layer.parameters())
-    }
-    kinds = collections.Counter(composite.values())
-    is_list = isinstance(module, (nn.ModuleList, nn.Sequential))
-    if alike := [name for name, kind in composite.items() if is_list and kinds[kind] > 1]:
-        return alike
-    return [found for name in composite for found in _repeated(children[name], f"{name}.")]
-
-
-def _embedding(
-    model: nn.Module, owners: Mapping[Any, list[str]], counts: Mapping[str, int]
-) -> tuple[str | None, str | None]:
-    """The largest plain embedding, if it can be halved, and the linear layer tied to it."""
-    tables = [module for module in model.modules() if type(module) is nn.Embedding]
-    table = max(tables, key=lambda module: module.num_embeddings, default=None)
-    if table is None or table.num_embeddings % 2:
-        return None, None
-    first, *tied = owners[table.weight]
-    is_plain = all(type(model.get_submodule(name)) is nn.Linear for name in tied)
-    if model.get_submodule(first) is not table or counts[first] != 1 or tied[1:] or not is_plain:
-        return None, None
-    return first, next(iter(tied), None)

@@ -66,7 +66,7 @@ def profile(this: Rank, job: Job, request: Profile) -> Done:
 
 
 def _batches(session: Session, calls: int) -> list[Batch]:
-    spec, workload = session.spec, session.context.workload
+    spec, workload = session.spec.replace(one_shape=True), session.context.workload
     return [workload.batch(spec, index) for index in range(calls * spec.device_iterations)]
 
 

@@ -36,6 +36,14 @@ class Layout:
     """The linear layer that shares the embedding's weight."""
     maskable: tuple[str, ...] = ()
     """Parameters that the mask checks may mask."""
+    switches: tuple[str, ...] = ()
+    """Modules with a switch of their own for recompute, which `recompute_blocks` uses."""
+    reused: bool = False
+    """True if a pass calls some block more than once."""
+    unused: bool = False
+    """True if a pass of a user's model may leave a trainable parameter without a gradient."""
+    reentrant: bool = False
+    """True if the model as given recomputes with a reentrant checkpoint."""
 
 
 @dataclass(frozen=True)
@@ -79,6 +87,9 @@ class Workload(abc.ABC):
     @abc.abstractmethod
     def rows(self, count: int, index: int, generator: torch.Generator) -> dict[str, Tensor]:
         """The `count` rows of batch `index`. Each tensor has rows along dimension 0."""
+
+    def rows_for(self, spec: RunSpec, index: int, generator: torch.Generator) -> dict[str, Tensor]:
+        return self.rows(spec.global_batch, index, generator)
 
     def loss(self, forward: Callable[..., Any], inputs: Mapping[str, Tensor]) -> Tensor:
         """The loss of a micro-batch, given the module's own `forward`."""
@@ -131,7 +142,7 @@ class Workload(abc.ABC):
 
     def batch(self, spec: RunSpec, index: int) -> Batch:
         generator = torch.Generator().manual_seed(derive_seed("data", spec.seed, index))
-        inputs = self.rows(spec.global_batch, index, generator)
+        inputs = self.rows_for(spec, index, generator)
         if spec.overflow_step is not None:
             # One row, so that on several ranks the others must learn of the overflow.
             inputs["overflow"] = torch.zeros(spec.global_batch, dtype=torch.int32)

@@ -22,10 +22,10 @@ from torch import Tensor, nn
 from truestep.errors import SetupError, Unsupported
 from truestep.spec import RunSpec
 from truestep.workloads.base import Layout, Workload
-from truestep.workloads.own.plain import PLAINER, math_attention
+from truestep.workloads.own.plain import PLAINER, math_attention, own_configs
+from truestep.workloads.own.rows import Rows
 
 _RATE = re.compile(r"(dropout|drop_prob|drop_path|drop_rate|pdrop)(_p|_prob|_rate)?$")
-_MOST_ROWS, _MOST_BYTES = 512, 256 << 20
 _SHAPE = "return (model, batches) or (model, batches, loss)"
 
 
@@ -50,12 +50,25 @@ class OwnWorkload(Workload):
     def module(self, spec: RunSpec) -> nn.Module:
         model = self.as_given().to("cpu", torch.float32)
         set_dropout(model, spec.dropout)
-        if spec.weights_seed:  # a load must have something to overwrite
+        _unsaved_as_constants(model)
+        for config in own_configs(model) if spec.recompute else ():
+            if getattr(config, "use_cache", False):
+                config.use_cache = False  # a block that ran twice would store its keys twice
+        # A load must have something to overwrite. A checkpoint may leave frozen weights out.
+        if spec.weights_seed:
             with torch.no_grad():
-                for parameter in model.parameters():
+                for parameter in (p for p in model.parameters() if p.requires_grad):
                     scale = 0.05 * float(parameter.abs().mean()) + 1e-3
                     parameter.add_(torch.randn(parameter.shape), alpha=scale)
         return model
+
+    def shapes(self) -> int:
+        """How many its batches have."""
+        return 1
+
+    def remarks(self) -> tuple[str, ...]:
+        """What its user should know of how the rows are drawn."""
+        return ()
 
     def plain_form(self, model: nn.Module) -> nn.Module:
         for part, make_plain in PLAINER.items():
@@ -69,6 +82,20 @@ class OwnWorkload(Workload):
     def fit_inputs(self, model: nn.Module, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
         dtype = next(model.parameters()).dtype
         return {name: t.to(dtype) if t.is_floating_point() else t for name, t in inputs.items()}
+
+
+def _unsaved_as_constants(model: nn.Module) -> None:
+    """Frozen weights that the model's `state_dict` leaves out, as when it holds only adapters."""
+    if all(parameter.requires_grad for parameter in model.parameters()):
+        return
+    saved, named = model.state_dict(), list(model.named_parameters(remove_duplicate=False))
+    in_state = {id(parameter) for name, parameter in named if name in saved}
+    for name, parameter in named:
+        path, _, attribute = name.rpartition(".")
+        if not (parameter.requires_grad or id(parameter) in in_state):
+            owner = model.get_submodule(path)
+            delattr(owner, attribute)
+            owner.register_buffer(attribute, parameter.data, persistent=False)
 
 
 def set_dropout(model: nn.Module, rate: float) -> None:
@@ -102,27 +129,32 @@ class FromFunction(OwnWorkload):
         model, batches, loss = self._call()
         if self._title not in _DATA and not any(p.is_meta for p in model.parameters()):
             with _as_the_user(self._title, self._folder):
-                _DATA[self._title] = _Rows(self._title, batches, loss)
+                _DATA[self._title] = Rows(self._title, batches), loss
         return model
 
     @property
-    def _data(self) -> _Rows:
+    def _data(self) -> Rows:
         if self._title not in _DATA:
             self.as_given()
-        return _DATA[self._title]
+        return _DATA[self._title][0]
+
+    def shapes(self) -> int:
+        return len(self._data.groups)
+
+    def remarks(self) -> tuple[str, ...]:
+        return tuple(self._data.remarks())
 
     def rows(self, count: int, index: int, generator: torch.Generator) -> dict[str, Tensor]:
-        held = self._data.count
-        order = torch.randperm(held, generator=generator).repeat(-(-count // held))[:count]
-        return {name: tensor[order] for name, tensor in self._data.tensors.items()}
+        return self._data.draw(count, index, generator)
+
+    def rows_for(self, spec: RunSpec, index: int, generator: torch.Generator) -> dict[str, Tensor]:
+        return self.rows(spec.global_batch, 0 if spec.one_shape else index, generator)
 
     def loss(self, forward: Callable[..., Any], inputs: Mapping[str, Tensor]) -> Tensor:
-        data = self._data
-        batch: Any = {name: inputs[name] for name in data.tensors}
-        if data.kind != "mapping":
-            batch = tuple(batch.values()) if data.kind == "sequence" else batch["input0"]
-        if data.loss:
-            output = data.loss(forward, batch)
+        data, own_loss = self._data, _DATA[self._title][1]
+        batch = data.as_given(inputs)
+        if own_loss:
+            output = own_loss(forward, batch)
         elif data.kind == "mapping":
             output = forward(**batch)
         else:
@@ -138,48 +170,8 @@ class FromFunction(OwnWorkload):
         return loss.reshape(())
 
 
-class _Rows:
-    """The first rows of the user's batches, from which any batch shape is drawn."""
-
-    def __init__(self, title: str, batches: Any, loss: Any) -> None:
-        self.loss, self.kind, self.count = loss, "", 0
-        kept: list[dict[str, Tensor]] = []
-        if isinstance(batches, (Mapping, Tensor)):
-            batches = [batches]
-        for batch, _ in zip(batches, range(_MOST_ROWS)):
-            named = self._named(title, batch)
-            # Rows of another length cannot join these in one batch.
-            if not kept or _shapes(named) == _shapes(kept[0]):
-                kept.append(named)
-                self.count += len(next(iter(named.values())))
-            size = len(kept) * sum(t.numel() * t.element_size() for t in kept[0].values())
-            if self.count >= _MOST_ROWS or size >= _MOST_BYTES:
-                break
-        if self.count < 2:
-            raise SetupError(f"the batches of {title} hold {self.count} rows; give at least 2")
-        self.tensors = {name: torch.cat([b[name].detach().cpu() for b in kept]) for name in kept[0]}
-
-    def _named(self, title: str, batch: Any) -> dict[str, Tensor]:
-        if isinstance(batch, Mapping):
-            self.kind, named = "mapping", dict(batch)
-        else:
-            self.kind = "sequence" if isinstance(batch, (tuple, list)) else "tensor"
-            items = batch if self.kind == "sequence" else [batch]
-            named = {f"input{number}": item for number, item in enumerate(items)}
-        rows = {n: len(t) if isinstance(t, Tensor) and t.ndim else None for n, t in named.items()}
-        if None in rows.values() or len(set(rows.values())) != 1:
-            raise SetupError(
-                f"a batch of {title} must be a dict or tuple of tensors with the same number of "
-                f"rows along dimension 0, but the rows are {rows}"
-            )
-        return named
-
-
-_DATA: dict[str, _Rows] = {}
-
-
-def _shapes(batch: Mapping[str, Tensor]) -> dict[str, torch.Size]:
-    return {name: tensor.shape[1:] for name, tensor in batch.items()}
+_DATA: dict[str, tuple[Rows, Any]] = {}
+"""By title: its rows, and its function for the loss."""
 
 
 @contextlib.contextmanager

@@ -1,0 +1,62 @@
+"""Whether a failure lies between the model as its user gave it and its plain form."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import statistics
+
+import torch
+
+from truestep.diagnosis.evidence import Evidence, relative_error
+from truestep.findings import Finding
+from truestep.findings.causes import Cause, cause
+from truestep.reference import states
+from truestep.reference.model import CpuModel, Outcome
+from truestep.reference.replay import clip_shown, shown_gradients
+from truestep.workloads.own import OwnWorkload
+
+_PARTS = {
+    "fused_attention_differs": ("attention", "attention_kernel"),
+    "grouped_experts_differ": ("experts",),
+    "recompute_differs": ("recompute",),
+}
+
+
+def unlike_its_plain_form(evidence: Evidence) -> Cause | None:
+    """The CPU gives the target's result too, once it leaves one part of the model as given."""
+    cpu, step = evidence.cpu, evidence.step
+    if not isinstance(cpu.workload, OwnWorkload) or cpu.spec.dropout or cpu.trace.workload.obstacle:
+        return None
+    findings = evidence.first("gradient") or evidence.first()
+    for why, parts in _PARTS.items():
+        outcome = _keeping(cpu, (*cpu.workload.kept, *parts)).replay(
+            states.tensors(step.before, "weights"),
+            cpu.batch(step.batch),
+            masks=cpu.weight_masks(step.number),
+        )
+        if statistics.mean(_is_explained(evidence, f, outcome) for f in findings) > 0.75:
+            is_lost = any(f.kind == "missing" for f in findings) and "recompute" in parts
+            return cause("recompute_loses_gradients" if is_lost else why)
+    return None
+
+
+def _keeping(cpu: CpuModel, parts: tuple[str, ...]) -> CpuModel:
+    info = cpu.trace.workload
+    arguments = json.dumps({**json.loads(info.arguments), "kept": parts})
+    trace = dataclasses.replace(cpu.trace, workload=dataclasses.replace(info, arguments=arguments))
+    return CpuModel(trace, torch.get_num_threads())
+
+
+def _is_explained(evidence: Evidence, finding: Finding, outcome: Outcome) -> bool:
+    if finding.kind == "missing":
+        return finding.tensor not in outcome.gradients
+    if not (finding.limit and finding.error):
+        return False
+    if finding.stage == "forward":
+        error = relative_error(torch.tensor(evidence.step.loss, dtype=torch.float64), outcome.loss)
+    else:
+        shown = shown_gradients(evidence.cpu, evidence.step)[0][finding.tensor]
+        given = outcome.gradients.get(finding.tensor, torch.zeros_like(shown))
+        error = relative_error(shown, given * clip_shown(evidence.cpu, outcome))
+    return error <= min(finding.limit, finding.error / 2)
