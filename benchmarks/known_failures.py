@@ -2,10 +2,12 @@
 
     python benchmarks/known_failures.py
 
-Each entry is matched against 100 cases, and reported as stale.
+Each entry is matched against 100 cases, and reported as stale. The exit status is 1 if five times the
+entries take ten times as long.
 """
 
 import itertools
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -47,3 +49,4 @@ with tempfile.TemporaryDirectory() as folder:
     few, many = (seconds(count, Path(folder) / "known.toml") for count in (1000, 5000))
 for what, one, other in zip(("reading", "matching", "stale entries"), few, many):
     print(f"{what}: {one:.2f} s for 1,000 entries, {other:.2f} s for 5,000, ×{other / one:.1f}")
+sys.exit(sum(many) >= 10 * sum(few))
