@@ -168,6 +168,37 @@ CAUSES = {
     " it",
     "does_not_learn": "the model does not learn: its {curve} loss ends at {loss:.3f}, and token "
     "frequencies alone give {bar:.3f}",
+    # A watched script.
+    "divided_by_labels": "the divisor counts the labels before they are shifted",
+    "divided_by_padded_length": "the divisor counts the padding too",
+    "mean_of_means": "each micro-batch is a mean over its own tokens; to weigh every token the "
+    "same, sum them and divide by the step's count",
+    "passes_gradient_through": "{function} passes its gradient through, or scales or reverses "
+    "it; that is right only if it is meant",
+    "passes_weighed": "the backward passes of each rank in turn go in with the weights {weights}",
+    "never_cleared": "nothing clears the gradients between steps, as zero_grad would",
+    "cleared_too_soon": "the gradients are cleared before the optimizer has them",
+    "cleared_too_late": "the gradients are not cleared between the two optimizers' turns",
+    "wrapper_bypassed": "the ranks' gradients are not averaged: the model is called round its "
+    "wrapper, or the last backward pass runs under no_sync",
+    "never_reduced": "the ranks start alike and see other rows, and nothing averages their "
+    "gradients",
+    "multiplied_by_hand": "the script multiplies the gradients of a loss that is already a mean",
+    "clipped_while_incomplete": "the gradient is clipped before all of it is there",
+    "needs_masters": "16-bit weights are too coarse for this rate; keep them in float32, and "
+    "use autocast",
+    "optimizer_holds_others": "the optimizer holds other tensors than the model uses, as when it "
+    "is built before the model is copied, wrapped or changed",
+    "train_not_called": "nothing calls train(), after an evaluation or after loading the model",
+    "eval_not_called": "nothing calls eval() before the model is evaluated",
+    "data_not_split": "the data is not split over the ranks, as a DistributedSampler would",
+    "nothing_restored": "the second command starts from scratch",
+    "weights_not_loaded": "the load leaves these at their initial values",
+    "schedule_not_loaded": "the scheduler's state did not come back",
+    "scaler_not_loaded": "the scaler's state did not come back",
+    "something_else_lost": "weights, optimizer and rows came back, so the script has lost some "
+    "other state, such as a count of steps",
+    "data_starts_again": "the data starts again from its first batch",
     # Slips in a plugin.
     "setting_ignored": "the setting is ignored",
     "gradients_not_shown": "the plugin claims 'gradients' and shows none; keep them before they "

@@ -59,6 +59,26 @@ KINDS = {
     "leaves_band": "leaves the CPU's band ({outside} of {points} points are outside): "
     "{loss:.5f}, not {low:.5f} to {high:.5f}",
     "does_not_learn": "ends at {loss:.3f}, and token frequencies alone give {bar:.3f}",
+    # A watched script.
+    "weights_sum": "has weights that sum to {total:.3g} over the step, not 1",
+    "other_divisor": "is a sum over {count} tokens that is divided by {divisor}",
+    "mean_of_means": "weighs one micro-batch's tokens ×{spread:.3g} of another's",
+    "stale": "still holds the last step's gradient",
+    "dropped": "lacks the gradient of {lost} of the step's {count} backward passes",
+    "leaked": "also holds the gradient of a loss that has trained another optimizer",
+    "unreduced": "holds only this rank's gradient",
+    "stray_factor": "is ×{times:.4g} of what the backward passes gave",
+    "unexplained": "is no sum of what the backward passes gave",
+    "clipped_early": "is clipped {when}",
+    "in_no_optimizer": "gets gradients, and is in no optimizer that steps",
+    "swallowed": "loses {share:.0%} of its update to the rounding of {dtype}",
+    "no_gradients": "steps, and none of its weights has a gradient",
+    "stops_training": "{how}",
+    "same_rows": "are the same on ranks {ranks}",
+    "left_in_evaluation": "is trained while its module is in evaluation mode",
+    "noisy_evaluation": "draws dropout masks",
+    "batch_repeats": "is the same as at step {earlier}",
+    "other_setting": "is {found}, not {right}",
     # What a suite states with `assert_that`.
     "stated": "{otherwise}",
     # Features that must be shown to act.

@@ -57,6 +57,8 @@ class Process:
     """Calls of any optimizer, skipped ones too."""
     updates: int = 0
     """Those that `WatchSettings.steps` counts."""
+    saves: tuple[int, ...] = ()
+    """The steps after which it saved tensors."""
     calls_compile: bool = False
     idle_optimizers: tuple[str, ...] = ()
     """The classes of those that never stepped."""

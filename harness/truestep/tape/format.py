@@ -43,6 +43,8 @@ class Span:
     """Values left the dispatcher inside it, so the calls may not be all that it computed."""
     opaque: bool = False
     """The calls are certainly not."""
+    line: str = ""
+    """Where a function's backward pass is written."""
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,12 @@ def _add(store: Store, name: str, gradient: Tensor | None) -> None:
 
 def watch_seed(root: Tensor, store: Store, name: str) -> None:
     if root.requires_grad:
-        root.register_hook(lambda gradient: _add(store, name, gradient))
+
+        def keep(gradient: Tensor) -> None:
+            _add(store, name, gradient)
+            handle.remove()  # a retained graph may be taken again
+
+        handle = root.register_hook(keep)
 
 
 def watch_node(

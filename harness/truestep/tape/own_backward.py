@@ -22,6 +22,9 @@ class Listener:
         self.has_functions = True
         return run()
 
+    def hooked(self, tensor: torch.Tensor, *_: Any) -> None:
+        """Called as a tensor is given a hook."""
+
 
 def is_recompute(kind: type, args: tuple[Any, ...]) -> bool:
     """As torch's, DeepSpeed's and Megatron's reentrant checkpoints are."""
@@ -46,15 +49,17 @@ def listening(listener: Listener) -> Iterator[None]:
         stack.enter_context(_before(saved_tensors_hooks, "__enter__", hooks_saved_tensors))
         stack.enter_context(_before(torch.no_grad, "__enter__", functools.partial(deepen, 1)))
         stack.enter_context(_before(torch.no_grad, "__exit__", functools.partial(deepen, -1)))
+        stack.enter_context(_before(torch.Tensor, "register_hook", listener.hooked))
         yield
 
 
 def _before(owner: type, name: str, notice: Callable[..., None]) -> Any:
     real = getattr(owner, name)
 
-    def method(*args: Any) -> Any:
+    @functools.wraps(real)
+    def method(*args: Any, **kwargs: Any) -> Any:
         notice(*args)
-        return real(*args)
+        return real(*args, **kwargs)
 
     return _replaced(owner, name, method)
 

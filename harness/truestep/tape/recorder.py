@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
+import inspect
+import itertools
 from typing import Any, Callable, Iterator, Sequence
 
 import torch
@@ -22,8 +23,9 @@ from truestep.tape.arguments import (
 )
 from truestep.tape.format import Call, Recording, Span, Tape
 from truestep.tape.formulas import formula_for
+from truestep.tape.needed import Needed, NeededTensors, needed_for
 from truestep.tape.own_backward import Listener, is_recompute, listening
-from truestep.tape.slots import NameOf, Slots, copy_of, storage_of
+from truestep.tape.slots import NameOf, Slots, copy_of, is_plain, storage_of
 
 _DETACH, _ALIAS = "aten.detach.default", "aten.alias.default"
 _DRAWN_INSIDE = ("attention", "rrelu", "rnn")
@@ -36,7 +38,8 @@ class Pass:
     def __init__(self, name_of: NameOf, listener: Listener) -> None:
         self.slots, self._listener = Slots(name_of), listener
         self.calls: list[Call] = []
-        self.spans: list[Span] = []
+        self.spans: dict[int, Span] = {}
+        self._span_numbers = itertools.count()
         self.obstacle = ""
         self._written: list[set[int]] = []
         self._open: Span | None = None
@@ -51,20 +54,42 @@ class Pass:
         depth = self._recompute_depth
         return depth is not None and self._listener.no_grad_depth <= depth
 
+    def _is_wanted(
+        self, operator: Any, given: list[Tensor], written: list[Tensor], no_grad: bool
+    ) -> bool:
+        # Without gradients, only what changes a computed tensor, or could later, must be replayed.
+        touched = given[:1] if operator.is_view else written
+        return not no_grad or any(map(self.slots.is_computed, touched))
+
+    def _run(self, operator: Any, args: Any, kwargs: Any) -> Any:
+        return operator(*args, **kwargs)
+
+    def _changed_unseen(self, tensor: Tensor) -> None:
+        self.slots.changed_unseen(tensor)
+
+    def _add(self, call: Call, given: list[Tensor], changed: list[Tensor]) -> None:
+        self.calls.append(call)
+        self._written.append(set(map(storage_of, changed)))
+
+    def hooked(self, tensor: Tensor) -> None:
+        if (slot := self.slots.find(tensor)) is not None:
+            self.slots.hookable[slot] = tensor
+
     def call(self, operator: Any, args: Any, kwargs: Any) -> Any:
         self._hook_last_span()
         given, name = tensors_in([args, list(kwargs.values())]), str(operator)
-        if strange := [t for t in given if type(t) not in (Tensor, nn.Parameter)]:
-            self.obstacle = f"its tensors are of the class {type(strange[0]).__name__}"
         if self.obstacle:
-            return operator(*args, **kwargs)
+            return self._run(operator, args, kwargs)
         written, no_grad = written_by(operator, args, kwargs), not self._is_differentiated()
-        # Without gradients, only what changes a computed tensor, or could later, must be replayed.
-        touched = given[:1] if operator.is_view else written
-        if no_grad and not any(map(self.slots.is_computed, touched)):
+        if not self._is_wanted(operator, given, written, no_grad):
             for tensor in written:
-                self.slots.changed_unseen(tensor)
-            return operator(*args, **kwargs)
+                self._changed_unseen(tensor)
+            return self._run(operator, args, kwargs)
+        if strange := [t for t in given if not is_plain(t)]:
+            kind = type(strange[0]).__name__
+            is_class = kind not in ("Tensor", "Parameter")
+            self.obstacle = f"its tensors are {f'of the class {kind}' if is_class else 'not dense'}"
+            return self._run(operator, args, kwargs)
         is_random = draws(operator, args, kwargs)
         is_foreign = operator.namespace != "aten" and not formula_for(name)
         if is_foreign or (is_random and any(part in name for part in _DRAWN_INSIDE)):
@@ -74,7 +99,7 @@ class Pass:
             taped = encode(args), {key: encode(value) for key, value in kwargs.items()}
         except TypeError:
             return self._foreign(operator, args, kwargs, given, written)
-        result = operator(*args, **kwargs)
+        result = self._run(operator, args, kwargs)
         outputs = tensors_in(result)
         if self._open and _leaves_the_dispatcher(name, given):
             self._open.leaks = True
@@ -89,8 +114,8 @@ class Pass:
             self.slots.detached(slots[0], numbers_in(taped[0])[0])
         for tensor in written:
             self.slots.changed(tensor)
-        self.calls.append(Call(name, *taped, slots, pins if any(pins) else (), no_grad))
-        self._written.append(set(map(storage_of, [*outputs, *written])))
+        call = Call(name, *taped, slots, pins if any(pins) else (), no_grad)
+        self._add(call, given, [*outputs, *written])
         return result
 
     def _foreign(
@@ -99,9 +124,9 @@ class Pass:
         """Its results are taken as they come, and so are the gradients that it gives."""
         inputs = [t for t in given if t.requires_grad and torch.is_grad_enabled()]
         edges = {self.slots.input(tensor): gradients.edge_of(tensor) for tensor in inputs}
-        result = operator(*args, **kwargs)
+        result = self._run(operator, args, kwargs)
         for tensor in written:
-            self.slots.changed_unseen(tensor)
+            self._changed_unseen(tensor)
         if self._open:
             self._open.opaque |= bool(given)
         elif inputs and tensors_in(result):
@@ -128,6 +153,8 @@ class Pass:
             inputs = [t for t in args if isinstance(t, Tensor) and t.requires_grad]
             edges = {self.slots.input(tensor): gradients.edge_of(tensor) for tensor in inputs}
         self._open = span = Span(kind.__name__, len(self.calls), inputs=list(edges))
+        if code := getattr(inspect.unwrap(kind.backward), "__code__", None):  # type: ignore[attr-defined]
+            span.line = f"{code.co_filename}:{code.co_firstlineno}"
         try:
             result = run()
         finally:
@@ -143,14 +170,15 @@ class Pass:
         outputs = list(filter(is_inexact, results))
         span.opaque |= any(self.slots.find(output) is None for output in outputs)
         span.end, span.outputs = len(self.calls), list(map(self.slots.output, outputs))
+        number = next(self._span_numbers)
+        self.spans[number] = span
         for slot, output in zip(span.outputs, outputs):
-            self.slots.stored[f"span/{len(self.spans)}/value/{slot}"] = copy_of(output)
-        self.spans.append(span)
+            self.slots.stored[f"span/{number}/value/{slot}"] = copy_of(output)
         return outputs
 
     def _hook(self, span: Span, outputs: list[Tensor], edges: dict[int, gradients.Edge]) -> None:
         span.constants = [slot for slot, t in zip(span.outputs, outputs) if not t.requires_grad]
-        prefix = f"span/{len(self.spans) - 1}"
+        prefix = f"span/{max(self.spans)}"
         gradients.watch_node(dict(zip(span.outputs, outputs)), edges, self.slots.stored, prefix)
 
     def _hook_last_span(self) -> None:
@@ -159,54 +187,36 @@ class Pass:
             self._unhooked = None
 
     def finish(self, roots: Sequence[Tensor]) -> Recording:
-        """Keep only what leads to the roots."""
+        """What leads to the roots."""
         self._hook_last_span()
-        slots, stored = self.slots, self.slots.stored
-        if not all(slots.find(root) is not None for root in roots) and not self.obstacle:
-            self.obstacle = "its loss does not come from calls that torch's dispatcher saw"
-        if slots.has_history and not self.obstacle:
-            self.obstacle = "it starts from a tensor that was computed before it"
-        if self.obstacle:
-            return Recording(Tape(obstacle=self.obstacle), {})
+        slots, obstacle = self.slots, self.obstacle
+        if not all(slots.find(root) is not None for root in roots):
+            obstacle = obstacle or "its loss does not come from calls that torch's dispatcher saw"
+        if obstacle:
+            return Recording(Tape(obstacle=obstacle), {})
         ends = tuple(map(slots.input, roots))
-        kept, used = self._needed(ends)
-        for name in [name for name in stored if name.startswith(("given/", "pin/"))]:
-            if name not in used:
-                del stored[name]
-        for slot, tensor in enumerate(slots.held):
-            gradients.watch_hooks(tensor, stored, f"hooked/{slot}")
+        needed = self.needed(ends)
+        if not needed.slots.isdisjoint(slots.with_history):
+            obstacle = "it starts from a tensor that was computed before it"
+            return Recording(Tape(obstacle=obstacle), {})
+        for slot, tensor in list(slots.hookable.items()):
+            if slot in needed.slots:
+                gradients.watch_hooks(tensor, slots.stored, f"hooked/{slot}")
         for slot, root in zip(ends, roots):
-            gradients.watch_seed(root, stored, f"seed/{slot}")
-        places = [0, *torch.tensor(kept, device="cpu").cumsum(0).tolist()]
-        spans = (
-            dataclasses.replace(span, first=places[span.first], end=places[span.end])
-            for span in self.spans
-        )
+            gradients.watch_seed(root, slots.stored, f"seed/{slot}")
         tape = Tape(
-            calls=tuple(call for call, is_kept in zip(self.calls, kept) if is_kept),
-            leaves=tuple(leaf for leaf in slots.leaves if f"given/{leaf.slot}" in used),
+            calls=tuple(itertools.compress(self.calls, needed.calls)),
+            leaves=tuple(leaf for leaf in slots.leaves if leaf.slot in needed.slots),
             roots=ends,
-            spans=tuple(spans),
+            spans=tuple(needed.spans.values()),
             strides=slots.strides,
             recomputes=self._listener.recomputes,
             recomputed_functions=tuple(dict.fromkeys(self._recomputed)),
         )
-        return Recording(tape, stored)
+        return Recording(tape, NeededTensors(slots.stored, needed))
 
-    def _needed(self, roots: Sequence[int]) -> tuple[list[bool], set[str]]:
-        """Whether each call is needed, and the stored tensors that are. Views share a storage."""
-        storages = self.slots.storages
-        slots = {*roots, *(slot for span in self.spans for slot in (*span.inputs, *span.outputs))}
-        needed, kept = {storages[slot] for slot in slots}, []
-        pins: set[str] = set()
-        for call, written in zip(reversed(self.calls), reversed(self._written)):
-            kept.append(not needed.isdisjoint(written))
-            if kept[-1]:
-                inputs = numbers_in([call.args, list(call.kwargs.values())])
-                slots.update(inputs)
-                needed.update(storages[slot] for slot in inputs)
-                pins.update(filter(None, call.pins))
-        return kept[::-1], pins | {f"given/{slot}" for slot in slots}
+    def needed(self, roots: Sequence[int]) -> Needed:
+        return needed_for(roots, self.calls, self._written, self.spans, self.slots.storages)
 
 
 def _is_pinned(operator: Any, output: Tensor, given: Sequence[Tensor], is_random: bool) -> bool:
@@ -251,6 +261,10 @@ class Recorder(TorchDispatchMode, Listener):
 
     def function(self, kind: type, args: tuple[Any, ...], run: Callable[[], Any]) -> Any:
         return self.current.function(kind, args, run) if self.current else run()
+
+    def hooked(self, tensor: Tensor, *_: Any) -> None:
+        if self.current:
+            self.current.hooked(tensor)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self.current is None:

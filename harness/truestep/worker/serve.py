@@ -25,6 +25,7 @@ from truestep.imports import resolve
 from truestep.protocol import requests
 from truestep.protocol.channel import Channel, pause
 from truestep.protocol.messages import Answer, Envelope, WorkerSettings
+from truestep.protocol.watched import JudgeScript
 from truestep.worker.activity import activity
 from truestep.worker.machine import release_memory
 from truestep.worker.rank import Rank
@@ -49,6 +50,7 @@ HANDLERS = {
     requests.Diagnose: "truestep.diagnosis.explain:diagnose",
     requests.Attribute: "truestep.diagnosis.attribution:attribute",
     requests.FindModule: "truestep.diagnosis.modules:first_to_differ",
+    JudgeScript: "truestep.links.script:judge_script",
 }
 """By name, so that a worker imports only what it is asked for."""
 
@@ -84,7 +86,8 @@ def _answer(this: Rank, message: Any) -> Answer:
                     "or give another --target-python"
                 )
         envelope = decode(Envelope, message)
-        request = decode(getattr(requests, envelope.name), envelope.request)
+        kinds: dict[str, Any] = {kind.__name__: kind for kind in HANDLERS}
+        request = decode(kinds[envelope.name], envelope.request)
         job = [envelope.job] if envelope.job else []
         return Answer(resolve(HANDLERS[type(request)])(this, *job, request))
     except Unsupported as reason:

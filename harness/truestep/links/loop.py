@@ -1,0 +1,126 @@
+"""The link `loop`: what is odd from one step to the next. It may all be meant, so it only warns."""
+
+from __future__ import annotations
+
+from typing import Sequence
+
+import torch
+
+from truestep.findings import Finding, Verdict
+from truestep.findings.causes import cause
+from truestep.links.combine import Mix
+from truestep.links.record import Rank, Script, Window, count, some
+from truestep.protocol.watched import LinkVerdict
+from truestep.watching.format import Backward
+
+
+def judge_loop(script: Script, mixes: Sequence[Mix]) -> LinkVerdict:
+    script.require("loop")
+    verdict, warnings = Verdict(), Verdict()
+    rank = next(iter(script.ranks.values()))
+    applied = [window for window in rank.windows if not window.step.is_skipped]
+    for number in dict.fromkeys(window.step.optimizer for window in applied):
+        own = [window for window in applied if window.step.optimizer == number]
+        _judge_weights(script, verdict, warnings, own)
+        mine = [m for m in mixes if m.window.rank is rank and m.window.step.optimizer == number]
+        passes = [(mix.window, own) for mix in mine for own in mix.passes[rank.number]]
+        _judge_modes(script, warnings, passes)
+        _judge_batches(script, verdict, warnings, rank, passes)
+    records = [*(w.step for w in rank.windows), *(own for own, _ in rank.openings.values())]
+    for line in dict.fromkeys(line for own in records for line in own.noisy_evaluations):
+        step = next((w.step.number for w in rank.windows if line in w.step.noisy_evaluations), 0)
+        where = ("loop", step or len(rank.windows), "a call without gradients")
+        script.add(warnings, Finding.of("noisy_evaluation", where), line, cause("eval_not_called"))
+    for kind in rank.process.idle_optimizers:
+        verdict.note(f"an optimizer of the class {kind} never stepped")
+    if script.others:
+        verdict.note(f"{count(script.others, 'other process', 'other processes')} trained unjudged")
+    verdict.judged = len(applied)
+    return LinkVerdict(
+        verdict, warnings, f"modes, batches and weights over {count(len(applied), 'step')}"
+    )
+
+
+def _judge_weights(
+    script: Script, verdict: Verdict, warnings: Verdict, windows: Sequence[Window]
+) -> None:
+    first, last = windows[0], windows[-1]
+    routes = any(backward.routes or backward.draws for w in windows for backward in w.passes)
+    never = []
+    for name in (name for window in windows[:1] for name in window.step.held):
+        own = [window for window in windows if name in window.step.held]
+        has = [any(name in b.types for b in w.passes) or _has_gradient(w, name) for w in own]
+        is_dropped = name not in last.step.held
+        is_frozen = first.step.held[name].is_trainable > own[-1].step.held[name].is_trainable
+        how, at = "", own[-1]
+        if not any(has):
+            never += [script.shown(name)] * first.step.held[name].is_trainable
+        elif is_dropped:
+            how = "is taken out of the optimizer"
+        elif not has[-1] and (is_frozen or not (routes and _may_be_passed_over(name))):
+            at = own[len(has) - has[::-1].index(True)]
+            how = "is frozen" if is_frozen else "no longer gets a gradient"
+        elif len(own) > 1 and all(map(_is_undone, own, own[1:], [name] * len(own))):
+            how = "is put back after each update"
+        if how:
+            where = ("loop", at.step.number, script.shown(name))
+            script.add(warnings, Finding.of("stops_training", where, how=how), at.step.line)
+    if never:
+        verdict.note(f"no gradient reached {some(never)}")
+    resting = [
+        script.shown(name)
+        for name in last.step.held
+        if all(w.hyperparameters(name).get("lr") == 0 for w in windows if name in w.step.held)
+    ]
+    if resting:
+        verdict.note(f"the rate is zero for {some(resting)}")
+
+
+def _has_gradient(window: Window, name: str) -> bool:
+    return window.step.held[name].squares > 0
+
+
+def _may_be_passed_over(name: str) -> bool:
+    """One of a list, as an expert or a dropped layer is."""
+    words = name.replace(":", ".").split(".")
+    return any(word.isdigit() or "expert" in word for word in words)
+
+
+def _is_undone(window: Window, later: Window, name: str) -> bool:
+    before, after = window.tensors[f"before/{name}"], window.tensors[f"after/{name}"]
+    return not torch.equal(before, after) and torch.equal(before, later.tensors[f"before/{name}"])
+
+
+def _judge_modes(
+    script: Script, warnings: Verdict, passes: Sequence[tuple[Window, Backward]]
+) -> None:
+    for window, backward in passes:
+        for forward in backward.forwards:
+            if (name := forward.left_in_evaluation) in window.step.held:
+                where = ("loop", window.step.number, script.shown(name))
+                finding = Finding.of("left_in_evaluation", where)
+                script.add(warnings, finding, forward.line, cause("train_not_called"))
+
+
+def _judge_batches(
+    script: Script,
+    verdict: Verdict,
+    warnings: Verdict,
+    rank: Rank,
+    passes: Sequence[tuple[Window, Backward]],
+) -> None:
+    seen: dict[object, tuple[Window, Backward]] = {}
+    for window, backward in passes:
+        batch = backward.site, tuple(forward.identity for forward in backward.forwards)
+        if backward.forwards and batch in seen:
+            then, first = seen[batch]
+            # A loader that reads ahead has run out before its last batch is trained on.
+            earlier = rank.passes.get(first.number - 2)
+            epochs = earlier.epochs if earlier else 0
+            if backward.forwards[0].is_kept_whole:
+                verdict.note("every step trains on the same tensor, as on a whole data set")
+            elif backward.epochs == epochs:
+                where = ("loop", window.step.number, "the batch")
+                finding = Finding.of("batch_repeats", where, earlier=then.step.number)
+                script.add(warnings, finding, backward.forwards[0].line)
+        seen[batch] = window, backward

@@ -1,0 +1,83 @@
+"""The link `replicas`: ranks that average their gradients must hold the same weights."""
+
+from __future__ import annotations
+
+from typing import Iterator, Mapping
+
+import torch
+
+from truestep.errors import Unsupported
+from truestep.findings import Finding, Verdict
+from truestep.findings.causes import cause
+from truestep.links.record import Rank, Script, Tensors, count
+from truestep.protocol.watched import LinkVerdict
+from truestep.reference.floors import forgiven_norm, norm, spacing
+
+_ROUNDINGS = 4
+"""A clipping norm that each rank sums in another order moves a weight's last bits."""
+
+
+def judge_replicas(script: Script, groups: Mapping[str, tuple[int, ...]]) -> LinkVerdict:
+    if script.size == 1:
+        return LinkVerdict(unjudged="there is one process", applies=False)
+    script.require("replicas")
+    held = (item for window in script.windows() for item in window.step.held.items())
+    known = {name: own.ranks for name, own in held if own.ranks and not own.is_split}
+    pairs: dict[tuple[int, int], list[str]] = {}
+    for name, ranks in {**groups, **known}.items():
+        there = [rank for rank in ranks if rank in script.ranks]
+        for other in there[1:]:
+            pairs.setdefault((there[0], other), []).append(name)
+    if not pairs:
+        raise Unsupported("which ranks should hold the same weights is not known")
+    verdict, warnings, compared = Verdict(), Verdict(), set()
+    for (first, second), names in pairs.items():
+        one, other = script.ranks[first], script.ranks[second]
+        for step, prefix, mine, theirs in _moments(one, other):
+            for name in names:
+                if (error := _difference(mine, theirs, prefix, name)) is not None:
+                    compared.add(name)
+                    verdict.judged += 1
+                    if error:
+                        where = ("replica", step, script.shown(name))
+                        finding = Finding.of("unlike_rank_0", where, error=error)
+                        script.add(verdict, finding, rank=second)
+        _judge_rows(script, warnings, one, other)
+    what = f"{count(len(compared), 'tensor')}" if compared else "each holds its own shard; the rows"
+    return LinkVerdict(verdict, warnings, f"{what} compared on {script.size} ranks")
+
+
+def _moments(one: Rank, other: Rank) -> Iterator[tuple[int, str, Tensors, Tensors]]:
+    for mine, theirs in zip(one.windows, other.windows):
+        number = mine.step.number
+        yield number - 1, "before", mine.tensors, theirs.tensors
+        yield number, "after", mine.tensors, theirs.tensors
+        if number in one.openings and number in other.openings:
+            yield number, "value", one.openings[number][1], other.openings[number][1]
+
+
+def _difference(mine: Tensors, theirs: Tensors, prefix: str, name: str) -> float | None:
+    """None if they hold no element in common."""
+    one, other = mine.get(f"{prefix}/{name}"), theirs.get(f"{prefix}/{name}")
+    if one is None or other is None or one.shape != other.shape:
+        return None
+    both = torch.isfinite(one)
+    for tensors in (mine, theirs):
+        both &= tensors.get(f"owned/{name}", both)
+    if not both.any():
+        return None
+    one, other = one[both], other[both]
+    slack = _ROUNDINGS * spacing(one.abs().max().expand_as(one), torch.float32)
+    off = one.double() - other.double()
+    return norm(off) / (norm(one) or norm(other)) if forgiven_norm(off, slack) != 0 else 0.0
+
+
+def _judge_rows(script: Script, warnings: Verdict, one: Rank, other: Rank) -> None:
+    mine, theirs = (
+        [(call.identity, call.line) for own in rank.passes.values() for call in own.forwards]
+        for rank in (one, other)
+    )
+    if mine and mine == theirs:
+        ranks = f"{one.number} and {other.number}"
+        finding = Finding.of("same_rows", ("replica", 1, "the rows"), ranks=ranks)
+        script.add(warnings, finding, mine[0][1], cause("data_not_split"))

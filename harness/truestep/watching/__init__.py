@@ -1,0 +1,1 @@
+"""The recorder that `truestep watch` puts into each process of a script."""

@@ -1,0 +1,109 @@
+"""One process's folder and counts, and the guard that keeps the recorder out of a script's way."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import sys
+import time
+import traceback
+from pathlib import Path
+from typing import Any, Iterator, Mapping
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from truestep.codec import encode
+from truestep.errors import Unsupported
+from truestep.protocol.channel import Channel
+from truestep.protocol.tensorfile import write_tensors
+from truestep.protocol.watched import Process, WatchSettings
+
+_LIBRARIES = ("torch", "transformers", "accelerate", "peft", "trl", "lightning", "timm")
+
+
+class Journal:
+    def __init__(self, root: Path, settings: WatchSettings) -> None:
+        self.root, self.settings = root, settings
+        self.passes = self.steps = self.updates = 0
+        self.calls_compile = False
+        self.idle_optimizers: tuple[str, ...] = ()
+        self.saves: list[int] = []
+        self.devices: set[str] = set()
+        self.packages = list(_LIBRARIES)
+        self.unjudged: dict[str, str] = {}
+        self.rank, self.ranks = 0, 1
+        self._folder: Path | None = None
+
+    @property
+    def has_begun(self) -> bool:
+        return self._folder is not None
+
+    @property
+    def folder(self) -> Path:
+        if self._folder is None:
+            name = f"{time.time_ns()}-{socket.gethostname().replace(os.sep, '_')}-{os.getpid()}"
+            self._folder = self.root / name
+            self._folder.mkdir()
+        return self._folder
+
+    @contextlib.contextmanager
+    def aside(self, *links: str) -> Iterator[None]:
+        """Nothing sees what is computed in here. An error costs these links, and not the script."""
+        try:
+            with unseen():
+                yield
+        except Exception as error:
+            why = str(error)
+            if isinstance(error, OSError):
+                why = f"the record cannot be written ({error.strerror})"
+            elif not isinstance(error, Unsupported):
+                why = f"the recorder broke, which is a fault of truestep: {error!r}"
+                if not self.unjudged.keys() >= set(links):
+                    traceback.print_exc()
+            for link in links:
+                self.unjudged.setdefault(link, why)
+
+    def write(self, name: str, record: object, tensors: Mapping[str, Tensor]) -> None:
+        write_tensors(self.folder / f"{name}.safetensors", tensors)
+        Channel(self.folder).put(f"{name}.json", encode(record))
+
+    def write_process(self) -> None:
+        if dist.is_available() and dist.is_initialized():
+            self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
+        loaded = {name: vars(sys.modules[name]) for name in self.packages if name in sys.modules}
+        process = Process(
+            python=sys.executable,
+            path=tuple(map(str, sys.path)),
+            rank=self.rank,
+            ranks=self.ranks,
+            versions={n: str(m["__version__"]) for n, m in loaded.items() if "__version__" in m},
+            devices=tuple(sorted(self.devices)),
+            passes=self.passes,
+            steps=self.steps,
+            updates=self.updates,
+            saves=tuple(self.saves),
+            calls_compile=self.calls_compile,
+            idle_optimizers=self.idle_optimizers,
+            unjudged=self.unjudged,
+        )
+        with contextlib.suppress(OSError):  # a full disk must not end the script
+            Channel(self.folder).put("process", encode(process))
+
+
+@contextlib.contextmanager
+def unseen() -> Iterator[None]:
+    guards: Any = torch._C
+    with guards._DisableTorchDispatch(), guards._DisableAutocast(), guards.DisableTorchFunction():
+        was_enabled = torch.is_grad_enabled()
+        guards._set_grad_enabled(False)
+        try:
+            yield
+        finally:
+            guards._set_grad_enabled(was_enabled)
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1

@@ -1,0 +1,256 @@
+"""Each call of a script's optimizers: what it was given, and what it made of that."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import inspect
+import itertools
+import numbers
+from dataclasses import dataclass, field
+from typing import Any, Callable, Iterator, Mapping
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
+
+from truestep.errors import Unsupported
+from truestep.stack_view import StackStep
+from truestep.watching import lines
+from truestep.watching.edits import Edits
+from truestep.watching.format import Held, Step
+from truestep.watching.holdings import Holding, Holdings
+from truestep.watching.journal import Journal
+from truestep.watching.models import Models
+from truestep.watching.samples import local, sample, type_of
+from truestep.watching.trials import ELEMENTWISE, Trial
+
+_LINKS = ("loss", "combine", "update", "replicas", "loop")
+
+
+@dataclass
+class _Call:
+    optimizer: Optimizer
+    step: Callable[..., Any]
+    kwargs: Mapping[str, Any]
+    has_closure: bool = False
+    is_wrapper: bool = False
+    """It calls another optimizer, which is then the one that is judged."""
+    record: Step | None = None
+    holdings: dict[str, Holding] = field(default_factory=dict)
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    trial: Trial | None = None
+    evaluations: int = 0
+
+
+class Steps:
+    def __init__(
+        self,
+        journal: Journal,
+        models: Models,
+        edits: Edits,
+        holdings: Holdings,
+        ended: Callable[[Step, dict[str, Tensor], bool], None],
+    ) -> None:
+        """`ended` gets each record, its tensors, and whether it begins a new step."""
+        self._journal, self._models, self._edits = journal, models, edits
+        self._holdings, self._ended = holdings, ended
+        self.open: list[_Call] = []
+        self.calls = 0
+        self.numbers: Any = WeakIdKeyDictionary()
+        self._next_number = itertools.count()
+        self._last: Step | None = None
+        self._names_of_last: set[str] = set()
+        self.scaler: tuple[float, int] | None = None
+        """Its scale and its count of good steps, while a scaler steps."""
+
+    def run(self, optimizer: Optimizer, step: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if any(call.optimizer is optimizer for call in self.open):
+            return step(optimizer, *args, **kwargs)
+        for outer in self.open:
+            outer.is_wrapper = True
+        call, self.calls = _Call(optimizer, step, kwargs), self.calls + 1
+        if args and callable(args[0]):
+            args = (self._closure(call, args[0]), *args[1:])
+        elif callable(kwargs.get("closure")):
+            kwargs = {**kwargs, "closure": self._closure(call, kwargs["closure"])}
+        else:
+            self._evaluated(call, None)
+        self.open.append(call)
+        try:
+            result = step(optimizer, *args, **kwargs)
+        finally:
+            self.open.pop()
+        if not call.is_wrapper:
+            self._finish(call)
+        return result
+
+    def skip(self, optimizer: Optimizer) -> None:
+        """Its gradients were thrown away."""
+        while isinstance(inner := vars(optimizer).get("optimizer"), Optimizer):
+            optimizer = inner
+        call = _Call(optimizer, type(optimizer).step, {})
+        with self._journal.aside(*_LINKS):
+            self._begin(call, is_skipped=True)
+        self._finish(call)
+
+    def _closure(self, call: _Call, closure: Callable[[], Any]) -> Callable[[], Any]:
+        def watched() -> Any:
+            loss = closure()
+            if not call.is_wrapper:
+                self._evaluated(call, loss)
+            return loss
+
+        call.has_closure = True
+        return watched
+
+    def _evaluated(self, call: _Call, loss: Any) -> None:
+        call.evaluations += 1
+        with self._journal.aside(*_LINKS):
+            if call.evaluations == 1:
+                self._begin(call, is_skipped=bool(getattr(call.optimizer, "found_inf", 0)))
+            if call.trial:
+                call.trial.evaluate({n: each.holder for n, each in call.holdings.items()}, loss)
+
+    def _begin(self, call: _Call, is_skipped: bool) -> None:
+        optimizer = call.optimizer
+        self._models.note_optimizer(optimizer)
+        views = (view.step(optimizer, call.kwargs) for view in self._models.views)
+        stack = next(filter(None, views), None)
+        call.holdings = self._holdings.of(optimizer, stack)
+        factor = stack.factor if stack else 1 / _number(getattr(optimizer, "grad_scale", None))
+        held = {name: self._hold(call, name, stack, factor) for name in call.holdings}
+        call.tensors.update(_read(call, "before"))
+        if optimizer not in self.numbers:
+            self.numbers[optimizer] = next(self._next_number)
+        scale, growth = self.scaler or (stack and stack.loss_scale, None)
+        call.record = Step(
+            number=0,
+            optimizer=self.numbers[optimizer],
+            kind=type(optimizer).__name__,
+            line=lines.line(),
+            passes=self._journal.passes,
+            held=held,
+            groups=tuple(map(_hyperparameters, optimizer.param_groups)),
+            edits=(*self._edits.standing, *self._edits.noted),
+            is_skipped=is_skipped,
+            rule=(stack and stack.rule) or _torchs_rule(call),
+            is_stacks=stack is not None,
+            loss_scale=scale,
+            scale_growth=growth,
+            clip=stack and stack.clip,
+            reduced_in=stack.reduced_in if stack else "",
+        )
+        if not (call.record.rule or is_skipped):
+            with self._trying(call):
+                holders = {name: each.holder for name, each in call.holdings.items()}
+                call.trial = Trial.of(optimizer, inspect.unwrap(call.step), holders)
+                call.trial.has_closure = call.has_closure
+
+    def _hold(self, call: _Call, name: str, stack: StackStep | None, factor: float) -> Held:
+        holding = call.holdings[name]
+        holder, part, squares = holding.holder, holding.part, 0.0
+        if not part.is_whole:
+            call.tensors[f"owned/{name}"] = part.owned()
+        if holder.grad is not None:
+            gradient = part.sample(holder.grad)
+            call.tensors[f"gradient/{name}"] = gradient * factor if factor != 1 else gradient
+            squares = part.squares(holder.grad) * factor**2
+            if not stack:
+                self._edits.note_if_replaced(name, holder.grad)
+        return Held(
+            group=holding.group,
+            dtype=type_of(local(holder)),
+            ranks=stack.ranks if stack else self._models.ranks_of(holding.weight),
+            squares=squares,
+            is_trainable=holding.weight.requires_grad,
+            is_master=holder is not holding.weight,
+            is_split=holding.is_split,
+        )
+
+    @contextlib.contextmanager
+    def _trying(self, call: _Call) -> Iterator[None]:
+        try:
+            yield
+        except Unsupported as reason:
+            assert call.record is not None
+            call.record, call.trial = dataclasses.replace(call.record, no_trial=str(reason)), None
+
+    def _finish(self, call: _Call) -> None:
+        journal = self._journal
+        self._edits.noted = []
+        with journal.aside(*_LINKS):
+            if call.record is None:
+                return
+            call.tensors.update(_read(call, "after"))
+            is_new = not self._continues(call.record)
+            self._try(call, f"trial{journal.steps}.{len(self._names_of_last)}")
+            journal.steps += is_new
+            record = dataclasses.replace(call.record, number=journal.steps)
+            self._last = dataclasses.replace(record, last_pass=journal.passes)
+            self._names_of_last = {*record.held, *(() if is_new else self._names_of_last)}
+            self._ended(self._last, call.tensors, is_new)
+
+    def _continues(self, record: Step) -> bool:
+        """A stack may call its optimizer once for each part of the weights."""
+        last = self._last
+        is_same = last and (last.optimizer, last.passes) == (record.optimizer, record.passes)
+        return bool(is_same) and self._names_of_last.isdisjoint(record.held)
+
+    def _try(self, call: _Call, file: str) -> None:
+        with self._trying(call):
+            if call.trial and call.record:
+                results = call.trial.results_apart(self._journal.folder / file)
+                call.tensors.update((f"own_rule/{key}", own) for key, own in results.items())
+                is_whole = len(call.trial.names) == len(call.holdings) and all(
+                    each.part.is_whole and not each.is_split for each in call.holdings.values()
+                )
+                call.record = dataclasses.replace(call.record, is_trial_partial=not is_whole)
+
+
+def _read(call: _Call, when: str) -> Iterator[tuple[str, Tensor]]:
+    for name, holding in call.holdings.items():
+        holder = holding.holder
+        yield f"{when}/{name}", holding.part.sample(holder)
+        for slot, value in call.optimizer.state.get(holder, {}).items():
+            key = f"state_{when}/{slot}/{name}"
+            if isinstance(value, numbers.Real):
+                yield key, torch.tensor(float(value), dtype=torch.float64, device="cpu")
+            elif isinstance(value, Tensor):
+                with contextlib.suppress(Unsupported):
+                    is_alike = value.shape == holder.shape and slot not in _COUNTERS
+                    own = holding.part.sample(value) if is_alike else sample(value)
+                    yield key, own if is_alike or value.ndim else own.reshape(())
+
+
+_COUNTERS = ("step", "mu_product", "eta", "mu")
+"""One number for a whole tensor, which only its name tells from a lone weight's own state."""
+
+
+def _torchs_rule(call: _Call) -> str:
+    """A class of torch's own is held to torch's code, whatever the script has patched into it."""
+    kind = type(call.optimizer)
+    base = next((each for each in kind.__mro__ if each.__module__.startswith("torch.optim")), kind)
+    is_own = base is kind or inspect.unwrap(call.step).__module__.startswith("torch.optim")
+    is_complex = any(holding.holder.is_complex() for holding in call.holdings.values())
+    return base.__name__ if is_own and base.__name__ in ELEMENTWISE and not is_complex else ""
+
+
+def _number(value: Any) -> float:
+    return 1.0 if value is None else float(value)
+
+
+def _hyperparameters(group: Mapping[str, Any]) -> dict[str, object]:
+    def plain(value: Any) -> object:
+        if value is None or isinstance(value, (bool, int, str)):
+            return value
+        if isinstance(value, (list, tuple)):
+            return [plain(item) for item in value]
+        return float(value)
+
+    found = {}
+    for key, value in group.items():
+        with contextlib.suppress(TypeError, ValueError, RuntimeError):
+            found.update({} if key in ("params", "param_names") else {str(key): plain(value)})
+    return found

@@ -1,0 +1,203 @@
+"""Each link of `truestep watch`, on loops that are sound and on the same loops with a fault."""
+
+import functools
+import sys
+
+import pytest
+import torch
+from forked_watch import outcome, watch
+from training_loops import gan, language_model, regression
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+SOUND = [
+    *("", "dropout", "autocast dropout", "fp16 clip", "fp16 overflow", "fp16 fused", "warmup"),
+    *("recompute dropout", "recompute reentrant dropout", "tensor_hook", "filled", "masters"),
+    *("squares", "half_squares", "summed", "summed undivided", "row_sums", "class_weights"),
+    *("smoothed", "two_terms", "two_halves", "preference", "ragged by_step_tokens"),
+    *("short_window", "divided_later", "clip", "clip_groups", "clip_by_hand", "noise"),
+    *("keeps_zeros", "dropout evaluates", "lion", "SGD", "RMSprop", "NAdam", "ASGD", "Adafactor"),
+]
+ODD = {
+    "wrong_backward": "backward:not_the_derivative",
+    "wrong_backward autocast": "backward:not_the_derivative",
+    "recompute dropout fresh_mask": "backward:unlike_its_forward",
+    "recompute reentrant frozen_prefix": "backward:unlike_its_forward",
+    "straight_through": "?backward:not_the_derivative",
+    "reversed": "?backward:not_the_derivative",
+    "undivided": "loss:weights_sum",
+    "undivided squares": "loss:weights_sum",
+    "undivided two_terms clip": "loss:weights_sum",
+    "undivided preference": "loss:weights_sum",
+    "undivided fp16": "loss:weights_sum",
+    "divided_twice": "loss:weights_sum",
+    "ragged": "?loss:mean_of_means",
+    "ragged by_padded_length": "?loss:other_divisor",
+    "stale": "combine:stale",
+    "stale clip autocast": "combine:stale",
+    "cleared_each_turn": "combine:dropped",
+    "cleared_before_step": "combine:dropped -update",
+    "stray_factor": "combine:stray_factor",
+    "fp16 clipped_too_soon": "combine:clipped_early",
+    "clipped_each_turn": "combine:clipped_early",
+    "one_left_out": "?update:in_no_optimizer",
+    "Muon": "?update:in_no_optimizer",
+    "optimizer_of_a_copy": "-loss -combine update:no_gradients ?update:in_no_optimizer",
+    "bf16 tiny_rate": "?update:swallowed",
+    "masters one_master_unused": "update:not_its_master",
+    "freezes": "?loop:stops_training",
+    "dropout left_in_eval": "?loop:left_in_evaluation",
+    "dropout evaluates_noisily": "?loop:noisy_evaluation",
+    "same_batch": "?loop:batch_repeats",
+}
+ON_RANKS = {
+    "ddp no_sync clip dropout": "",
+    "fsdp2 clip": "",
+    "by_hand": "",
+    "ddp same_rows": "?replicas:same_rows",
+    "ddp bypass": "combine:unreduced replicas:unlike_rank_0",
+    "ddp never_synced": "combine:unreduced replicas:unlike_rank_0",
+    "ddp drifts": "replicas:unlike_rank_0",
+    "fsdp2 stale": "combine:stale",
+    "by_hand but_one": "combine:unreduced",
+    "by_hand own_seeds": "replicas:unlike_rank_0",
+    "by_hand clipped_too_soon": "combine:clipped_early",
+    "summed_by_hand": "loss:weights_sum",
+    "": "?combine:unreduced -replicas",
+}
+
+
+def script(loop, flags, **more):
+    return functools.partial(loop, *flags.split(), **more)
+
+
+@pytest.mark.parametrize(("flags", "right"), {**dict.fromkeys(SOUND, ""), **ODD}.items())
+def test_a_hand_written_loop(tmp_path, flags, right):
+    assert outcome(watch(tmp_path, script(language_model, flags), steps=2)) == right
+
+
+@pytest.mark.parametrize(("flags", "right"), ON_RANKS.items())
+def test_two_ranks(tmp_path, flags, right):
+    assert outcome(watch(tmp_path, script(language_model, flags), ranks=2, steps=2)) == right
+
+
+@pytest.mark.parametrize(
+    ("loop", "flags", "right"),
+    [
+        *(
+            (gan, flags, "")
+            for flags in ("", "penalty", "spectral clamped", "fresh_fakes takes_turns")
+        ),
+        (gan, "leaks", "?combine:leaked"),
+        *((regression, flags, "") for flags in ("closure", "lbfgs", "bare", "teacher")),
+        *((regression, flags, "") for flags in ("adversarial", "sharpness", "functional")),
+    ],
+)
+def test_other_ways_to_train(tmp_path, loop, flags, right):
+    assert outcome(watch(tmp_path, script(loop, flags))) == right
+
+
+def test_a_finding_names_its_line_and_its_cause(tmp_path):
+    links = watch(tmp_path, script(language_model, "cleared_each_turn"), steps=1)
+    finding = links["combine"].verdict.findings[0]
+    file, _, number = finding.line.rpartition(":")
+    with open(file, encoding="utf-8") as source:
+        assert "optimizer.zero_grad()" in source.readlines()[int(number) - 1]
+    assert (finding.tensor, finding.cause) == ("embed.weight", "cleared_too_soon")
+
+
+def test_a_wrong_kernel_is_named_and_explains_the_backward_pass(tmp_path):
+    def train():
+        library = torch.library.Library("aten", "IMPL")
+        library.impl("tanh_backward", lambda gradient, y: gradient * (1 - y), "CPU")
+        regression()
+
+    links = watch(tmp_path, train)
+    assert [finding.tensor for finding in links["kernels"].verdict.findings] == [
+        "aten.tanh_backward"
+    ]
+    assert {finding.cause for finding in links["backward"].verdict.findings} == {"wrong_kernel"}
+    assert "tanh_backward" in links["kernels"].scripts[0]
+
+
+def test_torchs_optimizer_is_held_to_torchs_code(tmp_path):
+    def train():
+        module = sys.modules["torch.optim.sgd"]
+        real = module.sgd
+        module.sgd = lambda *args, **kwargs: real(*args, **{**kwargs, "dampening": 0.1})
+        regression()
+
+    assert outcome(watch(tmp_path, train)) == "update:over_limit"
+
+
+def test_a_replay_that_does_not_fit_is_left_out_and_the_rest_is_judged(tmp_path):
+    links = watch(tmp_path, script(language_model, "stale"), memory=1000)
+    assert outcome(links) == "-backward combine:stale"
+    assert "would take" in links["backward"].unjudged
+    assert not list(tmp_path.glob("*/*/weight*"))
+
+
+@pytest.mark.parametrize(
+    ("flags", "right", "cause"),
+    [
+        ("dropout fp16", "", None),
+        ("warmup", "", None),
+        ("lose_model", "resume:not_as_saved", "weights_not_loaded"),
+        ("lose_optimizer", "resume:missing resume:other_setting", "optimizer_not_loaded"),
+        ("lose_schedule warmup", "resume:other_setting", "schedule_not_loaded"),
+        ("lose_scaler fp16", "resume:other_number", "scaler_not_loaded"),
+        ("lose_rows", "?resume:differs", "data_starts_again"),
+        ("lose_random dropout", "?resume:differs", "random_state_lost"),
+        ("counts_steps", "resume:over_limit", "something_else_lost"),
+        (
+            "lose_model lose_optimizer lose_schedule lose_rows",
+            "resume:not_as_saved",
+            "nothing_restored",
+        ),
+    ],
+)
+def test_a_resume_says_what_was_lost(tmp_path, flags, right, cause):
+    train = script(language_model, flags, file=tmp_path / "saved", turns=1)
+    resume = watch(tmp_path, train, resume=functools.partial(train, resumes=True))["resume"]
+    assert outcome({"resume": resume}) == right
+    found = [*resume.verdict.findings, *resume.warnings.findings]
+    assert [finding.cause for finding in found[:1]] == [cause] * bool(cause)
+
+
+def test_a_resume_without_overlap_says_what_to_change(tmp_path):
+    links = watch(tmp_path, language_model, resume=script(language_model, "other_seed"))
+    assert "raise --steps" in links["resume"].unjudged
+
+
+@pytest.mark.parametrize(
+    ("both", "second", "right"),
+    [
+        ("clip", "", ""),
+        ("autocast", "", ""),
+        ("ragged by_step_tokens Adafactor", "", ""),
+        ("", "recompute autocast", ""),
+        ("", "undivided", "same-as:over_limit"),
+        ("ragged", "", "same-as:over_limit"),
+        ("", "other_rate", "same-as:other_setting"),
+        ("", "Adamax", "same-as:other_setting"),
+        ("", "other_seed", "other weights"),
+        ("", "same_batch", "other rows"),
+        ("dropout", "", "other random numbers"),
+    ],
+)
+def test_two_splits_of_a_batch(tmp_path, both, second, right):
+    first = script(language_model, both, turns=1, size=6)
+    link = watch(tmp_path, first, same_as=script(language_model, f"{both} {second}"))["same-as"]
+    if " " in right:
+        assert right in " ".join([link.unjudged, *link.verdict.notes])
+        assert not link.verdict.findings
+    else:
+        assert outcome({"same-as": link}) == right
+        assert not link.verdict.notes
+
+
+def test_one_rank_against_two_that_shard(tmp_path):
+    first, second = script(language_model, "clip", size=4), script(language_model, "clip fsdp2")
+    links = watch(tmp_path, first, same_as=second, other_ranks=2)
+    assert outcome(links) == ""
+    assert "3 steps" in links["same-as"].summary
