@@ -4,7 +4,7 @@ import functools
 
 import pytest
 import torch
-from driving import SUPPORT, run_suites
+from driving import SUPPORT, TESTBED, run_suites
 from given_models import LENGTHS
 from in_process import Bench
 
@@ -98,6 +98,13 @@ def test_a_difference_from_the_plain_form_is_named(bench, name, cause):
     assert (diagnosis.cause.id, diagnosis.broken_rules) == (cause, ())
 
 
+@pytest.mark.parametrize("check", ["evaluations", "loss_curve"])
+def test_checks_of_the_loss_give_the_same_cause(bench, check):
+    info = surveyed(bench, "leaky_attention")
+    trace = bench.train(RunSpec(info.name), workload=info, steps=1, evaluate=(1,))
+    assert bench.diagnose(check, trace).cause.id == "fused_attention_differs"
+
+
 def test_a_stacks_fault_is_not_laid_on_the_plain_form(bench):
     trace = trained(bench, "cached", "summed", accumulation=3)
     assert bench.diagnose("gradients", trace).cause.id == "not_divided_by_micro_batches"
@@ -161,11 +168,13 @@ def test_a_checkpoint_may_hold_only_what_trains(bench, name):
 
 
 @pytest.mark.slow
-def test_a_fault_at_one_length_is_found_and_can_be_waived_by_name(tmp_path):
-    model = f"--workload={SUPPORT / 'given_models.py'}:wrong_at_one_length"
-    arguments = ["--target=cpu:eager", model, "-k", "test_gradients and fp32-sgd"]
-    (case,) = run_suites(tmp_path, *arguments).cases
-    assert [(f["tensor"], f["step"]) for f in case["findings"]] == [("Stretch", 5)]
+def test_a_function_that_differs_at_one_length_is_waived_and_the_rest_is_judged(tmp_path):
     (tmp_path / "known.toml").write_text(WAIVER)
-    waived = run_suites(tmp_path, *arguments, "--known-failures=known.toml")
-    assert (waived.status, list(waived.verdicts.values())) == (0, ["known"]), waived.output
+    run = run_suites(
+        tmp_path,
+        *(*TESTBED, "--target=cpu:eager", "--target=faulty:one_percent"),
+        f"--workload={SUPPORT / 'given_models.py'}:wrong_at_one_length",
+        *("--known-failures=known.toml", "-k", "test_gradients and fp32-sgd"),
+    )
+    assert run.case("cpu:eager")["outcome"] == "known", run.output
+    assert run.case("one_percent")["outcome"] == "failed", run.output

@@ -12,6 +12,7 @@ from truestep.diagnosis.evidence import Evidence, relative_error
 from truestep.findings import Finding
 from truestep.findings.causes import Cause, cause
 from truestep.reference import states
+from truestep.reference.checks import CHECKS
 from truestep.reference.model import CpuModel, Outcome
 from truestep.reference.replay import clip_shown, shown_gradients
 from truestep.workloads.own import OwnWorkload
@@ -30,7 +31,7 @@ def unlike_its_plain_form(evidence: Evidence) -> Cause | None:
         return None
     findings = evidence.first("gradient") or evidence.first()
     for why, parts in _PARTS.items():
-        outcome = _keeping(cpu, (*cpu.workload.kept, *parts)).replay(
+        outcome = _keeping(cpu, parts).replay(
             states.tensors(step.before, "weights"),
             cpu.batch(step.batch),
             masks=cpu.weight_masks(step.number),
@@ -41,9 +42,19 @@ def unlike_its_plain_form(evidence: Evidence) -> Cause | None:
     return None
 
 
+def passes_as_given(evidence: Evidence) -> Cause | None:
+    """For a check of losses or buffers: it finds nothing once one part is left as given."""
+    cpu = evidence.cpu
+    for why, parts in _PARTS.items() if isinstance(cpu.workload, OwnWorkload) else ():
+        if not CHECKS[evidence.check](_keeping(cpu, parts), **evidence.settings).findings:
+            return cause(why)
+    return None
+
+
 def _keeping(cpu: CpuModel, parts: tuple[str, ...]) -> CpuModel:
     info = cpu.trace.workload
-    arguments = json.dumps({**json.loads(info.arguments), "kept": parts})
+    found = json.loads(info.arguments)
+    arguments = json.dumps({**found, "kept": [*found.get("kept", ()), *parts]})
     trace = dataclasses.replace(cpu.trace, workload=dataclasses.replace(info, arguments=arguments))
     return CpuModel(trace, torch.get_num_threads())
 
