@@ -17,7 +17,7 @@ SPECS = [
 ]
 
 
-def conditions(fails):
+def conditions(fails, cause=lambda spec: ""):
     cases = [
         LiveCase(
             id=f"loss_match::test_gradients[{config}-{spec.label}]",
@@ -25,6 +25,7 @@ def conditions(fails):
             config=config,
             outcome="failed" if fails(config, spec) else "passed",
             stage="gradient",
+            cause=cause(spec),
             settings=tuple(settings_of([spec])),
         )
         for config in ("zero1", "zero2")
@@ -41,6 +42,19 @@ def test_each_of_two_faults_has_its_own_settings():
     first, second = conditions(fails)
     assert first == (12, "only zero1 with reduce not_contiguous")
     assert second == (2, "only zero1 with accumulate fp32 and fp16")
+
+
+def test_cases_without_a_cause_join_only_the_fault_with_their_settings():
+    def cause(spec):
+        is_plain = (spec.workload == "gpt") == (spec.precision == "bf16")
+        return "not_reduced" if spec.variant("reduce") and is_plain else ""
+
+    one = conditions(lambda config, spec: spec.variant("reduce"), cause)
+    assert one == [(24, "only with reduce not_contiguous")]
+    two = conditions(
+        lambda config, spec: cause(spec) or (spec.precision == "fp16" and config == "zero2"), cause
+    )
+    assert len(two) == 2
 
 
 def test_one_fault_in_two_configurations_stays_one():

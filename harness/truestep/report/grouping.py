@@ -57,6 +57,8 @@ class Group:
         verb = "failed" if first.outcome == "failed" else "ended in an error"
         yield f"{words.count(len(self.cases), 'case')} {verb} on {first.target}; {_title(first)}"
         yield f"  {self.condition()}"
+        if first.cause and (others := sum(not case.cause for case in self.cases)):
+            yield f"  {others} of them fit no cause, and are counted here for their settings"
         yield f"  in {', '.join(f'{check} ({count})' for check, count in checks.most_common())}"
         yield f"  first: {first.id}"
 
@@ -104,7 +106,26 @@ def groups(records: Sequence[LiveCase]) -> list[Group]:
         peers = [r for r in records if r.target == target and _check(r) in checks]
         passing = [record for record in peers if record.outcome == "passed"]
         made += [Group(part, passing) for part in _faults(cases, passing)] if cases[1:] else []
-    return sorted(made, key=lambda group: -len(group.cases))
+    return sorted(_joined(made), key=lambda group: -len(group.cases))
+
+
+def _joined(found: Sequence[Group]) -> list[Group]:
+    """Cases without a cause join those with one that the very same settings set apart."""
+
+    def sign(group: Group) -> tuple[str, ...]:
+        first = group.cases[0]
+        return first.target, first.stage, group.condition().partition(" (")[0]
+
+    joined = [group for group in found if group.cases[0].cause]
+    for group in (group for group in found if not group.cases[0].cause):
+        hosts = [g for g in joined if g.cases[0].cause and sign(g) == sign(group)]
+        if len(hosts) == 1 and group.passing and group.is_set_apart():
+            both = Group([*hosts[0].cases, *group.cases], hosts[0].passing)
+            if both.is_set_apart():
+                joined[joined.index(hosts[0])] = both
+                continue
+        joined.append(group)
+    return joined
 
 
 def _faults(cases: list[LiveCase], passing: Sequence[LiveCase]) -> list[list[LiveCase]]:
