@@ -47,6 +47,11 @@ def planned(folder, target, level, *options):
     return [line for line in lines if "::test_" in line]
 
 
+def test_a_configuration_that_compiles_gets_kernel_workloads_at_the_full_level(tmp_path):
+    quick, full = (planned(tmp_path, "cpu:compile", level) for level in ("quick", "full"))
+    assert [any("-kernel_" in case for case in cases) for cases in (quick, full)] == [False, True]
+
+
 @pytest.mark.parametrize("target", ["cpu:eager", "ipu"])
 def test_the_quick_level_touches_every_check_and_setting(tmp_path, target):
     quick, full = (planned(tmp_path, target, level) for level in ("quick", "full"))

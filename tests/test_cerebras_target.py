@@ -84,6 +84,23 @@ def test_outputs_say_what_ran_and_the_false_pass_is_seen(run):
     assert [c["outcome"] for c in outcome.cases if c["suite"] == "traps"] == ["known"] * 7
 
 
+LACKING = """
+from truestep_cerebras.checks.common import in_mode
+from truestep.testing import cases
+
+@cases(lambda scope: [in_mode(scope, "validate_only", "kernel_vision")])
+def test_upsampling(device, spec):
+    device.train(spec, steps=1)
+"""
+
+
+def test_an_operator_that_the_sdk_lacks_makes_a_job_unsupported(run, tmp_path):
+    (tmp_path / "test_lacking.py").write_text(LACKING)
+    (case,) = run("test_lacking.py", "-k", "test_upsampling and rehearsal").cases
+    reason = "the SDK cannot lower this step's aten::upsample_bilinear2d"
+    assert (case["outcome"], case["reason"]) == ("unsupported", reason)
+
+
 def test_each_known_failure_has_a_script_that_shows_it(in_sdk):
     (listed,) = plugin.truestep_known_failures()
     scripts = re.findall(r'script = "(\S+/cerebras_\S+)"', listed.read_text())

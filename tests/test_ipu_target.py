@@ -67,6 +67,17 @@ def test_a_target_python_without_poptorch_is_an_error(tmp_path):
     assert "has no poptorch, but --target-python was given" in run.output
 
 
+@pytest.mark.slow
+def test_an_operator_that_poptorch_lacks_makes_a_case_unsupported(tmp_path):
+    chosen = ("--truestep-level=full", "-k", "test_gradients and kernel_")
+    run = run_suites(tmp_path, "--target=ipu:single", *chosen)
+    found = {case["workload"]: (case["outcome"], case["reason"]) for case in run.cases}
+    assert (run.status, found.pop("kernel_decoder")[0]) == (0, "passed")
+    assert found["kernel_experts"] == ("unsupported", "PopTorch has no aten::index_add")
+    assert found["kernel_vision"][0] == "unsupported"
+    assert "aten::upsample_bilinear2d" in found["kernel_vision"][1]
+
+
 def test_four_ipus_and_four_replicas(tmp_path):
     arguments = ("--target-option=ipus=4", "--target-ranks=4", "--workload=gpt")
     run = run_suites(tmp_path, "--target=ipu", *arguments, "-k", "test_gradients and fp32")

@@ -52,9 +52,10 @@ def test_cases_without_a_cause_join_only_the_fault_with_their_settings():
     one = conditions(lambda config, spec: spec.variant("reduce"), cause)
     assert one == [(24, "only with reduce not_contiguous")]
     two = conditions(
-        lambda config, spec: cause(spec) or (spec.precision == "fp16" and config == "zero2"), cause
+        lambda config, spec: spec.variant("reduce") or spec.precision == "fp16",
+        lambda spec: "not_reduced" if spec.variant("reduce") else "",
     )
-    assert len(two) == 2
+    assert two == [(24, "only with reduce not_contiguous"), (8, "only with fp16")]
 
 
 def test_one_fault_in_two_configurations_stays_one():

@@ -74,6 +74,8 @@ class Config:
     """
     part_of: str | None = None
     """Another configuration. To name that one is to name this one too."""
+    compiles: bool = False
+    """It alone builds its graphs, so it has no tape, and kernel workloads at the full level."""
 
     def has(self, feature: str) -> bool:
         return feature in self.from_stack or feature in self.from_plugin

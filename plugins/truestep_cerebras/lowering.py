@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import re
 import traceback
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ import torch
 from truestep_cerebras.sdk import cstorch
 
 _SDK = Path(cstorch.__file__).parent
+_LACKING = re.compile(r"(?:does not yet support `aten::|legalize operation 'torch\.aten\.)(\w+)")
 
 
 class FalsePass(Exception):
@@ -55,3 +57,9 @@ def explain(error: BaseException) -> str:
     if not own:
         return message
     return f"{message} (at {Path(own[-1].filename).name}:{own[-1].lineno}: {own[-1].line})"
+
+
+def lacking(message: str) -> str | None:
+    """The operator for which the SDK has no lowering, if that is why it rejected a step."""
+    found = _LACKING.search(message)
+    return f"aten::{found[1]}" if found else None

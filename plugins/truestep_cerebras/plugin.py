@@ -78,6 +78,7 @@ def truestep_configs(options: Mapping[str, str]) -> list[Config] | None:
             summary=f"the cluster at {settings.address}",
             fixed={"precision": "bf16"},  # the CSX backend cannot turn mixed precision off
             refuse=functools.partial(refuse_on_cluster, settings),
+            compiles=True,
         )
     ]
 

@@ -15,9 +15,9 @@ from typing import Any, Callable, Mapping, Sequence
 from torch import Tensor, nn
 
 import truestep
-from truestep import Backend, Batch, Context, Progress, RunSpec, Site, Trainer
-from truestep_cerebras import feed, optimizers, sdk
-from truestep_cerebras.job import Job
+from truestep import Backend, Batch, Context, Progress, RunSpec, Site, Trainer, Unsupported
+from truestep_cerebras import feed, lowering, optimizers, sdk
+from truestep_cerebras.job import Job, JobFailed
 from truestep_cerebras.program import Program
 from truestep_cerebras.sdk import cstorch
 from truestep_cerebras.settings import Settings
@@ -50,7 +50,7 @@ class CerebrasTrainer(Trainer):
         if self.is_eager:
             self._run_here(job, after_step)
         else:
-            outcome = self.submit(job)
+            outcome = self._results(job)
             self.program.seconds = outcome["seconds"]
             for step, loss in enumerate(outcome["losses"], 1):
                 if step == len(batches):
@@ -74,7 +74,7 @@ class CerebrasTrainer(Trainer):
         if self.is_eager:
             sdk.cpu_backend(job.folder / "artifacts")
             self.program.evaluate(job.folder, batch.index)
-        loss: float = self.program.losses[1] if self.is_eager else self.submit(job)["losses"][0]
+        loss: float = self.program.losses[1] if self.is_eager else self._results(job)["losses"][0]
         shutil.rmtree(job.folder)
         return loss
 
@@ -104,6 +104,15 @@ class CerebrasTrainer(Trainer):
             return job.carry_out()  # a process for each would take seconds
         with self.context.compiling():  # with the wait in the cluster's queue
             return job.carry_out_apart()
+
+    def _results(self, job: Job) -> dict[str, Any]:
+        """A step that does not lower fails the lowering suite, and gives the others no numbers."""
+        try:
+            return self.submit(job)
+        except JobFailed as failure:
+            if operator := lowering.lacking(str(failure)):
+                raise Unsupported(f"the SDK cannot lower this step's {operator}") from None
+            raise
 
     def time_calls(self, batches: Sequence[Batch]) -> Sequence[float]:
         """From one loss to the next within one run, so start-up falls on the first alone."""

@@ -15,7 +15,7 @@ from torch.nn.utils import prune
 
 import truestep
 from truestep import Backend, Batch, Context, Numerics, Progress, RunSpec, Trainer, Unsupported
-from truestep_ipu import backend, layers, options
+from truestep_ipu import backend, lacking, layers, options
 from truestep_ipu.evidence import RecomputeEvidence
 from truestep_ipu.layers import WithLoss
 
@@ -88,7 +88,7 @@ class IpuTrainer(Trainer):
         if not cached:
             chosen.enableExecutableCaching(None)
         self.executor = self.poptorch.trainingModel(self.wrapped, chosen, self.optimizer)
-        with context.compiling():
+        with context.compiling(), lacking.as_unsupported(self.poptorch):
             self.executor.compile(*_joined([context.example] * self.spec.device_iterations))
         if context.config == "pipelined":
             graph = (type(self), self.spec.graph(), context.options, self.poptorch.__version__)
@@ -232,7 +232,9 @@ def _joined(batches: Sequence[Batch]) -> list[Tensor]:
 def _unused_parameters(model: nn.Module, example: Batch) -> set[str]:
     """The graph has no gradient for these, and an anchor on one would fail to compile."""
     trial = copy.deepcopy(model)
-    trial(example.micro_batches()[0]).backward()
+    with lacking.EvenUpsampling():
+        loss = trial(example.micro_batches()[0])
+    loss.backward()
     return {name for name, parameter in trial.named_parameters() if parameter.grad is None}
 
 

@@ -68,6 +68,7 @@ COMPILE = Config(
     from_plugin=FROM_PLUGIN,
     variants={"checkpointing": ("non_reentrant", "memory_budget")},
     refuse=refuse,
+    compiles=True,
 )
 FSDP2 = Config(
     "fsdp2",

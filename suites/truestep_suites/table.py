@@ -38,6 +38,10 @@ def _on_given_workloads(scope: Scope) -> bool:
     return bool(scope.chosen_workloads)
 
 
+def _has_time_for_kernels(scope: Scope) -> bool:
+    return _on_our_workloads(scope) and (scope.level == "full" or not scope.config.compiles)
+
+
 # Rows that several checks have.
 PAIRS = Row(pairs, level="full")
 SOME_PAIRS = Row(some_pairs, level="full", dealt=True)
@@ -52,7 +56,7 @@ TRAINING = Row(
 KERNELS = Row(
     *("decoder", "decoder_bf16", "experts", "vision"),
     share="kernels",
-    when=_on_our_workloads,
+    when=_has_time_for_kernels,
     then=if_it_runs,
 )
 RESUMABLE = Row(

@@ -235,6 +235,7 @@ def test_gelu_is_always_the_tanh_form():
         lambda m, x: functional.embedding(LABEL, m.weight[None], sparse=True),
         lambda m, x: functional.embedding(LABEL, m.weight[None], scale_grad_by_freq=True),
         lambda m, x: torch.ops.prims.neg(x),
+        lambda m, x: x.index_add(0, LABEL, m.weight[:1]),
     ],
 )
 def test_unsupported_operations_fail_to_compile(body):

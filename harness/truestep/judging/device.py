@@ -157,7 +157,8 @@ class Device:
         """The same run with its tapes, where a rebuilt model may not be able to follow it."""
         workload, plan = trace.workload, self._plans.get(trace.folder)
         is_needed = workload.obstacle or trace.spec.dropout or "routing" in workload.traits
-        if not is_needed or plan is None or self._scope.compiles or trace.compiled:
+        is_hidden = self._scope.compiles or self.config.compiles or trace.compiled
+        if not is_needed or plan is None or is_hidden:
             return trace
         try:
             taped = self.record(trace.spec, dataclasses.replace(plan, tape=True, new_process=False))

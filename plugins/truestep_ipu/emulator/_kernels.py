@@ -33,6 +33,8 @@ def check_supported(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> N
     name, given = _short_name(op), _by_name(op, args, kwargs)
     if not op._schema.name.startswith("aten::"):
         raise Error(f"Unsupported operation {op}: only aten operations compile")
+    if name in ("index_add", "index_add_"):
+        raise Error("Unsupported ops found in compiled model: [aten::index_add]")
     if name in ("nll_loss_forward", "nll_loss2d_forward") and given["weight"] is not None:
         raise Error("Class weights are unsupported in cross-entropy and NLL losses")
     if name == "embedding" and (given.get("sparse") or given.get("scale_grad_by_freq")):
