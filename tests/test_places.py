@@ -78,6 +78,13 @@ def test_mixed_gradients_name_both_tensors(tmp_path, model, pair, settings):
     assert all(name in found.text for name in pair.split())
 
 
+def test_a_block_that_backward_passes_by_mixes_nothing(tmp_path):
+    """The bias before it then gets exactly the gradient of the bias at its end."""
+    bench = Bench(tmp_path)
+    found = bench.diagnose("gradients", bench.train(RunSpec("bert"), "block_detached", steps=1))
+    assert found.cause.text == "the gradient of bert.encoder.layer.0 (BertLayer) is lost"
+
+
 def test_a_module_is_said_to_lose_its_gradient_only_if_all_of_it_does(tmp_path):
     (one := tmp_path / "one").mkdir()
     found = why(one, "branches", "Losing", "left.weight left.bias")

@@ -80,7 +80,10 @@ def tensors_mixed(evidence: Evidence) -> Cause | None:
     over = [finding for finding in evidence.measured() if finding.factor is None]
     over.sort(key=lambda finding: -shown[finding.tensor].numel())
     sizes = {name: gradient.numel() for name, gradient in evidence.exact.gradients.items()}
-    alike = {f.tensor: [n for n in sizes if sizes[n] == sizes.get(f.tensor)] for f in over}
+    # Along a residual stream, one bias's gradient is part of another's in a sound model too.
+    matrices = {name for name, p in evidence.cpu.parameters.items() if p.ndim > 1}
+    able = matrices | {finding.tensor for finding in over}
+    alike = {f.tensor: [n for n in able if sizes.get(n) == shown[f.tensor].numel()] for f in over}
     names = {name for group in alike.values() if len(group) > 1 for name in group}
     if evidence.stage != "gradient" or not (names and cells):
         return None
