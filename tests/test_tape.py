@@ -4,12 +4,13 @@ import json
 
 import pytest
 import torch
-from driving import SUPPORT
+from driving import ROOT, SUPPORT
 from in_process import Bench
 
 from truestep import RunSpec, Unsupported
 from truestep.planning.own_models import OwnModel
 from truestep.protocol.requests import Survey
+from truestep.storage.known import read_known_failures
 from truestep.tape.arguments import operator_named
 from truestep.worker.survey import survey
 
@@ -52,6 +53,17 @@ def test_a_function_that_differs_is_named_and_the_rest_is_judged(bench, name, fu
     assert [(f.tensor, f.cause) for f in verdict.findings] == [(function, "own_backward")]
     _, faulty = judged(bench, name, bool(dropout), "one_percent", dropout=dropout)
     assert {function, "stem.weight", "head.weight"} <= {f.tensor for f in faulty.findings}
+
+
+@pytest.mark.parametrize(("fault", "is_green"), [(None, True), ("one_percent", False)])
+def test_the_documented_waiver_excuses_the_function_alone(bench, fault, is_green):
+    page = (ROOT / "docs" / "failures.md").read_text()
+    waiver = page.partition("```toml")[2].partition("```")[0].replace("Round", "Step")
+    (file := bench.folder / "known.toml").write_text(waiver)
+    (entry,) = read_known_failures(file)
+    _, verdict = judged(bench, "straight_through", fault=fault)
+    assert [finding.tensor for finding in verdict.findings if entry.expects(finding)] == ["Step"]
+    assert all(map(entry.expects, verdict.findings)) == is_green
 
 
 @pytest.mark.parametrize(
