@@ -1,47 +1,226 @@
-"""A transformers config with the same architecture, at the size of the built-in workloads."""
+"""A transformers config with the same architecture, at the size of the built-in workloads.
+
+The rules go by what a setting's name says that it is, and name no model type.
+"""
 
 from __future__ import annotations
 
+import contextlib
+import inspect
+import re
+from dataclasses import dataclass
 from typing import Any
 
-_SIZES = {
-    32: ("hidden_size", "n_embd", "d_model", "dim", "word_embed_proj_dim", "image_size"),
-    48: (
-        *("intermediate_size", "n_inner", "d_ff", "ffn_dim", "hidden_dim"),
-        *("encoder_ffn_dim", "decoder_ffn_dim", "moe_intermediate_size"),
-    ),
-    2: (
-        *("num_hidden_layers", "n_layer", "n_layers", "num_layers", "num_decoder_layers"),
-        *("encoder_layers", "decoder_layers", "num_experts_per_tok"),
-    ),
-    4: (
-        *("num_attention_heads", "n_head", "n_heads", "num_heads", "num_key_value_heads"),
-        *("encoder_attention_heads", "decoder_attention_heads", "num_experts", "num_local_experts"),
-    ),
-    8: ("head_dim", "d_kv", "patch_size", "embedding_size", "rotary_dim"),
-    64: ("max_position_embeddings", "n_positions", "n_ctx"),
-    96: ("vocab_size",),
+import transformers
+
+from truestep.workloads.pretrained.layers import Settings, with_few_layers, with_few_stages
+
+VOCABULARY, ROW_LENGTH, _LABELS = 96, 12, 10
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """How far to go. Not every architecture holds together at the smallest."""
+
+    width: int | None = 32
+    """None keeps the widths and heads."""
+    stages: int | None = 2
+    image: int | None = 32
+    repeats: int = 1
+    """How many layers of each kind stay, for those that share weights or stand in a pattern."""
+    fills: bool = False
+    """Give a value to sizes that the config leaves unset, as some types' defaults do."""
+
+
+LADDER = {
+    "small": Sizes(),
+    "filled": Sizes(fills=True),
+    "all_stages": Sizes(stages=None, image=64),
+    "deeper": Sizes(repeats=2),
+    "thirds": Sizes(width=48, stages=None, image=64, fills=True),
+    "wider": Sizes(width=64, stages=None, image=64, fills=True),
+    "whole_image": Sizes(stages=None, image=None),
+    "shallow": Sizes(width=None, stages=None, image=64),
 }
-_STAGES, _LABELS = 2, 10
-# Derived from the others, so the config works them out again.
-_DERIVED = ("stage_names", "out_features", "out_indices", "_out_features", "_out_indices")
+
+_HEADS = r"(^|_)n?(head|heads)$|num_query_groups"
+_HEAD_WIDTH = r"head_?(dim|size)$|^d_kv$|d_head$|^dim_head$|^kv_channels$|^rotary_dim$"
+_HIDDEN = ("hidden_size", "d_model", "n_embd", "dim")
+# The first pattern that fits a name gives its largest value. None leaves it alone.
+_COUNTS = (
+    (r"token_(id|index)$|_id$|(mask|unk|pad|bos|eos|ignore)_index$|^seed$", None),
+    (r"(layer|vocab)_offset$|first_k_dense|dense_layers$|topk_group", 1),
+    (r"layer_start_index$|(?<!^n)(?<!_per)_layer$", 1),
+    (r"layer_index_start$", 0),
+    (r"layer_(period|interval|step|freq|group_size)$|sparse_step$|every_n_layers$", 2),
+    (r"window_pattern$|attention_interval$|^n_groups?$|_n_?groups$|expert_groups?$", 2),
+    (r"vocab|^num_hash_buckets$", VOCABULARY),
+    (r"^codebook_size$", 64),
+    (r"layers?$|layers_per|^depth$|^num_blocks$|per_block$|_cycles$|layer_(end_)?index(_end)?$", 2),
+    (r"experts_per_tok|^moe_(k|top_?k)$|^top_k_experts$", 2),
+    (r"experts$|expert_num$", 4),
+    (r"^max_source_positions$", 24),
+    (r"position_embeddings$|^n_(positions|ctx)$|max_(target_positions|seq_len)$", 64),
+    # Shorter than a row, so that they take effect.
+    (r"sliding_window(_size)?$|^attention_(window|chunk)(_size)?$|^local_attention$", 8),
+    (r"^(mamba_)?chunk_size$|^index(er)?_(topk|budget)$|d_state$|state_size$", 8),
+    (r"attn_chunk_length$|^local_radius$|^global_block_size$", 4),
+    (r"pos_embedding_groups$|^num_groups$|tokens_per_image$", 4),
+    (r"^num_conv_pos_embeddings$|^num_latents$|^num_global_tokens$|^context_size$", 8),
+)
+_WIDE = r"intermediate|ffn?_(dim|hidden)|^(n_inner|d_inner|d_ff|dff|dim_ff|hidden_dim|mlp_dim)$|feed_forward_size"
+_WIDTH = (
+    r"(hidden|embed|embedding|emb|output|proj|projection|bottleneck|head)_(size|dim|dimension)"
+    r"|(^|_)(dim|dims|rank|width|units|filters|channels?)$|^d_(model|latents|embed)$|^n_embd$"
+)
+_OF_THE_INPUT = r"^(num|in|input)_channels$|^input_dim$|feat\w*_(input_dim|channel)$"
+_PLACEHOLDER = r"(image|img|audio|video|vision|speech|^bo[ia]|^eo[ia])\w*_token_(id|index)$"
+_UNSET = {
+    r"^vocab_size$": VOCABULARY,
+    r"^head_dim$": 8,
+    r"^num_key_value_heads$|experts_per_tok$|^moe_topk$": 2,
+    r"^(num_(local_)?|n_routed_)experts$": 4,
+    r"^n_shared_experts$|^pad_token_id$|^decoder_start_token_id$": 1,
+}
+_WORKED_OUT_AGAIN = ("stage_names", "out_features", "out_indices", "_out_features", "_out_indices")
 
 
-def shrunk(config: Any) -> Any:
-    before = config.to_dict()
-    after = {name: value for name, value in before.items() if name not in _DERIVED}
-    for size, names in _SIZES.items():
-        after.update({n: min(before[n], size) for n in names if isinstance(before.get(n), int)})
-    if 2 < (before.get("num_key_value_heads") or 0) < before.get("num_attention_heads", 0):
-        after["num_key_value_heads"] = 2  # still grouped
-    for name, value in before.items():
-        if name.endswith("_token_id") and value is not None:
-            after[name] = value if isinstance(value, int) and value < 96 else 2
-    if isinstance(before.get("hidden_sizes"), (list, tuple)):
-        after.update(hidden_sizes=[16, 32], depths=[1] * _STAGES)
-        after.update({"num_stages": _STAGES} if "num_stages" in before else {})
-    if before.get("layer_types"):
-        after["layer_types"] = before["layer_types"][:2]
+def shrunk(config: Any, sizes: Sizes) -> Any:
+    before = _given(config)
+    after = {**before, **with_few_stages(before, sizes.stages, sizes.repeats)}
+    layers = with_few_layers(before, sizes.repeats)
+    after = _resized({**after, **layers}, sizes)
+    after.update({name: value for name, value in layers.items() if type(value) is int})
+    if own := after.get("per_layer_config"):
+        after["per_layer_config"] = {n: _resized(settings, sizes) for n, settings in own.items()}
+    for name, inner in vars(config).items():
+        if isinstance(inner, transformers.PretrainedConfig) and name in after:
+            after[name] = shrunk(inner, sizes).to_dict()
     if len(before.get("id2label") or ()) > _LABELS:
         after.update(id2label={n: str(n) for n in range(_LABELS)}, label2id=None)
     return type(config).from_dict(after)
+
+
+def _given(config: Any) -> Settings:
+    """Its settings, without those that it works out from the others."""
+    settings: Settings = config.to_dict()
+    for name in (*_WORKED_OUT_AGAIN, "quantization_config"):
+        settings.pop(name, None)
+    declared = {*inspect.signature(type(config)).parameters, "per_layer_config", "model_type"}
+    with contextlib.suppress(Exception):
+        rebuilt = type(config)(**{n: v for n, v in config.to_dict().items() if n in declared})
+        again = rebuilt.to_dict()
+        return {n: v for n, v in settings.items() if n in declared or again.get(n, ()) != v}
+    return settings
+
+
+def _resized(before: Settings, sizes: Sizes) -> Settings:
+    after = dict(before)
+    for name, value in before.items():
+        if value is None and re.search(r"^(audio|image)_token_id$", name):
+            after[name] = _token(name, VOCABULARY, before)
+        elif value is None and sizes.fills:
+            after[name] = next((v for p, v in _UNSET.items() if re.search(p, name)), None)
+        elif re.search(r"token_(id|index)$", name) and value is not None:
+            after[name] = _token(name, value, before)
+        elif type(value) is int:
+            after[name] = _at_most(value, _largest(name, before, sizes))
+        elif isinstance(value, list) and value and all(type(item) is int for item in value):
+            after[name] = _resized_list(name, value, before, sizes)
+    if sizes.width:
+        _keep_relations(before, after)
+    return after
+
+
+def _at_most(value: int, largest: int | None) -> int:
+    return value if largest is None else min(value, largest)
+
+
+def _largest(name: str, settings: Settings, sizes: Sizes) -> int | None:
+    if name == "image_size":
+        return sizes.image
+    if name == "patch_size":
+        return 8 if sizes.stages and "depths" not in settings else None
+    if name == "window_size" and ("depths" in settings or "attention_layers" in settings):
+        return 4
+    for pattern, largest in _COUNTS:
+        if re.search(pattern, name):
+            return largest
+    if not sizes.width or re.search(_OF_THE_INPUT, name):
+        return None
+    is_narrowed = name == "embedding_size" and settings[name] != settings.get("hidden_size")
+    if is_narrowed or re.search(_HEAD_WIDTH, name):
+        return sizes.width // 4
+    if re.search(_HEADS, name):
+        return 4
+    if re.search(_WIDE, name) and (name != "hidden_dim" or any(n in settings for n in _HIDDEN)):
+        return sizes.width * 3 // 2
+    return sizes.width if re.search(_WIDTH, name) else None
+
+
+def _resized_list(name: str, values: list[int], settings: Settings, sizes: Sizes) -> list[int]:
+    hidden = next((settings[n] for n in _HIDDEN if type(settings.get(n)) is int), None)
+    if sizes.width and len(values) > 1 and sum(values) == hidden:  # its parts
+        return _shares(values, sizes.width)
+    if name.endswith("pos_shape"):  # a grid that a row must fill
+        return [*[1] * (len(values) - 2), ROW_LENGTH // 4, 4]
+    if re.search(r"^(hidden_sizes|embed_dims?|neck_hidden_sizes)$", name) and sizes.width:
+        return [min(value, sizes.width // 2 * (1 + n)) for n, value in enumerate(values)]
+    if re.search(_HEADS + "|heads_per_layer", name) and sizes.width:
+        return [min(1 << value.bit_length() - 1, 4) for value in values]
+    largest = None if re.search("layers?$|^depth$", name) else _largest(name, settings, sizes)
+    return [_at_most(value, largest) for value in values]
+
+
+def _shares(parts: list[int], total: int) -> list[int]:
+    rest = [part * total // sum(parts) for part in parts[1:]]
+    return [total - sum(rest), *rest]
+
+
+def _token(name: str, value: Any, settings: Settings) -> Any:
+    if isinstance(value, int) and value < VOCABULARY:
+        return value
+    if re.search(_PLACEHOLDER, name):  # each must be told from the others
+        return VOCABULARY - 1 - [n for n in settings if re.search(_PLACEHOLDER, n)].index(name)
+    return [2] if isinstance(value, list) else 2
+
+
+def _keep_relations(before: Settings, after: Settings) -> None:
+    def named(pattern: str) -> str:
+        return next((n for n, v in before.items() if re.search(pattern, n) and type(v) is int), "")
+
+    for shared in [n for n in before if re.search(r"(key_value|kv|linear_num_key)_heads$", n)]:
+        heads = re.sub("key_value|kv", "attention", shared.replace("_key_heads", "_value_heads"))
+        if type(before[shared]) is int and 2 < before[shared] < (before.get(heads) or 0):
+            after[shared] = 2  # still grouped
+    parts = ("qk_nope_head_dim", "qk_rope_head_dim")
+    if all(named(f"^{part}$") for part in parts):
+        wholes = (n for n in before if re.search(_HEAD_WIDTH, n) and n not in (*parts, "v_head_dim"))
+        for whole in (n for n in wholes if before[n] == sum(before[part] for part in parts)):
+            after[whole] = sum(after[part] for part in parts)
+    # The heads of a state-space layer divide its expanded width.
+    expand, hidden = named(r"^(mamba_)?expand$"), named("^hidden_size$")
+    heads = named(r"mamba\w*_heads$") or named("^num_heads$")
+    width = named(r"mamba_(d_head|head_?dim)$") or named("^head_dim$")
+    if expand and hidden and heads and width:
+        inner = after[hidden] * before[expand]
+        after[width] = inner // after[heads]
+        after.update({name: inner for name in [named("d_ssm$")] if name})
+    for holder in ("rope_parameters", "rope_scaling"):
+        if isinstance(rope := before.get(holder), dict) and "hidden_size" in after:
+            after[holder] = _rotary(rope, before, after)
+
+
+def _rotary(rope: Settings, before: Settings, after: Settings) -> Settings:
+    """Lists with an entry to each pair of rotated dimensions, or that share those pairs out."""
+    head = after.get("head_dim") or after["hidden_size"] // (after.get("num_attention_heads") or 1)
+    pairs = int(head * (rope.get("partial_rotary_factor") or 1)) // 2
+    resized = dict(rope)
+    for name, value in rope.items():
+        if isinstance(value, dict):
+            resized[name] = _rotary(value, before, after)
+        elif isinstance(value, list):
+            resized[name] = _shares(value, pairs) if "section" in name else value[:pairs]
+        elif name.endswith("position_embeddings") and value:
+            resized[name] = min(value, 64)
+    return resized

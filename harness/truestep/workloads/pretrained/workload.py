@@ -3,49 +3,95 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import functools
 import os
-from typing import Any, Callable, Mapping
+import re
+from dataclasses import dataclass
+from typing import Any, Callable, Iterator, Mapping
 
 import torch
 import transformers
 from torch import Tensor, nn
-from transformers.models.auto import modeling_auto
 
 from truestep.errors import SetupError
 from truestep.spec import RunSpec
-from truestep.workloads.base import IGNORED_LABEL, spread_weights
-from truestep.workloads.hugging_face import HuggingFaceWorkload, hub_answers, token_loss
+from truestep.workloads.base import spread_weights
+from truestep.workloads.hugging_face import HuggingFaceWorkload, hub_answers
 from truestep.workloads.own import OwnWorkload
-from truestep.workloads.pretrained.shrink import shrunk
+from truestep.workloads.pretrained.first_sizes import shrunk_as_at_first
+from truestep.workloads.pretrained.media import Media, arguments_of, candidates
+from truestep.workloads.pretrained.rows import Rows
+from truestep.workloads.pretrained.shrink import LADDER, ROW_LENGTH, shrunk
+from truestep.workloads.pretrained.tasks import FIRST_TASKS, TASKS, parts_of, task_of
 
-# In the order of preference for a checkpoint that names no class with a loss.
-_TASKS = (
-    *("SEQ_TO_SEQ_CAUSAL_LM", "MASKED_LM", "CAUSAL_LM", "IMAGE_CLASSIFICATION"),
-    *("SEQUENCE_CLASSIFICATION", "TOKEN_CLASSIFICATION"),
-)
-_FIRST_PLAIN_TOKEN = 3
+_AS_AT_FIRST = "first"
+_MOST_WHEN_SHRUNK = 20_000_000
+_SWITCHED_OFF = re.compile(r"^use_cache$|layerdrop$|^apply_spec_augment$")
+
+
+@dataclass(frozen=True)
+class Fit:
+    """The sizes and inputs with which a model turned out to run."""
+
+    sizes: str | None
+    """A key of `LADDER`, or None at full size."""
+    media: Media | None = None
 
 
 class Pretrained(OwnWorkload, HuggingFaceWorkload):
-    def __init__(self, name: str, shrink: bool, **found: Any) -> None:
+    attention = None
+
+    def __init__(
+        self, name: str, shrink: bool, fit: Mapping[str, Any] | None = None, **found: Any
+    ) -> None:
         super().__init__(**found)
-        self.name, self.shrink, self.length = name, shrink, 12 if shrink else 32
-        self.config = _config(name, shrink)
-        self.task, self.model_class = _task(name, self.config)
+        self.name, self.shrink, self.length = name, shrink, ROW_LENGTH if shrink else 32
+        is_old = bool(fit and fit["sizes"] == _AS_AT_FIRST)
+        config = _config(name, shrink, None)
+        self.task, self.model_class = task_of(name, config, FIRST_TASKS if is_old else TASKS)
+        self._fit = Fit(fit["sizes"], fit["media"] and Media(**fit["media"])) if fit else None
+        if is_old and self.task == "IMAGE_CLASSIFICATION":
+            self._fit = Fit(_AS_AT_FIRST, next(self._media(_AS_AT_FIRST)))
+
+    @property
+    def fit(self) -> Fit:
+        if self._fit is None and self.shrink:
+            self._fit = self._first_that_runs(self._shrunk_models(), "cannot be shrunk")
+        elif self._fit is None:
+            self.as_given()
+        assert self._fit is not None
+        return self._fit
+
+    def found(self) -> dict[str, Any]:
+        return {"fit": dataclasses.asdict(self.fit)}
+
+    def remarks(self) -> tuple[str, ...]:
+        inputs = self.rows(1, 0, torch.Generator())
+        shapes = ", ".join(f"{name} {list(t.shape[1:])}" for name, t in inputs.items() if t.ndim > 1)
+        return (f"it is {self.model_class.__name__}, on random rows of {shapes}",)
 
     def outline(self) -> nn.Module:
+        sizes = self.fit.sizes if self.shrink else None
         with torch.device("meta"):
-            return self.from_config(copy.deepcopy(self.config))
+            return self._built(sizes)
+
+    def _built(self, sizes: str | None) -> nn.Module:
+        config = _config(self.name, self.shrink, sizes)
+        # Some classes are one part of the model, such as its text model.
+        fitting = (part for part in parts_of(config) if type(part) is self.model_class.config_class)
+        return self.from_config(copy.deepcopy(next(fitting, config)))
 
     def as_given(self) -> nn.Module:
-        config = copy.deepcopy(self.config)
         if self.shrink:
-            return spread_weights(self.from_config(config))
-        config._attn_implementation = self.attention
+            return spread_weights(self._built(self.fit.sizes))
+        config = copy.deepcopy(_config(self.name, False, None))
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)  # for a head that the checkpoint lacks
             model: nn.Module = _load(self.model_class, self.name, config=config)
+        if self._fit is None:
+            models = iter([(None, lambda: model.to(torch.float32))])
+            self._fit = self._first_that_runs(models, "takes no rows that truestep can make up")
         return model
 
     def module(self, spec: RunSpec) -> nn.Module:
@@ -55,49 +101,99 @@ class Pretrained(OwnWorkload, HuggingFaceWorkload):
         return model
 
     def rows(self, count: int, index: int, generator: torch.Generator) -> dict[str, Tensor]:
-        config = self.config
-
-        def draw(low: int, high: int, *shape: int) -> Tensor:
-            return torch.randint(low, high, (count, *shape), generator=generator)
-
-        if self.task == "IMAGE_CLASSIFICATION":
-            side = getattr(config, "image_size", None) or (32 if self.shrink else 64)
-            sides = side if isinstance(side, (list, tuple)) else (side, side)
-            shape = (count, getattr(config, "num_channels", 3), *sides)
-            pixels = torch.randn(shape, generator=generator)
-            return {"pixel_values": pixels, "labels": draw(0, config.num_labels)}
-        present = self.padding(count, generator)
-        tokens = draw(_FIRST_PLAIN_TOKEN, config.vocab_size, self.length + 1)
-        padded = tokens[:, :-1].masked_fill(present == 0, getattr(config, "pad_token_id", 0) or 0)
-        rows = {"input_ids": padded, "attention_mask": present}
-        if self.task == "SEQUENCE_CLASSIFICATION":
-            return {**rows, "labels": draw(0, config.num_labels)}
-        labels = tokens[:, 1:]
-        if self.task == "TOKEN_CLASSIFICATION":
-            labels = draw(0, config.num_labels, self.length)
-        elif self.task == "SEQ_TO_SEQ_CAUSAL_LM":
-            answer = draw(_FIRST_PLAIN_TOKEN, config.vocab_size, self.length + 1)
-            rows["decoder_input_ids"], labels = answer[:, :-1].contiguous(), answer[:, 1:]
-        return {**rows, "labels": labels.masked_fill(present == 0, IGNORED_LABEL)}
+        return self._rows(self.fit).draw(count, generator)
 
     def loss(self, forward: Callable[..., Any], inputs: Mapping[str, Tensor]) -> Tensor:
-        # transformers' own loss narrows float64 logits to float32.
-        output = forward(**{name: t for name, t in inputs.items() if name != "labels"})
-        return token_loss(output.logits, inputs["labels"])
+        return self._rows(self.fit).loss(forward, inputs)
+
+    def _rows(self, fit: Fit) -> Rows:
+        config = _config(self.name, self.shrink, fit.sizes)
+        return Rows(config, self.model_class, self.task, self.length, fit.media)
+
+    def _media(self, sizes: str | None) -> Iterator[Media]:
+        side = LADDER[sizes].image if sizes in LADDER else 32 if self.shrink else 64
+        config = _config(self.name, self.shrink, sizes)
+        return candidates(config, self.model_class, self.task, side or 224)
+
+    def _shrunk_models(self) -> Iterator[tuple[str | None, Callable[[], nn.Module]]]:
+        def build(sizes: str) -> nn.Module:
+            with torch.device("meta"):
+                count = sum(parameter.numel() for parameter in self._built(sizes).parameters())
+            if count > _MOST_WHEN_SHRUNK:
+                raise ValueError(f"it still has {count:,} parameters")
+            return spread_weights(self._built(sizes)).to(torch.float32).train()
+
+        return ((sizes, functools.partial(build, sizes)) for sizes in LADDER)
+
+    def _first_that_runs(
+        self, models: Iterator[tuple[str | None, Callable[[], nn.Module]]], complaint: str
+    ) -> Fit:
+        """A model that reads text runs on that alone if no image or sound suits it."""
+        errors: list[Exception] = []
+        text_only: list[Fit] = []
+
+        def runs(model: nn.Module, fit: Fit) -> Fit | None:
+            try:
+                fit = Fit(fit.sizes, fit.media and fit.media.counted(model))
+                rows = self._rows(fit)
+                if not (loss := rows.loss(model, rows.draw(2, torch.Generator()))).isfinite():
+                    raise ValueError(f"its loss is {float(loss)}")
+                return fit
+            except Exception as error:
+                errors.append(error)
+                return None
+
+        with torch.random.fork_rng(devices=[]), torch.no_grad():
+            torch.default_generator.manual_seed(0)
+            for sizes, build in models:
+                try:
+                    model, kinds = build(), list(self._media(sizes))
+                except Exception as error:
+                    errors.append(error)
+                    continue
+                if fit := next(filter(None, (runs(model, Fit(sizes, m)) for m in kinds)), None):
+                    return fit
+                if "input_ids" in arguments_of(self.model_class) and not text_only:
+                    text_only += filter(None, [runs(model, Fit(sizes))])
+                if text_only and not kinds:
+                    break
+        if text_only:
+            return text_only[0]
+        first = errors[0] if errors else ValueError("it takes no text, image or sound")
+        raise SetupError(
+            f"hf:{self.name} {complaint}: {self.model_class.__name__} raised "
+            f"{type(first).__name__}: {' '.join(str(first).split())[:300]}; write a function that "
+            "returns it with some batches, and give --workload FILE:FUNCTION"
+        ) from first
 
 
 @functools.lru_cache(maxsize=None)
-def _config(name: str, shrink: bool) -> Any:
-    if shrink and name in transformers.CONFIG_MAPPING and not os.path.isdir(name):
-        config = transformers.AutoConfig.for_model(name)
+def _config(name: str, shrink: bool, sizes: str | None) -> Any:
+    if shrink and sizes:
+        given = _config(name, True, None)
+        config = shrunk_as_at_first(given) if sizes == _AS_AT_FIRST else shrunk(given, LADDER[sizes])
+    elif shrink and name in transformers.CONFIG_MAPPING and not os.path.isdir(name):
+        config = _default_config(name)
     else:
         config = _load(transformers.AutoConfig, name)
-    config = shrunk(config) if shrink else config
-    for setting, value in {"use_cache": False, "layerdrop": 0.0}.items():
-        for prefix in ("", "encoder_", "decoder_"):
-            if hasattr(config, prefix + setting):
-                setattr(config, prefix + setting, value)
+    for part in parts_of(config):
+        for setting, value in list(vars(part).items()):
+            if _SWITCHED_OFF.search(setting) and value:
+                setattr(part, setting, type(value)(0))
+    if config.architectures and getattr(config, "pad_token_id", 0) is None:
+        if config.architectures[0].endswith("ForSequenceClassification"):
+            config.pad_token_id = 0  # it finds the end of a row by that
     return config
+
+
+def _default_config(model_type: str) -> Any:
+    try:
+        return transformers.AutoConfig.for_model(model_type)
+    except Exception as error:
+        raise SetupError(
+            f"hf:{model_type} has no default config ({' '.join(str(error).split())[:200]}); give "
+            "the name or the folder of such a model"
+        ) from None
 
 
 def _load(kind: Any, name: str, **arguments: Any) -> Any:
@@ -115,18 +211,3 @@ def _load(kind: Any, name: str, **arguments: Any) -> Any:
         f"hf:{name} cannot be opened: {reason}; give a model's name on the hub, or a folder that "
         "save_pretrained wrote"
     )
-
-
-def _task(name: str, config: Any) -> tuple[str, Any]:
-    offered = []
-    for task in _TASKS:
-        classes = getattr(modeling_auto, f"MODEL_FOR_{task}_MAPPING_NAMES").get(config.model_type)
-        offered += [(task, c) for c in ([classes] if isinstance(classes, str) else classes or ())]
-    named = [entry for entry in offered if entry[1] in (config.architectures or ())]
-    if not offered:
-        raise SetupError(
-            f"hf:{name} is a {config.model_type} model, for which truestep cannot make up rows; "
-            "write a function that returns it with some batches, and give --workload FILE:FUNCTION"
-        )
-    task, class_name = (named or offered)[0]
-    return task, getattr(transformers, class_name)
