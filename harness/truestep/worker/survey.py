@@ -140,7 +140,7 @@ def survey(this: Rank, request: Survey) -> WorkloadInfo:
     found = {"layout": dataclasses.asdict(layout), "smooth": not has_kinks, "kept": kept}
     return dataclasses.replace(
         info,
-        arguments=json.dumps({**json.loads(info.arguments), **found}),
+        arguments=json.dumps({**json.loads(info.arguments), **found, **own.found()}),
         traits=tuple(trait for trait, holds in traits.items() if holds),
         parameters=parameters,
         obstacle=obstacle,

@@ -42,6 +42,10 @@ class OwnWorkload(Workload):
     def as_given(self) -> nn.Module:
         """The model before truestep changes its dropout or its weights."""
 
+    def found(self) -> dict[str, Any]:
+        """Arguments that spare each later process a search which this one has made."""
+        return {}
+
     def outline(self) -> nn.Module:
         """The model without its tensors' contents, to be counted before it takes any memory."""
         with torch.device("meta"):

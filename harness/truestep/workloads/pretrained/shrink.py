@@ -37,6 +37,7 @@ LADDER = {
     "filled": Sizes(fills=True),
     "all_stages": Sizes(stages=None, image=64),
     "deeper": Sizes(repeats=2),
+    "deepest": Sizes(stages=None, image=64, repeats=3),
     "thirds": Sizes(width=48, stages=None, image=64, fills=True),
     "wider": Sizes(width=64, stages=None, image=64, fills=True),
     "whole_image": Sizes(stages=None, image=None),
@@ -51,12 +52,11 @@ _COUNTS = (
     (r"token_(id|index)$|_id$|(mask|unk|pad|bos|eos|ignore)_index$|^seed$", None),
     (r"(layer|vocab)_offset$|first_k_dense|dense_layers$|topk_group", 1),
     (r"layer_start_index$|(?<!^n)(?<!_per)_layer$", 1),
-    (r"layer_index_start$", 0),
     (r"layer_(period|interval|step|freq|group_size)$|sparse_step$|every_n_layers$", 2),
     (r"window_pattern$|attention_interval$|^n_groups?$|_n_?groups$|expert_groups?$", 2),
     (r"vocab|^num_hash_buckets$", VOCABULARY),
     (r"^codebook_size$", 64),
-    (r"layers?$|layers_per|^depth$|^num_blocks$|per_block$|_cycles$|layer_(end_)?index(_end)?$", 2),
+    (r"layers?$|layers_per|^depth$|^num_blocks$|per_block$|_cycles$|layer_end_index$", 2),
     (r"experts_per_tok|^moe_(k|top_?k)$|^top_k_experts$", 2),
     (r"experts$|expert_num$", 4),
     (r"^max_source_positions$", 24),
@@ -65,7 +65,7 @@ _COUNTS = (
     (r"sliding_window(_size)?$|^attention_(window|chunk)(_size)?$|^local_attention$", 8),
     (r"^(mamba_)?chunk_size$|^index(er)?_(topk|budget)$|d_state$|state_size$", 8),
     (r"attn_chunk_length$|^local_radius$|^global_block_size$", 4),
-    (r"pos_embedding_groups$|^num_groups$|tokens_per_image$", 4),
+    (r"(embedding|upsample|^num)_groups$|tokens_per_image$", 4),
     (r"^num_conv_pos_embeddings$|^num_latents$|^num_global_tokens$|^context_size$", 8),
 )
 _WIDE = r"intermediate|ffn?_(dim|hidden)|^(n_inner|d_inner|d_ff|dff|dim_ff|hidden_dim|mlp_dim)$|feed_forward_size"
@@ -152,7 +152,9 @@ def _largest(name: str, settings: Settings, sizes: Sizes) -> int | None:
     if is_narrowed or re.search(_HEAD_WIDTH, name):
         return sizes.width // 4
     if re.search(_HEADS, name):
-        return 4
+        return 2 if name.startswith("index") else 4
+    if name == "num_filters":  # which double at each stage
+        return 2
     if re.search(_WIDE, name) and (name != "hidden_dim" or any(n in settings for n in _HIDDEN)):
         return sizes.width * 3 // 2
     return sizes.width if re.search(_WIDTH, name) else None
@@ -193,10 +195,14 @@ def _keep_relations(before: Settings, after: Settings) -> None:
         heads = re.sub("key_value|kv", "attention", shared.replace("_key_heads", "_value_heads"))
         if type(before[shared]) is int and 2 < before[shared] < (before.get(heads) or 0):
             after[shared] = 2  # still grouped
+    # A layer that reads the hidden state beside the embeddings is twice as wide.
+    for name in (n for n in before if n.endswith("_hidden_size") and named("^hidden_size$")):
+        if before[name] == 2 * before["hidden_size"] and name.startswith("attention"):
+            after[name] = 2 * after["hidden_size"]
     parts = ("qk_nope_head_dim", "qk_rope_head_dim")
     if all(named(f"^{part}$") for part in parts):
         wholes = (n for n in before if re.search(_HEAD_WIDTH, n) and n not in (*parts, "v_head_dim"))
-        for whole in (n for n in wholes if before[n] == sum(before[part] for part in parts)):
+        for whole in (n for n in wholes if before[n] >= sum(before[part] for part in parts)):
             after[whole] = sum(after[part] for part in parts)
     # The heads of a state-space layer divide its expanded width.
     expand, hidden = named(r"^(mamba_)?expand$"), named("^hidden_size$")
