@@ -17,7 +17,7 @@ from truestep.imports import top_package
 from truestep.judging.diagnose import diagnosed
 from truestep.judging.messages import describe_findings, place
 from truestep.planning import capacity
-from truestep.planning.own_models import Catalog, OwnModel
+from truestep.planning.own_models import Catalog, OwnModel, as_stored
 from truestep.planning.registry import Registry
 from truestep.protocol.checks import CHECK_IDS, check_id
 from truestep.protocol.messages import Ask, ReplyT, Request, WorkerSettings
@@ -121,7 +121,7 @@ def _make_safe(bundle: Bundle, trace: Path, own: WorkloadInfo | None) -> None:
         _name(name)
     if record.resumed_from and int(_name(record.resumed_from)) >= int(trace.name):
         raise ValueError("a trace resumes a later one")
-    dataclasses.replace(record, workload=info).write(trace)
+    dataclasses.replace(record, workload=as_stored(info, record.workload)).write(trace)
     if (config := trace / "export/config.json").exists():
         entries = json.loads(config.read_bytes()).items()
         config.write_text(json.dumps({k: v for k, v in entries if not _ACTIVE_KEYS.search(k)}))

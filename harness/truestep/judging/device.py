@@ -17,6 +17,7 @@ from truestep.findings.causes import cause
 from truestep.judging.judge import Judge, Mismatch, comparison
 from truestep.judging.messages import place
 from truestep.judging.paths import judge_paths
+from truestep.planning.own_models import as_stored
 from truestep.planning.scope import Scope
 from truestep.protocol import requests
 from truestep.protocol.checks import check_id
@@ -245,7 +246,11 @@ class Device:
         versions = kept.fetch(self._scope.resume_from / self._kept_name(spec), folder)
         listed = ", ".join(f"{name} {version}" for name, version in versions.items())
         self.notes.append(f"resumed checkpoints that were saved under {listed}")
-        return self.hold(dataclasses.replace(Trace.read(folder), imported=True))
+        trace, today = Trace.read(folder), self._scope.workloads[spec.workload]
+        if (info := as_stored(today, trace.workload)) != today:
+            workloads = {**self._scope.workloads, spec.workload: info}
+            self._scope = dataclasses.replace(self._scope, workloads=workloads)
+        return self.hold(dataclasses.replace(trace, imported=True))
 
     def _kept_name(self, spec: RunSpec) -> str:
         return f"{self._scope.name.replace(':', '.')}-{spec.label}"

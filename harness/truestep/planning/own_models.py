@@ -7,7 +7,7 @@ import json
 import re
 import shutil
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -64,6 +64,20 @@ class OwnModel:
             "roots": [str(root) for root in roots],
             "folder": str(self.folder),
         }
+
+
+def as_stored(today: WorkloadInfo, stored: WorkloadInfo) -> WorkloadInfo:
+    """Today's workload, with the sizes that it had when a trace of it was stored.
+
+    The first release shrank an `hf:` model by fewer rules, and noted no `fit`. Nothing that names
+    code or a path is taken from `stored`, which may be a stranger's.
+    """
+    now, then = json.loads(today.arguments), json.loads(stored.arguments)
+    if "fit" not in now or not isinstance(then, dict) or "fit" in then:
+        return today
+    found = {name: then[name] for name in ("layout", "smooth") if name in then}
+    arguments = {**now, **found, "fit": {"sizes": "first", "media": None}}
+    return replace(today, arguments=json.dumps(arguments), traits=stored.traits)
 
 
 def _hub_name(title: str) -> tuple[str, bool]:

@@ -70,7 +70,10 @@ class Rows:
     @property
     def _vocabulary(self) -> int:
         own = getattr(self.config, "vocab_size", None)
-        return int(own or setting(self.config.get_text_config(decoder=True), "vocab_size", "num_hash_buckets"))
+        return int(
+            own
+            or setting(self.config.get_text_config(decoder=True), "vocab_size", "num_hash_buckets")
+        )
 
     def _plain(self, tokens: Tensor) -> Tensor:
         """Without those that stand for an image or a sound."""

@@ -201,7 +201,9 @@ def _keep_relations(before: Settings, after: Settings) -> None:
             after[name] = 2 * after["hidden_size"]
     parts = ("qk_nope_head_dim", "qk_rope_head_dim")
     if all(named(f"^{part}$") for part in parts):
-        wholes = (n for n in before if re.search(_HEAD_WIDTH, n) and n not in (*parts, "v_head_dim"))
+        wholes = (
+            n for n in before if re.search(_HEAD_WIDTH, n) and n not in (*parts, "v_head_dim")
+        )
         for whole in (n for n in wholes if before[n] >= sum(before[part] for part in parts)):
             after[whole] = sum(after[part] for part in parts)
     # The heads of a state-space layer divide its expanded width.

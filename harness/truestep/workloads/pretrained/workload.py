@@ -47,12 +47,14 @@ class Pretrained(OwnWorkload, HuggingFaceWorkload):
     ) -> None:
         super().__init__(**found)
         self.name, self.shrink, self.length = name, shrink, ROW_LENGTH if shrink else 32
-        is_old = bool(fit and fit["sizes"] == _AS_AT_FIRST)
+        # A stored trace with what a survey found, but no fit, is the first release's.
+        is_old = fit["sizes"] == _AS_AT_FIRST if fit else bool(found)
         config = _config(name, shrink, None)
         self.task, self.model_class = task_of(name, config, FIRST_TASKS if is_old else TASKS)
         self._fit = Fit(fit["sizes"], fit["media"] and Media(**fit["media"])) if fit else None
-        if is_old and self.task == "IMAGE_CLASSIFICATION":
-            self._fit = Fit(_AS_AT_FIRST, next(self._media(_AS_AT_FIRST)))
+        if is_old:
+            sees = self.task == "IMAGE_CLASSIFICATION"
+            self._fit = Fit(_AS_AT_FIRST, next(self._media(_AS_AT_FIRST)) if sees else None)
 
     @property
     def fit(self) -> Fit:
@@ -68,7 +70,9 @@ class Pretrained(OwnWorkload, HuggingFaceWorkload):
 
     def remarks(self) -> tuple[str, ...]:
         inputs = self.rows(1, 0, torch.Generator())
-        shapes = ", ".join(f"{name} {list(t.shape[1:])}" for name, t in inputs.items() if t.ndim > 1)
+        shapes = ", ".join(
+            f"{name} {list(t.shape[1:])}" for name, t in inputs.items() if t.ndim > 1
+        )
         return (f"it is {self.model_class.__name__}, on random rows of {shapes}",)
 
     def outline(self) -> nn.Module:
@@ -171,7 +175,9 @@ class Pretrained(OwnWorkload, HuggingFaceWorkload):
 def _config(name: str, shrink: bool, sizes: str | None) -> Any:
     if shrink and sizes:
         given = _config(name, True, None)
-        config = shrunk_as_at_first(given) if sizes == _AS_AT_FIRST else shrunk(given, LADDER[sizes])
+        config = (
+            shrunk_as_at_first(given) if sizes == _AS_AT_FIRST else shrunk(given, LADDER[sizes])
+        )
     elif shrink and name in transformers.CONFIG_MAPPING and not os.path.isdir(name):
         config = _default_config(name)
     else:
