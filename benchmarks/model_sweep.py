@@ -37,7 +37,10 @@ MAPPINGS = (
     *("CAUSAL_LM", "MASKED_LM", "SEQ_TO_SEQ_CAUSAL_LM", "SEQUENCE_CLASSIFICATION"),
     *("IMAGE_CLASSIFICATION", "CTC", "SPEECH_SEQ_2_SEQ"),
 )
-FAULTS = {}
+FAULTS = {
+    "transformers_phimoe_estimator": ["phimoe"],
+    "transformers_yoso_backward": ["yoso"],
+}
 """By script in examples/faults/, the types in which it shows a fault without truestep."""
 GOAL, CPU_SECONDS = 0.9, 60
 
@@ -49,7 +52,8 @@ def judge(model_type, arguments, folder):
     result = {"outcome": "passed", "why": "", "remarks": info.remarks, "closest": 0.0}
     plain = RunSpec(info.name, arguments.precision, seed=arguments.seed)
     is_taped = bool(info.obstacle) or "routing" in info.traits
-    for spec in [plain, *[plain.replace(recompute=True)] * ("blocks" in info.traits)]:
+    recomputes = "blocks" in info.traits and "unrecomputable" not in info.traits
+    for spec in [plain, *[plain.replace(recompute=True)] * recomputes]:
         trace = bench.train(spec, workload=info, steps=1, tape=is_taped)
         verdict = bench.compare("gradients", trace)
         result["closest"] = max(result["closest"], verdict.closest)

@@ -80,6 +80,13 @@ def test_a_models_own_faulty_recompute_is_found(bench, name, cause):
     assert "inner.weight" in {finding.tensor for finding in verdict.findings}
 
 
+@pytest.mark.parametrize("name", ["reversible", "one_key", "masked_row"])
+def test_what_transformers_models_do_raises_no_alarm_and_hides_no_fault(bench, name):
+    assert judged(bench, name)[1].findings == []
+    _, faulty = judged(bench, name, fault="one_percent")
+    assert {"stem.weight", "head.weight"} <= {finding.tensor for finding in faulty.findings}
+
+
 def test_parameters_without_a_gradient_are_named(bench):
     assert surveyed(bench, "detached").remarks[0].endswith(": stem.weight, stem.bias")
     assert surveyed(bench, "right_function").remarks == ()

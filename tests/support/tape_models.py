@@ -126,3 +126,36 @@ class Experts(nn.Module):
 
 def experts():
     return Experts(), rows(6), classify
+
+
+class Reversible(torch.autograd.Function):
+    """Gives its layer's parameters their gradients by itself, as Reformer does."""
+
+    @staticmethod
+    def forward(ctx, x, layer):
+        ctx.save_for_backward(x)
+        ctx.layer = layer
+        return layer(x @ torch.eye(16))
+
+    @staticmethod
+    def backward(ctx, gradient):
+        x = ctx.saved_tensors[0].detach().requires_grad_()
+        with torch.enable_grad():
+            ctx.layer(x).backward(gradient)
+        return x.grad, None
+
+
+def attends_to_one_key(model, x):
+    query, key = model.inner(x).view(-1, 1, 2, 8), x.view(-1, 1, 2, 8)[:, :, :1]
+    return F.scaled_dot_product_attention(query, key, key.tanh()).flatten(1)
+
+
+def masks_a_whole_row(model, x):
+    """In float64 its loss is finite, and its gradients are not."""
+    mask = torch.tensor([[0], [torch.finfo(x.dtype).min]], dtype=x.dtype)
+    shares = (model.inner(x).view(-1, 2, 8) + mask).softmax(-1, dtype=torch.float32)
+    return x + shares[:, 0].repeat(1, 2)
+
+
+reversible = around(lambda model, x: Reversible.apply(x, model.inner))
+one_key, masked_row = around(attends_to_one_key), around(masks_a_whole_row)

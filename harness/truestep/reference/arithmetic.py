@@ -85,6 +85,25 @@ class HalfThroughFloat(TorchDispatchMode):
         return tree_map(functools.partial(_cast, torch.float32, torch.float16), output)
 
 
+class RoundedSoftmaxSums(TorchDispatchMode):
+    """Softmax's backward pass as fused attention has it, which gets the sum of `gradient * output`
+    from other numbers. Where a row has one key, the terms then cancel only up to rounding.
+    """
+
+    def __init__(self, rounding: float) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._rounding, self._generator = rounding, torch.Generator().manual_seed(0)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func is not torch.ops.aten._softmax_backward_data.default:
+            return result
+        gradient, output, dim = args[:3]
+        sums = (gradient * output).sum(dim, keepdim=True)
+        signs = 2 * torch.rand(sums.shape, generator=self._generator) - 1
+        return result + (output * sums * signs * self._rounding).to(result.dtype)
+
+
 def _cast(source: torch.dtype, to: torch.dtype, value: Any) -> Any:
     if value is source:
         return to

@@ -139,7 +139,9 @@ class CpuModel:
                 _NARROW.add(self.trace.workload)
             else:
                 # A mask made of float64's least value is infinite once the model narrows it.
-                if outcome.loss.isfinite() or not isinstance(self.workload, OwnWorkload):
+                # A row that is all masked may then leave the loss finite, but not the gradients.
+                finite = (t.isfinite().all() for t in (outcome.loss, *outcome.gradients.values()))
+                if not isinstance(self.workload, OwnWorkload) or all(finite):
                     return outcome
         return replay(*arguments, taped=twin is None)
 

@@ -11,7 +11,17 @@ from truestep.errors import Unsupported
 from truestep.findings import Finding, Verdict
 from truestep.findings.causes import cause
 from truestep.reference import states
-from truestep.reference.floors import LEAST_FLOOR, Gauge, distance, report, settle, spacing, tally
+from truestep.reference.arithmetic import RoundedSoftmaxSums
+from truestep.reference.floors import (
+    LEAST_FLOOR,
+    Gauge,
+    distance,
+    norm,
+    report,
+    settle,
+    spacing,
+    tally,
+)
 from truestep.reference.model import CpuModel, Outcome
 from truestep.reference.own_backward import judge_own_backward
 from truestep.reference.taped import Oracle
@@ -70,6 +80,11 @@ def _judge_step(verdict: Verdict, cpu: CpuModel, step: Step, whole_batch: bool) 
 
     failed = {(finding.stage, finding.tensor) for finding in verdict.findings}
     gauges = [gauge for gauge in gauges if (gauge.stage, gauge.name) not in failed]
+    if zeros := [g for g in gauges if g.over and g.size == 0 and g.name in exact.gradients]:
+        with RoundedSoftmaxSums(cpu.nudge):
+            rounded = oracle.outcome(0).gradients
+        for gauge in zeros:
+            gauge.widen(clip * norm(rounded.get(gauge.name, torch.zeros(()))))
     verdict.twins += settle(gauges, run_twin, cpu.workload.smooth, len(failed))
     tally(verdict, gauges)
     if step.number != cpu.spec.overflow_step:

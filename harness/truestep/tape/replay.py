@@ -151,7 +151,8 @@ class _Run:
                 self._derive(number, span, calls)
             except (Unsupported, KeyError):
                 replay.opaque.add(number)
-        if number in replay.opaque | replay.cut:
+        is_cut = number in replay.cut and not self._has_parameters_inside(span, calls)
+        if is_cut or number in replay.opaque:
             for slot in span.inputs:
                 if (name := f"span/{number}/to/{slot}") in self.tensors:
                     self.ends.append((self.values[slot].clone(), self.stored(name)))
@@ -164,6 +165,12 @@ class _Run:
         self._calls(calls, self.values)
         for slot in span.constants:
             self.values[slot] = self.values[slot].detach()
+
+    def _has_parameters_inside(self, span: Span, calls: Sequence[Call]) -> bool:
+        """As a reversible network has, whose backward pass gives them their gradients unseen."""
+        read = numbers_in([[call.args, list(call.kwargs.values())] for call in calls])
+        trainable = {leaf.slot for leaf in self.tape.leaves if leaf.trainable}
+        return not trainable.isdisjoint(set(read) - set(span.inputs))
 
     def _derive(self, number: int, span: Span, calls: Sequence[Call]) -> None:
         """The derivative of the function's own forward pass, for the gradients that it got."""

@@ -68,7 +68,10 @@ _COUNTS = (
     (r"(embedding|upsample|^num)_groups$|tokens_per_image$", 4),
     (r"^num_conv_pos_embeddings$|^num_latents$|^num_global_tokens$|^context_size$", 8),
 )
-_WIDE = r"intermediate|ffn?_(dim|hidden)|^(n_inner|d_inner|d_ff|dff|dim_ff|hidden_dim|mlp_dim)$|feed_forward_size"
+_WIDE = (
+    r"intermediate|ffn?_(dim|hidden)|feed_forward_size"
+    r"|^(n_inner|d_inner|d_ff|dff|dim_ff|hidden_dim|mlp_dim)$"
+)
 _WIDTH = (
     r"(hidden|embed|embedding|emb|output|proj|projection|bottleneck|head)_(size|dim|dimension)"
     r"|(^|_)(dim|dims|rank|width|units|filters|channels?)$|^d_(model|latents|embed)$|^n_embd$"
@@ -138,7 +141,8 @@ def _at_most(value: int, largest: int | None) -> int:
 
 def _largest(name: str, settings: Settings, sizes: Sizes) -> int | None:
     if name == "image_size":
-        return sizes.image
+        # A last map of one pixel leaves BatchNorm nothing but the rows to average over.
+        return sizes.image and max(sizes.image, 2 * (settings.get("output_stride") or 0))
     if name == "patch_size":
         return 8 if sizes.stages and "depths" not in settings else None
     if name == "window_size" and ("depths" in settings or "attention_layers" in settings):
@@ -195,10 +199,11 @@ def _keep_relations(before: Settings, after: Settings) -> None:
         heads = re.sub("key_value|kv", "attention", shared.replace("_key_heads", "_value_heads"))
         if type(before[shared]) is int and 2 < before[shared] < (before.get(heads) or 0):
             after[shared] = 2  # still grouped
-    # A layer that reads the hidden state beside the embeddings is twice as wide.
-    for name in (n for n in before if n.endswith("_hidden_size") and named("^hidden_size$")):
-        if before[name] == 2 * before["hidden_size"] and name.startswith("attention"):
-            after[name] = 2 * after["hidden_size"]
+    # What takes the hidden state in, alone or beside the embeddings, stays as wide as that.
+    for name in (n for n in before if re.search("^attention_hidden_size$|input_size$", n)):
+        for times in (1, 2) if named("^hidden_size$") else ():
+            if before[name] == times * before["hidden_size"]:
+                after[name] = times * after["hidden_size"]
     parts = ("qk_nope_head_dim", "qk_rope_head_dim")
     if all(named(f"^{part}$") for part in parts):
         wholes = (

@@ -115,7 +115,7 @@ class Pretrained(OwnWorkload, HuggingFaceWorkload):
         return Rows(config, self.model_class, self.task, self.length, fit.media)
 
     def _media(self, sizes: str | None) -> Iterator[Media]:
-        side = LADDER[sizes].image if sizes in LADDER else 32 if self.shrink else 64
+        side = LADDER[sizes].image if sizes and sizes in LADDER else 32 if self.shrink else 64
         config = _config(self.name, self.shrink, sizes)
         return candidates(config, self.model_class, self.task, side or 224)
 
@@ -186,9 +186,11 @@ def _config(name: str, shrink: bool, sizes: str | None) -> Any:
         for setting, value in list(vars(part).items()):
             if _SWITCHED_OFF.search(setting) and value:
                 setattr(part, setting, type(value)(0))
-    if config.architectures and getattr(config, "pad_token_id", 0) is None:
-        if config.architectures[0].endswith("ForSequenceClassification"):
-            config.pad_token_id = 0  # it finds the end of a row by that
+    classifies = "ForSequenceClassification" in str(config.architectures)
+    if classifies and getattr(config, "pad_token_id", 0) is None:
+        config.pad_token_id = 0  # it finds the end of a row by that
+    if getattr(config, "languages", None) and getattr(config, "default_language", "") is None:
+        config.default_language = config.languages[0]  # its adapters for the others stay idle
     return config
 
 
