@@ -12,6 +12,7 @@ from truestep.judging.damage import (
 )
 from truestep.judging.device import Device, device_of
 from truestep.judging.judge import Mismatch
+from truestep.judging.kernels import for_the_suite
 from truestep.judging.stopwatch import Stopwatch, Throughput
 from truestep.planning.scope import Scope, cases
 from truestep.trace import Checkpoint, Trace
@@ -35,6 +36,7 @@ __all__ = [
     "assert_loss_curve_matches",
     "assert_losses_close",
     "assert_masked",
+    "assert_operators_match",
     "assert_replicas_agree",
     "assert_same",
     "assert_saves_are_atomic",
@@ -58,6 +60,15 @@ def assert_gradients_match(trace: Trace, whole_batch: bool = False) -> None:
     """
     what = "with one whole batch on the CPU" if whole_batch else ""
     _judge(what, "gradients", trace, whole_batch=whole_batch)
+
+
+def assert_operators_match(trace: Trace, tour: bool = False) -> None:
+    """Each operator call of the run's first step gives the right result for its own inputs.
+
+    With `tour`, a set of other common operators is called on the same device, and judged instead.
+    """
+    logged = device_of(trace).logged(trace, for_the_suite(trace, tour))
+    _judge("", "operators", logged)
 
 
 def assert_buffers_match(trace: Trace) -> None:

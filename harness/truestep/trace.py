@@ -124,6 +124,10 @@ class Trace:
         """The stems of the files of each forward pass that was taped in a step, on any rank."""
         return sorted(file.with_suffix("") for file in self.folder.glob(f"tape{step}.*.json"))
 
+    def calls(self, step: int) -> list[Path]:
+        """The stems of the logs of a step's operator calls, one for each rank."""
+        return sorted(file.with_suffix("") for file in self.folder.glob(f"calls{step}.*.json"))
+
     def batch_file(self, index: int) -> Path:
         return self.folder / f"batch{index}.safetensors"
 

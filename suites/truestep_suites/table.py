@@ -42,6 +42,12 @@ def _has_time_for_kernels(scope: Scope) -> bool:
     return _on_our_workloads(scope) and (scope.level == "full" or not scope.config.compiles)
 
 
+def _stands_for_the_kernels(scope: Scope) -> bool:
+    """A target's configurations call the same kernels, so at the quick level one does for all."""
+    is_first = scope.config.name == scope.selection.configs[0].name
+    return not scope.compiles and (is_first or scope.shares_checks or scope.level == "full")
+
+
 # Rows that several checks have.
 PAIRS = Row(pairs, level="full")
 SOME_PAIRS = Row(some_pairs, level="full", dealt=True)
@@ -154,6 +160,28 @@ LOSS_MATCH = {
     ),
 }
 
+OPERATORS = {
+    "test_operators": Check(
+        Row("plain", when=lambda scope: scope.compiles),  # says "unsupported"
+        Row(
+            KERNELS,
+            Row("everything", "fp16", share="kernels", then=if_it_runs),
+            Row("plain", "bf16", "dropout", level="full", dealt=True, then=if_it_runs),
+            Row(variants("plain", "bf16", "vision"), level="full", dealt=True),
+            when=_stands_for_the_kernels,
+        ),
+        Row("awkward", when=lambda scope: not scope.compiles, then=if_it_runs),
+        Row(specs.large_workloads),
+    ),
+    "test_other_operators": Check(
+        Row(
+            Row("probe", Row("fp16", level="full"), share="kernels", when=_on_our_workloads),
+            when=_stands_for_the_kernels,
+            then=if_it_runs,
+        )
+    ),
+}
+
 CHECKPOINT = {
     "test_resume_in_a_new_process": Check(
         Row(
@@ -259,6 +287,7 @@ THROUGHPUT = {
 
 TABLE = {
     "loss_match": LOSS_MATCH,
+    "operators": OPERATORS,
     "checkpoint": CHECKPOINT,
     "damage": DAMAGE,
     "handover": HANDOVER,

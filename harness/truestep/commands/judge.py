@@ -83,8 +83,13 @@ def _judge(bundle: Bundle, workdir: Workdir, own: str | None, python: str) -> tu
             return 0, [*lines, found, case.reason]
         # The first release kept the modules' outputs inside the trace.
         outputs = (check.outputs or check.traces[0].folder) / OUTPUTS_FILE
+        calls = check.calls and Compare("operators", (check.calls,))
         verdict.findings, broken_rules = diagnosed(
-            ask, request, findings, lambda step: outputs if outputs.exists() else None
+            ask,
+            request,
+            findings,
+            lambda step: outputs if outputs.exists() else None,
+            lambda first: ask(calls).findings if calls else (),
         )
     where = place(f"{case.target}:{case.config}", case.backend)
     subject = Trace.read(check.traces[0].folder)

@@ -35,13 +35,18 @@ class Trial:
     hint: str = ""
     """The likely cause's id, and its words."""
     broken_rules: tuple[str, ...] = ()
+    operators: tuple[str, ...] = ()
+    """Those that the findings name."""
     no_place: str = ""
 
     @property
     def diagnosis(self) -> str:
         if not self.hint:
             return "none"
-        return "right" if self.cause in self.fault.causes.split() else "wrong"
+        named = [name.removeprefix("aten.") for name in self.operators]
+        beginnings = tuple(self.fault.operators.split())
+        is_named = not beginnings or any(name.startswith(beginnings) for name in named)
+        return "right" if is_named and self.cause in self.fault.causes.split() else "wrong"
 
 
 def chosen_faults(names: Sequence[str]) -> list[Fault]:
@@ -65,6 +70,7 @@ def _lacks(scope: Scope, fault: Fault) -> str | None:
     config, several = scope.config, scope.ranks > 1
     has = {"replicas": config.replicated and several, "ranks": config.distributed and several}
     has["one_path"] = not config.has("path_per_rank")
+    has["dispatcher"] = not scope.compiles
     return next((need for need in fault.needs if not has.get(need, config.has(need))), None)
 
 
@@ -106,7 +112,9 @@ class Selftest:
                     if record.outcome == "failed":
                         self.has_failed.add(check_of(item))
                         told = (record.cause or "", record.likely_cause, record.broken_rules)
-                        return Trial(fault, case_id(item), *told)
+                        return Trial(
+                            fault, case_id(item), *told, tuple(f.operator for f in record.findings)
+                        )
                     loudly = record.reason.partition("\n")[0]
                     obstacles[scope] = f"it is not silent there, since {loudly}"
         finally:

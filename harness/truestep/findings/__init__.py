@@ -30,6 +30,8 @@ STAGES = {
     "combine": "the optimizer gets other gradients than backward gave",
     "loop": "the loop does something odd",
 }
+IN_THE_OPTIMIZER = "the optimizer"
+"""The `module` of a call that an optimizer's step makes."""
 
 
 @dataclass(frozen=True)
@@ -55,8 +57,10 @@ class Finding:
     """The id of the likely cause, which `hint` puts in words."""
     line: str = ""
     """Where it happens in a watched script or its libraries, if that is known."""
+    operator: str = ""
+    """The operator whose wrong result this is, or comes from, such as `aten.mm`."""
     call: str = ""
-    """For a wrong operator, the name of the log and the call's place in it: `NAME#PLACE`."""
+    """For that operator, the name of the log and the call's place in it: `NAME#PLACE`."""
 
     @classmethod
     def of(

@@ -67,7 +67,7 @@ CAUSES = {
     "recompute_loses_gradients": "the model's own reentrant recompute loses gradients, since no "
     "input of the block needs one",
     "other_rows": "the trainer feeds the model other rows than it was given",
-    "wrong_kernel": "the kernel of {operator} is wrong{where}",
+    "wrong_kernel": "the kernel of {operator} is wrong{evidence}",
     # Dropout.
     "dropout_off": "dropout is off",
     "dropout_unscaled": "what dropout keeps is not divided by 1 - p",

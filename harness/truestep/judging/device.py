@@ -14,6 +14,7 @@ from truestep.codec import encode
 from truestep.errors import SetupError, Unsupported, WorkerError
 from truestep.findings import Finding, Verdict
 from truestep.findings.causes import cause
+from truestep.judging import kernels
 from truestep.judging.judge import Judge, Mismatch, comparison
 from truestep.judging.messages import place
 from truestep.judging.paths import judge_paths
@@ -168,6 +169,40 @@ class Device:
             raise Unsupported(f"its step cannot be taped: {why}") from None
         return taped.only([step.number for step in trace.steps])
 
+    def require_operators(self) -> None:
+        """End the case as unsupported, before it builds a graph, if the target compiles."""
+        if self._scope.compiles:
+            raise Unsupported(kernels.COMPILES)
+
+    def logged(self, trace: Trace, logging: requests.Logging) -> Trace:
+        """The beginning of the same run, with these operator calls kept."""
+        self.require_operators()
+        if trace.compiled:
+            raise Unsupported(kernels.COMPILES)
+        if (plan := self._plans.get(trace.folder)) is None:
+            raise Unsupported("this trace was not recorded by this case, so it cannot be run again")
+        try:
+            plan = kernels.plan_with(logging, trace, plan)
+            logged = self._client.record(self._scope, trace.spec, plan, self.wrapper)
+        except WorkerError as error:  # it ran without the log, so the stack is not at fault
+            why = str(error).partition("\n")[0]
+            raise Unsupported(f"its operator calls cannot be logged: {why}") from None
+        return dataclasses.replace(logged, device=self)
+
+    def _log_for_failure(self, trace: Trace, check: str, first: Finding) -> Trace | None:
+        logging = kernels.for_a_failure(check, first)
+        return self.logged(trace, logging) if logging else None
+
+    def write_repeats(self) -> Path | None:
+        """A folder with a script for each wrong call that failed the case, if any did."""
+        check = self.referee.failed_check
+        wrong = {finding.call: finding for finding in self.referee.unexpected if finding.call}
+        if not (check and wrong):
+            return None
+        trace, folder = (check.calls or check.traces[0]).folder, self.workdir.made("traces")
+        self.referee.ask(requests.WriteRepeats(trace, tuple(wrong.values()), folder))
+        return folder
+
     def hold(self, trace: Trace) -> Trace:
         """Count a trace as this case's, so that it is kept with a failure."""
         self.traces[trace.folder] = dataclasses.replace(trace, device=self)
@@ -283,12 +318,13 @@ class Device:
             traces = (self._taped(traces[0]), *traces[1:])
         request = comparison(check_id(check), *traces, **settings)
         outputs = functools.partial(self._record_outputs, traces[0])
+        calls = functools.partial(self._log_for_failure, traces[0], request.check)
         if request.check not in _CENTRAL:
-            return self.referee.compare(what, request, traces[0], outputs)
+            return self.referee.compare(what, request, traces[0], outputs, calls)
         key = traces[0].spec.workload, request.check
         self.central.setdefault(key, False)
         try:
-            verdict = self.referee.compare(what, request, traces[0], outputs)
+            verdict = self.referee.compare(what, request, traces[0], outputs, calls)
         except Mismatch:
             self.central[key] = True
             raise

@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from truestep.errors import Unsupported, WorkerError
-from truestep.findings import Finding, in_order
+from truestep.findings import IN_THE_OPTIMIZER, Finding, in_order
+from truestep.findings.causes import cause
 from truestep.protocol.messages import Ask
 from truestep.protocol.requests import Compare, Diagnose, Diagnosis, FindModule
 
@@ -17,14 +18,20 @@ def diagnosed(
     comparison: Compare,
     findings: Sequence[Finding],
     outputs_at: Callable[[int], Path | None],
+    wrong_calls: Callable[[Finding], Sequence[Finding]] = lambda first: (),
 ) -> tuple[list[Finding], tuple[str, ...]]:
     """The findings, with a likely cause and a module on those of the first bad step and stage;
     and what went wrong in the diagnosis itself.
 
     `outputs_at` gives a file with the modules' outputs at a step, where there can be one.
+    `wrong_calls` gives what the operator check finds in the step of a finding.
     """
     first, diagnosis = in_order(findings)[0], Diagnosis()
+    if first.stage == "operator":
+        return list(findings), ()
     try:
+        if blamed := _by_a_kernel(findings, first, wrong_calls):
+            return blamed, ()
         diagnosis = ask(Diagnose(comparison, tuple(findings)))
         if diagnosis.wants_outputs and (file := outputs_at(first.step)):
             found = ask(FindModule(comparison.traces[0].folder, first.step, file))
@@ -42,3 +49,25 @@ def diagnosed(
         for finding in findings
     ]
     return explained, diagnosis.broken_rules
+
+
+def _by_a_kernel(
+    findings: Sequence[Finding], first: Finding, wrong_calls: Callable[[Finding], Sequence[Finding]]
+) -> list[Finding]:
+    """A call that is wrong on its own inputs is proof, where the other rules only fit numbers."""
+    try:
+        calls = wrong_calls(first)
+    except Unsupported:
+        return []
+    # The optimizer runs after the gradients are made, so it cannot have spoilt them.
+    is_update = first.stage in ("update", "optimizer")
+    if not (calls := [call for call in calls if is_update or call.module != IN_THE_OPTIMIZER]):
+        return []
+    others = f"; so is that of {', '.join(call.operator for call in calls[1:])}" * (len(calls) > 1)
+    why = cause("wrong_kernel", operator=calls[0].operator, evidence=f" {calls[0].detail}{others}")
+    return [
+        dataclasses.replace(finding.because(why), operator=calls[0].operator, call=calls[0].call)
+        if (finding.step, finding.stage) == (first.step, first.stage)
+        else finding
+        for finding in findings
+    ]

@@ -54,6 +54,7 @@ class Judge:
         request: Compare,
         subject: Trace,
         record_outputs: Callable[[int], Path | None],
+        log_calls: Callable[[Finding], Trace | None],
     ) -> Verdict:
         """Have the reference compare, and fail on what it finds."""
         verdict = self.ask(request)
@@ -77,10 +78,23 @@ class Judge:
 
             def outputs_at(step: int) -> Path | None:
                 file = record_outputs(step)
-                self.failed_check = dataclasses.replace(failed, outputs=file and file.parent)
+                assert self.failed_check is not None
+                folder = file and file.parent
+                self.failed_check = dataclasses.replace(self.failed_check, outputs=folder)
                 return file
 
-            unexpected, self.broken_rules = diagnosed(self.ask, request, unexpected, outputs_at)
+            def wrong_calls(first: Finding) -> list[Finding]:
+                if (logged := log_calls(first)) is None:
+                    return []
+                calls = comparison("operators", logged)
+                wrong = [f for f in self.ask(calls).findings if not self._sorter.entry_for(f)]
+                if wrong:
+                    self.failed_check = dataclasses.replace(failed, calls=calls.traces[0])
+                return wrong
+
+            unexpected, self.broken_rules = diagnosed(
+                self.ask, request, unexpected, outputs_at, wrong_calls
+            )
         verdict.findings = [*unexpected, *(finding for finding, _ in found.known)]
         self._conclude(what, subject, verdict, unexpected, [entry for _, entry in found.known])
         if not verdict.findings and verdict.judged <= verdict.blind:

@@ -57,7 +57,7 @@ def describe_findings(
     if later := findings[len(group) :]:
         stages = ", ".join(dict.fromkeys(finding.stage for finding in later))
         lines.append(f"then: {len(later)} more ({stages}), first {describe_finding(later[0])}")
-    if first.module:
+    if first.module and first.stage != "operator":
         lines.append(f"first module that differs: {first.module}")
     if explained := first_explained(findings):
         lines.append(f"likely cause: {explained.hint}")

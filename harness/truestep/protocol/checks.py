@@ -19,7 +19,7 @@ RELEASED_PATHS = {
 }
 """The first release named a check by its place, in its bundles and in `Device.judge`."""
 
-CHECK_IDS = frozenset({*RELEASED_PATHS.values(), "band", "same_state"})
+CHECK_IDS = frozenset({*RELEASED_PATHS.values(), "band", "same_state", "operators"})
 
 
 def check_id(name: str) -> str:

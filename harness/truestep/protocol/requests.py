@@ -86,6 +86,18 @@ class Resume:
 
 
 @dataclass(frozen=True)
+class Logging:
+    """Which operator calls of a run are kept with their inputs and results."""
+
+    whole: tuple[int, ...] = ()
+    """All those of these steps."""
+    updates: tuple[int, ...] = ()
+    """Of these steps, those outside the forward and backward passes."""
+    tour: tuple[str, ...] = ()
+    """Those of a tour of other operators, in each of these precisions."""
+
+
+@dataclass(frozen=True)
 class Plan:
     """A run. Saves and evaluations count the run's own steps."""
 
@@ -107,6 +119,7 @@ class Plan:
     """A folder in which each loss is announced as it comes."""
     tape: bool = False
     """Each forward pass is written down, call by call."""
+    calls: Logging | None = None
 
 
 @dataclass(frozen=True)
@@ -261,6 +274,15 @@ class Attribute(Request[Attributed]):
 
     comparison: Compare
     findings: tuple[Finding, ...]
+
+
+@dataclass(frozen=True)
+class WriteRepeats(Request[Done]):
+    """For each finding's wrong call in the trace's logs, a script and its data."""
+
+    trace: Path
+    findings: tuple[Finding, ...]
+    folder: Path
 
 
 @dataclass(frozen=True)

@@ -111,15 +111,18 @@ def _keep(run: Run, case: Case, device: Device, record: LiveCase) -> list[str]:
     """Keep the traces and a bundle of them, and return the lines that say where."""
     check = device.referee.failed_check
     judged = [view.folder for view in check.traces] if check else []
+    judged += [check.calls.folder] if check and check.calls else []
     outputs = [check.outputs] if check and check.outputs else []
     try:
         traces = with_ancestors([*device.traces, *judged])
-        kept = run.workdir.keep_failure(record.id, [*traces, *outputs])
+        repeats = filter(None, [device.write_repeats()])
+        kept = run.workdir.keep_failure(record.id, [*traces, *outputs, *repeats])
         line = write_bundle(kept, manifest_of(record, case.specs[0], check))
-    except (OSError, SetupError) as error:  # the failure itself must still be told
+    except (OSError, SetupError, WorkerError) as error:  # the failure itself must still be told
         return [f"no traces were kept: {getattr(error, 'strerror', None) or error}"]
     record.bundle = str(bundle_of(kept))
-    return [f"traces: {kept}", line] if traces else [line]
+    scripts = [f"repeat without truestep: {file}" for file in sorted(kept.glob("*/repeat_*.py"))]
+    return [*scripts, f"traces: {kept}", line] if traces else [line]
 
 
 def _outcome(
@@ -187,6 +190,8 @@ def _add_measurements(record: LiveCase, case: Case, device: Device) -> None:
         StoredFinding(**{**vars(f), "tensor": str(f.tensor)}) for f in verdict.findings
     )
     record.judged, record.not_judged = verdict.judged, verdict.blind
+    record.operators = dict(sorted(verdict.operators.items())) or None
+    record.operators_not_judged = verdict.operators_not_judged or None
     record.closest = round(verdict.closest, 3)
     record.smallest_caught = {s: float(f"{e:.2g}") for s, e in verdict.smallest_caught.items()}
     record.steps_unlike_the_twin = verdict.steps_unlike_the_twin

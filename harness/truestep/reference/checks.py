@@ -10,6 +10,7 @@ from truestep.imports import resolve
 from truestep.protocol.requests import Compare
 from truestep.reference import band, dropout, free_run, masks, replay, same, saves, states, updates
 from truestep.reference.imitations import imitating
+from truestep.reference.kernels.traces import judge_operators
 from truestep.reference.model import CpuModel
 from truestep.trace import Trace
 from truestep.worker.rank import Rank
@@ -18,6 +19,7 @@ CHECKS: dict[str, Callable[..., Verdict]] = {
     "gradients": replay.judge_gradients,
     "buffers": replay.judge_buffers,
     "evaluations": replay.judge_evaluations,
+    "operators": judge_operators,
     "updates": updates.judge_updates,
     "loss_curve": free_run.judge_loss_curve,
     "losses_close": free_run.judge_losses_close,

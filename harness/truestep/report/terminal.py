@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import shlex
+import textwrap
 from collections.abc import Iterator, Sequence
 
 from truestep.features import NOT_OFFERED
@@ -82,6 +83,7 @@ def summary(account: Account, all_suites: bool) -> Iterator[str]:
         [*_aligned(speeds.rows(account.records)), *speeds.remarks(account.records)],
         list(_table(account)),
         list(_damage(account)),
+        list(_operators(account)),
         list(_reasons(account, "known", "known failures")),
         list(_reasons(account, "unsupported", "unsupported")),
         list(_notes(account, all_suites)),
@@ -162,6 +164,24 @@ def _damage(account: Account) -> Iterator[str]:
             yield f"damaged checkpoints on {target}"
         for (does, promise, configs), alike in trials.items():
             yield f"  {', '.join(alike)}: {does} ({promise}; in {configs})"
+
+
+def _operators(account: Account) -> Iterator[str]:
+    """Which operators were judged call by call, and why the others were not."""
+    for target in (selection.name for selection in account.run.selections):
+        calls: collections.Counter[str] = collections.Counter()
+        reasons: dict[str, set[str]] = collections.defaultdict(set)
+        for record in account.of(target):
+            calls.update(record.operators or {})
+            for name, reason in (record.operators_not_judged or {}).items():
+                reasons[reason].add(name)
+        if calls:
+            yield f"operators on {target}: {calls.total():,} calls of {len(calls)} were judged"
+            names = " ".join(sorted(name.removeprefix("aten.") for name in calls))
+            yield from textwrap.wrap(names, 100, initial_indent="  ", subsequent_indent="  ")
+        for reason, missed in reasons.items():
+            listed = (f"some calls of {name}" if name in calls else name for name in sorted(missed))
+            yield f"  not judged, since {reason}: {', '.join(listed)}"
 
 
 def _aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:

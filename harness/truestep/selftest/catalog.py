@@ -20,11 +20,15 @@ class Fault:
     causes: str = ""
     """The ids of the likely causes that are right, with spaces between them."""
     needs: tuple[str, ...] = ()
-    """Features without which it has no place; "replicas", "ranks" and "one_path" too."""
+    """Features without which it has no place; also "replicas", "ranks", "one_path" and
+    "dispatcher", which a target that compiles does not go through.
+    """
     when: Callable[[RunSpec], object] = lambda spec: True
     """The runs that it changes. Cases without one are not worth running."""
     suspects: tuple[str, ...] = field(default=("test_gradients",))
     """The checks to run first."""
+    operators: str = ""
+    """For a wrong kernel: how the names begin of which a right cause gives one."""
 
 
 def _adam(spec: RunSpec) -> bool:
@@ -61,6 +65,21 @@ def _drops(spec: RunSpec) -> bool:
 
 def _on(*workloads: str) -> Callable[[RunSpec], bool]:
     return lambda spec: spec.workload in workloads
+
+
+def _kernel(name: str, what: str, operators: str) -> Fault:
+    lever, suspects = "kernels:WrongKernel", ("test_operators",)
+    return Fault(
+        "kernel",
+        name,
+        what,
+        lever,
+        name,
+        "wrong_kernel",
+        ("dispatcher",),
+        suspects=suspects,
+        operators=operators,
+    )
 
 
 _GAIN, _ROWS, _SPEC, _MODEL = "steps:Gain", "steps:Rows", "steps:Misread", "models:Altered"
@@ -199,6 +218,26 @@ FAULTS = (
     Fault("evaluation", "evaluation_trains", "evaluation takes a step",
           "steps:TrainingEvaluation", None, "evaluation_disturbs", ("evaluation",),
           suspects=("test_evaluation",)),
+    _kernel("silu_backward", "SiLU's backward drops a term", "silu_backward"),
+    _kernel("gelu_backward", "GELU's backward takes the tanh form", "gelu_backward"),
+    _kernel("norm_bias", "LayerNorm's bias misses the last row", "native_layer_norm_backward"),
+    _kernel("softmax_backward", "softmax's row sum misses a term", "_softmax_backward_data"),
+    _kernel("embedding_race", "of repeated ids, the last write wins", "embedding_dense_backward"),
+    _kernel("embedding_padding", "the padding row is not skipped", "embedding_dense_backward"),
+    _kernel("scatter_race", "writes to one place race",
+            "index_add scatter_add index_put _index_put_impl_"),
+    _kernel("strided_convolution", "with a stride, a column is missed", "convolution_backward"),
+    _kernel("grouped_convolution", "with groups, a column is missed", "convolution_backward"),
+    _kernel("pooling_race", "overlapping windows overwrite", "max_pool2d_with_indices_backward"),
+    _kernel("rsqrt_estimate", "rsqrt has 11 bits", "rsqrt"),
+    _kernel("attention_groups", "query heads read the wrong key head", "_scaled_dot_product"),
+    _kernel("attention_diagonal", "causal backward masks the diagonal", "_scaled_dot_product"),
+    _kernel("product_over_128", "a sum of over 128 terms loses the last", "mm addmm bmm"),
+    _kernel("product_over_256", "a sum of over 256 terms loses the last", "mm addmm bmm"),
+    _kernel("product_tail", "a partial tile of 32 terms is dropped", "mm addmm bmm"),
+    _kernel("product_column", "past 256 columns, the last is not written", "mm addmm bmm"),
+    _kernel("narrow_sum", "a bf16 sum has a bf16 accumulator", "sum"),
+    _kernel("strided_write_lost", "a write to a strided weight is lost", "addcdiv_"),
     Fault("resume", "optimizer_lost", "only the weights and the step come back",
           "saves:Forgetful", "always", "optimizer_reset state_reset state_and_schedule_reset",
           when=_adam, suspects=_RESUME),

@@ -26,9 +26,10 @@ from truestep.trace import Trace
 
 BUNDLE_FORMAT = 1
 MANIFEST = "bundle.json"
-# No checkpoint fits this, since most are pickles.
+# No checkpoint fits this, since most are pickles. truestep never opens a `repeat_` file.
 _MEMBER = re.compile(
-    r"\d+/((trace|tape[\w.]+)\.json|[\w.]+\.safetensors|export/(config\.json|model\.safetensors))",
+    r"\d+/((trace|(tape|calls)[\w.]+)\.json|[\w.]+\.safetensors"
+    r"|export/(config\.json|model\.safetensors)|repeat_\w+\.(py|pt))",
     re.ASCII,
 )
 _PACKED_UNASKED_BYTES = 64 << 20
@@ -52,10 +53,14 @@ class FailedCheck:
     """The folder with the modules' outputs, if the diagnosis asked for them."""
     imitating: tuple[str, ...] = ()
     """The known faults that the CPU had too."""
+    calls: View | None = None
+    """The same run with its operator calls logged, if one of them was wrong."""
 
     def moved(self, place: Callable[[Path], Path]) -> FailedCheck:
         views = tuple(View(place(view.folder), view.steps) for view in self.traces)
-        return dataclasses.replace(self, traces=views, outputs=self.outputs and place(self.outputs))
+        calls = self.calls and View(place(self.calls.folder), self.calls.steps)
+        outputs = self.outputs and place(self.outputs)
+        return dataclasses.replace(self, traces=views, outputs=outputs, calls=calls)
 
 
 @dataclass(frozen=True)
@@ -116,7 +121,7 @@ def _write(path: Path, manifest: Manifest, kept: Path, with_tensors: bool) -> No
     with writing(path) as draft, zipfile.ZipFile(draft, "w", strict_timestamps=False) as archive:
         archive.writestr(MANIFEST, json.dumps(data, indent=1))
         for file in _members(kept):
-            if with_tensors or file.suffix == ".json":
+            if with_tensors or file.suffix != ".safetensors":
                 archive.write(file, file.relative_to(kept))
 
 

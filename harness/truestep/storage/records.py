@@ -103,6 +103,10 @@ class CaseRecord(Struct, kw_only=True):
     """Those findings in a watched script that may be intended."""
     judged: int = 0
     not_judged: int = 0
+    operators: dict[str, int] | None = None
+    """For each operator, how many of its calls were judged on their own inputs."""
+    operators_not_judged: dict[str, str] | None = None
+    """For each operator with calls that were not, the reason."""
     closest: float = 0.0
     smallest_caught: dict[str, float] = {}
     steps_unlike_the_twin: int = 0

@@ -35,7 +35,7 @@ _WHOLE_SHARE, _MOST_SHARE = 16, 4
 """A call is sampled above the first fraction of the budget, and dropped above the second."""
 _BYTES_OF_A_RECORD = 2048
 _NO_ARITHMETIC = re.compile(
-    r"(profiler|prim|_?c10d\w*|fsdp)\..*|aten\.(\w*empty\w*|_unsafe_view|lift\w*|set_|resize\w*"
+    r"(profiler|prim)\..*|aten\.(\w*empty\w*|_unsafe_view|lift\w*|set_|resize\w*"
     r"|record_stream|_?pin_memory|is_\w+|sym_\w+|_local_scalar_dense|_assert\w+|_has_\w+|equal"
     r"|as_strided\w*|unsafe_split\w*|_efficientzerotensor|_fused_sdp_choice|_use_cudnn\w+"
     r"|(t|transpose|squeeze|unsqueeze|detach)_)\.\w+"
@@ -98,7 +98,11 @@ class CallLog:
         if not traits.computes:
             return operator(*args, **kwargs)
         finish = self._aside(traits, self._begin, operator, args, kwargs)
-        result = operator(*args, **kwargs)
+        try:
+            result = operator(*args, **kwargs)
+        except RuntimeError:
+            self._not_kept.setdefault(traits.name.rpartition(".")[0], "the device refused it")
+            raise
         if finish:
             self._aside(traits, finish, result)
         return result
@@ -126,6 +130,8 @@ class CallLog:
 
     def _begin(self, operator: Any, args: Any, kwargs: Any) -> Callable[[Any], None] | None:
         traits = _traits(operator)
+        if "c10d" in traits.name:
+            raise _NotKept("it is a collective")
         if traits.is_foreign:
             raise _NotKept("it is not one of torch's operators, and has no formula")
         named, given = by_name(operator, args, kwargs), tensors_in([args, list(kwargs.values())])

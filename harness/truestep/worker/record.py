@@ -19,6 +19,7 @@ from truestep.protocol.tensorfile import write_tensors
 from truestep.trace import CheckpointEntry, EvaluationEntry, State, StateEntry, StepEntry, TraceFile
 from truestep.trainer import Batch, Progress, Trainer
 from truestep.worker import compiled, contract
+from truestep.worker.calls import CallLogger
 from truestep.worker.rank import Rank
 from truestep.worker.session import Session
 from truestep.worker.taping import Taper
@@ -55,9 +56,10 @@ def recording(this: Rank, job: Job, plan: Plan, folder: Path) -> Iterator[Record
     blocks = () if counts_itself else session.context.workload.layout.blocks
     recomputed = watch_recompute(session.model, blocks)
     taper, graphs = Taper(session.model) if plan.tape else None, compiled.graphs_so_far()
+    logger = plan.calls and CallLogger(session.model, plan.calls, this.ranks)
     with session.trainer() as trainer:
         yield Recorder(
-            this, job, plan, folder, trainer, weight_masks, recomputed, began, taper, graphs
+            this, job, plan, folder, trainer, weight_masks, recomputed, began, taper, graphs, logger
         )
 
 
@@ -81,6 +83,7 @@ class Recorder:
     began: float
     taper: Taper | None
     graphs_before: int
+    logger: CallLogger | None
 
     def __post_init__(self) -> None:
         self.spec, self.context = self.trainer.spec, self.trainer.context
@@ -160,6 +163,8 @@ class Recorder:
             self.progress = Progress(self.progress.step + 1, index + 1)
             if self.taper:
                 self.taper.write(self.folder, self.progress.step, self.context.rank)
+            if self.logger:
+                self.logger.write(self.folder, self.progress.step, self.context.rank)
             if self.context.observed:
                 self.snapshot(f"step{self.progress.step}", gradients=True)
             loss = None if loss is None else contract.number("a step", loss)
@@ -167,9 +172,15 @@ class Recorder:
                 StepEntry(self.progress.step, index, loss, seconds, before, self.latest)
             )
             self.announce("train", loss)
+            if self.logger and self.progress.step < last:
+                self.logger.step = self.progress.step + 1
             began = time.monotonic()
 
-        with self.taper.running() if self.taper else contextlib.nullcontext():
+        with contextlib.ExitStack() as stack:
+            if self.taper:
+                stack.enter_context(self.taper.running())
+            if self.logger:
+                stack.enter_context(self.logger.running(self.progress.step + 1))
             self.trainer.run(batches, after_step)
         if self.progress.step != last:
             raise SetupError(

@@ -49,6 +49,7 @@ HANDLERS = {
     requests.Compare: "truestep.reference.checks:compare",
     requests.Diagnose: "truestep.diagnosis.explain:diagnose",
     requests.Attribute: "truestep.diagnosis.attribution:attribute",
+    requests.WriteRepeats: "truestep.reference.kernels.traces:write_repeats",
     requests.FindModule: "truestep.diagnosis.modules:first_to_differ",
     JudgeScript: "truestep.links.script:judge_script",
 }

@@ -78,8 +78,8 @@ def _finding(call: Rerun, step: int, place: Place, fault: Fault) -> Finding:
         what=f"{subject} {fault.what}",
     )
     kind = "not_finite" if is_grave else finding.kind
-    finding = dataclasses.replace(finding, module=sample.where, kind=kind)
-    return finding.because(cause("wrong_kernel", operator=sample.name, where=""))
+    finding = dataclasses.replace(finding, module=sample.where, kind=kind, operator=sample.name)
+    return finding.because(cause("wrong_kernel", operator=sample.name, evidence=""))
 
 
 def _subject(call: Rerun, place: Place) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import re
 from pathlib import Path
 from typing import Any, Sequence
@@ -22,7 +23,8 @@ _SCRIPT = '''\
 import importlib, pathlib, sys, torch
 for module in sys.argv[1:]:  # name those that register the device or its kernels
     importlib.import_module(module)
-inputs, right = torch.load(pathlib.Path(__file__).with_name({data!r}))  # right is from float64
+data = pathlib.Path(__file__).with_name({data!r})
+inputs, right = torch.load(data, weights_only=True)  # the right result is from float64
 
 def laid_out(values, shape, strides, offset, device, part=...):
     size = offset + 1 + sum(max(n - 1, 0) * stride for n, stride in zip(shape, strides))
@@ -69,7 +71,7 @@ def repeat_script(
     )
     named = [f"{_word(key)}={_source(own)}" for key, own in sample.kwargs.items()]
     tolerated = float(error) / 2
-    if finding.kind == "not_finite":
+    if outcome.fault and outcome.fault[1].error == math.inf:
         tolerated = max(tolerated, float(right.abs().nan_to_num(0, 0, 0).norm()))
     return _SCRIPT.format(
         operator=".".join(map(_word, sample.operator.split("."))),

@@ -1,0 +1,71 @@
+"""Logging the operator calls of a run, whichever trainer makes them."""
+
+from __future__ import annotations
+
+import contextlib
+from pathlib import Path
+from typing import Any, Iterator, Mapping
+
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from truestep.errors import Unsupported
+from truestep.findings import IN_THE_OPTIMIZER
+from truestep.protocol.requests import Logging
+from truestep.tape.calls import DEFAULT_BUDGET, CallLog
+from truestep.tape.places import IN_THE_LOOP, Whereabouts, in_backward
+from truestep.toolkit import DTYPES
+from truestep.workloads.kernels.tour import take_tour
+
+
+class CallLogger(TorchDispatchMode):
+    def __init__(self, model: nn.Module, wanted: Logging, ranks: int) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._wanted, self._whereabouts = wanted, Whereabouts(model)
+        self._log = CallLog(DEFAULT_BUDGET // min(ranks, 4), lambda: self._where)
+        self._where, self._stop, self._saw_backward = "", "", False
+        self.step: int | None = None
+        """The step that is under way. None while the harness itself reads the trainer."""
+        if wanted.tour:
+            self._tour_in_forward(type(model))
+
+    def _tour_in_forward(self, kind: Any) -> None:
+        """There, whatever a stack sets up around its own kernels is in force."""
+        plain, types = kind.forward, [DTYPES[name] for name in self._wanted.tour]
+
+        def forward(module: nn.Module, inputs: Mapping[str, Tensor]) -> Any:
+            while types:
+                for stop in take_tour(next(iter(inputs.values())).device, types.pop()):
+                    self._stop = f"truestep's own trial of {stop}"
+                self._stop = ""
+            return plain(module, inputs)
+
+        kind.forward = forward
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        names = {kind.__name__ for kind in types}
+        if "DTensor" in names:
+            return NotImplemented  # it then makes the same call on its shards, which comes here
+        if self.step is None or "FakeTensor" in names:
+            return func(*args, **(kwargs or {}))
+        self._where = self._stop or self._whereabouts.now()
+        self._saw_backward |= in_backward() and not self._stop and names <= {"Tensor"}
+        wanted, is_outside = self._wanted, self._where in (IN_THE_OPTIMIZER, IN_THE_LOOP)
+        if self._stop or self.step in wanted.whole or (is_outside and self.step in wanted.updates):
+            return self._log.call(func, args, kwargs)
+        return func(*args, **(kwargs or {}))
+
+    @contextlib.contextmanager
+    def running(self, step: int) -> Iterator[None]:
+        self.step = step
+        with self:
+            yield
+
+    def write(self, folder: Path, step: int, rank: int) -> None:
+        self.step = None
+        if not self._saw_backward:
+            raise Unsupported(
+                "its backward pass does not run as torch's operators on plain tensors, so no "
+                "call can be judged alone"
+            )
+        self._log.write(folder / f"calls{step}.rank{rank}")
