@@ -38,6 +38,11 @@ def without_recompute(scope: Scope, spec: RunSpec) -> list[RunSpec]:
     return [changed(scope, spec, recompute=False)]
 
 
+def with_one_pass(scope: Scope, spec: RunSpec) -> list[RunSpec]:
+    """Further micro-batches and recompute only make the same operator calls again."""
+    return runnable(scope, [changed(scope, spec, recompute=False, accumulation=1)])
+
+
 def in_16_bits(scope: Scope, spec: RunSpec) -> list[RunSpec]:
     """A stack that narrows the weights may round the buffers with them."""
     return runnable(scope, [changed(scope, spec, precision="bf16", recompute=False)])

@@ -165,12 +165,12 @@ OPERATORS = {
         Row("plain", when=lambda scope: scope.compiles),  # says "unsupported"
         Row(
             KERNELS,
-            Row("everything", "fp16", share="kernels", then=if_it_runs),
+            Row("everything", "fp16", share="kernels", then=changes.with_one_pass),
             Row("plain", "bf16", "dropout", level="full", dealt=True, then=if_it_runs),
             Row(variants("plain", "bf16", "vision"), level="full", dealt=True),
             when=_stands_for_the_kernels,
         ),
-        Row("awkward", when=lambda scope: not scope.compiles, then=if_it_runs),
+        Row("awkward", when=lambda scope: not scope.compiles, then=changes.with_one_pass),
         Row(specs.large_workloads),
     ),
     "test_other_operators": Check(

@@ -5,18 +5,17 @@ from __future__ import annotations
 from truestep import RunSpec
 from truestep.testing import Device, assert_operators_match
 from truestep_suites.table import from_table
-from truestep_suites.themes import steps_for
 
 
 @from_table
 def test_operators(device: Device, spec: RunSpec) -> None:
     """Every call of a step: forward, backward and optimizer."""
     device.require_operators()
-    assert_operators_match(device.train(spec, steps=steps_for(spec)))
+    assert_operators_match(device.train(spec, steps=2))
 
 
 @from_table
 def test_other_operators(device: Device, spec: RunSpec) -> None:
     """Common operators that the built-in models do not call, and the fused optimizers."""
     device.require_operators()
-    assert_operators_match(device.train(spec, steps=steps_for(spec)), tour=True)
+    assert_operators_match(device.train(spec, steps=1), tour=True)

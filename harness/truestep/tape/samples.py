@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any, Mapping
 import torch
 from torch import Tensor
 
-from truestep.codec import decode, encode
+from truestep.codec import decode
 from truestep.errors import SetupError
 from truestep.protocol.tensorfile import TensorFile, write_tensors
 from truestep.tape.arguments import decode_argument
@@ -96,11 +97,27 @@ class StoredCalls:
 
     def write(self, stem: Path) -> None:
         write_tensors(Path(f"{stem}.safetensors"), self.contents)
-        Path(f"{stem}.json").write_text(json.dumps(encode(self.samples)), encoding="utf-8")
+        Path(f"{stem}.json").write_text(json.dumps(self.samples, default=vars), encoding="utf-8")
 
     @classmethod
     def read(cls, stem: Path) -> StoredCalls:
         data = json.loads(Path(f"{stem}.json").read_text(encoding="utf-8"))
         if data["format"] != CALLS_FORMAT:
             raise SetupError(f"{stem}.json has calls format {data['format']}; upgrade truestep")
-        return cls(decode(Samples, data), TensorFile.open(Path(f"{stem}.safetensors")))
+        calls = tuple(map(_sample_of, data["calls"]))
+        samples = dataclasses.replace(decode(Samples, {**data, "calls": []}), calls=calls)
+        return cls(samples, TensorFile.open(Path(f"{stem}.safetensors")))
+
+
+def _sample_of(data: Any) -> Sample:
+    """Without the codec, which takes as long over thousands of calls as judging them does."""
+    inputs, outputs = (tuple(map(_value_of, data[key])) for key in ("inputs", "outputs"))
+    return Sample(**{**data, "inputs": inputs, "outputs": outputs, "after": tuple(data["after"])})
+
+
+def _value_of(data: Any) -> Any:
+    if data is None:
+        return None
+    numbers = {key: tuple(map(int, data[key])) for key in ("shape", "strides")}
+    cut = tuple((int(start), int(step)) for start, step in data["cut"])
+    return Value(**{**data, **numbers, "offset": int(data["offset"]), "cut": cut})

@@ -48,7 +48,7 @@ def judge_call(call: Rerun, numerics: Numerics | None) -> Outcome:
         outcome = Outcome(call.run(Way(torch.float32)), is_in_float64=False)
     if not outcome.exact:
         raise Unsupported("it has no result that can be compared")
-    precision, measures = _precision(call, numerics), {}
+    measures: dict[Place, Measure] = {}
     for place, exact in outcome.exact.items():
         actual = call.actual[place]
         if actual.shape != exact.shape:
@@ -62,15 +62,16 @@ def judge_call(call: Rerun, numerics: Numerics | None) -> Outcome:
             outcome.fault = place, Fault("is changed, though the operator only reads it")
         elif not is_inexact(actual):
             outcome.fault = _whole_numbers(call, place, exact)
-        elif actual.numel():
+        elif not torch.equal(actual, exact.to(actual.dtype)):  # most are the nearest number
             if is_unordered(call.name, call.named):
                 actual, exact = (t.sort(call.named["dim"]).values for t in (actual, exact))
             is_update = place[0] == "input" and _UPDATES.fullmatch(call.name)
             before = call.inputs[place[1]] if is_update else None
-            measures[place] = Measure(actual, exact, before, precision)
+            measures[place] = Measure(actual, exact, before, _precision(call, numerics))
         if outcome.fault:
             return outcome
-    _settle(call, measures, precision, outcome)
+    if measures:
+        _settle(call, measures, _precision(call, numerics), outcome)
     return outcome
 
 
@@ -135,7 +136,7 @@ def _settle(
         outcome.fault = over[0], measures[over[0]].fault(call.value(over[0]).cut)
     else:
         outcome.closest = max(excesses.values(), default=0.0)
-        outcome.is_blind = bool(measures) and all(m.is_blind() for m in measures.values())
+        outcome.is_blind = sum(m.is_blind() for m in measures.values()) == len(outcome.exact)
 
 
 def _narrowest(call: Rerun) -> torch.dtype:

@@ -25,6 +25,7 @@ def judge_calls(stems: Sequence[Path], step: int, numerics: Numerics | None = No
     Without declared `numerics`, a product may use TF32 where torch's own switches allowed it.
     """
     verdict, sampled, left_out = Verdict(), 0, 0
+    declared = numerics or Numerics()
     for stem in stems:
         stored = StoredCalls.read(stem)
         verdict.operators_not_judged.update(stored.samples.not_kept)
@@ -34,7 +35,7 @@ def judge_calls(stems: Sequence[Path], step: int, numerics: Numerics | None = No
                 continue
             try:
                 with torch.no_grad():
-                    call = Rerun(stored, sample, numerics or Numerics())
+                    call = Rerun(stored, sample, declared)
                     outcome = judge_call(call, numerics)
             except Unsupported as reason:
                 verdict.operators_not_judged.setdefault(sample.name, str(reason))

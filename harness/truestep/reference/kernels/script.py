@@ -94,7 +94,9 @@ def _part(value: Value) -> str:
 
 def _tensor(number: int, value: Value) -> str:
     """An offset matters only for alignment, so a view into a large buffer needs no such buffer."""
-    layout = f"{list(value.shape)}, {list(value.strides)}, {value.offset % 256}, {value.device!r}"
+    layout = (
+        f"{list(value.shape)}, {list(value.strides)}, {value.offset % 256}, {str(value.device)!r}"
+    )
     part = f", {_part(value)}" if value.cut else ""
     return f"t{number} = laid_out(inputs[{number}], {layout}{part})  # {value.type}"
 

@@ -162,8 +162,13 @@ def take_tour(device: torch.device, dtype: torch.dtype) -> Iterator[str]:
     }
     for name, (kind, options) in _OPTIMIZERS.items():
         for form in ("foreach", "fused"):
-            own = {**options, form: True}
-            stops[f"{form} {name}"] = functools.partial(_optimize, kind, own, draw)
+            # Torch's own CPU kernel fails here in 16 bits, which says nothing of a stack that
+            # never calls it. examples/faults/torch_fused_sgd_16_bits.py shows that.
+            own = torch.float32 if (form, name, device.type) == ("fused", "SGD", "cpu") else dtype
+            weights = functools.partial(draw, dtype=own)
+            stops[f"{form} {name}"] = functools.partial(
+                _optimize, kind, {**options, form: True}, weights
+            )
     for name, make_calls in stops.items():
         yield name
         with contextlib.ExitStack() as stack:
