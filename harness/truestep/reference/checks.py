@@ -8,10 +8,11 @@ from truestep.errors import unknown
 from truestep.findings import Verdict
 from truestep.imports import resolve
 from truestep.protocol.requests import Compare
-from truestep.reference import band, dropout, free_run, masks, replay, same, saves, states, updates
+from truestep.reference import masks, replay, saves, states, updates
 from truestep.reference.imitations import imitating
 from truestep.reference.kernels.traces import judge_operators
 from truestep.reference.model import CpuModel
+from truestep.reference.runs import band, dropout, free_run, same
 from truestep.trace import Trace
 from truestep.worker.rank import Rank
 

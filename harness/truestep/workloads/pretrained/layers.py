@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any, Dict
 
-Settings = Dict[str, Any]
+RawConfig = Dict[str, Any]
 """A config as `to_dict` gives it."""
 
 _FEWEST, _MOST = 2, 4
@@ -15,7 +15,7 @@ _STAGE_COUNTS = ("num_stages", "num_encoder_blocks", "num_feat_extract_layers")
 _DEPTHS = re.compile(r"^(depths?|block_sizes|num_block_repeats|stage_num\w+|n_attn_blocks)$")
 
 
-def with_few_layers(before: Settings, repeats: int) -> Settings:
+def with_few_layers(before: RawConfig, repeats: int) -> RawConfig:
     """The first layer of each kind, so that a hybrid keeps its attention, experts and scans."""
     lists = {name: v for name, v in before.items() if isinstance(v, list)}
     counted = next((name for name in _COUNTS if type(before.get(name)) is int), None)
@@ -31,7 +31,7 @@ def with_few_layers(before: Settings, repeats: int) -> Settings:
         by_kind.setdefault((*kinds, *(layer in v for v in numbers.values())), []).append(layer)
     kept = [layer for alike in list(by_kind.values())[:_MOST] for layer in alike[:repeats]]
     kept = sorted([*kept, *(n for n in range(count) if n not in kept)][: max(_FEWEST, len(kept))])
-    after: Settings = {}
+    after: RawConfig = {}
     if before.get("num_kv_shared_layers"):  # each needs an earlier layer of its kind
         after["num_kv_shared_layers"], kept = len(kept), kept * 2
     after.update({name: [v[layer] for layer in kept] for name, v in each.items()})
@@ -62,7 +62,7 @@ def _is_a_repeated_pattern(value: Any, count: int) -> bool:
         return False
 
 
-def with_few_stages(before: Settings, most: int | None, repeats: int) -> Settings:
+def with_few_stages(before: RawConfig, most: int | None, repeats: int) -> RawConfig:
     """For a network whose settings are lists with an entry to each stage."""
     lists = {name: v for name, v in before.items() if isinstance(v, list)}
     depths = [name for name in lists if _DEPTHS.search(name)]

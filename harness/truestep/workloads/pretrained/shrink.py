@@ -13,7 +13,7 @@ from typing import Any
 
 import transformers
 
-from truestep.workloads.pretrained.layers import Settings, with_few_layers, with_few_stages
+from truestep.workloads.pretrained.layers import RawConfig, with_few_layers, with_few_stages
 
 VOCABULARY, ROW_LENGTH, _LABELS = 96, 12, 10
 
@@ -104,9 +104,9 @@ def shrunk(config: Any, sizes: Sizes) -> Any:
     return type(config).from_dict(after)
 
 
-def _given(config: Any) -> Settings:
+def _given(config: Any) -> RawConfig:
     """Its settings, without those that it works out from the others."""
-    settings: Settings = config.to_dict()
+    settings: RawConfig = config.to_dict()
     for name in (*_WORKED_OUT_AGAIN, "quantization_config"):
         settings.pop(name, None)
     declared = {*inspect.signature(type(config)).parameters, "per_layer_config", "model_type"}
@@ -117,7 +117,7 @@ def _given(config: Any) -> Settings:
     return settings
 
 
-def _resized(before: Settings, sizes: Sizes) -> Settings:
+def _resized(before: RawConfig, sizes: Sizes) -> RawConfig:
     after = dict(before)
     for name, value in before.items():
         if value is None and re.search(r"^(audio|image)_token_id$", name):
@@ -139,7 +139,7 @@ def _at_most(value: int, largest: int | None) -> int:
     return value if largest is None else min(value, largest)
 
 
-def _largest(name: str, settings: Settings, sizes: Sizes) -> int | None:
+def _largest(name: str, settings: RawConfig, sizes: Sizes) -> int | None:
     if name == "image_size":
         # A last map of one pixel leaves BatchNorm nothing but the rows to average over.
         return sizes.image and max(sizes.image, 2 * (settings.get("output_stride") or 0))
@@ -164,7 +164,7 @@ def _largest(name: str, settings: Settings, sizes: Sizes) -> int | None:
     return sizes.width if re.search(_WIDTH, name) else None
 
 
-def _resized_list(name: str, values: list[int], settings: Settings, sizes: Sizes) -> list[int]:
+def _resized_list(name: str, values: list[int], settings: RawConfig, sizes: Sizes) -> list[int]:
     hidden = next((settings[n] for n in _HIDDEN if type(settings.get(n)) is int), None)
     if sizes.width and len(values) > 1 and sum(values) == hidden:  # its parts
         return _shares(values, sizes.width)
@@ -183,7 +183,7 @@ def _shares(parts: list[int], total: int) -> list[int]:
     return [total - sum(rest), *rest]
 
 
-def _token(name: str, value: Any, settings: Settings) -> Any:
+def _token(name: str, value: Any, settings: RawConfig) -> Any:
     if isinstance(value, int) and value < VOCABULARY:
         return value
     if re.search(_PLACEHOLDER, name):  # each must be told from the others
@@ -191,7 +191,7 @@ def _token(name: str, value: Any, settings: Settings) -> Any:
     return [2] if isinstance(value, list) else 2
 
 
-def _keep_relations(before: Settings, after: Settings) -> None:
+def _keep_relations(before: RawConfig, after: RawConfig) -> None:
     def named(pattern: str) -> str:
         return next((n for n, v in before.items() if re.search(pattern, n) and type(v) is int), "")
 
@@ -224,7 +224,7 @@ def _keep_relations(before: Settings, after: Settings) -> None:
             after[holder] = _rotary(rope, before, after)
 
 
-def _rotary(rope: Settings, before: Settings, after: Settings) -> Settings:
+def _rotary(rope: RawConfig, before: RawConfig, after: RawConfig) -> RawConfig:
     """Lists with an entry to each pair of rotated dimensions, or that share those pairs out."""
     head = after.get("head_dim") or after["hidden_size"] // (after.get("num_attention_heads") or 1)
     pairs = int(head * (rope.get("partial_rotary_factor") or 1)) // 2

@@ -19,8 +19,8 @@ from truestep.reference.floors import (
     settle,
     tally,
 )
-from truestep.reference.free_run import FreeStep, free_run
 from truestep.reference.model import CpuModel
+from truestep.reference.runs.free_run import FreeStep, free_run
 from truestep.reference.updates import history, judge_updates
 from truestep.trace import State, Trace
 

@@ -12,9 +12,9 @@ from truestep.findings import Finding, Verdict
 from truestep.findings.causes import Cause, cause
 from truestep.reference import states
 from truestep.reference.floors import LEAST_FLOOR, MARGIN, norm, report
-from truestep.reference.free_run import fetched_losses
 from truestep.reference.model import CpuModel
 from truestep.reference.replay import shown_gradients
+from truestep.reference.runs.free_run import fetched_losses
 from truestep.trace import Step
 from truestep.workloads.probe import DropoutProbe
 

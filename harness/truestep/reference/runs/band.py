@@ -17,8 +17,8 @@ from truestep.findings.causes import cause
 from truestep.protocol.feed import Point, announce
 from truestep.reference import states
 from truestep.reference.floors import BEYOND_REACH, LEAST_FLOOR, MARGIN, TWINS_TO_BE_SURE, run_twins
-from truestep.reference.free_run import free_run
 from truestep.reference.model import CpuModel
+from truestep.reference.runs.free_run import free_run
 from truestep.trace import Step
 from truestep.workloads.text import GptOnText
 
