@@ -13,24 +13,24 @@ MARKED := slow or browser or slurm or environment
 # The checks start Python thousands of times, and each would compile its imports anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: ipu test test-rest test-slow test-browser test-slurm test-environment lint quick cerebras \
-	cerebras-env environments torchax onebit install released-faults selftest verify compiled
+.PHONY: ipu test test-rest test-slow test-browser test-slurm test-environment test-verify lint quick \
+	cerebras cerebras-env environments torchax onebit install released-faults selftest verify compiled
 
 ipu: compiled
 	$(BIN)/pytest suites/ --target ipu
 
 # Needs nothing but .venv.
 test: compiled
-	$(TESTS) -m "not ($(MARKED))"
+	$(TESTS) -m "not ($(MARKED) or verify)"
 
-# All that `test` leaves out, and below it one marker at a time.
+# The rest of what CI runs, and below it one marker at a time.
 test-rest: compiled
 	$(TESTS) -m "$(MARKED)"
 
 test-slow: compiled
 	$(TESTS) -m "slow and not (browser or slurm or environment)"
 
-test-browser test-slurm test-environment: test-%: compiled
+test-browser test-slurm test-environment test-verify: test-%: compiled
 	$(TESTS) -m $*
 
 lint: $(INSTALLED)
@@ -75,7 +75,7 @@ selftest: compiled cerebras-env
 	$(BIN)/truestep selftest $(EVERY_TARGET)
 	$(TORCHAX) -m truestep selftest --target torchax
 
-verify: released-faults selftest
+verify: test-verify released-faults selftest
 	$(BIN)/pytest suites/ --truestep-level full -n 2 $(EVERY_TARGET)
 	$(BIN)/pytest suites/ --truestep-level full --benchmark-only $(EVERY_TARGET)
 	$(TORCHAX) -m truestep run --target torchax --truestep-level full

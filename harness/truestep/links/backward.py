@@ -10,14 +10,14 @@ from torch import Tensor
 from truestep.errors import Unsupported
 from truestep.findings import Verdict
 from truestep.findings.causes import Cause, cause
+from truestep.in_script.format import Backward
+from truestep.in_script.samples import sample, sketch
 from truestep.links.record import Rank, Script, count
 from truestep.links.replays import Replayed
 from truestep.protocol.watched import LinkVerdict
 from truestep.reference.floors import LEAST_FLOOR, Gauge, distance, norm, settle, tally
 from truestep.reference.functions import judge_functions
 from truestep.tape.replay import Replay, Result
-from truestep.watching.format import Backward
-from truestep.watching.samples import sample, sketch
 
 _LOSS_MARGIN = 16
 

@@ -7,8 +7,8 @@ from typing import Mapping, Sequence
 
 from truestep.findings import Finding, Verdict
 from truestep.findings.causes import cause
+from truestep.in_script.format import Backward, Edit
 from truestep.links.record import Script, Window
-from truestep.watching.format import Backward, Edit
 
 _SMALLEST_THRESHOLD = 1e-3
 """One that is smaller once unscaled has not been multiplied by the loss scale."""

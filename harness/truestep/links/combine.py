@@ -11,12 +11,12 @@ import torch
 from truestep.errors import Unsupported
 from truestep.findings import Finding, Verdict
 from truestep.findings.causes import Cause, cause
+from truestep.in_script.format import Backward
 from truestep.links.clipping import judge_clipping
 from truestep.links.record import Script, Window, count, some
 from truestep.links.sums import Fit, Sums
 from truestep.protocol.watched import LinkVerdict
 from truestep.reference.floors import distance, norm
-from truestep.watching.format import Backward
 
 
 @dataclass

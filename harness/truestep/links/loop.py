@@ -8,10 +8,10 @@ import torch
 
 from truestep.findings import Finding, Verdict
 from truestep.findings.causes import cause
+from truestep.in_script.format import Backward
 from truestep.links.combine import Mix
 from truestep.links.record import Rank, Script, Window, count, some
 from truestep.protocol.watched import LinkVerdict
-from truestep.watching.format import Backward
 
 
 def judge_loop(script: Script, mixes: Sequence[Mix]) -> LinkVerdict:

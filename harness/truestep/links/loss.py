@@ -13,10 +13,10 @@ from typing import Iterator, Sequence
 from truestep.errors import Unsupported
 from truestep.findings import Finding, Verdict
 from truestep.findings.causes import Cause, cause
+from truestep.in_script.format import Backward, Term
 from truestep.links.combine import Mix, cause_of_factor
 from truestep.links.record import Script, count
 from truestep.protocol.watched import LinkVerdict
-from truestep.watching.format import Backward, Term
 
 
 @dataclass(frozen=True)

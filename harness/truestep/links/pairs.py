@@ -10,10 +10,10 @@ from torch import Tensor
 
 from truestep.errors import Unsupported
 from truestep.findings import Finding, Verdict
+from truestep.in_script.samples import sample
 from truestep.links.record import Script, Window, epsilon
 from truestep.links.replays import Replayed
 from truestep.reference.floors import Gauge, distance, norm, settle, tally
-from truestep.watching.samples import sample
 
 _SETTINGS = ("lr", "weight_decay", "betas", "eps", "momentum", "dampening", "nesterov", "amsgrad")
 _ROUNDINGS_WITHOUT_A_TAPE = 64

@@ -16,11 +16,11 @@ from truestep.codec import decode
 from truestep.errors import Unsupported
 from truestep.findings import Finding, Verdict
 from truestep.findings.causes import Cause
+from truestep.in_script.format import Backward, Edit, Opening, Step
 from truestep.protocol.channel import Channel
 from truestep.protocol.tensorfile import TensorFile
 from truestep.protocol.watched import Process, processes_in
 from truestep.reference.floors import report
-from truestep.watching.format import Backward, Edit, Opening, Step
 
 _Record = TypeVar("_Record")
 Tensors = Mapping[str, Tensor]

@@ -8,6 +8,7 @@ from typing import Any, Iterator
 import torch
 from torch import Tensor
 
+from truestep.in_script.format import Backward
 from truestep.links.record import Rank
 from truestep.numerics import Numerics
 from truestep.protocol.tensorfile import TensorFile
@@ -15,7 +16,6 @@ from truestep.reference.arithmetic import twin_kernels
 from truestep.reference.model import NUDGES
 from truestep.tape.format import Recording
 from truestep.tape.replay import Replay, Result
-from truestep.watching.format import Backward
 
 _KINKS = ("relu", "threshold", "abs", "clamp", "max", "min", "hard", "sign", "l1", "margin")
 

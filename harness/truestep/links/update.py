@@ -12,6 +12,7 @@ from torch import Tensor
 from truestep.errors import Unsupported
 from truestep.findings import Finding, Verdict
 from truestep.findings.causes import Cause, cause
+from truestep.in_script.trials import ELEMENTWISE, PLAINEST, RUNS, Trial
 from truestep.links.record import Script, Window, count, name_in
 from truestep.protocol.watched import LinkVerdict
 from truestep.reference.floors import (
@@ -23,7 +24,6 @@ from truestep.reference.floors import (
     spacing,
     tally,
 )
-from truestep.watching.trials import ELEMENTWISE, PLAINEST, RUNS, Trial
 
 _MOSTLY = 0.5
 

@@ -46,6 +46,8 @@ class Process:
     """One that has begun to train. It rewrites this after every step."""
 
     python: str
+    host: str
+    pid: int
     path: tuple[str, ...] = ()
     """Its `sys.path`."""
     rank: int = 0

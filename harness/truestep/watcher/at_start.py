@@ -33,7 +33,7 @@ def _mark_exception() -> None:
 
 def _install() -> None:
     try:
-        from truestep.watching.install import install
+        from truestep.in_script.install import install
 
         install()
     except Exception:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import os
 import signal
+import socket
 import sys
 import time
 from collections.abc import Callable, Iterable
@@ -62,8 +63,11 @@ class Tree:
             time.sleep(_POLL_SECONDS)
 
     def _is_any_training(self) -> bool:
-        going = [own for own in processes_in(self._folder) if not has_parked(own)]
-        return any(map(may_live, going)) and bool(self.members())
+        going = [
+            own for folder, own in processes_in(self._folder).items() if not has_parked(folder)
+        ]
+        pids, here = {member.pid for member in self.members()}, socket.gethostname()
+        return bool(pids) and any(own.pid in pids or own.host != here for own in going)
 
     def end(self) -> None:
         """Return once every process is gone."""
@@ -94,11 +98,6 @@ class Tree:
 
 def has_parked(own: Path) -> bool:
     return "parked" in Channel(own).names()
-
-
-def may_live(own: Path) -> bool:
-    """False only for a process of this machine that has ended."""
-    return True
 
 
 def has_torch(process: psutil.Process) -> bool:

@@ -75,7 +75,7 @@ def _raised(ran: Ran) -> list[Path]:
 
 
 def _is_of_training(ran: Ran, mark: Path) -> bool:
-    return True
+    return any(mark.suffix == f".{process.pid}" for process in ran.processes.values())
 
 
 def _text(mark: Path) -> str:

@@ -16,15 +16,15 @@ from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from truestep.errors import Unsupported
+from truestep.in_script import lines
+from truestep.in_script.edits import Edits
+from truestep.in_script.format import Held, Step
+from truestep.in_script.holdings import Holding, Holdings
+from truestep.in_script.journal import Journal
+from truestep.in_script.models import Models
+from truestep.in_script.samples import local, sample, type_of
+from truestep.in_script.trials import ELEMENTWISE, Trial
 from truestep.stack_view import StackStep
-from truestep.watching import lines
-from truestep.watching.edits import Edits
-from truestep.watching.format import Held, Step
-from truestep.watching.holdings import Holding, Holdings
-from truestep.watching.journal import Journal
-from truestep.watching.models import Models
-from truestep.watching.samples import local, sample, type_of
-from truestep.watching.trials import ELEMENTWISE, Trial
 
 _LINKS = ("loss", "combine", "update", "replicas", "loop")
 

@@ -8,9 +8,9 @@ from typing import Any, Callable, Sequence
 import torch
 from torch import Tensor
 
-from truestep.watching.format import Term
-from truestep.watching.journal import Journal
-from truestep.watching.samples import local
+from truestep.in_script.format import Term
+from truestep.in_script.journal import Journal
+from truestep.in_script.samples import local
 
 _LINEAR = {
     *("Add", "Sub", "Rsub", "Mul", "Div", "Neg", "Sum", "Mean", "NllLoss", "NllLoss2D", "Nansum"),

@@ -9,12 +9,12 @@ from typing import Any, Callable, Iterable, Iterator, Sequence
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from truestep.in_script import lines
+from truestep.in_script.format import Edit
+from truestep.in_script.journal import Journal
+from truestep.in_script.models import Models
+from truestep.in_script.samples import sample
 from truestep.tape.slots import is_plain, storage_of
-from truestep.watching import lines
-from truestep.watching.format import Edit
-from truestep.watching.journal import Journal
-from truestep.watching.models import Models
-from truestep.watching.samples import sample
 
 _WITNESSES = 8
 """Gradients on which a clipping's factor is measured."""

@@ -8,6 +8,7 @@ import socket
 import sys
 import time
 import traceback
+import uuid
 from pathlib import Path
 from typing import Any, Iterator, Mapping
 
@@ -44,8 +45,7 @@ class Journal:
     @property
     def folder(self) -> Path:
         if self._folder is None:
-            name = f"{time.time_ns()}-{socket.gethostname().replace(os.sep, '_')}-{os.getpid()}"
-            self._folder = self.root / name
+            self._folder = self.root / f"{time.time_ns()}-{uuid.uuid4().hex[:8]}"
             self._folder.mkdir()
         return self._folder
 
@@ -76,6 +76,8 @@ class Journal:
         loaded = {name: vars(sys.modules[name]) for name in self.packages if name in sys.modules}
         process = Process(
             python=sys.executable,
+            host=socket.gethostname(),
+            pid=os.getpid(),
             path=tuple(map(str, sys.path)),
             rank=self.rank,
             ranks=self.ranks,

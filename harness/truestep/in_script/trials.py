@@ -17,10 +17,10 @@ from torch.optim import Optimizer
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from truestep.errors import Unsupported
+from truestep.in_script.samples import local, sample
 from truestep.protocol.channel import pause
 from truestep.protocol.tensorfile import TensorFile, write_tensors
 from truestep.tape.arguments import draws, wide_type
-from truestep.watching.samples import local, sample
 
 RUNS = ("exact", "twin0", "twin1", "twin2")
 ELEMENTWISE = (

@@ -11,16 +11,16 @@ import torch
 from torch import Tensor
 
 from truestep.errors import Unsupported
+from truestep.in_script import lines
+from truestep.in_script.edits import Edits
+from truestep.in_script.format import Backward
+from truestep.in_script.forwards import Forwards
+from truestep.in_script.journal import Journal
+from truestep.in_script.models import Models, weights_of
+from truestep.in_script.samples import local, sample, sketch, type_of
+from truestep.in_script.taping import Taping
+from truestep.in_script.terms import Terms
 from truestep.tape.format import Recording
-from truestep.watching import lines
-from truestep.watching.edits import Edits
-from truestep.watching.format import Backward
-from truestep.watching.forwards import Forwards
-from truestep.watching.journal import Journal
-from truestep.watching.models import Models, weights_of
-from truestep.watching.samples import local, sample, sketch, type_of
-from truestep.watching.taping import Taping
-from truestep.watching.terms import Terms
 
 _LINKS = ("backward", "loss", "combine", "loop")
 

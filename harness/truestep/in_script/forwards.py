@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from truestep.in_script import lines
+from truestep.in_script.format import Forward
+from truestep.in_script.models import Models
 from truestep.tape.slots import is_plain, storage_of
-from truestep.watching import lines
-from truestep.watching.format import Forward
-from truestep.watching.models import Models
 
 _IGNORED = -100
 _MAIN_INPUTS = ("input_ids", "pixel_values", "input_features", "input_values")

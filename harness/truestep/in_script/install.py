@@ -19,17 +19,17 @@ from torch.utils.data import dataloader, get_worker_info
 
 from truestep.codec import decode
 from truestep.imports import resolve
+from truestep.in_script import lines
+from truestep.in_script.backwards import Request
+from truestep.in_script.format import Edit
+from truestep.in_script.imports import after_import
+from truestep.in_script.journal import Journal
+from truestep.in_script.models import Models, weights_of
+from truestep.in_script.session import Mode, Session
 from truestep.protocol.channel import Channel
 from truestep.protocol.watched import FOLDER_VARIABLE, WatchSettings
 from truestep.tape.arguments import tensors_in
 from truestep.tape.own_backward import Listener, listening
-from truestep.watching import lines
-from truestep.watching.backwards import Request
-from truestep.watching.format import Edit
-from truestep.watching.imports import after_import
-from truestep.watching.journal import Journal
-from truestep.watching.models import Models, weights_of
-from truestep.watching.session import Mode, Session
 
 _is_compiling: Callable[[], bool] = getattr(getattr(torch, "compiler", None), "is_compiling", bool)
 

@@ -13,20 +13,20 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 
 from truestep.errors import Unsupported
+from truestep.in_script import lines
+from truestep.in_script.backwards import Backwards, Request
+from truestep.in_script.edits import Edits
+from truestep.in_script.ending import Ending, is_saving, note_training_frames
+from truestep.in_script.format import Opening, Step
+from truestep.in_script.forwards import Evaluations, Forwards
+from truestep.in_script.holdings import Holdings
+from truestep.in_script.journal import Journal, is_in_backward
+from truestep.in_script.models import Models, weights_of
+from truestep.in_script.steps import Steps
+from truestep.in_script.taping import Taping
 from truestep.tape.arguments import draws, tensors_in, written_by
 from truestep.tape.calls import CallLog
 from truestep.tape.own_backward import Listener
-from truestep.watching import lines
-from truestep.watching.backwards import Backwards, Request
-from truestep.watching.edits import Edits
-from truestep.watching.ending import Ending, is_saving, note_training_frames
-from truestep.watching.format import Opening, Step
-from truestep.watching.forwards import Evaluations, Forwards
-from truestep.watching.holdings import Holdings
-from truestep.watching.journal import Journal, is_in_backward
-from truestep.watching.models import Models, weights_of
-from truestep.watching.steps import Steps
-from truestep.watching.taping import Taping
 
 _CALL_BYTES = 96 << 20
 _ROUTING = {"topk", "sort", "argmax", "argsort", "nonzero", "multinomial", "_unique2"}

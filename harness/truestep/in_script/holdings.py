@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from truestep.errors import Unsupported
+from truestep.in_script.models import Models, part_in, part_of, weights_of
+from truestep.in_script.samples import Part, sample
 from truestep.stack_view import StackStep
-from truestep.watching.models import Models, part_in, part_of, weights_of
-from truestep.watching.samples import Part, sample
 
 
 @dataclass(frozen=True)

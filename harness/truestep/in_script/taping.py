@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 
 from truestep.errors import Unsupported
+from truestep.in_script import lines
+from truestep.in_script.journal import Journal
+from truestep.in_script.models import Models
+from truestep.in_script.samples import local, sample
 from truestep.protocol.tensorfile import write_tensors
 from truestep.tape.endless import EndlessPass
 from truestep.tape.format import Recording
 from truestep.tape.own_backward import Listener
-from truestep.watching.journal import Journal
-from truestep.watching.models import Models
-from truestep.watching.samples import local, sample
 
 MOST_PASSES = 8
 """Of one step."""
@@ -106,6 +107,8 @@ class Taping:
         return recording
 
     def write(self, recording: Recording, number: int) -> None:
+        for span in recording.tape.spans:
+            span.line = lines.shortened(span.line)
         recording.write(self._journal.folder / f"tape{number}")
 
     def end_pass(self, spent: Sequence[Tensor]) -> None:

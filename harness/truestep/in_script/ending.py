@@ -14,10 +14,10 @@ import time
 from types import FrameType
 from typing import NoReturn
 
+from truestep.in_script.format import Step
+from truestep.in_script.journal import Journal
 from truestep.protocol.channel import Channel
 from truestep.protocol.watched import MOST_IDLE_STEPS, MOST_PASSES
-from truestep.watching.format import Step
-from truestep.watching.journal import Journal
 
 _ORPHAN_SECONDS = 60
 _LOOK_SECONDS = 0.25

@@ -32,6 +32,11 @@ def _kind(file: str) -> tuple[str, str]:
     return "own", file if near.startswith("..") else near
 
 
+def shortened(line: str) -> str:
+    file, colon, number = line.rpartition(":")
+    return _kind(file)[1] + colon + number if file else line
+
+
 def _frames() -> Iterator[tuple[str, str]]:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:

@@ -1,1 +1,0 @@
-"""The recorder that `truestep watch` puts into each process of a script."""

@@ -1,0 +1,60 @@
+"""Running `truestep watch` as a user does."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+from driving import SUPPORT, Outcome, environment
+
+SCRIPT = SUPPORT / "watched_script.py"
+
+
+def variables(*paths, **more):
+    """Those of a shell in which this environment is active."""
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    return environment(*paths, PATH=path, OMP_NUM_THREADS="1", DS_ACCELERATOR="cpu", **more)
+
+
+def start(folder, *words, env=None):
+    command = [sys.executable, "-m", "truestep", "watch", "--truestep-json=results.json", *words]
+    with (folder / "output.txt").open("w") as output:
+        return subprocess.Popen(
+            list(map(str, command)),
+            cwd=folder,
+            env=env or variables(),
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            # A shell's background jobs inherit an ignored SIGINT.
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        )
+
+
+def finish(folder, process):
+    status, file = process.wait(), folder / "results.json"
+    results = json.loads(file.read_text()) if file.exists() else {}
+    return Outcome(status, (folder / "output.txt").read_text(), results)
+
+
+def watch(folder, *words, env=None):
+    return finish(folder, start(folder, *words, env=env))
+
+
+def processes_of(folder):
+    found = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            if process.environ().get("TRUESTEP_WATCH", "").startswith(f"{folder}/"):
+                found.append(process)
+    return found
+
+
+def assert_nothing_is_left(folder):
+    """No process, no record, and the script did not reach its end."""
+    assert processes_of(folder) == []
+    assert list((folder / ".truestep" / "runs").iterdir()) == []
+    assert not (folder / "finished").exists()

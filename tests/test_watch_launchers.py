@@ -1,0 +1,127 @@
+"""`truestep watch` under each launcher, and DeepSpeed's view of its own engines."""
+
+import json
+import socket
+import subprocess
+import sys
+
+import pytest
+from driving import SUPPORT, command, environment
+from environments import private_slurm, python38
+from watching import SCRIPT, assert_nothing_is_left, watch
+
+TORCHRUN = ("torchrun", "--standalone", "--nproc-per-node=2")
+BF16 = {"bf16": {"enabled": True}}
+FP16 = {"fp16": {"enabled": True, "initial_scale_power": 20, "hysteresis": 1}}
+
+
+def zero(stage, **more):
+    return {"zero_optimization": {"stage": stage, **more}, "gradient_clipping": 0.05}
+
+
+OFFLOAD = {"offload_optimizer": {"device": "cpu"}}
+ENGINES = {
+    **{f"zero{stage}": zero(stage) for stage in range(4)},
+    **{f"zero{stage}-bf16": {**zero(stage), **BF16} for stage in range(4)},
+    **{f"zero{stage}-fp16": {**zero(stage), **FP16} for stage in range(4)},
+    "zero1-bf16-wide": {**zero(1), **BF16, "data_types": {"grad_accum_dtype": "fp32"}},
+    "zero2-offload": zero(2, **OFFLOAD),
+    "zero2-round-robin": zero(2, round_robin_gradients=True),
+    "zero3-offload": zero(3, offload_param={"device": "cpu"}, **OFFLOAD),
+    "zero3-sub-groups": zero(3, sub_group_size=10, stage3_param_persistence_threshold=0),
+    "zero2-narrow": {**zero(2), "communication_data_type": "bf16"},
+}
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def assert_two_ranks_are_sound(run, folder):
+    assert run.status == 0, run.output
+    assert {run.verdicts[f"watch::{link}"] for link in ("combine", "update")} == {"passed"}
+    assert run.verdicts["watch::replicas"] == "passed"
+    assert "2 ranks" in run.output
+    assert_nothing_is_left(folder)
+
+
+@pytest.mark.slow
+def test_torchrun_whose_ranks_bypass_ddp_fails_and_leaves_no_rank(tmp_path):
+    run = watch(tmp_path, "--", *TORCHRUN, SCRIPT, "bypass")
+    assert run.status == 1, run.output
+    assert run.verdicts["watch::replicas"] == "failed"
+    assert_nothing_is_left(tmp_path)
+
+
+@pytest.mark.slow
+def test_ranks_that_the_script_spawns_are_watched(tmp_path):
+    assert_two_ranks_are_sound(watch(tmp_path, "--", "python", SCRIPT, "spawn"), tmp_path)
+
+
+@pytest.mark.verify
+def test_a_ranks_crash_is_shown_in_place_of_torchruns_report(tmp_path):
+    run = watch(tmp_path, "--", *TORCHRUN, SCRIPT, "crash=1")
+    assert run.status == 3
+    assert "ValueError: the corpus has a hole" in run.output
+    assert "ChildFailedError" not in run.output
+    assert_nothing_is_left(tmp_path)
+
+
+@pytest.mark.verify
+def test_accelerate_launch(tmp_path):
+    launch = ("accelerate", "launch", "--multi_gpu", "--num_processes=2", "--gpu_ids=all")
+    run = watch(tmp_path, "--", *launch, f"--main_process_port={free_port()}", SCRIPT)
+    assert_two_ranks_are_sound(run, tmp_path)
+
+
+@pytest.mark.verify
+@pytest.mark.parametrize("name", ["zero0", "zero1-bf16", "zero2-fp16", "zero3-sub-groups"])
+def test_deepspeeds_launcher(tmp_path, name):
+    (tmp_path / "hosts").write_text("localhost slots=2\n")
+    launch = ("deepspeed", "--hostfile=hosts", "--no_ssh_check", "--master_addr=127.0.0.1")
+    script = (SUPPORT / "watched_engine.py", json.dumps(ENGINES[name]))
+    run = watch(tmp_path, "--", *launch, f"--master_port={free_port()}", *script)
+    assert run.status == 0, run.output
+    assert "2 ranks" in run.output
+    assert_nothing_is_left(tmp_path)
+
+
+@pytest.mark.slurm
+def test_srun_on_two_nodes_is_judged_and_its_job_ends(tmp_path):
+    srun = ("srun", "--job-name=watched", "--nodes=2", "--label", sys.executable, SCRIPT)
+    with private_slurm() as slurm:
+        words = (sys.executable, "-m", "truestep", "watch", "--", *srun)
+        process = slurm.start(*words, cwd=tmp_path, stdout=subprocess.PIPE, text=True)
+        output, _ = process.communicate()
+        assert (process.returncode, "2 ranks" in output) == (0, True), output
+        assert not {"RUNNING", "PENDING"} & set(slurm.jobs("watched"))
+    assert_nothing_is_left(tmp_path)
+
+
+@pytest.mark.environment
+def test_python_38_with_torch_20_and_no_truestep_installed(tmp_path):
+    run = watch(tmp_path, "--", python38(), SCRIPT, "stale")
+    assert run.verdicts["watch::combine"] == "failed", run.output
+    assert run.verdicts["watch::update"] == "passed"
+    assert run.results["targets"][0]["versions"]["torch"].startswith("2.0.")
+
+
+@pytest.mark.slow
+def test_deepspeeds_view_gives_the_gradients_that_plain_autograd_does(tmp_path):
+    refused = {"quantized": zero(3, zero_quantized_gradients=True)}
+    words = (SUPPORT / "viewed_engines.py", json.dumps({**ENGINES, **refused}))
+    env = environment(DS_ACCELERATOR="cpu")
+    done = command(tmp_path, "torch.distributed.run", *TORCHRUN[1:], *words, env=env)
+    assert done.status == 0, done.output
+    found = json.loads((tmp_path / "viewed.json").read_text())
+    assert "quantized gradients" in found.pop("quantized")["unsupported"]
+    assert found.keys() == ENGINES.keys()
+    for name, seen in found.items():
+        narrow = "float16" if "fp16" in name else "bfloat16" * ("bf16" in name or "narrow" in name)
+        assert seen["gradient"] < (0.03 if narrow else 1e-4), name
+        assert (seen["master"], seen["shapes"], seen["ranks"]) == (0, True, [0, 1]), name
+        assert seen["reduced_in"] == ("" if "wide" in name else narrow), name
+        assert (seen["skips"] > 0) == ("fp16" in name), name
+        assert seen["loss_scale"] == (2 ** (20 - seen["skips"]) if "fp16" in name else 1), name
