@@ -2,8 +2,8 @@
 
     python benchmarks/known_failures.py
 
-Each entry is matched against 100 cases, and reported as stale. The exit status is 1 if five times the
-entries take ten times as long.
+Each entry is matched against 100 cases, and reported as stale. The exit status is 1 if five times
+the entries take ten times as long.
 """
 
 import itertools
