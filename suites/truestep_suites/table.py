@@ -44,8 +44,9 @@ def _has_time_for_kernels(scope: Scope) -> bool:
 
 def _stands_for_the_kernels(scope: Scope) -> bool:
     """A target's configurations call the same kernels, so at the quick level one does for all."""
-    is_first = scope.config.name == scope.selection.configs[0].name
-    return not scope.compiles and (is_first or scope.shares_checks or scope.level == "full")
+    first = next((config.name for config in scope.selection.configs if not config.compiles), None)
+    is_chosen = scope.config.name == first or scope.shares_checks or scope.level == "full"
+    return scope.shows_calls and is_chosen
 
 
 # Rows that several checks have.
@@ -162,7 +163,7 @@ LOSS_MATCH = {
 
 OPERATORS = {
     "test_operators": Check(
-        Row("plain", when=lambda scope: scope.compiles),  # says "unsupported"
+        Row("plain", when=lambda scope: not scope.shows_calls),  # says "unsupported"
         Row(
             KERNELS,
             Row("everything", "fp16", share="kernels", then=changes.with_one_pass),
@@ -170,7 +171,7 @@ OPERATORS = {
             Row(variants("plain", "bf16", "vision"), level="full", dealt=True),
             when=_stands_for_the_kernels,
         ),
-        Row("awkward", when=lambda scope: not scope.compiles, then=changes.with_one_pass),
+        Row("awkward", when=lambda scope: scope.shows_calls, then=changes.with_one_pass),
         Row(specs.large_workloads),
     ),
     "test_other_operators": Check(

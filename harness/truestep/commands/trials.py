@@ -70,7 +70,7 @@ def _lacks(scope: Scope, fault: Fault) -> str | None:
     config, several = scope.config, scope.ranks > 1
     has = {"replicas": config.replicated and several, "ranks": config.distributed and several}
     has["one_path"] = not config.has("path_per_rank")
-    has["dispatcher"] = not scope.compiles
+    has["dispatcher"] = scope.shows_calls
     return next((need for need in fault.needs if not has.get(need, config.has(need))), None)
 
 

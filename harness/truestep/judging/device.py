@@ -159,8 +159,7 @@ class Device:
         """The same run with its tapes, where a rebuilt model may not be able to follow it."""
         workload, plan = trace.workload, self._plans.get(trace.folder)
         is_needed = workload.obstacle or trace.spec.dropout or "routing" in workload.traits
-        is_hidden = self._scope.compiles or self.config.compiles or trace.compiled
-        if not is_needed or plan is None or is_hidden:
+        if not is_needed or plan is None or trace.compiled or not self._scope.shows_calls:
             return trace
         try:
             taped = self.record(trace.spec, dataclasses.replace(plan, tape=True, new_process=False))
@@ -171,7 +170,7 @@ class Device:
 
     def require_operators(self) -> None:
         """End the case as unsupported, before it builds a graph, if the target compiles."""
-        if self._scope.compiles:
+        if not self._scope.shows_calls:
             raise Unsupported(kernels.COMPILES)
 
     def logged(self, trace: Trace, logging: requests.Logging) -> Trace:

@@ -55,6 +55,11 @@ class Scope:
         return self.selection.target.compiles
 
     @property
+    def shows_calls(self) -> bool:
+        """Its operators run one by one, so that they can be taped and logged."""
+        return not (self.compiles or self.config.compiles)
+
+    @property
     def shares_checks(self) -> bool:
         return self.selection.target.shares_checks and len(self.selection.configs) > 1
 
