@@ -23,7 +23,8 @@ def run(folder):
         return run_suites(folder, *TESTBED, *(f"--target={t}" for t in targets), "-k", wanted)
 
     # Cases that the quick level runs on one configuration only need theirs to be alone.
-    alone = [(t, f) for t, f in PLANTED if f.check.endswith(("new_process", "pretraining_losses"))]
+    once = ("new_process", "pretraining_losses", "other_operators")
+    alone = [(t, f) for t, f in PLANTED if f.check.endswith(once)]
     apart = [case for t, f in alone for case in run([f"{t}:{f.name}"], [(t, f)]).cases]
     together = run(TARGETS, [pair for pair in PLANTED if pair not in alone])
     together.cases.extend(apart)

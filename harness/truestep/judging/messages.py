@@ -54,6 +54,8 @@ def describe_findings(
     origin = f" (from {spec.precision} noise)" if first.limit and verdict.compared else ""
     lines.append(f"worst: {describe_finding(first)}{origin}")
     lines += [f"also: {describe_finding(finding)}" for finding in group[1:_MOST_NAMED]]
+    if first.stage == "operator" and (others := group[_MOST_NAMED:]):
+        lines.append(f"also: {', '.join(finding.tensor for finding in others)}")
     if later := findings[len(group) :]:
         stages = ", ".join(dict.fromkeys(finding.stage for finding in later))
         lines.append(f"then: {len(later)} more ({stages}), first {describe_finding(later[0])}")

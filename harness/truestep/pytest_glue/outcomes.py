@@ -121,7 +121,9 @@ def _keep(run: Run, case: Case, device: Device, record: LiveCase) -> list[str]:
     except (OSError, SetupError, WorkerError) as error:  # the failure itself must still be told
         return [f"no traces were kept: {getattr(error, 'strerror', None) or error}"]
     record.bundle = str(bundle_of(kept))
-    scripts = [f"repeat without truestep: {file}" for file in sorted(kept.glob("*/repeat_*.py"))]
+    files = sorted(kept.glob("*/repeat_*.py"))
+    others = f", and {len(files) - 1} more beside it" * (len(files) > 1)
+    scripts = [f"repeat without truestep: {file}{others}" for file in files[:1]]
     return [*scripts, f"traces: {kept}", line] if traces else [line]
 
 

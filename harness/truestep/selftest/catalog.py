@@ -68,7 +68,7 @@ def _on(*workloads: str) -> Callable[[RunSpec], bool]:
 
 
 def _kernel(name: str, what: str, operators: str) -> Fault:
-    lever, suspects = "kernels:WrongKernel", ("test_operators",)
+    lever, suspects = "kernels:WrongKernel", ("test_operators", "test_other_operators")
     return Fault(
         "kernel",
         name,

@@ -12,6 +12,7 @@ from truestep import Progress
 from truestep_torch.trainer import TorchTrainer
 
 from .catalog import ON_RANKS
+from .kernels import wrong_kernels
 from .odd import Appliance
 
 _SPEC_FAULTS = {
@@ -57,6 +58,10 @@ class Faulty(TorchTrainer):
         config = "ddp" if self.fault in ON_RANKS else "eager"
         changed = spec.replace(**_SPEC_FAULTS.get(self.fault, {}))
         super().__init__(model, changed, dataclasses.replace(context, config=config))
+
+    def run(self, batches, after_step):
+        with wrong_kernels(*["silu_backward", "expm1"] * (self.fault == "wrong_kernels")):
+            super().run(batches, after_step)
 
     def reducing(self, now):
         return super().reducing(now and self.fault != "drifting")

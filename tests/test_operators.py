@@ -1,0 +1,176 @@
+"""The operator check names a wrong kernel, passes a sound one, and says what it left out."""
+
+import re
+import subprocess
+import sys
+import zipfile
+
+import pytest
+import torch
+from driving import TESTBED, command, environment, run_suites
+from in_process import Bench
+from testbed.kernels import KERNELS, wrong_kernels
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from truestep import RunSpec
+from truestep.findings import IN_THE_OPTIMIZER
+from truestep.protocol.requests import Logging
+from truestep.reference.kernels.operators import judge_calls
+from truestep.tape.calls import DEFAULT_BUDGET, CallLog
+
+DECODER = RunSpec("kernel_decoder", optimizer="adamw")
+
+
+class Logged(TorchDispatchMode):
+    def __init__(self, log):
+        super().__init__()
+        self.log = log
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        return self.log.call(func, args, kwargs)
+
+
+@pytest.fixture
+def judge(tmp_path):
+    def judge(work, budget=DEFAULT_BUDGET, **kernels):
+        log = CallLog(budget)
+        with wrong_kernels(**kernels), Logged(log):
+            work()
+        log.write(tmp_path / "calls")
+        return judge_calls([tmp_path / "calls"], 1)
+
+    torch.manual_seed(0)
+    return judge
+
+
+def logged_step(folder, spec, fault=None, **logging):
+    bench = Bench(folder)
+    return bench.compare("operators", bench.train(spec, fault, steps=1, calls=Logging(**logging)))
+
+
+def test_a_sound_step_is_judged_forward_backward_and_in_the_optimizer(tmp_path):
+    verdict = logged_step(tmp_path, DECODER, whole=(1,))
+    assert (verdict.findings, verdict.operators_not_judged) == ([], {})
+    assert {"aten.silu", "aten.silu_backward", "aten.addcdiv_"} <= verdict.operators.keys()
+
+
+@pytest.mark.parametrize(
+    ("fault", "operator", "module", "call"),
+    [
+        ("rsqrt_estimate", "rsqrt", "blocks.0.attention_norm (RmsNorm)", "float32[2, 131, 1]"),
+        ("silu_backward", "silu_backward", "the backward pass of blocks.1 (Block)", "131, 259]"),
+        ("strided_write_lost", "addcdiv_", IN_THE_OPTIMIZER, "float32[301, 32] strides (1, 301)"),
+    ],
+)
+def test_a_wrong_call_is_named_with_its_place_and_layout(tmp_path, fault, operator, module, call):
+    (finding,) = logged_step(tmp_path, DECODER, fault, whole=(1,)).findings
+    assert (finding.operator, finding.module) == (f"aten.{operator}", module)
+    assert call in finding.detail
+
+
+@pytest.mark.slow
+def test_the_tour_finds_faults_that_need_rare_arguments_sizes_or_layouts(tmp_path):
+    bench = Bench(tmp_path)
+    with wrong_kernels(*KERNELS):
+        trace = bench.train(RunSpec("probe"), steps=1, calls=Logging(tour=("fp32",)))
+    named = {finding.operator for finding in bench.compare("operators", trace).findings}
+    assert named == {f"aten.{name.partition('.')[0]}" for name in KERNELS}
+
+
+@pytest.mark.parametrize("factor", [1, 1.005, 0.995])
+def test_half_a_percent_in_bf16_is_seen_though_it_is_below_one_rounding(judge, factor):
+    x, y = (torch.randn(64, 64).bfloat16() for _ in range(2))
+    verdict = judge(
+        lambda: (x @ y, x.tanh()),
+        mm=lambda real, x, y: (real(x.float(), y.float()) * factor).bfloat16(),
+        tanh=lambda real, x: (real(x.float()) * factor).bfloat16(),
+    )
+    fitted = {finding.operator: finding.factor for finding in verdict.findings}
+    both = dict.fromkeys(("aten.mm", "aten.tanh"), pytest.approx(factor, abs=1e-3))
+    assert fitted == ({} if factor == 1 else both)
+
+
+def test_a_scalar_may_be_rounded_to_the_tensors_type(judge):
+    x, scale = -torch.rand(8192).bfloat16(), 1.0038  # bf16 makes 1 of it
+    kernels = {"leaky_relu": lambda real, x, slope: real(x, float(torch.tensor(slope).bfloat16()))}
+    assert not judge(lambda: torch.nn.functional.leaky_relu(x, scale), **kernels).findings
+    kernels = {"leaky_relu": lambda real, x, slope: real(x, slope * 1.01)}
+    assert judge(lambda: torch.nn.functional.leaky_relu(x, scale), **kernels).findings
+
+
+@pytest.mark.parametrize("is_wrong", [False, True])
+def test_a_large_call_is_sampled_with_its_last_column(judge, tmp_path, is_wrong):
+    def product(real, x, y):
+        result = real(x, y)
+        result[:, -1] *= 1 + is_wrong
+        return result
+
+    x, y = torch.randn(700, 64), torch.randn(64, 900)
+    verdict = judge(lambda: x @ y, budget=1 << 20, mm=product)
+    assert verdict.operators == {"aten.mm": 1}
+    assert (tmp_path / "calls.safetensors").stat().st_size < 1 << 17
+    assert "large operator calls were judged on a sample of their rows" in verdict.notes
+    assert ["all in [:, 899]" in f.detail for f in verdict.findings] == [True] * is_wrong
+
+
+def test_a_kernel_that_changes_what_it_should_only_read(judge):
+    x = torch.randn(9)
+    (finding,) = judge(x.tanh, tanh=lambda real, x: (real(x), x.zero_())[0]).findings
+    assert "`self` is changed" in finding.detail
+
+
+@pytest.mark.parametrize(("place", "is_right"), [(1, True), (3, True), (2, False)])
+def test_of_tied_elements_any_may_be_chosen(judge, place, is_right):
+    x = torch.tensor([0.0, 5, 4, 5])
+    verdict = judge(x.argmax, argmax=lambda real, *_: torch.tensor(place))
+    assert (verdict.judged, not verdict.findings) == (1, is_right)
+
+
+def test_what_cannot_be_judged_has_its_reason(judge):
+    verdict = judge(lambda: torch.ops.prims.neg(torch.rand(3)))
+    assert verdict.operators_not_judged == {
+        "aten.rand": "it draws random numbers",
+        "prims.neg": "it is not one of torch's operators, and has no formula",
+    }
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    targets = ("faulty:wrong_kernels", "cpu:compile", "appliance:healthy")
+    chosen = "(test_operators[ or test_gradients[faulty) and (awkward or compile)"
+    folder = tmp_path_factory.mktemp("operators")
+    words = (*TESTBED, *(f"--target={target}" for target in targets), "-k", chosen)
+    return folder, run_suites(folder, *words)
+
+
+@pytest.mark.slow
+def test_a_run_says_which_operators_it_judged_and_where_it_could_not(run):
+    _, done = run
+    assert re.search(r"operators on appliance: [\d,]+ calls of \d+ were judged", done.output)
+    assert done.case("[appliance")["operators"]["aten.native_batch_norm_backward"] >= 1
+    compiled = done.case("[cpu:compile")
+    assert (compiled["outcome"], "it compiles" in compiled["reason"]) == ("unsupported", True)
+
+
+@pytest.mark.slow
+def test_a_failed_gradient_names_the_kernel_and_its_bundle_repeats_the_call(run, tmp_path):
+    folder, done = run
+    case = done.case("test_gradients[faulty")
+    assert case["cause"] == "wrong_kernel"
+    assert "aten.silu_backward is wrong in the backward pass of blocks.1" in case["reason"]
+    again = command(folder, "truestep", "judge", case["bundle"])
+    assert (again.status, case["reason"] in again.output) == (1, True), again.output
+
+    with zipfile.ZipFile(folder / case["bundle"]) as archive:
+        archive.extractall(tmp_path)
+    (script,) = tmp_path.glob("*/repeat_silu_backward.py")
+    assert "truestep" not in script.read_text()
+    (tmp_path / "device.py").write_text(
+        "import torch\n"
+        "library = torch.library.Library('aten', 'IMPL')\n"
+        "library.impl('silu_backward', lambda g, x: g * x.sigmoid(), 'CPU')\n"
+    )
+    for modules, status in ([], 0), (["device"], 1):
+        words, env = [sys.executable, script, *modules], environment(tmp_path, cold=True)
+        repeated = subprocess.run(words, env=env, capture_output=True, text=True)
+        assert (repeated.returncode, "off by" in repeated.stdout) == (status, True), repeated.stderr
