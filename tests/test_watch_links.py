@@ -36,7 +36,7 @@ ODD = {
     "stale": "combine:stale",
     "stale clip autocast": "combine:stale",
     "cleared_each_turn": "combine:dropped",
-    "cleared_before_step": "combine:dropped -update",
+    "cleared_before_step": "-loss combine:dropped -update",
     "stray_factor": "combine:stray_factor",
     "fp16 clipped_too_soon": "combine:clipped_early",
     "clipped_each_turn": "combine:clipped_early",
@@ -89,6 +89,9 @@ def test_two_ranks(tmp_path, flags, right):
             for flags in ("", "penalty", "spectral clamped", "fresh_fakes takes_turns")
         ),
         (gan, "leaks", "?combine:leaked"),
+        (regression, "no_optimizer", ""),
+        (regression, "no_optimizer stale", "combine:stale"),
+        (regression, "no_optimizer signs", "-update"),
         *((regression, flags, "") for flags in ("closure", "lbfgs", "bare", "teacher")),
         *((regression, flags, "") for flags in ("adversarial", "sharpness", "functional")),
     ],

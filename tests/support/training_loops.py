@@ -279,6 +279,8 @@ def regression(*words):
     if "bare" in flags:
         weights = [torch.randn(5, 2, requires_grad=True)]
         model = lambda x: x @ weights[0]  # noqa: E731
+    if "no_optimizer" in flags:
+        return by_hand(flags, model, x, y)
     optimizer = torch.optim.SGD(weights, 0.1, momentum=0.9)
     if "lbfgs" in flags:
         optimizer = torch.optim.LBFGS(weights, max_iter=4)
@@ -310,3 +312,12 @@ def regression(*words):
             closure()
             torch._foreach_sub_([weight.data for weight in weights], moves)
         optimizer.step()
+
+
+def by_hand(flags, model, x, y):
+    for _ in range(30):
+        if "stale" not in flags:
+            model.zero_grad()
+        F.mse_loss(model(x), y).backward()
+        for weight in model.parameters():
+            weight.data.add_(weight.grad.sign() if "signs" in flags else weight.grad, alpha=-0.1)

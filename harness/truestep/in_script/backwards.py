@@ -81,6 +81,8 @@ class Backwards:
         self.running: Run | None = None
         self.trained: set[str] = set()
         """The weights that have had a gradient."""
+        self.without_optimizer: dict[str, Tensor] = {}
+        """The same, for as long as the script has no optimizer."""
 
     def nested(self, roots: Sequence[Tensor]) -> None:
         """A reentrant recompute runs a backward pass of its own, inside the script's."""
@@ -165,6 +167,9 @@ class Backwards:
         named = ((self._models.name_of(weight) or "", weight) for weight in held if weight.is_leaf)
         edits.after_backward([*run.weights.values(), *named])
         self.trained.update(run.types)
+        self.without_optimizer.update(run.weights.values())
+        if self._models.has_had_optimizer:
+            self.without_optimizer.clear()
         journal.devices.update(root.device.type for root in roots)
         record = Backward(
             number=journal.passes,

@@ -8,6 +8,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, Mapping
 
+BY_HAND = "a hand-written update"
+"""The kind of a step that no optimizer takes."""
+
 
 @dataclass(frozen=True)
 class Term:

@@ -97,14 +97,13 @@ def _tensors(value: Any, name: str = "", depth: int = 0) -> Iterator[tuple[str, 
 
 
 def _digest(tensor: Tensor, mask: Tensor | None = None) -> int:
-    own = tensor.detach().cpu()
+    own = tensor.detach().to("cpu", copy=True)  # numpy would fix the size of the original
     own = torch.view_as_real(own.resolve_conj()) if own.is_complex() else own
     own = own.float().contiguous().view(torch.int32) if own.is_floating_point() else own
     rows = own.reshape(len(own) if own.ndim else 1, -1).numpy()
-    is_masked = mask is not None and mask.shape == tensor.shape and rows.size == mask.numel()
-    keeps = (
-        mask.cpu().bool().reshape(rows.shape).numpy() if is_masked and mask is not None else None
-    )
+    keeps = None
+    if mask is not None and mask.shape == tensor.shape and rows.size == mask.numel():
+        keeps = (mask != 0).cpu().reshape(rows.shape).numpy()
     places, total = _mixed(numpy.arange(1, rows.shape[1] + 1, dtype=numpy.uint64)), 0
     for number, row in enumerate(rows[:, None] if keeps is not None else [rows]):
         kept = row if keeps is None else row[:, keeps[number]]
@@ -145,8 +144,9 @@ class Evaluations:
                 self._innocent.update(self._suspects)
                 self._suspects, self._results = [], {}
                 return
+        older = set(map(storage_of, inputs))  # of which a result may be a view
         for tensor in filter(is_plain, outputs):
-            if not isinstance(tensor, nn.Parameter) and not tensor._is_view():
+            if storage_of(tensor) not in older:
                 self._results[storage_of(tensor)] = StorageWeakRef(tensor.untyped_storage())
 
     def settle(self, least: int = 1) -> None:

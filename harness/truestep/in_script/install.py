@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import importlib
 import inspect
 import os
 import sys
@@ -60,11 +61,21 @@ class _Watcher(Listener):
         if tape := self.session.taping.current:
             tape.hooked(tensor)
 
-    def around(self, owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
-        """Have a function called in place of `owner.name`, with the session and the real one."""
+    def untraced(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """One that a compiled script calls between its graphs."""
+        return resolve("torch._dynamo:disable")(function) if self.settings.compiled else function
+
+    def around(
+        self, owner: Any, name: str, is_traced: bool = False
+    ) -> Callable[[Callable[..., Any]], None]:
+        """Have a function called in place of `owner.name`, with the session and the real one.
+
+        What `is_traced` goes into a compiler's graph unseen.
+        """
 
         def patch(function: Callable[..., Any]) -> None:
-            setattr(owner, name, self.wrapped(getattr(owner, name), function))
+            own = self.wrapped(getattr(owner, name), function)
+            setattr(owner, name, own if is_traced else self.untraced(own))
 
         return patch
 
@@ -105,10 +116,10 @@ def _models(watcher: _Watcher) -> None:
         real(module, *args, **kwargs)
         session.models.note_module(module)
 
-    watcher.around(nn.Module, "__init__")(note)
-    watcher.around(nn.Module, "__setstate__")(note)
+    watcher.around(nn.Module, "__init__", is_traced=True)(note)
+    watcher.around(nn.Module, "__setstate__", is_traced=True)(note)
 
-    @watcher.around(nn.Module, "__call__")
+    @watcher.around(nn.Module, "__call__", is_traced=True)
     def call(session: Session, real: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         return session.call(module, functools.partial(real, module, *args, **kwargs), args, kwargs)
 
@@ -132,19 +143,28 @@ def _models(watcher: _Watcher) -> None:
 
 def _compilers(watcher: _Watcher) -> None:
     def call(session: Session, real: Any, /, *args: Any, **kwargs: Any) -> Any:
+        session.journal.calls_compile = True  # a library may compile what is never called
         return session.call(None, functools.partial(real, *args, **kwargs), args, kwargs)
 
-    @watcher.around(torch, "compile")
-    def compile_(session: Session, real: Any, /, model: Any = None, **kwargs: Any) -> Any:
-        session.journal.calls_compile |= not kwargs.get("disable")
-        if model is None:
-            return functools.partial(torch.compile, **kwargs)
-        if watcher.settings.compiled:
-            resolve("torch._inductor:config").fallback_random = True  # so the draws are eager's
-        else:
-            resolve("torch._dynamo:config").disable = True
-        compiled = real(model, **kwargs)
-        return compiled if isinstance(compiled, nn.Module) else watcher.wrapped(compiled, call)
+    def optimize(session: Session, real: Any, /, *args: Any, **kwargs: Any) -> Any:
+        compile_ = real(*args, **{**kwargs, "nopython": False})  # the recorder breaks graphs
+
+        def decorate(model: Any) -> Any:
+            compiled = compile_(model)
+            session.journal.calls_compile |= isinstance(compiled, nn.Module)
+            return watcher.wrapped(compiled, call) if inspect.isfunction(compiled) else compiled
+
+        return compile_ if kwargs.get("disable") else decorate
+
+    def follow() -> None:
+        dynamo = sys.modules["torch._dynamo"]
+        watcher.around(dynamo, "optimize", is_traced=True)(optimize)
+        dynamo.config.disable |= not watcher.settings.compiled
+
+    after_import("torch._dynamo", follow)
+    if watcher.settings.compiled:
+        config: Any = importlib.import_module("torch._inductor.config")
+        config.fallback_random = True  # so the draws are eager's
 
 
 def _backwards(watcher: _Watcher) -> None:
@@ -184,14 +204,30 @@ def _optimizers(watcher: _Watcher) -> None:
         session.models.note_optimizer(optimizer)
         session.engage()
 
-    def step(session: Session, real: Any, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if session.ending.is_overdue:
-            session.between_steps()
-        return session.steps.run(optimizer, real, args, kwargs)
+    @watcher.untraced
+    def begin(optimizer: Optimizer, real: Any, args: Any, kwargs: Any) -> Any:
+        if watcher.session.ending.is_overdue:
+            watcher.session.between_steps()
+        return watcher.session.steps.begin(optimizer, real, args, kwargs)
+
+    end = watcher.untraced(lambda has_raised: watcher.session.steps.end(has_raised))
+
+    def watched(real: Any) -> Any:
+        @functools.wraps(real)
+        def step(optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
+            args, kwargs = begin(optimizer, real, args, kwargs)
+            has_raised = True
+            try:
+                result, has_raised = real(optimizer, *args, **kwargs), False
+            finally:
+                end(has_raised)
+            return result
+
+        return step
 
     # Inside torch's own wrapper, so that what a script's step hooks do is no part of the step.
     hooked = Optimizer.profile_hook_step
-    patched = staticmethod(lambda real: hooked(watcher.wrapped(real, step)))
+    patched = staticmethod(lambda real: hooked(watched(real)))
     Optimizer.profile_hook_step = patched  # type: ignore[method-assign, assignment]
 
 

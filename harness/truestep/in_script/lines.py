@@ -28,6 +28,7 @@ def _kind(file: str) -> tuple[str, str]:
         return "library", file[library.end() :]
     if file.startswith(_PYTHONS):
         return "", file
+    file = os.path.normpath(file)
     near = os.path.relpath(file) if os.path.isabs(file) else file
     return "own", file if near.startswith("..") else near
 

@@ -110,9 +110,12 @@ class Session:
     def _notice(self, operator: Any, args: Any, kwargs: Any) -> None:
         name, modules = operator.overloadpacket.__name__, self._thread.modules
         if operator._schema.is_mutable:
-            self.edits.note_writes(name, written_by(operator, args, kwargs))
+            self.edits.note_writes(name, written := written_by(operator, args, kwargs))
+            if not (modules or self.models.has_had_optimizer):
+                self.steps.note_writes(written, self.backwards.without_optimizer)
         if self.evaluations.is_open:
-            self.evaluations.has_drawn |= name in _DROPOUT and draws(operator, args, kwargs)
+            is_dropout = name in _DROPOUT or "attention" in name
+            self.evaluations.has_drawn |= is_dropout and draws(operator, args, kwargs)
         elif modules:
             self.forwards.routes |= name in _ROUTING
             self.forwards.draws |= draws(operator, args, kwargs)
@@ -170,6 +173,7 @@ class Session:
             self.forwards.note(module, args, kwargs)
 
     def _begin_evaluation(self, module: nn.Module | None) -> bool:
+        self.steps.end_one_by_hand()
         if self.ending.has_enough and self.journal.ranks == 1:
             self._evaluations_left -= 1
             if self._evaluations_left < 0:
@@ -180,6 +184,7 @@ class Session:
 
     def between_steps(self) -> None:
         """A script calls a model, or goes on with a step. It is ended here if it has had enough."""
+        self.steps.end_one_by_hand()
         if self._opened_at != self.journal.steps:
             self._open()
         if self.ending.has_enough and not is_saving(sys._getframe()):

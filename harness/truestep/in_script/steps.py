@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import dataclasses
 import inspect
 import itertools
 import numbers
 from dataclasses import dataclass, field
-from typing import Any, Callable, Iterator, Mapping
+from typing import Any, Callable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -18,13 +19,14 @@ from torch.utils.weak import WeakIdKeyDictionary
 from truestep.errors import Unsupported
 from truestep.in_script import lines
 from truestep.in_script.edits import Edits
-from truestep.in_script.format import Held, Step
+from truestep.in_script.format import BY_HAND, Held, Step
 from truestep.in_script.holdings import Holding, Holdings
 from truestep.in_script.journal import Journal
 from truestep.in_script.models import Models
 from truestep.in_script.samples import local, sample, type_of
 from truestep.in_script.trials import ELEMENTWISE, Trial
 from truestep.stack_view import StackStep
+from truestep.tape.slots import is_plain, storage_of
 
 _LINKS = ("loss", "combine", "update", "replicas", "loop")
 
@@ -35,13 +37,20 @@ class _Call:
     step: Callable[..., Any]
     kwargs: Mapping[str, Any]
     has_closure: bool = False
-    is_wrapper: bool = False
-    """It calls another optimizer, which is then the one that is judged."""
+    is_judged: bool = True
+    """Not if it calls another optimizer, which is then the one that is."""
     record: Step | None = None
     holdings: dict[str, Holding] = field(default_factory=dict)
     tensors: dict[str, Tensor] = field(default_factory=dict)
     trial: Trial | None = None
     evaluations: int = 0
+
+
+class _ByHand(Optimizer):
+    """Stands for the lines with which a script moves its weights itself."""
+
+    def __init__(self) -> None:
+        self.state = collections.defaultdict(dict)
 
 
 class Steps:
@@ -62,15 +71,23 @@ class Steps:
         self._next_number = itertools.count()
         self._last: Step | None = None
         self._names_of_last: set[str] = set()
+        self._by_hand = _ByHand()
+        self._unfinished: _Call | None = None
         self.scaler: tuple[float, int] | None = None
         """Its scale and its count of good steps, while a scaler steps."""
 
-    def run(self, optimizer: Optimizer, step: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if any(call.optimizer is optimizer for call in self.open):
-            return step(optimizer, *args, **kwargs)
+    def begin(
+        self, optimizer: Optimizer, step: Callable[..., Any], args: Any, kwargs: Any
+    ) -> tuple[Any, Any]:
+        """Return the arguments with which to call `step`. Then call `end`."""
+        call = _Call(optimizer, step, kwargs)
+        if any(outer.optimizer is optimizer for outer in self.open):  # a subclass calls its base
+            call.is_judged = False
+            self.open.append(call)
+            return args, kwargs
         for outer in self.open:
-            outer.is_wrapper = True
-        call, self.calls = _Call(optimizer, step, kwargs), self.calls + 1
+            outer.is_judged = False
+        self.calls += 1
         if args and callable(args[0]):
             args = (self._closure(call, args[0]), *args[1:])
         elif callable(kwargs.get("closure")):
@@ -78,13 +95,28 @@ class Steps:
         else:
             self._evaluated(call, None)
         self.open.append(call)
-        try:
-            result = step(optimizer, *args, **kwargs)
-        finally:
-            self.open.pop()
-        if not call.is_wrapper:
+        return args, kwargs
+
+    def end(self, has_raised: bool) -> None:
+        if (call := self.open.pop()).is_judged and not has_raised:
             self._finish(call)
-        return result
+
+    def note_writes(self, tensors: Sequence[Tensor], trained: Mapping[str, Tensor]) -> None:
+        """In a script without an optimizer, the first write to a trained weight begins a step."""
+        last_pass = self._last.last_pass if self._last else 0
+        if self._unfinished or self._journal.passes == last_pass:
+            return
+        with self._journal.aside(*_LINKS):
+            written = set(map(storage_of, filter(is_plain, tensors)))
+            if not written.isdisjoint(map(storage_of, filter(is_plain, trained.values()))):
+                self._by_hand.param_groups = [{"params": list(trained.values())}]
+                self._unfinished = _Call(self._by_hand, _ByHand.step, {})
+                self._begin(self._unfinished, is_skipped=False)
+
+    def end_one_by_hand(self) -> None:
+        if call := self._unfinished:
+            self._unfinished = None
+            self._finish(call)
 
     def skip(self, optimizer: Optimizer) -> None:
         """Its gradients were thrown away."""
@@ -98,7 +130,7 @@ class Steps:
     def _closure(self, call: _Call, closure: Callable[[], Any]) -> Callable[[], Any]:
         def watched() -> Any:
             loss = closure()
-            if not call.is_wrapper:
+            if call.is_judged:
                 self._evaluated(call, loss)
             return loss
 
@@ -115,7 +147,8 @@ class Steps:
 
     def _begin(self, call: _Call, is_skipped: bool) -> None:
         optimizer = call.optimizer
-        self._models.note_optimizer(optimizer)
+        if not (is_by_hand := optimizer is self._by_hand):
+            self._models.note_optimizer(optimizer)
         views = (view.step(optimizer, call.kwargs) for view in self._models.views)
         stack = next(filter(None, views), None)
         call.holdings = self._holdings.of(optimizer, stack)
@@ -128,14 +161,14 @@ class Steps:
         call.record = Step(
             number=0,
             optimizer=self.numbers[optimizer],
-            kind=type(optimizer).__name__,
+            kind=BY_HAND if is_by_hand else type(optimizer).__name__,
             line=lines.line(),
             passes=self._journal.passes,
             held=held,
             groups=tuple(map(_hyperparameters, optimizer.param_groups)),
             edits=(*self._edits.standing, *self._edits.noted),
             is_skipped=is_skipped,
-            rule=(stack and stack.rule) or _torchs_rule(call),
+            rule="SGD" if is_by_hand else (stack and stack.rule) or _torchs_rule(call),
             is_stacks=stack is not None,
             loss_scale=scale,
             scale_growth=growth,

@@ -69,6 +69,7 @@ class _Judge:
         self.mixes: list[Mix] = []
         self.groups: dict[str, tuple[int, ...]] = {}
         self.steps: set[int] = set()
+        self._whole: set[str] = set()
 
     def follow(self, window: Window, everyone: Sequence[Window]) -> None:
         self.steps.add(window.step.number)
@@ -178,8 +179,14 @@ class _Judge:
         if len(fit.guess.ranks) > 1:
             self.groups.update(dict.fromkeys(fit.names, fit.guess.ranks))
         elif len(peers) > 1 and fit.guess.dropped < len(window.passes):
-            line = window.passes[-1].line
-            names = [name for name in fit.names if is_known or _began_alike(peers, name)]
+            line, names = window.passes[-1].line, list(fit.names)
+            if not is_known:
+                # Tensor parallelism leaves a norm's weight whole, with one gradient on all ranks.
+                alike = [name for name in names if _began_alike(peers, name)]
+                whole = [name for name in alike if _get_one_gradient(peers, name)]
+                self.groups.update(dict.fromkeys(whole, tuple(w.rank.number for w in peers)))
+                self._whole.update(whole)
+                names = [n for n in alike if n not in self._whole and _are_given_others(peers, n)]
             why = cause("wrapper_bypassed" if is_known else "never_reduced")
             verdict = self.verdict if is_reduced else self.warnings
             self._add(verdict, window, names, "unreduced", why, line)
@@ -259,12 +266,22 @@ def _is_alike(one: Backward, other: Backward) -> bool:
 
 
 def _began_alike(peers: Sequence[Window], name: str) -> bool:
-    """And were given other gradients."""
-    starts = [next(w for w in p.rank.windows if name in w.step.held).tensors for p in peers]
-    weights = [own[f"before/{name}"] for own in starts]
-    gradients = [peer.tensors.get(f"gradient/{name}", 0 * weights[0]) for peer in peers]
-    is_alike = all(torch.equal(weights[0], other) for other in weights)
-    return is_alike and not all(torch.equal(gradients[0], other) for other in gradients)
+    starts = (next(w for w in p.rank.windows if name in w.step.held) for p in peers)
+    return _are_equal([start.tensors[f"before/{name}"] for start in starts])
+
+
+def _get_one_gradient(peers: Sequence[Window], name: str) -> bool:
+    lasts = [p.rank.of_pass(p.passes[-1]).get(f"gradient/{name}") for p in peers if p.passes]
+    return len(lasts) == len(peers) and _are_equal(lasts)
+
+
+def _are_given_others(peers: Sequence[Window], name: str) -> bool:
+    return not _are_equal([peer.tensors.get(f"gradient/{name}") for peer in peers])
+
+
+def _are_equal(tensors: Sequence[torch.Tensor | None]) -> bool:
+    first = tensors[0]
+    return first is not None and all(t is not None and torch.equal(first, t) for t in tensors)
 
 
 def _is_tensor_parallel(window: Window, name: str) -> bool:

@@ -12,6 +12,7 @@ from torch import Tensor
 from truestep.errors import Unsupported
 from truestep.findings import Finding, Verdict
 from truestep.findings.causes import Cause, cause
+from truestep.in_script.format import BY_HAND
 from truestep.in_script.trials import ELEMENTWISE, PLAINEST, RUNS, Trial
 from truestep.links.record import Script, Window, count, name_in
 from truestep.protocol.watched import LinkVerdict
@@ -79,6 +80,8 @@ class _Judge:
         gauges = [g for key in keys if (g := self._gauge(window, key, results)) is not None]
         own = Verdict()
         tally(own, gauges)
+        if own.findings and step.kind == BY_HAND:
+            raise Unsupported("it is not plain SGD, and no other rule is known")
         if own.findings and step.is_trial_partial:
             raise Unsupported("it moves a tensor by what other tensors or ranks hold")
         if step.is_trial_partial:
@@ -207,6 +210,18 @@ def _by_its_own_rule(window: Window) -> Mapping[str, Tensor]:
     return found
 
 
+def _fitted_rate(window: Window) -> float:
+    along = size = 0.0
+    for name in window.step.held:
+        if (gradient := window.tensors.get(f"gradient/{name}")) is not None:
+            before, after = (window.tensors[f"{at}/{name}"].double() for at in ("before", "after"))
+            along, size = (
+                along + float((before - after) @ gradient.double()),
+                size + norm(gradient) ** 2,
+            )
+    return max(0.0, along / (size or math.inf))
+
+
 def _by_torchs_rule(window: Window) -> Mapping[str, Tensor]:
     """It moves each element by itself, so it can be run on the samples."""
     step, tensors = window.step, window.tensors
@@ -222,7 +237,7 @@ def _by_torchs_rule(window: Window) -> Mapping[str, Tensor]:
     groups = [
         {
             **attributes["defaults"],
-            **group,
+            **({"lr": _fitted_rate(window)} if step.kind == BY_HAND else group),
             **PLAINEST,
             "params": [weights[name] for name, held in step.held.items() if held.group == place],
         }

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Container, Iterator, Mapping
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -32,6 +33,11 @@ _LENGTH = struct.Struct("<Q")
 _SMALL_BYTES = 1 << 20
 
 
+def array_of(tensor: Tensor) -> Any:
+    """Unlike `Tensor.numpy`, it lets the tensor's memory be resized later, as sharding does."""
+    return numpy.from_dlpack(tensor.detach())
+
+
 def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
     header, offset = {}, 0
     for name, tensor in tensors.items():
@@ -49,7 +55,7 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
             flat = tensor.detach().reshape(-1)
             if type(flat) is not Tensor or not flat.is_cpu or flat.stride() != (1,):
                 flat = torch.empty(flat.shape, dtype=flat.dtype, device="cpu").copy_(flat)
-            file.write(flat.view(torch.uint8).numpy().data)
+            file.write(array_of(flat.view(torch.uint8)).data)
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ import numpy
 import torch
 from torch import Tensor, nn
 
+from truestep.protocol.tensorfile import array_of
 from truestep.tape.arguments import (
     by_name,
     draws,
@@ -277,7 +278,7 @@ def _bytes_of(tensor: Tensor, cut: Steps) -> bytes:
     part = part.cpu().resolve_conj().resolve_neg()
     if part.is_complex():
         part = torch.view_as_real(part)
-    return part.view(_WORDS[part.element_size()]).numpy().tobytes()
+    return bytes(array_of(part.view(_WORDS[part.element_size()])).tobytes())
 
 
 def _size(tensor: Tensor) -> int:

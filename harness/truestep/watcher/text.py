@@ -97,7 +97,9 @@ def _findings(name: str, verb: str, findings: Sequence[Finding], link: Link) -> 
     for first, *others in list(groups.values())[:_MOST_GROUPS]:
         step = f" at step {first.step}" if first.step else ""
         factor = "" if first.factor is None or "×" in first.detail else f" (×{first.factor:.3g})"
-        yield f"{name} {verb}{step}: {describe_finding(first).strip()}{factor}"
+        is_a_figure = first.kind == "over_limit" and first.stage in ("gradient", "update")
+        what = f"the {first.stage} of " * is_a_figure
+        yield f"{name} {verb}{step}: {what}{describe_finding(first).strip()}{factor}"
         if alike := _alike(first, others):
             yield f"  likewise: {alike}"
         if first.module:

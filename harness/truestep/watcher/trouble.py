@@ -64,7 +64,7 @@ def _what(ran: Ran, timeout: float) -> str:
     if idle:
         return f"never stepped: it {done}, and did not call step() of its {', '.join(idle)}"
     if passes:
-        return f"never stepped: it {done}, and called no optimizer of torch.optim's kind"
+        return f"never stepped: it {done}, but called no optimizer and wrote to no parameter"
     return "never stepped: it imported torch, but ended before any backward pass or optimizer step"
 
 

@@ -94,7 +94,9 @@ class _Watching:
             others.append(("resume", "the command of --resume", watch.resume, resumed))
         if watch.same_as is not None:
             others.append(("same-as", "the command of --same-as", watch.same_as, usual))
-        if watch.compiled:
+        if watch.compiled and not any(process.calls_compile for process in self._processes):
+            self._broken["same-as"] = "the script compiles nothing; switch its torch.compile on"
+        elif watch.compiled:
             compiled = dataclasses.replace(usual, compiled=True)
             others.append(("same-as", "the compiled run", watch.command, compiled))
         for link, title, command, settings in others:
