@@ -38,7 +38,7 @@ from truestep.workloads.kernels.tour import take_tour
 FAMILIES = ("scalar", "decomposed", "narrow", "tf32")
 MODELS = ("kernel_decoder", "kernel_experts", "kernel_vision", "gpt", "awkward", "tour")
 PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "convolution", "convolution_backward")
-FACTOR, LEAST_ELEMENTS = 1.005, 4096
+FACTOR, LEAST_ELEMENTS, LEAST_VALUES = 1.005, 4096, 100
 
 
 class Logged(TorchDispatchMode):
@@ -207,7 +207,10 @@ def alarms_in(family, first_seed, calls, folder):
 
 
 class TooLarge(TorchDispatchMode):
-    """The first large bf16 result of each operator is `FACTOR` times the right one."""
+    """The first large bf16 result of each operator is `FACTOR` times the right one.
+
+    Equal elements round alike, so a result of only a few different values is passed over.
+    """
 
     def __init__(self):
         super().__init__()
@@ -230,6 +233,8 @@ class TooLarge(TorchDispatchMode):
             iter(tensors_in(result or args) if result is None else tensors_in(result)), None
         )
         if first is None or first.dtype != torch.bfloat16 or first.numel() < LEAST_ELEMENTS:
+            return result
+        if len(first.unique()) < LEAST_VALUES:
             return result
         right = func(*wide_args, **wide_kwargs)
         scaled = (tensors_in(wide_args if right is None else right)[0] * FACTOR).bfloat16()

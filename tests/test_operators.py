@@ -1,13 +1,14 @@
 """The operator check names a wrong kernel, passes a sound one, and says what it left out."""
 
 import re
+import runpy
 import subprocess
 import sys
 import zipfile
 
 import pytest
 import torch
-from driving import TESTBED, command, environment, run_suites
+from driving import ROOT, TESTBED, command, environment, run_suites
 from in_process import Bench
 from testbed.kernels import KERNELS, wrong_kernels
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -16,7 +17,9 @@ from truestep import RunSpec
 from truestep.findings import IN_THE_OPTIMIZER
 from truestep.protocol.requests import Logging
 from truestep.reference.kernels.operators import judge_calls
+from truestep.storage.known import read_known_failures
 from truestep.tape.calls import DEFAULT_BUDGET, CallLog
+from truestep_torch.trainer import TorchTrainer
 
 DECODER = RunSpec("kernel_decoder", optimizer="adamw")
 
@@ -72,9 +75,16 @@ def test_a_wrong_call_is_named_with_its_place_and_layout(tmp_path, fault, operat
 def test_the_tour_finds_faults_that_need_rare_arguments_sizes_or_layouts(tmp_path):
     bench = Bench(tmp_path)
     with wrong_kernels(*KERNELS):
-        trace = bench.train(RunSpec("probe"), steps=1, calls=Logging(tour=("fp32",)))
+        trainer, calls = f"{__name__}:TriesTheModelFirst", Logging(tour=("fp32",))
+        trace = bench.train(RunSpec("probe"), trainer=trainer, steps=1, calls=calls)
     named = {finding.operator for finding in bench.compare("operators", trace).findings}
     assert named == {f"aten.{name.partition('.')[0]}" for name in KERNELS}
+
+
+class TriesTheModelFirst(TorchTrainer):
+    def __init__(self, model, spec, context):
+        model(context.example.micro_batches()[0])
+        super().__init__(model, spec, context)
 
 
 @pytest.mark.parametrize("factor", [1, 1.005, 0.995])
@@ -88,6 +98,21 @@ def test_half_a_percent_in_bf16_is_seen_though_it_is_below_one_rounding(judge, f
     fitted = {finding.operator: finding.factor for finding in verdict.findings}
     both = dict.fromkeys(("aten.mm", "aten.tanh"), pytest.approx(factor, abs=1e-3))
     assert fitted == ({} if factor == 1 else both)
+
+
+@pytest.mark.parametrize("factor", [1, 1.005])
+def test_nor_do_a_long_tail_a_kink_or_few_values_hide_half_a_percent(judge, factor):
+    def scaled(real, *arguments):
+        wide = (own.float() if torch.is_tensor(own) else own for own in arguments)
+        return (real(*wide) * factor).bfloat16()
+
+    x, y = (torch.randn(16, 256).bfloat16() for _ in range(2))
+    names = ("exp", "_softmax", "hardtanh_backward", "floor")
+    verdict = judge(
+        lambda: (x.exp(), x.softmax(1), torch.ops.aten.hardtanh_backward(x, y, -1, 1), x.floor()),
+        **dict.fromkeys(names, scaled),
+    )
+    assert [f.operator for f in verdict.findings] == [f"aten.{n}" for n in names if factor > 1]
 
 
 def test_a_scalar_may_be_rounded_to_the_tensors_type(judge):
@@ -124,6 +149,21 @@ def test_of_tied_elements_any_may_be_chosen(judge, place, is_right):
     x = torch.tensor([0.0, 5, 4, 5])
     verdict = judge(x.argmax, argmax=lambda real, *_: torch.tensor(place))
     assert (verdict.judged, not verdict.findings) == (1, is_right)
+
+
+def test_the_documented_known_failure_excuses_one_operator(judge, tmp_path):
+    page = (ROOT / "docs" / "operators.md").read_text()
+    (file := tmp_path / "known.toml").write_text(page.partition("```toml")[2].partition("```")[0])
+    (entry,) = read_known_failures(file)
+    x, rough = torch.rand(99), lambda real, x: real(x).half().float()
+    findings = judge(lambda: (x.rsqrt(), x.tanh()), rsqrt=rough, tanh=rough).findings
+    assert [entry.expects(finding) for finding in findings] == [True, False]
+
+
+@pytest.mark.parametrize("script", ["torch_fused_sgd_16_bits", "torch_layer_norm_16_bits"])
+def test_the_faults_that_the_tour_keeps_clear_of_are_still_in_torch(script, capsys):
+    runpy.run_path(f"{ROOT}/examples/faults/{script}.py")
+    assert capsys.readouterr().out.startswith("FAULT")
 
 
 def test_what_cannot_be_judged_has_its_reason(judge):

@@ -15,18 +15,19 @@ from truestep.protocol.requests import Logging
 from truestep.tape.calls import DEFAULT_BUDGET, CallLog
 from truestep.tape.places import IN_THE_LOOP, Whereabouts, in_backward
 from truestep.toolkit import DTYPES
+from truestep.worker.rank import Rank
 from truestep.workloads.kernels.tour import take_tour
 
 
 class CallLogger(TorchDispatchMode):
-    def __init__(self, model: nn.Module, wanted: Logging, ranks: int) -> None:
+    def __init__(self, model: nn.Module, wanted: Logging, this: Rank) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._wanted, self._whereabouts = wanted, Whereabouts(model)
-        self._log = CallLog(DEFAULT_BUDGET // min(ranks, 4), lambda: self._where)
+        self._log = CallLog(DEFAULT_BUDGET // min(this.ranks, 4), lambda: self._where)
         self._where, self._stop, self._saw_backward = "", "", False
         self.step: int | None = None
         """The step that is under way. None while the harness itself reads the trainer."""
-        if wanted.tour:
+        if wanted.tour and not this.rank:  # the others have the same kernels
             self._tour_in_forward(type(model))
 
     def _tour_in_forward(self, kind: Any) -> None:
@@ -34,7 +35,7 @@ class CallLogger(TorchDispatchMode):
         plain, types = kind.forward, [DTYPES[name] for name in self._wanted.tour]
 
         def forward(module: nn.Module, inputs: Mapping[str, Tensor]) -> Any:
-            while types:
+            while types and self.step is not None:  # a trainer may try the model as it starts
                 for stop in take_tour(next(iter(inputs.values())).device, types.pop()):
                     self._stop = f"truestep's own trial of {stop}"
                 self._stop = ""

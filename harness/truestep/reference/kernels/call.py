@@ -23,6 +23,10 @@ _LEAST_ROUNDINGS = 32
 """Float32 kernels differ by a few roundings in their formulas, and by √n in a sum of n terms."""
 _TWINS_TO_BE_SURE = 8
 _NO_CONSTANTS = re.compile(r"(_to_copy|copy|clone|cat|add|sub|mul|sum|b?mm|addmm|convolution)_?")
+_NEVER_ROUNDS = re.compile(
+    r"aten\.((floor|ceil|trunc|round|sign|gather|index_select|embedding|(slice|select)_backward)_?"
+    r"\.default|scatter_?\.src)"
+)
 _ADDS_IN_PLACE = re.compile(
     r"index_add|index_put|scatter|embedding|put_|(pool|upsample|pad|unfold|sampler).*backward|col2im"
 )
@@ -102,7 +106,8 @@ def _settle(
     excesses = {place: measure.excess() for place, measure in measures.items()}
 
     def widen(way: Way, most: float = math.inf) -> None:
-        if over := [place for place, excess in excesses.items() if excess > 1]:
+        over = [place for place, excess in excesses.items() if excess > 1]
+        if over and not _NEVER_ROUNDS.fullmatch(call.sample.operator):
             outcome.twins += 1
             with contextlib.suppress(Unsupported):
                 twin = call.run(way)
@@ -146,6 +151,8 @@ def _narrowest(call: Rerun) -> torch.dtype:
 
 
 def _precision(call: Rerun, numerics: Numerics | None) -> Precision:
+    if _NEVER_ROUNDS.fullmatch(call.sample.operator):
+        return Precision(FLOAT32_EPSILON, FLOAT32_EPSILON, 0.0)
     epsilon = torch.finfo(_narrowest(call)).eps
     has_constants = not _NO_CONSTANTS.fullmatch(call.name)
     shared = epsilon / (2 if has_constants else 8)
@@ -155,10 +162,9 @@ def _precision(call: Rerun, numerics: Numerics | None) -> Precision:
         )
         narrowed = max(_EPSILONS.get(name, 0.0) for name in declared)
         if narrowed > epsilon and epsilon == FLOAT32_EPSILON:
-            epsilon, shared = (
-                2 * narrowed,
-                narrowed,
-            )  # hardware may cut the operands, not round them
+            # Hardware may cut the operands, not round them. One operand may be a single number,
+            # which loses up to all of `narrowed`, while the other loses half of it on average.
+            epsilon, shared = 2 * narrowed, 1.5 * narrowed
     roundings = max(_LEAST_ROUNDINGS, math.sqrt(_longest_sum(call)))
     return Precision(epsilon, roundings * FLOAT32_EPSILON, shared)
 

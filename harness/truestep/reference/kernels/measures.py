@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass
 
@@ -76,18 +77,26 @@ class Measure:
             self._tiny * math.sqrt(exact.numel()) / 2,
         )
         self._noise: Tensor | None = None
-        self._fit = self._factor_of(self._errors)
-        self._healthy_fits = [(0.0, precision.shared)]
-        self._healthy_fits.append((self._factor_of(rounded - exact), precision.shared))
-        self._spread: float | None = None
+        self._kernel_fits: list[float] = []
+        self._kernel_floor, self._nudged_fit = self.floor, 0.0
 
     def _only_ordinary(self, tensor: Tensor) -> Tensor:
         return tensor if self._ordinary is None else tensor.masked_fill(~self._ordinary, 0)
 
+    @functools.cached_property
+    def _weighting(self) -> tuple[Tensor, float]:
+        """Each error's weight in the factor, and what share of one rounding's noise is left in it.
+
+        Equal elements round alike, so they count as one. Nor may a few large ones decide.
+        """
+        shares = self._exact.flatten() / self.size
+        _, groups, counts = self._rounded.flatten().unique(return_inverse=True, return_counts=True)
+        weights = shares / shares.square().clamp(min=1 / len(shares)) / counts[groups]
+        weights /= weights @ shares
+        return weights / self.size, norm(torch.bincount(groups, weights * shares))
+
     def _factor_of(self, errors: Tensor) -> float:
-        if not self.size:
-            return 0.0
-        return float(errors.flatten() @ self._exact.flatten()) / self.size / self.size
+        return float(errors.flatten() @ self._weighting[0]) if self.size else 0.0
 
     def widen(self, twin: Tensor, is_kernel: bool, most: float = math.inf) -> None:
         """Allow for what a twin got. One that `is_kernel` is a real kernel's, and not nudged.
@@ -105,7 +114,10 @@ class Measure:
         self.floor = max(self.floor, error)
         self._noise = errors.abs() if self._noise is None else self._noise.maximum(errors.abs())
         if is_kernel:
-            self._healthy_fits.append((self._factor_of(errors), self._precision.epsilon / 8))
+            self._kernel_fits.append(self._factor_of(errors))
+            self._kernel_floor = max(self._kernel_floor, error)
+        else:
+            self._nudged_fit = max(self._nudged_fit, abs(self._factor_of(errors)))
 
     def _element_limits(self) -> Tensor:
         typical = _PEAK * self.floor / math.sqrt(self._exact.numel())
@@ -115,19 +127,21 @@ class Measure:
 
     def _factor_excess(self) -> tuple[float, float]:
         """How many limits the factor is from the nearest that a healthy kernel has; that limit."""
-
-        def nearest(noise: float) -> tuple[float, float]:
-            least = max(noise, MARGIN * self._precision.least)
-            limits = ((fit, math.hypot(shared, least)) for fit, shared in self._healthy_fits)
-            return min((abs(self._fit - fit) / limit, abs(fit) + limit) for fit, limit in limits)
-
-        if nearest(0)[0] < 0.25:
-            return nearest(0)
-        if self._spread is None:  # equal elements round alike, so they count as one
-            _, groups = self._rounded.flatten().unique(return_inverse=True)
-            shares = torch.bincount(groups, (self._exact.flatten() / self.size).square())
-            self._spread = norm(shares)
-        return nearest(_DEVIATIONS * self._spread * self.floor / self.size)
+        shared, least = self._precision.shared, MARGIN * self._precision.least
+        size = self.size or math.inf
+        plain = float(self._errors.flatten() @ self._exact.flatten()) / size / size
+        if abs(plain) < (limit := math.hypot(shared, least)) / 4:  # as most are, and it is cheaper
+            return abs(plain) / limit, limit
+        spread = self._weighting[1]
+        noise = _DEVIATIONS * spread / self.size
+        # A nudge across a kink raises the floor a lot, and hardly moves the factor.
+        nudged = min(noise * self.floor, (1 + MARGIN * spread) * self._nudged_fit)
+        least = max(least, noise * self._kernel_floor, nudged)
+        healthy = [(fit, shared) for fit in (0.0, self._factor_of(self._rounded - self._exact))]
+        healthy += [(fit, self._precision.epsilon / 8) for fit in self._kernel_fits]
+        own = self._factor_of(self._errors)
+        limits = ((fit, math.hypot(constant, least)) for fit, constant in healthy)
+        return min((abs(own - fit) / limit, abs(fit) + limit) for fit, limit in limits)
 
     def excess(self) -> float:
         """The largest error over its limit, of the three."""
@@ -152,16 +166,17 @@ class Measure:
         if (broken := self._broken_places()) is not None:
             return Fault(wrong_elements(broken, self.actual, self.right, cut), math.inf)
         wrong, limit = self._errors.abs() > self._element_limits(), MARGIN * self.floor
-        rest = self._errors - self._fit * self._exact
+        fit = self._factor_of(self._errors)
+        rest = self._errors - fit * self._exact
         if self.size and self._exact.numel() > 1 and self._factor_excess()[0] > 1:
-            scaled = max(1, abs(1 + self._fit))
+            scaled = max(1, abs(1 + fit))
             if (
                 norm(rest) <= limit * scaled
                 and (rest.abs() <= self._element_limits() * scaled).all()
             ):
-                factor = 1 + self._fit
+                factor = 1 + fit
                 words = f"is ×{factor:.6g} of the right one"
-                return Fault(words, abs(self._fit), self._factor_excess()[1], factor)
+                return Fault(words, abs(fit), self._factor_excess()[1], factor)
         if self.error > limit and self.size:
             words = (
                 wrong_elements(wrong, self.actual, self.right, cut) if wrong.any() else "differs"
@@ -169,7 +184,7 @@ class Measure:
             return Fault(words, self.error / self.size, limit / self.size)
         if wrong.any():
             return Fault(wrong_elements(wrong, self.actual, self.right, cut))
-        return Fault("leans to one side", abs(self._fit), self._factor_excess()[1])
+        return Fault("leans to one side", abs(fit), self._factor_excess()[1])
 
 
 def wrong_elements(wrong: Tensor, actual: Tensor, exact: Tensor, cut: Steps) -> str:
