@@ -19,6 +19,7 @@ from truestep.protocol.requests import Logging
 from truestep.reference.kernels.operators import judge_calls
 from truestep.storage.known import read_known_failures
 from truestep.tape.calls import DEFAULT_BUDGET, CallLog
+from truestep.tape.places import ON_THE_TOUR
 from truestep_torch.trainer import TorchTrainer
 
 DECODER = RunSpec("kernel_decoder", optimizer="adamw")
@@ -164,6 +165,17 @@ def test_the_documented_known_failure_excuses_one_operator(judge, tmp_path):
 def test_the_faults_that_the_tour_keeps_clear_of_are_still_in_torch(script, capsys):
     runpy.run_path(f"{ROOT}/examples/faults/{script}.py")
     assert capsys.readouterr().out.startswith("FAULT")
+
+
+@pytest.mark.parametrize("where", [ON_THE_TOUR + "tanh", "block (Block)"])
+def test_a_fault_of_torch_itself_fails_a_real_step_and_not_the_tour(tmp_path, where):
+    log, x = CallLog(where=lambda: where), torch.randn(9).bfloat16()
+    with wrong_kernels(tanh=lambda real, x: real(x) * (2 if x.dtype == torch.bfloat16 else 1)):
+        log.call(torch.ops.aten.tanh.default, (x,))
+        log.write(tmp_path / "calls")
+        verdict = judge_calls([tmp_path / "calls"], 1)
+    is_told = "own CPU kernel" in verdict.operators_not_judged.get("aten.tanh", "")
+    assert (is_told, not verdict.findings) == (where.startswith(ON_THE_TOUR),) * 2
 
 
 def test_what_cannot_be_judged_has_its_reason(judge):

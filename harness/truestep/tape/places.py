@@ -11,6 +11,7 @@ from torch import nn
 from truestep.findings import IN_THE_OPTIMIZER
 
 IN_THE_LOOP = "the training loop"
+ON_THE_TOUR = "truestep's own trial of "
 
 
 def in_backward() -> bool:

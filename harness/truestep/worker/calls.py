@@ -13,7 +13,7 @@ from truestep.errors import Unsupported
 from truestep.findings import IN_THE_OPTIMIZER
 from truestep.protocol.requests import Logging
 from truestep.tape.calls import DEFAULT_BUDGET, CallLog
-from truestep.tape.places import IN_THE_LOOP, Whereabouts, in_backward
+from truestep.tape.places import IN_THE_LOOP, ON_THE_TOUR, Whereabouts, in_backward
 from truestep.toolkit import DTYPES
 from truestep.worker.rank import Rank
 from truestep.workloads.kernels.tour import take_tour
@@ -37,7 +37,7 @@ class CallLogger(TorchDispatchMode):
         def forward(module: nn.Module, inputs: Mapping[str, Tensor]) -> Any:
             while types and self.step is not None:  # a trainer may try the model as it starts
                 for stop in take_tour(next(iter(inputs.values())).device, types.pop()):
-                    self._stop = f"truestep's own trial of {stop}"
+                    self._stop = ON_THE_TOUR + stop
                 self._stop = ""
             return plain(module, inputs)
 

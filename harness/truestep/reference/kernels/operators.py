@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
 from pathlib import Path
@@ -15,8 +16,11 @@ from truestep.findings.causes import cause
 from truestep.numerics import Numerics
 from truestep.reference.kernels.call import judge_call
 from truestep.reference.kernels.measures import Fault
-from truestep.reference.kernels.rerun import Place, Rerun
+from truestep.reference.kernels.rerun import Place, Rerun, Way
+from truestep.tape.places import ON_THE_TOUR
 from truestep.tape.samples import Sample, StoredCalls
+
+_TORCH_IS_WRONG = "this torch's own CPU kernel gives the same wrong result on the tour's inputs"
 
 
 def judge_calls(stems: Sequence[Path], step: int, numerics: Numerics | None = None) -> Verdict:
@@ -37,6 +41,8 @@ def judge_calls(stems: Sequence[Path], step: int, numerics: Numerics | None = No
                 with torch.no_grad():
                     call = Rerun(stored, sample, declared)
                     outcome = judge_call(call, numerics)
+                    if outcome.fault and _is_torchs_own(call, outcome.fault[0]):
+                        raise Unsupported(_TORCH_IS_WRONG)
             except Unsupported as reason:
                 verdict.operators_not_judged.setdefault(sample.name, str(reason))
                 continue
@@ -58,6 +64,17 @@ def judge_calls(stems: Sequence[Path], step: int, numerics: Numerics | None = No
     if left_out:
         verdict.note("some operator calls were left out to save memory, first those that repeat")
     return verdict
+
+
+def _is_torchs_own(call: Rerun, place: Place) -> bool:
+    """A fault that plain torch has too says nothing of a stack, unless a real step meets it."""
+    if not call.sample.where.startswith(ON_THE_TOUR) or call.value(place).device != "cpu":
+        return False
+    with contextlib.suppress(Unsupported):
+        own, actual = call.run(Way(None))[place], call.actual[place]
+        is_alike = (own.shape, own.dtype) == (actual.shape, actual.dtype)
+        return is_alike and bool(own.isclose(actual, 0, 0, equal_nan=True).all())
+    return False
 
 
 def _is_sampled(sample: Sample) -> bool:
