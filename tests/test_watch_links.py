@@ -16,6 +16,7 @@ SOUND = [
     *("squares", "half_squares", "summed", "summed undivided", "row_sums", "class_weights"),
     *("smoothed", "two_terms", "two_halves", "preference", "ragged by_step_tokens"),
     *("short_window", "divided_later", "clip", "clip_groups", "clip_by_hand", "noise"),
+    *("in_place", "mean_by_hand", "one_taken_away", "clip_in_two_calls"),
     *("keeps_zeros", "dropout evaluates", "lion", "SGD", "RMSprop", "NAdam", "ASGD", "Adafactor"),
 ]
 ODD = {
@@ -23,6 +24,9 @@ ODD = {
     "wrong_backward autocast": "backward:not_the_derivative",
     "recompute dropout fresh_mask": "backward:unlike_its_forward",
     "recompute reentrant frozen_prefix": "backward:unlike_its_forward",
+    "wrong_in_place": "backward:not_the_derivative",
+    "undivided mean_by_hand": "loss:weights_sum",
+    "undivided clip_in_two_calls": "loss:weights_sum",
     "straight_through": "?backward:not_the_derivative",
     "reversed": "?backward:not_the_derivative",
     "undivided": "loss:weights_sum",
@@ -57,6 +61,8 @@ ON_RANKS = {
     "ddp same_rows": "?replicas:same_rows",
     "ddp bypass": "combine:unreduced replicas:unlike_rank_0",
     "ddp never_synced": "combine:unreduced replicas:unlike_rank_0",
+    "ddp never_synced local": "?combine:unreduced -replicas",
+    "ddp never_synced averaged": "",
     "ddp drifts": "replicas:unlike_rank_0",
     "fsdp2 stale": "combine:stale",
     "by_hand but_one": "combine:unreduced",
@@ -71,16 +77,19 @@ def script(loop, flags, **more):
     return functools.partial(loop, *flags.split(), **more)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("flags", "right"), {**dict.fromkeys(SOUND, ""), **ODD}.items())
 def test_a_hand_written_loop(tmp_path, flags, right):
     assert outcome(watch(tmp_path, script(language_model, flags), steps=2)) == right
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("flags", "right"), ON_RANKS.items())
 def test_two_ranks(tmp_path, flags, right):
     assert outcome(watch(tmp_path, script(language_model, flags), ranks=2, steps=2)) == right
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("loop", "flags", "right"),
     [
@@ -133,6 +142,29 @@ def test_torchs_optimizer_is_held_to_torchs_code(tmp_path):
     assert outcome(watch(tmp_path, train)) == "update:over_limit"
 
 
+def test_a_step_that_cannot_be_recorded_still_ends_the_script(tmp_path):
+    def train():
+        torch.nn.Parameter._fsdp_flattened = True
+        language_model("wrong_backward", turns=1)
+
+    links = watch(tmp_path, train)
+    assert outcome(links) == "backward:not_the_derivative -loss -combine -update -loop"
+    assert "FSDP" in links["update"].unjudged
+    assert len(list(tmp_path.glob("*/*/pass*.json"))) == 3
+
+
+def test_the_recorder_changes_no_result_and_no_random_stream(tmp_path):
+    def train(name):
+        language_model("dropout", "lion", "recompute", file=tmp_path / name)
+
+    watch(tmp_path, functools.partial(train, "watched"))
+    with torch.random.fork_rng():
+        train("alone")
+    watched, alone = (torch.load(tmp_path / name) for name in ("watched", "alone"))
+    assert torch.equal(watched["random"], alone["random"])
+    torch.testing.assert_close(watched["model"], alone["model"], rtol=0, atol=0)
+
+
 def test_a_replay_that_does_not_fit_is_left_out_and_the_rest_is_judged(tmp_path):
     links = watch(tmp_path, script(language_model, "stale"), memory=1000)
     assert outcome(links) == "-backward combine:stale"
@@ -140,6 +172,7 @@ def test_a_replay_that_does_not_fit_is_left_out_and_the_rest_is_judged(tmp_path)
     assert not list(tmp_path.glob("*/*/weight*"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "right", "cause"),
     [
@@ -172,6 +205,7 @@ def test_a_resume_without_overlap_says_what_to_change(tmp_path):
     assert "raise --steps" in links["resume"].unjudged
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("both", "second", "right"),
     [
@@ -199,6 +233,7 @@ def test_two_splits_of_a_batch(tmp_path, both, second, right):
         assert not link.verdict.notes
 
 
+@pytest.mark.slow
 def test_one_rank_against_two_that_shard(tmp_path):
     first, second = script(language_model, "clip", size=4), script(language_model, "clip fsdp2")
     links = watch(tmp_path, first, same_as=second, other_ranks=2)

@@ -15,7 +15,7 @@ from truestep.links.script import verdict_on
 from truestep.protocol.channel import Channel
 from truestep.protocol.watched import FOLDER_VARIABLE, JudgeScript, WatchSettings
 
-_SECONDS = 200
+_SECONDS = 120
 
 
 def record(folder, train, ranks=1, **settings):

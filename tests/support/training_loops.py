@@ -27,12 +27,15 @@ class Gate(torch.autograd.Function):
     def forward(ctx, x, way):
         ctx.save_for_backward(x)
         ctx.way = way
+        if way.endswith("in_place"):
+            return torch.tanh(x, out=torch.empty_like(x)).mul_(x)
         return x.round() if way == "straight_through" else x if way == "reversed" else x * x.tanh()
 
     @staticmethod
     def backward(ctx, gradient):
         (x,) = ctx.saved_tensors
         slopes = {"straight_through": 1, "reversed": -0.5, "wrong_backward": x.tanh()}
+        slopes["wrong_in_place"] = x.tanh()
         return gradient * slopes.get(ctx.way, x.tanh() + x * (1 - x.tanh() ** 2)), None
 
 
@@ -53,7 +56,8 @@ class Net(nn.Module):
 
     def forward(self, ids):
         flags, x = self.flags, self.embed(ids)
-        way = next(iter(flags & {"straight_through", "reversed", "wrong_backward"}), "")
+        ways = {"straight_through", "reversed", "wrong_backward", "in_place", "wrong_in_place"}
+        way = next(iter(flags & ways), "")
         for block in self.blocks:
             if "recompute" in flags:
                 how = {"use_reentrant": "reentrant" in flags}
@@ -90,6 +94,7 @@ def loss_of(logits, labels, flags, tokens):
     forms = {
         "squares": lambda: F.mse_loss(logits, F.one_hot(labels, WORDS).float()),
         "half_squares": lambda: 0.5 * logits.square().mean(),
+        "mean_by_hand": lambda: logits.square().sum() / logits.numel(),
         "summed": each.sum,
         "row_sums": lambda: each.view(-1, LENGTH).sum(1).mean(),
         "by_padded_length": each.mean,
@@ -175,7 +180,8 @@ def language_model(*words, turns=3, size=2, file=None, resumes=False):
             if "clipped_each_turn" in flags:
                 nn.utils.clip_grad_norm_(weights, 0.05)
         edit(flags, weights, held, optimizer, scaler, turns, ranks)
-        scaler.step(optimizer)
+        with model.no_sync() if "local" in flags else contextlib.nullcontext():
+            scaler.step(optimizer)
         scaler.update()
         schedule.step()
         after_step(flags, inner, weights, held, step, rank, ids)
@@ -210,6 +216,11 @@ def edit(flags, weights, held, optimizer, scaler, turns, ranks):
     if "clip_by_hand" in flags:
         total = torch.stack([weight.grad.norm() for weight in weights]).norm()
         torch._foreach_mul_([weight.grad for weight in weights], (0.05 / total).clamp(max=1))
+    if "clip_in_two_calls" in flags:
+        total = nn.utils.get_total_norm([weight.grad for weight in weights])
+        nn.utils.clip_grads_with_norm_(weights, 0.05, total)
+    if "one_taken_away" in flags:
+        weights[1].grad = None
     if "cleared_before_step" in flags:
         optimizer.zero_grad()
 
@@ -218,6 +229,8 @@ def edit(flags, weights, held, optimizer, scaler, turns, ranks):
 def after_step(flags, model, weights, held, step, rank, ids):
     for place in range("one_master_unused" in flags, len(weights)) if "masters" in flags else ():
         weights[place].copy_(held[place])
+    for weight in weights if "averaged" in flags else ():
+        dist.all_reduce(weight.div_(2))
     if "drifts" in flags and rank:
         weights[2].mul_(0.999)
     if "freezes" in flags and step == 0:

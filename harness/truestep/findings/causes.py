@@ -181,6 +181,10 @@ CAUSES = {
     "cleared_too_late": "the gradients are not cleared between the two optimizers' turns",
     "wrapper_bypassed": "the ranks' gradients are not averaged: the model is called round its "
     "wrapper, or the last backward pass runs under no_sync",
+    "stepped_inside_no_sync": (
+        "the optimizer steps inside no_sync, which is right only if the script averages the "
+        "weights later, as local SGD does"
+    ),
     "never_reduced": "the ranks start alike and see other rows, and nothing averages their "
     "gradients",
     "multiplied_by_hand": "the script multiplies the gradients of a loss that is already a mean",

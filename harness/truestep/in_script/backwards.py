@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import hashlib
 import itertools
+import sys
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any, Callable, Iterator, Sequence
 
 import torch
@@ -50,6 +52,17 @@ class Run:
         self.obstacle = ""
         self.terms: Terms | None = None
         self.reaches_inputs = False
+        self.communicating: dict[str, None] = {}
+
+    def note_collective(self) -> None:
+        """By the stack, since a sharding stack's hooks run under a function's node too."""
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None:
+            is_autograds = frame.f_code.co_filename == torch.autograd.function.__file__
+            if is_autograds and hasattr(node := frame.f_locals.get("self"), "_forward_cls"):
+                self.communicating[node._forward_cls.__name__] = None
+                return
+            frame = frame.f_back
 
     def add(self, name: str, gradient: Tensor | None) -> None:
         if gradient is None:
@@ -187,6 +200,7 @@ class Backwards:
             accumulates=request.accumulates,
             is_for_some=bool(request.inputs),
             reaches_inputs=run.reaches_inputs,
+            communicating=tuple(run.communicating),
             obstacle=run.obstacle,
             narrowest=self._forwards.narrowest,
             tf32=any(map(_may_narrow_products, roots)),

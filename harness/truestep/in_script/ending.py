@@ -36,11 +36,14 @@ class Ending:
         self._has_enough = False
         self._thread: threading.Thread | None = None
 
-    def count(self, step: Step) -> None:
+    def count(self, step: Step | None) -> None:
         """By the weights, since a script may build its optimizer anew."""
         journal, wanted = self._journal, self._journal.settings.steps
-        rates = (step.groups[held.group].get("lr") for held in step.held.values())
-        if not step.is_skipped and any(rate != 0 for rate in rates):
+        if step is None:
+            self._updates[frozenset()] += 1
+        elif not step.is_skipped and any(
+            step.groups[held.group].get("lr") != 0 for held in step.held.values()
+        ):
             self._updates[frozenset(step.held)] += 1
         else:
             self._idle += 1

@@ -70,7 +70,7 @@ class Backward:
     draws: bool = False
     routes: bool = False
     epochs: int = 0
-    """How many times a data loader had run out."""
+    """How many times a data loader had begun anew."""
     weights_mark: str = ""
     """Differs once the weights have changed."""
     accumulates: bool = True
@@ -78,6 +78,8 @@ class Backward:
     is_for_some: bool = False
     """The script named the tensors that were to get gradients."""
     reaches_inputs: bool = False
+    communicating: tuple[str, ...] = ()
+    """The functions whose own backward pass talked to other ranks."""
     obstacle: str = ""
     """Why it has no tape."""
     tf32: bool = False
@@ -145,6 +147,7 @@ class Step:
     no_trial: str = ""
     """Why neither that nor a trial can judge it."""
     is_stacks: bool = False
+    is_inside_no_sync: bool = False
     loss_scale: float | None = None
     scale_growth: int | None = None
     """How many steps the scaler has counted towards its next rise."""

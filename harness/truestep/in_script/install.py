@@ -128,6 +128,7 @@ def _models(watcher: _Watcher) -> None:
     @watcher.around(parallel, "__init__")
     def replicate(session: Session, real: Any, model: Any, /, *args: Any, **kwargs: Any) -> None:
         real(model, *args, **kwargs)
+        session.models.wrappers[model] = None
         ranks = tuple(dist.get_process_group_ranks(model.process_group))
         for name, weight in model.module.named_parameters():
             if name not in model.parameters_to_ignore:
@@ -250,6 +251,8 @@ def _edits(watcher: _Watcher) -> None:
     for owner in (nn.utils, nn.utils.clip_grad):
         watcher.around(owner, "clip_grad_norm_")(clipper("clip_norm", "max_norm"))
         watcher.around(owner, "clip_grad_value_")(clipper("clip_value", "clip_value"))
+    if hasattr(nn.utils, "clip_grads_with_norm_"):  # from torch 2.6
+        watcher.around(nn.utils, "clip_grads_with_norm_")(clipper("clip_norm", "max_norm"))
 
 
 def _scalers(watcher: _Watcher) -> None:
@@ -299,13 +302,5 @@ def _files(watcher: _Watcher) -> None:
 
     @watcher.around(dataloader._BaseDataLoaderIter, "__next__")
     def fetch(session: Session, real: Any, batches: Any) -> Any:
-        try:
-            batch = real(batches)
-        except StopIteration:
-            session.forwards.epochs += 1
-            raise
-        is_sized = batches._dataset_kind == dataloader._DatasetKind.Map
-        if is_sized and hasattr(batches._index_sampler, "__len__"):
-            with session.journal.aside():
-                session.forwards.epochs += batches._num_yielded == len(batches)
-        return batch
+        session.forwards.epochs += batches._num_yielded == 0
+        return real(batches)

@@ -93,6 +93,8 @@ class Session:
             if tape:
                 tape.obstacle = f"it calls {operator}, which holds other operators"
             return operator(*args, **kwargs)
+        if self.backwards.running and "c10d" in operator.namespace:
+            self.backwards.running.note_collective()
         if self.backwards.running or (is_backward and not self._is_differentiating):
             return self._run(operator, args, kwargs)
         self._notice(operator, args, kwargs)
@@ -250,18 +252,17 @@ class Session:
         finally:
             self._is_differentiating = before
 
-    def _step_ended(self, step: Step, tensors: dict[str, Tensor], is_new: bool) -> None:
+    def _step_ended(self, step: Step | None, tensors: dict[str, Tensor], is_new: bool) -> None:
         journal, self._files = self.journal, self._files + 1
-        noisy = tuple(self.evaluations.noisy)
-        journal.write(
-            f"step{self._files}", dataclasses.replace(step, noisy_evaluations=noisy), tensors
-        )
-        if self._log:
-            with journal.aside("kernels"):
-                self._log.write(journal.folder / f"calls{step.number}_{self._files}")
         self._note_idle_optimizers()
         if is_new:
             self.ending.count(step)
+        if step:
+            step = dataclasses.replace(step, noisy_evaluations=tuple(self.evaluations.noisy))
+            journal.write(f"step{self._files}", step, tensors)
+        if self._log:
+            with journal.aside("kernels"):
+                self._log.write(journal.folder / f"calls{journal.steps}_{self._files}")
         self._origins.clear()
         self._evaluations_left = _MOST_EVALUATIONS
         if not journal.settings.compiled:

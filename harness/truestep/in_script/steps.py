@@ -60,9 +60,9 @@ class Steps:
         models: Models,
         edits: Edits,
         holdings: Holdings,
-        ended: Callable[[Step, dict[str, Tensor], bool], None],
+        ended: Callable[[Step | None, dict[str, Tensor], bool], None],
     ) -> None:
-        """`ended` gets each record, its tensors, and whether it begins a new step."""
+        """`ended` gets each record if there is one, its tensors, and whether a new step begins."""
         self._journal, self._models, self._edits = journal, models, edits
         self._holdings, self._ended = holdings, ended
         self.open: list[_Call] = []
@@ -170,6 +170,7 @@ class Steps:
             is_skipped=is_skipped,
             rule="SGD" if is_by_hand else (stack and stack.rule) or _torchs_rule(call),
             is_stacks=stack is not None,
+            is_inside_no_sync=not all(w.require_backward_grad_sync for w in self._models.wrappers),
             loss_scale=scale,
             scale_growth=growth,
             clip=stack and stack.clip,
@@ -213,17 +214,17 @@ class Steps:
     def _finish(self, call: _Call) -> None:
         journal = self._journal
         self._edits.noted = []
+        record, is_new = None, not (call.record and self._continues(call.record))
+        journal.steps += is_new  # one that cannot be recorded counts too, or the script would go on
         with journal.aside(*_LINKS):
-            if call.record is None:
-                return
-            call.tensors.update(_read(call, "after"))
-            is_new = not self._continues(call.record)
-            self._try(call, f"trial{journal.steps}.{len(self._names_of_last)}")
-            journal.steps += is_new
-            record = dataclasses.replace(call.record, number=journal.steps)
-            self._last = dataclasses.replace(record, last_pass=journal.passes)
-            self._names_of_last = {*record.held, *(() if is_new else self._names_of_last)}
-            self._ended(self._last, call.tensors, is_new)
+            if call.record:
+                call.tensors.update(_read(call, "after"))
+                self._try(call, f"trial{journal.steps}.{len(self._names_of_last)}")
+                numbers = {"number": journal.steps, "last_pass": journal.passes}
+                self._last = record = dataclasses.replace(call.record, **numbers)  # type: ignore[arg-type]
+                self._names_of_last = {*record.held, *(() if is_new else self._names_of_last)}
+        with journal.aside(*_LINKS):
+            self._ended(record, call.tensors, is_new)
 
     def _continues(self, record: Step) -> bool:
         """A stack may call its optimizer once for each part of the weights."""

@@ -32,6 +32,11 @@ def _kind(node: Any) -> str:
     return str(type(node).__name__).rpartition("Backward")[0]
 
 
+def _is_a_mean_by_hand(term: Term) -> bool:
+    """A sum that is divided by the number of its elements, before anything else."""
+    return bool(term.divisors) and math.isclose(term.divisors[-1], term.positions, rel_tol=1e-3)
+
+
 class Terms:
     """Build it before the backward pass, and call `found` after it."""
 
@@ -63,6 +68,8 @@ class Terms:
                 self._watch(node, chain, self._measure_softmax)
             elif is_mean and mean is None:
                 self._watch(mean := node, chain, self._measure_mean)
+            elif kind == "Sum" and mean is None:
+                self._watch(node, chain, self._measure_sum)
             if kind in ("Mul", "Div"):
                 self._watch_ratio(node)
             depth += bool(depth) or kind in ("Sum", "Mean", *_REDUCING)
@@ -95,6 +102,12 @@ class Terms:
             epsilon = torch.finfo(gradient.dtype).eps
             self._measured[node] = {"total": float(gradient), "epsilon": epsilon}
 
+    def _measure_sum(self, node: Any, gradient: Tensor) -> None:
+        sizes = getattr(node, "_saved_self_sym_sizes", ())
+        if gradient.numel() == 1 and (count := math.prod(sizes)) > 1:
+            self._measure_mean(node, gradient)
+            self._measured[node].update(total=float(gradient) * count, positions=count)
+
     def _measure_softmax(self, node: Any, gradient: Tensor) -> None:
         dim = node._saved_dim - (2**64 if node._saved_dim >= 2**63 else 0)
         weights = -gradient.sum(dim, dtype=torch.float32).flatten().cpu().double()
@@ -115,7 +128,9 @@ class Terms:
     def found(self) -> tuple[Term, ...]:
         for handle in self._handles:
             handle.remove()
-        return tuple(self._term(node) for node in self._chains if node in self._measured)
+        terms = {node: self._term(node) for node in self._chains if node in self._measured}
+        plain = tuple(term for node, term in terms.items() if _kind(node) != "Sum")
+        return plain or tuple(filter(_is_a_mean_by_hand, terms.values()))
 
     def _term(self, node: Any) -> Term:
         ratios = [(_kind(at[0]), self._ratios.get(at, 1.0)) for at in self._chains[node]]

@@ -105,6 +105,11 @@ class _Judge:
         for finding in found:
             verdict, because = self.verdict, None if finding.cause else why
             spans = [n for n in replay.cut if replay.tape.spans[n].name == finding.tensor]
+            if spans and finding.tensor in backward.communicating:
+                verdict.note(
+                    f"{finding.tensor} is not judged, since its backward pass has a collective"
+                )
+                continue
             if spans and all(_is_meant(replay, number) for number in spans):
                 verdict = self.warnings
                 because = cause("passes_gradient_through", function=finding.tensor)

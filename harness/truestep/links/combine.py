@@ -57,6 +57,8 @@ def judge_combine(script: Script) -> Combined:
     if skipped := sum(script.at(place)[0].step.is_skipped for place in range(script.steps)):
         verdict.note(f"{count(skipped, 'step was', 'steps were')} skipped after an overflow")
     most = max((len(mix.passes[mix.window.rank.number]) for mix in judge.mixes), default=0)
+    if verdict.findings:
+        most = max(len(window.passes) for window in script.windows())
     ranks = max((len(mix.passes) for mix in judge.mixes), default=1)
     summary = f"{count(len(judge.steps), 'step')} of {count(most, 'pass', 'passes')}"
     summary += f" on each of {ranks} ranks" * (ranks > 1)
@@ -142,9 +144,15 @@ class _Judge:
             if not is_all and (writers := _writers(window, fit.names)):
                 self.verdict.note(f"the script zeroes some gradients, at {writers[0]}")
                 return
+            has_none = not any(f"gradient/{name}" in window.tensors for name in fit.names)
+            line = next(clears, "")
+            if has_none and not (is_all or line):
+                shown = some([self.script.shown(name) for name in fit.names])
+                self.verdict.note(f"the script takes away the gradient of {shown}")
+                return
             is_alike = not kept or any(_is_alike(one, other) for one in lost for other in kept)
             verdict = self.verdict if is_all and is_alike else self.warnings
-            why, line = cause("cleared_too_soon"), next(clears, "")
+            why = cause("cleared_too_soon")
             counts = {"lost": len(lost), "count": len(lost) + len(kept)}
             self._add(verdict, window, fit.names, "dropped", why, line, **counts)
         theirs = [own for own in kept if _trained_another(window, own)]
@@ -178,6 +186,8 @@ class _Judge:
     ) -> None:
         if len(fit.guess.ranks) > 1:
             self.groups.update(dict.fromkeys(fit.names, fit.guess.ranks))
+        elif self.script.averages_weights:
+            self.verdict.note("each rank steps by itself, and the script averages their weights")
         elif len(peers) > 1 and fit.guess.dropped < len(window.passes):
             line, names = window.passes[-1].line, list(fit.names)
             if not is_known:
@@ -189,6 +199,8 @@ class _Judge:
                 names = [n for n in alike if n not in self._whole and _are_given_others(peers, n)]
             why = cause("wrapper_bypassed" if is_known else "never_reduced")
             verdict = self.verdict if is_reduced else self.warnings
+            if window.step.is_inside_no_sync:
+                verdict, why = self.warnings, cause("stepped_inside_no_sync")
             self._add(verdict, window, names, "unreduced", why, line)
 
     def _judge_factor(

@@ -10,7 +10,7 @@ from truestep.findings import Finding, Verdict
 from truestep.findings.causes import cause
 from truestep.in_script.format import Backward
 from truestep.links.combine import Mix
-from truestep.links.record import Rank, Script, Window, count, some
+from truestep.links.record import Script, Window, count, some
 from truestep.protocol.watched import LinkVerdict
 
 
@@ -25,7 +25,7 @@ def judge_loop(script: Script, mixes: Sequence[Mix]) -> LinkVerdict:
         mine = [m for m in mixes if m.window.rank is rank and m.window.step.optimizer == number]
         passes = [(mix.window, own) for mix in mine for own in mix.passes[rank.number]]
         _judge_modes(script, warnings, passes)
-        _judge_batches(script, verdict, warnings, rank, passes)
+        _judge_batches(script, verdict, warnings, passes)
     records = [*(w.step for w in rank.windows), *(own for own, _ in rank.openings.values())]
     for line in dict.fromkeys(line for own in records for line in own.noisy_evaluations):
         step = next((w.step.number for w in rank.windows if line in w.step.noisy_evaluations), 0)
@@ -103,23 +103,18 @@ def _judge_modes(
 
 
 def _judge_batches(
-    script: Script,
-    verdict: Verdict,
-    warnings: Verdict,
-    rank: Rank,
-    passes: Sequence[tuple[Window, Backward]],
+    script: Script, verdict: Verdict, warnings: Verdict, passes: Sequence[tuple[Window, Backward]]
 ) -> None:
     seen: dict[object, tuple[Window, Backward]] = {}
     for window, backward in passes:
         batch = backward.site, tuple(forward.identity for forward in backward.forwards)
         if backward.forwards and batch in seen:
             then, first = seen[batch]
-            # A loader that reads ahead has run out before its last batch is trained on.
-            earlier = rank.passes.get(first.number - 2)
-            epochs = earlier.epochs if earlier else 0
+            # Without a loader nothing tells where an epoch ends, and a short one is common.
+            is_soon = backward.epochs > 0 or window is then or window.previous is then
             if backward.forwards[0].is_kept_whole:
-                verdict.note("every step trains on the same tensor, as on a whole data set")
-            elif backward.epochs == epochs:
+                verdict.note("it trains on one tensor again and again, as on a whole data set")
+            elif backward.epochs == first.epochs and is_soon:
                 where = ("loop", window.step.number, "the batch")
                 finding = Finding.of("batch_repeats", where, earlier=then.step.number)
                 script.add(warnings, finding, backward.forwards[0].line)

@@ -133,7 +133,7 @@ class _Judge:
         terms = [own for own in loss.sums if own.term.kind != "outer"] or list(loss.sums)
         main = max(terms, key=lambda own: (own.term.has_labels, abs(own.total)))
         factor = self._factor(loss, main)
-        self.totals.append(main.total * (factor or 1))
+        self.totals.append(abs(main.total * (factor or 1)))
         if any(part.is_signed for own in terms for part in own.parts) or main.total < 0:
             terms = [own for own in loss.sums if own.term.kind != "softmax"]
             if not terms:
@@ -141,9 +141,9 @@ class _Judge:
                 return
             main = max(terms, key=lambda own: abs(own.total))
         if factor is None:
-            if not main.near(main.total, 1):
+            if not main.near(abs(main.total), 1):
                 self.verdict.note(
-                    f"the loss weighs {main.total:.3g}, before the script edits its gradients"
+                    f"the loss weighs {abs(main.total):.3g}, before the script edits its gradients"
                 )
         elif not self._judge_divisor(loss, main, terms, factor):
             self._judge_sum(loss, main, terms, factor)

@@ -135,6 +135,19 @@ class Script:
     def windows(self) -> Iterator[Window]:
         return (window for place in range(self.steps) for window in self.at(place))
 
+    @functools.cached_property
+    def averages_weights(self) -> bool:
+        """Whether its ranks part in a step, and the script then brings all of them together."""
+
+        def is_alike(place: int, when: str) -> bool:
+            first, *others = self.at(place)
+            keys = [f"{when}/{name}" for name in first.step.held]
+            pairs = ((first.tensors[key], w.tensors.get(key)) for w in others for key in keys)
+            return all(other is not None and torch.equal(one, other) for one, other in pairs)
+
+        places = range(1, self.steps)
+        return any(is_alike(n, "before") and not is_alike(n - 1, "after") for n in places)
+
     def shown(self, name: str) -> str:
         """Without its model's class, where only one model is trained."""
         return (

@@ -21,6 +21,10 @@ def judge_replicas(script: Script, groups: Mapping[str, tuple[int, ...]]) -> Lin
     if script.size == 1:
         return LinkVerdict(unjudged="there is one process", applies=False)
     script.require("replicas")
+    if script.averages_weights:
+        return LinkVerdict(summary="the ranks hold the same weights once the script averages them")
+    if any(window.step.is_inside_no_sync for window in script.windows()):
+        raise Unsupported("the ranks step inside no_sync, so they may be meant to differ")
     held = (item for window in script.windows() for item in window.step.held.items())
     known = {name: own.ranks for name, own in held if own.ranks and not own.is_split}
     pairs: dict[tuple[int, int], list[str]] = {}
@@ -42,7 +46,9 @@ def judge_replicas(script: Script, groups: Mapping[str, tuple[int, ...]]) -> Lin
                         where = ("replica", step, script.shown(name))
                         finding = Finding.of("unlike_rank_0", where, error=error)
                         script.add(verdict, finding, rank=second)
-        _judge_rows(script, warnings, one, other)
+        trained = {n for w in one.windows for n, held in w.step.held.items() if held.squares}
+        if trained <= set(names):  # ranks that split a model's layers do share their rows
+            _judge_rows(script, warnings, one, other)
     what = f"{count(len(compared), 'tensor')}" if compared else "each holds its own shard; the rows"
     return LinkVerdict(verdict, warnings, f"{what} compared on {script.size} ranks")
 

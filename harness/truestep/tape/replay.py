@@ -130,7 +130,9 @@ class _Run:
         done = 0
         for number, span in enumerate(self.tape.spans):
             self._calls(self.tape.calls[done : span.first], self.values)
-            self._span(number, span)
+            # A function's own forward pass may overwrite what autograd would have to keep.
+            with torch.autograd.graph.saved_tensors_hooks(_copied, lambda tensor: tensor):
+                self._span(number, span)
             done = span.end
         self._calls(self.tape.calls[done:], self.values)
         for root, seed in zip(self.tape.roots, self.replay.seeds()):
@@ -191,6 +193,8 @@ class _Run:
             raise Unsupported("its result does not come from its calls")
         for (slot, value), found in zip(inputs.items(), _gradients(ends, list(inputs.values()))):
             gradient = torch.zeros_like(value) if found is None else found
+            if self.is_exact and not torch.isfinite(gradient).all():
+                raise Unsupported("its calls have no finite derivative")
             self.found.derivatives[number, slot] = gradient
 
     def _calls(self, calls: Sequence[Call], values: dict[int, Tensor]) -> None:
@@ -225,6 +229,11 @@ class _Run:
             return [args[0].copy_(pins[0])] if name.endswith("_") else pins
         if name in ("view", "_unsafe_view") and isinstance(args[1], list):
             return [args[0].reshape(args[1])]  # another kernel may lay its result out otherwise
+        if isinstance(out := kwargs.get("out"), Tensor):  # which autograd refuses
+            result = operator.overloadpacket(
+                *args, **{k: v for k, v in kwargs.items() if k != "out"}
+            )
+            return [out.copy_(result) if out.shape == result.shape else result]
         outputs = _listed(operator(*args, **kwargs))
         if name in _UNFILLED:
             outputs[0].zero_()
@@ -236,6 +245,10 @@ class _Run:
                 index = chosen if chosen.ndim == args[0].ndim else chosen.unsqueeze(dim)
                 outputs[0] = args[0].gather(dim, index).view(chosen.shape)
         return [output if pin is None else pin for output, pin in zip(outputs, pins)] or outputs
+
+
+def _copied(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone()
 
 
 def _listed(result: Any) -> list[Any]:
