@@ -98,6 +98,8 @@ def test_two_ranks(tmp_path, flags, right):
             for flags in ("", "penalty", "spectral clamped", "fresh_fakes takes_turns")
         ),
         (gan, "leaks", "?combine:leaked"),
+        (regression, "lstm", ""),
+        (regression, "lstm unbiased", ""),
         (regression, "no_optimizer", ""),
         (regression, "no_optimizer stale", "combine:stale"),
         (regression, "no_optimizer signs", "-update"),
@@ -106,7 +108,9 @@ def test_two_ranks(tmp_path, flags, right):
     ],
 )
 def test_other_ways_to_train(tmp_path, loop, flags, right):
-    assert outcome(watch(tmp_path, script(loop, flags))) == right
+    links = watch(tmp_path, script(loop, flags))
+    assert outcome(links) == right
+    assert not links["backward"].verdict.notes
 
 
 def test_a_finding_names_its_line_and_its_cause(tmp_path):

@@ -281,12 +281,22 @@ def gan(*words):
             mean.lerp_(weight.detach(), 0.1)
 
 
+class Recurrent(nn.LSTM):
+    def __init__(self, bias):
+        super().__init__(5, 1, 2, bias, batch_first=True, bidirectional=True)
+
+    def forward(self, x):
+        return super().forward(x.view(8, 4, 5))[0].flatten(0, 1)
+
+
 def regression(*words):
     """On the whole data set at each step."""
     flags = set(words)
     torch.manual_seed(0)
     x, y = torch.randn(32, 5), torch.randn(32, 2)
     model = nn.Sequential(nn.Linear(5, 8), nn.Tanh(), nn.Linear(8, 2))
+    if "lstm" in flags:
+        model = Recurrent(bias="unbiased" not in flags)
     teacher = nn.Linear(5, 2).eval()
     weights = list(model.parameters())
     if "bare" in flags:

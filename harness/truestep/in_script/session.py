@@ -200,9 +200,9 @@ class Session:
         self.ending.park()
 
     def _open(self) -> None:
+        self.engage()
         is_first, self._opened_at = self._opened_at is None, self.journal.steps
         if is_first:
-            self.engage()
             self.journal.write_process()
             self.ending.listen()
             with self.journal.aside("backward"):

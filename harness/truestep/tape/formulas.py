@@ -65,3 +65,14 @@ def _grouped_mm(
         rest = left.new_zeros(left.shape[1], right.shape[-1] - ends[-1])
         product = torch.cat([*(own @ right[:, group] for own, group in zip(left, groups)), rest], 1)
     return (product if bias is None else product + bias).to(out_dtype or product.dtype)
+
+
+@formula("aten.mkldnn_rnn_layer.default")
+def _lstm_layer(steps: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor, None]:
+    """One direction of one layer. torch gives it only LSTMs, with time as the first dimension."""
+    weights, (state, cell, is_reversed), has_biases = arguments[:4], arguments[4:7], arguments[11]
+    outputs = []
+    for step in steps.flip(0) if is_reversed else steps:
+        state, cell = torch.lstm_cell(step, (state, cell), *weights[: 4 if has_biases else 2])
+        outputs.append(state)
+    return torch.stack(outputs[::-1] if is_reversed else outputs), state, cell, None
