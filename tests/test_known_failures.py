@@ -61,6 +61,7 @@ def test_files_work_as_editors_save_them(tmp_path, saved):
         (ENTRY + ENTRY + "tensors = [7]", r"entry 2: tensors is \[7\]; give a text in quotes"),
         (ENTRY.replace("factor = 3", "factor = true"), "give a number"),
         (ENTRY.replace('"faulty"', "[]"), "target is missing or empty"),
+        (ENTRY.replace('versions = { torch = ">=2.0" }', ""), "versions is missing or empty"),
         (ENTRY + "kind = 'not_finit'", "did you mean 'not_finite'"),
         (ENTRY + "oops", "is not valid TOML"),
         (ENTRY.encode("latin-1"), "line 8: this is not UTF-8"),

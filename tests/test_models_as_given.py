@@ -22,7 +22,7 @@ target = "*"
 cases = "*"
 stage = "gradient"
 tensors = "Stretch"
-versions = { torch = ">=2.0" }
+cause = "own_backward"
 reason = "it differs on purpose"
 """
 

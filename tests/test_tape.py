@@ -57,7 +57,7 @@ def test_a_function_that_differs_is_named_and_the_rest_is_judged(bench, name, fu
 
 @pytest.mark.parametrize(("fault", "is_green"), [(None, True), ("one_percent", False)])
 def test_the_documented_waiver_excuses_the_function_alone(bench, fault, is_green):
-    page = (ROOT / "docs" / "failures.md").read_text()
+    page = (ROOT / "docs" / "models.md").read_text()
     waiver = page.partition("```toml")[2].partition("```")[0].replace("Round", "Step")
     (file := bench.folder / "known.toml").write_text(waiver)
     (entry,) = read_known_failures(file)

@@ -216,8 +216,10 @@ def _lower_keys(keys: Collection[str]) -> list[str]:
 
 def _known_failure(origin: str, entry: _Entry) -> KnownFailure:
     expected = "stage" if entry.raises is None else "raises"
+    # The waiver of a model's own function holds whatever the stack's release.
+    is_waiver = entry.cause.strip().lower() == "own_backward" and entry.tensors
     for key in ("target", "cases", expected, "versions", "reason"):
-        if not getattr(entry, key):
+        if not getattr(entry, key) and not (is_waiver and key == "versions"):
             raise SetupError(f"{key} is missing or empty")
     kinds = tuple(kind.lower() for kind in _texts(entry.kind))
     is_bare = entry.tensors is None and entry.factor is None and not (entry.cause or kinds)

@@ -42,7 +42,7 @@ class OwnWorkload(Workload):
     def as_given(self) -> nn.Module:
         """The model before truestep changes its dropout or its weights."""
 
-    def found(self) -> dict[str, Any]:
+    def found(self) -> dict[str, object]:
         """Arguments that spare each later process a search which this one has made."""
         return {}
 

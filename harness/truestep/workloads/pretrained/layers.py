@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import re
-from typing import Any, Dict
+from typing import Any
 
-RawConfig = Dict[str, Any]
-"""A config as `to_dict` gives it."""
+from truestep.workloads.pretrained.stated import Stated
 
 _FEWEST, _MOST = 2, 4
 _COUNTS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "encoder_layers")
@@ -15,13 +14,12 @@ _STAGE_COUNTS = ("num_stages", "num_encoder_blocks", "num_feat_extract_layers")
 _DEPTHS = re.compile(r"^(depths?|block_sizes|num_block_repeats|stage_num\w+|n_attn_blocks)$")
 
 
-def with_few_layers(before: RawConfig, repeats: int) -> RawConfig:
+def with_few_layers(before: Stated, repeats: int) -> Stated:
     """The first layer of each kind, so that a hybrid keeps its attention, experts and scans."""
-    lists = {name: v for name, v in before.items() if isinstance(v, list)}
-    counted = next((name for name in _COUNTS if type(before.get(name)) is int), None)
-    count = before[counted] if counted else len(lists.get("layer_types", ()))
+    lists = before.lists()
+    count = next(filter(None, map(before.integer, _COUNTS)), len(lists.get("layer_types", ())))
     if count <= _FEWEST or "depths" in before:
-        return {}
+        return Stated()
     numbers = {n: v for n, v in lists.items() if _NUMBERS.search(n) and _are_numbers(v, count)}
     each = {n: v for n, v in lists.items() if len(v) == count and n not in numbers}
     each = {n: v for n, v in each.items() if not n.startswith(("conv_", "tdnn_"))}
@@ -31,21 +29,21 @@ def with_few_layers(before: RawConfig, repeats: int) -> RawConfig:
         by_kind.setdefault((*kinds, *(layer in v for v in numbers.values())), []).append(layer)
     kept = [layer for alike in list(by_kind.values())[:_MOST] for layer in alike[:repeats]]
     kept = sorted([*kept, *(n for n in range(count) if n not in kept)][: max(_FEWEST, len(kept))])
-    after: RawConfig = {}
+    after = Stated()
     if before.get("num_kv_shared_layers"):  # each needs an earlier layer of its kind
         after["num_kv_shared_layers"], kept = len(kept), kept * 2
     after.update({name: [v[layer] for layer in kept] for name, v in each.items()})
     for name in (n for n in each if n.endswith("source_layers")):  # each names another layer
-        after[name] = [kept.index(v) if v in kept else n for n, v in enumerate(after[name])]
+        sources = [each[name][layer] for layer in kept]
+        after[name] = [kept.index(v) if v in kept else n for n, v in enumerate(sources)]
     for name, listed in numbers.items():
         after[name] = [new for new, old in enumerate(kept) if old in listed]
-    for name, value in before.items():
-        if type(value) is int and value == count and re.search("layers?$", name):
-            after[name] = len(kept)
-        elif _is_a_repeated_pattern(value, count):
+    after.update({n: len(kept) for n, v in before.integers("layers?$").items() if v == count})
+    for name, value in lists.items():
+        if _is_a_repeated_pattern(value, count):
             pattern = [kind for kinds, times in value for kind in kinds * times]
             after[name] = [[[pattern[layer] for layer in kept], 1]]
-    if own := {int(n): v for n, v in (before.get("per_layer_config") or {}).items()}:
+    if own := before.by_layer():
         after["per_layer_config"] = {new: own[old] for new, old in enumerate(kept) if old in own}
     return after
 
@@ -57,22 +55,22 @@ def _are_numbers(values: list[Any], count: int) -> bool:
 def _is_a_repeated_pattern(value: Any, count: int) -> bool:
     """Such as `[[["global", "local"], 12]]`."""
     try:
-        return isinstance(value, list) and sum(len(kinds) * n for kinds, n in value) == count
+        return bool(sum(len(kinds) * n for kinds, n in value) == count)
     except (TypeError, ValueError):
         return False
 
 
-def with_few_stages(before: RawConfig, most: int | None, repeats: int) -> RawConfig:
+def with_few_stages(before: Stated, most: int | None, repeats: int) -> Stated:
     """For a network whose settings are lists with an entry to each stage."""
-    lists = {name: v for name, v in before.items() if isinstance(v, list)}
+    lists = before.lists()
     depths = [name for name in lists if _DEPTHS.search(name)]
     if not depths:
-        return {}
-    count, after = len(lists[depths[0]]), {}
+        return Stated()
+    count, after = len(lists[depths[0]]), Stated()
     if most and most < count:
-        after = {name: v[:most] for name, v in lists.items() if len(v) == count}
+        after.update({name: v[:most] for name, v in lists.items() if len(v) == count})
         after.update({name: most for name in _STAGE_COUNTS if before.get(name) == count})
     deepest = 2 if "window_size" in before else repeats  # every other block shifts its windows
     for name in depths:
-        after[name] = [min(depth, deepest) for depth in after.get(name, lists[name])]
+        after[name] = [min(depth, deepest) for depth in after.lists().get(name, lists[name])]
     return after

@@ -13,7 +13,8 @@ from typing import Any
 
 import transformers
 
-from truestep.workloads.pretrained.layers import RawConfig, with_few_layers, with_few_stages
+from truestep.workloads.pretrained.layers import with_few_layers, with_few_stages
+from truestep.workloads.pretrained.stated import Stated
 
 VOCABULARY, ROW_LENGTH, _LABELS = 96, 12, 10
 
@@ -90,35 +91,35 @@ _WORKED_OUT_AGAIN = ("stage_names", "out_features", "out_indices", "_out_feature
 
 def shrunk(config: Any, sizes: Sizes) -> Any:
     before = _given(config)
-    after = {**before, **with_few_stages(before, sizes.stages, sizes.repeats)}
+    stages = with_few_stages(before, sizes.stages, sizes.repeats)
     layers = with_few_layers(before, sizes.repeats)
-    after = _resized({**after, **layers}, sizes)
-    after.update({name: value for name, value in layers.items() if type(value) is int})
-    if own := after.get("per_layer_config"):
-        after["per_layer_config"] = {n: _resized(settings, sizes) for n, settings in own.items()}
+    after = _resized(Stated({**before, **stages, **layers}), sizes)
+    after.update(layers.integers(""))
+    if own := after.by_layer():
+        after["per_layer_config"] = {n: dict(_resized(one, sizes)) for n, one in own.items()}
     for name, inner in vars(config).items():
         if isinstance(inner, transformers.PretrainedConfig) and name in after:
             after[name] = shrunk(inner, sizes).to_dict()
-    if len(before.get("id2label") or ()) > _LABELS:
+    if isinstance(labels := before.get("id2label"), dict) and len(labels) > _LABELS:
         after.update(id2label={n: str(n) for n in range(_LABELS)}, label2id=None)
-    return type(config).from_dict(after)
+    return type(config).from_dict(dict(after))
 
 
-def _given(config: Any) -> RawConfig:
+def _given(config: Any) -> Stated:
     """Its settings, without those that it works out from the others."""
-    settings: RawConfig = config.to_dict()
+    settings = Stated(config.to_dict())
     for name in (*_WORKED_OUT_AGAIN, "quantization_config"):
         settings.pop(name, None)
     declared = {*inspect.signature(type(config)).parameters, "per_layer_config", "model_type"}
     with contextlib.suppress(Exception):
         rebuilt = type(config)(**{n: v for n, v in config.to_dict().items() if n in declared})
         again = rebuilt.to_dict()
-        return {n: v for n, v in settings.items() if n in declared or again.get(n, ()) != v}
+        return Stated((n, v) for n, v in settings.items() if n in declared or again.get(n, ()) != v)
     return settings
 
 
-def _resized(before: RawConfig, sizes: Sizes) -> RawConfig:
-    after = dict(before)
+def _resized(before: Stated, sizes: Sizes) -> Stated:
+    after = Stated(before)
     for name, value in before.items():
         if value is None and re.search(r"^(audio|image)_token_id$", name):
             after[name] = _token(name, VOCABULARY, before)
@@ -139,10 +140,10 @@ def _at_most(value: int, largest: int | None) -> int:
     return value if largest is None else min(value, largest)
 
 
-def _largest(name: str, settings: RawConfig, sizes: Sizes) -> int | None:
+def _largest(name: str, settings: Stated, sizes: Sizes) -> int | None:
     if name == "image_size":
         # A last map of one pixel leaves BatchNorm nothing but the rows to average over.
-        return sizes.image and max(sizes.image, 2 * (settings.get("output_stride") or 0))
+        return sizes.image and max(sizes.image, 2 * settings.integer("output_stride"))
     if name == "patch_size":
         return 8 if sizes.stages and "depths" not in settings else None
     if name == "window_size" and ("depths" in settings or "attention_layers" in settings):
@@ -164,8 +165,8 @@ def _largest(name: str, settings: RawConfig, sizes: Sizes) -> int | None:
     return sizes.width if re.search(_WIDTH, name) else None
 
 
-def _resized_list(name: str, values: list[int], settings: RawConfig, sizes: Sizes) -> list[int]:
-    hidden = next((settings[n] for n in _HIDDEN if type(settings.get(n)) is int), None)
+def _resized_list(name: str, values: list[int], settings: Stated, sizes: Sizes) -> list[int]:
+    hidden = next(filter(None, map(settings.integer, _HIDDEN)), None)
     if sizes.width and len(values) > 1 and sum(values) == hidden:  # its parts
         return _shares(values, sizes.width)
     if name.endswith("pos_shape"):  # a grid that a row must fill
@@ -183,7 +184,7 @@ def _shares(parts: list[int], total: int) -> list[int]:
     return [total - sum(rest), *rest]
 
 
-def _token(name: str, value: Any, settings: RawConfig) -> Any:
+def _token(name: str, value: Any, settings: Stated) -> Any:
     if isinstance(value, int) and value < VOCABULARY:
         return value
     if re.search(_PLACEHOLDER, name):  # each must be told from the others
@@ -191,47 +192,42 @@ def _token(name: str, value: Any, settings: RawConfig) -> Any:
     return [2] if isinstance(value, list) else 2
 
 
-def _keep_relations(before: RawConfig, after: RawConfig) -> None:
-    def named(pattern: str) -> str:
-        return next((n for n, v in before.items() if re.search(pattern, n) and type(v) is int), "")
-
-    for shared in [n for n in before if re.search(r"(key_value|kv|linear_num_key)_heads$", n)]:
-        heads = re.sub("key_value|kv", "attention", shared.replace("_key_heads", "_value_heads"))
-        if type(before[shared]) is int and 2 < before[shared] < (before.get(heads) or 0):
-            after[shared] = 2  # still grouped
+def _keep_relations(before: Stated, after: Stated) -> None:
+    for name, shared in before.integers(r"(key_value|kv|linear_num_key)_heads$").items():
+        heads = re.sub("key_value|kv", "attention", name.replace("_key_heads", "_value_heads"))
+        if 2 < shared < before.integer(heads):
+            after[name] = 2  # still grouped
     # What takes the hidden state in, alone or beside the embeddings, stays as wide as that.
-    for name in (n for n in before if re.search("^attention_hidden_size$|input_size$", n)):
-        for times in (1, 2) if named("^hidden_size$") else ():
-            if before[name] == times * before["hidden_size"]:
-                after[name] = times * after["hidden_size"]
+    hidden = after.integer("hidden_size")
+    for name, width in before.integers("^attention_hidden_size$|input_size$").items():
+        for times in (1, 2) if hidden else ():
+            if width == times * before.integer("hidden_size"):
+                after[name] = times * hidden
     parts = ("qk_nope_head_dim", "qk_rope_head_dim")
-    if all(named(f"^{part}$") for part in parts):
-        wholes = (
-            n for n in before if re.search(_HEAD_WIDTH, n) and n not in (*parts, "v_head_dim")
-        )
-        for whole in (n for n in wholes if before[n] >= sum(before[part] for part in parts)):
-            after[whole] = sum(after[part] for part in parts)
+    if all(before.named(f"^{part}$") for part in parts):
+        for name, width in before.integers(_HEAD_WIDTH).items():
+            if name not in (*parts, "v_head_dim") and width >= sum(map(before.integer, parts)):
+                after[name] = sum(map(after.integer, parts))
     # The heads of a state-space layer divide its expanded width.
-    expand, hidden = named(r"^(mamba_)?expand$"), named("^hidden_size$")
-    heads = named(r"mamba\w*_heads$") or named("^num_heads$")
-    width = named(r"mamba_(d_head|head_?dim)$") or named("^head_dim$")
-    if expand and hidden and heads and width:
-        inner = after[hidden] * before[expand]
-        after[width] = inner // after[heads]
-        after.update({name: inner for name in [named("d_ssm$")] if name})
+    inner = hidden * before.integer(before.named(r"^(mamba_)?expand$"))
+    heads = before.named(r"mamba\w*_heads$") or before.named("^num_heads$")
+    head = before.named(r"mamba_(d_head|head_?dim)$") or before.named("^head_dim$")
+    if inner and heads and head:
+        after[head] = inner // after.integer(heads)
+        after.update(dict.fromkeys(before.integers("d_ssm$"), inner))
     for holder in ("rope_parameters", "rope_scaling"):
-        if isinstance(rope := before.get(holder), dict) and "hidden_size" in after:
-            after[holder] = _rotary(rope, before, after)
+        if isinstance(rope := before.get(holder), dict) and hidden:
+            each = hidden // (after.integer("num_attention_heads") or 1)
+            after[holder] = _rotary(rope, after.integer("head_dim") or each)
 
 
-def _rotary(rope: RawConfig, before: RawConfig, after: RawConfig) -> RawConfig:
+def _rotary(rope: dict[str, Any], head: int) -> object:
     """Lists with an entry to each pair of rotated dimensions, or that share those pairs out."""
-    head = after.get("head_dim") or after["hidden_size"] // (after.get("num_attention_heads") or 1)
     pairs = int(head * (rope.get("partial_rotary_factor") or 1)) // 2
     resized = dict(rope)
     for name, value in rope.items():
         if isinstance(value, dict):
-            resized[name] = _rotary(value, before, after)
+            resized[name] = _rotary(value, head)
         elif isinstance(value, list):
             resized[name] = _shares(value, pairs) if "section" in name else value[:pairs]
         elif name.endswith("position_embeddings") and value:

@@ -21,7 +21,7 @@ FIRST_TASKS = tuple(task for task in TASKS if task not in (*SPEECH, "IMAGE_TEXT_
 """Those that the first release knew."""
 
 
-def classes_for(task: str) -> dict[str, Any]:
+def classes_for(task: str) -> dict[str, str | tuple[str, ...]]:
     """By model type, the name of a class or several."""
     return dict(getattr(modeling_auto, f"MODEL_FOR_{task}_MAPPING_NAMES", {}))
 

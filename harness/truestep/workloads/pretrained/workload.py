@@ -65,7 +65,7 @@ class Pretrained(OwnWorkload, HuggingFaceWorkload):
         assert self._fit is not None
         return self._fit
 
-    def found(self) -> dict[str, Any]:
+    def found(self) -> dict[str, object]:
         return {"fit": dataclasses.asdict(self.fit)}
 
     def remarks(self) -> tuple[str, ...]:
