@@ -5,7 +5,7 @@
 Each type is surveyed, trained on `cpu:eager` and judged by the workers' own handlers, with and
 without recompute, in a fork of one warm process. With --keep, a later run goes on where this one
 stopped, and --again repeats every type that did not pass. The exit status is 1 if fewer than 90%
-get a verdict, or if a type fails that FAULTS does not explain.
+get a verdict, or if there is a finding that examples/faults/transformers.toml does not expect.
 """
 
 import argparse
@@ -30,6 +30,7 @@ from truestep import RunSpec
 from truestep.findings import in_order
 from truestep.planning.own_models import OwnModel
 from truestep.protocol.requests import Survey
+from truestep.storage.known import read_known_failures
 from truestep.worker.survey import survey
 from truestep.workloads.pretrained.tasks import classes_for
 
@@ -37,16 +38,12 @@ MAPPINGS = (
     *("CAUSAL_LM", "MASKED_LM", "SEQ_TO_SEQ_CAUSAL_LM", "SEQUENCE_CLASSIFICATION"),
     *("IMAGE_CLASSIFICATION", "CTC", "SPEECH_SEQ_2_SEQ"),
 )
-FAULTS = {
-    "transformers_phimoe_estimator": ["phimoe"],
-    "transformers_yoso_backward": ["yoso"],
-}
-"""By script in examples/faults/, the types in which it shows a fault without truestep."""
+KNOWN = read_known_failures(Path(__file__).parents[1] / "examples" / "faults" / "transformers.toml")
 GOAL, CPU_SECONDS = 0.9, 60
 
 
 def judge(model_type, arguments, folder):
-    """The outcome is "passed", "failed" or "missed"."""
+    """The outcome is "passed", "known", "failed" or "missed"."""
     bench, model = Bench(folder), OwnModel(f"hf:{model_type}:shrunk", "swept", folder)
     info = survey(bench.rank, Survey(model.unsurveyed(folder)))
     result = {"outcome": "passed", "why": "", "remarks": info.remarks, "closest": 0.0}
@@ -57,12 +54,14 @@ def judge(model_type, arguments, folder):
         trace = bench.train(spec, workload=info, steps=1, tape=is_taped)
         verdict = bench.compare("gradients", trace)
         result["closest"] = max(result["closest"], verdict.closest)
-        if verdict.findings:
-            first = in_order(verdict.findings)[0]
+        if new := [f for f in verdict.findings if not any(entry.expects(f) for entry in KNOWN)]:
+            first = in_order(new)[0]
             way = "with recompute, " * spec.recompute
             size = f", {first.error:.2g} against {first.limit:.2g}" if first.limit else ""
-            why = f"{way}{len(verdict.findings)} findings: {first.tensor} {first.kind}{size}"
+            why = f"{way}{len(new)} findings: {first.tensor} {first.kind}{size}"
             return {**result, "outcome": "failed", "why": why}
+        for entry in (entry for entry in KNOWN if any(map(entry.expects, verdict.findings))):
+            result.update(outcome="known", why=f"{entry.reason} ({entry.script})")
         if verdict.judged <= verdict.blind:
             return {**result, "outcome": "missed", "why": "most gradients are lost in rounding"}
     return result
@@ -89,23 +88,19 @@ def in_a_fork(model_type, arguments, file):
 
 
 def summarize(results):
-    explained = {name: script for script, names in FAULTS.items() for name in names}
     counts = collections.Counter(result["outcome"] for result in results.values())
     for name, result in results.items():
         if result["outcome"] != "passed":
-            script = f" (examples/faults/{explained[name]}.py)" if name in explained else ""
-            print(f"{result['outcome']} {name}: {result['why']}{script}")
-    alarms = [n for n, r in results.items() if r["outcome"] == "failed" and n not in explained]
-    judged = counts["passed"] + counts["failed"] - len(alarms)
+            print(f"{result['outcome']} {name}: {result['why']}")
+    judged = counts["passed"] + counts["known"]
     idle = sum("no gradient" in " ".join(r.get("remarks", ())) for r in results.values())
     print(
         f"transformers {transformers.__version__}: {judged} of {len(results)} types judged "
-        f"({judged / len(results):.1%}); {counts['passed']} passed, "
-        f"{counts['failed'] - len(alarms)} show a confirmed fault, {len(alarms)} failed "
-        f"unexplained, {counts['missed']} missed; in {idle}, some parameter got no gradient; "
-        f"{sum(result['seconds'] for result in results.values()):.0f} CPU seconds"
+        f"({judged / len(results):.1%}); {counts['passed']} passed, {counts['known']} show a "
+        f"known fault, {counts['failed']} failed, {counts['missed']} missed; in {idle}, some "
+        f"parameter got no gradient; {sum(r['seconds'] for r in results.values()):.0f} CPU seconds"
     )
-    return int(bool(alarms) or judged < GOAL * len(results))
+    return int(counts["failed"] > 0 or judged < GOAL * len(results))
 
 
 def main():

@@ -5,7 +5,7 @@ import json
 import pytest
 from driving import TESTBED, run_suites
 
-from truestep.storage.records import CaseRecord, Speed, mark_invalid
+from truestep.storage.records import CaseRecord, Speed, StoredFinding, mark_invalid
 
 OWN_TEST = """
 from truestep import RunSpec
@@ -116,6 +116,16 @@ def test_a_failure_elsewhere_in_the_configuration_makes_it_invalid():
     timed = [case(config, "passed", throughput=Speed(samples_per_second=1)) for config in "ab"]
     mark_invalid([*timed, case("a", "failed"), case("b", "unsupported")])
     assert [c.throughput.invalid_because for c in timed] == ["x failed", None]
+
+
+def test_a_fault_of_one_model_leaves_the_figures_of_another_valid():
+    timed = [
+        CaseRecord(id="x", workload=name, outcome="passed", throughput=Speed(samples_per_second=1))
+        for name in "ab"
+    ]
+    found = (StoredFinding(tensor="Swish", kind="not_the_derivative"),)
+    mark_invalid([*timed, CaseRecord(id="y", workload="a", outcome="failed", findings=found)])
+    assert [c.throughput.invalid_because for c in timed] == ["y failed", None]
 
 
 def test_a_later_failure_names_its_cause_and_voids_the_figure_in_both_files(tmp_path):

@@ -87,6 +87,13 @@ def test_what_transformers_models_do_raises_no_alarm_and_hides_no_fault(bench, n
     assert {"stem.weight", "head.weight"} <= {finding.tensor for finding in faulty.findings}
 
 
+def test_a_difference_that_reaches_no_parameter_is_only_stated(bench):
+    _, harmless = judged(bench, "crossed_copies")
+    assert harmless.findings == []
+    assert "Crossed is not the derivative" in harmless.notes[0]
+    assert [f.tensor for f in judged(bench, "crossed_near_copies")[1].findings] == ["Crossed"]
+
+
 def test_parameters_without_a_gradient_are_named(bench):
     assert surveyed(bench, "detached").remarks[0].endswith(": stem.weight, stem.bias")
     assert surveyed(bench, "right_function").remarks == ()

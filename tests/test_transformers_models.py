@@ -14,6 +14,7 @@ from truestep import RunSpec
 from truestep.errors import SetupError
 from truestep.planning.own_models import OwnModel, as_stored
 from truestep.protocol.requests import Survey
+from truestep.storage.known import read_known_failures
 from truestep.worker.survey import survey
 from truestep.workloads.base import open_workload
 from truestep.workloads.pretrained.shrink import Sizes, shrunk
@@ -76,6 +77,22 @@ def test_rotary_settings_and_token_ids_follow_the_sizes():
     assert max(small.pad_token_id, small.eos_token_id) < small.vocab_size
 
 
+def test_a_network_with_a_factor_on_its_widths_is_narrowed_by_that():
+    small = shrunk(transformers.EfficientNetConfig(), Sizes())
+    model = transformers.EfficientNetForImageClassification(small)
+    assert model.num_parameters() < 500_000
+    assert model(torch.randn(2, 3, 64, 64)).logits.shape == (2, 2)
+
+
+def test_the_known_failures_of_transformers_excuse_one_function_and_no_more(bench):
+    known = read_known_failures(FAULTS / "transformers.toml")
+    info = surveyed(bench, "yoso:shrunk")
+    trace = bench.train(RunSpec("model"), "one_percent", workload=info, steps=1)
+    found = bench.compare("gradients", trace).findings
+    excused = [f.tensor for f in found if any(entry.expects(f) for entry in known)]
+    assert (excused, len(found) > 10) == (["YosoCumulation"], True)
+
+
 def test_a_model_that_cannot_be_shrunk_is_refused_with_the_cause(bench):
     (bench.folder / "odd").mkdir()
     config = {"model_type": "llama", "hidden_act": "no_such_activation"}
@@ -100,7 +117,7 @@ def test_what_the_first_release_stored_is_rebuilt_as_it_was(bench, model_type, p
     assert as_stored(today, today) == today
 
 
-@pytest.mark.parametrize("script", sorted(p.name for p in FAULTS.glob("transformers_*")))
+@pytest.mark.parametrize("script", sorted(p.name for p in FAULTS.glob("transformers_*.py")))
 def test_each_script_shows_its_fault(script, capsys):
     with torch.random.fork_rng(devices=[]):
         runpy.run_path(str(FAULTS / script))

@@ -159,3 +159,26 @@ def masks_a_whole_row(model, x):
 
 reversible = around(lambda model, x: Reversible.apply(x, model.inner))
 one_key, masked_row = around(attends_to_one_key), around(masks_a_whole_row)
+
+
+class Crossed(torch.autograd.Function):
+    """Gives each half of its input the gradient of the other."""
+
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient.roll(16, -1)
+
+
+def crossing(second):
+    def middle(model, x):
+        one, other = Crossed.apply(torch.cat([x, second(x)], -1)).chunk(2, -1)
+        return one.tanh() + model.inner(other)
+
+    return around(middle)
+
+
+crossed_copies, crossed_near_copies = crossing(lambda x: x), crossing(lambda x: 1.01 * x)

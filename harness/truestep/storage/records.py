@@ -128,6 +128,12 @@ class CaseRecord(Struct, kw_only=True):
         return explained.hint if explained else ""
 
     @property
+    def is_the_models_fault(self) -> bool:
+        """Its own backward pass is wrong, which says nothing of the stack."""
+        kinds = {finding.kind for finding in self.findings}
+        return bool(kinds) and kinds <= {"not_the_derivative", "unlike_its_forward"}
+
+    @property
     def valid_speed(self) -> Speed | None:
         """The throughput, if it has one that counts."""
         speed = self.throughput
@@ -317,8 +323,13 @@ def differences(old: Mapping[str, object], new: Mapping[str, object], arrow: str
 
 def mark_invalid(cases: Sequence[CaseRecord]) -> None:
     """The speed of a stack that trains wrongly means nothing: mark it so, in place."""
-    failed = {(c.target, c.config): c.id for c in reversed(cases) if c.outcome == "failed"}
+    failed = {
+        (c.target, c.config, c.workload if c.is_the_models_fault else None): c.id
+        for c in reversed(cases)
+        if c.outcome == "failed"
+    }
     for case in cases:
-        speed, culprit = case.throughput, failed.get((case.target, case.config))
+        speed, where = case.throughput, (case.target, case.config)
+        culprit = failed.get((*where, None)) or failed.get((*where, case.workload))
         if speed and culprit and speed.valid:
             speed.valid, speed.invalid_because = False, f"{culprit} failed"

@@ -63,6 +63,11 @@ class Replay:
         with torch.enable_grad(), _default_type(torch.float64 if twin is None else torch.float32):
             return _Run(self, twin, nudge, derivatives).result()
 
+    def effect_of(self, gradients: Mapping[tuple[int, int], Tensor]) -> dict[str, Tensor]:
+        """What the parameters get from these gradients alone, by span and slot of its input."""
+        with torch.enable_grad(), _default_type(torch.float64):
+            return _Run(self, None, 0.0, False).effect_of(gradients)
+
 
 @contextlib.contextmanager
 def _default_type(dtype: torch.dtype) -> Iterator[None]:
@@ -126,25 +131,45 @@ class _Run:
             value.register_hook(lambda gradient: self.stored(name).to(gradient.dtype))
         return value
 
-    def result(self) -> Result:
+    def _spans(self) -> Iterator[tuple[int, Span]]:
+        """Runs the whole tape, and pauses ahead of each span."""
         done = 0
         for number, span in enumerate(self.tape.spans):
             self._calls(self.tape.calls[done : span.first], self.values)
+            yield number, span
             # A function's own forward pass may overwrite what autograd would have to keep.
             with torch.autograd.graph.saved_tensors_hooks(_copied, lambda tensor: tensor):
                 self._span(number, span)
             done = span.end
         self._calls(self.tape.calls[done:], self.values)
+
+    def effect_of(self, gradients: Mapping[tuple[int, int], Tensor]) -> dict[str, Tensor]:
+        return self._reaching_the_leaves(
+            [
+                (self.values[slot].clone(), gradients[number, slot])
+                for number, span in self._spans()
+                for slot in span.inputs
+                if (number, slot) in gradients
+            ]
+        )
+
+    def result(self) -> Result:
+        for _ in self._spans():
+            pass
         for root, seed in zip(self.tape.roots, self.replay.seeds()):
             value = self.values[root]
             self.found.roots.append(value.detach())
             self.ends.append((value, torch.ones_like(value) if seed is None else seed))
-        leaves = [value for _, value in self.leaves]
-        for (name, _), gradient in zip(self.leaves, _gradients(self.ends, leaves)):
-            if gradient is not None:
-                earlier = self.found.gradients.get(name)
-                self.found.gradients[name] = gradient if earlier is None else earlier + gradient
+        self.found.gradients = self._reaching_the_leaves(self.ends)
         return self.found
+
+    def _reaching_the_leaves(self, ends: Sequence[tuple[Tensor, Tensor]]) -> dict[str, Tensor]:
+        leaves = [value for _, value in self.leaves]
+        found: dict[str, Tensor] = {}
+        for (name, _), gradient in zip(self.leaves, _gradients(ends, leaves)):
+            if gradient is not None:
+                found[name] = found[name] + gradient if name in found else gradient
+        return found
 
     def _span(self, number: int, span: Span) -> None:
         replay, calls = self.replay, self.tape.calls[span.first : span.end]

@@ -6,9 +6,9 @@ The rules go by what a setting's name says that it is, and name no model type.
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import inspect
 import re
-from dataclasses import dataclass
 from typing import Any
 
 import transformers
@@ -17,9 +17,10 @@ from truestep.workloads.pretrained.layers import with_few_layers, with_few_stage
 from truestep.workloads.pretrained.stated import Stated
 
 VOCABULARY, ROW_LENGTH, _LABELS = 96, 12, 10
+_WIDTH_FACTOR = 0.25
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Sizes:
     """How far to go. Not every architecture holds together at the smallest."""
 
@@ -81,10 +82,11 @@ _OF_THE_INPUT = r"^(num|in|input)_channels$|^input_dim$|feat\w*_(input_dim|chann
 _PLACEHOLDER = r"(image|img|audio|video|vision|speech|^bo[ia]|^eo[ia])\w*_token_(id|index)$"
 _UNSET = {
     r"^vocab_size$": VOCABULARY,
-    r"^head_dim$": 8,
-    r"^num_key_value_heads$|experts_per_tok$|^moe_topk$": 2,
+    r"^(indexer_)?head_dim$|^indexer_budget$": 8,
+    r"^layer_types$": ["full_attention"] * 2,
+    r"^num_key_value_heads$|experts_per_tok$|^moe_topk$|^indexer_(n_heads|\w+_ratio)$": 2,
     r"^(num_(local_)?|n_routed_)experts$": 4,
-    r"^n_shared_experts$|^pad_token_id$|^decoder_start_token_id$": 1,
+    r"^n_shared_experts$|^pad_token_id$|^decoder_start_token_id$|^indexer_kv_heads$": 1,
 }
 _WORKED_OUT_AGAIN = ("stage_names", "out_features", "out_indices", "_out_features", "_out_indices")
 
@@ -93,7 +95,9 @@ def shrunk(config: Any, sizes: Sizes) -> Any:
     before = _given(config)
     stages = with_few_stages(before, sizes.stages, sizes.repeats)
     layers = with_few_layers(before, sizes.repeats)
-    after = _resized(Stated({**before, **stages, **layers}), sizes)
+    narrowed = _narrowed_by_a_factor(before)
+    sizes = dataclasses.replace(sizes, width=None) if narrowed else sizes
+    after = _resized(Stated({**before, **stages, **layers, **narrowed}), sizes)
     after.update(layers.integers(""))
     if own := after.by_layer():
         after["per_layer_config"] = {n: dict(_resized(one, sizes)) for n, one in own.items()}
@@ -111,11 +115,25 @@ def _given(config: Any) -> Stated:
     for name in (*_WORKED_OUT_AGAIN, "quantization_config"):
         settings.pop(name, None)
     declared = {*inspect.signature(type(config)).parameters, "per_layer_config", "model_type"}
+    declared |= {stored for name, stored in config.attribute_map.items() if name in declared}
     with contextlib.suppress(Exception):
         rebuilt = type(config)(**{n: v for n, v in config.to_dict().items() if n in declared})
         again = rebuilt.to_dict()
         return Stated((n, v) for n, v in settings.items() if n in declared or again.get(n, ()) != v)
     return settings
+
+
+def _narrowed_by_a_factor(before: Stated) -> Stated:
+    """For a family of convolutional networks whose members differ by one factor on all widths."""
+    after = Stated()
+    for name in ("width_coefficient", "depth_multiplier"):
+        if isinstance(factor := before.get(name), (int, float)) and factor > _WIDTH_FACTOR:
+            after[name] = _WIDTH_FACTOR
+            for last, width in before.integers("^hidden_dim$").items():
+                after[last] = round(width * _WIDTH_FACTOR / factor)
+    if after and "depth_coefficient" in before:
+        after["depth_coefficient"] = 1.0
+    return after
 
 
 def _resized(before: Stated, sizes: Sizes) -> Stated:
