@@ -15,6 +15,7 @@ from typing import Any, Callable, Hashable, Mapping
 import numpy
 import torch
 from torch import Tensor, nn
+from torch.utils._mode_utils import no_dispatch
 
 from truestep.protocol.tensorfile import array_of
 from truestep.tape.arguments import (
@@ -110,7 +111,7 @@ class CallLog:
 
     def write(self, stem: Path) -> None:
         """Write `STEM.json` and `STEM.safetensors`, and begin again with an empty log."""
-        with self._lock, torch._C._DisableTorchDispatch():
+        with self._lock, no_dispatch():
             contents = {}
             while self._contents:  # one at a time, so that the log is never held twice
                 name, data = self._contents.popitem()
@@ -123,7 +124,7 @@ class CallLog:
     def _aside(self, traits: _Traits, work: Callable[..., Any], *arguments: Any) -> Any:
         """No other mode sees the log's own copying."""
         try:
-            with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+            with no_dispatch(), torch._C.DisableTorchFunction():
                 return work(*arguments)
         except _NotKept as reason:
             self._not_kept.setdefault(traits.name.rpartition(".")[0] or traits.name, str(reason))

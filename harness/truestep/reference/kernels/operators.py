@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
 import math
 from pathlib import Path
@@ -20,7 +21,7 @@ from truestep.reference.kernels.rerun import Place, Rerun, Way
 from truestep.tape.places import ON_THE_TOUR
 from truestep.tape.samples import Sample, StoredCalls
 
-_TORCH_IS_WRONG = "this torch's own CPU kernel gives the same wrong result on the tour's inputs"
+_TORCH_IS_WRONG = "this torch's own CPU kernel is wrong on the tour's inputs too"
 
 
 def judge_calls(stems: Sequence[Path], step: int, numerics: Numerics | None = None) -> Verdict:
@@ -41,7 +42,7 @@ def judge_calls(stems: Sequence[Path], step: int, numerics: Numerics | None = No
                 with torch.no_grad():
                     call = Rerun(stored, sample, declared)
                     outcome = judge_call(call, numerics)
-                    if outcome.fault and _is_torchs_own(call, outcome.fault[0]):
+                    if outcome.fault and _is_torchs_own(call, outcome.fault[0], numerics):
                         raise Unsupported(_TORCH_IS_WRONG)
             except Unsupported as reason:
                 verdict.operators_not_judged.setdefault(sample.name, str(reason))
@@ -66,14 +67,19 @@ def judge_calls(stems: Sequence[Path], step: int, numerics: Numerics | None = No
     return verdict
 
 
-def _is_torchs_own(call: Rerun, place: Place) -> bool:
+def _is_torchs_own(call: Rerun, place: Place, numerics: Numerics | None) -> bool:
     """A fault that plain torch has too says nothing of a stack, unless a real step meets it."""
     if not call.sample.where.startswith(ON_THE_TOUR) or call.value(place).device != "cpu":
         return False
     with contextlib.suppress(Unsupported):
-        own, actual = call.run(Way(None))[place], call.actual[place]
-        is_alike = (own.shape, own.dtype) == (actual.shape, actual.dtype)
-        return is_alike and bool(own.isclose(actual, 0, 0, equal_nan=True).all())
+        plain = copy.copy(call)
+        results = call.run(Way(None, keeps_strides=True))
+        plain.actual = {
+            (kind, n): own
+            for (kind, n), own in results.items()
+            if kind == "result" or n in call.written
+        }
+        return judge_call(plain, numerics).fault is not None
     return False
 
 

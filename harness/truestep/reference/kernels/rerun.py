@@ -28,6 +28,7 @@ Place = Tuple[str, int]
 """("result", N) for what the call returns, or ("input", N) for a tensor after the call."""
 Results = Dict[Place, Tensor]
 _ERRORS = (RuntimeError, TypeError, ValueError, IndexError, ZeroDivisionError, OverflowError)
+_MOST_LAID_OUT = 1 << 24
 _FIRST_RESULT_ONLY = (
     *("log_sigmoid_forward", "_embedding_bag", "_embedding_bag_forward_only", "_ctc_loss"),
     *("multilabel_margin_loss_forward", "_weight_norm_interface"),
@@ -47,6 +48,8 @@ class Way:
     """Round each scalar argument to this."""
     nudge: Callable[[int, Tensor], Tensor] | None = None
     """Of an input's place and its value."""
+    keeps_strides: bool = False
+    """Lay the inputs out as the target had them, if they are whole and small."""
 
 
 class Rerun:
@@ -114,6 +117,8 @@ class Rerun:
         return hidden * self.actual["result", 1] * (1 / (1 - rate) if rate < 1 else 0)
 
     def _input(self, place: int, tensor: Tensor, way: Way) -> Tensor:
+        if way.keeps_strides:
+            return _laid_out(tensor, self.sample.inputs[place])
         if not is_inexact(tensor):
             return tensor.clone()
         if way.scalars and not tensor.ndim and place not in self.written:
@@ -137,6 +142,16 @@ class Rerun:
         if self._is_tanh:
             kwargs["approximate"] = "tanh"
         return adapted(decode(self.sample.args)), kwargs
+
+
+def _laid_out(tensor: Tensor, value: Value) -> Tensor:
+    size = 1 + sum(max(n - 1, 0) * stride for n, stride in zip(value.shape, value.strides))
+    if value.cut or size > _MOST_LAID_OUT:
+        return tensor.clone()
+    once = tuple(slice(None if stride else 1) for stride in value.strides)
+    strided = tensor.new_zeros(size).as_strided(value.shape, value.strides)
+    strided[once] = tensor[once]
+    return strided
 
 
 def _in(wanted: torch.dtype | None, own: torch.dtype) -> torch.dtype:

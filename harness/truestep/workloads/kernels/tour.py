@@ -212,6 +212,16 @@ def _both_ways(stop: Callable[..., Any], draw: Callable[..., Tensor], *inputs: T
                 torch.autograd.grad(result, sources, seed, retain_graph=True, allow_unused=True)
 
 
+@contextlib.contextmanager
+def _without_autocast() -> Iterator[None]:
+    guard: Any = torch._C._DisableAutocast()
+    try:
+        with guard if hasattr(guard, "__enter__") else contextlib.nullcontext():
+            yield
+    finally:
+        del guard  # in torch 2.0, it holds for as long as it lives
+
+
 def take_tour(device: torch.device, dtype: torch.dtype) -> Iterator[str]:
     """Gives each stop's name, and makes its calls when the next is asked for."""
     generator = torch.Generator().manual_seed(torch.initial_seed())
@@ -256,5 +266,5 @@ def take_tour(device: torch.device, dtype: torch.dtype) -> Iterator[str]:
         with contextlib.ExitStack() as stack:
             stack.enter_context(contextlib.suppress(*_REFUSALS))
             stack.enter_context(torch.enable_grad())
-            stack.enter_context(torch._C._DisableAutocast())
+            stack.enter_context(_without_autocast())
             make_calls()
