@@ -13,7 +13,7 @@ from in_process import Bench
 from testbed.kernels import KERNELS, wrong_kernels
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from truestep import RunSpec
+from truestep import Numerics, RunSpec
 from truestep.findings import IN_THE_OPTIMIZER
 from truestep.protocol.requests import Logging
 from truestep.reference.kernels.operators import judge_calls
@@ -114,6 +114,18 @@ def test_nor_do_a_long_tail_a_kink_or_few_values_hide_half_a_percent(judge, fact
         **dict.fromkeys(names, scaled),
     )
     assert [f.operator for f in verdict.findings] == [f"aten.{n}" for n in names if factor > 1]
+
+
+@pytest.mark.parametrize("tf32", [False, True])
+def test_declared_tf32_may_cut_an_operand_that_every_element_shares(tmp_path, tf32):
+    def cut(x):
+        return (x.view(torch.int32) & ~0x1FFF).view(torch.float32)
+
+    log, column, number = CallLog(), torch.randn(4099, 1), torch.tensor([[1.00097]])
+    with wrong_kernels(mm=lambda real, x, y: real(cut(x), cut(y))):
+        log.call(torch.ops.aten.mm.default, (column, number))
+    log.write(tmp_path / "calls")
+    assert bool(judge_calls([tmp_path / "calls"], 1, Numerics(tf32=tf32)).findings) != tf32
 
 
 def test_a_scalar_may_be_rounded_to_the_tensors_type(judge):
