@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import torch
+import unusual_loops
 from forked_watch import outcome, watch
 from training_loops import gan, language_model, regression
 
@@ -111,6 +112,27 @@ def test_other_ways_to_train(tmp_path, loop, flags, right):
     links = watch(tmp_path, script(loop, flags))
     assert outcome(links) == right
     assert not links["backward"].verdict.notes
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "ranks", "right"),
+    [
+        *((name, 1, "") for name in ("sparse", "stepped_in_backward", "meta_learning", "mapped")),
+        *((name, 1, "") for name in ("reparametrized", "lazy", "scripted", "complex_weights")),
+        *((name, 1, "") for name in ("self_distilled", "policy_gradient")),
+        ("stepped_twice", 1, "combine:stale"),
+        ("never_unscaled", 1, "combine:stray_factor"),
+        ("optimizer_of_the_old_head", 1, "?update:in_no_optimizer"),
+        *((name, 2, "") for name in ("sharded_optimizer", "compressed", "partly_unused")),
+        *((name, 2, "") for name in ("sharded_in_bf16", "contrastive")),
+        ("tensor_parallel", 2, "-backward -loss -combine"),
+        ("rate_on_one_rank", 2, "replicas:unlike_rank_0"),
+    ],
+)
+def test_less_common_ways_to_train(tmp_path, name, ranks, right):
+    train = functools.partial(unusual_loops.run, getattr(unusual_loops, name))
+    assert outcome(watch(tmp_path, train, ranks, steps=2)) == right
 
 
 def test_a_finding_names_its_line_and_its_cause(tmp_path):

@@ -195,6 +195,7 @@ class Backwards:
             random_state=random_state,
             draws=draws,
             routes=routes,
+            gathers=self._forwards.gathers,
             epochs=self._forwards.epochs,
             weights_mark=mark,
             accumulates=request.accumulates,

@@ -69,6 +69,8 @@ class Backward:
     """As its first forward pass began."""
     draws: bool = False
     routes: bool = False
+    gathers: bool = False
+    """Its loss may be over the rows of all ranks, as a contrastive one often is."""
     epochs: int = 0
     """How many times a data loader had begun anew."""
     weights_mark: str = ""

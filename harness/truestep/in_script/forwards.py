@@ -30,7 +30,7 @@ class Forwards:
         self._wholes: dict[int, StorageWeakRef] = {}
         self._calls: list[Forward] = []
         self.random_state = ""
-        self.draws = self.routes = False
+        self.draws = self.routes = self.gathers = False
         self.epochs = 0
         self.narrowest = ""
 
@@ -86,7 +86,8 @@ def random_state() -> str:
 def _tensors(value: Any, name: str = "", depth: int = 0) -> Iterator[tuple[str, Tensor]]:
     """Those that are data. What a weight went into differs by rounding from run to run."""
     if isinstance(value, Tensor):
-        if is_plain(value) and value.grad_fn is None and value.numel() and not value.is_meta:
+        has_data = torch._C._has_storage(value) and value.numel() and not value.is_meta
+        if is_plain(value) and value.grad_fn is None and has_data:
             yield name, value
     elif isinstance(value, Mapping) and depth < 4:
         for key, item in value.items():

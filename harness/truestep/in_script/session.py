@@ -115,6 +115,9 @@ class Session:
             self.edits.note_writes(name, written := written_by(operator, args, kwargs))
             if not (modules or self.models.has_had_optimizer):
                 self.steps.note_writes(written, self.backwards.without_optimizer)
+        if "c10d" in operator.namespace and "gather" in name and torch.is_grad_enabled():
+            rows = (t for t in tensors_in(args) if t.ndim > 1 and t.is_floating_point())
+            self.forwards.gathers |= any(True for _ in rows)  # shards of weights are flat
         if self.evaluations.is_open:
             is_dropout = name in _DROPOUT or "attention" in name
             self.evaluations.has_drawn |= is_dropout and draws(operator, args, kwargs)

@@ -21,7 +21,7 @@ from truestep.in_script import lines
 from truestep.in_script.edits import Edits
 from truestep.in_script.format import BY_HAND, Held, Step
 from truestep.in_script.holdings import Holding, Holdings
-from truestep.in_script.journal import Journal
+from truestep.in_script.journal import Journal, is_in_backward
 from truestep.in_script.models import Models
 from truestep.in_script.samples import local, sample, type_of
 from truestep.in_script.trials import ELEMENTWISE, Trial
@@ -149,21 +149,21 @@ class Steps:
         optimizer = call.optimizer
         if not (is_by_hand := optimizer is self._by_hand):
             self._models.note_optimizer(optimizer)
+        if optimizer not in self.numbers:
+            self.numbers[optimizer] = next(self._next_number)
         views = (view.step(optimizer, call.kwargs) for view in self._models.views)
         stack = next(filter(None, views), None)
         call.holdings = self._holdings.of(optimizer, stack)
         factor = stack.factor if stack else 1 / _number(getattr(optimizer, "grad_scale", None))
         held = {name: self._hold(call, name, stack, factor) for name in call.holdings}
         call.tensors.update(_read(call, "before"))
-        if optimizer not in self.numbers:
-            self.numbers[optimizer] = next(self._next_number)
         scale, growth = self.scaler or (stack and stack.loss_scale, None)
         call.record = Step(
             number=0,
             optimizer=self.numbers[optimizer],
             kind=BY_HAND if is_by_hand else type(optimizer).__name__,
             line=lines.line(),
-            passes=self._journal.passes,
+            passes=self._last_pass(),
             held=held,
             groups=tuple(map(_hyperparameters, optimizer.param_groups)),
             edits=(*self._edits.standing, *self._edits.noted),
@@ -182,6 +182,10 @@ class Steps:
                 call.trial = Trial.of(optimizer, inspect.unwrap(call.step), holders)
                 call.trial.has_closure = call.has_closure
 
+    def _last_pass(self) -> int:
+        """A script may step from a hook, inside a pass."""
+        return self._journal.passes + is_in_backward()
+
     def _hold(self, call: _Call, name: str, stack: StackStep | None, factor: float) -> Held:
         holding = call.holdings[name]
         holder, part, squares = holding.holder, holding.part, 0.0
@@ -191,7 +195,7 @@ class Steps:
             gradient = part.sample(holder.grad)
             call.tensors[f"gradient/{name}"] = gradient * factor if factor != 1 else gradient
             squares = part.squares(holder.grad) * factor**2
-            if not stack:
+            if not (stack or is_in_backward()):
                 self._edits.note_if_replaced(name, holder.grad)
         return Held(
             group=holding.group,
@@ -220,7 +224,7 @@ class Steps:
             if call.record:
                 call.tensors.update(_read(call, "after"))
                 self._try(call, f"trial{journal.steps}.{len(self._names_of_last)}")
-                numbers = {"number": journal.steps, "last_pass": journal.passes}
+                numbers = {"number": journal.steps, "last_pass": self._last_pass()}
                 self._last = record = dataclasses.replace(call.record, **numbers)  # type: ignore[arg-type]
                 self._names_of_last = {*record.held, *(() if is_new else self._names_of_last)}
         with journal.aside(*_LINKS):

@@ -79,14 +79,15 @@ class Taping:
     def _file_of(self, tensor: Tensor) -> str | None:
         """A weight is written once for each value that it has."""
         with self._journal.aside("backward"):
-            if (name := self._models.name_of(tensor)) is None or tensor.is_complex():
+            if (name := self._models.name_of(tensor)) is None:
                 return None
             own = local(tensor)
             words = own.contiguous().view(-1).view(_WORDS[own.element_size()])
             mark = name, own.shape, own.dtype, int(words.sum()), hash(tuple(sample(words).tolist()))
             if mark not in self._files:
                 file = f"weight{len(self._files)}"
-                write_tensors(self._journal.folder / f"{file}.safetensors", {name: own})
+                value = tensor if tensor.is_complex() else own
+                write_tensors(self._journal.folder / f"{file}.safetensors", {name: value})
                 self._files[mark] = file
             return self._files[mark]
         self.stop("")

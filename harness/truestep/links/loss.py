@@ -201,6 +201,10 @@ class _Judge:
             k: n for k, n in counts.items() if main.near(total, n) or main.near(total, 1 / n)
         }
         stated = self._innocent_reading(loss, main, terms, total)
+        if any(own.gathers for own in loss.passes) and main.near(total, len(loss.mix.passes)):
+            stated = (
+                "the loss is over gathered rows, so each rank gives only a part of its gradient"
+            )
         if stated or not fitting:
             self.verdict.note(stated or f"the weights of the loss sum to {self.totals[0]:.3g}")
             return

@@ -21,6 +21,8 @@ _CODES = {
     torch.float32: "F32",
     torch.float16: "F16",
     torch.bfloat16: "BF16",
+    torch.complex128: "C128",
+    torch.complex64: "C64",
     torch.int64: "I64",
     torch.int32: "I32",
     torch.int16: "I16",
@@ -52,7 +54,7 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
     with path.open("wb") as file:
         file.write(_LENGTH.pack(len(encoded)) + encoded)
         for tensor in tensors.values():
-            flat = tensor.detach().reshape(-1)
+            flat = tensor.detach().resolve_conj().reshape(-1)
             if type(flat) is not Tensor or not flat.is_cpu or flat.stride() != (1,):
                 flat = torch.empty(flat.shape, dtype=flat.dtype, device="cpu").copy_(flat)
             file.write(array_of(flat.view(torch.uint8)).data)

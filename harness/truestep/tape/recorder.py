@@ -80,6 +80,10 @@ class Pass:
         given, name = tensors_in([args, list(kwargs.values())]), str(operator)
         if self.obstacle:
             return self._run(operator, args, kwargs)
+        if operator.namespace == "c10d" and not self._open:
+            for tensor in tensors_in(args[:1]):  # it fills them, and its schema does not say so
+                if not tensor.requires_grad:
+                    self.slots.forget(tensor)
         written, no_grad = written_by(operator, args, kwargs), not self._is_differentiated()
         if not self._is_wanted(operator, given, written, no_grad):
             for tensor in written:

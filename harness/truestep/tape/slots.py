@@ -106,6 +106,10 @@ class Slots:
                 if self._slots.get(address) not in named:
                     self._slots.pop(address, None)
 
+    def forget(self, tensor: Tensor) -> None:
+        """Its next use takes its values as they then are."""
+        self._slots.pop(tensor._cdata, None)
+
     def pin(self, tensor: Tensor) -> str:
         name = f"pin/{next(self._numbers)}"
         self.stored[name] = copy_of(tensor)
