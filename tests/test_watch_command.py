@@ -60,8 +60,9 @@ def test_a_resume_names_what_was_lost_and_another_split_is_the_same(tmp_path):
 def test_a_known_failure_excuses_one_finding_and_strict_fails_on_a_warning(tmp_path):
     entry = {"target": "watch", "cases": "watch::combine", "stage": "combine"}
     entry.update(cause="never_cleared", reason="meant, for once")
+    versions = 'versions = { torch = ">=2" }'
     lines = [f'{key} = "{text}"' for key, text in entry.items()]
-    (tmp_path / "known.toml").write_text("\n".join(["format = 1", "[[failure]]", *lines]))
+    (tmp_path / "known.toml").write_text("\n".join(["format = 1", "[[failure]]", *lines, versions]))
     flags = ("--known-failures=known.toml", "--strict", "--steps=2")
     run = watch(tmp_path, *flags, "--", *TRAIN, "stale", "forgotten")
     assert run.status == 1, run.output

@@ -59,8 +59,8 @@ class Run:
         frame: FrameType | None = sys._getframe(1)
         while frame is not None:
             is_autograds = frame.f_code.co_filename == torch.autograd.function.__file__
-            if is_autograds and hasattr(node := frame.f_locals.get("self"), "_forward_cls"):
-                self.communicating[node._forward_cls.__name__] = None
+            if is_autograds and (kind := getattr(frame.f_locals.get("self"), "_forward_cls", None)):
+                self.communicating[kind.__name__] = None
                 return
             frame = frame.f_back
 

@@ -32,7 +32,7 @@ def places(count: int) -> Tensor:
 def local(tensor: Any) -> Tensor:
     """This rank's values of a tensor that may be distributed or sparse."""
     own: Tensor = getattr(tensor, "_local_tensor", tensor)
-    if isinstance(own, torch.nn.parameter.UninitializedTensorMixin):
+    if isinstance(own, (torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer)):
         raise Unsupported("it has tensors that hold no data")
     own = own.to_dense() if own.is_sparse else own
     if not is_plain(own):

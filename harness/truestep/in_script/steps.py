@@ -157,7 +157,7 @@ class Steps:
         factor = stack.factor if stack else 1 / _number(getattr(optimizer, "grad_scale", None))
         held = {name: self._hold(call, name, stack, factor) for name in call.holdings}
         call.tensors.update(_read(call, "before"))
-        scale, growth = self.scaler or (stack and stack.loss_scale, None)
+        scale, growth = self.scaler or (stack.loss_scale if stack else None, None)
         call.record = Step(
             number=0,
             optimizer=self.numbers[optimizer],
@@ -173,7 +173,7 @@ class Steps:
             is_inside_no_sync=not all(w.require_backward_grad_sync for w in self._models.wrappers),
             loss_scale=scale,
             scale_growth=growth,
-            clip=stack and stack.clip,
+            clip=stack.clip if stack else None,
             reduced_in=stack.reduced_in if stack else "",
         )
         if not (call.record.rule or is_skipped):

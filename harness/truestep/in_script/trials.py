@@ -37,7 +37,7 @@ Gradients = Mapping[str, Tensor]
 
 class _Contained(TorchDispatchMode):
     def __init__(self, is_exact: bool) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._is_exact = is_exact
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

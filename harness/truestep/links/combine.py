@@ -221,7 +221,7 @@ class _Judge:
             }
             why = cause_of_factor(fit.factor, counts)
             values = {"times": fit.factor, "factor": fit.factor}
-            self._add(self.verdict, window, fit.names, "stray_factor", why, **values)
+            self._add(self.verdict, window, fit.names, "stray_factor", why, "", **values)
 
     def _judge_rest(self, sums: Sums, names: list[str], is_doubtful: bool) -> None:
         window, shown = sums.window, some([self.script.shown(name) for name in names])
@@ -242,7 +242,7 @@ class _Judge:
             right, limit = sums.expected(name, next(sums.guesses()))
             size = norm(right) or norm(sums.given(name))
             values = {"error": distance(sums.given(name), right) / size, "limit": limit / size}
-            self._add(self.verdict, window, [name], "unexplained", why, **values)
+            self._add(self.verdict, window, [name], "unexplained", why, "", **values)
 
 
 def cause_of_factor(factor: float, counts: dict[str, float]) -> Cause | None:

@@ -8,7 +8,7 @@ import torch
 
 from truestep.findings import Finding, Verdict
 from truestep.findings.causes import cause
-from truestep.in_script.format import Backward
+from truestep.in_script.format import Backward, Opening, Step
 from truestep.links.combine import Mix
 from truestep.links.record import Script, Window, count, some
 from truestep.protocol.watched import LinkVerdict
@@ -26,7 +26,10 @@ def judge_loop(script: Script, mixes: Sequence[Mix]) -> LinkVerdict:
         passes = [(mix.window, own) for mix in mine for own in mix.passes[rank.number]]
         _judge_modes(script, warnings, passes)
         _judge_batches(script, verdict, warnings, passes)
-    records = [*(w.step for w in rank.windows), *(own for own, _ in rank.openings.values())]
+    records: list[Step | Opening] = [
+        *(w.step for w in rank.windows),
+        *(own for own, _ in rank.openings.values()),
+    ]
     for line in dict.fromkeys(line for own in records for line in own.noisy_evaluations):
         step = next((w.step.number for w in rank.windows if line in w.step.noisy_evaluations), 0)
         where = ("loop", step or len(rank.windows), "a call without gradients")

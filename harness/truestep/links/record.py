@@ -74,7 +74,7 @@ class Rank:
             for w in self.windows
             if w.step.passes < step.passes and not w.step.held.keys().isdisjoint(step.held)
         ]
-        previous = (same or others or [None])[-1]
+        previous = next(reversed(same or others), None)
         since = previous.step.last_pass if previous else 0
         passes = [
             own

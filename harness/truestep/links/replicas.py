@@ -30,8 +30,8 @@ def judge_replicas(script: Script, groups: Mapping[str, tuple[int, ...]]) -> Lin
     pairs: dict[tuple[int, int], list[str]] = {}
     for name, ranks in {**groups, **known}.items():
         there = [rank for rank in ranks if rank in script.ranks]
-        for other in there[1:]:
-            pairs.setdefault((there[0], other), []).append(name)
+        for second in there[1:]:
+            pairs.setdefault((there[0], second), []).append(name)
     if not pairs:
         raise Unsupported("which ranks should hold the same weights is not known")
     verdict, warnings, compared = Verdict(), Verdict(), set()

@@ -55,7 +55,8 @@ class Sums:
     def terms(self, rank: int, name: str) -> list[Tensor | None]:
         """Each pass's gradient, unscaled and clipped as the recorded calls did."""
         if (rank, name) not in self._terms:
-            peer, found = self._peers[rank], []
+            peer = self._peers[rank]
+            found: list[Tensor | None] = []
             for backward in peer.passes:
                 own = peer.rank.of_pass(backward).get(f"gradient/{name}")
                 if own is not None and own.shape == self.window.tensors[f"before/{name}"].shape:

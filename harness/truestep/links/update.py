@@ -144,10 +144,11 @@ class _Judge:
                 self.verdict.note("the script itself changes weights between steps")
 
     def look_at_all_steps(self) -> None:
-        lost, whole = (sum(own[n] for own in self._swallowed.values()) for n in (1, 2))
-        for name, (window, own_lost, own) in self._swallowed.items():
-            if lost > _MOSTLY * whole and own_lost > _MOSTLY * own:
-                share, dtype = math.sqrt(own_lost / own), window.step.held[name].dtype
+        lost = sum(squares for _, squares, _ in self._swallowed.values())
+        whole = sum(squares for _, _, squares in self._swallowed.values())
+        for name, (window, own_lost, own_whole) in self._swallowed.items():
+            if lost > _MOSTLY * whole and own_lost > _MOSTLY * own_whole:
+                share, dtype = math.sqrt(own_lost / own_whole), window.step.held[name].dtype
                 finding = Finding.of(
                     "swallowed", self._where(window, name), share=share, dtype=dtype
                 )

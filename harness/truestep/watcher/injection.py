@@ -70,7 +70,7 @@ class Injection:
         if isinstance(command, str):
             line = _SETS_PATH.sub(f'PYTHONPATH="${_CODE_VARIABLE}"{os.pathsep}', command)
             return [shutil.which("bash", path=self._path) or "/bin/sh", "-c", line]
-        words = list(map(os.fspath, command))
+        words = list(map(str, command))
         if _ASSIGNMENT.match(words[0]):
             words.insert(0, "env")
         for index, word in enumerate(words[1:] if Path(words[0]).name == "env" else [], 1):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -16,12 +15,12 @@ TARGET = "watch"
 DEFAULT_STEPS, MOST_STEPS = 3, 1000
 DEFAULT_TIMEOUT = 3600.0
 
-Command = str | Sequence[str | os.PathLike[str]]
+Command = str | Sequence[str | Path]
 """A line for the shell, or a program and its arguments."""
 
 
 def as_line(command: Command) -> str:
-    return command if isinstance(command, str) else shlex.join(map(os.fspath, command))
+    return command if isinstance(command, str) else shlex.join(map(str, command))
 
 
 @dataclass(frozen=True)
@@ -74,6 +73,6 @@ class Watch:
             words += [flag, as_line(other)] if other is not None else []
         if self.env:
             words[:0] = ["env", *(f"{name}={value}" for name, value in self.env.items())]
-        own = [self.command] if isinstance(self.command, str) else map(os.fspath, self.command)
+        own = [self.command] if isinstance(self.command, str) else map(str, self.command)
         line = shlex.join([*words, "--", *own])
         return f"cd {shlex.quote(str(self.cwd))} && {line}" if self.cwd else line
