@@ -76,8 +76,13 @@ def test_accelerate_launch(tmp_path):
     assert_two_ranks_are_sound(run, tmp_path)
 
 
-@pytest.mark.verify
-@pytest.mark.parametrize("name", ["zero0", "zero1-bf16", "zero2-fp16", "zero3-sub-groups"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param("zero2-fp16", marks=pytest.mark.slow),
+        *(pytest.param(n, marks=pytest.mark.verify) for n in ("zero0", "zero1-bf16", "zero3-sub-groups")),
+    ],
+)
 def test_deepspeeds_launcher(tmp_path, name):
     (tmp_path / "hosts").write_text("localhost slots=2\n")
     launch = ("deepspeed", "--hostfile=hosts", "--no_ssh_check", "--master_addr=127.0.0.1")
@@ -108,15 +113,15 @@ def test_python_38_with_torch_20_and_no_truestep_installed(tmp_path):
     assert run.results["targets"][0]["versions"]["torch"].startswith("2.0.")
 
 
-@pytest.mark.slow
+@pytest.mark.verify
 def test_deepspeeds_view_gives_the_gradients_that_plain_autograd_does(tmp_path):
-    refused = {"quantized": zero(3, zero_quantized_gradients=True)}
+    refused = {"autocast": {**zero(0), "torch_autocast": {"enabled": True, "dtype": "float16"}}}
     words = (SUPPORT / "viewed_engines.py", json.dumps({**ENGINES, **refused}))
     env = environment(DS_ACCELERATOR="cpu")
     done = command(tmp_path, "torch.distributed.run", *TORCHRUN[1:], *words, env=env)
     assert done.status == 0, done.output
     found = json.loads((tmp_path / "viewed.json").read_text())
-    assert "quantized gradients" in found.pop("quantized")["unsupported"]
+    assert "torch_autocast in fp16" in found.pop("autocast")["unsupported"]
     assert found.keys() == ENGINES.keys()
     for name, seen in found.items():
         narrow = "float16" if "fp16" in name else "bfloat16" * ("bf16" in name or "narrow" in name)

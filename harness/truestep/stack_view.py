@@ -59,7 +59,7 @@ class StackView(abc.ABC):
 
     @abc.abstractmethod
     def attach(self) -> None:
-        """Called once, as soon as the script has imported `package`."""
+        """Called once, when a script that has imported `package` next calls a model."""
 
     @abc.abstractmethod
     def step(self, optimizer: Optimizer, kwargs: Mapping[str, Any]) -> StackStep | None:

@@ -1,4 +1,4 @@
-"""Less common ways to train. Each is a function of one step, and is sound unless it says otherwise."""
+"""Less common ways to train. Each gives one step, and is sound unless it says otherwise."""
 
 import copy
 

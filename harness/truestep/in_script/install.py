@@ -102,13 +102,7 @@ def install() -> None:
     for reference in watcher.settings.stacks:
         view = resolve(reference)(lambda optimizer: watcher.session.steps.skip(optimizer))
         watcher.session.journal.packages.append(view.package)
-        after_import(view.package, functools.partial(_attach, watcher, view))
-
-
-def _attach(watcher: _Watcher, view: Any) -> None:
-    with watcher.session.journal.aside("combine", "update"):
-        view.attach()
-        watcher.models.views.append(view)
+        watcher.models.waiting_views.append(view)
 
 
 def _models(watcher: _Watcher) -> None:
@@ -297,8 +291,8 @@ def _files(watcher: _Watcher) -> None:
         return real(*args, **kwargs)
 
     watcher.around(torch, "save")(save)
-    package = "safetensors.torch"
-    after_import(package, lambda: watcher.around(sys.modules[package], "save_file")(save))
+    package = "safetensors"
+    after_import(package, lambda: watcher.around(sys.modules[package], "serialize_file")(save))
 
     @watcher.around(dataloader._BaseDataLoaderIter, "__next__")
     def fetch(session: Session, real: Any, batches: Any) -> Any:

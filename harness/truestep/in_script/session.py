@@ -190,6 +190,8 @@ class Session:
     def between_steps(self) -> None:
         """A script calls a model, or goes on with a step. It is ended here if it has had enough."""
         self.steps.end_one_by_hand()
+        with self.journal.aside("combine", "update"):
+            self.models.attach_views()
         if self._opened_at != self.journal.steps:
             self._open()
         if self.ending.has_enough and not is_saving(sys._getframe()):

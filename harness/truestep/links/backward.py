@@ -55,7 +55,8 @@ class _Judge:
             raise Unsupported(backward.obstacle or self._script.why_not("backward"))
         given, step = rank.of_pass(backward), rank.step_of(backward)
         has_overflowed = not all(torch.isfinite(given[key]).all() for key in given)
-        if has_overflowed and _is_scaled(rank, backward):
+        # Where the steps are not on record, nothing tells whether a stack scaled the loss.
+        if has_overflowed and (self._script.why_not("combine") or _is_scaled(rank, backward)):
             raise Unsupported("their scaled gradients overflowed")
         replayed, own = Replayed(rank, backward), Verdict()
         if None in replayed.replay.seeds():
