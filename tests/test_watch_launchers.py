@@ -80,7 +80,10 @@ def test_accelerate_launch(tmp_path):
     "name",
     [
         pytest.param("zero2-fp16", marks=pytest.mark.slow),
-        *(pytest.param(n, marks=pytest.mark.verify) for n in ("zero0", "zero1-bf16", "zero3-sub-groups")),
+        *(
+            pytest.param(n, marks=pytest.mark.verify)
+            for n in ("zero0", "zero1-bf16", "zero3-sub-groups")
+        ),
     ],
 )
 def test_deepspeeds_launcher(tmp_path, name):

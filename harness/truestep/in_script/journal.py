@@ -10,11 +10,12 @@ import time
 import traceback
 import uuid
 from pathlib import Path
-from typing import Any, Iterator, Mapping
+from typing import Iterator, Mapping
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.utils._mode_utils import no_dispatch
 
 from truestep.codec import encode
 from truestep.errors import Unsupported
@@ -97,14 +98,15 @@ class Journal:
 
 @contextlib.contextmanager
 def unseen() -> Iterator[None]:
-    guards: Any = torch._C
-    with guards._DisableTorchDispatch(), guards._DisableAutocast(), guards.DisableTorchFunction():
-        was_enabled = torch.is_grad_enabled()
-        guards._set_grad_enabled(False)
-        try:
+    was_enabled = torch.is_grad_enabled()
+    no_autocast = torch._C._DisableAutocast()  # before torch 2.1 it is no context manager
+    try:
+        with no_dispatch(), torch._C.DisableTorchFunction():
+            torch._C._set_grad_enabled(False)
             yield
-        finally:
-            guards._set_grad_enabled(was_enabled)
+    finally:
+        torch._C._set_grad_enabled(was_enabled)
+        del no_autocast
 
 
 def is_in_backward() -> bool:
