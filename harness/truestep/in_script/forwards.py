@@ -76,7 +76,8 @@ class Forwards:
 
 def random_state() -> str:
     states = [torch.get_rng_state()]
-    for name in ("cuda", "xpu", torch._C._get_privateuse1_backend_name()):
+    vendors = getattr(torch._C, "_get_privateuse1_backend_name", str)()  # from torch 2.1
+    for name in ("cuda", "xpu", vendors):
         device = getattr(torch, name, None)
         if hasattr(device, "get_rng_state") and getattr(device, "is_initialized", bool)():
             states.append(device.get_rng_state())  # type: ignore[union-attr]

@@ -128,8 +128,8 @@ def _losses(result: Result) -> Tensor:
 
 
 def _is_scaled(rank: Rank, backward: Backward) -> bool:
-    windows = (w for w in rank.windows if backward in w.passes)
-    return backward.loss_scale != 1 or any(window.step.is_skipped for window in windows)
+    later = [w.step for w in rank.windows if w.step.passes >= backward.number]
+    return backward.loss_scale != 1 or any(step.is_skipped for step in later[:1])
 
 
 def _cause(replay: Replay, is_lost: bool) -> Cause | None:
