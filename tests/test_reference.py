@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from truestep import Numerics, RunSpec, Verdict
+from truestep.judging.messages import describe_findings
 from truestep.protocol.tensorfile import TensorFile, write_tensors
 from truestep.reference.arithmetic import round_to_tf32
 from truestep.reference.floors import MOST_TWINS, Gauge, settle, spacing, tally
@@ -91,6 +92,15 @@ def test_a_tensor_that_is_let_go_does_not_count_as_judged(far_off, failed_before
     assert settle(gauges, lambda twin: None, True, failed_before) <= 3
     tally(verdict, [doubtful])
     assert (verdict.judged, verdict.blind, verdict.closest, verdict.findings) == (0, 1, 0, [])
+
+
+def test_a_loss_that_is_let_go_is_not_said_to_match():
+    loss, verdict = Gauge.measure("forward", 1, "loss", ONES * 1.03, ONES), Verdict()
+    gauges = [loss, gauge(ONES * 2), gauge(ONES * 2)]
+    settle(gauges, lambda twin: None, smooth=False)
+    tally(verdict, gauges)
+    message = describe_findings(verdict, "", "cpu", RunSpec())
+    assert ("of 2 tensors" in message, "the loss matches" in message) == (True, False)
 
 
 def test_the_loss_is_still_judged_after_most_gradients_have_failed():

@@ -134,6 +134,8 @@ class Verdict:
     bit_exact: bool | None = None
     compared: dict[str, int] = field(default_factory=dict)
     """For each stage, how many tensors one step has."""
+    loss_in_doubt: bool = False
+    """A loss was over its limit, but so much else was that its noise was not searched for."""
     layers: list[Layer] = field(default_factory=list)
     """The error and limit of every tensor, at the first step and stage where one was over."""
     curves: dict[str, list[tuple[int, float]]] = field(default_factory=dict)
@@ -174,6 +176,7 @@ class Verdict:
         self.operators_not_judged.update(other.operators_not_judged)
         self.curves.update(other.curves)
         self.compared.update(other.compared)
+        self.loss_in_doubt |= other.loss_in_doubt
         if other.bit_exact is not None:
             self.bit_exact = other.bit_exact and self.bit_exact is not False
 

@@ -46,7 +46,7 @@ def describe_findings(
     total = verdict.compared.get(first.stage, 0)
     if total > 1:
         loss_matches = first.stage == "gradient" and "forward" in verdict.compared
-        remark = "; the loss matches" if loss_matches else ""
+        remark = "; the loss matches" if loss_matches and not verdict.loss_in_doubt else ""
         count = f"{len(group)} of {max(total, len(group))} tensors"
         lines.append(
             f"{count} {'is over its' if len(group) == 1 else 'are over their'} limit{remark}"

@@ -170,6 +170,7 @@ def tally(verdict: Verdict, gauges: Collection[Gauge]) -> None:
         per_step[gauge.stage, gauge.step] = per_step.get((gauge.stage, gauge.step), 0) + 1
         if gauge.in_doubt:
             verdict.blind += 1
+            verdict.loss_in_doubt |= gauge.stage == "forward"
         elif gauge.over:
             verdict.judged += 1
             if (finding := gauge.finding()).subject not in reported:

@@ -93,6 +93,9 @@ def survey(this: Rank, request: Survey) -> WorkloadInfo:
     assert isinstance(own, OwnWorkload)
     with explained(title):
         model = own.build(spec)
+        if _is_lazy(model):
+            own.lazy = True
+            model = own.build(spec)
         use_threads(model, this.threads)
         if not any(parameter.requires_grad for parameter in model.parameters()):
             raise SetupError(f"the model of {title} has no parameter to train")
@@ -138,6 +141,7 @@ def survey(this: Rank, request: Survey) -> WorkloadInfo:
         traits["dropout"] = _loss(model, inputs, 1) != _loss(model, inputs, 2)
     has_kinks = any(kink in name for name in set(operations.names) for kink in _KINKS)
     found = {"layout": dataclasses.asdict(layout), "smooth": not has_kinks, "kept": kept}
+    found.update({"lazy": True} if own.lazy else {})
     return dataclasses.replace(
         info,
         arguments=json.dumps({**json.loads(info.arguments), **found, **own.found()}),
@@ -147,6 +151,13 @@ def survey(this: Rank, request: Survey) -> WorkloadInfo:
         remarks=tuple(remarks),
         shapes=own.shapes(),
     )
+
+
+def _is_lazy(model: nn.Module) -> bool:
+    """Lazy layers and the observers of quantization take their shapes from the first pass."""
+    unset = (nn.parameter.UninitializedParameter, nn.parameter.UninitializedBuffer)
+    has_unset = any(isinstance(t, unset) for t in (*model.parameters(), *model.buffers()))
+    return has_unset or any(buffer.numel() == 0 for buffer in model.buffers())
 
 
 def _trial(model: nn.Module, inputs: Mapping[str, Tensor]) -> tuple[list[str], dict[str, Size]]:

@@ -31,8 +31,14 @@ _SHAPE = "return (model, batches) or (model, batches, loss)"
 
 class OwnWorkload(Workload):
     def __init__(
-        self, layout: Mapping[str, Any] | None = None, smooth: bool = True, kept: Sequence[str] = ()
+        self,
+        layout: Mapping[str, Any] | None = None,
+        smooth: bool = True,
+        kept: Sequence[str] = (),
+        lazy: bool = False,
     ) -> None:
+        self.lazy = lazy
+        """Some of its tensors get their shapes in the first pass."""
         self.kept = tuple(kept)
         """What the plain form leaves as given: keys of `PLAINER`, or "attention_kernel"."""
         fields = {k: tuple(v) if isinstance(v, list) else v for k, v in (layout or {}).items()}
@@ -53,6 +59,8 @@ class OwnWorkload(Workload):
 
     def module(self, spec: RunSpec) -> nn.Module:
         model = self.as_given().to("cpu", torch.float32)
+        if self.lazy:
+            self.first_pass(model)
         set_dropout(model, spec.dropout)
         _unsaved_as_constants(model)
         for config in own_configs(model) if spec.recompute else ():
@@ -65,6 +73,12 @@ class OwnWorkload(Workload):
                     scale = 0.05 * float(parameter.abs().mean()) + 1e-3
                     parameter.add_(torch.randn(parameter.shape), alpha=scale)
         return model
+
+    def first_pass(self, model: nn.Module) -> None:
+        """With one seed, so that every process gets the same from it."""
+        with torch.random.fork_rng(devices=[]), torch.no_grad():
+            generator = torch.default_generator.manual_seed(0)
+            self.loss(model.train(), self.fit_inputs(model, self.rows(4, 0, generator)))
 
     def shapes(self) -> int:
         """How many its batches have."""
