@@ -237,6 +237,7 @@ def test_keys_that_are_switched_off_are_listed_and_are_no_gap(configs):
         ({"Zero_Optimization": {"stage": 3}}, "did you mean 'zero_optimization'"),
         ({"data_types": {"grad_acum_dtype": "fp32"}}, "data_types.grad_acum_dtype"),
         ({"optimizer": {"type": "AdamW", "param": {}}}, "did you mean 'params'"),
+        ({"optimizer": {"type": "AdamW "}}, 'optimizer.type is "AdamW "; give a name'),
         (adamw(weight_decy=0), "did you mean 'weight_decay'"),
         ({"overlap_comm": True}, "belongs in zero_optimization"),
         ({"fp16": {"gradient_clipping": 1}}, "belongs at the top level"),

@@ -8,12 +8,14 @@ from driving import SUPPORT, TESTBED, run_suites
 from given_models import LENGTHS
 from in_process import Bench
 
-from truestep import RunSpec, recompute_blocks
+from truestep import RunSpec, Unsupported, recompute_blocks
+from truestep.imports import resolve
 from truestep.planning.own_models import OwnModel
 from truestep.protocol.requests import Resume, Survey
 from truestep.reference.model import CpuModel
 from truestep.worker.survey import survey
 from truestep.workloads.base import open_workload
+from truestep_torch.plugin import CPU
 
 REENTRANT = (("checkpointing", "reentrant"),)
 WAIVER = """
@@ -74,6 +76,7 @@ def test_a_models_own_switch_is_used(bench, name):
     [
         ("switched_on", "it recomputes by itself"),
         ("stateful", "running a block twice changes the gradient of"),
+        ("prefix_tuned", "with its own switch on, its forward pass raises"),
         ("probe_only", "no layer of a block is seen to run"),
     ],
 )
@@ -135,6 +138,29 @@ def test_padding_on_the_left_is_no_alarm(bench, name):
 def test_masks_go_on_weights_that_always_get_gradients(bench):
     assert {name.split(".")[-3] for name in layout(bench, "new_adapters").maskable} == {"lora_B"}
     assert not any("experts" in name for name in layout(bench, "heavy_experts").maskable)
+
+
+def test_lazy_layers_get_their_shapes_before_the_stack_sees_them(bench):
+    assert bench.compare("gradients", trained(bench, "lazy")).findings == []
+    found = bench.compare("gradients", trained(bench, "lazy", "one_percent")).findings
+    assert "head.weight" in {finding.tensor for finding in found}
+
+
+def test_gradients_too_small_to_clip_are_no_failure(bench):
+    with pytest.raises(Unsupported, match="too small to clip"):
+        bench.compare("updates", trained(bench, "faint", clip=0.05), clipping_bites=True)
+
+
+def test_a_type_that_the_model_does_not_take_is_not_laid_on_the_stack(bench, monkeypatch):
+    with pytest.raises(Unsupported, match="does not run in bf16 in plain PyTorch"):
+        trained(bench, "float32_only", precision="bf16")
+
+    def crash(*_):
+        raise RuntimeError("the stack's own")
+
+    monkeypatch.setattr(resolve(CPU.trainer), "accumulate", crash)
+    with pytest.raises(RuntimeError, match="the stack's own"):
+        trained(bench, "float32_only", precision="bf16")
 
 
 def test_ragged_batches_are_all_drawn_from(bench):

@@ -219,6 +219,10 @@ def _zero(user: UserConfig) -> None:
 def _optimizer(user: UserConfig) -> None:
     optimizer = section(user.config, "optimizer")
     kind, params = str(optimizer.get("type")).lower(), section(optimizer, "params")
+    if kind and not (kind.isascii() and kind.isidentifier()):
+        raise SetupError(
+            f'optimizer.type is {shown(optimizer["type"])}; give a name such as "AdamW"'
+        )
     is_decoupled = kind == "adamw" or params.get("adam_w_mode", True)
     if kind in ("adam", "adamw") and (is_decoupled or not params.get("weight_decay")):
         _sort(user, params, keys.ADAM, "optimizer.params.")

@@ -235,3 +235,33 @@ def wrong_at_one_length():
 
 def endless():
     return Tower(), (batch for _ in iter(int, 1) for batch in texts())
+
+
+def prefix_tuned():
+    """Its prefix comes as a key-value cache, which the switch for recompute drops."""
+    from peft import PrefixTuningConfig, get_peft_model
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    model = GPT2LMHeadModel(GPT2Config(vocab_size=40, n_embd=8, n_layer=2, n_head=2))
+    config = PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    return get_peft_model(model, config), texts()
+
+
+def lazy():
+    model = Tower()
+    model.head = nn.LazyLinear(40)
+    return model, texts()
+
+
+def faint():
+    return Tower(), texts(), lambda model, batch: 1e-4 * model(**batch)
+
+
+def _needs_32_bits(layer, inputs, output):
+    return output + torch.heaviside(output.detach(), torch.zeros(()).expand_as(output))
+
+
+def float32_only():
+    model = Tower()
+    model.head.register_forward_hook(_needs_32_bits)
+    return model, texts()

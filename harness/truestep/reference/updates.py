@@ -23,6 +23,7 @@ from truestep.reference.floors import (
 from truestep.reference.model import CpuModel
 from truestep.toolkit import DTYPES
 from truestep.trace import Step, Trace
+from truestep.workloads.own import OwnWorkload
 
 
 def history(trace: Trace) -> list[Step]:
@@ -49,6 +50,9 @@ def judge_updates(cpu: CpuModel, clipping_bites: bool = False) -> Verdict:
     if final and judge.exact.state:
         _note_slots(verdict, final, judge.exact.state)
     if clipping_bites and not judge.clipped:
+        if isinstance(cpu.workload, OwnWorkload) and not verdict.findings:
+            # Only the built-in workloads are made to have gradients that are large enough.
+            raise Unsupported(f"the model's gradients are too small to clip at {cpu.spec.clip:g}")
         where = ("activity", 0, "clipping")
         verdict.findings.append(Finding.of("never_clipped", where, clip=cpu.spec.clip))
     return verdict

@@ -14,6 +14,7 @@ from typing import Iterator
 import torch
 from torch import nn
 
+from truestep.errors import Unsupported
 from truestep.imports import resolve
 from truestep.protocol.messages import Job
 from truestep.protocol.requests import Call, Convert, Describe, Done, Prepare, Value
@@ -24,6 +25,8 @@ from truestep.worker import contract
 from truestep.worker.machine import describe_machine
 from truestep.worker.rank import Rank
 from truestep.workloads.base import derive_seed, open_workload
+from truestep.workloads.own import OwnWorkload
+from truestep.workloads.own.trials import first_line, raises_in_plain_torch
 
 _THREADED_FROM_PARAMETERS = 2_000_000
 
@@ -75,11 +78,25 @@ class Session:
         try:
             contract.check_built(trainer)
             yield trainer
-        except BaseException:
+        except BaseException as error:
             with contextlib.suppress(Exception):  # the first error is the one to report
                 trainer.close()
+            if self._is_the_models_own_limit(error):
+                raise Unsupported(
+                    f"{self.spec.workload} does not run in {self.spec.precision} in plain PyTorch "
+                    f"on this CPU either ({first_line(error)})"
+                ) from error
             raise
         trainer.close()
+
+    def _is_the_models_own_limit(self, error: BaseException) -> bool:
+        workload = self.context.workload
+        return (
+            isinstance(error, RuntimeError)
+            and isinstance(workload, OwnWorkload)
+            and self.spec.precision != "fp32"
+            and raises_in_plain_torch(workload, self.spec, error)
+        )
 
 
 def use_threads(model: nn.Module, available: int) -> None:
