@@ -65,7 +65,7 @@ TOLD = {line for story in STORIES.values() for line in story}
 ON_THEIR_OWN = [
     line
     for line in COMMANDS
-    if line not in TOLD and not re.match(f"make |{BUNDLES}|{ACCEPT}|{SLURM}", line)
+    if line not in TOLD and not re.match(f"make |truestep watch|{BUNDLES}|{ACCEPT}|{SLURM}", line)
 ]
 
 
@@ -110,6 +110,13 @@ def typed(site, line, status=0):
     done = command(site, *shlex.split(line), env=env)
     assert done.status == status, done.output
     return done.output
+
+
+@pytest.mark.parametrize("line", documented("truestep watch"))
+def test_watch_takes_the_options_and_starts_the_command(line, site):
+    """test_watch_command.py runs such commands on a real script."""
+    (site / "torchrun").symlink_to("/bin/true")
+    assert "NOT JUDGED: the command" in typed(site, line, status=3)
 
 
 @pytest.mark.parametrize("line", documented("make "))
