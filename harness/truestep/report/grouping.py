@@ -112,7 +112,7 @@ def groups(records: Sequence[LiveCase]) -> list[Group]:
 def _joined(found: Sequence[Group]) -> list[Group]:
     """Cases without a cause join those with one that the very same settings set apart."""
 
-    def sign(group: Group) -> tuple[str, ...]:
+    def sign(group: Group) -> tuple[str | None, ...]:
         first = group.cases[0]
         return first.target, first.stage, group.condition().partition(" (")[0]
 

@@ -95,7 +95,7 @@ class CallLog:
         self._not_kept: dict[str, str] = {}
         self._seen = self.bytes_held = 0
 
-    def call(self, operator: Any, args: Any, kwargs: Mapping[str, Any] | None = None) -> Any:
+    def call(self, operator: Any, args: Any, kwargs: Mapping[str, object] | None = None) -> Any:
         kwargs, traits = kwargs or {}, _traits(operator)
         if not traits.computes:
             return operator(*args, **kwargs)
@@ -295,7 +295,7 @@ def _expected_size(traits: _Traits, given: list[Tensor]) -> int:
     return largest
 
 
-def _crosses_devices(named: Mapping[str, Any], given: list[Tensor]) -> bool:
+def _crosses_devices(named: Mapping[str, object], given: list[Tensor]) -> bool:
     return len({named.get("device") or given[0].device, *(t.device for t in given)}) > 1
 
 

@@ -51,7 +51,7 @@ def _last(tensor: Tensor) -> Axes:
     return [None] * (tensor.ndim - 1) + ["column"]
 
 
-def _axes(operator: Any, named: Mapping[str, Any]) -> tuple[_InputAxes, _OutputAxes] | None:
+def _axes(operator: Any, named: Mapping[str, object]) -> tuple[_InputAxes, _OutputAxes] | None:
     name = operator.overloadpacket.__name__
     if getattr(torch.Tag, "pointwise", None) in operator.tags or _ELEMENTWISE.fullmatch(name):
         return lambda _, __, t: _from_the_right(t), lambda _, t: _from_the_right(t)
@@ -62,8 +62,9 @@ def _axes(operator: Any, named: Mapping[str, Any]) -> tuple[_InputAxes, _OutputA
     if _ALONG.fullmatch(name) and named.get("dim") not in (None, []):
         return _other_axes(named)
     if name.startswith(("native_layer_norm", "_fused_rms_norm")):
-        rows = named["input"].ndim - len(named["normalized_shape"])
-        return _row_axes(rows, first_only=name.endswith("backward"))
+        source, normalized = named["input"], named["normalized_shape"]
+        if isinstance(source, Tensor) and isinstance(normalized, (list, tuple)):
+            return _row_axes(source.ndim - len(normalized), first_only=name.endswith("backward"))
     if _BATCHED.fullmatch(name) or name == "nll_loss_backward":
         return _row_axes(1, first_only=not name.endswith(("attention_backward", "cpu_backward")))
     if name in ("embedding", "embedding_dense_backward"):
@@ -71,7 +72,7 @@ def _axes(operator: Any, named: Mapping[str, Any]) -> tuple[_InputAxes, _OutputA
     return None
 
 
-def _list_axes(named: Mapping[str, Any]) -> tuple[_InputAxes, _OutputAxes]:
+def _list_axes(named: Mapping[str, object]) -> tuple[_InputAxes, _OutputAxes]:
     def own(place: int, tensor: Tensor) -> Axes:
         return [(place, dim) for dim in _from_the_right(tensor)]
 
@@ -87,7 +88,7 @@ def _product_axes(left: str) -> tuple[_InputAxes, _OutputAxes]:
     return axes, lambda place, tensor: axes("out", place, tensor)
 
 
-def _other_axes(named: Mapping[str, Any]) -> tuple[_InputAxes, _OutputAxes]:
+def _other_axes(named: Mapping[str, object]) -> tuple[_InputAxes, _OutputAxes]:
     ndim = max(tensor.ndim for tensor in tensors_in(list(named.values())))
     dims = named["dim"] if isinstance(named["dim"], (list, tuple)) else [named["dim"]]
     every = [None if dim in dims or dim - ndim in dims else dim for dim in range(ndim)]
@@ -126,7 +127,7 @@ class Cut:
         return tuple(((size - 1) % step, step) for size, step in zip(tensor.shape, steps))
 
 
-def cut_to(most: int, operator: Any, named: Mapping[str, Any], results: int) -> Cut | None:
+def cut_to(most: int, operator: Any, named: Mapping[str, object], results: int) -> Cut | None:
     """One that brings the call under `most` bytes, or as near as it can. None if there is none.
 
     `results` is about how many bytes the whole call returns.

@@ -56,7 +56,7 @@ def recording(this: Rank, job: Job, plan: Plan, folder: Path) -> Iterator[Record
     blocks = () if counts_itself else session.context.workload.layout.blocks
     recomputed = watch_recompute(session.model, blocks)
     taper, graphs = Taper(session.model) if plan.tape else None, compiled.graphs_so_far()
-    logger = plan.calls and CallLogger(session.model, plan.calls, this)
+    logger = CallLogger(session.model, plan.calls, this) if plan.calls else None
     with session.trainer() as trainer:
         yield Recorder(
             this, job, plan, folder, trainer, weight_masks, recomputed, began, taper, graphs, logger

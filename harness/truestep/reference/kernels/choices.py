@@ -14,7 +14,7 @@ _ALONG = (
 _EACH_ONCE = ("topk", "sort", "argsort")
 
 
-def is_unordered(name: str, named: Mapping[str, Any]) -> bool:
+def is_unordered(name: str, named: Mapping[str, object]) -> bool:
     return name == "topk" and not named["sorted"]
 
 

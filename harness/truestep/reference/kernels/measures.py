@@ -174,7 +174,7 @@ class Measure:
                 norm(rest) <= limit * scaled
                 and (rest.abs() <= self._element_limits() * scaled).all()
             ):
-                factor = 1 + fit
+                factor = 1 + fit if self.actual.any() else 0.0
                 words = f"is ×{factor:.6g} of the right one"
                 return Fault(words, abs(fit), self._factor_excess()[1], factor)
         if self.error > limit and self.size:

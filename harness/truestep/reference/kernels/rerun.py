@@ -126,7 +126,7 @@ class Rerun:
         tensor = tensor.to(_in(way.dtype, tensor.dtype), copy=True)
         return way.nudge(place, tensor) if way.nudge else tensor
 
-    def _arguments(self, inputs: list[Tensor], way: Way) -> tuple[list[Any], dict[str, Any]]:
+    def _arguments(self, inputs: list[Tensor], way: Way) -> tuple[list[Any], dict[str, object]]:
         def adapted(value: Any) -> Any:
             if isinstance(value, list):
                 return list(map(adapted, value))

@@ -184,14 +184,14 @@ ON_IMAGES: Stops = {
     "attention": lambda x, w: _attention(x),
 }
 
-_OPTIMIZERS: dict[str, tuple[Any, dict[str, Any]]] = {
+_OPTIMIZERS: dict[str, tuple[Any, dict[str, object]]] = {
     "AdamW": (torch.optim.AdamW, {"weight_decay": 0.1}),
     "Adam": (torch.optim.Adam, {"weight_decay": 0.1, "amsgrad": True}),
     "SGD": (torch.optim.SGD, {"weight_decay": 0.1, "momentum": 0.9, "nesterov": True}),
 }
 
 
-def _optimize(kind: Any, options: dict[str, Any], draw: Callable[..., Tensor]) -> None:
+def _optimize(kind: Any, options: dict[str, object], draw: Callable[..., Tensor]) -> None:
     weights = [draw(ROWS, COLUMNS), draw(7, 5).t()]
     optimizer = kind(weights, lr=0.1, **options)
     for _ in range(2):
