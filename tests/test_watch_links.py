@@ -35,6 +35,7 @@ ODD = {
     "undivided two_terms clip": "loss:weights_sum",
     "undivided preference": "loss:weights_sum",
     "undivided fp16": "loss:weights_sum",
+    "hidden": "-loss",
     "divided_twice": "loss:weights_sum",
     "ragged": "?loss:mean_of_means",
     "ragged by_padded_length": "?loss:other_divisor",

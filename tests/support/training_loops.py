@@ -95,6 +95,7 @@ def loss_of(logits, labels, flags, tokens):
         "squares": lambda: F.mse_loss(logits, F.one_hot(labels, WORDS).float()),
         "half_squares": lambda: 0.5 * logits.square().mean(),
         "mean_by_hand": lambda: logits.square().sum() / logits.numel(),
+        "hidden": lambda: Gate.apply(each, "").sum(),
         "summed": each.sum,
         "row_sums": lambda: each.view(-1, LENGTH).sum(1).mean(),
         "by_padded_length": each.mean,

@@ -191,6 +191,7 @@ class Backwards:
             types=run.types,
             loss_scale=edits.loss_scale,
             terms=run.terms.found() if run.terms else (),
+            loss_function=run.terms.function if run.terms else "",
             forwards=forwards,
             random_state=random_state,
             draws=draws,

@@ -64,6 +64,8 @@ class Backward:
     """That of each gradient that it gave; empty for one that is split over ranks."""
     loss_scale: float = 1.0
     terms: tuple[Term, ...] = ()
+    loss_function: str = ""
+    """An `autograd.Function` inside which further terms may lie."""
     forwards: tuple[Forward, ...] = ()
     random_state: str = ""
     """As its first forward pass began."""

@@ -50,6 +50,8 @@ class Terms:
         self._chains: dict[Any, tuple[tuple[Any, int], ...]] = {}
         self._outer: set[Any] = set()
         self._seen: set[Any] = set()
+        self.function = ""
+        """An `autograd.Function` whose result goes straight into the loss."""
         for root in roots:
             if root.grad_fn is not None:
                 self._walk(root.grad_fn)
@@ -70,6 +72,8 @@ class Terms:
                 self._watch(mean := node, chain, self._measure_mean)
             elif kind == "Sum" and mean is None:
                 self._watch(node, chain, self._measure_sum)
+            elif hasattr(node, "_forward_cls") and kind not in _LINEAR:
+                self.function = kind
             if kind in ("Mul", "Div"):
                 self._watch_ratio(node)
             depth += bool(depth) or kind in ("Sum", "Mean", *_REDUCING)

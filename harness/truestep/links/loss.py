@@ -72,8 +72,11 @@ def judge_loss(script: Script, mixes: Sequence[Mix], combine: Verdict) -> LinkVe
     if not losses:
         if why := script.why_not("loss"):
             raise Unsupported(why)
-        if not any(own for mix in mixes for own in mix.passes.values()):
+        passes = [own for mix in mixes for each in mix.passes.values() for own in each]
+        if not passes:
             raise Unsupported("no backward pass went into a step")
+        if function := passes[0].loss_function:
+            raise Unsupported(f"it is computed inside {function}, where its terms cannot be seen")
         return LinkVerdict(summary="it has no mean and no softmax, so any weights may be meant")
     judge = _Judge(script, losses, combine)
     for loss in losses:
