@@ -87,6 +87,18 @@ def test_what_transformers_models_do_raises_no_alarm_and_hides_no_fault(bench, n
     assert {"stem.weight", "head.weight"} <= {finding.tensor for finding in faulty.findings}
 
 
+def test_a_stack_that_does_not_run_a_custom_backward_is_told_from_one_that_scales(
+    bench, monkeypatch
+):
+    info, spec = surveyed(bench, "wrong_function"), RunSpec("wrong_function", accumulation=2)
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.autograd.Function, "apply", classmethod(lambda _, x: x**3))
+        ignoring = bench.train(spec, workload=info, steps=1)
+    assert bench.diagnose("gradients", ignoring).cause.id == "own_backward_not_run"
+    summing = bench.train(spec, "summed", workload=info, steps=1)
+    assert bench.diagnose("gradients", summing).cause.id == "not_divided_by_micro_batches"
+
+
 def test_a_difference_that_reaches_no_parameter_is_only_stated(bench):
     _, harmless = judged(bench, "crossed_copies")
     assert harmless.findings == []

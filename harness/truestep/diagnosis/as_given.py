@@ -7,6 +7,7 @@ import json
 import statistics
 
 import torch
+from torch import Tensor
 
 from truestep.diagnosis.evidence import Evidence, relative_error
 from truestep.findings import Finding
@@ -15,6 +16,7 @@ from truestep.reference import states
 from truestep.reference.checks import CHECKS
 from truestep.reference.model import CpuModel, Outcome
 from truestep.reference.replay import clip_shown, shown_gradients
+from truestep.tape.replay import Replay
 from truestep.workloads.own import OwnWorkload
 
 _PARTS = {
@@ -39,6 +41,30 @@ def unlike_its_plain_form(evidence: Evidence) -> Cause | None:
         if statistics.mean(_is_explained(evidence, f, outcome) for f in findings) > 0.75:
             is_lost = any(f.kind == "missing" for f in findings) and "recompute" in parts
             return cause("recompute_loses_gradients" if is_lost else why)
+    return None
+
+
+def own_backward_not_run(evidence: Evidence) -> Cause | None:
+    """The target gives the derivative of the forward pass, whatever the model's functions say."""
+    cpu, step = evidence.cpu, evidence.step
+    if not isinstance(cpu.workload, OwnWorkload) or cpu.spec.dropout or cpu.trace.workload.obstacle:
+        return None
+    weights, batch = states.tensors(step.before, "weights"), cpu.batch(step.batch)
+    findings = evidence.first("gradient")
+    # Only a replay shows whether the model has such a function.
+    if not (findings and evidence.exact.gradients and cpu.has_own_backward):
+        return None
+    names: dict[str, None] = {}
+
+    def one_pass(replica: int, turn: int, weight: float) -> tuple[Tensor, dict[str, Tensor]]:
+        recording, _ = cpu.own_tape(weights, batch.micro_batches(replica)[turn])
+        names.update(dict.fromkeys(span.name for span in recording.tape.spans))
+        result = Replay(recording, weights.__getitem__).run()
+        return result.roots[0], {name: g * weight for name, g in result.gradients.items()}
+
+    outcome = cpu.combined(one_pass, cpu.shares(batch), None, 1.0, cpu.weight_masks(step.number))
+    if names and all(_is_explained(evidence, finding, outcome) for finding in findings):
+        return cause("own_backward_not_run", function=" or ".join(names))
     return None
 
 

@@ -25,7 +25,7 @@ from truestep.worker.rank import Rank
 
 Rule = Callable[[Evidence], "Cause | None"]
 _STEP: tuple[Rule, ...] = (
-    as_given.unlike_its_plain_form,
+    *(as_given.unlike_its_plain_form, as_given.own_backward_not_run),
     *(gradients.loss_alone, gradients.other_rows, gradients.scaled, gradients.left_over),
     *(mixtures.micro_batches_mixed, gradients.padding_row, gradients.few_elements),
     *(mixtures.tie_broken, mixtures.tensors_mixed, places.some_layers),

@@ -60,6 +60,8 @@ CAUSES = {
     "output_narrowed": "the output of {module} has passed through {narrow}",
     "own_backward": "the model's autograd.Function {function} is wrong; if it differs on purpose, "
     "as a straight-through estimator does, name it under `tensors` in a known-failures file",
+    "own_backward_not_run": "the stack does not run the backward pass of the model's "
+    "autograd.Function {function}, and differentiates its forward pass",
     "fused_attention_differs": "the model's fused attention differs from eager attention, on the "
     "CPU too",
     "grouped_experts_differ": "the model's grouped experts differ from eager ones, on the CPU too",
