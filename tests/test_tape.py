@@ -90,9 +90,9 @@ def test_what_transformers_models_do_raises_no_alarm_and_hides_no_fault(bench, n
 def test_a_stack_that_does_not_run_a_custom_backward_is_told_from_one_that_scales(
     bench, monkeypatch
 ):
-    info, spec = surveyed(bench, "wrong_function"), RunSpec("wrong_function", accumulation=2)
+    info, spec = surveyed(bench, "crossed_near_copies"), RunSpec("crossed", accumulation=2)
     with monkeypatch.context() as patch:
-        patch.setattr(torch.autograd.Function, "apply", classmethod(lambda _, x: x**3))
+        patch.setattr(torch.autograd.Function, "apply", classmethod(lambda _, x: x.clone()))
         ignoring = bench.train(spec, workload=info, steps=1)
     assert bench.diagnose("gradients", ignoring).cause.id == "own_backward_not_run"
     summing = bench.train(spec, "summed", workload=info, steps=1)
