@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from types import MethodType
 from typing import Any, Callable
 
 import torch
@@ -11,6 +12,11 @@ from torch import Tensor, nn
 from truestep.selftest.planted import Planted, no_place
 from truestep.spec import RunSpec
 from truestep.trainer import Context, Trainer
+
+
+def _give_forward(module: Any, forward: Callable[..., Tensor]) -> None:
+    """As a method, so that it follows the module when a stack copies the model."""
+    module.forward = MethodType(forward, module)
 
 
 def _gradient_times(tensor: Tensor, factor: float) -> Tensor:
@@ -46,21 +52,21 @@ class Altered(Planted):
             _change_output(block, lambda output: _gradient_times(output, 0.5))
 
     def forget_first_use(self) -> None:
-        block: Any = self.blocks[-1]
-
-        def forward(hidden: Tensor) -> Tensor:
+        def forward(block: Any, hidden: Tensor) -> Tensor:
             first = F.linear(hidden, block.reused.weight.detach(), block.reused.bias.detach())
             return torch.add(hidden, block.reused(F.silu(first)))
 
-        block.forward = forward
+        _give_forward(self.blocks[-1], forward)
 
     def untie(self) -> None:
         head: Any = self.model.get_submodule(self.layout.head or "")
         head.weight = nn.Parameter(head.weight.detach().clone())
 
     def detach_head(self) -> None:
-        head: Any = self.model.get_submodule(self.layout.head or "")
-        head.forward = lambda hidden: F.linear(hidden, _gradient_times(head.weight, 0), head.bias)
+        def forward(head: Any, hidden: Tensor) -> Tensor:
+            return F.linear(hidden, _gradient_times(head.weight, 0), head.bias)
+
+        _give_forward(self.model.get_submodule(self.layout.head or ""), forward)
 
     def redraw_dropout(self) -> None:
         if self.real.counts_recompute(self.context.config):
