@@ -111,7 +111,8 @@ def judged(bench, known, check, *traces, **settings):
     judge = Judge(ask, "here", known)
     judge.message = ""
     try:
-        judge.compare("", comparison(check, *traces, **settings), traces[0], lambda step: None)
+        request = comparison(check, *traces, **settings)
+        judge.compare("", request, traces[0], lambda step: None, lambda finding: None)
     except Mismatch as mismatch:
         judge.message = str(mismatch)
     assert not judge.broken_rules

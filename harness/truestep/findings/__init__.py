@@ -134,8 +134,6 @@ class Verdict:
     bit_exact: bool | None = None
     compared: dict[str, int] = field(default_factory=dict)
     """For each stage, how many tensors one step has."""
-    loss_in_doubt: bool = False
-    """A loss was over its limit, but so much else was that its noise was not searched for."""
     layers: list[Layer] = field(default_factory=list)
     """The error and limit of every tensor, at the first step and stage where one was over."""
     curves: dict[str, list[tuple[int, float]]] = field(default_factory=dict)
@@ -150,6 +148,8 @@ class Verdict:
     """For each operator, how many of its calls were judged on their own inputs."""
     operators_not_judged: dict[str, str] = field(default_factory=dict)
     """For each operator with calls that could not be, the reason."""
+    loss_in_doubt: bool = False
+    """A loss was over its limit, but so much else was that its noise was not searched for."""
 
     def note(self, line: str) -> None:
         self.notes += [line] * (line not in self.notes)
