@@ -14,7 +14,7 @@ MARKED := slow or browser or slurm or environment
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: ipu test test-rest test-slow test-browser test-slurm test-environment test-verify lint quick \
-	cerebras cerebras-env environments torchax onebit install released-faults selftest verify compiled
+	cerebras cerebras-env environments second-device torchax onebit install released-faults selftest verify compiled
 
 ipu: compiled
 	$(BIN)/pytest suites/ --target ipu
@@ -54,6 +54,11 @@ environments: cerebras-env
 	scripts/python38-env
 	$(OLDEST)
 	$(NEWEST)
+
+# A second device, on which a tensor that is left on the CPU is an error.
+second-device: compiled
+	$(BIN)/pytest suites/ --target torch --target-option device=standin \
+		--target-option import=examples/python_device.py
 
 torchax: compiled
 	$(TORCHAX) -m truestep run --target torchax -n 2

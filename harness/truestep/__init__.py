@@ -8,6 +8,7 @@ from truestep import imports
 from truestep.errors import SetupError, Unsupported
 from truestep.features import FEATURES
 from truestep.findings import Finding, Verdict
+from truestep.imports import import_users
 from truestep.numerics import Numerics
 from truestep.optimizers import Optimizer
 from truestep.spec import RunSpec
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from truestep.toolkit import (
         DTYPES,
         apply_pruning,
+        given_optimizer,
         new_checkpoint_folder,
         numbered_checkpoints,
         parameter_groups,
@@ -42,6 +44,7 @@ _LAZY = {
     "UpdateRule": "truestep.reference.rules",
     "DTYPES": "truestep.toolkit",
     "apply_pruning": "truestep.toolkit",
+    "given_optimizer": "truestep.toolkit",
     "new_checkpoint_folder": "truestep.toolkit",
     "numbered_checkpoints": "truestep.toolkit",
     "parameter_groups": "truestep.toolkit",
@@ -90,7 +93,9 @@ __all__ = [
     "WorkloadInfo",
     "apply_pruning",
     "formula",
+    "given_optimizer",
     "hookimpl",
+    "import_users",
     "new_checkpoint_folder",
     "numbered_checkpoints",
     "parameter_groups",

@@ -86,6 +86,12 @@ class RunSpec:
     """Values of the settings that only this target has: see `Config.variants`."""
     one_shape: bool = False
     """Of a workload whose batches have several shapes, only the commonest is drawn."""
+    model_ranks: int = 0
+    """Over how many ranks one replica is split, if not over as many as the run has."""
+    optimizer_class: str = ""
+    """For the optimizer `given`: `module:Class`, or `FILE.py:Class`."""
+    optimizer_arguments: str = "{}"
+    """Its keyword arguments but for the rate, in JSON."""
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
@@ -209,6 +215,7 @@ class RunSpec:
             f"mb{self.micro_batch}": self.micro_batch != 2,
             f"acc{self.accumulation}": self.accumulation > 1,
             f"rep{self.replicas}": self.replicas > 1,
+            f"ranks{self.model_ranks}": self.model_ranks > 0,
             "tokens": self.weighting == "tokens",
             f"iter{self.device_iterations}": self.device_iterations > 1,
             f"{self.loss_scaling}_scale": self.loss_scaling != "none",

@@ -23,8 +23,11 @@ class Option:
     """The configurations that read it, if not all do. To set it and run none of them is a gap."""
     most: int = 1_000_000_000
     """The largest count that is taken."""
-    path: Literal["", "one", "several"] = ""
-    """The value is one path, or several with commas. A settings file's are relative to it."""
+    path: Literal["", "one", "several", "modules"] = ""
+    """The value is one path, or several with commas. A settings file's are relative to it.
+
+    "modules" are for `import_users`. Those that lie in the user's folder become paths.
+    """
 
 
 @dataclass(frozen=True)
@@ -76,6 +79,18 @@ class Config:
     """Another configuration. To name that one is to name this one too."""
     compiles: bool = False
     """It alone builds its graphs, so it has no tape, and kernel workloads at the full level."""
+    mesh: Mapping[str, int] = field(default_factory=dict)
+    """Dimensions of ranks beside that of `--target-ranks`, so that {"tensor": 2} gives 2 × 2.
+
+    "data" multiplies the replicas. Neighbouring ranks along any other share one replica's rows.
+    """
+    own_cases: tuple[RunSpec, ...] = ()
+    """Further runs whose gradients and updates are judged. They may have variants of their own.
+
+    Unlike `variants`, they are not combined with other settings, and so move no other case.
+    """
+    own_cases_full: tuple[RunSpec, ...] = ()
+    """The same, for the full level alone."""
 
     def has(self, feature: str) -> bool:
         return feature in self.from_stack or feature in self.from_plugin

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import itertools
+import json
 import re
 from pathlib import Path
-from typing import Any, Mapping
+from typing import Any, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
 
+from truestep.errors import SetupError
+from truestep.imports import import_users
 from truestep.spec import RunSpec
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -25,6 +28,20 @@ def parameter_groups(model: nn.Module, spec: RunSpec) -> list[dict[str, Any]]:
         {"params": parameters, "lr": rate, "weight_decay": decay}
         for (rate, decay), parameters in groups.items()
     ]
+
+
+def given_optimizer(spec: RunSpec, groups: Sequence[Mapping[str, Any]]) -> torch.optim.Optimizer:
+    """An optimizer of the class that the user named. Only its own arguments set its decay."""
+    module, _, name = spec.optimizer_class.rpartition(":")
+    kind = getattr(import_users(module), name, None)
+    if not (isinstance(kind, type) and issubclass(kind, torch.optim.Optimizer)):
+        raise SetupError(f"{spec.optimizer_class} is no subclass of torch.optim.Optimizer")
+    own = [{key: group[key] for key in ("params", "lr") if key in group} for group in groups]
+    arguments = {**json.loads(spec.optimizer_arguments), "lr": spec.rate}
+    try:
+        return kind(own, **arguments)
+    except (TypeError, ValueError) as error:
+        raise SetupError(f"{spec.optimizer_class} refuses {arguments}: {error}") from None
 
 
 def new_checkpoint_folder(root: Path, step: int) -> Path:

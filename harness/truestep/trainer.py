@@ -69,6 +69,11 @@ class Context:
     doing: Callable[[str], ContextManager[Any]] = contextlib.nullcontext
     """A long wait under `with context.doing("flashing the card"):` is shown in those words."""
 
+    @property
+    def replica(self) -> int:
+        """Whose rows this rank trains on. It is the rank, unless a replica has several."""
+        return self.rank * self.example.spec.replicas // self.ranks
+
 
 class Trainer(abc.ABC):
     """Trains `model` on a target. `model(inputs)` gives the loss of one micro-batch.

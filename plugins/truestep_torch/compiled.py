@@ -18,7 +18,8 @@ from torch._functorch._aot_autograd.utils import make_boxed_func
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx import GraphModule
 
-from truestep import Context, RunSpec
+from truestep import Context, RunSpec, SetupError
+from truestep_torch.compilers import COMPILERS, default_compiler
 from truestep_torch.strategy import Eager
 
 _MEMORY_BUDGET = 0.0
@@ -54,6 +55,11 @@ class _Compiler:
         return run
 
     def _compile(self, module: GraphModule, inputs: Sequence[Any], graph: _Graph) -> Any:
+        if self.name not in COMPILERS:
+            # What it makes of them cannot be seen, so count the blocks that it is to recompute.
+            blocks = (node for node in module.graph.nodes if "checkpoint" in str(node.target))
+            graph.recomputed_products = sum(1 for _ in blocks)
+            return Compiled.find_backend(self.name)(module, inputs)
         from torch._inductor import compile_fx, decomposition
 
         def inspect(backward: GraphModule) -> None:
@@ -90,6 +96,15 @@ _compiler = functools.lru_cache(maxsize=None)(_Compiler)
 
 
 class Compiled(Eager):
+    @staticmethod
+    def find_backend(name: str) -> Any:
+        if name not in (known := torch._dynamo.list_backends(exclude_tags=())):
+            raise SetupError(
+                f"torch.compile has no backend {name!r}; give --target-option import=MODULE for "
+                f"the module that registers it, or choose from {', '.join(known)}"
+            )
+        return torch._dynamo.lookup_backend(name)
+
     def __init__(self, model: nn.Module, spec: RunSpec, context: Context, device: torch.device):
         super().__init__(model, spec, context, device)
         # Each built model has a subclass of its own, for which dynamo would compile all over again.
@@ -100,7 +115,9 @@ class Compiled(Eager):
         settings.recompile_limit = settings.accumulated_recompile_limit = _MOST_GRAPHS
         settings.fail_on_recompile_limit_hit = True
         has_budget = spec.variant("checkpointing") == "memory_budget"
-        self.compiler = _compiler(context.options["compiler"], _MEMORY_BUDGET if has_budget else 1)
+        settings.suppress_errors = False
+        name = context.options.get("compiler") or default_compiler(spec.workload)
+        self.compiler = _compiler(name, _MEMORY_BUDGET if has_budget else 1)
         # With dynamic shapes, a graph would depend on which cases had run before.
         loss = torch.compile(context.workload.loss, backend=self.compiler, dynamic=False)
         context.workload.loss = loss  # type: ignore[method-assign]

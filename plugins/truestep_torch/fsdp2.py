@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import math
 from typing import Any, ContextManager, Mapping, Sequence
 
@@ -11,20 +10,21 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 import truestep
 from truestep import Context, Numerics, RunSpec
-from truestep_torch.strategy import Eager, join_ranks
+from truestep_torch.ranks import join_ranks, mesh_of
+from truestep_torch.strategy import Eager
 
 
 class Fsdp2(Eager):
     def __init__(self, model: nn.Module, spec: RunSpec, context: Context, device: torch.device):
         super().__init__(model, spec, context, device)
         self.checkpoint_format = "dcp"
-        join_ranks(device)
+        join_ranks(device, context.options)
         policy = MixedPrecisionPolicy()
         if spec.precision != "fp32" and spec.variant("mixed_precision") != "autocast":
             self.numerics = Numerics(compute=spec.precision)
@@ -35,11 +35,16 @@ class Fsdp2(Eager):
             parameter.data = parameter.data.contiguous()  # FSDP2 refuses any other
         saved = model.state_dict()
         self.buffers = [name for name, _ in model.named_buffers() if name in saved]
+        mesh = self.data_mesh()
         for name in context.workload.layout.blocks:
-            fully_shard(model.get_submodule(name), mesh=_mesh(device.type), mp_policy=policy)
+            fully_shard(model.get_submodule(name), mesh=mesh, mp_policy=policy)
         # In a holder, since torch 2.11 refuses a root that is a ModuleDict.
         self.root: Any = nn.Sequential(model)
-        fully_shard(self.root, mesh=_mesh(device.type), mp_policy=policy)
+        fully_shard(self.root, mesh=mesh, mp_policy=policy)
+
+    def data_mesh(self) -> DeviceMesh:
+        mesh: DeviceMesh = mesh_of(self.device.type, shard=self.context.ranks)
+        return mesh
 
     def forward(self, inputs: Mapping[str, Tensor]) -> Tensor:
         # As DDP does. FSDP2 leaves each rank its own statistics, and a checkpoint holds one set.
@@ -53,8 +58,7 @@ class Fsdp2(Eager):
         return contextlib.nullcontext()
 
     def whole(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        split = {name: tensor for name, tensor in tensors.items() if isinstance(tensor, DTensor)}
-        return {**tensors, **dict(zip(split, _gathered(list(split.values()))))}
+        return whole(tensors)
 
     def placed_like(self, parameter: Tensor, tensor: Tensor) -> Tensor:
         assert isinstance(parameter, DTensor)
@@ -72,17 +76,33 @@ class Fsdp2(Eager):
         return {"parameter sharding": len(split)}
 
 
-@functools.lru_cache(maxsize=None)
-def _mesh(device_type: str) -> DeviceMesh:
-    return init_device_mesh(device_type, (dist.get_world_size(),))
+class Hsdp(Fsdp2):
+    """Two groups of ranks, each of which holds the whole model in shards."""
+
+    def data_mesh(self) -> DeviceMesh:
+        groups = 2 - self.context.ranks % 2
+        mesh: DeviceMesh = mesh_of(
+            self.device.type, copy=groups, shard=self.context.ranks // groups
+        )
+        return mesh
+
+    def activity(self) -> Mapping[str, int]:
+        return super().activity() if self.context.ranks > 2 else {}
+
+
+def whole(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    split = {name: tensor for name, tensor in tensors.items() if isinstance(tensor, DTensor)}
+    return {**tensors, **dict(zip(split, _gathered(list(split.values()))))}
 
 
 @torch.no_grad()
 def _gathered(tensors: Sequence[DTensor]) -> list[Tensor]:
     """Each `full_tensor()`, in one collective. One for each would take longer than the step."""
-    if not tensors or any(tensor.placements != (Shard(0),) for tensor in tensors):
-        return [tensor.full_tensor() for tensor in tensors]
     ranks = dist.get_world_size()
+    if not tensors or any(
+        (t.placements, t.device_mesh.size()) != ((Shard(0),), ranks) for t in tensors
+    ):
+        return [tensor.full_tensor() for tensor in tensors]
     # Rows are dealt as by torch.chunk, so only the last ranks can be short of them.
     sizes = [math.ceil(t.shape[0] / ranks) * math.prod(t.shape[1:]) for t in tensors]
     shards = [tensor.to_local().flatten() for tensor in tensors]

@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
+import json
+import shutil
 from pathlib import Path
 from typing import Any, Mapping
 
-from truestep import Config, Devices, Option, RunSpec, Target, hookimpl
+from truestep import Config, Devices, Option, RunSpec, SetupError, Target, hookimpl
+from truestep_torch import own_cases
+from truestep_torch.compilers import COMPILERS, can_generate_code
+from truestep_torch.meshes import FSDP2_TENSOR_PARALLEL, PIPELINE, TENSOR_PARALLEL
 
 FROM_TORCH = (
     *("bf16", "fp16", "static_loss_scale", "dynamic_loss_scale"),
@@ -22,7 +27,6 @@ FROM_PLUGIN = (
 )
 CHECKPOINTING = {"checkpointing": ("non_reentrant", "reentrant")}
 FORMAT = {"format": ("torch_save", "dcp")}
-COMPILERS = ("aot_eager_decomp_partition", "inductor")
 
 
 def refuse(spec: RunSpec) -> str | None:
@@ -85,64 +89,140 @@ FSDP2 = Config(
     replicated=True,
     distributed=True,
 )
+HSDP = dataclasses.replace(
+    FSDP2,
+    name="hsdp",
+    summary="FSDP2 in two groups that each hold the whole model",
+    mesh={"data": 2},
+    level="full",
+)
+
+# These two are kept apart, so that a plugin that builds on a configuration does not inherit them.
 _TAKES = {
     "eager": ("new_process", "bert_pretraining", "converge_plain", "large_benchmarks"),
     "ddp": ("converge_unit",),
     "compile": ("converge_plain", "converge_plain_16"),
     "fsdp2": ("converge_unit", "converge_unit_16"),
+    "tensor_parallel": ("converge_plain",),
+    "pipeline": ("converge_plain",),
 }
-"""Kept apart, so that a plugin that builds on a configuration does not inherit its shares."""
+_POOLS = {
+    "cuda": Devices("gpu", ("nvidia-smi", "-L"), r"^GPU (\d+):", "CUDA_VISIBLE_DEVICES"),
+    "rocm": Devices("gpu", ("rocm-smi", "--showid"), r"^GPU\[(\d+)\]", "HIP_VISIBLE_DEVICES"),
+    "xpu": Devices("xpu", ("xpu-smi", "discovery"), r"^\| (\d+) ", "ZE_AFFINITY_MASK"),
+}
+
+IMPORT = Option(
+    "import", "modules to import first, which add a device or a compiler", path="modules"
+)
+_OPTIONS = (
+    IMPORT,
+    Option("optimizer", "a class to train with in every case, as module:Class", path="modules"),
+    Option("optimizer_arguments", 'its keyword arguments in JSON, as in {"lr": 0.001}'),
+)
+_PROCESS_GROUP = Option("process_group", "the backend of torch.distributed (default: the device's)")
 
 
-def _with_shares(config: Config, **changes: Any) -> Config:
-    return dataclasses.replace(config, takes=_TAKES[config.name], **changes)
+def _target(name: str, summary: str, trainer: str, quick: int, *options: Option) -> Target:
+    """The first `quick` configurations run at the quick level unasked."""
+    every = (EAGER, DDP, COMPILE, FSDP2, TENSOR_PARALLEL, PIPELINE, HSDP, FSDP2_TENSOR_PARALLEL)
+    configs = tuple(
+        dataclasses.replace(
+            config,
+            from_stack=(*config.from_stack, *own_cases.optimizers_of(config.name)),
+            own_cases=own_cases.QUICK.get(config.name, ()),
+            own_cases_full=own_cases.FULL.get(config.name, ()),
+            takes=_TAKES.get(config.name, ()),
+            level="quick" if place < quick else "full",
+        )
+        for place, config in enumerate(every)
+    )
+    return Target(name, summary, f"truestep_torch.{trainer}", configs, (*options, *_OPTIONS))
 
 
-def _compiler(default: str) -> Option:
-    return Option(
-        "compiler", "the backend of torch.compile", default, COMPILERS, configs=("compile",)
+def _compiler(default: str | None) -> Option:
+    return Option("compiler", "any backend of torch.compile", default, configs=("compile",))
+
+
+def _deterministic(default: str) -> Option:
+    return Option("deterministic", "use only deterministic kernels", default, ("on", "off"))
+
+
+def _with_tf32(config: Config) -> Config:
+    return dataclasses.replace(config, variants={**config.variants, "matmul": ("fp32", "tf32")})
+
+
+def _with_16_bits_later(config: Config) -> Config:
+    narrow = tuple(spec for spec in config.own_cases if spec.variant("weights"))
+    others = tuple(spec for spec in config.own_cases if spec not in narrow)
+    return dataclasses.replace(
+        config, own_cases=others, own_cases_full=config.own_cases_full + narrow
     )
 
 
-CPU = Target(
-    name="cpu",
-    summary="plain PyTorch on the CPU",
-    trainer="truestep_torch.trainer:TorchTrainer",
-    configs=(
-        *(_with_shares(config) for config in (EAGER, DDP)),
-        *(_with_shares(config, level="full") for config in (COMPILE, FSDP2)),
-    ),
-    options=(_compiler("aot_eager_decomp_partition"),),
+CPU = _target("cpu", "plain PyTorch on the CPU", "trainer:TorchTrainer", 2, _compiler(None))
+GPU = _target(
+    *("gpu", "plain PyTorch on CUDA", "cuda:CudaTrainer", 4),
+    *(_compiler("inductor"), _deterministic("on"), _PROCESS_GROUP),
 )
-GPU = Target(
-    name="gpu",
-    summary="plain PyTorch on CUDA",
-    trainer="truestep_torch.cuda:CudaTrainer",
-    configs=tuple(
-        _with_shares(config, variants={**config.variants, "matmul": ("fp32", "tf32")})
-        for config in (EAGER, DDP, COMPILE, FSDP2)
-    ),
-    options=(
-        _compiler("inductor"),
-        Option("deterministic", "use only deterministic kernels", "on", ("on", "off")),
-    ),
+GPU = dataclasses.replace(GPU, configs=tuple(map(_with_tf32, GPU.configs)))
+TORCH = _target(
+    *("torch", "plain PyTorch on any device", "device:DeviceTrainer", 2),
+    Option("device", "a device of torch's, such as xpu, mps, rocm or npu", "cpu"),
+    *(_compiler(COMPILERS[0]), _deterministic("off"), _PROCESS_GROUP),
 )
+# A device that falls back to the CPU's kernels inherits a fault of theirs on 16-bit weights.
+TORCH = dataclasses.replace(TORCH, configs=tuple(map(_with_16_bits_later, TORCH.configs)))
 
 
 @hookimpl
 def truestep_targets() -> list[Target]:
-    return [CPU, GPU]
+    return [CPU, GPU, TORCH]
 
 
 @hookimpl
-def truestep_adapt_config(config: Config, options: Mapping[str, str]) -> Config | None:
-    if config.name == "compile" and options.get("compiler") != "inductor":
-        caveat = "no code was generated (--target-option compiler=inductor generates it)"
-        return dataclasses.replace(config, caveat=caveat)
-    if options.get("deterministic") != "off":
-        return None
-    features = tuple(feature for feature in config.from_stack if feature != "bit_exact")
-    return dataclasses.replace(config, from_stack=features)
+def truestep_adapt_config(config: Config, options: Mapping[str, str], ranks: int) -> Config:
+    changes: dict[str, Any] = {}
+    if options.get("deterministic") == "off":
+        changes["from_stack"] = tuple(name for name in config.from_stack if name != "bit_exact")
+    if config.name == "pipeline":
+        changes["min_accumulation"] = 2 * ranks  # so that each of two calls fills it
+    if config.name == "compile":
+        changes.update(_for_compiler(config, options.get("compiler")))
+    if "optimizer" in options or "optimizer_arguments" in options:
+        changes.update(fixed=_given(options), from_plugin=(*config.from_plugin, "given"))
+        changes.update(own_cases=(), own_cases_full=())
+    return dataclasses.replace(config, **changes)
+
+
+def _for_compiler(config: Config, name: str | None) -> dict[str, object]:
+    if name == "inductor":
+        return {}
+    if name in (None, COMPILERS[0]):
+        but = ", but for the vision networks" * (name is None and can_generate_code())
+        return {
+            "caveat": f"no code was generated{but} (--target-option compiler=inductor generates it)"
+        }
+    variants = {key: values for key, values in config.variants.items() if key != "checkpointing"}
+    note = f"{name} is asked to recompute, but whether it does cannot be seen"
+    return {"variants": variants, "notes": (*config.notes, note)}
+
+
+def _given(options: Mapping[str, str]) -> dict[str, object]:
+    """The fields of a spec that name the user's own optimizer."""
+    module, _, name = options.get("optimizer", "").rpartition(":")
+    if not (module and name.isidentifier()):
+        raise SetupError("give the option optimizer as module:Class, such as torch.optim:RMSprop")
+    try:
+        arguments = json.loads(options.get("optimizer_arguments", "{}"))
+        rate = float(arguments.pop("lr")) if "lr" in arguments.keys() else None  # noqa: SIM118
+    except (ValueError, TypeError, AttributeError, RecursionError) as error:
+        raise SetupError(
+            f"optimizer_arguments cannot be read ({error}); give an object in JSON, such as "
+            '{"lr": 0.001, "alpha": 0.9}'
+        ) from None
+    named = {"optimizer_class": f"{module}:{name}", "optimizer_arguments": json.dumps(arguments)}
+    return {"optimizer": "given", "lr": rate, **named}
 
 
 @hookimpl
@@ -151,6 +231,7 @@ def truestep_known_failures() -> list[Path]:
 
 
 @hookimpl
-def truestep_devices(target: Target) -> Devices | None:
-    gpus = Devices("gpu", ("nvidia-smi", "-L"), r"^GPU (\d+):", "CUDA_VISIBLE_DEVICES")
-    return gpus if target.name == "gpu" else None
+def truestep_devices(target: Target, options: Mapping[str, str]) -> Devices | None:
+    kind = {"cpu": "cpu", "gpu": "cuda"}.get(target.name) or options["device"].strip().lower()
+    is_amds = kind == "hip" or (kind == "cuda" and shutil.which("rocm-smi"))
+    return None if kind == "cpu" else _POOLS.get("rocm" if is_amds else kind, Devices(kind))

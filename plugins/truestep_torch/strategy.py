@@ -5,15 +5,27 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
-from typing import Any, Callable, ContextManager, Mapping
+from pathlib import Path
+from typing import Any, Callable, ContextManager, Mapping, Sequence
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 
 from truestep import DTYPES, Context, Numerics, RunSpec, Unsupported, recompute_blocks
-from truestep_torch import old_half
+from truestep_torch import abilities, old_half
+from truestep_torch.ranks import join_ranks
+
+# Imported late: they take seconds to load, and an old torch lacks what they import.
+_LATE = {
+    "compile": ("compiled", "Compiled", (2, 7)),
+    "fsdp2": ("fsdp2", "Fsdp2", (2, 6)),
+    "hsdp": ("fsdp2", "Hsdp", (2, 6)),
+    "tensor_parallel": ("tensor_parallel", "TensorParallel", (2, 7)),
+    "fsdp2_tensor_parallel": ("tensor_parallel", "ShardedTensorParallel", (2, 7)),
+    "pipeline": ("pipeline", "Pipeline", (2, 7)),
+}
 
 
 class Eager:
@@ -22,6 +34,10 @@ class Eager:
     def __init__(self, model: nn.Module, spec: RunSpec, context: Context, device: torch.device):
         self.model, self.spec, self.context, self.device = model, spec, context, device
         self.numerics = Numerics(compute=spec.precision, autocast=spec.precision != "fp32")
+        if spec.variant("weights") == "bf16":
+            model.bfloat16()
+            types = ("storage", "buffers", "compute", "accumulation", "reduction", "optimizer")
+            self.numerics = Numerics(**dict.fromkeys(types, "bf16"))  # type: ignore[arg-type]
         self.checkpoint_format = spec.variant("format", "torch_save")
         self._rounds = spec.precision == "fp16" and old_half.is_needed(device)
         way = spec.variant("checkpointing", "non_reentrant")
@@ -40,6 +56,20 @@ class Eager:
     def forward(self, inputs: Mapping[str, Tensor]) -> Tensor:
         loss: Tensor = self.model(inputs)
         return loss
+
+    def run_passes(self, micro_batches: Sequence[Mapping[str, Tensor]]) -> float | None:
+        """A step's loss, from a strategy that runs the forward and backward passes itself."""
+        return None
+
+    def clip(self, threshold: float) -> None:
+        nn.utils.clip_grad_norm_(self.model.parameters(), threshold)
+
+    def save(self, folder: Path, optimizer: Optimizer) -> None:
+        """The model and the optimizer, where the format is `dcp`."""
+        importlib.import_module("truestep_torch.dcp").save(folder, self.model, optimizer)
+
+    def load(self, folder: Path, optimizer: Optimizer | None) -> None:
+        importlib.import_module("truestep_torch.dcp").load(folder, self.model, optimizer)
 
     def reducing(self, now: bool) -> ContextManager[Any]:
         """Around a micro-batch: whether its backward pass averages the gradients over the ranks."""
@@ -69,7 +99,11 @@ class Ddp(Eager):
                 "DDP documents that under reentrant checkpointing it takes neither unused layers "
                 "nor a block that is called twice"
             )
-        join_ranks(device)
+        # DDP looks for unused parameters through pinned memory.
+        can_look = "pinned memory" not in abilities.lacking(device)
+        if layout.unused and not can_look:
+            raise Unsupported(f"DDP needs pinned memory for unused layers; {device.type} has none")
+        join_ranks(device, context.options)
         if torch.__version__ < "2.1":
             # Its gloo cannot broadcast bool, in which GPT-2 keeps a constant mask.
             flags = [name for name, b in model.named_buffers() if b.dtype == torch.bool]
@@ -78,7 +112,7 @@ class Ddp(Eager):
             model,
             # Small enough that a small model, too, is reduced in several buckets.
             bucket_cap_mb=sum(p.numel() for p in model.parameters()) / 2**20,
-            find_unused_parameters=not is_reentrant,
+            find_unused_parameters=can_look and not is_reentrant,
         )
 
     def forward(self, inputs: Mapping[str, Tensor]) -> Tensor:
@@ -90,11 +124,9 @@ class Ddp(Eager):
 
 
 def strategy_for(config: str) -> type[Eager]:
-    # Imported late: they take seconds to load, and an old torch lacks what they import.
-    late = {"compile": ("compiled", "Compiled", (2, 7)), "fsdp2": ("fsdp2", "Fsdp2", (2, 6))}
-    if config not in late:
+    if config not in _LATE:
         return Ddp if config == "ddp" else Eager
-    module, name, release = late[config]
+    module, name, release = _LATE[config]
     require_torch(release, f"the {config} configuration")
     found: type[Eager] = getattr(importlib.import_module(f"truestep_torch.{module}"), name)
     return found
@@ -103,11 +135,6 @@ def strategy_for(config: str) -> type[Eager]:
 def require_torch(release: tuple[int, int], what: str) -> None:
     if tuple(int(part) for part in torch.__version__.split(".")[:2]) < release:
         raise Unsupported(f"{what} needs torch {release[0]}.{release[1]} or later")
-
-
-def join_ranks(device: torch.device) -> None:
-    if not dist.is_initialized():
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
 
 
 def _rounding(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

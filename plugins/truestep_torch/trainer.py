@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import platform
 from pathlib import Path
+from types import ModuleType
 from typing import Any, Callable, ContextManager, Mapping, Sequence
 
 import torch
@@ -15,7 +17,7 @@ from torch.nn.utils import prune
 
 import truestep
 from truestep import Backend, Batch, Context, Progress, RunSpec, Trainer
-from truestep_torch import old_half
+from truestep_torch import old_half, optimizers
 from truestep_torch.lamb import Lamb
 from truestep_torch.strategy import require_torch, strategy_for
 
@@ -25,11 +27,19 @@ class TorchTrainer(Trainer):
 
     @classmethod
     def backend(cls, site: truestep.Site) -> Backend:
+        cls.check_compiler(site)
         notice = f"; {old_half.NOTICE}" if old_half.is_needed(cls.device) else ""
         return Backend("cpu", True, f"the CPU ({platform.machine()}){notice}")
 
+    @classmethod
+    def check_compiler(cls, site: truestep.Site) -> None:
+        import_named(site.options)
+        if "compile" in site.data and (name := site.options.get("compiler")):
+            with contextlib.suppress(truestep.Unsupported):  # which each of its cases will say
+                strategy_for("compile").find_backend(name)  # type: ignore[attr-defined]
+
     def __init__(self, model: nn.Module, spec: RunSpec, context: Context) -> None:
-        super().__init__(model.to(self.device), spec, context)
+        super().__init__(_moved(model, self.device), spec, context)
         self.scaler = self.build_scaler()
         self.strategy = strategy_for(context.config)(model, spec, context, self.device)
         self.numerics = self.strategy.numerics
@@ -43,17 +53,12 @@ class TorchTrainer(Trainer):
 
     def build_optimizer(self) -> torch.optim.Optimizer:
         build = self.spec.algorithm.pick(self.optimizer_builders())
+        optimizers.require_kernel(self.spec, build, self.device)
         return build(truestep.parameter_groups(self.model, self.spec))
 
     def optimizer_builders(self) -> dict[str, Callable[..., torch.optim.Optimizer]]:
         """By name; each is called with the parameter groups. A subclass can add to them."""
-        spec = self.spec
-        return {
-            "sgd": functools.partial(torch.optim.SGD, lr=spec.rate),
-            "momentum": functools.partial(torch.optim.SGD, lr=spec.rate, momentum=spec.momentum),
-            "adamw": functools.partial(torch.optim.AdamW, betas=spec.betas, eps=spec.eps),
-            "lamb": self._build_lamb,
-        }
+        return {**optimizers.builders(self.spec), "lamb": self._build_lamb}
 
     def _build_lamb(self, groups: Any) -> Lamb:
         given = {self.parameters[n]: mask for n, mask in self.context.momentum_masks.items()}
@@ -75,13 +80,13 @@ class TorchTrainer(Trainer):
 
     def step(self, batch: Batch) -> float:
         self.optimizer.zero_grad()
-        loss = self.accumulate(batch.micro_batches(self.context.rank))
+        loss = self.accumulate(batch.micro_batches(self.context.replica))
         self.scaler.unscale_(self.optimizer)
         if self.context.observed:
             with_gradient = {n: p.grad for n, p in self.parameters.items() if p.grad is not None}
             self.last_gradients = {name: grad.clone() for name, grad in with_gradient.items()}
         if self.spec.clip is not None:
-            nn.utils.clip_grad_norm_(self.model.parameters(), self.spec.clip)
+            self.strategy.clip(self.spec.clip)
         scale = self.loss_scale()
         self.scaler.step(self.optimizer)
         self.scaler.update()
@@ -91,6 +96,8 @@ class TorchTrainer(Trainer):
         return loss
 
     def accumulate(self, micro_batches: Sequence[Mapping[str, Tensor]]) -> float:
+        if (mean := self.strategy.run_passes(micro_batches)) is not None:
+            return mean
         losses = []
         for turn, (inputs, share) in enumerate(zip(micro_batches, self.shares(micro_batches)), 1):
             with self.reducing(turn == len(micro_batches)):
@@ -123,7 +130,7 @@ class TorchTrainer(Trainer):
     @torch.no_grad()
     def evaluate(self, batch: Batch) -> float:
         self.model.eval()
-        micro_batches = batch.micro_batches(self.context.rank)
+        micro_batches = batch.micro_batches(self.context.replica)
         losses = [float(self.forward(inputs)) for inputs in micro_batches]
         self.model.train()
         return sum(losses) / len(losses)
@@ -138,7 +145,7 @@ class TorchTrainer(Trainer):
         slots: dict[str, dict[str, Tensor]] = {}
         for name, parameter in self.parameters.items():
             for slot, value in self.optimizer.state.get(parameter, {}).items():
-                if value is not None:
+                if isinstance(value, Tensor):
                     slots.setdefault(slot, {})[name] = value
         return {slot: self.strategy.whole(tensors) for slot, tensors in slots.items()}
 
@@ -182,9 +189,7 @@ class TorchTrainer(Trainer):
         folder.mkdir(exist_ok=True)
         torch.save(self.random_state(), folder / f"random{self.context.rank}.pt")
         if self.uses_dcp:
-            from truestep_torch import dcp
-
-            dcp.save(folder, self.model, self.optimizer)
+            self.strategy.save(folder, self.optimizer)
         if self.context.rank == 0:
             state = {name: part.state_dict() for name, part in self.parts().items()}
             torch.save({**state, "progress": dataclasses.asdict(progress)}, folder / "state.pt")
@@ -193,9 +198,7 @@ class TorchTrainer(Trainer):
 
     def load(self, path: Path, weights_only: bool) -> Progress:
         if self.uses_dcp:
-            from truestep_torch import dcp
-
-            dcp.load(path, self.model, None if weights_only else self.optimizer)
+            self.strategy.load(path, None if weights_only else self.optimizer)
         state = torch.load(path / "state.pt", map_location="cpu")
         for name, part in self.parts().items():
             if name == "model" or not weights_only:
@@ -226,3 +229,21 @@ class TorchTrainer(Trainer):
     def barrier(self) -> None:
         if self.context.ranks > 1:
             dist.barrier()
+
+
+def import_named(options: Mapping[str, str]) -> list[ModuleType]:
+    """The modules that add a device, a process group or a compiler to torch."""
+    names = (name.strip() for name in options.get("import", "").split(","))
+    return [truestep.import_users(name) for name in names if name]
+
+
+def _moved(model: nn.Module, device: torch.device) -> nn.Module:
+    """On some devices `to` makes new parameters, and so unties those that were one."""
+    first: dict[Tensor, str] = {}
+    named = list(model.named_parameters(remove_duplicate=False))
+    ties = {name: first[weight] for name, weight in named if first.setdefault(weight, name) != name}
+    model.to(device)
+    for name, other in ties.items():
+        owner, _, short = name.rpartition(".")
+        setattr(model.get_submodule(owner), short, model.get_parameter(other))
+    return model

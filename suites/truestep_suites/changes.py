@@ -94,6 +94,8 @@ def half_the_ranks(scope: Scope, spec: RunSpec) -> Iterator[Pair]:
         fewer = spec.replace(replicas=spec.replicas // 2)
         rows = fewer.replicas * spec.micro_batch
         yield spec, fewer.replace(accumulation=spec.global_batch // rows)
+    elif (ranks := scope.processes(1)) > 1:
+        yield spec, spec.replace(model_ranks=ranks // 2)
 
 
 def recompute_off(scope: Scope, spec: RunSpec) -> Iterator[Pair]:

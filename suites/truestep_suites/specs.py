@@ -35,6 +35,16 @@ def dropout_probe(scope: Scope) -> list[RunSpec]:
     return [spec for spec in probes if spec.clip is None][:1]
 
 
+def own_cases(scope: Scope) -> list[RunSpec]:
+    """Those on the plain GPT are about the stack and not the model, so a user's takes its place."""
+    config = scope.config
+    specs = [*config.own_cases, *(config.own_cases_full if scope.level == "full" else ())]
+    if scope.chosen_workloads:
+        small = [name for name in scope.chosen_workloads if not scope.is_large(name)]
+        specs = [s.replace(workload=name) for s in specs if s.workload == "gpt" for name in small]
+    return runnable(scope, map(scope.shape, specs))
+
+
 def bert_on_text(scope: Scope) -> list[RunSpec]:
     """Scenario A3, with and without recompute and a split embedding."""
     shaped = scope.shape(_A3, pinned=False)

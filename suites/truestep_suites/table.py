@@ -66,6 +66,7 @@ KERNELS = Row(
     when=_has_time_for_kernels,
     then=if_it_runs,
 )
+OWN = Row(specs.own_cases)
 RESUMABLE = Row(
     Row("everything", share="resume_bert"),
     *("awkward", "fp16", "probe"),
@@ -95,9 +96,10 @@ MOMENTUM_MASKED = Row(
 )
 
 LOSS_MATCH = {
-    "test_gradients": Check(Row(TRAINING, KERNELS, then=changes.revealing_gradients)),
+    "test_gradients": Check(Row(TRAINING, KERNELS, OWN, then=changes.revealing_gradients)),
     "test_updates": Check(
-        Row(TRAINING, then=changes.with_known_gradients), Row(KERNELS, when=has("gradients"))
+        Row(TRAINING, then=changes.with_known_gradients),
+        Row(KERNELS, OWN, when=has("gradients")),
     ),
     "test_later_steps": Check(
         Row("awkward", share="later_steps", when=_on_our_workloads, then=changes.lasting)
@@ -190,14 +192,21 @@ CHECKPOINT = {
             when=first_able(Row("dropout"), "new_process", "new_process_spare"),
         )
     ),
-    "test_resume_continues_the_same_run": Check(RESUMABLE),
+    "test_resume_continues_the_same_run": Check(RESUMABLE, Row(OWN, level="full")),
     "test_saving_disturbs_nothing": Check(RESUMABLE),
     "test_resume_into_a_trainer_that_has_trained": Check(
         Row("awkward", share="resume_trained"), Row("fp16", level="full")
     ),
     # Each change of ranks starts new processes.
     "test_resume_on_another_number_of_ranks": Check(
-        Row("probe", level="full", against=changes.half_the_ranks), needs=["resharding"]
+        Row(
+            first_of(
+                Row("probe", then=if_it_runs), Row("awkward", when=has("resharding")), Row("probe")
+            ),
+            level="full",
+            against=changes.half_the_ranks,
+        ),
+        needs=["resharding"],
     ),
     "test_save_for_another_release": Check(Row(ACROSS_RELEASES, when=lambda scope: scope.save_to)),
     "test_resume_from_another_release": Check(

@@ -88,9 +88,9 @@ class Selftest:
     def preflight(self) -> None:
         with self.client.workers.on_duty():
             self.client.preflight(_case(self._items[0]))
-        if self.client.problem:
+        if problem := self.client.problem or next(iter(self.client.stopped.values()), None):
             name = self._scopes[0].selection.name
-            raise SetupError(f"target {name} cannot run: {self.client.problem}")
+            raise SetupError(f"target {name} cannot run: {problem}")
 
     def try_fault(self, fault: Fault, only: str | None = None) -> Trial:
         lacking = [_lacks(scope, fault) for scope in self._scopes]

@@ -38,7 +38,7 @@ def unlike_its_plain_form(evidence: Evidence) -> Cause | None:
             cpu.batch(step.batch),
             masks=cpu.weight_masks(step.number),
         )
-        if statistics.mean(_is_explained(evidence, f, outcome) for f in findings) > 0.75:
+        if explains(evidence, outcome):
             is_lost = any(f.kind == "missing" for f in findings) and "recompute" in parts
             return cause("recompute_loses_gradients" if is_lost else why)
     return None
@@ -83,6 +83,12 @@ def _keeping(cpu: CpuModel, parts: tuple[str, ...]) -> CpuModel:
     arguments = json.dumps({**found, "kept": [*found.get("kept", ()), *parts]})
     trace = dataclasses.replace(cpu.trace, workload=dataclasses.replace(info, arguments=arguments))
     return CpuModel(trace, torch.get_num_threads())
+
+
+def explains(evidence: Evidence, outcome: Outcome) -> bool:
+    """Whether the target's result is that one, for most of the findings."""
+    findings = evidence.first("gradient") or evidence.first()
+    return statistics.mean(_is_explained(evidence, f, outcome) for f in findings) > 0.75
 
 
 def _is_explained(evidence: Evidence, finding: Finding, outcome: Outcome) -> bool:

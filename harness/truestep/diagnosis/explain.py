@@ -12,6 +12,7 @@ from truestep.diagnosis import (
     optimizers,
     places,
     runs,
+    shortcuts,
     slips,
     states,
 )
@@ -28,7 +29,8 @@ _STEP: tuple[Rule, ...] = (
     *(as_given.unlike_its_plain_form, as_given.own_backward_not_run),
     *(gradients.loss_alone, gradients.other_rows, gradients.scaled, gradients.left_over),
     *(mixtures.micro_batches_mixed, gradients.padding_row, gradients.few_elements),
-    *(mixtures.tie_broken, mixtures.tensors_mixed, places.some_layers),
+    *(mixtures.tie_broken, mixtures.tensors_mixed, shortcuts.log_softmax_left_out),
+    places.some_layers,
 )
 _UPDATE: tuple[Rule, ...] = (
     *(gradients.too_small_to_clip, optimizers.plain_facts, optimizers.undivided),

@@ -187,6 +187,7 @@ CAUSES = {
         "the optimizer steps inside no_sync, which is right only if the script averages the "
         "weights later, as local SGD does"
     ),
+    "log_softmax_left_out": "the backward pass of log_softmax hands on its gradient unchanged",
     "never_reduced": "the ranks start alike and see other rows, and nothing averages their "
     "gradients",
     "multiplied_by_hand": "the script multiplies the gradients of a loss that is already a mean",

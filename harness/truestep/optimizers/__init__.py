@@ -87,7 +87,25 @@ MOMENTUM = Optimizer(
 )
 ADAMW = _adam("adamw", "truestep.reference.rules:AdamW", 2e-3)
 LAMB = _adam("lamb", "truestep.reference.rules:Lamb", 1e-2)
-BUILT_IN = (SGD, MOMENTUM, ADAMW, LAMB)
+MUON = Optimizer(
+    "muon",
+    "truestep.reference.rules:Muon",
+    1e-2,
+    uses=HYPERPARAMETERS,
+    slots=("momentum_buffer", "exp_avg", "exp_avg_sq"),
+    is_adaptive=True,
+)
+ADAFACTOR = Optimizer(
+    "adafactor",
+    "truestep.reference.rules:Adafactor",
+    2e-2,
+    uses=("weight_decay",),
+    slots=("row_var", "col_var", "variance"),
+    is_adaptive=True,
+)
+GIVEN = Optimizer("given", "truestep.reference.given:OwnCode", 2e-3, is_adaptive=True)
+"""The class that `RunSpec.optimizer_class` names, which is held to its own code in float64."""
+BUILT_IN = (SGD, MOMENTUM, ADAMW, LAMB, MUON, ADAFACTOR, GIVEN)
 
 # One table to a process, since a RunSpec holds only the name.
 _known = {optimizer.name: optimizer for optimizer in BUILT_IN}

@@ -47,7 +47,7 @@ def auto_workers(scopes: Sequence[Scope], cores: int, memory: int) -> int:
     for scope in scopes:
         pool, name = scope.selection.pool, scope.selection.name
         if pool:
-            at_once = len(pool.ids) // scope.devices(scope.ranks if scope.config.replicated else 1)
+            at_once = len(pool.ids) // scope.devices(scope.replicas)
             busy[f"pool {pool.kind}"] = max(busy.get(f"pool {pool.kind}", 0), at_once)
         else:
             busy[name] = _MOST_ALLOCATIONS if scope.selection.launcher else cores

@@ -19,7 +19,7 @@ _STATES = {"quick": 6, "full": 24}
 
 def memory_needed(scope: Scope, parameters: int) -> int:
     """On pytest's machine: the reference, and the ranks unless a launcher sends them away."""
-    ranks = 0 if scope.selection.launcher else max(1, scope.processes(scope.ranks))
+    ranks = 0 if scope.selection.launcher else max(1, scope.processes(scope.replicas))
     busiest = max(_REFERENCE_BYTES, ranks * _RANK_BYTES)  # they take turns
     return parameters * busiest + (1 + ranks) * _PROCESS_BYTES
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -96,21 +97,26 @@ class Scope:
     def is_large(self, workload: str) -> bool:
         return self.workloads[workload].parameters >= LARGE_PARAMETERS
 
-    def processes(self, replicas: int) -> int:
+    @property
+    def replicas(self) -> int:
+        return self.ranks * self.config.mesh.get("data", 1) if self.config.replicated else 1
+
+    def processes(self, replicas: int, model_ranks: int = 0) -> int:
         """How many ranks torchrun starts for a run; 0 for one plain process."""
         if not self.config.distributed:
             return 0
-        return replicas if self.config.replicated else self.ranks
+        others = math.prod(size for name, size in self.config.mesh.items() if name != "data")
+        return replicas * (model_ranks or others * (1 if self.config.replicated else self.ranks))
 
-    def devices(self, replicas: int) -> int:
-        return self.config.devices * max(replicas, self.processes(replicas))
+    def devices(self, replicas: int, model_ranks: int = 0) -> int:
+        return self.config.devices * max(replicas, self.processes(replicas, model_ranks))
 
     def has_trait(self, spec: RunSpec, trait: str) -> bool:
         return trait in self.workloads[spec.workload].traits
 
     def shape(self, spec: RunSpec, pinned: bool = True) -> RunSpec:
         """Fit `spec` to the run's seed and topology, and to the batch that the user pinned."""
-        replicas = self.ranks if self.config.replicated else 1
+        replicas = self.replicas
         accumulation = max(spec.accumulation, self.config.min_accumulation)
         # Equal counts would hide which of the two a wrong factor comes from.
         accumulation += accumulation == replicas > 1

@@ -198,6 +198,8 @@ def _options(
             try:
                 option = offered[name][key]
                 placed = value if is_typed else _placed(option, value, folder)
+                if option.path == "modules":
+                    placed = ",".join(_located(part.strip(), folder) for part in value.split(","))
                 values[name][key] = _checked(option, placed)
             except SetupError as error:
                 if len(takers) == 1:
@@ -213,6 +215,16 @@ def _placed(option: Option, value: str, folder: Path) -> str:
         return value
     paths = [part.strip() for part in value.split(",")] if option.path == "several" else [value]
     return ",".join(str(folder / os.path.expanduser(path)) for path in paths if path)
+
+
+def _located(reference: str, folder: Path) -> str:
+    """A worker starts in another folder, and would not find the user's module by its name."""
+    module, colon, attribute = reference.partition(":")
+    path = folder.absolute() / os.path.expanduser(module.removesuffix(".py"))
+    is_here = (
+        module.endswith(".py") or Path(f"{path}.py").exists() or (path / "__init__.py").exists()
+    )
+    return f"{path}.py{colon}{attribute}" if module and is_here else reference
 
 
 def _checked(option: Option, value: str) -> str:

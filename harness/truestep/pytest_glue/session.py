@@ -72,12 +72,13 @@ class Session:
         if reason := case.why_not():
             raise Unsupported(reason)
         client.preflight(case)
-        name = case.scope.selection.name
-        if isinstance(client.problem, DiskFull):
-            raise client.problem
-        if client.problem and self.run.workdir.first_to_say(f"{name}.stopped"):
-            raise SetupError(f"target {name} cannot run, so its cases stop: {client.problem}")
-        if client.problem:
+        name = case.scope.selection.name if client.problem else case.scope.name
+        problem = client.problem or client.stopped.get(case.scope.config.name)
+        if isinstance(problem, DiskFull):
+            raise problem
+        if problem and self.run.workdir.first_to_say(f"{name}.stopped"):
+            raise SetupError(f"target {name} cannot run, so its cases stop: {problem}")
+        if problem:
             raise TargetStopped(f"not run, since the preflight of {name} failed")
         known = self.run.known_for(case.scope, case_id(item))
         wrapper = self.config.hook.pytest_truestep_wrap_trainer(item=item)

@@ -9,9 +9,11 @@ from typing import Iterable, Mapping
 import torch
 from torch import Tensor
 
+from truestep import optimizers
 from truestep.errors import SetupError
 from truestep.imports import resolve
 from truestep.numerics import Numerics
+from truestep.reference import given
 from truestep.reference.floors import norm
 from truestep.reference.rules import Hyperparameters, UpdateRule
 from truestep.spec import RunSpec
@@ -36,6 +38,8 @@ class CpuOptimizer:
 
     def find_rule(self) -> type[UpdateRule]:
         algorithm = self.spec.algorithm
+        if algorithm is optimizers.GIVEN:
+            return given.rule_for(self.spec)
         what = f"the rule of {algorithm.name}, {algorithm.rule},"
         try:
             kind = resolve(algorithm.rule)
@@ -75,7 +79,8 @@ class CpuOptimizer:
             gradient = torch.zeros_like(weight)
         spec, rule = self.spec, self._rule_of(name)
         decay = spec.hyperparameters(weight.ndim)[1]
-        group = Hyperparameters(self.rate(weight), decay, spec.momentum, spec.betas, spec.eps)
+        betas = self.numerics.betas[self.updates] if self.numerics.betas else spec.betas
+        group = Hyperparameters(self.rate(weight), decay, spec.momentum, betas, spec.eps)
         rule.count += 1
         new = rule.update(weight, gradient.to(self.dtype) * clip, group)
         if not isinstance(new, Tensor) or new.shape != weight.shape:
@@ -91,12 +96,13 @@ class CpuOptimizer:
             mask = self.momentum_masks.get(name)
             masks = {} if mask is None else {self.spec.algorithm.momentum_slot: mask}
             self._rules[name] = self._kind(self.numerics, self.is_twin, masks)
+            self._rules[name].name = name
         return self._rules[name]
 
     def _note_state(self, name: str, rule: UpdateRule) -> None:
         algorithm = self.spec.algorithm
         for slot, value in rule.slots.items():
-            if slot not in algorithm.slots:
+            if slot not in algorithm.slots and algorithm is not optimizers.GIVEN:
                 raise SetupError(
                     f"{algorithm.rule} keeps {slot!r}; list it in the slots of {algorithm.name}"
                 )

@@ -34,6 +34,8 @@ class UpdateRule(abc.ABC):
 
     def __init__(self, numerics: Numerics, is_twin: bool, masks: Mapping[str, Tensor]) -> None:
         self.numerics, self.is_twin = numerics, is_twin
+        self.name = ""
+        """That of its tensor."""
         self.count = 0
         """The number of this update, from 1. A step without a gradient is not counted."""
         self.slots: dict[str, Tensor] = {}
@@ -112,3 +114,54 @@ class Lamb(AdamW):
         if self.numerics.lamb_bias_correction:
             return super().direction(first, second, group)
         return first / (second.sqrt() + group.eps)
+
+
+class Muon(AdamW):
+    """Jordan et al., 2024, with Nesterov momentum. What is no matrix is left to AdamW."""
+
+    def update(self, weight: Tensor, gradient: Tensor, group: Hyperparameters) -> Tensor:
+        is_matrix = weight.ndim == 2 or (weight.ndim == 4 and self.numerics.muon_as_published)
+        if not is_matrix or any(word in self.name.lower() for word in self.numerics.muon_skips):
+            return super().update(weight, gradient, group)
+        keep = group.momentum
+        average = self.average("momentum_buffer", keep, (1 - keep) * gradient)
+        ahead = ((1 - keep) * gradient + keep * average).flatten(1)
+        size = norm(ahead) + 1e-7 if self.numerics.muon_as_published else max(norm(ahead), 1e-7)
+        # The iteration is meant to run in bfloat16, so that is a healthy kernel's rounding.
+        start = (ahead.bfloat16() if self.is_twin else ahead) / size
+        direction = _orthogonalized(start).to(weight.dtype)
+        gain = math.sqrt(max(1, ahead.shape[0] / ahead.shape[1]))
+        step = group.rate * gain * direction.reshape(weight.shape)
+        return weight * (1 - group.rate * group.weight_decay) - step
+
+
+def _orthogonalized(matrix: Tensor) -> Tensor:
+    """Five Newton-Schulz steps, which take each singular value from below 1 to about 1."""
+    if matrix.shape[0] > matrix.shape[1]:
+        return _orthogonalized(matrix.T).T
+    for _ in range(5):
+        gram = matrix @ matrix.T
+        factor = gram.addmm(gram, gram, beta=-4.775, alpha=2.0315)
+        matrix = matrix.addmm(factor, matrix, beta=3.4445)
+    return matrix
+
+
+class Adafactor(UpdateRule):
+    """Shazeer and Stern, 2018, with relative steps that the rate caps, and decoupled decay."""
+
+    def update(self, weight: Tensor, gradient: Tensor, group: Hyperparameters) -> Tensor:
+        share, squares = self.count**-0.8, gradient * gradient
+        if gradient.ndim > 1:
+            rows = self.average("row_var", 1 - share, share * squares.mean(-1, keepdim=True))
+            columns = self.average("col_var", 1 - share, share * squares.mean(-2, keepdim=True))
+            variance = rows * columns / rows.mean(-2, keepdim=True).clamp(min=FLOAT32_EPSILON)
+        else:
+            variance = self.average("variance", 1 - share, share * squares)
+        direction = gradient / variance.sqrt().clamp(min=FLOAT32_EPSILON)
+        step = max(1e-3, _root_mean_square(weight)) * min(group.rate, self.count**-0.5)
+        step /= max(1.0, _root_mean_square(direction))
+        return weight * (1 - group.rate * group.weight_decay) - step * direction
+
+
+def _root_mean_square(tensor: Tensor) -> float:
+    return norm(tensor) / math.sqrt(tensor.numel())

@@ -15,6 +15,7 @@ from truestep.protocol.messages import Job, JobRequest, ReplyT, Request, Trainer
 from truestep.protocol.requests import Plan, Record
 from truestep.running.pool import WorkerPool
 from truestep.running.process import Worker
+from truestep.running.space import DiskFull
 from truestep.running.traces import Key, TraceCache
 from truestep.running.workdir import Workdir
 from truestep.spec import RunSpec
@@ -26,9 +27,11 @@ class TargetClient:
     def __init__(self, workers: WorkerPool, settings: Settings, workdir: Workdir) -> None:
         self.workers, self.settings, self.workdir = workers, settings, workdir
         self.problem: Exception | None = None
-        """Why the preflight failed, if it did."""
+        """Why the target cannot start, if it cannot."""
+        self.stopped: dict[str, Exception] = {}
+        """The same by configuration, for those that found the device and could take no step."""
         self.traces = TraceCache()
-        self._preflight_done = False
+        self._has_stepped = False
 
     @property
     def backend(self) -> Backend | None:
@@ -36,12 +39,13 @@ class TargetClient:
 
     def preflight(self, case: Case) -> None:
         """Import the stack, find the device, and take one step through the work folder."""
-        if self._preflight_done:
-            return
-        self._preflight_done = True
         scope = case.scope
+        if self._has_stepped or self.problem or scope.config.name in self.stopped:
+            return
+        self._has_stepped = True
         # Where a graph takes minutes to build, use one that a case needs anyway.
         spec = case.specs[0] if scope.compiles else scope.shape(RunSpec(workload="gpt"))
+        is_its_own = False
         try:
             with self.workdir.watching_space():
                 self.workers.worker(scope, spec)
@@ -51,20 +55,25 @@ class TargetClient:
                     f"--require-hardware was given, but this is {self.backend.description}"
                 )
             if scope.can_run(spec):
+                is_its_own = len(scope.selection.configs) > 1
                 with self.workdir.watching_space():
                     self.record(scope, spec, Plan(spec.device_iterations, observe=False))
         except Unsupported:
             pass  # each case that it concerns will say so
         except (SetupError, WorkerError) as problem:
-            self.problem = problem
-            self.retire()
+            if is_its_own and not isinstance(problem, DiskFull):
+                self.stopped[scope.config.name], self._has_stepped = problem, False
+                self.workers.retire_workers()
+            else:
+                self.problem = problem
+                self.retire()
 
     def _worker(self, scope: Scope, spec: RunSpec) -> Worker:
         reference = self.workers.reference(scope)
         self.workers.prepare(reference, scope, spec, wait=False)
         if scope.selection is not self.workers.selection:
             return reference  # plain PyTorch for a handover, with the target's own model code
-        pool, needed = scope.selection.pool, scope.devices(spec.replicas)
+        pool, needed = scope.selection.pool, scope.devices(spec.replicas, spec.model_ranks)
         if pool and needed > len(pool.ids):
             cure = "; lower --target-ranks" if needed > scope.config.devices else ""
             raise Unsupported(f"it needs {needed} devices, and there are {len(pool.ids)}{cure}")

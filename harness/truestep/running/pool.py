@@ -67,8 +67,8 @@ class WorkerPool:
 
     def worker(self, scope: Scope, spec: RunSpec) -> Worker:
         """The target's worker for this run, with its stack imported and its device found."""
-        ranks, pool = scope.processes(spec.replicas), self.selection.pool
-        devices = min(scope.devices(spec.replicas), len(pool.ids)) if pool else 0
+        ranks, pool = scope.processes(spec.replicas, spec.model_ranks), self.selection.pool
+        devices = min(scope.devices(spec.replicas, spec.model_ranks), len(pool.ids)) if pool else 0
         fits = devices == (len(self._lease.ids) if self._lease else 0)
         if ranks in self._workers and self._workers[ranks].alive and fits:
             return self._workers[ranks]
@@ -127,7 +127,7 @@ class WorkerPool:
         `specs` are that case's and those after it. Not where the worker would take an allocation
         or a lease before its turn.
         """
-        ranks, selection = scope.processes(specs[0].replicas), self.selection
+        ranks, selection = scope.processes(specs[0].replicas, specs[0].model_ranks), self.selection
         is_warm = ranks in self._workers and not replaces
         if not (selection.launcher or selection.pool or is_warm or self._spares):
             spare = self._spares[ranks] = self._start("worker", (), ranks, scope)

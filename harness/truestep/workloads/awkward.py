@@ -91,6 +91,7 @@ class Awkward(Workload):
         after_blocks="head",
         embedding="stem.table",
         maskable=("blocks.0.mix.weight", "blocks.1.reused.weight"),
+        unused=True,
     )
 
     def module(self, spec: RunSpec) -> nn.Module:
@@ -119,7 +120,7 @@ class BranchingModel(nn.Module):
 
 
 class Branching(Awkward):
-    layout = Layout(maskable=("stem.weight", "head.weight"))
+    layout = Layout(maskable=("stem.weight", "head.weight"), unused=True)
 
     def module(self, spec: RunSpec) -> nn.Module:
         return spread_weights(BranchingModel())

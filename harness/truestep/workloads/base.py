@@ -41,9 +41,11 @@ class Layout:
     reused: bool = False
     """True if a pass calls some block more than once."""
     unused: bool = False
-    """True if a pass of a user's model may leave a trainable parameter without a gradient."""
+    """True if a pass may leave a trainable parameter without a gradient."""
     reentrant: bool = False
     """True if the model as given recomputes with a reentrant checkpoint."""
+    pairs: tuple[tuple[str, str], ...] = ()
+    """Linear layers with only an activation between them, across which a split can be kept."""
 
 
 @dataclass(frozen=True)

@@ -66,6 +66,18 @@ BUILT_IN = (
         traits=("splits",),
     ),
     WorkloadInfo(
+        "kernel_edges",
+        "pooling whose windows hang over the edge",
+        "truestep.workloads.kernels.vision:Edges",
+        traits=("splits",),
+    ),
+    WorkloadInfo(
+        "gpt_log_softmax",
+        "the plain GPT, with its loss written out from a log_softmax",
+        "truestep.workloads.gpt:GptScoredByHand",
+        traits=(*_TRANSFORMER, "splits", "stages"),
+    ),
+    WorkloadInfo(
         "probe",
         "a loss whose gradient is its input, to judge an optimizer alone",
         "truestep.workloads.probe:Probe",

@@ -97,6 +97,7 @@ def gpt_layout(shape: Shape) -> Layout:
         embedding="tokens",
         head="head",
         maskable=("blocks.0.up.weight", "blocks.1.project.weight"),
+        pairs=tuple((f"blocks.{n}.up", f"blocks.{n}.down") for n in range(shape.layers)),
     )
 
 
@@ -116,3 +117,15 @@ class Gpt(Workload):
 class GptMini(Gpt):
     shape = Shape(vocabulary=512, length=128, width=128, heads=4, layers=4)
     layout = gpt_layout(shape)
+
+
+class ScoredByHand(GptModel):
+    def score(self, output: Tensor, inputs: Mapping[str, Tensor]) -> Tensor:
+        chances = F.log_softmax(widen(output), -1)
+        labels = F.one_hot(inputs["labels"], chances.shape[-1])
+        return -(chances * labels).sum() / inputs["labels"].numel()
+
+
+class GptScoredByHand(Gpt):
+    def module(self, spec: RunSpec) -> nn.Module:
+        return spread_weights(ScoredByHand(spec.dropout))

@@ -41,3 +41,25 @@ class Vision(Workload):
             "pixels": torch.randn(count, 3, HEIGHT, WIDTH, generator=generator),
             "labels": torch.randint(CLASSES, (count,), generator=generator),
         }
+
+
+class EdgesModel(nn.Module):
+    """Each last window hangs over the edge, where it has fewer elements to divide by."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.stem = nn.Conv2d(3, CHANNELS, 2)
+        self.head = nn.Linear(CHANNELS * 5 * 7, CLASSES)
+
+    def forward(self, pixels: Tensor, labels: Tensor) -> Tensor:
+        hidden = self.stem(pixels.to(self.stem.weight.dtype)).tanh()
+        hidden = F.avg_pool2d(hidden, 3, stride=2, ceil_mode=True)
+        hidden = F.max_pool2d(hidden, 2, ceil_mode=True)
+        return F.cross_entropy(widen(self.head(hidden.flatten(1))), labels)
+
+
+class Edges(Vision):
+    layout = Layout(maskable=("stem.weight", "head.weight"))
+
+    def module(self, spec: RunSpec) -> nn.Module:
+        return spread_weights(EdgesModel())
