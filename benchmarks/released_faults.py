@@ -23,6 +23,8 @@ class Fault(NamedTuple):
     wrong: str
     right: str
     checks: str = "test_gradients or test_updates"
+    file: str = ""
+    """A config of the user's, in `released_faults/`."""
 
 
 FAULTS = [
@@ -35,6 +37,9 @@ FAULTS = [
         "ZeRO 3 without optimizer state loads `latest`, whatever the tag",
         *("zero3", "0.19.3", "0.20.3", "test_the_earlier_of_two_checkpoints_loads"),
     ),
+    Fault("ZeRO 1 without contiguous gradients", "zero1", "0.19.4", "0.20.3", "not_contiguous"),
+    Fault("ZeRO 2, several `backward` calls to a step", "zero2", "0.19.9", "0.20.2", "repeated"),
+    Fault("Muon at ZeRO 3", "", "0.19.3", "0.20.3", "test_updates and fp32", "muon_zero3.json"),
 ]
 
 
@@ -51,6 +56,9 @@ def run(release, fault):
         results = Path(folder, "results.json")
         options = [f"--target=deepspeed:{fault.config}", f"--target-python={python}"]
         options += [f"--truestep-json={results}", "-k", fault.checks]
+        if fault.file:
+            file = Path(__file__).with_suffix("") / fault.file
+            options[:1] = ["--target=deepspeed", f"--target-option=config={file}"]
         subprocess.run(
             [sys.executable, "-m", "truestep", "run", *options],
             cwd=folder,

@@ -9,6 +9,7 @@ from typing import Any
 
 from truestep import Numerics
 from truestep_deepspeed import schedules
+from truestep_deepspeed.settings import autocasts
 
 _SPELLINGS = {
     "float32": "fp32",
@@ -21,18 +22,24 @@ _SPELLINGS = {
 
 def declare(config: Any, precision: str, is_pipeline: bool) -> Numerics:
     types, scheduler = config.get("data_types") or {}, config.get("scheduler")
+    is_muon = (config.get("optimizer") or {}).get("type") == "Muon"
+    storage = "fp32" if autocasts(config) else precision
     # DeepSpeed casts nothing in an fp32 model.
-    buffers = types.get("buffer_dtype") if precision != "fp32" else None
+    buffers = types.get("buffer_dtype") if storage != "fp32" else None
     return Numerics(
-        storage=precision,
+        storage=storage,
         buffers=_named(buffers, "fp32"),
         compute=precision,
-        accumulation=_named(types.get("grad_accum_dtype"), precision),
+        autocast=autocasts(config),
+        accumulation=_named(types.get("grad_accum_dtype"), storage),
         reduction=_named(config.get("communication_data_type"), precision),
         buffers_per_replica=not is_pipeline,
         gradients_clipped=True,
         unused_get_zeros=True,
         rate_factors=scheduler and schedules.rate_factors(scheduler),
+        betas=scheduler and schedules.betas(scheduler),
+        muon_skips=("embed", "lm_head") * is_muon,
+        muon_as_published=is_muon,
     )
 
 

@@ -140,8 +140,13 @@ TOP: Table = {
         "load_universal": Unjudged("the cases load checkpoints as DeepSpeed saves them"),
         "writer": Unjudged("the cases use DeepSpeed's default writer", (), switch=""),
     },
-    "torch_autocast": Unjudged("truestep does not run DeepSpeed under autocast"),
-    "tensor_parallel": Unjudged("truestep runs no tensor parallelism", (0, 1), "autotp_size"),
+    "torch_autocast": {
+        **_each(Use.MIRRORED, "enabled dtype"),
+        "lower_precision_safe_modules": Use.GIVEN,
+    },
+    "tensor_parallel": Unjudged(
+        "only deepspeed:autotp runs tensor parallelism", (0, 1), "autotp_size"
+    ),
     "sequence_parallel_size": Unjudged("truestep runs no sequence parallelism", (1,)),
     "expert_parallel": Unjudged("truestep runs no expert parallelism"),
     "pipeline": Unjudged("a config of your own runs data parallel, and not as a pipeline"),
@@ -177,11 +182,18 @@ SGD: Table = {
     **_each(Use.MIRRORED, "lr momentum weight_decay"),
     **_each(Unjudged(_OTHER_UPDATE), "nesterov dampening"),
 }
+MUON: Table = {
+    **ADAM,
+    "momentum": Use.MIRRORED,
+    "ns_method": Use.GIVEN,
+    **_each(Unjudged(_OTHER_UPDATE), "muon_lr adam_lr per_head_muon"),
+}
 
+_FROM_THE_START = Unjudged("the cases start at the schedule's beginning", (-1,))
 _WARMUP: Table = {
     "warmup_num_steps": Use.MIRRORED,
     "warmup_type": Use.GIVEN,
-    "last_batch_iteration": Unjudged("the cases start at the schedule's beginning", (-1,)),
+    "last_batch_iteration": _FROM_THE_START,
 }
 SCHEDULERS: Mapping[str, Table] = {
     "WarmupLR": {**_WARMUP, **_each(Use.MIRRORED, "warmup_min_lr warmup_max_lr")},
@@ -192,5 +204,22 @@ SCHEDULERS: Mapping[str, Table] = {
     "WarmupCosineLR": {
         **_WARMUP,
         **_each(Use.MIRRORED, "warmup_min_ratio cos_min_ratio total_num_steps"),
+    },
+    "LRRangeTest": {
+        **_each(Use.MIRRORED, "lr_range_test_min_lr lr_range_test_step_size"),
+        **_each(Use.GIVEN, "lr_range_test_step_rate lr_range_test_staircase"),
+        "last_batch_iteration": _FROM_THE_START,
+    },
+    "OneCycle": {
+        **_each(Use.MIRRORED, "cycle_min_lr cycle_max_lr decay_step_size"),
+        **_each(Use.MIRRORED, "cycle_first_step_size cycle_second_step_size"),
+        **_each(
+            Use.GIVEN, "decay_lr_rate cycle_momentum cycle_min_mom cycle_max_mom decay_mom_rate"
+        ),
+        **_each(
+            Unjudged("the CPU's cycle has no stairs", (0,)),
+            "cycle_first_stair_count cycle_second_stair_count",
+        ),
+        "last_batch_iteration": _FROM_THE_START,
     },
 }

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from truestep import Batch, Context, RunSpec, Unsupported, recompute_blocks
+from truestep_deepspeed.settings import WITHOUT_ACCUMULATION
 
 
 class DataParallel:
@@ -31,6 +32,8 @@ class DataParallel:
 
     def step(self, engine: Any, batch: Batch) -> float:
         micro_batches = self._on_device(engine, batch)
+        if self.loop in WITHOUT_ACCUMULATION:
+            return self._step_by_hand(engine, micro_batches)
         count, losses = len(micro_batches), []
         for turn, (inputs, weight) in enumerate(
             zip(micro_batches, self._weights(engine, batch)), 1
@@ -52,11 +55,28 @@ class DataParallel:
             losses.append(loss.detach())
         return float(torch.stack(losses).mean())
 
+    def _step_by_hand(self, engine: Any, micro_batches: Sequence[Mapping[str, Tensor]]) -> float:
+        losses = []
+        for inputs in micro_batches:
+            losses.append(engine(inputs) / len(micro_batches))
+            if self.loop == "repeated":
+                engine.backward(losses[-1])
+        total = torch.stack(losses).sum()
+        if self.loop == "summed":
+            engine.backward(total)
+        elif self.loop == "retained":
+            engine.backward(total * 0.25, retain_graph=True)
+            engine.backward(total * 0.75)
+        engine.step()
+        return float(total.detach())
+
     def _weights(self, engine: Any, batch: Batch) -> list[float]:
         """What each loss is multiplied by, given that the engine averages over all of them."""
         if self.spec.weighting == "equal":
             return [1.0] * self.spec.accumulation
-        counts = [self.context.workload.tokens(m) for m in batch.micro_batches(self.context.rank)]
+        counts = [
+            self.context.workload.tokens(m) for m in batch.micro_batches(self.context.replica)
+        ]
         total = torch.tensor(sum(counts), device=engine.device)
         dist.all_reduce(total)
         return [count * len(counts) * self.context.ranks / int(total) for count in counts]
@@ -71,7 +91,7 @@ class DataParallel:
     def _on_device(self, engine: Any, batch: Batch) -> Sequence[Mapping[str, Tensor]]:
         return [
             {name: tensor.to(engine.device) for name, tensor in inputs.items()}
-            for inputs in batch.micro_batches(self.context.rank)
+            for inputs in batch.micro_batches(self.context.replica)
         ]
 
 

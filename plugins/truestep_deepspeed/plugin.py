@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Mapping
 
 from truestep import Config, Devices, Option, RunSpec, Target, hookimpl
+from truestep_deepspeed import own_cases
 from truestep_deepspeed.readings import Reading, explain, readings_of
 from truestep_deepspeed.user_config import UserConfig, read_user_config
 
@@ -18,6 +19,7 @@ FROM_DEEPSPEED = (
 )
 # DeepSpeed does not save the random state, so resuming with dropout is the plugin's doing.
 FROM_PLUGIN = ("dropout", "sparsity")
+_NO_PLAN = ("awkward", "branching", "probe", "dropout_probe")
 _LOOPS = ("managed", "predivided", "boundary", "no_sync", "torch_style", "unmanaged")
 _COMPILED = {"optimizer": ("torch", "deepspeed"), "scheduler": ("torch", "deepspeed")}
 _CHECKPOINTING = {"checkpointing": ("non_reentrant", "reentrant")}
@@ -75,10 +77,19 @@ def refuse(default_stage: int, spec: RunSpec) -> str | None:
             spec.variant("optimizer") and spec.optimizer != "adamw"
         ),
         "DeepSpeed's scheduler needs a moving rate": (
-            spec.variant("scheduler") and spec.schedule == "constant"
+            spec.variant("scheduler") == "deepspeed" and spec.schedule == "constant"
         ),
     }
     return next((reason for reason, applies in reasons.items() if applies), None)
+
+
+def _refuse_in_autotp(spec: RunSpec) -> str | None:
+    if (
+        spec.workload.startswith(("bert", "gpt2", "gpt_unit", "kernel_"))
+        or spec.workload in _NO_PLAN
+    ):
+        return "AutoTP needs a plan of which layers to split, and this model has none"
+    return refuse(1, spec)
 
 
 def _data_parallel(name: str, summary: str, zero: Mapping[str, Any], **more: Any) -> Config:
@@ -97,6 +108,8 @@ def _data_parallel(name: str, summary: str, zero: Mapping[str, Any], **more: Any
         replicated=True,
         distributed=True,
         takes=_TAKES.get(name),
+        own_cases=own_cases.QUICK.get(name, ()),
+        own_cases_full=own_cases.FULL.get(name, ()),
     )
 
 
@@ -130,6 +143,17 @@ DEEPSPEED = Target(
             refuse=functools.partial(refuse, 0),
             distributed=True,
             takes=_TAKES["pipeline"],
+        ),
+        Config(
+            "autotp",
+            "AutoTP, with a model's linear layers split over the ranks",
+            from_stack=tuple(name for name in FROM_DEEPSPEED if name != "module_outputs"),
+            variants={"stage": ("1", "0", "2")},
+            data={"config": {"zero_optimization": {"stage": 1}}, "autotp": True},
+            refuse=_refuse_in_autotp,
+            distributed=True,
+            level="full",
+            takes=(),
         ),
     ),
     options=(
@@ -171,7 +195,10 @@ def _user_config(path: str, user: UserConfig, reading: Reading, all_: list[Readi
     return dataclasses.replace(
         base,
         from_stack=tuple(f for f in base.from_stack if f not in user.switched_off),
+        from_plugin=(*base.from_plugin, *["muon"] * (reading.fixed.get("optimizer") == "muon")),
         variants=variants,
+        own_cases=(),
+        own_cases_full=(),
         fixed=reading.fixed,
         data={"config": reading.config, "path": path, "as_written": user.as_written},
         notes=(*user.notes, *explain(user, all_)) if is_first else (),

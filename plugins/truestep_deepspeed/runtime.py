@@ -20,7 +20,8 @@ from truestep import Backend, Context, SetupError, Site, Unsupported
 
 CPU_SUBSTITUTIONS = (
     "on the CPU accelerator, collectives use gloo and not the shared-memory op, the test for fp16 "
-    "support is overridden, and activation checkpointing is given a dummy stream"
+    "support is overridden, activation checkpointing is given a dummy stream, and torch.compile "
+    "is off"
 )
 
 
@@ -77,6 +78,7 @@ def load(on_gpus: bool) -> Any:
         # It takes minutes to compile, and `deepspeed.comm.torch` as an attribute is torch itself.
         vars(sys.modules["deepspeed.comm.torch"])["build_shm_op"] = lambda: None
         deepspeed.get_accelerator().is_fp16_supported = lambda: True
+        importlib.import_module("torch._dynamo").config.disable = True  # Muon would take minutes
         accelerator = _WithDummyStream(deepspeed.get_accelerator())
         deepspeed.checkpointing.get_accelerator = lambda: accelerator
     _reuse_process_groups(deepspeed.comm)
@@ -125,3 +127,17 @@ def build_op(deepspeed: Any, builder: str, cache: Path) -> None:
         for stale in folder.glob("*/lock"):
             stale.unlink()
         deepspeed.get_accelerator().create_op_builder(builder).load()
+
+
+def forget_groups(deepspeed: Any) -> None:
+    """Those of a pipeline or of AutoTP would break the next engine."""
+    groups = deepspeed.utils.groups
+    for name in (
+        "mpu",
+        "_DATA_PARALLEL_GROUP",
+        "_MODEL_PARALLEL_GROUP",
+        "_TENSOR_MODEL_PARALLEL_GROUP",
+    ):
+        setattr(groups, name, None)
+    if layers := sys.modules.get("deepspeed.module_inject.layers"):
+        getattr(layers, "set_autotp_mode", lambda training: None)(training=False)

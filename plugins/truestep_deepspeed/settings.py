@@ -7,6 +7,7 @@ import math
 from typing import Any, Mapping, Sequence
 
 from truestep import RunSpec
+from truestep_deepspeed import schedules
 
 # As shares of the model's parameters. At DeepSpeed's defaults a small model is one bucket, and
 # ZeRO 3 never releases a parameter.
@@ -21,6 +22,8 @@ SIZE_THRESHOLDS = {
     "max_reuse_distance": 0.25,
 }
 FOR_TORCH_OPTIMIZERS = {"zero_allow_untested_optimizer": True, "zero_force_ds_cpu_optimizer": False}
+WITHOUT_ACCUMULATION = ("repeated", "summed", "retained")
+"""Loops in which the engine is told of one micro-batch to a step, and gets several."""
 _REDUCTIONS: dict[str, dict[str, bool]] = {
     "all_reduce": {"reduce_scatter": False},
     "overlapped": {"overlap_comm": True},
@@ -32,13 +35,16 @@ _REDUCTIONS: dict[str, dict[str, bool]] = {
 def engine_config(base: Mapping[str, Any], spec: RunSpec, sizes: Sequence[int]) -> dict[str, Any]:
     """`sizes` has the number of elements of each trainable tensor."""
     config: dict[str, Any] = {**FOR_TORCH_OPTIMIZERS, **copy.deepcopy(dict(base))}
+    is_by_hand = spec.variant("loop") in WITHOUT_ACCUMULATION
     config.update(
         train_micro_batch_size_per_gpu=spec.micro_batch,
-        gradient_accumulation_steps=spec.accumulation,
+        gradient_accumulation_steps=1 if is_by_hand else spec.accumulation,
         gradient_clipping=spec.clip or 0.0,  # left out, it would be 1.0
     )
     config.setdefault("steps_per_print", 10**9)
-    config.setdefault("bf16", {})["enabled"] = spec.precision == "bf16"
+    if spec.variant("mixed_precision") == "torch_autocast":
+        config["torch_autocast"] = {"enabled": True, "dtype": "bfloat16"}
+    config.setdefault("bf16", {})["enabled"] = spec.precision == "bf16" and not autocasts(config)
     config.setdefault("fp16", {})["enabled"] = spec.precision == "fp16"
     if spec.precision == "fp16":  # a scale set for any other precision could hide a fault
         config["fp16"].update(
@@ -55,6 +61,10 @@ def engine_config(base: Mapping[str, Any], spec: RunSpec, sizes: Sequence[int]) 
     _set_optimizer(config, spec)
     _set_scheduler(config, spec)
     return config
+
+
+def autocasts(config: Mapping[str, Any]) -> bool:
+    return bool((config.get("torch_autocast") or {}).get("enabled"))
 
 
 def _set_zero(zero: dict[str, Any], spec: RunSpec, sizes: Sequence[int]) -> None:
@@ -79,6 +89,8 @@ def _set_optimizer(config: dict[str, Any], spec: RunSpec) -> None:
         config["optimizer"] = {"type": "AdamW", "params": {}}
     if "optimizer" in config:
         kind, arguments = torch_optimizer(spec)
+        if kind == "SGD" and config["optimizer"]["type"].lower() != "sgd":
+            config["optimizer"]["params"] = {}  # a step that reveals Muon's gradients
         config["optimizer"]["params"].update(arguments)
         if kind != "AdamW":  # for which the config names one of DeepSpeed's own
             config["optimizer"]["type"] = kind  # looked up in torch.optim, by this spelling
@@ -91,17 +103,16 @@ def torch_optimizer(spec: RunSpec) -> tuple[str, dict[str, object]]:
         "momentum": ("SGD", {"lr": spec.rate, "momentum": spec.momentum}),
         "adamw": ("AdamW", {"lr": spec.rate, "betas": spec.betas, "eps": spec.eps}),
     }
+    muons = {"momentum": spec.momentum, "weight_decay": spec.weight_decay}
+    builders["muon"] = "Muon", {**builders["adamw"][1], **muons}
     return spec.algorithm.pick(builders)
 
 
 def _set_scheduler(config: dict[str, Any], spec: RunSpec) -> None:
-    if spec.variant("scheduler") == "deepspeed":
+    if (kind := spec.variant("scheduler")) == "deepspeed":
         params = {"warmup_min_ratio": 0.25, "cos_min_ratio": spec.final_rate_factor}
         config["scheduler"] = {"type": "WarmupCosineLR", "params": params}
+    elif kind:
+        config["scheduler"] = {"type": kind, "params": schedules.example(kind, spec.rate)}
     if "scheduler" in config:
-        kind, params = config["scheduler"]["type"], config["scheduler"]["params"]
-        params["warmup_num_steps"] = spec.warmup_steps
-        if kind != "WarmupLR":
-            params["total_num_steps"] = spec.total_steps
-        if kind != "WarmupCosineLR":
-            params["warmup_max_lr"] = spec.rate
+        schedules.fit(config["scheduler"]["type"], config["scheduler"]["params"], spec)

@@ -96,6 +96,7 @@ def assemble(
     shapes: Mapping[str, torch.Size],
     device: torch.device,
     read: Callable[[Tensor], Tensor | None] = lambda holder: holder,
+    group: Any = None,
 ) -> dict[str, Tensor]:
     """Every tensor of `shapes` in float32, on all ranks. `read` picks what to take of a holder."""
     sizes = [shape.numel() for shape in shapes.values()]
@@ -106,5 +107,5 @@ def assemble(
         if source is not None and piece.name in tensors:
             values = source.detach().reshape(-1)[piece.offset : piece.offset + piece.count]
             tensors[piece.name][piece.start : piece.start + piece.count] = values
-    dist.all_reduce(flat)  # exact, since each element is zero on all ranks but one
+    dist.all_reduce(flat, group=group)  # exact, since each element is zero on all ranks but one
     return {name: tensors[name].view(shape) for name, shape in shapes.items()}

@@ -12,7 +12,7 @@ from torch.nn.utils import prune
 
 import truestep
 from truestep import Backend, Batch, Context, Progress, RunSpec, Trainer
-from truestep_deepspeed import checkpoints, preflight, runtime, settings
+from truestep_deepspeed import autotp, checkpoints, preflight, runtime, schedules, settings
 from truestep_deepspeed.declared import declare
 from truestep_deepspeed.loops import DataParallel
 from truestep_deepspeed.pipeline import Pipeline
@@ -37,14 +37,21 @@ class DeepSpeedTrainer(Trainer):
         maskable = context.workload.layout.maskable if spec.sparsity is not None else ()
         # ZeRO flattens the parameters, so a mask of ones must be in place before it does.
         pruned = [prune.identity(*self._owner(name)) for name in maskable]
-        self.views = Views(model)
+        is_split = bool(context.data.get("autotp")) and context.ranks > 1
+        self.views = (autotp.SplitViews if is_split else Views)(model)
         sizes = [shape.numel() for shape in self.views.trainable.values()]
         self.config = settings.engine_config(context.data["config"], spec, sizes)
+        if is_split:
+            where = (model, context.workload.layout, context.ranks)
+            self.config["tensor_parallel"] = autotp.tensor_parallel(self.deepspeed, *where)
         is_pipeline = bool(context.data.get("pipeline"))
         self.numerics = declare(self.config, spec.precision, is_pipeline)
         kind = Pipeline if is_pipeline else DataParallel
         self.driver = kind(self.deepspeed, model, spec, context)
-        self.engine = self._initialize()
+        groups = truestep.parameter_groups(self.driver.module, spec)  # while each has its shape
+        if spec.variant("start") == "zero_init":
+            self.deepspeed.zero.Init(model, config_dict_or_path=self.config)
+        self.engine = self._initialize(groups)
         for module in pruned:
             # ZeRO 3's hook must gather the weight before pruning's hook reads it.
             hooks = module._forward_pre_hooks
@@ -62,14 +69,21 @@ class DeepSpeedTrainer(Trainer):
         module, _, attribute = name.rpartition(".")
         return self.model.get_submodule(module), attribute
 
-    def _initialize(self) -> Any:
+    def _initialize(self, groups: Any) -> Any:
         spec, config, module = self.spec, self.config, self.driver.module
-        groups = truestep.parameter_groups(module, spec)
-        arguments: dict[str, Any] = {"model_parameters": groups}
         kind, given = settings.torch_optimizer(spec)
+        if kind == "Muon":
+            groups = [weight for group in groups for weight in group["params"]]  # it makes its own
+        elif scheduler := config.get("scheduler"):
+            shares = [group["lr"] / spec.rate for group in groups]
+            scheduler["params"] = schedules.for_groups(scheduler["params"], shares)
+        arguments: dict[str, Any] = {"model_parameters": groups}
         if "optimizer" not in config:
-            arguments = {"optimizer": getattr(torch.optim, kind)(groups, **given)}
-        elif kind == "AdamW" and not config["optimizer"]["params"].get("torch_adam"):
+            build = functools.partial(getattr(torch.optim, kind), **given)
+            arguments = {"optimizer": build(groups)}
+            if "tensor_parallel" in config:  # only the engine makes the weights that it trains
+                arguments = {"optimizer": lambda _: build(truestep.parameter_groups(module, spec))}
+        elif kind != "SGD" and not config["optimizer"]["params"].get("torch_adam"):
             zero = config["zero_optimization"]
             offload = (zero.get("offload_optimizer") or {}).get("device", "none") != "none"
             builder = "CPUAdamBuilder" if offload or zero.get("cpu_offload") else "FusedAdamBuilder"
@@ -119,7 +133,8 @@ class DeepSpeedTrainer(Trainer):
         return self.views.masters()
 
     def gradients(self) -> Mapping[str, Tensor]:
-        return self.views.gradients()
+        # ZeRO hands Muon's optimizer the finished update in place of a gradient.
+        return {} if self.spec.optimizer == "muon" else self.views.gradients()
 
     def optimizer_state(self) -> Mapping[str, Mapping[str, Tensor]]:
         return {slot: self.views.optimizer_slot(slot) for slot in self.spec.algorithm.slots}
@@ -150,7 +165,8 @@ class DeepSpeedTrainer(Trainer):
         return found
 
     def plain_weights(self, checkpoint: Path) -> Mapping[str, Tensor]:
-        if self.engine.zero_optimization() and not self.engine.pipeline_parallelism:
+        is_split = self.engine.pipeline_parallelism or "tensor_parallel" in self.config
+        if self.engine.zero_optimization() and not is_split:
             return checkpoints.join_shards(checkpoint) if self.context.rank == 0 else {}
         return super().plain_weights(checkpoint)
 
@@ -164,6 +180,8 @@ class DeepSpeedTrainer(Trainer):
             found["reducing in several buckets"] = max(0, max(self.most_buckets, self.buckets) - 1)
         if self.engine.zero_optimization_stage() == 3:
             found["releasing parameters"] = sum(p.numel() == 0 for p in self.model.parameters())
+        if isinstance(self.views, autotp.SplitViews):
+            found["tensor parallelism"] = self.views.split()
         return found
 
     def notes(self) -> Sequence[str]:
@@ -177,4 +195,4 @@ class DeepSpeedTrainer(Trainer):
 
     def close(self) -> None:
         self.engine.destroy()
-        self.deepspeed.utils.groups.mpu = None  # a pipeline's would break the next engine
+        runtime.forget_groups(self.deepspeed)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from truestep import RunSpec, SetupError
-from truestep_deepspeed import keys
+from truestep_deepspeed import keys, schedules
 from truestep_deepspeed.config_file import (
     AUTO,
     Section,
@@ -120,12 +120,29 @@ def _refuse_if_misspelt(prefix: str, key: str, rules: keys.Table) -> None:
         raise SetupError(f"DeepSpeed does not read {prefix + key!r}; {key} belongs {home}")
 
 
+def _autocasts(user: UserConfig, is_alone: bool) -> bool:
+    own = section(user.config, "torch_autocast")
+    is_on = coerced(own.get("enabled", False), bool) is not False
+    if is_on and is_alone and str(own.get("dtype")).lower().endswith(("bf16", "bfloat16")):
+        own["enabled"] = True
+        return True
+    del user.config["torch_autocast"]
+    if is_on:
+        why = "truestep runs autocast only in bfloat16, on fp32 weights"
+        user.not_judged("torch_autocast", own, why)
+    elif own:
+        user.harmless.append("torch_autocast")
+    return False
+
+
 def _precision(user: UserConfig) -> None:
     enabled = {}
     for name in ("bf16", "fp16"):
         value = enabled[name] = coerced(section(user.config, name).pop("enabled", False), bool)
         if not (isinstance(value, bool) or value == AUTO):
             raise SetupError(f'{name}.enabled is {shown(value)}; give true, false or "auto"')
+    if _autocasts(user, is_alone=True not in enabled.values()):
+        enabled = {"bf16": True, "fp16": False}
     chosen = [name for name, value in enabled.items() if value is True]
     if len(chosen) > 1:
         raise SetupError("fp16 and bf16 are both enabled; enable one")
@@ -231,6 +248,14 @@ def _optimizer(user: UserConfig) -> None:
         defaults = {"lr": 1e-3, "eps": 1e-8, "weight_decay": decay}
         user.fixed["optimizer"] = "adamw"
         _betas(user, params)
+    elif kind == "muon" and is_decoupled:
+        _sort(user, params, keys.MUON, "optimizer.params.")
+        defaults = {"lr": 0.02, "momentum": 0.95, "eps": 1e-10, "weight_decay": 0.0}
+        user.fixed.update(optimizer="muon", groups=False)
+        params.setdefault("betas", [0.9, 0.95])
+        _betas(user, params)
+        user.switched_off |= {"gradients", "optimizer_state"}
+        user.notes.append("Muon is judged on the probe, and each model's gradients under plain SGD")
     elif kind == "sgd":
         _sort(user, params, keys.SGD, "optimizer.params.")
         defaults = {"lr": 1e-3, "momentum": 0.0, "weight_decay": 0.0}
@@ -243,7 +268,7 @@ def _optimizer(user: UserConfig) -> None:
     else:
         del user.config["optimizer"]
         if written := user.as_written.get("optimizer"):
-            why = "the CPU follows only SGD, and Adam with decoupled decay or none"
+            why = "the CPU follows only SGD, Muon, and Adam with decoupled decay or none"
             user.not_judged("optimizer", written, why)
         user.notes.append("the cases bring torch's own SGD and AdamW")
         for key, needed in FOR_TORCH_OPTIMIZERS.items():
@@ -278,19 +303,20 @@ def _scheduler(user: UserConfig) -> None:
     if params.get("warmup_type", "log") not in ("log", "linear"):
         wrong = shown(params["warmup_type"])
         raise SetupError(f'warmup_type is {wrong}, which DeepSpeed ignores; give "log" or "linear"')
-    if kind == "WarmupDecayLR":
-        params.setdefault("warmup_max_lr", 1e-3)  # whatever the optimizer's rate is
+    if kind in ("WarmupDecayLR", "LRRangeTest"):
+        params.setdefault(schedules.PEAKS[kind], 1e-3)  # whatever the optimizer's rate is
+    if kind == "OneCycle" and not params.keys() >= {"cycle_min_lr", "cycle_max_lr"}:
+        raise SetupError("OneCycle needs cycle_min_lr and cycle_max_lr; give both")
     for key in list(params):
         user.leaves_open(params, key)
-    lengths = {"warmup_num_steps": RunSpec.warmup_steps, "total_num_steps": RunSpec.total_steps}
-    for key, steps in lengths.items():
-        if key in params:
+    for key, steps in schedules.LENGTHS.items():
+        if key in params and params[key] != 0:
             user.scaled(key, count(params, key), steps)
-    for key in ("warmup_min_lr", "warmup_min_ratio", "cos_min_ratio"):
+    for key in ("warmup_min_lr", "warmup_min_ratio", "cos_min_ratio", "cycle_min_lr"):
         number(params, key, 0)
     # The file's curve is declared in place of the cases' own.
     user.fixed["schedule"] = "constant"
-    if kind != "WarmupCosineLR":
-        user.fixed["groups"] = False  # these schedulers give every group the same rate
-        if "warmup_max_lr" in params:
-            user.fixed["lr"] = number(params, "warmup_max_lr", 0, least=1e-12)
+    if peak := schedules.PEAKS.get(kind):
+        user.fixed["groups"] = False  # the file gives every group the same rate
+        if peak in params:
+            user.fixed["lr"] = number(params, peak, 0, least=1e-12)

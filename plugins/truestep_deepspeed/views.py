@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, Mapping
+from typing import Any, Callable, Mapping
 
 import torch
 import torch.distributed as dist
@@ -24,7 +24,9 @@ class Views:
 
     def attach(self, engine: Any, observed: bool) -> None:
         self.engine = engine
-        self.assemble = functools.partial(assemble, device=engine.device)
+        self.assemble: Callable[..., dict[str, Tensor]] = functools.partial(
+            assemble, device=engine.device
+        )
         self.is_pipeline = engine.pipeline_parallelism
         self.is_here = {id(t) for t in engine.module.state_dict(keep_vars=True).values()}
         # Both ends of a pipeline hold a tied weight. The first one's copy goes by the first name.
