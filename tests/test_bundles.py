@@ -20,7 +20,7 @@ def runs(tmp_path_factory):
     """Two runs at once in one work folder, on CI, where pytest prints the most."""
     folder = tmp_path_factory.mktemp("bundles")
     chosen = (
-        "summed and test_gradients and (gpt-fp32 or awkward or gpt_unit)"
+        "summed and test_gradients and (gpt-fp32-sgd or awkward or gpt_unit)"
         " or awkward and (optimizer_lost and continues or overwrites and two_saves)"
     )
     targets = [f"--target=faulty:{name}" for name in ("summed", "optimizer_lost", "overwrites")]
@@ -37,7 +37,7 @@ def runs(tmp_path_factory):
 
 @pytest.fixture
 def summed(runs):
-    return runs[0].case("summed-gpt-fp32")
+    return runs[0].case("summed-gpt-fp32-sgd")
 
 
 def judge(capsys, *words):
@@ -57,7 +57,7 @@ def rewritten(source, path, change):
     return path
 
 
-@pytest.mark.parametrize("parts", [("summed-gpt-fp32",), ("continues", "optimizer_lost")])
+@pytest.mark.parametrize("parts", [("summed-gpt-fp32-sgd",), ("continues", "optimizer_lost")])
 def test_it_gives_the_same_diagnosis_elsewhere(runs, tmp_path, capsys, parts):
     case = runs[0].case(*parts)
     status, output = judge(capsys, shutil.copy(case["bundle"], tmp_path / "mailed.zip"))

@@ -49,7 +49,8 @@ def planned(folder, target, level, *options):
 
 def test_a_configuration_that_compiles_gets_kernel_workloads_at_the_full_level(tmp_path):
     quick, full = (planned(tmp_path, "cpu:compile", level) for level in ("quick", "full"))
-    assert [any("-kernel_" in case for case in cases) for cases in (quick, full)] == [False, True]
+    few, many = (set(re.findall(r"-(kernel_\w+)", " ".join(cases))) for cases in (quick, full))
+    assert few == {"kernel_edges"} < many
 
 
 @pytest.mark.parametrize("target", ["cpu:eager", "ipu"])

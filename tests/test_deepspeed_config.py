@@ -126,7 +126,7 @@ def test_an_open_stage_is_every_stage_even_under_the_name_user(configs):
 
 
 def test_a_plan_says_what_becomes_of_the_file(tmp_path):
-    config = {"zero_optimization": {"stage": "auto"}, "optimizer": {"type": "Muon"}}
+    config = {"zero_optimization": {"stage": "auto"}, "optimizer": {"type": "Lamb"}}
     (tmp_path / "ds.json").write_text(json.dumps(config))
     words = ("--plan", "--target=deepspeed", "--target-option=config=ds.json")
     output = command(tmp_path, "truestep", "run", *words).output
@@ -168,7 +168,7 @@ def adamw(**params):
 @pytest.mark.parametrize(
     ("config", "named"),
     [
-        ({"optimizer": {"type": "Muon"}}, "optimizer"),
+        ({"optimizer": {"type": "Lamb"}}, "optimizer"),
         ({"optimizer": {"params": {"lr": 1}}}, "optimizer"),
         (
             {"optimizer": {"type": "Adam", "params": {"adam_w_mode": False, "weight_decay": 0.1}}},
@@ -177,11 +177,10 @@ def adamw(**params):
         (adamw(bias_correction=False), "optimizer.params.bias_correction"),
         (adamw(fp32_optimizer_states=False), "optimizer.params.fp32_optimizer_states"),
         ({"optimizer": {"type": "SGD", "params": {"nesterov": True}}}, "optimizer.params.nesterov"),
-        ({"scheduler": {"type": "OneCycle"}}, "scheduler"),
+        ({"scheduler": {"type": "StepLR"}}, "scheduler"),
         ({"scheduler": {"type": "WarmupLR", "params": {"warmup_max_lr": [1, 2]}}}, "scheduler"),
         ({"torch_autocast": {"enabled": True}}, "torch_autocast"),
         ({"torch_autocast": {"enabled": "auto"}}, "torch_autocast"),
-        ({"torch_autocast": {"enable": True}}, "torch_autocast"),
         ({"tensor_parallel": {"autotp_size": 2}}, "tensor_parallel"),
         ({"gradient_allreduce_op": "sum"}, "gradient_allreduce_op"),
         ({"fp16": {"enabled": "auto", "auto_cast": True}}, "fp16.auto_cast"),

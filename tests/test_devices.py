@@ -119,7 +119,7 @@ def test_which_gpus_are_leased(tmp_path, monkeypatch, given, visible, launcher, 
     fake_tool(tmp_path, monkeypatch, "nvidia-smi", listing)
     if visible is not None:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    pool = find_pool("gpu", torch_plugin.truestep_devices(torch_plugin.GPU), given, launcher)
+    pool = find_pool("gpu", torch_plugin.truestep_devices(torch_plugin.GPU, {}), given, launcher)
     assert (pool and pool.ids) == ids
 
 

@@ -181,6 +181,7 @@ def test_the_command_for_a_private_slurm_runs(site):
 
 def test_the_guides_code_is_the_examples_own():
     files = [*(ROOT / "examples").rglob("*.py"), *(ROOT / "examples").rglob("*.toml")]
+    files.append(ROOT / "plugins/truestep_torch/trainer.py")
     for language in ("python", "toml"):
         for block in blocks(ROOT / "docs" / "plugins.md", language):
             lines = "\n".join(line.strip() for line in block.splitlines())
@@ -188,9 +189,10 @@ def test_the_guides_code_is_the_examples_own():
             assert any(lines in text for text in texts), block
 
 
-def test_the_hook_reference_is_current():
-    written = subprocess.check_output([sys.executable, ROOT / "scripts/hook-reference"], text=True)
-    assert (ROOT / "docs" / "hooks.md").read_text() == written
+@pytest.mark.parametrize(("script", "page"), [("hook-reference", "hooks"), ("names-page", "names")])
+def test_a_page_that_is_written_from_the_source_is_current(script, page):
+    written = subprocess.check_output([sys.executable, ROOT / "scripts" / script], text=True)
+    assert (ROOT / "docs" / f"{page}.md").read_text() == written
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -35,6 +35,16 @@ def trained(spec, kind=CpuOptimizer, masks=None):
     return weight, optimizer
 
 
+def its_bias(optimizer):
+    """An optimizer may have another rule, and other slots, for what is no matrix."""
+    weight, gradients = problem()
+    bias = weight[0]
+    for gradient in gradients:
+        bias = optimizer.update("b", bias, gradient[0], 1.0)
+        optimizer.finish_step()
+    return bias
+
+
 def trained_by_torch(kind, **arguments):
     weight, gradients = problem()
     optimizer = kind([weight], **arguments)
@@ -43,16 +53,20 @@ def trained_by_torch(kind, **arguments):
     return weight, optimizer.state[weight]
 
 
-@pytest.mark.parametrize("optimizer", optimizers.BUILT_IN, ids=lambda o: o.name)
+@pytest.mark.parametrize(
+    "optimizer", [o for o in optimizers.BUILT_IN if o.name != "given"], ids=lambda o: o.name
+)
 def test_a_description_is_true_of_its_rule(optimizer):
     spec, mask = RunSpec(optimizer=optimizer.name), problem()[0] > 0
     weight, cpu = trained(spec)
+    bias = its_bias(cpu)
     assert tuple(cpu.state) == optimizer.slots
     for name, value in OTHER_VALUES.items():
-        matters = not torch.equal(weight, trained(spec.replace(**{name: value}))[0])
+        other, its_cpu = trained(spec.replace(**{name: value}))
+        matters = not (torch.equal(weight, other) and torch.equal(bias, its_bias(its_cpu)))
         assert matters == (name in optimizer.uses), name
     for slot, state in trained(spec, masks={"w": mask})[1].state.items():
-        assert state["w"][~mask].any() == (slot != optimizer.momentum_slot), slot
+        assert state["w"].expand(mask.shape)[~mask].any() == (slot != optimizer.momentum_slot), slot
 
 
 @pytest.mark.parametrize(

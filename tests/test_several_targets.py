@@ -43,7 +43,7 @@ def test_each_target_gets_its_own_settings_from_the_file_and_the_command_line(tm
     ("words", "says"),
     [
         (["--target-python=ipo=/usr/bin/python3"], "unknown target 'ipo' (did you mean 'ipu'?)"),
-        (["--target=gpu", "--target-option=compiler=x"], "write TARGET.compiler=x"),
+        (["--target=gpu", "--target=torch", "--target-option=deterministic=x"], "write TARGET.det"),
     ],
 )
 def test_a_setting_for_the_wrong_target_is_refused(tmp_path, words, says):

@@ -54,8 +54,8 @@ def test_an_old_torch_is_unsupported(tmp_path, monkeypatch, config, variants):
 def test_bit_exactness_is_claimed_only_with_deterministic_kernels():
     eager = plugin.GPU.configs[0]
     assert eager.has("bit_exact")
-    assert plugin.truestep_adapt_config(eager, {"deterministic": "on"}) is None
-    assert not plugin.truestep_adapt_config(eager, {"deterministic": "off"}).has("bit_exact")
+    assert plugin.truestep_adapt_config(eager, {"deterministic": "on"}, 2).has("bit_exact")
+    assert not plugin.truestep_adapt_config(eager, {"deterministic": "off"}, 2).has("bit_exact")
 
 
 @pytest.mark.slow
