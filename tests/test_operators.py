@@ -217,6 +217,17 @@ def test_a_run_says_which_operators_it_judged_and_where_it_could_not(run):
 
 
 @pytest.mark.slow
+def test_a_wrong_kernel_can_be_known(tmp_path):
+    (tmp_path / "known.toml").write_text(
+        '[[failure]]\ntarget = "faulty"\ncases = "*"\nstage = "gradient"\ncause = "wrong_kernel"\n'
+        'versions = { torch = ">=2" }\nreason = "silu"\n'
+    )
+    words = (*TESTBED, "--target=faulty:wrong_kernels", "--known-failures=known.toml")
+    done = run_suites(tmp_path, *words, "-k", "test_gradients and awkward-fp32")
+    assert set(done.verdicts.values()) == {"known"}, done.output
+
+
+@pytest.mark.slow
 def test_a_failed_gradient_names_the_kernel_and_its_bundle_repeats_the_call(run, tmp_path):
     folder, done = run
     case = done.case("test_gradients[faulty")

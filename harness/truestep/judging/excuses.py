@@ -61,6 +61,16 @@ class Sorter:
             others = self._later_steps(others)
         return dataclasses.replace(others, known=result.known + others.known)
 
+    def after_a_kernel(self, diagnosed: Sequence[Finding]) -> tuple[list[Finding], list[Excused]]:
+        """The unexpected and the known findings, once another run has shown a kernel wrong."""
+        first = in_order(diagnosed)[0]
+        if first.cause != "wrong_kernel" or not self.entry_for(first):
+            return list(diagnosed), []
+        told = {finding: finding.because(Cause(first.cause, first.hint)) for finding in diagnosed}
+        entries = {finding: self.entry_for(told[finding]) for finding in diagnosed}
+        unexpected = [finding for finding, entry in entries.items() if not entry]
+        return unexpected, [(told[finding], entry) for finding, entry in entries.items() if entry]
+
     def _enter(self, result: Sorted, findings: Sequence[Finding]) -> None:
         for finding in findings:
             if entry := self.entry_for(finding):

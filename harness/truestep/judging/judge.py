@@ -83,6 +83,8 @@ class Judge:
                 self.failed_check = dataclasses.replace(self.failed_check, outputs=folder)
                 return file
 
+            wrong_operators: set[str] = set()
+
             def wrong_calls(first: Finding) -> list[Finding]:
                 if (logged := log_calls(first)) is None:
                     return []
@@ -90,11 +92,15 @@ class Judge:
                 wrong = [f for f in self.ask(calls).findings if not self._sorter.entry_for(f)]
                 if wrong:
                     self.failed_check = dataclasses.replace(failed, calls=calls.traces[0])
+                wrong_operators.update(finding.operator for finding in wrong)
                 return wrong
 
             unexpected, self.broken_rules = diagnosed(
                 self.ask, request, unexpected, outputs_at, wrong_calls
             )
+            if len(wrong_operators) == 1:  # a second kernel is a second fault
+                unexpected, known = self._sorter.after_a_kernel(unexpected)
+                found.known += known
         verdict.findings = [*unexpected, *(finding for finding, _ in found.known)]
         self._conclude(what, subject, verdict, unexpected, [entry for _, entry in found.known])
         if not verdict.findings and verdict.judged <= verdict.blind:
