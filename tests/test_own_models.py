@@ -89,7 +89,7 @@ def test_a_large_model_gets_few_cases_and_they_catch_faults(folder):
     targets = ["--target=faulty:one_percent", "--target=faulty:optimizer_lost"]
     run = run_suites(folder, *TESTBED, *targets, *own("wide"))
     assert "wide is large, so the quick level has only" in run.output
-    assert len(run.cases) == 4
+    assert len(run.cases) == 6
     failed = {(c["config"], c["findings"][0]["stage"]) for c in run.cases if c["findings"]}
     assert failed == {("one_percent", "gradient"), ("optimizer_lost", "load")}
 

@@ -1,5 +1,6 @@
 """The `cpu` target in Python 3.8 with torch 2.0. `test_slurm.py` runs the `ipu` target there."""
 
+import re
 import subprocess
 
 import pytest
@@ -25,9 +26,14 @@ def test_truestep_is_not_installed_there(python):
     assert "No module named 'truestep'" in done.stderr
 
 
+def in_this_torch(run):
+    return [case for case in run.cases if not re.search(r"-muon|-adafactor|\.fused", case["id"])]
+
+
 def test_the_quick_level_passes_whole(run):
     assert run.status == 0, run.output
-    assert set(run.verdicts.values()) == {"passed", "known"}
+    assert {case["outcome"] for case in in_this_torch(run)} == {"passed", "known"}
+    assert "torch 2.0.0 has no Muon" in run.case("test_updates", "-muon")["reason"]
     versions = run.results["targets"][0]["versions"]
     assert (versions["python"][:4], versions["torch"][:4]) == ("3.8.", "2.0.")
     assert versions["transformers"] == "4.29.2"
@@ -73,4 +79,4 @@ def test_a_workload_whose_library_is_missing_is_unsupported(python, tmp_path):
         ("unsupported", f"workload {name} needs transformers in the target's interpreter")
         for name in ("bert", "gpt2")
     }
-    assert {case["outcome"] for case in run.cases if case not in needy} == {"passed"}
+    assert {case["outcome"] for case in in_this_torch(run) if case not in needy} == {"passed"}

@@ -73,7 +73,8 @@ def test_the_ipu_suites_pass_in_python_38_with_banners_and_spaces(
     assert {"loss_match", "checkpoint", "recompute", "masks"} <= {case["suite"] for case in cases}
     assert any("-fp16-" in case["id"] for case in cases)
     for case in run.cases:
-        assert case["outcome"] == "passed" or "it does not offer" in case["reason"]
+        lacks = "it compiles" if case["suite"] == "operators" else "it does not offer"
+        assert case["outcome"] == "passed" or lacks in case["reason"]
     versions = run.results["targets"][0]["versions"]
     assert (versions["python"][:4], versions["torch"][:4]) == ("3.8.", "2.0.")
     assert "Thank you" not in run.output

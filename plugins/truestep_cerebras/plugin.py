@@ -34,6 +34,7 @@ REHEARSAL = Config(
 _EAGER_TAKES = (
     *("bert_variants", "loss_curve", "unobserved", "resume_bert", "export", "recompute_bert"),
     *("bert_pretraining", "new_process", "converge_plain", "converge_plain_16", "large_benchmarks"),
+    "operators",
 )
 CEREBRAS = Target(
     name="cerebras",

@@ -99,7 +99,7 @@ HSDP = dataclasses.replace(
 
 # These two are kept apart, so that a plugin that builds on a configuration does not inherit them.
 _TAKES = {
-    "eager": ("new_process", "bert_pretraining", "converge_plain", "large_benchmarks"),
+    "eager": ("new_process", "operators", "bert_pretraining", "converge_plain", "large_benchmarks"),
     "ddp": ("converge_unit",),
     "compile": ("converge_plain", "converge_plain_16"),
     "fsdp2": ("converge_unit", "converge_unit_16"),

@@ -44,9 +44,7 @@ def _has_time_for_kernels(scope: Scope) -> bool:
 
 def _stands_for_the_kernels(scope: Scope) -> bool:
     """A target's configurations call the same kernels, so at the quick level one does for all."""
-    first = next((config.name for config in scope.selection.configs if not config.compiles), None)
-    is_chosen = scope.config.name == first or scope.shares_checks or scope.level == "full"
-    return scope.shows_calls and is_chosen
+    return scope.shows_calls and scope.takes("operators")
 
 
 # Rows that several checks have.
@@ -214,7 +212,7 @@ CHECKPOINT = {
     ),
     "test_weights_only_load": Check(Row("awkward", share="weights_only"), Row("probe"), SOME_PAIRS),
     "test_the_earlier_of_two_checkpoints_loads": Check(
-        Row(first_of(*(Row(theme, then=if_it_runs) for theme in ("probe", "awkward", "plain"))))
+        Row(first_of(Row("probe", then=if_it_runs), Row("awkward", "plain", then=if_it_runs)))
     ),
     "test_two_saves_at_one_step_both_open": Check(Row("awkward"), needs=["never_overwrites"]),
     "test_latest_is_chosen_by_number": Check(

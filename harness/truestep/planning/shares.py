@@ -70,6 +70,7 @@ SHARES = {
     "weight_masks": Share("masks on weights", _ALIKE),
     "momentum_masks": Share("masks on momentum", _ALIKE),
     "recompute_dropout": Share("recompute on and off with dropout", _ALIKE),
+    "operators": Share("operator calls beyond the awkward model's", (When.QUICK,)),
     "bert_pretraining": Share("BERT's losses on real text", (When.QUICK,)),
     "new_process": Share("resuming in a new process", _NEW_WORKER),
     "new_process_spare": Share("the same, on a workload that its taker cannot run", _NEW_WORKER),

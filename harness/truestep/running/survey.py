@@ -63,8 +63,8 @@ class Surveyor:
             yield self._check_fit(title, info.parameters, workers)
         if info.parameters >= LARGE_PARAMETERS and self._scopes[0].level == "quick":
             yield (
-                f"{info.name} is large, so the quick level has only fp32 cases of loss, "
-                "gradients, update and resume; the full level, or a smaller model, has the rest"
+                f"{info.name} is large, so the quick level has only fp32 cases of loss, gradients, "
+                "operators, update and resume; the full level, or a smaller model, has the rest"
             )
         if info.obstacle:
             yield (

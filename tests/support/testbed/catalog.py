@@ -50,7 +50,7 @@ FAULTS = [
     Fault("stuck_rate", "test_loss_curve", ADAM, "forward"),
     Fault("stuck_scale", "test_updates", "fp16", "update", "loss scale is 4, not 2"),
     Fault("decay", "test_bert_pretraining_losses", "bert_text", "forward"),
-    Fault("stale_buffers", "test_buffers", "acc3]", "buffer"),
+    Fault("stale_buffers", "test_buffers", "fp32-momentum-groups-clip1000-acc3]", "buffer"),
     Fault("drifting", "test_replicas_agree", PLAIN, "replica", "on rank 1"),
     Fault("shy", "test_unobserved_run_ends_the_same", PLAIN, "update"),
     Fault("evaluates_training", "test_evaluation", "awkward", "evaluation"),

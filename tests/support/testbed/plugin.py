@@ -12,7 +12,8 @@ def _like(target, name, new_name, claims=(), **changes):
     # Without the claim, two runs that differ have to be judged against the noise.
     features = tuple(feature for feature in config.from_stack if feature != "bit_exact")
     features += (*claims, *FALSE_CLAIMS.get(new_name, ()))
-    return dataclasses.replace(config, name=new_name, from_stack=features, variants={}, **changes)
+    changes.update(variants={}, own_cases=(), own_cases_full=())
+    return dataclasses.replace(config, name=new_name, from_stack=features, **changes)
 
 
 def _first_takes_the_slow(target):
