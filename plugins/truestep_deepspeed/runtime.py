@@ -20,8 +20,8 @@ from truestep import Backend, Context, SetupError, Site, Unsupported
 
 CPU_SUBSTITUTIONS = (
     "on the CPU accelerator, collectives use gloo and not the shared-memory op, the test for fp16 "
-    "support is overridden, activation checkpointing is given a dummy stream, and torch.compile "
-    "is off"
+    "support is overridden, activation checkpointing is given a dummy stream, tensors of unlike "
+    "shapes are gathered by broadcasts, and torch.compile is off"
 )
 
 
@@ -81,8 +81,25 @@ def load(on_gpus: bool) -> Any:
         importlib.import_module("torch._dynamo").config.disable = True  # Muon would take minutes
         accelerator = _WithDummyStream(deepspeed.get_accelerator())
         deepspeed.checkpointing.get_accelerator = lambda: accelerator
+        _gather_unlike_shapes()
     _reuse_process_groups(deepspeed.comm)
     return deepspeed
+
+
+def _gather_unlike_shapes() -> None:
+    """NCCL broadcasts each one, and gloo refuses them. ZeRO 3's Muon relies on that in 0.19."""
+    dist: Any = torch.distributed
+    all_gather = dist.all_gather
+
+    def gather(tensor_list: Any, tensor: Any, group: Any = None, async_op: bool = False) -> Any:
+        if all(each.shape == tensor.shape for each in tensor_list):
+            return all_gather(tensor_list, tensor, group, async_op)
+        tensor_list[dist.get_rank(group)].copy_(tensor)
+        for each, rank in zip(tensor_list, dist.get_process_group_ranks(group or dist.group.WORLD)):
+            dist.broadcast(each, rank, group)
+        return dist.barrier(group, async_op)
+
+    dist.all_gather = gather
 
 
 def _reuse_process_groups(comm: Any) -> None:
