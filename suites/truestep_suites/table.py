@@ -42,9 +42,8 @@ def _has_time_for_kernels(scope: Scope) -> bool:
     return _on_our_workloads(scope) and (scope.level == "full" or not scope.config.compiles)
 
 
-def _stands_for_the_kernels(scope: Scope) -> bool:
-    """A target's configurations call the same kernels, so at the quick level one does for all."""
-    return scope.shows_calls and scope.takes("operators")
+def _shows_calls(scope: Scope) -> bool:
+    return scope.shows_calls
 
 
 # Rows that several checks have.
@@ -169,15 +168,17 @@ OPERATORS = {
             Row("everything", "fp16", share="kernels", then=changes.with_one_pass),
             Row("plain", "bf16", "dropout", level="full", dealt=True, then=if_it_runs),
             Row(variants("plain", "bf16", "vision"), level="full", dealt=True),
-            when=_stands_for_the_kernels,
+            share="operators",
+            when=_shows_calls,
         ),
-        Row("awkward", when=lambda scope: scope.shows_calls, then=changes.with_one_pass),
+        Row("awkward", when=_shows_calls, then=changes.with_one_pass),
         Row(specs.large_workloads),
     ),
     "test_other_operators": Check(
         Row(
             Row("probe", Row("fp16", level="full"), share="kernels", when=_on_our_workloads),
-            when=_stands_for_the_kernels,
+            share="operators",
+            when=_shows_calls,
             then=if_it_runs,
         )
     ),

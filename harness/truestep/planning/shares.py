@@ -18,6 +18,7 @@ class When(enum.Enum):
     FULL = "full"
     QUICK_ALIKE = "quick, with `shares_checks`"
     FULL_ALIKE = "full, with `shares_checks`"
+    QUICK_UNLIKE = "quick, without `shares_checks`"
     QUICK_COMPILES = "quick, with `compiles`"
     QUICK_BLIND = "quick, without `gradients`"
 
@@ -28,6 +29,7 @@ class When(enum.Enum):
             When.FULL: not is_quick,
             When.QUICK_ALIKE: is_quick and target.shares_checks,
             When.FULL_ALIKE: not is_quick and target.shares_checks,
+            When.QUICK_UNLIKE: is_quick and not target.shares_checks,
             When.QUICK_COMPILES: is_quick and target.compiles,
             When.QUICK_BLIND: is_quick and not config.has("gradients"),
         }[self]
@@ -70,7 +72,7 @@ SHARES = {
     "weight_masks": Share("masks on weights", _ALIKE),
     "momentum_masks": Share("masks on momentum", _ALIKE),
     "recompute_dropout": Share("recompute on and off with dropout", _ALIKE),
-    "operators": Share("operator calls beyond the awkward model's", (When.QUICK,)),
+    "operators": Share("operator calls beyond the awkward model's", (When.QUICK_UNLIKE,)),
     "bert_pretraining": Share("BERT's losses on real text", (When.QUICK,)),
     "new_process": Share("resuming in a new process", _NEW_WORKER),
     "new_process_spare": Share("the same, on a workload that its taker cannot run", _NEW_WORKER),
