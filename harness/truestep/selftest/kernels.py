@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 
-from truestep.selftest.planted import AfterStep, Planted
+from truestep.selftest.planted import AfterStep, Planted, no_place
 from truestep.trainer import Batch
 
 Kernel = Callable[..., Any]
@@ -196,5 +196,7 @@ def _lowest(mode: TorchDispatchMode) -> Iterator[None]:
 
 class WrongKernel(Planted):
     def run(self, batches: Sequence[Batch], after_step: AfterStep) -> None:
+        if self.setting == "attention_groups" and torch.__version__ < "2.5":
+            raise no_place("before torch 2.5, the attention kernel takes no groups of heads")
         with _lowest(_Device(self.setting)):
             super().run(batches, after_step)
