@@ -27,6 +27,7 @@ def test_the_readmes_example_prints_what_the_readme_shows(tmp_path):
     assert len(lines) > 8
     assert [line for line in lines if line not in run.output.splitlines()] == []
     assert run.case("watch::combine")["cause"] == "cleared_too_soon"
+    assert run.case("watch::kernels")["operators"]["aten.addmm"] > 0
     assert "train.py:" in (tmp_path / "page.html").read_text()
     assert_nothing_is_left(tmp_path)
 

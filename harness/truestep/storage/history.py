@@ -34,7 +34,7 @@ ACCEPTANCE_FORMAT = 1
 _MOST_DETAILED, _MOST_FINDINGS = 50, 20
 _KEPT = (
     *("id", "target", "outcome", "reason", "stage", "cause", "throughput", "curves"),
-    *("rerun", "layers", "warnings"),
+    *("rerun", "bundle", "layers", "warnings", "not_judged", "operators", "operators_not_judged"),
 )
 _KEPT_OF_FAILURES = ("hint", "findings", "more_findings")
 

@@ -55,6 +55,8 @@ def _case(watched: Watched, link: Link, label: str) -> CaseRecord:
         warnings=tuple(map(_stored, link.warnings)) or None,
         judged=link.verdict.judged,
         not_judged=link.verdict.blind,
+        operators=dict(sorted(link.verdict.operators.items())) or None,
+        operators_not_judged=link.verdict.operators_not_judged or None,
         closest=round(link.verdict.closest, 3),
         bit_exact=link.verdict.bit_exact,
     )
