@@ -14,7 +14,9 @@ from selenium.webdriver import ActionChains
 from truestep.cli import main
 
 MARKUP = '</script><img src=x onerror="document.title=1"> `a` | *b* [c](d) &amp; <!-- ]]> {{ 7 }}'
-OPEN_ALL = "document.querySelectorAll('details').forEach((d) => d.open = true)"
+# A year's table takes time to make, so only those of each target's first benchmark are opened.
+OPEN_ALL = """document.querySelectorAll("details:not(:is(.series ~ .series, .rest) .figures)")
+    .forEach((d) => d.open = true)"""
 
 
 @pytest.fixture(scope="module")
@@ -51,6 +53,8 @@ def marked_up(tmp_path_factory):
         failure(f"{MARKUP}::f", MARKUP, MARKUP),
         case("e::log", "error", MARKUP, reason=f"# {MARKUP}\n\x1b[31mred\x00\udc80"),
         case(f"u::{MARKUP}", "unsupported", MARKUP, reason=MARKUP),
+        case(f"watch::kernels[{MARKUP}]", on=MARKUP, reason=MARKUP, operators={MARKUP: 1}),
+        benchmark(50, f"t::b[{MARKUP}-{MARKUP}]", MARKUP),
     ]
     folder = tmp_path_factory.mktemp("markup") / "history"
     store(folder, *[night(100, "1")] * 6, *[night(80, MARKUP)] * 5, night(80, MARKUP, *last))
@@ -97,15 +101,16 @@ def test_the_answer_comes_first_and_charts_wait_until_they_are_seen(driver, long
 
 
 @pytest.mark.browser
-def test_a_change_leads_to_its_failure_and_the_filter_finds_a_series(driver, long_history):
+def test_a_change_leads_to_its_failure_and_the_search_to_a_series(driver, long_history):
     browser.show(driver, long_history)
     driver.find_elements("css selector", ".group.broke a")[1].click()
-    assert "accumulation is lost" in text(driver, "#failure-1")
-    driver.find_element("id", "filter").send_keys("SIM batch8]")
-    rows = driver.find_elements("css selector", ".series")
-    assert [row.get_attribute("data-case")[-7:] for row in rows if row.is_displayed()] == [
-        "batch8]"
-    ]
+    browser.settle(driver)
+    assert "accumulation is lost" in text(driver, ".failure.linked")
+    driver.find_element("id", "find").send_keys("SIM batch38]")
+    (found,) = driver.find_elements("css selector", "#rows a")
+    found.click()
+    browser.settle(driver)
+    assert "batch38]" in text(driver, ".rest .series.linked")
 
 
 @pytest.mark.parametrize("page", ["long_history", "marked_up"])
@@ -116,6 +121,43 @@ def test_nothing_overflows_a_phone(driver, request, page):
     browser.settle(driver)
     assert driver.execute_script("return document.documentElement.scrollWidth") <= 360
     assert driver.get_log("browser") == []
+
+
+@pytest.mark.browser
+def test_a_phone_keeps_errors_limits_and_the_names_of_rows(driver, long_history):
+    browser.show(driver, long_history, width=320)
+    driver.execute_script(OPEN_ALL + "; document.querySelector('#matrix .scroll').scrollLeft = 999")
+    script = """return [...document.querySelectorAll(arguments[0])].map((cell) => {
+        const { left, right } = cell.getBoundingClientRect();
+        return 0 <= left && left < right && right <= document.documentElement.clientWidth })"""
+    assert driver.execute_script("return document.querySelector('#matrix .scroll').scrollLeft") > 20
+    for cells in (".findings td:is(:nth-child(4), :nth-child(5))", ".matrix tbody th"):
+        assert set(driver.execute_script(script, cells)) == {True}
+
+
+@pytest.mark.browser
+def test_every_row_that_opens_has_an_arrow(driver, marked_up):
+    browser.show(driver, marked_up)
+    script = """return [...document.querySelectorAll("summary")]
+        .map((row) => getComputedStyle(row, "::before").borderRightWidth)"""
+    assert set(driver.execute_script(script)) == {"2px"}
+
+
+@pytest.mark.browser
+@pytest.mark.parametrize("theme", ["light", "dark"])
+def test_all_text_has_contrast(driver, long_history, theme):
+    browser.show(driver, long_history, theme=theme)
+    # Every tone, as a tag and as a count, on every ground that the page has.
+    script = """const tones = ["passed", "failed", "slower", "known", "unsupported"];
+        const grounds = "header, .notice, .matrix td, .matrix .bad, .matrix .slow, .entry, pre";
+        for (const ground of grounds.split(", ")) for (const tone of tones) {
+            const tag = make("span", { className: `tag ${tone}` }, tone);
+            document.querySelector(ground)?.append(tag);
+        }"""
+    driver.execute_script(script)
+    assert browser.faint_text(driver) == []
+    driver.execute_script("document.querySelector('footer').style.color = '#777'")
+    assert len(browser.faint_text(driver)) == 1
 
 
 @pytest.mark.browser
@@ -137,10 +179,15 @@ def test_page_and_charts_follow_the_theme(driver, long_history):
 def test_markup_is_text_on_the_page_and_in_its_charts(driver, marked_up):
     browser.show(driver, marked_up)
     driver.execute_script(OPEN_ALL)
+    driver.find_element("id", "find").send_keys("<img")
+    parts = ("header", "#changes", "#matrix", "#failures", "#throughput", "#unsupported", "#links")
+    for part in (*parts, "#operators", "#rows", "#ratio", "#paired table", ".figures table"):
+        assert MARKUP in text(driver, part)
     assert driver.find_elements("css selector", "img") == []
     assert len(driver.find_elements("css selector", "script")) == 3
-    for part in ("header", "#changes", "#matrix", "#failures", "#throughput", "#unsupported"):
-        assert MARKUP in text(driver, part)
+    driver.find_element("css selector", "#rows a").click()
+    browser.settle(driver)
+    assert text(driver, ".linked summary") == f"{MARKUP}::f"
     assert f"{MARKUP}.2" in tooltip(driver, "layers", 0, 2)
     assert f"{MARKUP}: 4" in tooltip(driver, "curves", 0, 1)
     assert f"sdk 1 → {MARKUP}" in tooltip(driver, "trend", 0, 0)
@@ -159,7 +206,7 @@ def test_markup_is_text_in_markdown(marked_up):
 
 def test_junit_keeps_findings_slowdowns_and_markup(marked_up):
     root = ElementTree.parse(marked_up.with_suffix(".xml")).getroot()
-    assert [root.get(total) for total in ("tests", "failures", "errors", "skipped")] == [*"4211"]
+    assert [root.get(total) for total in ("tests", "failures", "errors", "skipped")] == [*"6211"]
     slower, failed = (element.text for element in root.iter("failure"))
     assert slower.startswith("slower: −20.0% since 7 Jan 2026")
     assert f"gradient at step 1, {MARKUP}.2: off by 76%, limit 0.012%" in failed
@@ -177,8 +224,8 @@ def test_one_results_file_shows_curves_and_invalid_figures(driver, tmp_path):
     browser.show(driver, build(tmp_path / "run"))
     driver.execute_script(OPEN_ALL)
     assert text(driver, "h1") == "The run is broken"
-    for place in (".group.invalid", ".series.invalid"):
-        assert "its gradients differ" in text(driver, place)
+    assert "its gradients differ" in text(driver, ".series.invalid")
+    assert "1 invalid" in text(driver, ".matrix")
     assert "train: 3.5" in tooltip(driver, "curves", 0, 5)
     assert driver.get_log("browser") == []
 

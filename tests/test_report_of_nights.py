@@ -3,6 +3,7 @@
 import browser
 import pytest
 from nights import BENCHMARK, CHECK, benchmark, case, failure, run, store, target
+from report_page import Page
 
 from truestep.cli import main
 
@@ -15,35 +16,6 @@ CELL = "//table[@class='matrix']//tr[th='throughput']/td"
 def driver():
     with browser.chromium() as driver:
         yield driver
-
-
-class Page:
-    def __init__(self, driver, folder):
-        self.driver, self.folder = driver, folder
-
-    def after(self, *runs):
-        store(self.folder, *runs)
-        assert main(["report", str(self.folder)]) == 0
-        browser.show(self.driver, self.folder / "report.html")
-
-    def find(self, selector):
-        return self.driver.find_element("xpath" if selector[0] == "/" else "css selector", selector)
-
-    def __getitem__(self, selector):
-        return self.find(selector).text
-
-    def has_green(self, selector):
-        script = """const probe = document.body.appendChild(document.createElement("i"));
-            probe.style.color = "var(--good)";
-            return [arguments[0], ...arguments[0].querySelectorAll("span")]
-                .some((part) => getComputedStyle(part).color === getComputedStyle(probe).color)"""
-        return self.driver.execute_script(script, self.find(selector))
-
-    @property
-    def is_green(self):
-        script = """const tone = (name) => getComputedStyle(arguments[0]).getPropertyValue(name);
-            return tone("--tone") === tone("--good")"""
-        return self.driver.execute_script(script, self.find("header"))
 
 
 @pytest.fixture

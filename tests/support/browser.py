@@ -49,8 +49,34 @@ def set_theme(driver, theme):
 
 
 def settle(driver):
-    """Wait until every chart in view is drawn."""
+    """Wait until a link has been followed, and every chart in view is drawn."""
+    driver.execute_async_script("requestAnimationFrame(() => setTimeout(arguments[0]))")
     script = """return [...document.querySelectorAll("canvas")].every((canvas) =>
         !canvas.checkVisibility() || canvas.getBoundingClientRect().top > innerHeight
         || canvas.getBoundingClientRect().bottom < 0 || Chart.getChart(canvas))"""
     WebDriverWait(driver, 60, 0.02).until(lambda _: driver.execute_script(script))
+
+
+def faint_text(driver):
+    """Each text whose contrast with what is behind it is under 4.5, as WCAG 2 reckons that."""
+    script = """const often = { willReadFrequently: true };
+        const pen = new OffscreenCanvas(1, 1).getContext("2d", often);
+        const known = new Map();
+        function luminance(colours) {
+            if (known.has(`${colours}`)) return known.get(`${colours}`);
+            for (pen.fillStyle of colours) pen.fillRect(0, 0, 1, 1);
+            const [r, g, b] = [...pen.getImageData(0, 0, 1, 1).data].map((byte) => byte / 255)
+                .map((c) => (c <= 0.04045 ? c / 12.92 : ((c + 0.055) / 1.055) ** 2.4));
+            known.set(`${colours}`, 0.2126 * r + 0.7152 * g + 0.0722 * b + 0.05);
+            return luminance(colours);
+        }
+        const behind = (part) =>
+            part ? [...behind(part.parentElement), getComputedStyle(part).backgroundColor] : [];
+        return [...document.querySelectorAll("main *")].flatMap((part) => {
+            if (![...part.childNodes].some((node) => node.data?.trim())) return [];
+            const ground = behind(part);
+            const [a, b] = [ground, [...ground, getComputedStyle(part).color]].map(luminance);
+            const contrast = Math.max(a / b, b / a);
+            return contrast < 4.5 ? [[part.textContent, contrast]] : [];
+        })"""
+    return driver.execute_script(script)

@@ -168,19 +168,24 @@ class Digest:
         return self.run.targets_by_name()
 
     @functools.cached_property
-    def matrix(self) -> dict[str, dict[str, dict[str, int]]]:
-        """Suite, then target, then outcome. A slower or invalid benchmark is not `passed`."""
-        cells: dict[tuple[str, str], dict[str, str]] = collections.defaultdict(dict)
-        for case in self.run.cases:
-            cells[suite_of(case.id), case.target][case.id] = case.outcome
+    def states(self) -> dict[tuple[str, str], str]:
+        """Outcomes by target and case. A slower or invalid benchmark is not `passed`."""
+        states: dict[tuple[str, str], str] = {(c.target, c.id): c.outcome for c in self.run.cases}
         for trend in (*self.having("slower"), *self.having("invalid")):
-            cell = cells[suite_of(trend.case.id), trend.target.name]
-            if cell.get(trend.case.id) not in ("failed", "error"):
-                cell[trend.case.id] = trend.state
+            if states.get((trend.target.name, trend.case.id)) not in ("failed", "error"):
+                states[trend.target.name, trend.case.id] = trend.state
         for change in self.changes.get("dropped", ()):
-            cells[suite_of(change.case.id), change.case.target][change.case.id] = "dropped"
+            states[change.case.target, change.case.id] = "dropped"
+        return states
+
+    @functools.cached_property
+    def matrix(self) -> dict[str, dict[str, dict[str, int]]]:
+        """Suite, then target, then state."""
+        cells: dict[tuple[str, str], list[str]] = collections.defaultdict(list)
+        for (target, case_id), state in self.states.items():
+            cells[suite_of(case_id), target].append(state)
         return {
-            suite: {target: _tally(cells[suite, target].values()) for target in self.targets}
+            suite: {target: _tally(cells[suite, target]) for target in self.targets}
             for suite in sorted({suite for suite, _ in cells})
         }
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from truestep.findings import STAGES
 from truestep.report import words
 from truestep.spec import RunSpec
-from truestep.storage.records import LiveCase
+from truestep.storage.records import CaseRecord, LiveCase
 
 _LEAST_FOLDED = 3
 _MOST_SETTINGS = 3
@@ -36,14 +36,14 @@ def _check(record: LiveCase) -> str:
     return record.id.partition("[")[0]
 
 
-def _title(record: LiveCase) -> str:
+def title_of(record: CaseRecord) -> str:
     unexplained = f"{STAGES[record.stage]}, cause unknown" if record.stage in STAGES else ""
     return words.cause(record) or unexplained or words.first_line(record)
 
 
-def _cause(record: LiveCase) -> str:
+def cause_of(record: CaseRecord) -> str:
     """Without an id, texts that differ only in their numbers count as one: ×3 here, ×5 there."""
-    return record.cause or re.sub(r"(?<![\w.])\d[\d.e+-]*", "", _title(record))
+    return record.cause or re.sub(r"(?<![\w.])\d[\d.e+-]*", "", title_of(record))
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Group:
     def lines(self) -> Iterator[str]:
         first, checks = self.cases[0], collections.Counter(map(_check, self.cases))
         verb = "failed" if first.outcome == "failed" else "ended in an error"
-        yield f"{words.count(len(self.cases), 'case')} {verb} on {first.target}; {_title(first)}"
+        yield f"{words.count(len(self.cases), 'case')} {verb} on {first.target}; {title_of(first)}"
         yield f"  {self.condition()}"
         if first.cause and (others := sum(not case.cause for case in self.cases)):
             yield f"  {others} of them fit no cause, and are counted here for their settings"
@@ -99,7 +99,7 @@ def groups(records: Sequence[LiveCase]) -> list[Group]:
     found: dict[tuple[str, ...], list[LiveCase]] = collections.defaultdict(list)
     for record in records:
         if record.outcome in ("failed", "error") and not record.quiet:
-            found[record.target, record.outcome, _cause(record)].append(record)
+            found[record.target, record.outcome, cause_of(record)].append(record)
     made = []
     for (target, *_), cases in found.items():
         checks = set(map(_check, cases))

@@ -6,8 +6,6 @@ import base64
 import collections
 import hashlib
 import importlib.resources
-import math
-from collections.abc import Iterable
 
 import jinja2
 from markupsafe import Markup
@@ -15,13 +13,12 @@ from markupsafe import Markup
 from truestep.errors import SetupError
 from truestep.planning import units
 from truestep.report import summary, words
-from truestep.report.changes import BAD_CHANGES
 from truestep.report.digest import Digest, Trend
+from truestep.report.page import anchors, causes, charts, reach, search
 from truestep.storage.history import Series
-from truestep.storage.records import CaseRecord
 
 _STATE_ORDER = ("slower", "invalid", "suspect", "faster")
-_MOST_CHARTED = 200
+_MOST_CHARTED, _MOST_DETAILED = 200, 50
 
 
 def render(digest: Digest) -> str:
@@ -34,34 +31,43 @@ def render(digest: Digest) -> str:
         lstrip_blocks=True,
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
-    failures = _failures(digest)
-    learning = [c for c in digest.run.cases if c.curves and c.outcome != "failed"]
-    series = {
-        t.case.id: i for i, t in enumerate(digest.trends) if t.state != "absent" and not t.job
-    }
-    anchors = {name: f"series-{index}" for name, index in series.items()}
-    anchors |= {case.id: f"failure-{i}" for i, cases in enumerate(failures) for case in cases}
-    charted = [cases[0] for cases in failures[:_MOST_CHARTED]] + learning
+    run, groups, failures = digest.run, summary.groups(digest), causes.causes(digest)
+    learning = [case for case in run.cases if case.curves and case.outcome != "failed"]
+    in_turns = causes.in_turns(failures)
+    charted = in_turns[:_MOST_CHARTED] + learning
     data = {
-        "nights": digest.days,
-        "series": [_series(trend) for trend in digest.trends],
-        "layers": {case.id: _layers(case) for case in charted if _layers(case)},
-        "curves": {case.id: _curves(case) for case in charted if case.curves},
+        "nights": digest.days or [words.day(digest.started)],
+        "search": search.index(digest),
+        "series": [charts.series(trend) for trend in digest.trends],
+        "layers": {case.id: layers for case in charted if (layers := charts.layers(case))},
+        "curves": {case.id: charts.curves(case) for case in charted if case.curves},
     }
-    scripts = [_chart_library(), _asset("page.js")]
+    scripts = [_asset("page.js")]
+    # The library is a megabyte, which a page without charts can do without.
+    has_lines = digest.trends[1:] or any(trend.points[1:] for trend in digest.trends)
+    if has_lines or data["layers"] or data["curves"]:
+        scripts = [_chart_library(), "".join(map(_asset, ("page.js", "charts.js", "figures.js")))]
+    trends = list(enumerate(digest.trends))
     return environment.get_template("page.html").render(
         digest=digest,
         words=words,
         units=units,
-        groups=summary.groups(digest),
         summary=summary,
-        places=_places(digest.trends),
-        failures=failures,
-        learning=learning,
-        links=[case for case in digest.run.cases if case.id.startswith("watch::")],
-        excuses=_excuses(digest.run.cases),
         anchors=anchors,
-        series=series,
+        link=anchors.link,
+        news=[(group, causes.folded(group, failures)) for group in groups],
+        pasts={item.case: item.past for group in groups for item in group.items if item.past},
+        failures=failures,
+        detailed={case.id for case in in_turns[:_MOST_DETAILED]},
+        released_numbers=anchors.released_numbers(digest),
+        watched=reach.scripts(run),
+        operators=reach.operators(run),
+        known=reach.by_reason(run.cases, "known"),
+        unsupported=reach.by_reason(run.cases, "unsupported"),
+        noisy=[case for case in run.cases if case.not_judged],
+        places=_places(digest.trends),
+        series={t.case.id: i for i, t in trends if t.state != "absent" and not t.job},
+        learning=learning,
         data=data,
         for_script=_visible(data),
         style=Markup(_asset("page.css")),
@@ -99,28 +105,6 @@ def _hash(script: str) -> str:
     return base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
 
 
-def _failures(digest: Digest) -> list[list[CaseRecord]]:
-    """New failures first. Errors with the same message share one entry."""
-    entries: dict[tuple[str, str], list[CaseRecord]] = collections.defaultdict(list)
-    for kind in BAD_CHANGES:
-        for case in (change.case for change in digest.changes.get(kind, ())):
-            if case.outcome == "failed":
-                entries["failed", case.id].append(case)
-            elif case.outcome == "error":
-                entries["error", case.reason].append(case)
-    return list(entries.values())
-
-
-def _excuses(cases: Iterable[CaseRecord]) -> dict[str, dict[tuple[str, str], list[str]]]:
-    """Known and unsupported cases, by target and reason."""
-    excuses: dict[str, dict[tuple[str, str], list[str]]] = {"known": {}, "unsupported": {}}
-    for case in cases:
-        if case.outcome in excuses:
-            key = case.target, case.reason
-            excuses[case.outcome].setdefault(key, []).append(case.id)
-    return {outcome: reasons for outcome, reasons in excuses.items() if reasons}
-
-
 def _places(trends: list[Trend]) -> list[list[tuple[int, Trend]]]:
     """Series by what they ran on, so that a stand-in's figures never sit among hardware's."""
 
@@ -133,43 +117,3 @@ def _places(trends: list[Trend]) -> list[list[tuple[int, Trend]]]:
     for index, trend in sorted(enumerate(trends), key=order):
         places[Series.of(trend.target.name, trend.target)].append((index, trend))
     return list(places.values())
-
-
-def _series(trend: Trend) -> dict[str, object]:
-    """For page.js."""
-    levels = [point.level for point in trend.points]
-    return {
-        "nights": [point.night for point in trend.points],
-        "values": [_short(point.value) for point in trend.points],
-        # Only where the level changes; null begins a run of invalid figures.
-        "levels": {
-            index: _short(level)
-            for index, level in enumerate(levels)
-            if index == 0 or level != levels[index - 1]
-        },
-        "shifts": [
-            {"night": s.night, "lines": [f"level {words.change(s.ratio)}", *s.versions]}
-            for s in trend.shifts
-        ],
-        "state": trend.state,
-    }
-
-
-def _layers(case: CaseRecord) -> list[dict[str, str | float | None]]:
-    return [
-        {"tensor": layer.tensor, "error": _short(layer.error), "limit": _short(layer.limit)}
-        for layer in case.layers or ()
-        if _short(layer.limit)
-    ]
-
-
-def _curves(case: CaseRecord) -> dict[str, list[dict[str, float | None]]]:
-    return {
-        label: [{"x": _short(step, 9), "y": _short(loss, 7)} for step, loss in points]
-        for label, points in (case.curves or {}).items()
-    }
-
-
-def _short(value: float | None, digits: int = 5) -> float | None:
-    """JSON has no NaN, and a chart needs few digits."""
-    return float(f"{value:.{digits}g}") if value is not None and math.isfinite(value) else None

@@ -26,6 +26,8 @@ _MARKS = {Status.WELL: "✅", Status.FAILED: "❌", Status.SLOWER: "🐢", Statu
 class Item(NamedTuple):
     case: str
     lines: list[str]
+    past: str = ""
+    """The one of its lines that says since when it has been so, and what changed then."""
 
 
 class Group(NamedTuple):
@@ -45,7 +47,7 @@ class _Form(NamedTuple):
 def groups(digest: Digest) -> list[Group]:
     """All that is news, the worst first."""
     found = {
-        kind: Group(kind, CHANGES[kind], [Item(c.case.id, _lines(kind, c)) for c in changes])
+        kind: Group(kind, CHANGES[kind], [_item(kind, change) for change in changes])
         for kind, changes in digest.changes.items()
     }
     for state, title in STATES.items():
@@ -62,16 +64,16 @@ def alarms(digest: Digest) -> list[Group]:
     return [group for group in groups(digest) if group.kind in ALARMS]
 
 
-def _lines(kind: str, change: Change) -> list[str]:
+def _item(kind: str, change: Change) -> Item:
+    case = change.case
     if kind in ("fixed", "missing"):
-        return []
+        return Item(case.id, [])
     if kind == "unrun" and change.since:
-        return [f"last run on {words.day(change.since)}"]
+        return Item(case.id, [f"last run on {words.day(change.since)}"])
     history = [f"Since {words.day(change.since)}"] if change.since else []
     history += [f"Changed then: {', '.join(change.versions)}"] if change.versions else []
-    return [
-        *filter(None, (words.first_line(change.case), words.cause(change.case), ". ".join(history)))
-    ]
+    past = ". ".join(history)
+    return Item(case.id, [*filter(None, (words.first_line(case), words.cause(case), past))], past)
 
 
 def counts(tally: dict[str, int]) -> str:

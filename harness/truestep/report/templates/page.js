@@ -1,175 +1,140 @@
-// Draws each chart when it first comes into view. The page reads well without it.
+// Links and the search. Text only ever enters the page through `make`, so it is never markup.
 "use strict";
 
-const data = JSON.parse(document.getElementById("data").textContent);
-const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
-const faint = (name, alpha = "70") => colour(name) + alpha;
-const figure = (value) => value.toLocaleString("en", { maximumSignificantDigits: 4 });
-const share = (value) => (value < 1e-6 && value > 0 ? (100 * value).toExponential(0) : figure(100 * value)) + "%";
-const SPARK_NIGHTS = 60;
+const byId = (id) => document.getElementById(id);
+const data = JSON.parse(byId("data").textContent);
+const count = (number, word) => `${number.toLocaleString("en")} ${word}${number === 1 ? "" : "s"}`;
+const linkTo = (parts) => `#${new URLSearchParams(parts)}`.replaceAll("%3A", ":").replaceAll("%40", "@");
+const caseOf = (benchmark) => benchmark.replace(/@[0-9a-f]{8}$/, "");
+const FILTERS = ["case", "job", "suite", "target", "outcome", "state"];
+const WORST_FIRST = ["failed", "error", "dropped", "slower", "invalid", "known", "unsupported", "passed", "not run"];
+const PAGE = 25;
+// What a link of each kind does, besides those that name an element. figures.js adds to it.
+const routes = {};
 
-function unpack(series) {
-  const rows = { values: [], levels: [], invalid: [] };
-  let level = null;
-  series.nights.forEach((x, index) => {
-    if (index in series.levels) level = series.levels[index];
-    const point = { x, y: series.values[index] };
-    if (level === null) return rows.invalid.push(point);
-    rows.values.push(point);
-    rows.levels.push({ x, y: level });
-  });
-  return rows;
+function make(tag, properties, ...children) {
+  const element = Object.assign(document.createElement(tag), properties);
+  element.append(...children);
+  return element;
 }
 
-// At least a tenth either way, so that noise does not look like news.
-function calmRange(points) {
-  const last = points.length ? points.at(-1).y : 1;
-  return { suggestedMin: 0.9 * last, suggestedMax: 1.1 * last };
+let rows;
+function everyRow() {
+  return (rows ??= data.search.groups
+    .flatMap(({ start, rows, ...kind }) => rows.map(([end, note, benchmark]) => {
+      const row = { ...kind, case: start + end, suite: (start + end).split("::")[0], note: data.search.notes[note], benchmark };
+      return { ...row, text: [row.case, row.job, row.target, row.outcome, row.state, row.note].join(" ").toLowerCase() };
+    }))
+    .sort((a, b) => WORST_FIRST.indexOf(a.state) - WORST_FIRST.indexOf(b.state)));
 }
 
-function spark(key) {
-  const series = data.series[key];
-  const { values, levels } = unpack(series);
-  const tone = { slower: "warn", faster: "good" }[series.state] ?? "accent";
-  const line = (points, borderColor, borderWidth) => ({ data: points.slice(-SPARK_NIGHTS), borderColor, borderWidth, pointRadius: 0 });
-  return {
-    type: "line",
-    data: { datasets: [{ ...line(levels, colour(tone), 1.75), stepped: "middle" }, line(values, faint("quiet"), 1)] },
-    options: {
-      events: [],
-      layout: { padding: 2 },
-      plugins: { legend: { display: false } },
-      scales: { x: { type: "linear", display: false, bounds: "data" }, y: { display: false, bounds: "data", ...calmRange(levels) } },
-    },
+function result(row) {
+  const tag = (text, tone) => [" ", make("span", { className: `tag ${tone}` }, text)];
+  const href = linkTo(row.benchmark ? { benchmark: row.benchmark } : { case: row.case, ...(row.job && { job: row.job }) });
+  const standIn = data.search.standIns[row.job]?.[row.target];
+  return make(
+    "li", { className: "row" },
+    make("a", { href }, make("code", {}, row.case)),
+    ...[...new Set([row.outcome, row.state])].flatMap((state) => tag(state, state === "not run" ? "absent" : state)),
+    ...(standIn && !row.benchmark ? tag(standIn, "stand-in") : []),
+    ...(row.job ? tag(`job ${row.job}`, "absent") : []),
+    make("p", { className: "quiet" }, row.note),
+  );
+}
+
+let filters = {};
+function search(most = PAGE) {
+  const words = byId("find").value.toLowerCase().split(/\s+/).filter(Boolean);
+  const wanted = Object.entries(filters);
+  byId("results").hidden = !words.length && !wanted.length;
+  if (byId("results").hidden) return;
+  // A count is of one job, and names none if that is the job that the page shows.
+  const exact = Object.entries(filters.outcome || filters.state ? { job: "", ...filters } : filters);
+  const found = everyRow().filter((row) => exact.every(([key, value]) => row[key] === value) && words.every((word) => row.text.includes(word)));
+  const among = wanted.map(([key, value]) => (key === "outcome" || key === "state" ? value : `${key} ${value}`)).join(", ");
+  byId("found").textContent = "case" in filters && !found.length && !words.length
+    ? `${filters.case} is not in this report. It was not run, or it has another name now.`
+    : (found.length ? count(found.length, "case") : "No case matches") + (among && `: ${among}`);
+  byId("rows").replaceChildren(...found.slice(0, most).map(result));
+  const more = byId("more");
+  more.parentElement.hidden = found.length <= most;
+  more.textContent = `Show ${Math.min(found.length - most, 10 * PAGE)} more`;
+  more.onclick = () => {
+    search(most + 10 * PAGE);
+    byId("rows").children[most].firstChild.focus();
   };
 }
 
-function trend(key) {
-  const series = data.series[key];
-  const { values, levels, invalid } = unpack(series);
-  const shifts = new Map(series.shifts.map((shift) => [shift.night, shift.lines]));
-  const dots = (label, points, tone, more) => ({ label, data: points, showLine: false, borderColor: tone, backgroundColor: tone, ...more });
-  const datasets = [
-    dots("change", levels.filter((point) => shifts.has(point.x)), colour("warn"), { pointStyle: "rectRot", pointRadius: 6 }),
-    { label: "level", data: levels, stepped: "middle", borderColor: colour("accent"), backgroundColor: colour("accent"), borderWidth: 2, pointRadius: 0 },
-    dots("night", values, faint("quiet", "a0"), { pointRadius: values.length > 100 ? 1.5 : 3, borderWidth: 0 }),
-    dots("invalid", invalid, colour("bad"), { pointStyle: "crossRot", pointRadius: 4, borderWidth: 1.5 }),
-  ];
-  const callbacks = {
-    title: (items) => data.nights[items[0].parsed.x],
-    label: ({ dataset, parsed }) => (dataset.label === "change" ? shifts.get(parsed.x) : `${dataset.label}: ${figure(parsed.y)} samples/s`),
-  };
-  const ticks = { precision: 0, maxTicksLimit: 7, maxRotation: 0, autoSkipPadding: 20, callback: (night) => data.nights[night] };
-  return {
-    type: "line",
-    data: { datasets: datasets.filter((dataset) => dataset.data.length) },
-    options: {
-      plugins: { tooltip: { callbacks } },
-      datasets: { line: { clip: 8 } },
-      scales: { x: { type: "linear", bounds: "data", grid: { display: false }, ticks }, y: { ...calmRange(levels), ticks: { maxTicksLimit: 6 } } },
-    },
-  };
+// So that the address can be passed on, and Back returns to the search.
+function searchAndRemember() {
+  const words = byId("find").value;
+  search();
+  history.replaceState(null, "", linkTo({ ...filters, ...(words && { find: words }) }));
 }
 
-function layers(key) {
-  const rows = data.layers[key];
-  // A logarithmic axis has no place for an error of zero, or for one without a measure.
-  const sizes = rows.flatMap((row) => [row.error, row.limit]).filter((size) => size > 0);
-  const least = 10 ** Math.floor(Math.log10(Math.min(...sizes)) - 0.3);
-  const most = 10 ** Math.ceil(Math.log10(Math.max(...sizes)) + 0.3);
-  const kind = (row) => (row.error === null ? "no measure" : row.error > row.limit ? "over its limit" : "within it");
-  const bars = (label, tone) => ({
-    type: "bar", label, backgroundColor: tone, grouped: false, maxBarThickness: 18, minBarLength: 2,
-    data: rows.map((row) => (kind(row) === label ? Math.max(row.error ?? most, least) : null)),
-  });
-  const limit = { type: "line", label: "limit", data: rows.map((row) => row.limit), stepped: "middle", borderColor: colour("text"), backgroundColor: colour("text"), borderWidth: 1.5, pointStyle: "line", pointRadius: rows.length > 1 ? 0 : 30 };
-  const label = ({ dataset, dataIndex }) => {
-    const size = rows[dataIndex][dataset.label === "limit" ? "limit" : "error"];
-    return size === null ? "no measure: see the findings" : `${dataset.label}: ${share(size)}`;
-  };
-  // Names do not fit side by side, and one near a red bar would be taken for its own.
-  const excess = rows.map((row) => (row.error ?? Infinity) / row.limit);
-  const worst = excess.indexOf(Math.max(...excess));
-  const name = (index) => (index === worst ? rows[index].tensor : "");
-  const decades = (axis) => {
-    const step = Math.ceil(Math.log10(most / least) / 6);
-    axis.ticks = [];
-    for (let value = most; value >= least * 0.99; value /= 10 ** step) axis.ticks.unshift({ value });
-  };
-  const kinds = [bars("over its limit", faint("bad", "d0")), bars("within it", faint("quiet")), bars("no measure", faint("bad", "40"))];
-  return {
-    data: { labels: rows.map((row) => row.tensor), datasets: [limit, ...kinds.filter((bar) => bar.data.some(Boolean))] },
-    options: {
-      plugins: { tooltip: { filter: (item) => item.raw !== null, callbacks: { label } } },
-      scales: {
-        x: { grid: { display: false }, ticks: { maxRotation: 0, autoSkip: false, callback: name } },
-        y: { type: "logarithmic", min: least, max: most, afterBuildTicks: decades, ticks: { callback: share } },
-      },
-    },
-  };
-}
-
-function curves(key) {
-  const entries = Object.entries(data.curves[key]);
-  const tones = ["accent", "warn", "other", "good", "bad"];
-  let used = 0;
-  const datasets = entries.map(([label, points]) => {
-    const low = entries.findIndex(([other]) => other !== label && other === label.replace(/, high$/, ", low"));
-    const isBand = /, (low|high)$/.test(label);
-    const isCpu = label.startsWith("CPU");
-    const tone = isCpu ? colour("quiet") : colour(tones[used++ % tones.length]);
-    const line = { label, data: points, borderColor: tone, backgroundColor: tone, borderWidth: 1.75, pointRadius: points.length > 30 ? 0 : 2.5 };
-    if (!isBand) return { ...line, borderDash: isCpu ? [5, 4] : [] };
-    return { ...line, order: 1, borderWidth: 0, pointRadius: 0, fill: low >= 0 && low, backgroundColor: faint("quiet", "38") };
-  });
-  const labels = { filter: (item) => !item.text.endsWith(", low") && (item.text = item.text.replace(/, high$/, ", band")) };
-  const callbacks = { title: (items) => `step ${items[0].parsed.x}`, label: ({ dataset, parsed }) => `${dataset.label}: ${parsed.y}` };
-  return {
-    type: "line",
-    data: { datasets },
-    options: {
-      plugins: { legend: { labels }, tooltip: { callbacks } },
-      datasets: { line: { clip: 8 } },
-      scales: { x: { type: "linear", bounds: "data", grid: { display: false }, ticks: { precision: 0, maxTicksLimit: 8 } }, y: { ticks: { maxTicksLimit: 6 } } },
-    },
-  };
-}
-
-const watcher = new IntersectionObserver((entries) => {
-  for (const { target, isIntersecting } of entries) {
-    if (!isIntersecting) continue;
-    watcher.unobserve(target);
-    new Chart(target, { spark, trend, layers, curves }[target.dataset.chart](target.dataset.key));
-  }
-}, { rootMargin: "300px" });
-
-function drawInTheme() {
-  Object.assign(Chart.defaults, { animation: false, maintainAspectRatio: false, color: colour("quiet"), borderColor: colour("line") });
-  Object.assign(Chart.defaults.interaction, { mode: "nearest", axis: "x", intersect: false });
-  Object.assign(Chart.defaults.plugins.legend, { position: "bottom" });
-  Object.assign(Chart.defaults.plugins.legend.labels, { usePointStyle: true, boxHeight: 7 });
-  Chart.defaults.font.family = getComputedStyle(document.body).fontFamily;
-  for (const canvas of document.querySelectorAll("canvas")) {
-    Chart.getChart(canvas)?.destroy();
-    watcher.observe(canvas);
-  }
-}
-
-function reveal(hash) {
-  const target = document.getElementById(hash.slice(1));
+function reveal(target, remark) {
   for (let element = target; element; element = element.parentElement) {
     if (element.tagName === "DETAILS") element.open = true;
   }
-  target?.scrollIntoView();
+  const said = remark && make("p", { id: "remark", className: "notice", role: "status" }, remark);
+  if (said) target.before(said);
+  const focused = target.querySelector(":scope > summary") ?? Object.assign(target, { tabIndex: -1 });
+  focused.focus({ preventScroll: true });
+  target.classList.add("linked");
+  (said || target).scrollIntoView();
 }
 
-document.getElementById("filter")?.addEventListener("input", ({ target }) => {
-  const words = target.value.toLowerCase().split(/\s+/).filter(Boolean);
-  for (const row of document.querySelectorAll(".series")) row.hidden = !words.every((word) => row.dataset.case.includes(word));
-  for (const rest of document.querySelectorAll(".rest")) rest.open = rest.firstElementChild.hidden = words.length > 0;
-  for (const place of document.querySelectorAll(".place")) place.hidden = !place.querySelector(".series:not([hidden])");
+// The series that a link names, or else that case's series on the machine that it has now.
+function seriesOf(name) {
+  const own = data.series.filter((series) => caseOf(series.name) === caseOf(name));
+  return own.find((series) => series.name === name) ?? own.find((series) => series.state !== "absent") ?? own[0];
+}
+
+function entryOf(kind, name) {
+  const series = (kind === "benchmark" || kind === "case") && seriesOf(name);
+  // An old series says nothing of how its case ended tonight.
+  const fits = series && (kind === "benchmark" || series.state !== "absent");
+  return byId(`${kind}=${name}`) ?? (fits ? byId(`benchmark=${series.name}`) : null);
+}
+
+// The released report numbered its entries, and had sections where there now may be none.
+function followOlder(name) {
+  const section = { failure: "failures", changes: "failures", series: "throughput", unsupported: "not-judged" }[name.split("-")[0]];
+  const entry = /^(failure|series)-\d+$/.test(name) && document.querySelector(`[data-was="${name}"]`);
+  if (entry) return reveal(entry, "This link names a place in a list, so on another night it may have meant another case.");
+  reveal(byId(section) ?? byId("search"), byId(section) && !name.includes("-") ? "" : "What this link led to is not in this report.");
+}
+
+function follow() {
+  byId("remark")?.remove();
+  document.querySelector(".linked")?.classList.remove("linked");
+  const parts = Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
+  const [kind, ...others] = Object.keys(parts), name = parts[kind];
+  if (!kind) return;
+  if (!location.hash.includes("=")) return byId(kind) ? reveal(byId(kind)) : followOlder(kind);
+  if (Object.hasOwn(routes, kind) && routes[kind](parts)) return;
+  const entry = !others.length && entryOf(kind, name);
+  if (entry) return reveal(entry);
+  const asked = kind === "benchmark" || kind === "compare" ? { case: caseOf(name) } : parts;
+  filters = Object.fromEntries(Object.entries(asked).filter(([key]) => FILTERS.includes(key)));
+  byId("find").value = parts.find ?? "";
+  search();
+  if (byId("results").hidden) return reveal(byId("search"), kind === "cause" ? "No case fails for this cause in this report." : "What this link led to is not in this report.");
+  reveal(byId("search"));
+}
+
+byId("search").hidden = false;
+byId("find").addEventListener("input", () => {
+  if ("case" in filters) filters = {};
+  searchAndRemember();
 });
-document.addEventListener("click", ({ target }) => target.closest("a")?.hash && reveal(target.closest("a").hash));
-matchMedia("(prefers-color-scheme: dark)").addEventListener("change", drawInTheme);
-drawInTheme();
-reveal(location.hash);
+byId("clear").addEventListener("click", () => {
+  [filters, byId("find").value] = [{}, ""];
+  searchAndRemember();
+  byId("find").focus();
+});
+// A second click on a link changes no address.
+document.addEventListener("click", ({ target }) => target.closest("a")?.hash === location.hash && setTimeout(follow));
+addEventListener("hashchange", follow);
+addEventListener("DOMContentLoaded", follow);
+

@@ -1,0 +1,1 @@
+"""What the HTML report's templates and scripts are given."""
