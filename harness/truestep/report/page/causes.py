@@ -77,7 +77,7 @@ def folded(group: summary.Group, found: Sequence[Cause]) -> list[Folded]:
     alike: dict[tuple[str, str], list[summary.Item]] = collections.defaultdict(list)
     for item in group.items:
         alike[names.get(item.case, ""), item.past].append(item)
-    rows = []
+    rows: list[Folded] = []
     for (name, _), items in sorted(alike.items(), key=lambda entry: len(entry[1])):
         is_folded = name and len(items) >= _LEAST_FOLDED
         rows += [Folded(items[0], len(items) - 1, name)] if is_folded else map(Folded, items)
