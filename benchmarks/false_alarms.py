@@ -27,6 +27,12 @@ PIECES = {
     "deepspeed:zero3": (1, 1),
     "torchax": (1, 1),
 }
+# On these, each of 20 seeds trains `gpt` in every precision, and one trains the other workloads.
+MESHES = (
+    *("cpu:tensor_parallel", "cpu:pipeline", "cpu:hsdp", "cpu:fsdp2_tensor_parallel"),
+    "deepspeed:autotp",
+)
+PIECES.update(dict.fromkeys(MESHES, (1, 20)))
 PRECISIONS = ("fp32", "bf16", "fp16")
 
 
@@ -54,6 +60,7 @@ def run(target, seed, test, results):
     words += [f"--known-failures={HEALTHY / 'known_failures.toml'}", f"--truestep-json={partial}"]
     environment = {**os.environ, "PYTHONPATH": str(HEALTHY)}
     environment["MOST_SEEDS"] = str(PIECES.get(target, (1, 1))[1])
+    environment["ON_EVERY_SEED"] = "gpt" if target in MESHES else ""
     environment["OMP_WAIT_POLICY"] = "passive"  # on busy cores, threads that spin take ages
     done = subprocess.run(words, env=environment, capture_output=True, text=True)
     if done.returncode not in (0, 1) or not partial.exists():

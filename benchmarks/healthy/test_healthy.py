@@ -25,6 +25,8 @@ ERRORS = [size * 10.0**power for power in (-4, -3, -2, -1) for size in (1, 2, 3,
 
 def seeds_of(spec):
     count = (SEEDS_WITH_DROPOUT if spec.dropout else SEEDS)[spec.workload]
+    if only := os.environ.get("ON_EVERY_SEED"):
+        count = MOST_SEEDS if spec.workload == only and not spec.dropout else 1
     return range(spec.seed, spec.seed + min(count, MOST_SEEDS))
 
 
