@@ -14,7 +14,8 @@ MARKED := slow or browser or slurm or environment
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: ipu test test-rest test-slow test-browser test-slurm test-environment test-verify lint quick \
-	cerebras cerebras-env environments second-device torchax onebit install released-faults selftest verify compiled
+	cerebras cerebras-env environments second-device torchax onebit install released-faults selftest verify compiled \
+	gpu-check
 
 ipu: compiled
 	$(BIN)/pytest suites/ --target ipu
@@ -79,6 +80,11 @@ released-faults: compiled
 selftest: compiled cerebras-env
 	$(BIN)/truestep selftest $(EVERY_TARGET)
 	$(TORCHAX) -m truestep selftest --target torchax
+
+# It installs nothing, so that it works offline. GPU_CHECK takes its options, such as --most 1.
+GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
+gpu-check:
+	$(GPU_PYTHON) benchmarks/gpu_check.py $(GPU_CHECK)
 
 verify: test-verify released-faults selftest
 	$(BIN)/pytest suites/ --truestep-level full -n 2 $(EVERY_TARGET)

@@ -12,12 +12,14 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from driving import SUITES, command, environment, run_suites
 
-from truestep import Config, Devices, SetupError, Target
+from truestep import Config, Devices, SetupError, Target, known_devices
 from truestep.planning.capacity import auto_workers
 from truestep.planning.leases import DevicePool, find_pool
 from truestep.planning.scope import Scope
 from truestep.planning.selection import Selection
-from truestep.worker.machine import share_crowded_cores
+from truestep.worker.host import limits
+from truestep.worker.host.machine import share_crowded_cores
+from truestep_deepspeed import plugin as deepspeed_plugin
 from truestep_ipu import plugin as ipu
 from truestep_torch import plugin as torch_plugin
 
@@ -29,7 +31,8 @@ GIB = 1 << 30
 def private_leases(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     monkeypatch.setenv("TMPDIR", str(tmp_path))
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    for name in ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "SLURM_JOB_ID", "SLURM_CPUS_ON_NODE"):
+        monkeypatch.delenv(name, raising=False)
 
 
 def test_more_workers_than_devices_never_share_one(tmp_path):
@@ -101,6 +104,10 @@ def fake_tool(tmp_path, monkeypatch, name, output):
     monkeypatch.setenv("PATH", str(tmp_path))
 
 
+NVIDIAS = "GPU 0: NVIDIA H100 (UUID: GPU-aaaa-1)\nGPU 1: NVIDIA H100 (UUID: GPU-bbbb-2)"
+AMDS = "GPU[0]\t\t: Unique ID: 0xaa11\nGPU[1]\t\t: Unique ID: 0xbb22"
+
+
 @pytest.mark.parametrize(
     ("given", "visible", "launcher", "ids"),
     [
@@ -111,16 +118,125 @@ def fake_tool(tmp_path, monkeypatch, name, output):
         ("2", "3,5,7", False, ("3", "5")),
         ("3", None, True, ("0", "1", "2")),
         ("1,", None, False, ("1",)),
+        ("0,2", "3,5,7", False, ("3", "7")),
+        ("5,7", "3,5,7", False, ("5", "7")),
         ("Shared", None, False, None),
     ],
 )
 def test_which_gpus_are_leased(tmp_path, monkeypatch, given, visible, launcher, ids):
-    listing = "GPU 0: NVIDIA H100 (UUID: GPU-a)\nGPU 1: NVIDIA H100 (UUID: GPU-b)"
-    fake_tool(tmp_path, monkeypatch, "nvidia-smi", listing)
+    fake_tool(tmp_path, monkeypatch, "nvidia-smi", NVIDIAS)
     if visible is not None:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     pool = find_pool("gpu", torch_plugin.truestep_devices(torch_plugin.GPU, {}), given, launcher)
     assert (pool and pool.ids) == ids
+
+
+def gpus(monkeypatch, visible, given=""):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    return find_pool("gpu", known_devices("cuda"), given, False)
+
+
+def test_a_hidden_gpu_cannot_be_asked_for(monkeypatch):
+    with pytest.raises(SetupError, match="CUDA_VISIBLE_DEVICES allows 3, 5"):
+        gpus(monkeypatch, "3,5", "0,4")
+
+
+def must_wait(pool):
+    def give_up():
+        raise TimeoutError
+
+    try:
+        pool.lease(1, give_up).release()
+    except TimeoutError:
+        return True
+    return False
+
+
+def test_a_lease_goes_by_the_gpu_and_not_by_its_number(tmp_path, monkeypatch):
+    fake_tool(tmp_path, monkeypatch, "nvidia-smi", NVIDIAS)
+    lease = gpus(monkeypatch, "0").lease(1)
+    assert must_wait(gpus(monkeypatch, "GPU-aaaa"))
+    assert not must_wait(gpus(monkeypatch, "1"))
+    fake_tool(tmp_path, monkeypatch, "nvidia-smi", "GPU 0: NVIDIA H100 (UUID: GPU-bbbb-2)")
+    assert not must_wait(gpus(monkeypatch, "0"))
+    lease.release()
+
+
+def test_a_wait_for_one_device_holds_up_nobody_who_wants_another():
+    first, other = DevicePool("npu", ("A",)), DevicePool("npu", ("B",))
+    lease = first.lease(1)
+    with ThreadPoolExecutor(1) as thread:
+        waiting = thread.submit(first.lease, 1)
+        while not first.is_wanted():
+            time.sleep(0.01)
+        seen = other.is_wanted(), must_wait(other)
+        lease.release()
+        waiting.result().release()
+    assert seen == (False, False)
+
+
+def test_who_waits_is_told_who_holds_the_device():
+    code = "from truestep.planning.leases import DevicePool as P; P('npu', 'A').lease(1); input(1)"
+    with subprocess.Popen([sys.executable, "-c", code], stdin=-1, stdout=-1) as holder:
+        holder.stdout.read(1)
+        holders = DevicePool("npu", ("A",)).holders()
+        holder.communicate(b"\n")
+    assert holders == [holder.pid]
+    assert DevicePool("npu", ("A",)).holders() == []
+
+
+@pytest.mark.parametrize("plugin", [torch_plugin, deepspeed_plugin])
+def test_amds_gpus_are_leased_within_what_slurm_gave(tmp_path, monkeypatch, plugin):
+    fake_tool(tmp_path, monkeypatch, "rocm-smi", AMDS)
+    monkeypatch.setenv("ROCR_VISIBLE_DEVICES", "1")
+    monkeypatch.delenv("DS_ACCELERATOR", raising=False)
+    arguments = (torch_plugin.GPU, {}) if plugin is torch_plugin else ({"accelerator": "auto"},)
+    pool = find_pool("gpu", plugin.truestep_devices(*arguments), "", False)
+    assert (pool.variable, pool.identities) == ("ROCR_VISIBLE_DEVICES", {"1": "0xbb22"})
+
+
+def test_cuda_counts_as_nvidia_smi_does_unless_the_user_says(monkeypatch):
+    assert known_devices("cuda").environment == {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+    monkeypatch.setenv("CUDA_DEVICE_ORDER", "FASTEST_FIRST")
+    assert known_devices("cuda").environment == {"CUDA_DEVICE_ORDER": "FASTEST_FIRST"}
+
+
+@pytest.mark.parametrize(
+    ("membership", "files"),
+    [
+        (
+            "0::/slurm/job_7/step_0/task_0",
+            {
+                "slurm/job_7/memory.max": 3 * GIB,
+                "slurm/job_7/memory.stat": f"anon {GIB}\nfile {GIB}",
+                "slurm/job_7/step_0/memory.max": "max",
+                "slurm/job_7/step_0/cpu.max": "250000 100000",
+                "slurm/job_8/memory.max": 1,
+                "cpu.max": "max 100000",
+            },
+        ),
+        (
+            "5:memory:/slurm/job_7/step_0\n4:cpu,cpuacct:/slurm/job_7\n1:name=systemd:/",
+            {
+                "memory/slurm/job_7/memory.limit_in_bytes": 3 * GIB,
+                "memory/slurm/job_7/memory.stat": f"total_rss {GIB}",
+                "memory/memory.limit_in_bytes": 2**63 - 4096,
+                "cpu,cpuacct/slurm/job_7/cpu.cfs_quota_us": 300000,
+                "cpu,cpuacct/slurm/job_7/cpu.cfs_period_us": 100000,
+                "cpu,cpuacct/cpu.cfs_quota_us": -1,
+                "cpu,cpuacct/cpu.cfs_period_us": 100000,
+            },
+        ),
+    ],
+)
+def test_the_jobs_own_cgroup_limits_memory_and_cores(tmp_path, monkeypatch, membership, files):
+    for name, text in {**files, "own": membership}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    monkeypatch.setattr(limits, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(limits, "_MEMBERSHIP", tmp_path / "own")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(64)))
+    assert (limits.memory_left(), limits.cores()) == (2 * GIB, 3)
 
 
 @pytest.mark.parametrize("word", ["target:", "type:     "])

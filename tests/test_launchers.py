@@ -12,7 +12,7 @@ from truestep.errors import SetupError
 from truestep.protocol.messages import WorkerSettings
 from truestep.protocol.requests import Ping, RankNumber
 from truestep.running.process import Worker
-from truestep.worker.placement import places
+from truestep.worker.host.placement import places
 
 
 def start(folder, script, tell=lambda line: None):

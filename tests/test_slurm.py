@@ -2,10 +2,11 @@
 
 import shlex
 import signal
+import sys
 
 import psutil
 import pytest
-from driving import SUPPORT, TESTBED
+from driving import SUITES, SUPPORT, TESTBED
 from environments import private_slurm, python38, wait_for
 
 FEW_CASES = ("-k", "loss_match and gpt-fp32")
@@ -185,3 +186,61 @@ def test_a_task_that_crashes_is_named(through_srun):
     reason = running.finish().case("awkward")["reason"]
     assert reason.startswith("rank 1 of the fragile worker was killed by SIGSEGV")
     assert "the last words of the device" in reason
+
+
+LEASE = """
+import sys
+from truestep import known_devices
+from truestep.planning.leases import find_pool
+
+def waiting():
+    sys.exit("it had to wait")
+
+pool = find_pool("gpu", known_devices("cuda"), "", False)
+lease = pool.lease(1, waiting)
+print(*lease.ids, *pool.identities.values(), flush=True)
+sys.stdin.read()
+"""
+
+
+@pytest.mark.parametrize(
+    ("uuid", "are_apart"), [("GPU-$SLURMD_NODENAME", True), ("", True), ("GPU-same", False)]
+)
+def test_two_jobs_that_both_see_gpu_0_share_a_lease_only_on_one_gpu(
+    slurm, tmp_path, uuid, are_apart
+):
+    listing = f"GPU 0: A stand-in (UUID: {uuid})" if uuid else ""
+    (tmp_path / "nvidia-smi").write_text(f'#!/bin/sh\necho "{listing}"\n')
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    words = ("env", f"PATH={tmp_path}", f"TMPDIR={tmp_path}", sys.executable, "-c", LEASE)
+    jobs, lines = [], []
+    for _ in range(2):
+        jobs.append(slurm.start("srun", "--gpus=1", *words, stdin=-1, stdout=-1, text=True))
+        lines.append(jobs[-1].stdout.readline().split())
+    for started in jobs:
+        started.communicate()
+    assert [line[:1] for line in lines] == [["0"], ["0"] * are_apart]
+
+
+def test_auto_fits_the_memory_of_the_jobs_cgroup(slurm, tmp_path):
+    (job := tmp_path / "cgroup" / "slurm" / "job_1").mkdir(parents=True)
+    (tmp_path / "own").write_text("0::/slurm/job_1/step_0\n")
+    mounts = "mount --bind cgroup /sys/fs/cgroup && mount --bind own /proc/$$/cgroup && exec"
+    pytests = [sys.executable, "-m", "pytest", str(SUITES), "--target=cpu:eager", "-nauto"]
+    words = ("srun", "-c2", f"--chdir={tmp_path}", "unshare", "--mount", "sh", "-c")
+    for limit, workers in (("max", "2/2 workers"), (2 << 30, "1/1 worker")):
+        (job / "memory.max").write_text(f"{limit}\n")
+        line = f"{mounts} {shlex.join(pytests)} -k no_such_case"
+        assert (
+            f"created: {workers}" in slurm.start(*words, line, stdout=-1).communicate()[0].decode()
+        )
+
+
+@pytest.mark.parametrize("cores", [1, 2])
+def test_threads_are_those_of_the_workers_task(slurm, tmp_path, cores):
+    (tmp_path / "threads.py").write_text(
+        "from truestep.worker.boot import threads_here\n"
+        "print(threads_here(64, 'the login node', 1, 1), threads_here(64, '', 1, 1))\n"
+    )
+    said = slurm.ask("srun", f"-c{cores}", sys.executable, tmp_path / "threads.py")
+    assert said.split() == [str(cores), "64"]

@@ -36,7 +36,7 @@ def kinds(scope):
             precision=precision, loss_scaling="static" if precision == "fp16" else "none"
         )
         yield spec
-        for name in ("types", "rounding"):
+        for name in ("types", "rounding", "matmul"):
             values = scope.config.variants.get(name, ())[1:]
             yield from (spec.with_variant(name, value) for value in values)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from truestep import imports
+from truestep.accelerators.known import known_devices
 from truestep.errors import SetupError, Unsupported
 from truestep.features import FEATURES
 from truestep.findings import Finding, Verdict
@@ -17,6 +18,7 @@ from truestep.trace import Checkpoint, State, Trace
 from truestep.trainer import Batch, Context, Progress, Site, Trainer
 
 if TYPE_CHECKING:
+    from truestep.accelerators.tf32 import set_tf32, tf32_override, uses_tf32
     from truestep.hookspecs import hookimpl
     from truestep.reference.rules import Hyperparameters, UpdateRule
     from truestep.stack_view import Share, StackStep, StackView
@@ -49,6 +51,9 @@ _LAZY = {
     "numbered_checkpoints": "truestep.toolkit",
     "parameter_groups": "truestep.toolkit",
     "unpruned_name": "truestep.toolkit",
+    "set_tf32": "truestep.accelerators.tf32",
+    "tf32_override": "truestep.accelerators.tf32",
+    "uses_tf32": "truestep.accelerators.tf32",
     "formula": "truestep.tape.formulas",
     "Share": "truestep.stack_view",
     "StackStep": "truestep.stack_view",
@@ -96,12 +101,16 @@ __all__ = [
     "given_optimizer",
     "hookimpl",
     "import_users",
+    "known_devices",
     "new_checkpoint_folder",
     "numbered_checkpoints",
     "parameter_groups",
     "read_user_file",
     "recompute_blocks",
+    "set_tf32",
+    "tf32_override",
     "unpruned_name",
+    "uses_tf32",
 ]
 
 

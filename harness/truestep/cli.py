@@ -60,12 +60,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         "run", help="run the installed suites; takes pytest's options, and --plan to run nothing"
     )
     commands.add_parser("watch", help="run your own training command, and judge its first steps")
-    targets = commands.add_parser("targets", help="list targets and what they run on")
+    targets = commands.add_parser(
+        "targets", help="what each target finds here, and what it would judge"
+    )
     targets.add_argument("names", nargs="*", metavar="TARGET")
     targets.add_argument("--no-probe", action="store_true", help="start no worker")
     for flag in ("plugin", "workdir"):
         targets.add_argument(f"--truestep-{flag}", action=_ForPytest)
-    for flag in ("python", "launcher", "option"):
+    for flag in ("python", "launcher", "option", "ranks", "nodes"):
         targets.add_argument(f"--target-{flag}", action=_ForPytest)
     targets.set_defaults(carry_out=_targets)
     selftest = commands.add_parser(

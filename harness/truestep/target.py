@@ -91,6 +91,8 @@ class Config:
     """
     own_cases_full: tuple[RunSpec, ...] = ()
     """The same, for the full level alone."""
+    most_ranks: int | None = None
+    """It takes no more of `--target-ranks`, as a pipeline has no more stages than layers."""
 
     def has(self, feature: str) -> bool:
         return feature in self.from_stack or feature in self.from_plugin
@@ -127,6 +129,13 @@ class Devices:
     """A regular expression whose one group finds each id in that list."""
     variable: str | None = None
     """An environment variable with which the stack limits a process to some of them."""
+    identities: str = ""
+    """A regular expression whose two groups find each id and a name that no other device has.
+
+    A scheduler may show each job its own device as number 0.
+    """
+    environment: Mapping[str, str] = field(default_factory=dict, hash=False)
+    """Variables for the target's workers."""
 
 
 @dataclass(frozen=True)

@@ -68,6 +68,8 @@ class Context:
     """Set when this trainer is built to be profiled, for a stack that must know as it compiles."""
     doing: Callable[[str], ContextManager[Any]] = contextlib.nullcontext
     """A long wait under `with context.doing("flashing the card"):` is shown in those words."""
+    timed: bool = False
+    """It is built for a benchmark or a profile, so it should run as users train."""
 
     @property
     def replica(self) -> int:

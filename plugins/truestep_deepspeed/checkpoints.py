@@ -20,10 +20,14 @@ def save(engine: Any, root: Path, progress: Progress) -> Path:
     )
     dist.barrier()
     folder = latest(root)
-    on_device = torch.cuda.get_rng_state() if engine.device.type == "cuda" else None
+    on_device = None if engine.device.type == "cpu" else _accelerator().get_rng_state()
     torch.save([torch.get_rng_state(), on_device], folder / f"random{dist.get_rank()}.state")
     dist.barrier()
     return folder
+
+
+def _accelerator() -> Any:
+    return importlib.import_module("deepspeed").get_accelerator()
 
 
 def latest(root: Path) -> Path:
@@ -51,8 +55,8 @@ def load(engine: Any, path: Path, weights_only: bool) -> Progress:
     if (own := path / f"random{dist.get_rank()}.state") in random_states:
         on_host, on_device = torch.load(own)
         torch.set_rng_state(on_host)
-        if on_device is not None and engine.device.type == "cuda":
-            torch.cuda.set_rng_state(on_device)
+        if on_device is not None and engine.device.type != "cpu":
+            _accelerator().set_rng_state(on_device)
     return Progress(engine.global_steps, client["position"])
 
 

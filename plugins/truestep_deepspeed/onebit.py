@@ -65,7 +65,7 @@ class _Run:
 
     def __init__(self, context: Context, kind: str, freeze_step: int, row: int | None) -> None:
         deepspeed = runtime.start(context)
-        on_gpus = runtime.uses_gpus(context.options)
+        on_gpus = runtime.accelerator_for(context.options) != "cpu"
         if importlib.util.find_spec("deepspeed.runtime.fp16.onebit") is None:
             raise Unsupported(
                 f"deepspeed {deepspeed.__version__} has no 1-bit optimizers; the last release "
@@ -90,7 +90,9 @@ class _Run:
             "lr": 1.5e-4,
             "weight_decay": 0.01,
             "freeze_step": freeze_step,
-            "comm_backend_name": "nccl" if on_gpus else "compressed",
+            "comm_backend_name": "nccl"
+            if deepspeed.get_accelerator()._name == "cuda"
+            else "compressed",
             **(_LAMB if self.is_lamb else {}),
         }
         config = {
@@ -154,5 +156,5 @@ def scenario(context: Context, spec: RunSpec, kind: str) -> Mapping[str, Any]:
         run.engine.load_checkpoint(folder)
         seen[name] = run.seen()
         run.engine.destroy()
-    is_substituted = not runtime.uses_gpus(context.options)
+    is_substituted = runtime.accelerator_for(context.options) == "cpu"
     return {**seen, "notes": [CPU_SUBSTITUTIONS] if is_substituted else []}

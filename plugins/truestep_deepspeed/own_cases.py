@@ -13,6 +13,7 @@ _SCHEDULED = tuple(
     RunSpec("probe", optimizer="adamw", groups=True).with_variant("scheduler", name)
     for name in ("WarmupLR", "WarmupDecayLR", "OneCycle", "LRRangeTest")
 )
+_PARTITIONED = RunSpec("bert", recompute=True).with_variant("activations", "partitioned")
 
 QUICK = {
     "zero1": _SCHEDULED,
@@ -21,7 +22,7 @@ QUICK = {
 }
 FULL = {
     "zero0": (_REPEATED, _SUMMED, _RETAINED, _AUTOCAST, *_SCHEDULED),
-    "zero1": (_REPEATED, _SUMMED, _RETAINED, _AUTOCAST),
+    "zero1": (_REPEATED, _SUMMED, _RETAINED, _AUTOCAST, _PARTITIONED),
     "zero2": (_SUMMED, _RETAINED, _AUTOCAST),
     "zero3": (_REPEATED, _SUMMED, _PLAIN.with_variant("start", "zero_init")),
     "offload": (_REPEATED, _SUMMED, _AUTOCAST),

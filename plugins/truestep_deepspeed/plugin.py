@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import os
+import shutil
 from pathlib import Path
 from typing import Any, Mapping
 
-from truestep import Config, Devices, Option, RunSpec, Target, hookimpl
+from truestep import Config, Devices, Option, RunSpec, Target, hookimpl, known_devices
 from truestep_deepspeed import own_cases
 from truestep_deepspeed.readings import Reading, explain, readings_of
 from truestep_deepspeed.user_config import UserConfig, read_user_config
@@ -20,6 +22,10 @@ FROM_DEEPSPEED = (
 # DeepSpeed does not save the random state, so resuming with dropout is the plugin's doing.
 FROM_PLUGIN = ("dropout", "sparsity")
 _NO_PLAN = ("awkward", "branching", "probe", "dropout_probe")
+_PARTITIONING_CRASHES = (
+    "partition_activations has a known fault: it crashes on a recomputed block that takes a None "
+    "or a shared mask, as BERT's do (examples/faults/deepspeed_partition_activations.py)"
+)
 _LOOPS = ("managed", "predivided", "boundary", "no_sync", "torch_style", "unmanaged")
 _COMPILED = {"optimizer": ("torch", "deepspeed"), "scheduler": ("torch", "deepspeed")}
 _CHECKPOINTING = {"checkpointing": ("non_reentrant", "reentrant")}
@@ -143,6 +149,7 @@ DEEPSPEED = Target(
             refuse=functools.partial(refuse, 0),
             distributed=True,
             takes=_TAKES["pipeline"],
+            most_ranks=4,
         ),
         Config(
             "autotp",
@@ -162,7 +169,12 @@ DEEPSPEED = Target(
             "judge this ds_config.json in place of the built-in configurations",
             path="one",
         ),
-        Option("accelerator", "auto takes GPUs if there are any", "auto", ("auto", "cuda", "cpu")),
+        Option(
+            "accelerator",
+            "auto takes $DS_ACCELERATOR, or else GPUs if there are any",
+            "auto",
+            ("auto", "cuda", "cpu", "xpu", "npu", "hpu", "mlu", "sdaa"),
+        ),
     ),
 )
 
@@ -191,7 +203,9 @@ def _user_config(path: str, user: UserConfig, reading: Reading, all_: list[Readi
         del variants["loop"]
     elif is_managed or (zero.get("overlap_comm") and zero["stage"] < 2):
         variants["loop"] = tuple(loop for loop in variants["loop"] if loop != "unmanaged")
-    is_first = reading is all_[0]
+    is_first, notes = reading is all_[0], [*user.notes, *explain(user, all_)]
+    if (reading.config.get("activation_checkpointing") or {}).get("partition_activations"):
+        notes.append(_PARTITIONING_CRASHES)
     return dataclasses.replace(
         base,
         from_stack=tuple(f for f in base.from_stack if f not in user.switched_off),
@@ -201,7 +215,7 @@ def _user_config(path: str, user: UserConfig, reading: Reading, all_: list[Readi
         own_cases_full=(),
         fixed=reading.fixed,
         data={"config": reading.config, "path": path, "as_written": user.as_written},
-        notes=(*user.notes, *explain(user, all_)) if is_first else (),
+        notes=tuple(notes) if is_first else (),
         unjudged=user.unjudged,
         takes=_shares(reading.layout) if len(user.stages) > 1 else None,
         part_of=None if is_first else all_[0].name,
@@ -230,5 +244,8 @@ def truestep_known_failures() -> list[Path]:
 
 @hookimpl
 def truestep_devices(options: Mapping[str, str]) -> Devices | None:
-    gpus = Devices("gpu", ("nvidia-smi", "-L"), r"^GPU (\d+):", "CUDA_VISIBLE_DEVICES")
-    return gpus if options["accelerator"] != "cpu" else None
+    name = options["accelerator"]
+    if name == "auto":
+        is_intels = shutil.which("xpu-smi") and not shutil.which("nvidia-smi")
+        name = os.environ.get("DS_ACCELERATOR") or ("xpu" if is_intels else "cuda")
+    return known_devices(name)

@@ -16,13 +16,14 @@ from typing import Any
 
 import torch
 
-from truestep import Backend, Context, SetupError, Site, Unsupported
+from truestep import Backend, Context, SetupError, Site, Unsupported, set_tf32, uses_tf32
 
 CPU_SUBSTITUTIONS = (
     "on the CPU accelerator, collectives use gloo and not the shared-memory op, the test for fp16 "
     "support is overridden, activation checkpointing is given a dummy stream, tensors of unlike "
     "shapes are gathered by broadcasts, and torch.compile is off"
 )
+TF32_STAYS_ON = "TF32 stays on with torch's switches off, so fp32 is judged within its limits"
 
 
 class _WithDummyStream:
@@ -36,8 +37,12 @@ class _WithDummyStream:
         return (lambda **_: None) if name == "Stream" and value is None else value
 
 
-def uses_gpus(options: Any) -> bool:
-    return options["accelerator"] != "cpu" and torch.cuda.is_available()
+def accelerator_for(options: Any) -> str:
+    """By DeepSpeed's name for it."""
+    if options["accelerator"] != "auto":
+        return str(options["accelerator"])
+    found = (n for n in ("cuda", "xpu") if hasattr(torch, n) and getattr(torch, n).is_available())
+    return os.environ.get("DS_ACCELERATOR") or next(found, "cpu")
 
 
 def describe(site: Site) -> Backend:
@@ -46,27 +51,36 @@ def describe(site: Site) -> Backend:
             f"{sys.executable} has no deepspeed; install it (pip install '.[deepspeed]' in "
             "truestep's checkout), or give --target-python an interpreter that has it"
         )
-    asked = site.options["accelerator"]
-    if asked != "cpu" and not torch.cuda.is_available():
-        hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-        if asked == "cuda" or (Path("/dev/nvidiactl").exists() and not hidden):
-            raise SetupError(
-                f"torch {torch.__version__} cannot use a GPU here; install a CUDA build that fits "
-                "the driver, or ask for the CPU with --target-option accelerator=cpu"
-            )
-    on_gpus = uses_gpus(site.options)
-    versions = {"deepspeed": load(on_gpus).__version__}
-    if on_gpus:
-        versions["cuda"] = str(torch.version.cuda)
-        gpu = torch.cuda.get_device_name(0)
-        return Backend("cuda", True, f"{gpu} with NCCL", versions, machine=gpu)
-    description = "DeepSpeed's CPU accelerator with gloo: the real engine, but no GPU"
-    return Backend("cpu_accelerator", False, description, versions)
+    name = accelerator_for(site.options)
+    is_chosen = site.options["accelerator"] != "auto" or "DS_ACCELERATOR" in os.environ
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    has_driver = not hidden and any(Path(node).exists() for node in ("/dev/nvidiactl", "/dev/kfd"))
+    is_expected = name == "cuda" or (name == "cpu" and has_driver and not is_chosen)
+    if is_expected and not torch.cuda.is_available():
+        raise SetupError(
+            f"torch {torch.__version__} cannot use a GPU here; install a CUDA build that fits "
+            "the driver, or ask for the CPU with --target-option accelerator=cpu"
+        )
+    deepspeed = load(name)
+    versions = {"deepspeed": deepspeed.__version__}
+    if name == "cpu":
+        description = "DeepSpeed's CPU accelerator with gloo: the real engine, but no GPU"
+        return Backend("cpu_accelerator", False, description, versions)
+    if not deepspeed.get_accelerator().device_count():
+        raise SetupError(
+            f"DeepSpeed finds no {name} device; check its driver, or ask for the CPU with "
+            "--target-option accelerator=cpu"
+        )
+    if name == "cuda":
+        versions["cuda"] = str(torch.version.cuda or torch.version.hip)
+    model = getattr(getattr(torch, name, None), "get_device_name", lambda _: name)(0)
+    collectives = deepspeed.get_accelerator().communication_backend_name().upper()
+    return Backend(name, True, f"{model} with {collectives}", versions, machine=model)
 
 
 @functools.lru_cache(maxsize=None)
-def load(on_gpus: bool) -> Any:
-    os.environ["DS_ACCELERATOR"] = "cuda" if on_gpus else "cpu"
+def load(name: str) -> Any:
+    os.environ["DS_ACCELERATOR"] = name
     # DeepSpeed's own launcher sets this, and torchrun does not.
     os.environ.setdefault("LOCAL_SIZE", os.environ.get("LOCAL_WORLD_SIZE", "1"))
     try:
@@ -74,7 +88,7 @@ def load(on_gpus: bool) -> Any:
     except Exception as error:
         raise SetupError(f"deepspeed is installed but fails to import: {error}") from None
     deepspeed.utils.logger.setLevel("ERROR")
-    if not on_gpus:
+    if name == "cpu":
         # It takes minutes to compile, and `deepspeed.comm.torch` as an attribute is torch itself.
         vars(sys.modules["deepspeed.comm.torch"])["build_shm_op"] = lambda: None
         deepspeed.get_accelerator().is_fp16_supported = lambda: True
@@ -111,26 +125,52 @@ def _reuse_process_groups(comm: Any) -> None:
 
 def start(context: Context) -> Any:
     """The `deepspeed` module, with this rank connected to the others."""
-    on_gpus = uses_gpus(context.options)
-    here = int(os.environ["LOCAL_WORLD_SIZE"])
-    if on_gpus and torch.cuda.device_count() < here:
-        raise Unsupported(
-            f"{here} ranks need {here} GPUs, and there are {torch.cuda.device_count()}; "
-            "lower --target-ranks"
-        )
-    deepspeed = load(on_gpus)
+    name, here = accelerator_for(context.options), int(os.environ["LOCAL_WORLD_SIZE"])
+    deepspeed = load(name)
+    accelerator, collectives = deepspeed.get_accelerator(), "gloo"
+    if name != "cpu":
+        if (count := accelerator.device_count()) < here:
+            raise Unsupported(
+                f"{here} ranks need {here} devices, and there are {count}; lower --target-ranks"
+            )
+        accelerator.set_device(int(os.environ["LOCAL_RANK"]))
+        collectives = accelerator.communication_backend_name()
     if not deepspeed.comm.is_initialized():
-        if on_gpus:
-            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-        deepspeed.init_distributed("nccl" if on_gpus else "gloo", auto_mpi_discovery=False)
+        deepspeed.init_distributed(collectives, auto_mpi_discovery=False)
     return deepspeed
+
+
+def keeps_tf32(deepspeed: Any) -> bool:
+    """Turn it off. DeepSpeed has no say in a device that goes on using it, so that is declared."""
+    set_tf32(False)
+    return uses_tf32(torch.device(deepspeed.get_accelerator().current_device_name()))
+
+
+def _is_prebuilt(deepspeed: Any, op: Any) -> bool:
+    built = importlib.import_module("deepspeed.git_version_info")
+    is_for_it = built.accelerator_name == deepspeed.get_accelerator()._name
+    return is_for_it and bool(built.installed_ops.get(op.name))
+
+
+def _missing_tools(deepspeed: Any, builder: str) -> list[str]:
+    tools = {"ninja": "ninja", "a C++ compiler": os.environ.get("CXX", "c++")}
+    if deepspeed.get_accelerator()._name == "cuda" and builder != "CPUAdamBuilder":
+        homes = importlib.import_module("torch.utils.cpp_extension")
+        home, name = (homes.ROCM_HOME, "hipcc") if torch.version.hip else (homes.CUDA_HOME, "nvcc")
+        tools[f"{name} (under $CUDA_HOME or $ROCM_HOME)"] = os.path.join(home or "/", "bin", name)
+    return [words for words, program in tools.items() if not shutil.which(program)]
 
 
 @functools.lru_cache(maxsize=None)
 def build_op(deepspeed: Any, builder: str, cache: Path) -> None:
     """Compile an op ahead of the engine, in a folder that parallel runs can share."""
-    if not (shutil.which("ninja") and shutil.which(os.environ.get("CXX", "c++"))):
-        raise Unsupported("DeepSpeed's own optimizers need ninja and a C++ compiler")
+    op = deepspeed.get_accelerator().create_op_builder(builder)
+    if _is_prebuilt(deepspeed, op):
+        return
+    if missing := _missing_tools(deepspeed, builder):
+        raise Unsupported(
+            f"DeepSpeed's {op.name} is not prebuilt, and to build it needs {' and '.join(missing)}"
+        )
     # Ops are built with -march=native.
     cpuinfo = Path("/proc/cpuinfo").read_text().splitlines()
     flags = next((line for line in cpuinfo if line.startswith(("flags", "Features"))), "")
@@ -143,7 +183,7 @@ def build_op(deepspeed: Any, builder: str, cache: Path) -> None:
         # A killed build leaves torch's lock file behind, and later builds would wait for ever.
         for stale in folder.glob("*/lock"):
             stale.unlink()
-        deepspeed.get_accelerator().create_op_builder(builder).load()
+        op.load()
 
 
 def forget_groups(deepspeed: Any) -> None:

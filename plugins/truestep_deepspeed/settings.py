@@ -55,6 +55,8 @@ def engine_config(base: Mapping[str, Any], spec: RunSpec, sizes: Sequence[int]) 
         )
     if spec.variant("accumulate") == "fp32":
         config["data_types"] = {"grad_accum_dtype": "fp32"}
+    if spec.variant("activations") == "partitioned":
+        config["activation_checkpointing"] = {"partition_activations": True}
     if spec.variant("loop") == "unmanaged":
         config["managed_gradient_accumulation"] = False
     _set_zero(config["zero_optimization"], spec, sizes)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from pathlib import Path
 from typing import Any, Mapping, Sequence
@@ -26,7 +27,7 @@ class DeepSpeedTrainer(Trainer):
         backend = runtime.describe(site)
         files = {d["path"]: d["as_written"] for d in site.data.values() if "as_written" in d}
         for path, written in files.items():
-            preflight.check(runtime.load(backend.hardware), path, written)
+            preflight.check(runtime.load(runtime.accelerator_for(site.options)), path, written)
         return backend
 
     def __init__(self, model: nn.Module, spec: RunSpec, context: Context) -> None:
@@ -45,7 +46,8 @@ class DeepSpeedTrainer(Trainer):
             where = (model, context.workload.layout, context.ranks)
             self.config["tensor_parallel"] = autotp.tensor_parallel(self.deepspeed, *where)
         is_pipeline = bool(context.data.get("pipeline"))
-        self.numerics = declare(self.config, spec.precision, is_pipeline)
+        declared = declare(self.config, spec.precision, is_pipeline)
+        self.numerics = dataclasses.replace(declared, tf32=runtime.keeps_tf32(self.deepspeed))
         kind = Pipeline if is_pipeline else DataParallel
         self.driver = kind(self.deepspeed, model, spec, context)
         groups = truestep.parameter_groups(self.driver.module, spec)  # while each has its shape
@@ -62,8 +64,8 @@ class DeepSpeedTrainer(Trainer):
         self.views.attach(self.engine, context.observed)
         self.buckets = self.most_buckets = 0
         self._count_buckets()
-        if self.engine.device.type == "cuda":
-            torch.cuda.reset_peak_memory_stats()
+        if self.engine.device.type != "cpu":
+            self.deepspeed.get_accelerator().reset_peak_memory_stats()
 
     def _owner(self, name: str) -> tuple[nn.Module, str]:
         module, _, attribute = name.rpartition(".")
@@ -87,7 +89,8 @@ class DeepSpeedTrainer(Trainer):
             zero = config["zero_optimization"]
             offload = (zero.get("offload_optimizer") or {}).get("device", "none") != "none"
             builder = "CPUAdamBuilder" if offload or zero.get("cpu_offload") else "FusedAdamBuilder"
-            with self.context.compiling():
+            words = f"building DeepSpeed's {builder[: -len('Builder')]}, which takes minutes once"
+            with self.context.compiling(), self.context.doing(words):
                 runtime.build_op(self.deepspeed, builder, self.context.cache)
         if "scheduler" not in config:
             arguments["lr_scheduler"] = functools.partial(
@@ -185,14 +188,18 @@ class DeepSpeedTrainer(Trainer):
         return found
 
     def notes(self) -> Sequence[str]:
-        return [runtime.CPU_SUBSTITUTIONS] if self.engine.device.type == "cpu" else []
+        on_cpu = [runtime.CPU_SUBSTITUTIONS] * (self.engine.device.type == "cpu")
+        return on_cpu + [runtime.TF32_STAYS_ON] * self.numerics.tf32
 
     def peak_memory(self) -> int | None:
-        return torch.cuda.max_memory_allocated() if self.engine.device.type == "cuda" else None
+        accelerator = self.deepspeed.get_accelerator()
+        return None if self.engine.device.type == "cpu" else int(accelerator.max_memory_allocated())
 
     def synchronize(self) -> None:
         self.deepspeed.get_accelerator().synchronize()
 
     def close(self) -> None:
         self.engine.destroy()
+        if "activation_checkpointing" in self.config:  # its settings are the process's
+            self.deepspeed.checkpointing.configure(None)
         runtime.forget_groups(self.deepspeed)

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from truestep import Backend, Context, RunSpec, SetupError, Site, Unsupported
+from truestep import Backend, Batch, Context, RunSpec, SetupError, Site, Unsupported, uses_tf32
 from truestep_torch import abilities
 from truestep_torch.ranks import process_group_for
 from truestep_torch.trainer import TorchTrainer, import_named
@@ -47,7 +47,7 @@ class DeviceTrainer(TorchTrainer):
                 f"torch {torch.__version__} {_why_absent(named)}; use --target cpu, or reach one "
                 "with --target-python or --target-launcher"
             )
-        if named.type == "cuda" and site.options.get("deterministic", "on") == "on":
+        if named.type == "cuda" and site.options.get("deterministic", "on") != "off":
             # cuBLAS reads this once, at its first product.
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         cls.check_compiler(site)
@@ -82,16 +82,28 @@ class DeviceTrainer(TorchTrainer):
             gc.collect()  # an earlier trainer's tensors would count towards the peak
             _ask(device, "reset_peak_memory_stats")
         super().__init__(model, spec, context)
-        self.numerics = dataclasses.replace(self.numerics, tf32=self.tf32)
 
     def _set_kernels(self, spec: RunSpec, context: Context) -> None:
         if self.device.type == "cuda":
             narrow = "tf32" if self.tf32 else spec.precision
             if narrow in ("tf32", "bf16") and torch.cuda.get_device_capability() < (8, 0):
                 raise Unsupported(f"{narrow} needs a GPU of compute capability 8.0 or more")
-            # cuDNN's TF32 is on by default.
-            torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = self.tf32
-        torch.use_deterministic_algorithms(context.options.get("deterministic") == "on")
+        asked = context.options.get("deterministic")
+        torch.use_deterministic_algorithms(
+            asked == "always" or (asked == "on" and not context.timed)
+        )
+
+    def step(self, batch: Batch) -> float:
+        try:
+            return super().step(batch)
+        except RuntimeError as error:
+            kernel, is_absent, _ = str(error).partition(" does not have a deterministic")
+            if not is_absent:
+                raise
+            raise Unsupported(
+                f"{kernel.splitlines()[-1]} has no deterministic form; "
+                "give --target-option deterministic=off"
+            ) from None
 
     def random_state(self) -> dict[str, Tensor]:
         own = _ask(self.device, "get_rng_state", None, self.device)
@@ -105,10 +117,7 @@ class DeviceTrainer(TorchTrainer):
     def activity(self) -> Mapping[str, int]:
         if not self.tf32:
             return super().activity()
-        # TF32 has no room for the last bit, which a float32 product keeps.
-        fine = torch.full((256, 256), 1 + 2.0**-20, device=self.device)
-        rounded = fine @ torch.eye(256, device=self.device) != fine
-        return {**super().activity(), "rounding to TF32": int(rounded.any())}
+        return {**super().activity(), "rounding to TF32": int(uses_tf32(self.device))}
 
     def peak_memory(self) -> int | None:
         peak: int | None = _ask(self.device, "max_memory_allocated")

@@ -70,10 +70,9 @@ class Fsdp2(Eager):
         split = [
             tensor
             for tensor in self.model.state_dict().values()
-            if isinstance(tensor, DTensor)
-            and (self.context.ranks == 1 or tensor.to_local().numel() < tensor.numel())
+            if isinstance(tensor, DTensor) and tensor.to_local().numel() < tensor.numel()
         ]
-        return {"parameter sharding": len(split)}
+        return {"parameter sharding": len(split)} if self.context.ranks > 1 else {}
 
 
 class Hsdp(Fsdp2):

@@ -58,5 +58,6 @@ PIPELINE = Config(
     refuse=_refuse_in_pipeline,
     distributed=True,
     min_accumulation=4,
+    most_ranks=4,
     workload_traits=("stages",),
 )

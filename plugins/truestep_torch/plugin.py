@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import json
-import shutil
 from pathlib import Path
 from typing import Any, Mapping
 
-from truestep import Config, Devices, Option, RunSpec, SetupError, Target, hookimpl
+from truestep import Config, Devices, Option, RunSpec, SetupError, Target, hookimpl, known_devices
 from truestep_torch import own_cases
 from truestep_torch.compilers import COMPILERS, can_generate_code
 from truestep_torch.meshes import FSDP2_TENSOR_PARALLEL, PIPELINE, TENSOR_PARALLEL
@@ -106,11 +105,6 @@ _TAKES = {
     "tensor_parallel": ("converge_plain",),
     "pipeline": ("converge_plain",),
 }
-_POOLS = {
-    "cuda": Devices("gpu", ("nvidia-smi", "-L"), r"^GPU (\d+):", "CUDA_VISIBLE_DEVICES"),
-    "rocm": Devices("gpu", ("rocm-smi", "--showid"), r"^GPU\[(\d+)\]", "HIP_VISIBLE_DEVICES"),
-    "xpu": Devices("xpu", ("xpu-smi", "discovery"), r"^\| (\d+) ", "ZE_AFFINITY_MASK"),
-}
 
 IMPORT = Option(
     "import", "modules to import first, which add a device or a compiler", path="modules"
@@ -145,7 +139,8 @@ def _compiler(default: str | None) -> Option:
 
 
 def _deterministic(default: str) -> Option:
-    return Option("deterministic", "use only deterministic kernels", default, ("on", "off"))
+    words = "deterministic kernels in the checks; 'always' for the benchmarks too"
+    return Option("deterministic", words, default, ("on", "off", "always"))
 
 
 def _with_tf32(config: Config) -> Config:
@@ -233,5 +228,5 @@ def truestep_known_failures() -> list[Path]:
 @hookimpl
 def truestep_devices(target: Target, options: Mapping[str, str]) -> Devices | None:
     kind = {"cpu": "cpu", "gpu": "cuda"}.get(target.name) or options["device"].strip().lower()
-    is_amds = kind == "hip" or (kind == "cuda" and shutil.which("rocm-smi"))
-    return None if kind == "cpu" else _POOLS.get("rocm" if is_amds else kind, Devices(kind))
+    # A compiler that the user imports may take the CPU's tensors to a GPU.
+    return None if kind == "cpu" and options.get("import") else known_devices(kind)

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from truestep import optimizers
+from truestep.accelerators.known import NO_GPUS
 from truestep.errors import SetupError, Unsupported, WorkerError
 from truestep.imports import top_package
 from truestep.judging.diagnose import diagnosed
@@ -140,7 +141,7 @@ def _reference(
     boot = workdir.stage(map(top_package, references))
     settings = WorkerSettings(
         threads=capacity.cores(),
-        environment={"HF_HUB_OFFLINE": "1"} if offline else {},
+        environment={**NO_GPUS, **({"HF_HUB_OFFLINE": "1"} if offline else {})},
         optimizers=optimizers.added(),
     )
     program = os.path.join(python, "bin", "python") if os.path.isdir(python) else python

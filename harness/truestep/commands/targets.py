@@ -2,23 +2,18 @@
 
 from __future__ import annotations
 
-import dataclasses
 import sys
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from truestep.errors import SetupError, Unsupported, WorkerError, unknown
+from truestep.commands.outlook import outlook
+from truestep.errors import unknown
 from truestep.planning.registry import Registry
 from truestep.planning.selection import COMMON_OPTIONS
-from truestep.planning.settings import Settings
 from truestep.pytest_glue.options import read_settings
-from truestep.report import terminal
-from truestep.running.run import Run
 from truestep.running.screen import printable
-from truestep.spec import RunSpec
 from truestep.target import Option, Target
 
 
@@ -38,35 +33,16 @@ class Listing:
         for name in names:
             if name not in registry.targets:
                 raise unknown("target", name, registry.targets)
-        with ThreadPoolExecutor() as probes:
-            backends = [self._probes and probes.submit(_backend, settings, n) for n in names]
-            for name, backend in zip(names, backends):
-                target = registry.targets[name]
-                print(f"{name}: {target.summary}", flush=True)
-                if backend:
-                    print(textwrap.indent(backend.result(), "  "))
-                print(*_describe(target, registry.features), "", sep="\n")
+        for name in names:
+            target = registry.targets[name]
+            print(f"{name}: {target.summary}", flush=True)
+            for line in outlook(settings, name) if self._probes else ():
+                print(textwrap.indent(line, "  "), flush=True)
+            print(*_describe(target, registry.features), "", sep="\n")
         print("every target", *map(_option, COMMON_OPTIONS), "", "workloads", sep="\n")
         for workload in registry.workloads.values():
             print(f"  {workload.name:<11} {workload.summary}")
         return 0
-
-
-def _backend(settings: Settings, name: str) -> str:
-    run = None
-    try:
-        run = Run(dataclasses.replace(settings, targets=[name], workloads=[], level="full"), {})
-        scope = run.scopes[0]
-        workers = run.client(scope).workers
-        workers.worker(scope, RunSpec())
-        assert workers.backend is not None
-        return terminal.runs_on(workers.backend)
-    except (SetupError, Unsupported, WorkerError) as problem:
-        return f"cannot run here: {problem}"
-    finally:
-        if run:
-            run.retire()
-            run.close_workdir()
 
 
 def _describe(target: Target, features: Mapping[str, str]) -> Iterator[str]:

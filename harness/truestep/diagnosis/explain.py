@@ -26,7 +26,7 @@ from truestep.worker.rank import Rank
 
 Rule = Callable[[Evidence], "Cause | None"]
 _STEP: tuple[Rule, ...] = (
-    *(as_given.unlike_its_plain_form, as_given.own_backward_not_run),
+    *(as_given.unlike_its_plain_form, as_given.own_backward_not_run, shortcuts.in_tf32),
     *(gradients.loss_alone, gradients.other_rows, gradients.scaled, gradients.left_over),
     *(mixtures.micro_batches_mixed, gradients.padding_row, gradients.few_elements),
     *(mixtures.tie_broken, mixtures.tensors_mixed, shortcuts.log_softmax_left_out),

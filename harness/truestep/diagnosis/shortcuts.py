@@ -1,16 +1,22 @@
-"""Whether a backward pass leaves out a part that a stack expected to be fused with another."""
+"""Whether a stack saves work: by leaving out part of a backward pass, or by using TF32."""
 
 from __future__ import annotations
 
+import statistics
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from truestep.diagnosis.as_given import explains
-from truestep.diagnosis.evidence import Evidence
+from truestep.diagnosis.evidence import Evidence, relative_error
 from truestep.findings.causes import Cause, cause
 from truestep.reference import states
+from truestep.reference.arithmetic import Tf32Products
+from truestep.reference.replay import clip_shown
+
+_MOST_LEFT = 0.75
+"""Of the error. An unrelated rounding of the same size would leave √2 of it."""
 
 
 class _WithoutLogSoftmax(TorchDispatchMode):
@@ -28,3 +34,24 @@ def log_softmax_left_out(evidence: Evidence) -> Cause | None:
     with _WithoutLogSoftmax():  # type: ignore[no-untyped-call]
         outcome = cpu.replay(weights, cpu.batch(step.batch), masks=masks)
     return cause("log_softmax_left_out") if explains(evidence, outcome) else None
+
+
+def in_tf32(evidence: Evidence) -> Cause | None:
+    """Rounding the products' operands brings the CPU nearer to the target's gradients."""
+    cpu, step = evidence.cpu, evidence.step
+    over = [finding for finding in evidence.measured() if finding.error]
+    if not over or cpu.spec.dropout or cpu.numerics.tf32 or cpu.numerics.compute != "fp32":
+        return None
+    weights, masks = states.tensors(step.before, "weights"), cpu.weight_masks(step.number)
+    for cuts in (False, True):
+        with Tf32Products(cuts):
+            twin = cpu.replay(weights, cpu.batch(step.batch), twin=0, masks=masks)
+        clip, zero = clip_shown(cpu, twin), torch.zeros(())
+        left = (
+            relative_error(evidence.shown[f.tensor], twin.gradients.get(f.tensor, zero) * clip)
+            / (f.error or 1)
+            for f in over
+        )
+        if statistics.median(left) < _MOST_LEFT:
+            return cause("undeclared_tf32", where="")
+    return None

@@ -70,6 +70,8 @@ CAUSES = {
     "input of the block needs one",
     "other_rows": "the trainer feeds the model other rows than it was given",
     "wrong_kernel": "the kernel of {operator} is wrong{evidence}",
+    "undeclared_tf32": "the numbers fit products in TF32{where}, which the target does not "
+    "declare; turn TF32 off, or declare it with Numerics(tf32=True)",
     # Dropout.
     "dropout_off": "dropout is off",
     "dropout_unscaled": "what dropout keeps is not divided by 1 - p",

@@ -65,6 +65,8 @@ def _by_a_kernel(
         return []
     others = f"; so is that of {', '.join(call.operator for call in calls[1:])}" * (len(calls) > 1)
     why = cause("wrong_kernel", operator=calls[0].operator, evidence=f" {calls[0].detail}{others}")
+    if all(call.cause == "undeclared_tf32" for call in calls):
+        why = cause("undeclared_tf32", where=f" in {', '.join(call.operator for call in calls)}")
     return [
         dataclasses.replace(finding.because(why), operator=calls[0].operator, call=calls[0].call)
         if (finding.step, finding.stage) == (first.step, first.stage)

@@ -3,35 +3,25 @@
 from __future__ import annotations
 
 import contextlib
-import math
 from collections.abc import Sequence
-from pathlib import Path
 
 import psutil
 
 from truestep.planning.footprint import memory_needed
 from truestep.planning.scope import Scope
-from truestep.worker.machine import usable_cores
+from truestep.worker.host import limits
 
-_CGROUP = Path("/sys/fs/cgroup")
 # A process with torch and transformers loaded; a device's runtime adds to that.
 _PROCESS_BYTES, _DEVICE_PROCESS_BYTES = 700 << 20, 2 << 30
 _MOST_ALLOCATIONS = 4
 
 
 def cores() -> int:
-    count = usable_cores()
-    with contextlib.suppress(OSError, ValueError):
-        quota, period = map(int, (_CGROUP / "cpu.max").read_text().split())
-        return min(count, math.ceil(quota / period))
-    return count
+    return limits.cores()
 
 
 def free_memory() -> int:
-    available: int = psutil.virtual_memory().available
-    with contextlib.suppress(OSError, ValueError):
-        return min(available, int((_CGROUP / "memory.max").read_text()))
-    return available
+    return int(min(psutil.virtual_memory().available, limits.memory_left()))
 
 
 def held_by_workers() -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import fcntl
 import os
 import re
@@ -10,7 +11,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import quote
@@ -21,6 +22,8 @@ from truestep.target import Devices
 _POLL_SECONDS = 0.05
 _LISTING_SECONDS = 60
 _MOST_DEVICES = 4096
+_MOST_TURNSTILES = 256
+"""Each is an open file."""
 
 
 @dataclass
@@ -42,50 +45,70 @@ class DevicePool:
     kind: str
     ids: tuple[str, ...]
     variable: str | None = None
+    identities: Mapping[str, str] = field(default_factory=dict, hash=False)
+    """By id, what other runs call the same device. By default that is its id."""
 
     def lease(self, count: int, waiting: Callable[[], None] = lambda: None) -> Lease:
         """Call `waiting` until it has `count` devices. The caller must hold no other lease.
 
-        Only the holder of the turnstile gathers devices, so nobody waits in a circle, and a
-        stream of small cases cannot starve a large one.
+        Only who holds the turnstile of each device gathers devices, and all take the turnstiles
+        in one order. So nobody waits in a circle, and small cases cannot starve a large one.
         """
         held: dict[str, int] = {}
-        while (turnstile := self._try_lock("turnstile")) is None:
-            waiting()
-            time.sleep(_POLL_SECONDS)
-        try:
+        with contextlib.ExitStack() as turnstiles, contextlib.ExitStack() as on_failure:
+            for name in self._turnstiles():
+                while (turnstile := self._try_lock(name)) is None:
+                    waiting()
+                    time.sleep(_POLL_SECONDS)
+                turnstiles.callback(os.close, turnstile)
             while True:
                 for name in self.ids:
                     if name in held or len(held) == count:
                         continue
-                    if (lock := self._try_lock(f"device.{name}")) is not None:
+                    if (lock := self._try_lock(self._lock_of(name))) is not None:
                         held[name] = lock
+                        on_failure.callback(os.close, lock)
+                        os.pwrite(lock, f"{os.getpid():<20}".encode(), 0)
                 if len(held) == count:
+                    on_failure.pop_all()
                     return Lease([name for name in self.ids if name in held], [*held.values()])
                 waiting()
                 time.sleep(_POLL_SECONDS)
-        except BaseException:
-            Lease((), [*held.values()]).release()
-            raise
-        finally:
-            os.close(turnstile)
 
     def is_wanted(self) -> bool:
-        """Whether someone is waiting for a device."""
+        """Whether someone is waiting for one of these devices."""
+        return any(map(self._is_locked, self._turnstiles()))
+
+    def holders(self) -> list[int]:
+        """The other pytest processes that hold some of these devices."""
+        taken = filter(self._is_locked, map(self._lock_of, self.ids))
+        written = (self._file(name).read_text().strip() for name in taken)
+        return sorted({int(text) for text in written if text.isdecimal()} - {os.getpid()})
+
+    def _lock_of(self, name: str) -> str:
+        return f"device.{self.identities.get(name, name)}"
+
+    def _turnstiles(self) -> list[str]:
+        return sorted({f"turnstile.{self._lock_of(name)}" for name in self.ids})[:_MOST_TURNSTILES]
+
+    def _is_locked(self, name: str) -> bool:
         # A shared lock, so that two who only look do not take each other for waiting.
-        turnstile = self._try_lock("turnstile", fcntl.LOCK_SH)
-        if turnstile is not None:
-            os.close(turnstile)
-        return turnstile is None
+        if (lock := self._try_lock(name, fcntl.LOCK_SH)) is not None:
+            os.close(lock)
+        return lock is None
+
+    def _file(self, name: str) -> Path:
+        folder = Path(tempfile.gettempdir(), f"truestep-leases-{os.getuid()}")
+        return folder / quote(f"{self.kind}.{name}", "")
 
     def _try_lock(self, name: str, mode: int = fcntl.LOCK_EX) -> int | None:
-        folder = Path(tempfile.gettempdir(), f"truestep-leases-{os.getuid()}")
+        file = self._file(name)
         try:
-            folder.mkdir(mode=0o700, exist_ok=True)
-            lock = os.open(folder / quote(f"{self.kind}.{name}", ""), os.O_CREAT | os.O_RDWR, 0o600)
+            file.parent.mkdir(mode=0o700, exist_ok=True)
+            lock = os.open(file, os.O_CREAT | os.O_RDWR, 0o600)
         except OSError as error:
             raise SetupError(
-                f"devices cannot be leased in {folder} ({error.strerror}); set TMPDIR to a "
+                f"devices cannot be leased in {file.parent} ({error.strerror}); set TMPDIR to a "
                 "local folder, or give --target-option devices=shared"
             ) from None
         try:
@@ -105,26 +128,29 @@ def find_pool(
     """
     devices = devices or Devices(target)
     given = given.strip()
-    if given.lower() == "shared":
+    if given.lower() == "shared" or (has_launcher and not given):
         return None
-    visible = os.environ.get(devices.variable) if devices.variable and not has_launcher else None
+    text = os.environ.get(devices.variable) if devices.variable and not has_launcher else None
+    visible = None if text is None else _split(text)
     if (float(given) if given.isdecimal() else given.count(",")) > _MOST_DEVICES:
         raise SetupError(f"option devices of {target} has too many; give at most {_MOST_DEVICES}")
+    is_listed = visible is None and not given
+    is_asked = is_listed or (devices.identities and visible != [] and not has_launcher)
+    listing = _listing(devices) if is_asked else ""
     if given.isdecimal():
         ids = [str(number) for number in range(int(float(given)))]
-        ids = ids if visible is None else _split(visible)[: len(ids)]
+        ids = ids if visible is None else visible[: len(ids)]
     elif given:
-        ids = _split(given) if "," in given else []
-    elif has_launcher:
-        return None
+        ids = _among(_split(given) if "," in given else [], visible, target, devices)
     else:
-        ids = _listed(devices) if visible is None else _split(visible)
+        ids = visible or list(dict.fromkeys(re.findall(devices.pattern, listing, re.MULTILINE)))
     if given and not ids:
         raise SetupError(
             f"option devices of {target} is {given!r}, which leaves none; give a count (4), "
             "ids with commas (0,2 or 3,) or 'shared'"
         )
-    return DevicePool(devices.kind, tuple(ids), devices.variable) if ids else None
+    identities = _identities(ids, devices, listing)
+    return DevicePool(devices.kind, tuple(ids), devices.variable, identities) if ids else None
 
 
 def _split(text: str) -> list[str]:
@@ -132,18 +158,44 @@ def _split(text: str) -> list[str]:
     return list(dict.fromkeys(name for name in names if name not in ("", "-1")))
 
 
-def _listed(devices: Devices) -> list[str]:
+def _among(ids: list[str], visible: list[str] | None, target: str, devices: Devices) -> list[str]:
+    """Ids that the variable lists, or else places in its list, as torch numbers them."""
+    if visible is None or set(ids) <= set(visible):
+        return ids
+    by_place = {str(place): name for place, name in enumerate(visible)}
+    if not set(ids) <= set(by_place):
+        raise SetupError(
+            f"option devices of {target} names {', '.join(ids)[:80]}, but {devices.variable} "
+            f"allows {', '.join(visible) or 'none'}; choose among those, or unset it"
+        )
+    return [by_place[place] for place in ids]
+
+
+def _identities(ids: Sequence[str], devices: Devices, listing: str) -> dict[str, str]:
+    """Where the list does not tell them, the devices of two jobs are taken to be different."""
+    pairs = re.findall(devices.identities, listing, re.MULTILINE) if devices.identities else ()
+    listed = dict(pairs)
+    job = os.environ.get("SLURM_JOB_ID")
+
+    def identity(name: str) -> str:
+        # CUDA's variable may also hold the start of a UUID.
+        begun = (whole for whole in listed.values() if len(name) > 4 and whole.startswith(name))
+        return str(listed.get(name) or next(begun, f"job{job}.{name}" if job else name))
+
+    return {name: identity(name) for name in ids}
+
+
+def _listing(devices: Devices) -> str:
     if not devices.lister:
-        return []
+        return ""
     line = f"truestep: waiting for {devices.lister[0]!r} to list the devices"
     notice = threading.Timer(5, print, [line], {"file": sys.stderr})
     notice.start()
     try:
-        listing = subprocess.run(
+        return subprocess.run(
             devices.lister, capture_output=True, text=True, timeout=_LISTING_SECONDS
-        )
+        ).stdout
     except (OSError, subprocess.TimeoutExpired):
-        return []  # the preflight says what is wrong with the stack
+        return ""  # the preflight says what is wrong with the stack
     finally:
         notice.cancel()
-    return list(dict.fromkeys(re.findall(devices.pattern, listing.stdout, re.MULTILINE)))

@@ -78,8 +78,9 @@ class Scope:
         return share in (self.config.takes or ()) or not self.takers(share)
 
     def takers(self, share: str) -> list[Scope]:
-        """The configurations in the run that declare the share."""
-        return [scope for scope in self._siblings if share in (scope.config.takes or ())]
+        """The configurations in the run that declare the share, and have the devices for it."""
+        declaring = (scope for scope in self._siblings if share in (scope.config.takes or ()))
+        return [scope for scope in declaring if not scope.lacks_devices(scope.replicas)]
 
     def dealt(self, specs: Sequence[RunSpec]) -> list[RunSpec]:
         """The specs are dealt like cards into a fixed number of lots; these are in its own."""
@@ -92,7 +93,11 @@ class Scope:
     @functools.cached_property
     def _siblings(self) -> list[Scope]:
         """The same objects each time, so that a suite can cache what it works out for them."""
-        return [dataclasses.replace(self, config=config) for config in self.selection.configs]
+        ranks = self.selection.ranks
+        return [
+            dataclasses.replace(self, config=config, ranks=ranks.get(config.name, self.ranks))
+            for config in self.selection.configs
+        ]
 
     def is_large(self, workload: str) -> bool:
         return self.workloads[workload].parameters >= LARGE_PARAMETERS
@@ -110,6 +115,15 @@ class Scope:
 
     def devices(self, replicas: int, model_ranks: int = 0) -> int:
         return self.config.devices * max(replicas, self.processes(replicas, model_ranks))
+
+    def lacks_devices(self, replicas: int, model_ranks: int = 0) -> str | None:
+        pool, needed = self.selection.pool, self.devices(replicas, model_ranks)
+        if not pool or needed <= len(pool.ids):
+            return None
+        there = "is 1" if len(pool.ids) == 1 else f"are {len(pool.ids)}"
+        is_curable = self.ranks > 1 and needed // self.ranks >= self.config.devices
+        cure = "; lower --target-ranks" * is_curable
+        return f"it needs {needed} devices, and there {there}{cure}"
 
     def has_trait(self, spec: RunSpec, trait: str) -> bool:
         return trait in self.workloads[spec.workload].traits

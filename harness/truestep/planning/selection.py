@@ -8,11 +8,12 @@ import shlex
 import shutil
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from truestep.errors import SetupError, unknown
 from truestep.planning.leases import DevicePool, find_pool
+from truestep.planning.ranks import config_ranks, target_ranks, with_what_it_lacks
 from truestep.planning.registry import Registry
 from truestep.planning.settings import DEFAULT_TARGET, LEVELS, MOST_LOCAL_RANKS, Given, Settings
 from truestep.spec import MOST_ACCUMULATION, MOST_ROWS
@@ -53,6 +54,10 @@ class Selection:
     pool: DevicePool | None = None
     is_whole: bool = True
     """No configuration that the level includes is left out."""
+    ranks: Mapping[str, int] = field(default_factory=dict)
+    """What `--target-ranks` comes to, by configuration."""
+    environment: Mapping[str, str] = field(default_factory=dict)
+    """Variables for its workers."""
 
     @property
     def name(self) -> str:
@@ -69,36 +74,47 @@ def select(registry: Registry, settings: Settings) -> list[Selection]:
         wanted.setdefault(name, []).append(config)
     targets = [registry.targets[name] for name in wanted]
     options = _options(registry, targets, settings.target_options)
-    selections = []
-    for target in targets:
-        launcher = _launcher(_for_target(registry, target, settings.launchers))
-        given = _for_target(registry, target, settings.pythons)
-        python = _python(given, launcher)
-        offered = registry.configs(target, options[target.name], settings.ranks)
-        configs = tuple(
-            registry.adapt(target, options[target.name], settings.ranks, config)
-            for config in _configs(target, offered, wanted[target.name], settings.level)
+    return [_selection(registry, settings, t, wanted[t.name], options[t.name]) for t in targets]
+
+
+def _selection(
+    registry: Registry,
+    settings: Settings,
+    target: Target,
+    names: Sequence[str],
+    options: Mapping[str, str],
+) -> Selection:
+    launcher = _launcher(_for_target(registry, target, settings.launchers))
+    given = _for_target(registry, target, settings.pythons)
+    python = _python(given, launcher)
+    if settings.nodes > 1 and not launcher:
+        raise SetupError(
+            f"--target-nodes {settings.nodes} needs a --target-launcher that starts one "
+            f"task on each node, such as 'srun --nodes={settings.nodes}'"
         )
-        if settings.nodes > 1 and not launcher:
-            raise SetupError(
-                f"--target-nodes {settings.nodes} needs a --target-launcher that starts one "
-                f"task on each node, such as 'srun --nodes={settings.nodes}'"
-            )
-        is_local = not (launcher or settings.plan) and any(c.distributed for c in configs)
-        if is_local and settings.ranks > MOST_LOCAL_RANKS:
-            raise SetupError(
-                f"--target-ranks {settings.ranks} would start as many processes on this machine; "
-                f"give at most {MOST_LOCAL_RANKS}, or a --target-launcher"
-            )
-        own = options[target.name]
-        devices = registry.devices(target, own)
-        pool = find_pool(target.name, devices, own.get("devices", ""), bool(launcher))
-        usual = _configs(target, offered, [""], settings.level)
-        is_whole = {c.name for c in usual} <= {c.name for c in configs}
-        selections.append(
-            Selection(target, configs, own, python, bool(given.text), launcher, pool, is_whole)
+    devices = registry.devices(target, options)
+    pool = find_pool(target.name, devices, options.get("devices", ""), bool(launcher))
+    most = target_ranks(target.name, settings, pool, bool(launcher))
+    offered = registry.configs(target, options, most)
+    chosen = _configs(target, offered, names, settings.level)
+    ranks = {config.name: config_ranks(config, most, settings, pool) for config in chosen}
+    configs = tuple(
+        with_what_it_lacks(registry.adapt(target, options, ranks[c.name], c), ranks[c.name], most)
+        for c in chosen
+    )
+    is_local = not (launcher or settings.plan) and any(c.distributed for c in configs)
+    if is_local and most > MOST_LOCAL_RANKS:
+        raise SetupError(
+            f"--target-ranks {most} would start as many processes on this machine; "
+            f"give at most {MOST_LOCAL_RANKS}, or a --target-launcher"
         )
-    return selections
+    usual = _configs(target, offered, [""], settings.level)
+    return Selection(
+        *(target, configs, options, python, bool(given.text), launcher, pool),
+        is_whole={c.name for c in usual} <= {c.name for c in configs},
+        ranks={config.name: count for config, count in zip(configs, ranks.values())},
+        environment=devices.environment if devices else {},
+    )
 
 
 def plain_cpu(registry: Registry) -> Selection | None:

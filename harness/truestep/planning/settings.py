@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 LEVELS = ("quick", "full")
 DEFAULT_TARGET = "cpu"
+DEFAULT_RANKS = 2
 MOST_RANKS = 1024
 MOST_LOCAL_RANKS = 64
 """Processes that one worker may start on pytest's own machine."""
@@ -54,3 +55,5 @@ class Settings:
     plan: bool
     accepted_gaps: tuple[str, ...] = ()
     is_target_named: bool = True
+    ranks_rule: Literal["given", "default", "all"] = "given"
+    """Unless they are given, the devices decide, and `ranks` holds where there are none."""

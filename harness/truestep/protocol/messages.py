@@ -20,7 +20,9 @@ class WorkerSettings:
     ranks: int = 1
     nodes: int = 1
     threads: int = 1
-    """Each rank's share of the cores."""
+    """Each rank's share of the cores of pytest's machine."""
+    host: str = ""
+    """That machine, if a launcher may take the worker to where other cores are."""
     environment: Mapping[str, str] = field(default_factory=dict)
     optimizers: tuple[Optimizer, ...] = ()
     """Those that plugins have added."""

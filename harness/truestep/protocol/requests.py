@@ -47,6 +47,20 @@ class Describe(Request[Backend]):
 
 
 @dataclass(frozen=True)
+class Equipment:
+    cores: int
+    compilers: Mapping[str, bool]
+    """Whether each is there."""
+    precision: Mapping[str, str]
+    """The switches and variables that can narrow float32, as the worker found them."""
+
+
+@dataclass(frozen=True)
+class Inspect(Request[Equipment]):
+    """Look at the worker's machine."""
+
+
+@dataclass(frozen=True)
 class Prepare(Request[Done]):
     """Import a workload's libraries."""
 

@@ -21,7 +21,7 @@ OPTIONS: dict[str, tuple[str | None, bool, str]] = {
     "--target-option": ("[NAME.]KEY=VALUE", True, "a target's setting; see 'truestep targets'"),
     "--target-timeout": ("SECONDS", False, "the limit for one request to a worker (default: 300)"),
     "--target-compile-timeout": ("SECONDS", False, "the limit for one compilation (default: 3600)"),
-    "--target-ranks": ("N", False, "ranks or replicas, where there are several (default: 2)"),
+    "--target-ranks": ("N", False, "ranks or replicas, or 'all' devices (default: 2, or 1)"),
     "--target-nodes": ("N", False, "nodes on which the launcher starts the worker (default: 1)"),
     "--require-hardware": (None, False, "fail unless the real device ran"),
     "--workload": ("NAME", True, "judge this model: a name, FILE.py:FUNCTION or hf:NAME"),

@@ -9,7 +9,14 @@ from typing import Any
 import pytest
 
 from truestep.errors import SetupError
-from truestep.planning.settings import DEFAULT_TARGET, LEVELS, MOST_RANKS, Given, Settings
+from truestep.planning.settings import (
+    DEFAULT_RANKS,
+    DEFAULT_TARGET,
+    LEVELS,
+    MOST_RANKS,
+    Given,
+    Settings,
+)
 from truestep.pytest_glue import flags
 from truestep.pytest_glue.flags import OPTIONS
 
@@ -103,9 +110,11 @@ def read_settings(config: pytest.Config) -> Settings:
     level = read.value("--truestep-level", "quick").lower()
     if level not in LEVELS:
         raise SetupError(f"--truestep-level is {level!r}; choose from {', '.join(LEVELS)}")
-    ranks = read.number("--target-ranks", 2, 1, MOST_RANKS)
+    asked = read.value("--target-ranks")
+    is_all = str(asked).strip().lower() == "all"
+    ranks = DEFAULT_RANKS if is_all else read.number("--target-ranks", DEFAULT_RANKS, 1, MOST_RANKS)
     nodes = read.number("--target-nodes", 1, 1, MOST_RANKS)
-    if ranks % nodes:
+    if ranks % nodes and not is_all:
         raise SetupError(
             f"{ranks} ranks do not divide over {nodes} nodes; "
             f"give --target-ranks a multiple of {nodes}"
@@ -146,4 +155,5 @@ def read_settings(config: pytest.Config) -> Settings:
             *(read.on_command_line("--truestep-accept-gap") or []),
         ),
         is_target_named=bool(read.value("--target")),
+        ranks_rule="all" if is_all else "default" if asked is None else "given",
     )

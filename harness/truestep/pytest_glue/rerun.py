@@ -35,6 +35,8 @@ def rerun_command(run: Run, item: pytest.Item, case: Case, case_id: str) -> str:
         for value in [] if flag in _NOT_REPEATED else given_values(config, flag):
             words.append(name(flag) if value is True else f"{name(flag)}={value}")
     selection = case.scope.selection
+    if run.settings.ranks_rule == "default" and case.scope.ranks == 1:  # more devices would give 2
+        words.append(f"{name('--target-ranks')}=1")
     defaults = {option.name: option.default for option in selection.target.options}
     for key, value in selection.options.items():
         if value != defaults.get(key):

@@ -27,17 +27,22 @@ class TanhGelu(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def round_to_tf32(value: Any) -> Any:
-    """Keep 10 bits of a float32 tensor's mantissa."""
+def round_to_tf32(value: Any, cuts: bool = False) -> Any:
+    """Keep 10 bits of a float32 tensor's mantissa. Some kernels round the rest, and some cut it."""
     if not isinstance(value, Tensor) or value.dtype != torch.float32:
         return value
-    return ((value.contiguous().view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32)
+    half = 0 if cuts else 0x1000
+    return ((value.contiguous().view(torch.int32) + half) & ~0x1FFF).view(torch.float32)
 
 
 class Tf32Products(TorchDispatchMode):
+    def __init__(self, cuts: bool = False) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._narrow = functools.partial(round_to_tf32, cuts=cuts)
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func.overloadpacket.__name__ in _PRODUCTS:
-            args = tree_map(round_to_tf32, args)
+            args = tree_map(self._narrow, args)
         return func(*args, **(kwargs or {}))
 
 

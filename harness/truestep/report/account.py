@@ -46,10 +46,13 @@ class Account:
         return [record for record in self.records if record.target == target]
 
     def caveats(self, target: str) -> dict[str, str]:
-        """By configuration, for those that ran."""
+        """For the configurations that ran. Those that share one are named together."""
         ran = {record.config for record in self.of(target) if record.has_verdict}
         configs = (scope.config for scope in self.run.scopes if scope.selection.name == target)
-        return {c.name: c.caveat for c in configs if c.caveat and c.name in ran}
+        names: dict[str, list[str]] = {}
+        for config in (config for config in configs if config.caveat and config.name in ran):
+            names.setdefault(config.caveat, []).append(config.name)
+        return {", ".join(sharing): caveat for caveat, sharing in names.items()}
 
     def builds(self, target: str) -> int:
         return len({graph for record in self.of(target) for graph in record.graphs})

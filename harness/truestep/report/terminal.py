@@ -10,6 +10,8 @@ from collections.abc import Iterator, Sequence
 from truestep.features import NOT_OFFERED
 from truestep.judging.damage import TRIALS
 from truestep.planning.scope import Case
+from truestep.planning.selection import Selection
+from truestep.planning.settings import Settings
 from truestep.report import speeds, words
 from truestep.report.account import Account
 from truestep.running.run import Run
@@ -27,7 +29,23 @@ def header(run: Run) -> list[str]:
             lines.append(f"truestep: options of {selection.name}: {options}")
         if pool := selection.pool:
             lines.append(f"truestep: {selection.name} leases {pool.kind} {', '.join(pool.ids)}")
+        if settings.ranks_rule != "given" and (line := _ranks(selection, settings)):
+            lines.append(f"truestep: {line}")
     return lines + [f"truestep: {line}" for line in (*run.remarks, *run.registry.refused)]
+
+
+def _ranks(selection: Selection, settings: Settings) -> str:
+    """Where the user could expect another number."""
+    name, count = selection.name, len(selection.pool.ids) if selection.pool else 0
+    if not any(config.replicated or config.distributed for config in selection.configs):
+        return ""
+    if settings.ranks_rule == "all":
+        return (
+            "" if count else f"{name} has no devices to count, so it takes {settings.ranks} ranks"
+        )
+    if count > settings.ranks:
+        return f"{name} takes {settings.ranks} ranks; --target-ranks all uses its {count} devices"
+    return f"{name} has one device, so it takes 1 rank" * (count == 1 and settings.nodes == 1)
 
 
 def banner(target: str, backend: Backend) -> str:
@@ -72,7 +90,9 @@ def _places(account: Account, blocking: Sequence[Gap]) -> Iterator[str]:
             blocking = [gap for gap in blocking if gap.target != name]
         elif backend:
             yield f"{name} ran on {backend.description}"
-        yield from (f"in {name}:{config}, {text}" for config, text in account.caveats(name).items())
+        yield from (
+            f"in {name}:{configs}, {text}" for configs, text in account.caveats(name).items()
+        )
     if blocking:
         yield f"NOT GREEN, since this was not judged: {', '.join(gap.name for gap in blocking)}"
 

@@ -73,10 +73,8 @@ class TargetClient:
         self.workers.prepare(reference, scope, spec, wait=False)
         if scope.selection is not self.workers.selection:
             return reference  # plain PyTorch for a handover, with the target's own model code
-        pool, needed = scope.selection.pool, scope.devices(spec.replicas, spec.model_ranks)
-        if pool and needed > len(pool.ids):
-            cure = "; lower --target-ranks" if needed > scope.config.devices else ""
-            raise Unsupported(f"it needs {needed} devices, and there are {len(pool.ids)}{cure}")
+        if why := scope.lacks_devices(spec.replicas, spec.model_ranks):
+            raise Unsupported(why)
         worker = self.workers.worker(scope, spec)
         self.workers.prepare(worker, scope, spec, wait=True)
         return worker

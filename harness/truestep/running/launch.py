@@ -12,7 +12,7 @@ from pathlib import Path
 
 from truestep.errors import SetupError
 from truestep.protocol.channel import pause
-from truestep.worker.placement import TASK_VARIABLES
+from truestep.worker.host.placement import TASK_VARIABLES
 
 # One task's failure must end the job, and an unneeded task's exit must not.
 _LAUNCHER_DEFAULTS = {"SLURM_KILL_BAD_EXIT": "1", "SLURM_WAIT": "0"}

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import os
+import socket
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from truestep import optimizers
+from truestep.accelerators.known import NO_GPUS
 from truestep.imports import top_package
 from truestep.planning.leases import DevicePool, Lease
 from truestep.planning.scope import Scope
@@ -29,7 +31,7 @@ _LEASE_QUIET_SECONDS = 4
 # A new worker costs seconds, so a busy one keeps its devices this long though others wait.
 _TURN_SECONDS = 60.0
 # Page faults cost a large replay more than its arithmetic. A target's speed is left as it is.
-FOR_THE_REFERENCE = {"THP_MEM_ALLOC_ENABLE": "1", "OMP_WAIT_POLICY": "PASSIVE"}
+FOR_THE_REFERENCE = {"THP_MEM_ALLOC_ENABLE": "1", "OMP_WAIT_POLICY": "PASSIVE", **NO_GPUS}
 
 
 class WorkerPool:
@@ -99,7 +101,10 @@ class WorkerPool:
 
         def waiting() -> None:
             if wait.is_due():
-                wait.goes_on(line, "another case or run holds them")
+                holders = ", ".join(map(str, pool.holders()))
+                wait.goes_on(
+                    line, "another case or run holds them" + f" (process {holders})" * bool(holders)
+                )
 
         lease = pool.lease(devices, waiting)
         wait.over(f"{title} got its devices")
@@ -166,15 +171,16 @@ class WorkerPool:
         references = [*self._trainers, *(w.factory for w in list(scope.workloads.values()))]
         references += [optimizer.rule for optimizer in optimizers.added()]
         boot = self._workdir.stage(map(top_package, references))
-        environment, pool = FOR_THE_REFERENCE if role == "reference" else {}, self.selection.pool
-        if pool and lease:
+        environment = dict(FOR_THE_REFERENCE if role == "reference" else self.selection.environment)
+        if (pool := self.selection.pool) and lease:
             names = filter(None, ("TRUESTEP_DEVICES", pool.variable))
-            environment = dict.fromkeys(names, ",".join(lease.ids))
+            environment.update(dict.fromkeys(names, ",".join(lease.ids)))
         settings = WorkerSettings(
             distributed=ranks > 0,
             ranks=max(1, ranks),
             nodes=min(self._settings.nodes, max(1, ranks)),
             threads=max(1, self._cores // max(1, ranks)),
+            host=socket.gethostname() if launcher else "",
             environment=environment,
             optimizers=optimizers.added(),
         )

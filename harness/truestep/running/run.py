@@ -31,14 +31,15 @@ class Run:
         )
         names = (workloads.name_for(given.text, given.folder) for given in settings.workloads)
         self.chosen = chosen = tuple(dict.fromkeys(names))
-        common = (settings.level, settings.seed, settings.ranks, workloads, chosen)
+        run, models = (settings.level, settings.seed), (workloads, chosen)
+        folders = (settings.save_to, settings.resume_from)
         self.scopes = [
-            Scope(selection, config, *common, settings.save_to, settings.resume_from)
+            Scope(selection, config, *run, selection.ranks[config.name], *models, *folders)
             for selection in self.selections
             for config in selection.configs
         ]
         cpu = plain_cpu(self.registry)
-        self.cpu = Scope(cpu, cpu.configs[0], *common) if cpu else None
+        self.cpu = Scope(cpu, cpu.configs[0], *run, settings.ranks, *models) if cpu else None
         for scope in self.scopes:
             scope.check_batch_options()
         self.users_known = [

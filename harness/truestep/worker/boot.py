@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
+import socket
 import sys
 import uuid
 from pathlib import Path
@@ -12,7 +14,7 @@ def start_task(folder: Path, ranks: int, nodes: int, distributed: bool) -> None:
     """Return only if this process is itself the worker's one rank."""
     from truestep.errors import SetupError
     from truestep.protocol.channel import Channel
-    from truestep.worker.placement import find_place
+    from truestep.worker.host.placement import find_place, forget_mpi
 
     channel = Channel(folder)
     try:
@@ -24,6 +26,7 @@ def start_task(folder: Path, ranks: int, nodes: int, distributed: bool) -> None:
         sys.exit(0)
     if not distributed:
         return
+    forget_mpi()
     # torchrun's reports would bury the launcher's own words.
     log = os.open(folder / f"torchrun.{uuid.uuid4().hex[:8]}.log", os.O_WRONLY | os.O_CREAT, 0o666)
     os.dup2(log, 1)
@@ -41,6 +44,14 @@ def start_task(folder: Path, ranks: int, nodes: int, distributed: bool) -> None:
     os.execv(sys.executable, command)
 
 
+def threads_here(threads: int, host: str, ranks_in_task: int, ranks_on_node: int) -> int:
+    """pytest's count holds only while the worker shares pytest's cores."""
+    from truestep.worker.host.limits import threads_for_a_rank
+
+    is_elsewhere = host and ("SLURM_STEP_NUM_TASKS" in os.environ or host != socket.gethostname())
+    return threads_for_a_rank(ranks_in_task, ranks_on_node) if is_elsewhere else threads
+
+
 def main() -> None:
     folder = Path(sys.argv[1])
     # Only the staged packages are added; everything else is this interpreter's own.
@@ -51,12 +62,13 @@ def main() -> None:
 
     settings = decode(WorkerSettings, Channel(folder).get("settings"))
     os.chdir(folder)
-    is_rank = "--rank" in sys.argv
+    is_rank, ranks = "--rank" in sys.argv, (1, 1)
     if is_rank:
-        from truestep.worker.machine import share_crowded_cores
+        from truestep.worker.host.machine import share_crowded_cores
 
         # torchrun reports a death by the local rank, which several tasks may share.
         print("local_rank {LOCAL_RANK} is rank {RANK}".format(**os.environ), flush=True)
+        ranks = int(os.environ["LOCAL_WORLD_SIZE"]), int(sys.argv[-1])
         # Each task's torchrun believes that it has the node to itself.
         first_on_node, os.environ["LOCAL_WORLD_SIZE"] = sys.argv[-2:]
         os.environ["LOCAL_RANK"] = str(int(first_on_node) + int(os.environ["LOCAL_RANK"]))
@@ -72,7 +84,9 @@ def main() -> None:
 
     from truestep.worker.serve import serve
 
-    serve(folder, int(os.environ["RANK"]) if is_rank else 0, settings)
+    threads = threads_here(settings.threads, settings.host, *ranks)
+    rank = int(os.environ["RANK"]) if is_rank else 0
+    serve(folder, rank, dataclasses.replace(settings, threads=threads))
 
 
 if __name__ == "__main__":

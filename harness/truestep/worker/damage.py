@@ -81,7 +81,8 @@ def try_save(this: Rank, job: Job, request: TrySave) -> Attempt:
 def _together(context: Context, name: str, action: Callable[[], Any]) -> tuple[Any, str]:
     """The result, and what any rank raised. The ranks meet in files, since no collective is safe.
 
-    If the others are stuck in one, the rank that raised gives the worker up.
+    Unless all raise, one that does gives the worker up: the others are stuck in a collective, or
+    have begun one that it never will.
     """
     result, error = None, None
     try:
@@ -96,7 +97,10 @@ def _together(context: Context, name: str, action: Callable[[], Any]) -> tuple[A
         if error is not None and time.monotonic() - began > _PATIENCE_SECONDS:
             raise error
         pause(began)
-    return result, next(filter(None, map(channel.get, names)), "")
+    outcomes = [str(channel.get(name)) for name in names]
+    if error is not None and not all(outcomes):
+        raise error
+    return result, next(filter(None, outcomes), "")
 
 
 @contextlib.contextmanager

@@ -27,13 +27,14 @@ from truestep.protocol.channel import Channel, pause
 from truestep.protocol.messages import Answer, Envelope, WorkerSettings
 from truestep.protocol.watched import JudgeScript
 from truestep.worker.activity import activity
-from truestep.worker.machine import release_memory
+from truestep.worker.host.machine import release_memory
 from truestep.worker.rank import Rank
 
 _ORPHAN_SECONDS = 120
 HANDLERS = {
     requests.Ping: "truestep.worker.serve:ping",
     requests.Describe: "truestep.worker.session:describe",
+    requests.Inspect: "truestep.worker.host.equipment:inspect",
     requests.Prepare: "truestep.worker.session:prepare",
     requests.CountParameters: "truestep.worker.survey:count_parameters",
     requests.Survey: "truestep.worker.survey:survey",

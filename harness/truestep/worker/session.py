@@ -22,7 +22,7 @@ from truestep.spec import RunSpec
 from truestep.target import Backend
 from truestep.trainer import Context, Trainer
 from truestep.worker import contract
-from truestep.worker.machine import describe_machine
+from truestep.worker.host.machine import describe_machine
 from truestep.worker.rank import Rank
 from truestep.workloads.base import derive_seed, open_workload
 from truestep.workloads.own import OwnWorkload

@@ -9,7 +9,7 @@ from truestep.errors import SetupError
 from truestep.protocol.messages import Job
 from truestep.protocol.requests import Done, Profile, TimeSteps, Timings
 from truestep.trainer import Batch
-from truestep.worker.machine import HostMemory
+from truestep.worker.host.machine import HostMemory
 from truestep.worker.rank import Rank
 from truestep.worker.session import Session
 
@@ -21,6 +21,7 @@ def time_steps(this: Rank, job: Job, request: TimeSteps) -> Timings:
     this.compile_seconds = 0.0
     host_memory, began = HostMemory(), time.perf_counter()
     session = Session.prepare(this, job, observed=False)
+    session.context = dataclasses.replace(session.context, timed=True)
     with session.trainer() as trainer:
         trainer.synchronize()
         built, compiled = time.perf_counter(), this.compile_seconds
@@ -55,7 +56,7 @@ def time_steps(this: Rank, job: Job, request: TimeSteps) -> Timings:
 def profile(this: Rank, job: Job, request: Profile) -> Done:
     """A run of its own, since a profiler slows down what it watches."""
     session = Session.prepare(this, job, observed=False)
-    session.context = dataclasses.replace(session.context, profile=request.folder)
+    session.context = dataclasses.replace(session.context, profile=request.folder, timed=True)
     batches, steps = _batches(session, 1 + _PROFILED_ROUNDS), session.spec.device_iterations
     with session.trainer() as trainer:
         trainer.run(batches[:steps], lambda loss: None)

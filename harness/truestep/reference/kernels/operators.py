@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
+import functools
 import math
 from pathlib import Path
 from typing import Any, Sequence
@@ -15,9 +16,12 @@ from truestep.errors import Unsupported
 from truestep.findings import Finding, Verdict
 from truestep.findings.causes import cause
 from truestep.numerics import Numerics
+from truestep.reference.arithmetic import round_to_tf32
+from truestep.reference.floors import distance
 from truestep.reference.kernels.call import judge_call
 from truestep.reference.kernels.measures import Fault
-from truestep.reference.kernels.rerun import Place, Rerun, Way
+from truestep.reference.kernels.rerun import Place, Rerun, Results, Way
+from truestep.tape.arguments import is_product
 from truestep.tape.places import ON_THE_TOUR
 from truestep.tape.samples import Sample, StoredCalls
 
@@ -59,6 +63,8 @@ def judge_calls(stems: Sequence[Path], step: int, numerics: Numerics | None = No
                 verdict.note(f"{sample.name} is held against float32, as the CPU has no float64")
             if outcome.fault:
                 finding = _finding(call, step, *outcome.fault)
+                if _fits_tf32(call, outcome.fault[0], outcome.exact):
+                    finding = finding.because(cause("undeclared_tf32", where=f" in {sample.name}"))
                 verdict.findings.append(dataclasses.replace(finding, call=f"{stem.name}#{number}"))
     if sampled:
         verdict.note("large operator calls were judged on a sample of their rows")
@@ -80,6 +86,22 @@ def _is_torchs_own(call: Rerun, place: Place, numerics: Numerics | None) -> bool
             if kind == "result" or n in call.written
         }
         return judge_call(plain, numerics).fault is not None
+    return False
+
+
+def _fits_tf32(call: Rerun, place: Place, exact: Results) -> bool:
+    """Most of the error goes once the operands are narrowed. A bias is not one of them."""
+    actual = call.actual[place]
+    if not is_product(call.sample.operator) or actual.dtype != torch.float32:
+        return False
+
+    def narrowed(cuts: bool, _: int, tensor: torch.Tensor) -> torch.Tensor:
+        return round_to_tf32(tensor.float(), cuts).double() if tensor.ndim > 1 else tensor
+
+    with contextlib.suppress(Unsupported, KeyError, RuntimeError), torch.no_grad():
+        ways = (Way(nudge=functools.partial(narrowed, cuts)) for cuts in (False, True))
+        left = min(distance(actual, call.run(way)[place]) for way in ways)
+        return left < distance(actual, exact[place]) / 2
     return False
 
 

@@ -18,6 +18,7 @@ TASK_VARIABLES = {
     "PMI_SIZE": "PMI_RANK",
 }
 """Where launchers say how many tasks they started, and which one this is."""
+_MPI_PREFIXES = ("OMPI_COMM_WORLD_", "MV2_COMM_WORLD_", "MPI_LOCAL", "PMI_RANK", "PMI_SIZE")
 _GATHERING_SECONDS = 120
 
 
@@ -49,6 +50,12 @@ def find_place(channel: Channel, ranks: int, nodes: int) -> Place | None:
             )
         pause(began)
     return places([channel.get(name) for name in names], ranks, nodes)[task]
+
+
+def forget_mpi() -> None:
+    """Its variables number the tasks, and stacks would take them for the numbers of the ranks."""
+    for name in [name for name in os.environ if name.startswith(_MPI_PREFIXES)]:
+        del os.environ[name]
 
 
 def _this_task(channel: Channel, nodes: int) -> tuple[int, int]:
