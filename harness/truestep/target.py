@@ -93,6 +93,8 @@ class Config:
     """The same, for the full level alone."""
     most_ranks: int | None = None
     """It takes no more of `--target-ranks`, as a pipeline has no more stages than layers."""
+    spare_workload: str = ""
+    """It takes the place of a built-in model that cannot run here, in that model's cases."""
 
     def has(self, feature: str) -> bool:
         return feature in self.from_stack or feature in self.from_plugin

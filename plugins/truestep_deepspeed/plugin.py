@@ -158,6 +158,7 @@ DEEPSPEED = Target(
             variants={"stage": ("1", "0", "2")},
             data={"config": {"zero_optimization": {"stage": 1}}, "autotp": True},
             refuse=_refuse_in_autotp,
+            spare_workload="gpt",
             distributed=True,
             level="full",
             takes=(),

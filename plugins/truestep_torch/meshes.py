@@ -59,5 +59,6 @@ PIPELINE = Config(
     distributed=True,
     min_accumulation=4,
     most_ranks=4,
+    spare_workload="gpt",
     workload_traits=("stages",),
 )

@@ -40,6 +40,9 @@ class Theme:
         fits = all(scope.has_trait(core, trait) for trait in scope.config.workload_traits)
         if not (fits or workload) and scope.has_trait(core, "export"):
             core = core.replace(workload="gpt")  # the nearest model that is not transformers'
+        if scope.config.spare_workload and not (workload or scope.can_run(scope.shape(core))):
+            spare = core.replace(workload=scope.config.spare_workload)
+            core = spare if scope.can_run(scope.shape(spare)) else core
         spec = scope.shape(core)
         for extra in (*self.extras, *(self.if_cheap if builds_are_cheap(scope) else ())):
             if scope.can_run(wider := scope.shape(core.replace(**extra))):

@@ -96,6 +96,8 @@ class Selftest:
         lacking = [_lacks(scope, fault) for scope in self._scopes]
         if None not in lacking:
             return Trial(fault, no_place=not_offered(str(lacking[0])))
+        if not self._candidates(fault, None) and (models := self._only_in_refused_models(fault)):
+            return Trial(fault, no_place=f"it needs a model such as {models[0]}, which cannot run")
         obstacles: dict[Scope, str] = {}
         tried, wrapper = set(), TrainerWrapper("truestep.selftest.planted:with_fault", fault.name)
         try:
@@ -121,6 +123,17 @@ class Selftest:
             self.client.traces.forget(wrapper)
         is_placeless = obstacles and tried <= obstacles.keys()
         return Trial(fault, no_place=next(iter(obstacles.values())) if is_placeless else "")
+
+    def _only_in_refused_models(self, fault: Fault) -> list[str]:
+        """The models in which it would change a case, unless the target can run one of them."""
+        places = [
+            (case.scope, spec)
+            for case in map(_case, self._items)
+            for name in case.scope.workloads
+            if fault.when(spec := case.specs[0].replace(workload=name))
+        ]
+        is_refused = not any(scope.can_run(spec) for scope, spec in places)
+        return [spec.workload for _, spec in places] if is_refused else []
 
     def idle_checks(self, trials: Sequence[Trial]) -> Iterator[str]:
         """Those that none of the faults makes fail, now that each has had its turn at them."""
