@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 from pathlib import Path
-from typing import Any, Iterator, Mapping
+from typing import Any, Iterable, Iterator, Mapping
 
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_flatten
 
 from truestep.errors import Unsupported
 from truestep.findings import IN_THE_OPTIMIZER
@@ -28,20 +29,27 @@ class CallLogger(TorchDispatchMode):
         self.step: int | None = None
         """The step that is under way. None while the harness itself reads the trainer."""
         if wanted.tour and not this.rank:  # the others have the same kernels
-            self._tour_in_forward(type(model))
+            self._tour_in_forward(model)
 
-    def _tour_in_forward(self, kind: Any) -> None:
+    def _tour_in_forward(self, model: nn.Module) -> None:
         """There, whatever a stack sets up around its own kernels is in force."""
+        kind: Any = type(model)
         plain, types = kind.forward, [DTYPES[name] for name in self._wanted.tour]
 
-        def forward(module: nn.Module, inputs: Mapping[str, Tensor]) -> Any:
+        def tour(tensors: Iterable[Tensor]) -> None:
             while types and self.step is not None:  # a trainer may try the model as it starts
-                for stop in take_tour(next(iter(inputs.values())).device, types.pop()):
+                for stop in take_tour(next(iter(tensors)).device, types.pop()):
                     self._stop = ON_THE_TOUR + stop
                 self._stop = ""
+
+        def forward(module: nn.Module, inputs: Mapping[str, Tensor]) -> Any:
+            tour(inputs.values())
             return plain(module, inputs)
 
         kind.forward = forward
+        # A pipeline never calls the whole model.
+        for first in list(model.children())[:1]:
+            first.register_forward_pre_hook(lambda _, inputs: tour(tree_flatten(inputs)[0]))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         names = {kind.__name__ for kind in types}
