@@ -84,5 +84,6 @@ def truestep_adapt_config(
 def truestep_devices(target: Target, options: Mapping[str, str]) -> Devices | None:
     """Return how to find the devices that `target` occupies, or None if it takes none.
 
-    Workers then lease them, and `-n auto` counts them.
+    Workers then lease them, and `-n auto` counts them. For one of PyTorch's own devices, return
+    `truestep.known_devices("cuda")` or the like.
     """
