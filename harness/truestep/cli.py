@@ -21,6 +21,7 @@ from truestep.commands.targets import Listing
 from truestep.commands.trials import chosen_faults
 from truestep.errors import SetupError
 from truestep.planning.registry import Registry
+from truestep.pytest_glue.flags import OPTIONS
 from truestep.pytest_glue.startup import in_project
 from truestep.report.compare import Comparison
 from truestep.running.screen import Screen, printable
@@ -30,6 +31,16 @@ from truestep.storage.results import read_results
 
 # truestep is imported by now, and its own modules need no rewriting of asserts.
 _QUIET = "-Wignore:Module already imported:pytest.PytestAssertRewriteWarning"
+_FOR_PYTEST = {"--plan": "--truestep-plan", "--pytest-help": "--help"}
+_RUN_EPILOG = """\
+pytest's own options work too, and `truestep run --pytest-help` lists them all:
+  -k WORDS    run only the cases whose id has these words
+  -n auto     run cases in parallel
+  -v          show every case, every failure and a longer summary
+  --lf        run only the cases that failed last time
+
+example: truestep run --target cpu:eager --workload model.py:classifier
+status:  0 green, 1 a case failed or something was not judged, 4 bad options"""
 
 
 class _ForPytest(argparse.Action):
@@ -111,8 +122,32 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(arguments: Sequence[str]) -> int:
-    words = in_project(["--truestep-plan" if word == "--plan" else word for word in arguments])
+    if {"-h", "--help"} & set(arguments):
+        _run_help().print_help()
+        return 0
+    words = in_project([_FOR_PYTEST.get(word, word) for word in arguments])
     return int(pytest.main(["--pyargs", "truestep_suites", _QUIET, *words]))
+
+
+def _run_help() -> argparse.ArgumentParser:
+    """It parses nothing, since pytest does. pytest's own help is hundreds of lines long."""
+    parser = argparse.ArgumentParser(
+        prog="truestep run",
+        usage="%(prog)s [options]",
+        description="Train on each target, and compare its steps with the CPU's.",
+        epilog=_RUN_EPILOG,
+        formatter_class=lambda prog: argparse.RawDescriptionHelpFormatter(prog, 2, 32),
+        add_help=False,
+    )
+    stack, run = parser.add_argument_group("the stack"), parser.add_argument_group("the run")
+    for flag, (metavar, _, text) in OPTIONS.items():
+        group = stack if flag.startswith(("--target", "--require")) else run
+        aliases = [alias for alias, meant in _FOR_PYTEST.items() if meant == flag]
+        if metavar:
+            group.add_argument(flag, metavar=metavar, help=text)
+        else:
+            group.add_argument(*aliases, flag, action="store_true", help=text)
+    return parser
 
 
 def _is_only_a_plan(parsed: argparse.Namespace) -> bool:
