@@ -7,6 +7,8 @@ import shlex
 import textwrap
 from collections.abc import Iterator, Sequence
 
+from msgspec.structs import replace
+
 from truestep.features import NOT_OFFERED
 from truestep.judging.damage import TRIALS
 from truestep.planning.scope import Case
@@ -15,8 +17,11 @@ from truestep.planning.settings import Settings
 from truestep.report import speeds, words
 from truestep.report.account import Account
 from truestep.running.run import Run
-from truestep.storage.records import OUTCOMES, Gap
+from truestep.storage.records import OUTCOMES, Gap, RunRecord
 from truestep.target import Backend
+
+_MOST_NAMES = 4
+"""Of the operators that one reason left unjudged, unless the run is verbose."""
 
 
 def header(run: Run) -> list[str]:
@@ -57,13 +62,13 @@ def runs_on(backend: Backend) -> str:
     return f"runs on {backend.description} ({versions})"
 
 
-def last_lines(account: Account) -> Iterator[str]:
+def last_lines(account: Account, is_verbose: bool = False) -> Iterator[str]:
     """What was not judged and why, and then what each target ran on."""
     if account.balance is None:
         return
     results = account.of_targets(complete=True)
     blocking = [gap for gap in results.gaps if gap.blocks]
-    lines = results.remarks()
+    lines = results.remarks() if is_verbose else _short_remarks(results)
     lines += [
         f"--truestep-accept-gap {name} matches no gap of this run"
         for name in account.balance.idle_acceptances
@@ -78,6 +83,19 @@ def last_lines(account: Account) -> Iterator[str]:
     if last := "; ".join(_places(account, blocking)):
         lines.append(last)
     yield from (f"truestep: {words.one_line(line)}" for line in lines)
+
+
+def _short_remarks(results: RunRecord) -> list[str]:
+    """Models that a target cannot run share a line, since the summary has said why."""
+    outcomes: dict[str, set[str]] = collections.defaultdict(set)
+    for case in results.cases:
+        for place in (case.target, f"{case.target}:{case.config}"):
+            outcomes[f"{place}/{case.workload}"].add(case.outcome)
+    unchosen = (gap for gap in results.gaps if not (gap.named or gap.accepted or gap.set_aside))
+    names = [gap.name for gap in unchosen if outcomes[gap.name] == {"unsupported"}]
+    lines = [f"left out as unsupported: {', '.join(names)}"] * bool(names)
+    rest = replace(results, gaps=[gap for gap in results.gaps if gap.name not in names])
+    return lines + [line.removeprefix("left out: benchmarks: ") for line in rest.remarks()]
 
 
 def _places(account: Account, blocking: Sequence[Gap]) -> Iterator[str]:
@@ -97,16 +115,18 @@ def _places(account: Account, blocking: Sequence[Gap]) -> Iterator[str]:
         yield f"NOT GREEN, since this was not judged: {', '.join(gap.name for gap in blocking)}"
 
 
-def summary(account: Account, all_suites: bool) -> Iterator[str]:
-    """Paragraphs, with an empty line between them."""
+def summary(
+    account: Account, all_suites: bool, is_verbose: bool = False, had_header: bool = False
+) -> Iterator[str]:
+    """Paragraphs, with an empty line between them. What the header said is not said again."""
     paragraphs = (
         [*_aligned(speeds.rows(account.records)), *speeds.remarks(account.records)],
         list(_table(account)),
         list(_damage(account)),
-        list(_operators(account)),
+        list(_operators(account, is_verbose)),
         list(_reasons(account, "known", "known failures")),
         list(_reasons(account, "unsupported", "unsupported")),
-        list(_notes(account, all_suites)),
+        [*([] if had_header else account.run.remarks), *_notes(account, all_suites, is_verbose)],
     )
     for number, paragraph in enumerate(filter(None, paragraphs)):
         yield from ["", *paragraph] if number else paragraph
@@ -138,14 +158,14 @@ def _reasons(account: Account, outcome: str, title: str) -> Iterator[str]:
             yield f"  {len(endings):>3} in {names}: {opening}{', '.join(dict.fromkeys(endings))}"
 
 
-def _notes(account: Account, all_suites: bool) -> Iterator[str]:
-    yield from account.run.remarks
+def _notes(account: Account, all_suites: bool, is_verbose: bool) -> Iterator[str]:
     yield from account.stale_known_failures(all_suites)
     for selection in account.run.selections:
         name = selection.name
-        yield from (f"{name}: {note}" for note in account.notes(name))
+        in_last_line = {f"in {config}, {text}" for config, text in account.caveats(name).items()}
+        yield from (f"{name}: {note}" for note in account.notes(name) if note not in in_last_line)
         exact = [r.bit_exact for r in account.of(name) if r.bit_exact is not None]
-        if exact:
+        if exact and is_verbose:  # one that had to be bit-exact and was not has failed its case
             yield f"{name}: {sum(exact)} of {len(exact)} comparisons with itself were bit-exact"
         if selection.target.compiles:
             yield f"{name}: {account.builds(name)} builds"
@@ -186,7 +206,7 @@ def _damage(account: Account) -> Iterator[str]:
             yield f"  {', '.join(alike)}: {does} ({promise}; in {configs})"
 
 
-def _operators(account: Account) -> Iterator[str]:
+def _operators(account: Account, is_verbose: bool) -> Iterator[str]:
     """Which operators were judged call by call, and why the others were not."""
     for target in (selection.name for selection in account.run.selections):
         calls: collections.Counter[str] = collections.Counter()
@@ -196,11 +216,15 @@ def _operators(account: Account) -> Iterator[str]:
             for name, reason in (record.operators_not_judged or {}).items():
                 reasons[reason].add(name)
         if calls:
-            yield f"operators on {target}: {calls.total():,} calls of {len(calls)} were judged"
+            judged = f"operators on {target}: {calls.total():,} calls of {len(calls)} were judged"
+            yield judged if is_verbose else f"{judged} (-v names them)"
+        if is_verbose:
             names = " ".join(sorted(name.removeprefix("aten.") for name in calls))
             yield from textwrap.wrap(names, 100, initial_indent="  ", subsequent_indent="  ")
         for reason, missed in reasons.items():
-            listed = (f"some calls of {name}" if name in calls else name for name in sorted(missed))
+            listed = [f"some calls of {name}" if name in calls else name for name in sorted(missed)]
+            if len(listed) > _MOST_NAMES and not is_verbose:
+                listed[_MOST_NAMES - 1 :] = [f"and {len(listed) - _MOST_NAMES + 1} more"]
             yield f"  not judged, since {reason}: {', '.join(listed)}"
 
 
