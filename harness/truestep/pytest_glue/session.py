@@ -261,7 +261,12 @@ class Session:
             has_all = {"loss_match", "checkpoint", "recompute", "masks"} <= {
                 record.suite for record in self.account.records
             }
-            lines += terminal.summary(self.account, all_suites=has_all and not narrowed)
+            lines += terminal.summary(
+                self.account,
+                all_suites=has_all and not narrowed,
+                is_verbose=self.config.option.verbose > 0,
+                had_header=terminalreporter.showheader and not terminalreporter.no_header,
+            )
         lines += terminal.scripts(self.account)
         if lines:
             terminalreporter.section("truestep")
@@ -270,7 +275,7 @@ class Session:
 
     def pytest_unconfigure(self) -> None:
         self.run.close_workdir()
-        for line in terminal.last_lines(self.account):
+        for line in terminal.last_lines(self.account, self.config.getoption("verbose", 0) > 0):
             self._say(line)
 
 
