@@ -60,7 +60,7 @@ def judge_calls(stems: Sequence[Path], step: int, numerics: Numerics | None = No
             verdict.closest = max(verdict.closest, outcome.closest)
             sampled += _is_sampled(sample)
             if not outcome.is_in_float64:
-                verdict.note(f"{sample.name} is held against float32, as the CPU has no float64")
+                verdict.note(f"{sample.name} is judged in float32, as it has no float64 kernel")
             if outcome.fault:
                 finding = _finding(call, step, *outcome.fault)
                 if _fits_tf32(call, outcome.fault[0], outcome.exact):
