@@ -179,20 +179,46 @@ def test_the_command_for_a_private_slurm_runs(site):
     assert (done.returncode, "1 passed" in done.stdout) == (0, True), done.stdout + done.stderr
 
 
-def test_the_guides_code_is_the_examples_own():
+def test_the_tutorial_prints_what_it_shows_before_and_after_its_mend(tmp_path):
+    page = ROOT / "docs" / "tutorial.md"
+    source = (ROOT / "examples/tutorial/model.py").read_text()
+    (diff,) = blocks(page, "diff")
+    wrong, right = (line[1:] for line in diff.splitlines())
+    assert source.count(wrong) == 1
+    steps = zip((source, source.replace(wrong, right)), blocks(page, "console"), (1, 0))
+    for model, block, status in steps:
+        (tmp_path / "model.py").write_text(model)
+        line, *shown = block.replace("x86_64", "...").splitlines()
+        printed = pytest.LineMatcher(typed(tmp_path, line.removeprefix("$ "), status).splitlines())
+        printed.re_match_lines(
+            [".*".join(map(re.escape, text.split("..."))) + "$" for text in shown if text != "..."]
+        )
+    assert status == 0
+
+
+@pytest.mark.parametrize("guide", ["plugins", "tutorial"])
+def test_the_guides_code_is_the_examples_own(guide):
     files = [*(ROOT / "examples").rglob("*.py"), *(ROOT / "examples").rglob("*.toml")]
     files.append(ROOT / "plugins/truestep_torch/trainer.py")
     for language in ("python", "toml"):
-        for block in blocks(ROOT / "docs" / "plugins.md", language):
+        for block in blocks(ROOT / "docs" / f"{guide}.md", language):
             lines = "\n".join(line.strip() for line in block.splitlines())
             texts = ("\n".join(map(str.strip, f.read_text().splitlines())) for f in files)
             assert any(lines in text for text in texts), block
 
 
-@pytest.mark.parametrize(("script", "page"), [("hook-reference", "hooks"), ("names-page", "names")])
+@pytest.mark.parametrize(
+    ("script", "page"),
+    [("hook-reference", "hooks"), ("names-page", "names"), ("known-faults-page", "known-faults")],
+)
 def test_a_page_that_is_written_from_the_source_is_current(script, page):
     written = subprocess.check_output([sys.executable, ROOT / "scripts" / script], text=True)
-    assert (ROOT / "docs" / f"{page}.md").read_text() == written
+    assert (ROOT / "docs" / f"{page}.md").read_text() == written, f"run scripts/{script}"
+
+
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"\]\(([^)#]+)", (ROOT / "README.md").read_text().partition("## Docs")[2])
+    assert {ROOT / path for path in listed} == set(PAGES[1:])
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
