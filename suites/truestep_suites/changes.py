@@ -122,6 +122,8 @@ def another_model(scope: Scope, spec: RunSpec) -> list[Pair]:
     others = themed(scope, "probe", "everything", "sparse", "bf16", "awkward", "plain")
     if builds_are_cheap(scope):
         others += [THEMES[name].fit(scope) for name in ("probe", "awkward", "plain")]
+    if scope.config.spare_workload:  # every theme may have fallen to that one model
+        others.append(scope.shape(RunSpec("gpt_mini")))
     # The plain GPTs have the same tensors, so nothing could tell their checkpoints apart.
     kin = {spec.workload, *(("gpt", "gpt_unit") if spec.workload.startswith("gpt") else ())}
     # So may two of the user's models, if they are of one size.

@@ -67,7 +67,7 @@ def _on(*workloads: str) -> Callable[[RunSpec], bool]:
     return lambda spec: spec.workload in workloads
 
 
-def _kernel(name: str, what: str, operators: str) -> Fault:
+def _kernel(name: str, what: str, operators: str, *needs: str) -> Fault:
     lever, suspects = "kernels:WrongKernel", ("test_operators", "test_other_operators")
     return Fault(
         "kernel",
@@ -76,7 +76,7 @@ def _kernel(name: str, what: str, operators: str) -> Fault:
         lever,
         name,
         "wrong_kernel",
-        ("dispatcher",),
+        ("dispatcher", *needs),
         suspects=suspects,
         operators=operators,
     )
@@ -236,7 +236,7 @@ FAULTS = (
     _kernel("product_over_256", "a sum of over 256 terms loses the last", "mm addmm bmm"),
     _kernel("product_tail", "a partial tile of 32 terms is dropped", "mm addmm bmm"),
     _kernel("product_column", "past 256 columns, the last is not written", "mm addmm bmm"),
-    _kernel("narrow_sum", "a bf16 sum has a bf16 accumulator", "sum"),
+    _kernel("narrow_sum", "a bf16 sum has a bf16 accumulator", "sum", "bf16"),
     _kernel("strided_write_lost", "a write to a strided weight is lost", "addcdiv_"),
     Fault("resume", "optimizer_lost", "only the weights and the step come back",
           "saves:Forgetful", "always", "optimizer_reset state_reset state_and_schedule_reset",

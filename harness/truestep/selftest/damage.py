@@ -18,7 +18,7 @@ class Forgiving(Planted):
     def load(self, path: Path, weights_only: bool) -> Progress:
         if self.setting == "weights_only" and not weights_only:
             return self.inner.load(path, weights_only)
-        with contextlib.suppress(Exception):
+        with contextlib.suppress(BaseException):  # torch's CheckpointException is no Exception
             return self.inner.load(path, weights_only)
         return Progress()
 

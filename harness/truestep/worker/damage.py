@@ -87,7 +87,7 @@ def _together(context: Context, name: str, action: Callable[[], Any]) -> tuple[A
     result, error = None, None
     try:
         result = action()
-    except Exception as caught:
+    except BaseException as caught:  # torch's CheckpointException is no Exception
         error = caught
     channel, began = Channel(context.scratch), time.monotonic()
     names = [f"{name}.outcome{rank}" for rank in range(context.ranks)]

@@ -149,6 +149,10 @@ def _attention(x: Tensor) -> list[Tensor]:
         *(attend(query, key, value), attend(few, key, value), attend(wide, wide.flip(2), wide)),
         attend(few, key, value, bias.repeat(1, 1, 1, 2)),
         attend(few, key, value, scale=4.0) if torch.__version__ >= "2.1" else few,
+        attend(query, key, value, is_causal=True),
+        attend(few, key[:, :2], value[:, :2], enable_gqa=True)
+        if torch.__version__ >= "2.5"
+        else few,
     ]
 
 
