@@ -24,7 +24,7 @@ from truestep_torch.strategy import require_torch, strategy_for
 
 class TorchTrainer(Trainer):
     device = torch.device("cpu")
-    tf32 = False
+    tf32 = has_forced_tf32 = False
 
     @classmethod
     def backend(cls, site: truestep.Site) -> Backend:
@@ -42,11 +42,11 @@ class TorchTrainer(Trainer):
     def __init__(self, model: nn.Module, spec: RunSpec, context: Context) -> None:
         super().__init__(_moved(model, self.device), spec, context)
         truestep.set_tf32(self.tf32)  # for every run, since the worker stays warm
-        self.is_forced = bool(truestep.tf32_override()) and truestep.uses_tf32(self.device)
+        self.has_forced_tf32 = bool(truestep.tf32_override()) and truestep.uses_tf32(self.device)
         self.scaler = self.build_scaler()
         self.strategy = strategy_for(context.config)(model, spec, context, self.device)
         self.numerics = self.strategy.numerics
-        if self.tf32 or self.is_forced:
+        if self.tf32 or self.has_forced_tf32:
             self.numerics = dataclasses.replace(self.numerics, tf32=True)
         self.uses_dcp = self.strategy.checkpoint_format == "dcp"
         if self.uses_dcp:
@@ -226,7 +226,7 @@ class TorchTrainer(Trainer):
 
     def notes(self) -> Sequence[str]:
         forced = f"{truestep.tf32_override()} keeps TF32 on, so fp32 is judged within its limits"
-        return [forced] * (self.is_forced and not self.tf32)
+        return [forced] * (self.has_forced_tf32 and not self.tf32)
 
     @classmethod
     def counts_recompute(cls, config: str) -> bool:
