@@ -60,6 +60,8 @@ class Numerics:
     """Muon leaves a matrix to AdamW if its name has one of these words."""
     muon_as_published: bool = False
     """As in its authors' code, Muon takes convolutions too, and adds its eps to the norm."""
+    adam_step: str = "fp32"
+    """The type in which AdamW and LAMB add the decay to their step, before the rate applies."""
 
     def describe(self) -> str:
         """What differs from plain PyTorch in fp32."""

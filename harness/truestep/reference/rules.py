@@ -11,6 +11,7 @@ from torch import Tensor
 
 from truestep.numerics import Numerics
 from truestep.reference.floors import FLOAT32_EPSILON, norm
+from truestep.toolkit import DTYPES
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,20 @@ class Momentum(UpdateRule):
 class AdamW(UpdateRule):
     def update(self, weight: Tensor, gradient: Tensor, group: Hyperparameters) -> Tensor:
         direction = self.direction(*self.moments(gradient, group), group)
+        if self.numerics.adam_step != "fp32":
+            return weight - group.rate * self.with_decay(direction, weight, group)
         return weight * (1 - group.rate * group.weight_decay) - group.rate * direction
+
+    def with_decay(self, direction: Tensor, weight: Tensor, group: Hyperparameters) -> Tensor:
+        if not self.is_twin or self.numerics.adam_step == "fp32":
+            return direction + group.weight_decay * weight
+        narrow = DTYPES[self.numerics.adam_step]
+
+        def rounded(tensor: Tensor) -> Tensor:
+            return tensor.to(narrow).to(weight.dtype)
+
+        decay = rounded(rounded(weight.new_tensor(group.weight_decay)) * weight)
+        return rounded(rounded(direction) + decay)
 
     def moments(self, gradient: Tensor, group: Hyperparameters) -> tuple[Tensor, Tensor]:
         beta1, beta2 = group.betas
@@ -104,7 +118,7 @@ class AdamW(UpdateRule):
 class Lamb(AdamW):
     def update(self, weight: Tensor, gradient: Tensor, group: Hyperparameters) -> Tensor:
         direction = self.direction(*self.moments(gradient, group), group)
-        direction = direction + group.weight_decay * weight
+        direction = self.with_decay(direction, weight, group)
         weight_norm, direction_norm = norm(weight), norm(direction)
         weight_norm = min(weight_norm, self.numerics.lamb_weight_norm_cap or math.inf)
         trust = weight_norm / direction_norm if weight_norm and direction_norm else 1.0

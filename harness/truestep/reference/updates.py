@@ -144,7 +144,13 @@ class _UpdateJudge:
             return gradient + (gradient.abs() + underflow) * (gradient != 0) * signs * info.eps
         present = gradient != 0
         typical = norm(gradient) / math.sqrt(max(1, int(present.sum())))
-        return gradient + present * signs * (4 * FLOAT32_EPSILON * typical)
+        blur = present * (4 * FLOAT32_EPSILON * typical)
+        if numerics.reduction != "fp32":
+            # The sum is rounded once, and from three replicas on its partial sums are too.
+            info, spec = torch.finfo(DTYPES[numerics.reduction]), self.cpu.spec
+            sizes = gradient.abs() + info.tiny / spec.first_loss_scale
+            blur = blur + present * (sizes + typical * (spec.replicas > 2)) * info.eps / 2
+        return gradient + signs * blur
 
     def _gauge(
         self, step: Step, name: str, old: Tensor, new: Tensor, right: Tensor, twin: Tensor
