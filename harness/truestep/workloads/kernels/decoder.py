@@ -54,7 +54,9 @@ class Attention(nn.Module):
         query, key = _rotated(query), _rotated(key)
         grouping = {"enable_gqa": True} if self.is_fused and _GROUPS_ITSELF else {}
         if not grouping:
-            key, value = (t.repeat_interleave(HEADS // KEY_HEADS, 1) for t in (key, value))
+            # Not repeat_interleave: in torch 2.0 its shape depends on values, and cannot compile.
+            shape = (-1, -1, HEADS // KEY_HEADS, -1, -1)
+            key, value = (t.unsqueeze(2).expand(shape).flatten(1, 2) for t in (key, value))
         if self.is_fused:
             mixed = F.scaled_dot_product_attention(
                 query, key, value, allowed, is_causal=allowed is None, **grouping
