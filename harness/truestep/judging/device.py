@@ -34,6 +34,7 @@ from truestep.trace import Checkpoint, Trace, TraceFile
 
 _PROVEN_BY_ACTIVITY = {"recompute": "not_recomputed", "serialization": "not_split"}
 _CENTRAL = ("gradients", "updates")
+_UNOBSERVED = (requests.TimeSteps, requests.Profile, requests.Convert)
 
 
 class _Options(dict[str, str]):
@@ -143,7 +144,7 @@ class Device:
 
     def record(self, spec: RunSpec, plan: requests.Plan) -> Trace:
         wanted = {"evaluation": plan.evaluate, "export": plan.export}
-        self._require(spec, [feature for feature, is_wanted in wanted.items() if is_wanted])
+        self._require(spec, [name for name, is_wanted in wanted.items() if is_wanted], plan.observe)
         trace = self.hold(self._client.record(self._scope, spec, plan, self.wrapper))
         self._plans[trace.folder] = plan
         if plan.evaluate:
@@ -291,7 +292,7 @@ class Device:
 
     def ask(self, spec: RunSpec, request: JobRequest[ReplyT]) -> list[ReplyT]:
         """Each rank's reply."""
-        self._require(spec, [])
+        self._require(spec, [], observed=not isinstance(request, _UNOBSERVED))
         return self._client.ask_target(self._scope, spec, request, self.wrapper)
 
     def call(self, spec: RunSpec, function: str, **arguments: Any) -> list[Any]:
@@ -346,10 +347,12 @@ class Device:
         self.ask(trace.spec, requests.RecordOutputs(trace.folder, step, file))
         return file
 
-    def _require(self, spec: RunSpec, features: Sequence[str]) -> None:
+    def _require(self, spec: RunSpec, features: Sequence[str], observed: bool) -> None:
         if reason := self._scope.why_not(spec, features):
             raise Unsupported(reason)
-        self.graphs.add((spec.graph(), "training"))
+        # A graph that hands its gradients to the host is another than one that does not.
+        shows = observed and self.config.has("gradients")
+        self.graphs.add((spec.graph(), "observed training" if shows else "training"))
 
     def _require_activity(self, trace: Trace) -> None:
         """A feature that silently did nothing would make any comparison pass."""

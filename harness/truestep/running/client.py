@@ -56,8 +56,11 @@ class TargetClient:
                 )
             if scope.can_run(spec):
                 is_its_own = len(scope.selection.configs) > 1
+                # Most cases are observed, which takes another graph where gradients are shown.
+                observe = scope.compiles and scope.config.has("gradients")
+                plan = Plan(spec.device_iterations, observe=observe and spec.device_iterations == 1)
                 with self.workdir.watching_space():
-                    self.record(scope, spec, Plan(spec.device_iterations, observe=False))
+                    self.record(scope, spec, plan)
         except Unsupported:
             pass  # each case that it concerns will say so
         except (SetupError, WorkerError) as problem:
