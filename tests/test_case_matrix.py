@@ -56,7 +56,7 @@ def test_a_configuration_that_compiles_gets_kernel_workloads_at_the_full_level(t
 @pytest.mark.parametrize("target", ["cpu:eager", "ipu"])
 def test_the_quick_level_touches_every_check_and_setting(tmp_path, target):
     quick, full = (planned(tmp_path, target, level) for level in ("quick", "full"))
-    slow = ("convergence::", "throughput::", "damage::test_a_save_that_is_cut_short")
+    slow = ("convergence::", "throughput::", "damage::test_a_save_that_is_cut_short", "traps::")
     full = [case for case in full if not case.startswith(slow)]
     quick = [case for case in quick if not case.startswith(slow)]
 

@@ -12,7 +12,7 @@ from driving import SUITES, command, environment, run_suites
     [
         ("--target=tpu", "unknown target 'tpu' (did you mean 'ipu'?); choose from: "),
         ("--target=ipu:piped", "choose from: single, pipelined, replicated"),
-        ("--target=ipu --target-option=colour=red", "choose from: backend, ipus, batch"),
+        ("--target=ipu --target-option=colour=red", "choose from: backend, ipus, wait, batch"),
         ("--target=ipu --target-option=backend=fpga", "choose from: auto, hardware, ipu_model"),
         ("--target-option=batch", "has no value; write KEY=VALUE"),
         ("--target-option=batch=-4", "give a whole number above zero"),

@@ -30,6 +30,18 @@ def test_the_quick_level_passes_in_all_four_suites(quick):
     assert {case["config"] for case in in_fp32} == {"single", "pipelined", "replicated"}
 
 
+def test_poptorchs_faults_cost_one_case_and_the_workarounds_are_told(quick):
+    known = [case["id"] for case in quick.cases if case["outcome"] == "known"]
+    assert known == ["traps::test_a_weight_that_is_not_contiguous[ipu:single]"]
+    assert "awkward: the plugin made head.weight contiguous" in quick.output
+    assert "awkward: the plugin keeps num_batches_tracked in float32" in quick.output
+
+
+def test_each_trap_is_a_known_failure(tmp_path):
+    run = run_suites(tmp_path, "--target=ipu", "--truestep-level=full", "-k", "test_traps")
+    assert (run.status, list(run.verdicts.values())) == (0, ["known"] * 4), run.output
+
+
 def test_every_output_names_the_emulator(quick):
     lines = quick.output.splitlines()
     caveat = "emulator, which proves the plugin and the suites, not an IPU"
@@ -42,14 +54,17 @@ def test_every_output_names_the_emulator(quick):
 
 
 def test_builds_are_few_and_counted_truly(quick, folder):
-    executables = list(folder.glob(".truestep/cache/ipu/emulator/*.popef"))
-    assert len(executables) == quick.results["targets"][0]["builds"] == 11
+    executables = list(folder.glob(".truestep/cache/ipu/emulator/*/*.popef"))
+    assert len(executables) == quick.results["targets"][0]["builds"] == 13
+    # The plan cannot know which runs will be unobserved.
     assert "11 builds" in run_suites(folder, *OFFLINE, "--truestep-plan").output
 
 
 def test_recompute_is_still_proved_from_cached_executables(quick, folder):
     for forgotten in (False, True):
-        for file in folder.glob(".truestep/cache/ipu/*.recomputed") if forgotten else ():
+        counts = list(folder.glob(".truestep/cache/ipu/emulator/*/*.recomputed"))
+        assert counts
+        for file in counts if forgotten else ():
             file.unlink()
         again = run_suites(folder, "--target=ipu", "-k", "on_equals_off and dropout")
         assert list(again.verdicts.values()) == ["passed"]
@@ -76,6 +91,30 @@ def test_an_operator_that_poptorch_lacks_makes_a_case_unsupported(tmp_path):
     assert found["kernel_experts"] == ("unsupported", "PopTorch has no aten::index_add")
     assert found["kernel_vision"][0] == "unsupported"
     assert "aten::upsample_bilinear2d" in found["kernel_vision"][1]
+
+
+@pytest.mark.parametrize(
+    ("devices", "judged"),
+    [(1, {"single", "replicated"}), *((n, {"single", "pipelined", "replicated"}) for n in (2, 8))],
+)
+def test_each_configuration_that_the_devices_allow_is_judged(tmp_path, devices, judged):
+    chosen = ("-k", "test_gradients and fp32 and not bert or test_masks_hold")
+    run = run_suites(tmp_path, "--target=ipu", f"--target-option=devices={devices}", *chosen)
+    assert run.status == 0, run.output
+    assert {case["config"] for case in run.cases if case["outcome"] == "passed"} == judged
+    assert ("it needs 2 devices, and there is 1" in run.output) == (devices == 1)
+
+
+@pytest.mark.slow
+def test_a_benchmark_that_cannot_fit_is_named(tmp_path):
+    chosen = ("--truestep-level=full", "-k", "test_size and gpt2_base")
+    (case,) = run_suites(tmp_path, "--target=ipu", *chosen).cases
+    assert (case["config"], case["outcome"]) == ("single", "unsupported")
+    assert "1,424 MiB on IPU 0, which has 897" in case["reason"]
+    plan = run_suites(
+        tmp_path, "--target=ipu", "--target-option=ipus=4", "--truestep-plan", *chosen
+    )
+    assert "test_size[ipu:pipelined-gpt2_base" in plan.output
 
 
 def test_four_ipus_and_four_replicas(tmp_path):

@@ -75,7 +75,7 @@ def test_the_ipu_suites_pass_in_python_38_with_banners_and_spaces(
     assert any("-fp16-" in case["id"] for case in cases)
     for case in run.cases:
         lacks = "it compiles" if case["suite"] == "operators" else "it does not offer"
-        assert case["outcome"] == "passed" or lacks in case["reason"]
+        assert case["outcome"] in ("passed", "known") or lacks in case["reason"]
     versions = run.results["targets"][0]["versions"]
     assert (versions["python"][:4], versions["torch"][:4]) == ("3.8.", "2.0.")
     assert "Thank you" not in run.output

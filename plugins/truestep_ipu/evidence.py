@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import os
 from pathlib import Path
@@ -12,10 +11,8 @@ from typing import Any
 class RecomputeEvidence:
     """An executable loaded from the cache has no IR, so the count is cached beside it."""
 
-    def __init__(self, cache: Path, graph: object) -> None:
-        sources = (path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-        key = hashlib.sha256(b"".join([repr(graph).encode(), *sources])).hexdigest()[:20]
-        self._file = cache / f"{key}.recomputed"
+    def __init__(self, folder: Path, trainer: type) -> None:
+        self._file = folder / f"{trainer.__name__}.recomputed"
 
     def count(self, executor: Any) -> int | None:
         """How many operations are recomputed; None if that takes a compilation without cache."""
@@ -25,6 +22,7 @@ class RecomputeEvidence:
             return int(self._file.read_text()) if self._file.exists() else None
         operations = [operation for graph in graphs.values() for operation in graph]
         count = sum(op["attributes"].get("recompute") == "YES" for op in operations)
+        self._file.parent.mkdir(parents=True, exist_ok=True)
         draft = self._file.with_suffix(f".{os.getpid()}")
         draft.write_text(str(count))
         draft.replace(self._file)

@@ -1,4 +1,4 @@
-"""Operators that PopTorch lacks. A model that calls one is unsupported, which is no failure."""
+"""Operators that PopTorch lacks, and memory that an IPU lacks. Neither is a failure."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
 from truestep import Unsupported
+from truestep_ipu import memory
 
 _REFUSAL = re.compile(r"Unsupported ops found in compiled model: \[([^]]*)\]")
 
@@ -22,6 +23,8 @@ def as_unsupported(poptorch: Any) -> Iterator[None]:
     except poptorch.Error as error:
         if found := _REFUSAL.search(str(error)):
             raise Unsupported(f"PopTorch has no {found[1]}") from None
+        if found := re.search("Out of memory.*", str(error)):
+            raise Unsupported(f"the model does not fit ({found[0]}); {memory.CURE}") from None
         raise
 
 

@@ -27,6 +27,11 @@ class WithLoss(nn.Module):
         return loss
 
 
+def ipu_of_block(layout: Layout, ipus: int) -> dict[str, int]:
+    used = min(ipus - 1, len(layout.blocks))
+    return {name: 1 + i * used // len(layout.blocks) for i, name in enumerate(layout.blocks)}
+
+
 def place(poptorch: Any, model: nn.Module, layout: Layout, ipus: int) -> list[str]:
     """Spread the blocks over IPUs 1 and up, and return the layer-to-IPU table.
 
@@ -34,9 +39,7 @@ def place(poptorch: Any, model: nn.Module, layout: Layout, ipus: int) -> list[st
     """
     if layout.reused:
         raise Unsupported("a pipeline cannot go back to a block that it has passed")
-    used = min(ipus - 1, len(layout.blocks))
-    table = [("input layers", 0)]
-    table += [(name, 1 + i * used // len(layout.blocks)) for i, name in enumerate(layout.blocks)]
+    table = [("input layers", 0), *ipu_of_block(layout, ipus).items()]
     poptorch.BeginBlock(model, "input layers", ipu_id=0)
     if layout.after_blocks:
         table.append((layout.after_blocks, 0))

@@ -15,8 +15,6 @@ from truestep import Context, RunSpec
 def common_options(poptorch: Any, backend: str, spec: RunSpec, context: Context) -> Any:
     options = poptorch.Options()
     options.useIpuModel(backend == "ipu_model")
-    if backend != "ipu_model" and not context.profile:  # a cached graph gets no report
-        options.enableExecutableCaching(str(context.cache / backend))
     if context.profile:
         options.enableProfiling(str(context.profile))
     options.replicationFactor(spec.replicas)
@@ -46,11 +44,18 @@ def build_optimizer(poptorch: Any, model: nn.Module, spec: RunSpec) -> Any:
     """Whatever is not passed here is compiled in as a constant, so the rate always is."""
     groups = truestep.parameter_groups(model, spec)
     optim, decay = poptorch.optim, spec.weight_decay
-    adam = {"betas": spec.betas, "eps": spec.eps, "weight_decay": decay}
+    adam: dict[str, Any] = {"betas": spec.betas, "eps": spec.eps, "weight_decay": decay}
+    if spec.precision == "fp16" and spec.accumulation == 1:
+        # Nothing accumulates, but only this has PopART widen the gradient before it unscales it.
+        adam["accum_type"] = torch.float16
     builders = {
         "sgd": optim.SGD,
         "momentum": partial(optim.SGD, momentum=spec.momentum, weight_decay=decay),
         "adamw": partial(optim.AdamW, max_grad_norm=spec.clip, **adam),
         "lamb": partial(optim.LAMB, **adam),
     }
-    return spec.algorithm.pick(builders)(groups, lr=spec.rate, loss_scaling=spec.first_loss_scale)
+    build = spec.algorithm.pick(builders)
+    optimizer = build(groups, lr=spec.rate, loss_scaling=spec.first_loss_scale)
+    if spec.optimizer == "momentum":
+        optimizer.variable_attrs.markAsConstant("momentum")  # a variable has the weight's type
+    return optimizer

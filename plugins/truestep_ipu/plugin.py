@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from pathlib import Path
 from typing import Mapping
 
 from truestep import Config, Devices, Option, RunSpec, SetupError, Target, hookimpl
@@ -14,6 +15,7 @@ FROM_POPTORCH = (
 FROM_PLUGIN = ("serialization", "sparsity", "export", "checkpoint_listing", "never_overwrites")
 VARIANTS = {"rounding": ("nearest", "stochastic")}
 MOST_IPUS = 64
+_IPUS_FOR_LARGE_MODELS = 4  # BERT-base and GPT-2 with AdamW in fp32 fit on no fewer
 # Each theme is built once, on the configuration that can run the most of it: see docs/coverage.md.
 _TAKES = {
     "single": (
@@ -80,6 +82,7 @@ IPU = Target(
             ("auto", "hardware", "ipu_model", "emulator"),
         ),
         Option("ipus", "IPUs in the pipeline", "2", ("2", "4", "8", "16")),
+        Option("wait", "seconds to wait for a free group of IPUs (default: 600)", count=True),
     ),
 )
 
@@ -87,6 +90,16 @@ IPU = Target(
 @hookimpl
 def truestep_targets() -> list[Target]:
     return [IPU]
+
+
+@hookimpl
+def truestep_checks() -> list[Path]:
+    return [Path(__file__).parent / "checks" / "test_traps.py"]
+
+
+@hookimpl
+def truestep_known_failures() -> list[Path]:
+    return [Path(__file__).with_name("known_failures.toml")]
 
 
 @hookimpl
@@ -103,6 +116,8 @@ def truestep_adapt_config(config: Config, options: Mapping[str, str], ranks: int
     if config.name != "pipelined":
         return config
     ipus = int(options["ipus"])
+    if ipus >= _IPUS_FOR_LARGE_MODELS and config.takes is not None:
+        config = dataclasses.replace(config, takes=(*config.takes, "large_benchmarks"))
     stages = ipus + 1  # the head returns to the embedding's IPU
     return dataclasses.replace(config, devices=ipus, min_accumulation=2 * stages - 1)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import dataclasses
 import warnings
 from pathlib import Path
@@ -15,9 +14,11 @@ from torch.nn.utils import prune
 
 import truestep
 from truestep import Backend, Batch, Context, Numerics, Progress, RunSpec, Trainer, Unsupported
-from truestep_ipu import backend, lacking, layers, options
+from truestep_ipu import backend, cache, layers, memory, options, waiting
 from truestep_ipu.evidence import RecomputeEvidence
 from truestep_ipu.layers import WithLoss
+from truestep_ipu.trial import Trial
+from truestep_ipu.workarounds import Workarounds
 
 _SLOTS = {"Accl1": "exp_avg", "Accl2": "exp_avg_sq", "Step": "step"}
 
@@ -40,24 +41,28 @@ class IpuTrainer(Trainer):
             storage=spec.precision,
             buffers=spec.precision,
             compute=spec.precision,
+            # Without an accumulator, the replicas add up their gradients as they are.
+            reduction=spec.precision if spec.accumulation == 1 < spec.replicas else "fp32",
+            adam_step=spec.precision,
             stochastic_rounding=spec.variant("rounding") == "stochastic",
             tanh_gelu=True,
             gradients_recombined=True,
             clip_eps=0.0,
             lamb_weight_norm_cap=65500.0,
         )
-        unused = _unused_parameters(model, context.example)
+        self.trial = Trial(model, context.example)
         self.prepare_model()
+        self.constants = self.trial.constants(training=True)
         self.wrapped = WithLoss(self.poptorch, model, list(context.example.inputs))
         # Built after every layer is in place, or it would train tensors that are gone.
         self.optimizer = options.build_optimizer(self.poptorch, model, spec)
         self.schedule = torch.optim.lr_scheduler.LambdaLR(self.optimizer, spec.rate_factor)
-        # Several iterations to a call are for runs that nobody watches, so they get no anchors.
-        self.anchors = [
-            name
-            for name, parameter in model.named_parameters()
-            if parameter.requires_grad and name not in unused and spec.device_iterations == 1
-        ]
+        # An anchor goes to the host at every micro-batch, so a run that nobody watches has none.
+        self.anchors = []
+        if context.observed and spec.device_iterations == 1:
+            unused = self.trial.unused_parameters()
+            named = model.named_parameters()
+            self.anchors = [name for name, p in named if p.requires_grad and name not in unused]
         self.evaluator: Any = None
         self.recomputed = 0
         self.compile()
@@ -65,15 +70,15 @@ class IpuTrainer(Trainer):
     def prepare_model(self) -> None:
         model, spec, layout = self.model, self.spec, self.context.workload.layout
         model.to(truestep.DTYPES[spec.precision])
+        ipus = int(self.context.options["ipus"]) if self.context.config == "pipelined" else 1
+        memory.require_room(model, spec, layers.ipu_of_block(layout, ipus) if ipus > 1 else {})
+        self.workarounds = Workarounds(model)
         self.serialization = layers.Serialization(self.poptorch, model, layout, spec.serialization)
         # A mask can act only inside the graph, so one of ones is there from the start.
         for name in layout.maskable if spec.sparsity is not None else ():
             module, _, attribute = name.rpartition(".")
             prune.identity(model.get_submodule(module), attribute)
-        self.placement = []
-        if self.context.config == "pipelined":
-            ipus = int(self.context.options["ipus"])
-            self.placement = layers.place(self.poptorch, model, layout, ipus)
+        self.placement = layers.place(self.poptorch, model, layout, ipus) if ipus > 1 else []
         if spec.recompute:
             layers.keep_block_outputs(self.poptorch, model, layout)
 
@@ -83,21 +88,44 @@ class IpuTrainer(Trainer):
             chosen.anchorTensor(name, f"Gradient___{WithLoss.PREFIX}{name}")
         return chosen
 
+    def use_cache(self, chosen: Any, constants: str, cached: bool = True) -> Path:
+        context = self.context
+        folder = cache.folder(self.backend_name, self.model, self.spec, context, constants)
+        # The IPU Model has no cache, and a cached graph gets no report.
+        cached = cached and self.backend_name != "ipu_model" and not context.profile
+        chosen.enableExecutableCaching(str(folder) if cached else None)
+        return folder
+
     def compile(self, cached: bool = True) -> None:
         context, chosen = self.context, self.training_options()
-        if not cached:
-            chosen.enableExecutableCaching(None)
+        folder = self.use_cache(chosen, self.constants, cached)
         self.executor = self.poptorch.trainingModel(self.wrapped, chosen, self.optimizer)
-        with context.compiling(), lacking.as_unsupported(self.poptorch):
-            self.executor.compile(*_joined([context.example] * self.spec.device_iterations))
+        rows = _joined([context.example] * self.spec.device_iterations)
+        waiting.compile_when_free(self.poptorch, context, lambda: self.executor.compile(*rows))
         if context.config == "pipelined":
-            graph = (type(self), self.spec.graph(), context.options, self.poptorch.__version__)
-            count = RecomputeEvidence(context.cache, graph).count(self.executor)
+            count = RecomputeEvidence(folder, type(self)).count(self.executor)
             if count is None and cached:
                 self.executor.destroy()
                 self.compile(cached=False)
             else:
                 self.recomputed = count or 0
+
+    def compile_again(self) -> None:
+        """Go on in a new executable, which takes the weights and the optimizer from the host."""
+        random = self.executor.rng_state
+        self.close()
+        self.compile()
+        self.executor.rng_state = random
+
+    def attaches(self, executor: Any) -> bool:
+        """False if others have taken the IPUs. PopTorch would crash on a second attempt."""
+        try:
+            executor.attachToDevice()
+        except self.poptorch.Error as error:
+            if not waiting.is_busy(error):
+                raise
+            return False
+        return True
 
     def run(self, batches: Sequence[Batch], after_step: Callable[[float | None], None]) -> None:
         iterations = self.spec.device_iterations
@@ -115,28 +143,32 @@ class IpuTrainer(Trainer):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # torch misses the host's optimizer.step()
             self.schedule.step()
-        # At once: a rate read back before this would overwrite the new one on the next attach.
         self.executor.setOptimizer(self.optimizer)
 
     def evaluate(self, batch: Batch) -> float:
         self.executor.detachFromDevice()
-        if self.evaluator is None:
-            chosen = options.common_options(
-                self.poptorch, self.backend_name, self.spec, self.context
-            )
-            chosen.deviceIterations(self.spec.accumulation)
-            self.evaluator = self.poptorch.inferenceModel(self.wrapped.eval(), chosen)
-            with self.context.compiling():
-                self.evaluator.compile(*_joined([batch]))
-            self.wrapped.train()
-        losses = self.evaluator(*_joined([batch]))
+        rows = _joined([batch])
+        if self.evaluator is None or not self.attaches(self.evaluator):
+            self.compile_evaluator(rows)
+        losses = self.evaluator(*rows)
         self.evaluator.detachFromDevice()
-        self.executor.attachToDevice()
+        if not self.attaches(self.executor):
+            self.compile_again()
         return float(losses.double().mean())
+
+    def compile_evaluator(self, rows: Sequence[Tensor]) -> None:
+        chosen = options.common_options(self.poptorch, self.backend_name, self.spec, self.context)
+        chosen.deviceIterations(self.spec.accumulation)
+        self.use_cache(chosen, self.trial.constants(training=False))
+        self.evaluator = self.poptorch.inferenceModel(self.wrapped.eval(), chosen)
+        waiting.compile_when_free(
+            self.poptorch, self.context, lambda: self.evaluator.compile(*rows)
+        )
+        self.wrapped.train()
 
     def host_state(self) -> dict[str, Tensor]:
         self.executor.copyWeightsToHost()
-        return self.serialization.joined(self.wrapped.state_dict())
+        return self.serialization.joined(self.workarounds.plain(self.wrapped.state_dict()))
 
     def weights(self) -> Mapping[str, Tensor]:
         state = {name[len(WithLoss.PREFIX) :]: value for name, value in self.host_state().items()}
@@ -188,7 +220,10 @@ class IpuTrainer(Trainer):
 
     def load(self, path: Path, weights_only: bool) -> Progress:
         state = torch.load(path / "state.pt")
+        compiled_in = cache.frozen_buffers(self.model)
         self.executor.load_state_dict(self.serialization.split(state["model"]))
+        if cache.frozen_buffers(self.model) != compiled_in:
+            self.compile_again()
         if weights_only:
             return Progress()
         saved = _renamed(state["optimizer"], self.serialization.split)
@@ -213,7 +248,8 @@ class IpuTrainer(Trainer):
         return {"recompute": self.recomputed, "serialization": self.serialization.captured}
 
     def notes(self) -> Sequence[str]:
-        return [f"{self.spec.workload}: {' > '.join(self.placement)}"] if self.placement else []
+        notes = filter(None, (" > ".join(self.placement), *self.workarounds.notes()))
+        return [f"{self.spec.workload}: {note}" for note in notes]
 
     def profiling(self, folder: Path) -> ContextManager[Any]:
         return contextlib.nullcontext()  # Poplar's reports are switched on in the options
@@ -221,21 +257,13 @@ class IpuTrainer(Trainer):
     def close(self) -> None:
         if self.evaluator is not None:
             self.evaluator.destroy()
+            self.evaluator = None
         self.executor.destroy()
 
 
 def _joined(batches: Sequence[Batch]) -> list[Tensor]:
     """PopTorch takes rows in the order [iteration, accumulation, replica, row]."""
     return [torch.cat([batch.inputs[name] for batch in batches]) for name in batches[0].inputs]
-
-
-def _unused_parameters(model: nn.Module, example: Batch) -> set[str]:
-    """The graph has no gradient for these, and an anchor on one would fail to compile."""
-    trial = copy.deepcopy(model)
-    with lacking.EvenUpsampling():
-        loss = trial(example.micro_batches()[0])
-    loss.backward()
-    return {name for name, parameter in trial.named_parameters() if parameter.grad is None}
 
 
 def _renamed(

@@ -8,7 +8,6 @@ from torch.nn import functional
 from truestep_ipu import emulator as poptorch
 
 X = torch.tensor([1.0, 2.0])
-LABEL = torch.tensor([0])
 
 
 class Script(nn.Module):
@@ -20,6 +19,10 @@ class Script(nn.Module):
 
     def forward(self, x):
         return self.body(self, x)
+
+
+def label():
+    return torch.tensor([0])
 
 
 def total(tensor):
@@ -43,7 +46,7 @@ def test_python_state_is_fixed_at_compilation():
 
     def body(_, x):
         state["on_ipu"].append(poptorch.isRunningOnIpu())
-        return x * state["factor"] + state["offset"]
+        return x * state["factor"] + state["offset"].to(x.device)
 
     model = poptorch.inferenceModel(Script(body))
     model.compile(X)
@@ -85,10 +88,10 @@ def test_python_cannot_see_device_values(body):
     assert not poptorch.isRunningOnIpu()
 
 
-def test_constants_can_be_read_and_start_afresh_in_each_call():
+def test_constants_start_afresh_in_each_call():
     def body(_, x):
         start = torch.tensor([0.0, 0.0])
-        start += x * torch.arange(3).sum().item()
+        start += x * torch.arange(3).sum()
         return start + functional.one_hot(x.long(), 3)[0, 1]
 
     model = poptorch.inferenceModel(Script(body))
@@ -231,11 +234,11 @@ def test_gelu_is_always_the_tanh_form():
 @pytest.mark.parametrize(
     "body",
     [
-        lambda m, x: functional.cross_entropy(m.weight[None], LABEL, weight=x),
-        lambda m, x: functional.embedding(LABEL, m.weight[None], sparse=True),
-        lambda m, x: functional.embedding(LABEL, m.weight[None], scale_grad_by_freq=True),
+        lambda m, x: functional.cross_entropy(m.weight[None], label(), weight=x),
+        lambda m, x: functional.embedding(label(), m.weight[None], sparse=True),
+        lambda m, x: functional.embedding(label(), m.weight[None], scale_grad_by_freq=True),
         lambda m, x: torch.ops.prims.neg(x),
-        lambda m, x: x.index_add(0, LABEL, m.weight[:1]),
+        lambda m, x: total(x.index_add(0, label(), m.weight[:1])),
     ],
 )
 def test_unsupported_operations_fail_to_compile(body):

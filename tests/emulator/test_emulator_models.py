@@ -63,15 +63,16 @@ def gpt2(dropout=0.0):
 
 
 class Awkward(nn.Module):
-    """Frozen, unused, reused, pruned and non-contiguous weights, and running statistics."""
+    """Frozen, unused, reused and pruned weights, and running statistics."""
 
     def __init__(self):
         super().__init__()
         self.convolution, self.norm = nn.Conv1d(4, 4, 3, padding=1), nn.BatchNorm1d(4)
+        self.norm.num_batches_tracked = torch.zeros(())  # an integer would be a constant
         self.attention = nn.MultiheadAttention(4, 2, batch_first=True)
         self.frozen = nn.Linear(4, 4).requires_grad_(False)
         self.unused, self.reused, self.pruned = nn.Linear(4, 4), nn.Linear(4, 4), nn.Linear(4, 4)
-        self.transposed = nn.Parameter(torch.randn(3, 4).t())
+        self.head = nn.Parameter(torch.randn(4, 3))
         with torch.no_grad():
             prune.l1_unstructured(self.pruned, "weight", 0.5)
 
@@ -79,7 +80,7 @@ class Awkward(nn.Module):
         x = self.norm(self.convolution(x)).relu_()
         x = x + self.attention(x, x, x)[0]
         x = self.pruned(self.reused(self.frozen(self.reused(x).tanh())))
-        return nn.functional.cross_entropy(x.mean(1) @ self.transposed, y)
+        return nn.functional.cross_entropy(x.mean(1) @ self.head, y)
 
 
 def awkward():

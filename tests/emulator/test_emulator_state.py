@@ -18,6 +18,7 @@ class Net(nn.Module):
         super().__init__()
         torch.manual_seed(0)
         self.layers = nn.Sequential(nn.Linear(4, width), nn.BatchNorm1d(width), nn.Dropout(dropout))
+        self.layers[1].num_batches_tracked = torch.zeros(())  # an integer would be a constant
 
     def forward(self, x):
         return poptorch.identity_loss((self.layers(x) - 1).square(), "mean")
@@ -203,7 +204,9 @@ def test_bad_optimizer_state_is_refused_and_missing_state_warns(caplog):
     assert "has no Accl2___layers.0.weight" in caplog.text
 
 
-def test_saved_hyperparameters_win_until_set_optimizer_sees_a_change():
+def test_saved_hyperparameters_never_reach_the_device():
+    """PT:python/poptorch.cpp:1031 writes them to the host's copy, which PA:popx/devicex.cpp:1587
+    fills from the optimizer before it is sent."""
     trainer, optimizer = train(Net())
     trainer(X)
     resumed, other = train(Net())
@@ -211,11 +214,7 @@ def test_saved_hyperparameters_win_until_set_optimizer_sees_a_change():
     other.param_groups[0]["lr"] = 0.5
     resumed.setOptimizer(other)
     resumed.compile(X)
-    resumed.setOptimizer(other)
-    assert device_lr(other) == 0.125
-    other.param_groups[0]["lr"] = 0.25
-    resumed.setOptimizer(other)
-    assert device_lr(other) == 0.25
+    assert device_lr(other) == 0.5
 
 
 def test_a_fresh_optimizer_inherits_the_devices_moments():

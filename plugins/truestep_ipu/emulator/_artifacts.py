@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -45,32 +46,40 @@ def popart_ir(graph: Graph, recompute: bool) -> str:
     return json.dumps({"maingraph": operations}, separators=(",", ":"))
 
 
-def _bytes_of(tensor: torch.Tensor) -> bytes:
-    return bytes(tensor.contiguous().flatten().view(torch.uint8).tolist())
+def _numbers_of(node: Node) -> list[Any]:
+    return [node.args[key] if isinstance(key, int) else node.kwargs[key] for key in node.numbers]
+
+
+def _with_numbers(node: Node, numbers: list[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    new = dict(zip(node.numbers, numbers))
+    args = tuple(new.get(position, arg) for position, arg in enumerate(node.args))
+    return args, {name: new.get(name, arg) for name, arg in node.kwargs.items()}
 
 
 def fingerprint(graph: Graph, settings: Settings, optimizer: Any) -> str:
-    """Hash what shapes the executable, which leaves out weights, the seed and variables."""
+    """Hash what PopART does, which leaves out weights, the seed and the values of constants."""
     parts = [
-        [(n.name, n.args, n.kwargs, n.outputs, n.label) for n in graph.nodes],
-        [(n.block, n.segment, n.differentiable) for n in graph.nodes],
+        [(n.name, _with_numbers(n, [type(x) for x in _numbers_of(n)])) for n in graph.nodes],
+        [(n.outputs, n.label, n.block, n.segment, n.differentiable) for n in graph.nodes],
         [(value.shape, value.dtype) for value in graph.values],
         (graph.inputs, graph.weights, graph.outputs, graph.loss),
         dataclasses.replace(settings, random_seed=None, cache_path=None),
         optimizer,
     ]
-    digest = hashlib.sha256(repr(parts).encode())
-    for constant in graph.constants.values():
-        digest.update(_bytes_of(constant))
-    return digest.hexdigest()[:20]
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:20]
 
 
-def store_in_cache(directory: str, key: str) -> bool:
-    """Write the executable's file. Return false if an earlier compilation already has."""
-    Path(directory).mkdir(parents=True, exist_ok=True)
-    try:
-        with Path(directory, f"{key}.popef").open("x") as file:
-            file.write(f"Stands for executable {key} of the PopTorch emulator.\n")
-    except FileExistsError:
-        return False
-    return True
+def through_cache(directory: str, key: str, graph: Graph) -> bool:
+    """Give the graph the constants of a cached executable and return true, or else store it."""
+    file = Path(directory, f"{key}.popef")
+    if file.exists():
+        constants, numbers = torch.load(file, weights_only=True)
+        graph.constants.update(constants)
+        for node, stored in zip(graph.nodes, json.loads(numbers)):
+            node.args, node.kwargs = _with_numbers(node, stored)
+        return True
+    file.parent.mkdir(parents=True, exist_ok=True)
+    draft = file.with_suffix(f".{os.getpid()}")
+    torch.save([graph.constants, json.dumps([_numbers_of(node) for node in graph.nodes])], draft)
+    draft.replace(file)
+    return False

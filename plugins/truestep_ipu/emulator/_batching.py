@@ -56,6 +56,15 @@ def to_device(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to(device_dtype(tensor.dtype), memory_format=torch.contiguous_format, copy=True)
 
 
+def in_memory_order(weight: torch.Tensor) -> torch.Tensor:
+    """Return a view of a host weight as PopTorch sees it: by its address, without its strides."""
+    weight = weight.detach()
+    end = (weight.storage_offset() + weight.numel()) * weight.element_size()
+    if end > weight.untyped_storage().nbytes():
+        raise Error("PopTorch would read past the end of an expanded weight: make it contiguous")
+    return weight.as_strided((weight.numel(),), (1,)).view(weight.shape)
+
+
 def _describe(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return f"a {value.dtype} tensor of shape {tuple(value.shape)}"

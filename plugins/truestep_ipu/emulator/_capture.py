@@ -9,6 +9,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from ._batching import Call, map_leaves, micro_batch, tensors_in, to_device
+from ._coverage import check_covered
 from ._graph import Graph, Slot
 from ._options import Settings
 from ._recorder import Recorder
@@ -36,6 +37,14 @@ def _one_hot(tensor: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
     return (tensor.unsqueeze(-1) == torch.arange(num_classes)).long()
 
 
+def _moves(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Say whether the call names a device. Here that is the CPU, so it leaves no other trace."""
+    if func not in (torch.Tensor.to, torch.Tensor.type_as, torch.as_tensor):
+        return False
+    others = (*args[1:], *kwargs.values())
+    return any(isinstance(other, (torch.device, torch.Tensor, str)) for other in others)
+
+
 class _FunctionWatcher(TorchFunctionMode):
     """Sees the calls that leave no trace of their own among the aten operations."""
 
@@ -47,10 +56,12 @@ class _FunctionWatcher(TorchFunctionMode):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         if func in _HOST_READS:
-            self._recorder.refuse_if_data(args, f"{func.__name__}()")
+            self._recorder.refuse_if_on_device(args, f"{func.__name__}()")
         if func is torch.nn.functional.one_hot:
             func = _one_hot
         result = func(*args, **(kwargs or {}))
+        if _moves(func, args, kwargs or {}):
+            result = self._recorder.moved(result)
         if func in _LOSSES:
             self._recorder.mark_loss(result)
         return result
@@ -111,7 +122,10 @@ def capture(module: torch.nn.Module, call: Call, settings: Settings, training: b
         if isinstance(weight, torch.nn.Parameter):
             stand_in, slots = torch.nn.Parameter(stand_in, weight.requires_grad), graph.parameters
         stand_ins[id(weight)] = stand_in
-        slots[name] = recorder.add_source(stand_in)
+        if weight.is_floating_point():
+            slots[name] = recorder.add_source(stand_in)
+        else:
+            recorder.slot_of(stand_in)  # PopART has no integer variables, so this is a constant.
     inputs = micro_batch(list(call.tensors.values()), 0, settings.micro_batches)
     graph.inputs = [recorder.add_source(tensor) for tensor in inputs]
     args, kwargs = call.with_tensors(inputs)
@@ -124,4 +138,5 @@ def capture(module: torch.nn.Module, call: Call, settings: Settings, training: b
     graph.result = map_leaves(lambda tensor: Slot(recorder.slot_of(tensor)), result)
     graph.loss = recorder.final_loss() if training else None
     graph.drop_unused_nodes()
+    check_covered(graph)
     return graph

@@ -8,7 +8,7 @@ from typing import Any, Iterator, Sequence
 import torch
 
 from . import _artifacts, _placement
-from ._batching import Call, OutputStream, map_leaves, micro_batch, to_device
+from ._batching import Call, OutputStream, in_memory_order, map_leaves, micro_batch, to_device
 from ._capture import capture, named_weights
 from ._graph import Slot
 from ._hyperparameters import Hyperparameters
@@ -65,14 +65,15 @@ class Executable:
                 trained = {name: self._replicas[0][name] for name in self._trained}
                 self.optimizer = DeviceOptimizer(hyperparameters, trained, group_of)
         self._check_anchors()
+        _placement.check_memory(graph, self._bytes_held())
         self._from_cache = False
         if settings.cache_path is not None and not settings.use_ipu_model:
             optimizer = self.optimizer and self.optimizer.compiled_in()
             key = _artifacts.fingerprint(graph, settings, optimizer)
-            self._from_cache = not _artifacts.store_in_cache(settings.cache_path, key)
+            self._from_cache = _artifacts.through_cache(settings.cache_path, key, graph)
 
     def _allocate(self, host: dict[str, torch.Tensor]) -> None:
-        shared = {name: to_device(tensor) for name, tensor in host.items()}
+        shared = {name: to_device(host[name]) for name in self._graph.weights}
         changed = self._graph.changed_in_place()
         own = [name for name, slot in self._graph.buffers.items() if slot in changed]
         self._replicas = [
@@ -91,6 +92,17 @@ class Executable:
             raise Error("The loss depends on no trainable parameter")
         gradients = torch.autograd.grad(loss, leaves, allow_unused=True)
         return [name for name, gradient in zip(names, gradients) if gradient is not None]
+
+    def _bytes_held(self) -> dict[str, int]:
+        """For each weight, the size of what stays on its IPU from step to step."""
+        held = {name: t.numel() * t.element_size() for name, t in self._replicas[0].items()}
+        for key, tensor in self.optimizer.state.items() if self.optimizer else ():
+            held[key.partition("___")[2]] += tensor.numel() * tensor.element_size()
+        if self.optimizer and self._settings.gradient_accumulation > 1:
+            width = torch.finfo(self.optimizer.accumulator_type).bits // 8
+            for name in self._trained:
+                held[name] += self._replicas[0][name].numel() * width
+        return held
 
     def _check_anchors(self) -> None:
         for _, long_name in self._settings.anchors:
@@ -120,7 +132,7 @@ class Executable:
         """Overwrite every replica's parameters and buffers with the host's."""
         self._check_same_weights(host)
         for name in self._replicas[0]:
-            value = to_device(host[name])
+            value = to_device(in_memory_order(host[name]))
             for weights in self._replicas:
                 weights[name].detach().copy_(value)
 
@@ -128,7 +140,7 @@ class Executable:
         """Overwrite the host's parameters and buffers with the first replica's."""
         self._check_same_weights(host)
         for name, tensor in self._replicas[0].items():
-            host[name].detach().copy_(tensor.detach())
+            in_memory_order(host[name]).copy_(tensor.detach())
 
     def run(self, call: Call) -> tuple[Any, dict[str, torch.Tensor]]:
         """Run every device iteration. Return forward's result and the anchored tensors."""
@@ -155,7 +167,10 @@ class Executable:
                     if _GRADIENT + name in anchors:
                         anchors[_GRADIENT + name].add(replica, gradient)
                     total = gradient.float() + sums[name] if name in sums else gradient.float()
-                    sums[name] = total.to(self.optimizer.accumulator_type)
+                    # Without an accumulator, the replicas add up gradients in their own type.
+                    accumulates = settings.gradient_accumulation > 1
+                    dtype = self.optimizer.accumulator_type if accumulates else gradient.dtype
+                    sums[name] = total.to(dtype)
                 if (index + 1) % per_update == 0:
                     divisor = per_update if settings.reduction is ReductionType.Mean else 1
                     self._update(self.optimizer, sums, divisor)
@@ -173,11 +188,8 @@ class Executable:
         self, optimizer: DeviceOptimizer, sums: dict[str, torch.Tensor], divisor: int
     ) -> None:
         weights = {name: self._replicas[0][name].detach() for name in self._trained}
-        exact = optimizer.updated(
-            {name: weight.float() for name, weight in weights.items()},
-            {name: total.float().contiguous() for name, total in sums.items()},
-            divisor,
-        )
+        sums = {name: total.contiguous() for name, total in sums.items()}
+        exact = optimizer.updated(weights, sums, divisor)
         generator = None
         if self._settings.stochastic_rounding and not self._settings.use_ipu_model:
             generator = torch.Generator().manual_seed(seed_for(self.random.current_key, -1))

@@ -43,6 +43,7 @@ class PoplarExecutor:
         self._signature = inspect.signature(model.forward)
         self._executable: Executable | None = None
         self._attached = False
+        self._lost_device = False
         self._anchored: dict[str, torch.Tensor] = {}
         self._rng_state = None if settings.random_seed is None else [settings.random_seed]
         self._link = HostLink(self.copyWeightsToHost)
@@ -83,7 +84,7 @@ class PoplarExecutor:
             self._module, call, self._settings, self._hyperparameters, self._group_of()
         )
         acquire_ipus(executable, executable.ipus)
-        self._executable = executable
+        self._executable, self._lost_device = executable, False
         if self._optimizer is not None:
             self._link.watch(self.model)
         self._load_device()
@@ -188,7 +189,6 @@ class PoplarExecutor:
         device, host = self._compiled().optimizer, self._optimizer
         if device is None or host is None or self._hyperparameters is None:
             return
-        # PopTorch's order: saved hyperparameters overwrite those just set.
         if self._hyperparameters_pending:
             device.set_hyperparameters(self._hyperparameters)
             self._hyperparameters_pending = False
@@ -222,7 +222,11 @@ class PoplarExecutor:
         executable = self._compiled()
         if self._attached:
             raise Error("The model is already attached to a device")
+        if self._lost_device:
+            raise Error("PopTorch would crash on a second attempt to attach: compile anew")
+        self._lost_device = True  # until the next line has succeeded
         acquire_ipus(executable, executable.ipus)
+        self._lost_device = False
         self._load_device()
 
     def detachFromDevice(self) -> None:

@@ -42,6 +42,10 @@ class Node:
     # Its place among the random operations, which selects its share of the random stream.
     draw: int | None
     label: str
+    # It has a handler, or depends on no data and so is worked out on the host.
+    compiles: bool
+    # The positions and keywords of the Python numbers that become constants on the device.
+    numbers: list[int | str]
 
 
 @dataclasses.dataclass(frozen=True)

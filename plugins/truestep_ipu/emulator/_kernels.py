@@ -33,19 +33,39 @@ def check_supported(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> N
     name, given = _short_name(op), _by_name(op, args, kwargs)
     if not op._schema.name.startswith("aten::"):
         raise Error(f"Unsupported operation {op}: only aten operations compile")
-    if name in ("index_add", "index_add_"):
-        raise Error("Unsupported ops found in compiled model: [aten::index_add]")
+    if name in ("_adaptive_avg_pool2d", "_adaptive_avg_pool3d"):
+        for size, parts in zip(reversed(args[0].shape), reversed(args[1])):
+            if size % parts:
+                raise Error(f"Adaptive pooling from {size} to {parts} is unsupported")
     if name in ("nll_loss_forward", "nll_loss2d_forward") and given["weight"] is not None:
         raise Error("Class weights are unsupported in cross-entropy and NLL losses")
     if name == "embedding" and (given.get("sparse") or given.get("scale_grad_by_freq")):
         raise Error("Embeddings with sparse or scale_grad_by_freq are unsupported")
 
 
-def shape_follows_data(op: Any, args: tuple[Any, ...]) -> bool:
+def shape_follows_values(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Say whether the shape of the result depends on the values of the arguments."""
+    if _short_name(op) == "repeat_interleave":
+        return kwargs.get("output_size") is None
     if _short_name(op) == "index":
         return any(index.dtype in (torch.bool, torch.uint8) for index in tensors_in(args[1]))
     return has_tag(op, "dynamic_output_shape") or _short_name(op).startswith(("unique", "_unique"))
+
+
+def device_args(op: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Return the arguments that the device heeds. Average pooling drops ``divisor_override``."""
+    return args[:6] if _short_name(op) in ("avg_pool2d", "avg_pool3d") else args
+
+
+def number_operands(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[int | str]:
+    """Return the positions and keywords of the Python numbers that stand for tensors."""
+    given = _by_name(op, args, kwargs)
+    return [
+        argument.name if argument.name in kwargs else position
+        for position, argument in enumerate(op._schema.arguments)
+        if str(argument.type) in ("Tensor", "number", "Optional[number]")
+        and isinstance(given.get(argument.name), (int, float))
+    ]
 
 
 def device_kwargs(op: Any, kwargs: dict[str, Any]) -> dict[str, Any]:

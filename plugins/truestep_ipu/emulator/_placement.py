@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import collections
 import gc
+import os
 import weakref
 
 from ._graph import Block, Graph
 from ._options import Settings
 from ._types import Error
 
-SYSTEM_IPUS = 64
+MOST_IPUS = 64
+IPU_BYTES = 1472 * 638_976  # tiles, and the bytes on each
 
-_holders: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
+_holders: weakref.WeakKeyDictionary[object, range] = weakref.WeakKeyDictionary()
 
 
 def ipuHardwareIsAvailable(num_ipus: int = 1) -> bool:
@@ -19,16 +22,27 @@ def ipuHardwareIsAvailable(num_ipus: int = 1) -> bool:
     return False
 
 
+def _system_ipus() -> int:
+    given = os.environ.get("TRUESTEP_EMULATED_IPUS", str(MOST_IPUS))
+    if not (given.isdecimal() and 1 <= int(given) <= MOST_IPUS):
+        raise Error(f"TRUESTEP_EMULATED_IPUS is {given!r}: give a count from 1 to {MOST_IPUS}")
+    return int(given)
+
+
 def acquire_ipus(holder: object, count: int) -> None:
-    """Reserve IPUs until ``holder`` releases them or is garbage collected."""
-    if sum(_holders.values()) + count > SYSTEM_IPUS:
+    """Reserve an aligned group of IPUs until ``holder`` releases it or is garbage collected."""
+    if not count:
+        return
+    groups = [range(end - count, end) for end in range(count, _system_ipus() + 1, count)]
+    for _ in range(2):
+        taken = {ipu for group in list(_holders.values()) for ipu in group}
+        for group in groups:
+            if taken.isdisjoint(group):
+                _holders[holder] = group
+                return
         gc.collect()  # So that the answer does not depend on when the collector last ran.
-    free = SYSTEM_IPUS - sum(_holders.values())
-    if count > free:
-        raise Error(
-            f"Cannot acquire {count} IPUs with {free} free: detach or destroy another model"
-        )
-    _holders[holder] = count
+    absent = "" if groups else f"\nNo device found on the system with {count} IPUs"
+    raise Error(f"Failed to acquire {count} IPU(s){absent}")
 
 
 def release_ipus(holder: object) -> None:
@@ -49,8 +63,8 @@ def ipus_needed(graph: Graph, settings: Settings) -> int:
         return 0
     rounded = 1 << (count - 1).bit_length()
     needs = f"{per_replica} IPUs x {settings.replication_factor} replicas is {count} IPUs"
-    if rounded > SYSTEM_IPUS:
-        raise Error(f"{needs}, but at most {SYSTEM_IPUS} can be used")
+    if rounded > MOST_IPUS:
+        raise Error(f"{needs}, but at most {MOST_IPUS} can be used")
     if rounded != count and not settings.auto_round_num_ipus:
         raise Error(f"{needs}, not a power of two: use autoRoundNumIPUs() to reserve {rounded}")
     return rounded
@@ -69,6 +83,18 @@ def check_layout(graph: Graph, settings: Settings, training: bool) -> None:
                     f"Forward changes {name}, and replicas cannot keep it in step: "
                     "use broadcastBuffers(False) to let them drift apart"
                 )
+
+
+def check_memory(graph: Graph, held: dict[str, int]) -> None:
+    """Refuse weights and state that overfill an IPU. Code and activations are not counted."""
+    homes = {slot: node.block.ipu for node in graph.nodes for slot in node.reads}
+    used: collections.Counter[int] = collections.Counter()
+    for name, slot in graph.weights.items():
+        if slot in homes:
+            used[homes[slot]] += held[name]
+    for ipu, size in used.items():
+        if size > IPU_BYTES:
+            raise Error(f"Out of memory: IPU {ipu} has {IPU_BYTES} bytes, and needs {size}")
 
 
 def _check_shared_weights(graph: Graph) -> None:

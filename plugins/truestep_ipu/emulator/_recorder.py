@@ -8,7 +8,7 @@ from typing import Any, Hashable, Iterator
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from . import _kernels
+from . import _coverage, _kernels
 from ._batching import device_dtype, map_leaves, tensors_in
 from ._graph import Block, Graph, Node, Slot, Value
 from ._types import AutoStage, Error, require
@@ -50,6 +50,8 @@ class Recorder(TorchDispatchMode):
 
     def add_source(self, tensor: torch.Tensor) -> int:
         """Give a slot to an input or a weight."""
+        if not tensor.numel():
+            raise Error(f"Zero-sized tensors are unsupported (got shape {list(tensor.shape)})")
         slot = self.slot_of(tensor, new=True)
         self._origins_of(slot).add(_DATA)
         return slot
@@ -71,29 +73,51 @@ class Recorder(TorchDispatchMode):
         self.graph.values.append(Value(tuple(tensor.shape), tensor.dtype, storage))
         return slot
 
+    def moved(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Return the tensor on the device, where one from the host becomes a constant."""
+        if id(tensor) in self._slots:
+            return tensor
+        constant: torch.Tensor = torch.ops.aten.lift_fresh.default(tensor.clone())
+        return constant
+
     def _origins_of(self, slot: int) -> set[int]:
         return self._origins.setdefault(self.graph.values[slot].storage, set())
 
-    def refuse_if_data(self, tensors: Any, action: str) -> None:
-        """Raise if Python would get to see values that exist only on the device."""
-        slots = [self._slots[id(t)] for t in tensors_in(tensors) if id(t) in self._slots]
-        if any(_DATA in self._origins_of(slot) for slot in slots):
+    def refuse_if_on_device(self, tensors: Any, action: str) -> None:
+        """Raise if Python would get to see values on the device. Even constants have none yet."""
+        if any(id(tensor) in self._slots for tensor in tensors_in(tensors)):
             raise Error(f"{action} depends on values that a static graph does not have yet")
+
+    def _stays_on_host(self, func: Any, tensors: list[torch.Tensor]) -> bool:
+        """A tensor that is neither a weight nor made by forward is the host's until it is moved."""
+        host = [t for t in tensors if id(t) not in self._slots and not t.requires_grad]
+        if not host or func is torch.ops.aten.lift_fresh.default:
+            return False
+        if len(host) == len(tensors):
+            return True
+        # A tensor without dimensions may be a number that torch has wrapped.
+        for tensor in host if func is not torch.ops.aten.copy_.default else ():
+            if tensor.dim():
+                raise Error(
+                    f"Expected an IPU tensor, but {func} got one of shape {tuple(tensor.shape)} "
+                    "on the CPU: register it as a buffer, or move it with to(x.device)"
+                )
+        return False
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if func._schema.name.startswith("profiler::"):
+        is_marker = func._schema.name.startswith("profiler::")
+        if is_marker or self._stays_on_host(func, tensors_in((args, kwargs))):
             return func(*args, **(kwargs or {}))
-        kwargs = _kernels.device_kwargs(func, kwargs or {})
+        args, kwargs = _kernels.device_args(func, args), _kernels.device_kwargs(func, kwargs or {})
         _kernels.check_supported(func, args, kwargs)
         reads = [self.slot_of(tensor) for tensor in tensors_in((args, kwargs))]
         args, kwargs = map_leaves(lambda t: self._tensors[self.slot_of(t)], (args, kwargs))
         if _kernels.has_tag(func, "data_dependent_output"):
-            self.refuse_if_data(args, "Reading a tensor in Python, as item() or bool() does,")
-        if _kernels.shape_follows_data(func, args):
-            deciding = args[1] if func is torch.ops.aten.index.Tensor else args
-            self.refuse_if_data(deciding, f"The shape of the result of {func}")
+            self.refuse_if_on_device(args, "Reading a tensor in Python, as item() or bool() does,")
+        if _kernels.shape_follows_values(func, args, kwargs):
+            self.refuse_if_on_device(args, f"The shape of the result of {func}")
         if func is torch.ops.aten.lift_fresh.default:
             return args[0]
 
@@ -126,6 +150,8 @@ class Recorder(TorchDispatchMode):
                 differentiable=_wants_gradient(),
                 draw=draw,
                 label=self._label,
+                compiles=_DATA not in origins or _coverage.has_handler(func),
+                numbers=_kernels.number_operands(func, args, kwargs),
             )
         )
         return result

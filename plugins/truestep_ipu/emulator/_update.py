@@ -1,4 +1,4 @@
-"""The optimizer on the device: its state and its arithmetic, all in float32."""
+"""The optimizer on the device: its state and its arithmetic, in float32 but for a few casts."""
 
 from __future__ import annotations
 
@@ -11,6 +11,10 @@ from ._hyperparameters import DEVICE_NAMES, Hyperparameters
 from ._types import Error, logger
 
 _LOSS_SCALING = "lossScaling_FLOAT"
+
+
+def _through(dtype: torch.dtype, value: torch.Tensor | float) -> torch.Tensor:
+    return torch.as_tensor(value, dtype=torch.float32).to(dtype).float()
 
 
 def _clipped(tensors: dict[str, torch.Tensor], limit: float) -> dict[str, torch.Tensor]:
@@ -82,8 +86,8 @@ class DeviceOptimizer:
         }
 
     def write(self, saved: dict[str, Any]) -> None:
-        """Copy in what ``read`` returned. Its hyperparameters replace the current ones."""
-        state, scalars = saved["ipu_state"], saved["ipu_param"]
+        """Copy in the state that ``read`` returned. Saved hyperparameters never get this far."""
+        state = saved["ipu_state"]
         for key, tensor in self.state.items():
             if key not in state:
                 logger.warning("The saved optimizer state has no %s, which stays as it is", key)
@@ -95,23 +99,22 @@ class DeviceOptimizer:
                 )
         for key in self.state.keys() & state.keys():
             self.state[key].copy_(state[key])
-        for key, values, field in self._variables():
-            if key in scalars:
-                values[field] = float(scalars[key])
-            else:
-                logger.warning("The saved optimizer state has no %s, which stays as it is", key)
-        if "loss_scaling" in self._compiled.variables:
-            self.loss_scaling = float(scalars.get(_LOSS_SCALING, self.loss_scaling))
 
     def updated(
         self, weights: dict[str, torch.Tensor], sums: dict[str, torch.Tensor], divisor: int
     ) -> dict[str, torch.Tensor]:
-        """Advance the state and return the new weights. ``divisor`` turns a sum into a mean."""
-        limit = self._compiled.fixed.get("max_grad_norm", math.inf)
+        """Advance the state, and return the new weights in float32. ``divisor`` makes a mean."""
+        fixed = self._compiled.fixed
+        limit = fixed.get("max_grad_norm", math.inf)
         if self._compiled.kind == "SGD":
-            return self._sgd(weights, sums, divisor, limit)
+            return self._sgd(weights, {n: t.float() for n, t in sums.items()}, divisor, limit)
+        # PopART decides on a cast by the accumulator's type, even where there is no accumulator.
+        moments = {fixed[f"{order}_order_momentum_accum_type"] for order in ("first", "second")}
+        is_cast = self.accumulator_type == torch.float16 and moments == {torch.float32}
+        types = {name: torch.float32 if is_cast else total.dtype for name, total in sums.items()}
         scale = divisor * self.loss_scaling
-        gradients = _clipped({name: total / scale for name, total in sums.items()}, limit)
+        unscaled = {name: _through(types[name], sums[name].float() / scale) for name in sums}
+        gradients = {n: _through(types[n], g) for n, g in _clipped(unscaled, limit).items()}
         return {name: self._adam(name, weights[name], gradients[name]) for name in weights}
 
     def _blend(self, key: str, decay: float, share: float, term: torch.Tensor) -> torch.Tensor:
@@ -126,9 +129,9 @@ class DeviceOptimizer:
         square = self._blend(f"Accl2___{name}", beta2, 1 - beta2, gradient.square())
         if self._compiled.kind == "AdamW" or self._compiled.fixed["bias_correction"]:
             mean, square = mean / (1 - beta1**count), square / (1 - beta2**count)
-        step = torch.add(
-            mean / (square.sqrt() + values["eps"]), weight, alpha=values["weight_decay"]
-        )
+        own, weight = weight.dtype, weight.float()
+        decay = _through(own, _through(own, values["weight_decay"]) * weight)
+        step = _through(own, _through(own, mean / (square.sqrt() + values["eps"])) + decay)
         rate = values["lr"]
         if self._compiled.kind == "LAMB":
             rate *= _trust_ratio(weight, step, values["max_weight_norm"])
@@ -148,16 +151,21 @@ class DeviceOptimizer:
             values, key = self._values[name], f"Accl1___{name}"
             if key in self.state:
                 decay = values["weight_decay"] * self.loss_scaling
-                gradient = torch.add(sums[name] / divisor, weight, alpha=decay)
-                velocity = self._blend(key, values["momentum"], 1 - values["dampening"], gradient)
+                gradient = torch.add(sums[name] / divisor, weight.float(), alpha=decay)
+                momentum = values["momentum"]
+                if "momentum" in self._compiled.variables:
+                    momentum = _through(weight.dtype, momentum).item()
+                velocity = self._blend(key, momentum, 1 - values["dampening"], gradient)
                 if values["nesterov"]:
-                    velocity = torch.add(gradient, velocity, alpha=values["momentum"])
+                    velocity = torch.add(gradient, velocity, alpha=momentum)
                 directions[name] = velocity
         result = {}
         for name, direction in _clipped(directions, limit).items():
             values, step = self._values[name], direction / self.loss_scaling
+            own, weight = weights[name].dtype, weights[name].float()
             if f"Accl1___{name}" not in self.state:
-                step = torch.add(step / divisor, weights[name], alpha=values["weight_decay"])
-                step = step * (1 - values["dampening"])
-            result[name] = torch.add(weights[name], step, alpha=-values["lr"])
+                share = 1 - values["dampening"]
+                kept = _through(own, 1 - values["lr"] * share * values["weight_decay"])
+                weight, step = _through(own, weight * kept), step / divisor * share
+            result[name] = torch.add(weight, step, alpha=-values["lr"])
         return result
