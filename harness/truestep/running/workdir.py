@@ -25,7 +25,12 @@ def new_run_folder(root: Path) -> Path:
         (root / "runs").mkdir(parents=True, exist_ok=True)
         if is_new:
             (root / ".gitignore").write_text("*\n")
-        return Path(tempfile.mkdtemp(dir=root / "runs", prefix="")).resolve()
+        run = Path(tempfile.mkdtemp(dir=root / "runs", prefix="")).resolve()
+        # A cluster mounts folders within it as another user. Whoever may pass its parent may pass
+        # through it, and nobody else may list it.
+        with contextlib.suppress(OSError):  # some file systems have no modes
+            run.chmod(run.stat().st_mode | run.parent.stat().st_mode & 0o011)
+        return run
     except OSError as error:
         raise SetupError(
             f"the work folder {root} cannot be written ({error.strerror}); "
