@@ -4,6 +4,7 @@ import pytest
 from driving import run_suites
 
 from truestep import RunSpec, SetupError
+from truestep.running.workdir import new_run_folder
 from truestep_cerebras.plugin import truestep_configs
 
 
@@ -17,6 +18,7 @@ from truestep_cerebras.plugin import truestep_configs
         ("mgmt_namespace", "", "give a value"),
         ("max_wgt_servers", "-1", "a whole number"),
         ("micro_batch_size", "0", "auto, none or a number"),
+        ("image_wait", "1h", "a whole number"),
         ("notifications", "me@example.com", "a list in JSON"),
         ("compile_only", "true", "mgmt_address=HOST:PORT"),
     ],
@@ -31,6 +33,7 @@ def test_only_an_address_leads_to_a_cluster():
     (config,) = truestep_configs({"mgmt_address": "127.0.0.1:9"})
     assert config.name == "appliance"
     assert not config.has("gradients")
+    assert config.fixed["one_shape"]
 
 
 def test_a_batch_too_small_for_the_cluster_is_refused_with_the_cure():
@@ -49,3 +52,10 @@ def test_without_the_sdk_the_error_gives_the_commands(tmp_path):
     assert "`make cerebras`" in outcome.output
     assert "pip install cerebras-pytorch==2.10.0" in outcome.output
     assert "Traceback" not in outcome.output
+
+
+@pytest.mark.parametrize(("runs", "run"), [(0o755, 0o711), (0o750, 0o710), (0o700, 0o700)])
+def test_a_cluster_may_pass_through_a_runs_folder_as_through_its_parent(tmp_path, runs, run):
+    (tmp_path / "runs").mkdir()
+    (tmp_path / "runs").chmod(runs)
+    assert new_run_folder(tmp_path).stat().st_mode & 0o777 == run

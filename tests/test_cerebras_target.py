@@ -9,6 +9,7 @@ import pytest
 from driving import ROOT, SUPPORT, environment, run_suites
 from environments import interpreter
 from testbed.cerebras_faults import FAULTS, plant
+from testbed.cerebras_sdk import NO_SITE, quicken
 
 from truestep_cerebras import plugin
 from truestep_cerebras.settings import CLUSTER_OPTIONS
@@ -27,9 +28,7 @@ def python():
 def run(python, tmp_path):
     def run(*arguments, **options):
         words = [f"--target-option={key}={value}" for key, value in options.items()]
-        # Nothing of a site that has a cluster, or of a cloud, may be picked up.
-        site = {"CSCONFIG_PATH": str(tmp_path / "absent"), "AWS_EC2_METADATA_DISABLED": "true"}
-        env = environment(tmp_path, no_proxy="localhost,127.0.0.1", **site)
+        env = environment(tmp_path, **NO_SITE)
         target = ("--target=cerebras", f"--target-python={python}")
         return run_suites(tmp_path, *target, *words, *arguments, env=env)
 
@@ -39,7 +38,7 @@ def run(python, tmp_path):
 @pytest.fixture
 def in_sdk(python, tmp_path):
     def in_sdk(*words):
-        env = environment(ROOT / "harness", ROOT / "plugins")
+        env = environment(ROOT / "harness", ROOT / "plugins", **NO_SITE)
         output = subprocess.check_output([python, HELPERS, *words], cwd=tmp_path, env=env)
         return json.loads(output.splitlines()[-1])
 
@@ -47,13 +46,20 @@ def in_sdk(python, tmp_path):
 
 
 @pytest.fixture
-def cluster(python):
-    """Its address, and a function that stops it and gives the calls that it got."""
+def cluster(python, tmp_path):
+    """Its address, and a function that gives it settings and returns the calls that it got."""
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen([python, HELPERS, "cluster"], **pipes) as server:
-        # The SDK pings any host but this one.
-        address = f"localhost:{int(server.stdout.readline())}"
-        yield address, lambda: re.findall(r"^/\S+", server.communicate("")[0], re.MULTILINE)
+    command = [python, HELPERS.with_name("cerebras_cluster.py")]
+    with subprocess.Popen(command, cwd=tmp_path, env=environment(**NO_SITE), **pipes) as server:
+
+        def tell(**settings):
+            print(json.dumps(settings), file=server.stdin, flush=True)
+            return json.loads(server.stdout.readline())
+
+        address = server.stdout.readline().strip()
+        assert address.startswith("localhost:")
+        tell(refusal="no quota")
+        yield address, tell
 
 
 def test_every_check_of_the_plugin_fails_on_its_planted_fault(run, tmp_path):
@@ -68,8 +74,9 @@ def test_every_check_of_the_plugin_fails_on_its_planted_fault(run, tmp_path):
     assert "the step does not lower" in outcome.output
     checks = (file.read_text() for file in plugin.truestep_checks())
     names = {name for source in checks for name in re.findall(r"def (test_\w+)", source)}
-    # These three fail on the SDK's own faults, or on a cluster's refusal, below.
+    # These four fail on the SDK's own faults, or on a cluster's refusal, below.
     names -= {"test_trap", "test_a_failed_lowering_raises", "test_the_step_compiles"}
+    names -= {"test_a_weight_detaches"}
     assert not [n for n in names if not any(n.startswith(c.split("[")[0]) for c, _, _ in FAULTS)]
 
 
@@ -81,7 +88,7 @@ def test_outputs_say_what_ran_and_the_false_pass_is_seen(run):
     assert "the SDK's CPU backend" in outcome.output.splitlines()[-1]
     assert "a step lowers to Cerebras's IR (validate-only, offline)" in outcome.output
     assert outcome.case("lowering::")["outcome"] == "passed"
-    assert [c["outcome"] for c in outcome.cases if c["suite"] == "traps"] == ["known"] * 7
+    assert [c["outcome"] for c in outcome.cases if c["suite"] == "traps"] == ["known"] * 8
 
 
 LACKING = """
@@ -105,7 +112,6 @@ def test_each_known_failure_has_a_script_that_shows_it(in_sdk):
     (listed,) = plugin.truestep_known_failures()
     scripts = re.findall(r'script = "(\S+/cerebras_\S+)"', listed.read_text())
     assert {ROOT / s for s in scripts} == set(ROOT.glob("examples/faults/cerebras_*"))
-    # In the file's order, where the one that spoils its process is last.
     lines = in_sdk("scripts", *(ROOT / script for script in scripts))
     assert all(line.startswith("FAULT") for line in lines.values()), lines
 
@@ -164,6 +170,32 @@ def test_a_cluster_that_refuses_stops_the_run_with_its_message(run, cluster):
     assert "passed" not in outcome.verdicts.values()
     assert "ran on a wafer" not in outcome.output
     assert len(calls()) == 1
+
+
+def test_a_cluster_trains_with_one_image_and_shows_the_batchnorm_fault(run, cluster, tmp_path):
+    """The SDK's own CSX backend and clients, with the traced step run on the CPU."""
+    address, tell = cluster
+    tell(volumes=[str(tmp_path)])
+    quicken(tmp_path)
+    outcome = run("-k", "test_buffers or (test_gradients and gpt_unit)", mgmt_address=address)
+    assert outcome.case("test_gradients")["outcome"] == "passed", outcome.output
+    assert outcome.case("test_buffers")["outcome"] == "known", outcome.output
+    calls = tell()
+    assert (calls.count("InitImageBuildJob"), calls.count("JOB_STATUS_SUCCEEDED")) == (1, 3)
+    job = {"image": "img", "mounts": [str(tmp_path)]}
+    # The preflight, the unit-scaled GPT, and then the model with BatchNorm.
+    jobs = [entry for tiles in (True, True, False) for entry in ({"tiles": tiles}, job)]
+    assert [call for call in calls if isinstance(call, dict)] == jobs
+
+
+def test_a_work_folder_off_the_volumes_stops_the_run_before_any_job(run, cluster):
+    address, tell = cluster
+    tell(volumes=["/shared"])
+    outcome = run("-k", "test_gradients", mgmt_address=address)
+    assert outcome.status != 0
+    assert "none of its volumes (/shared); give one there as --truestep-workdir" in outcome.output
+    assert "Traceback" not in outcome.output
+    assert not [call for call in tell() if call.startswith("Init")]
 
 
 def test_a_dead_address_is_named(run):

@@ -6,7 +6,9 @@ and a failed lowering breaks the next one.
 
 from __future__ import annotations
 
+import atexit
 import json
+import logging
 import os
 import pickle
 import signal
@@ -21,6 +23,7 @@ from typing import Any
 
 from truestep import RunSpec, Workload
 from truestep_cerebras import lowering, sdk
+from truestep_cerebras.environment import Environment
 from truestep_cerebras.program import Program
 from truestep_cerebras.sdk import cstorch
 from truestep_cerebras.settings import Settings
@@ -46,6 +49,12 @@ class Job:
     every_step: bool = False
     """Write the weights after every step, besides the whole state after the last."""
     evaluate: bool = False
+    environment: Environment | None = None
+    """That of the input workers, which only a job on a wafer has."""
+
+    @property
+    def is_remote(self) -> bool:
+        return self.mode in ("compile_only", "wafer")
 
     def checkpoint(self, step: int) -> Path:
         """The state after this many of the job's steps. The caller writes that for 0."""
@@ -56,6 +65,8 @@ class Job:
             backend = sdk.cpu_backend(self.folder / "artifacts")
         else:
             backend = sdk.csx_backend(self.mode, self.settings, self.folder)
+        if self.environment:
+            self.environment.give_to_the_sdk()
         program = Program(self.workload.build(self.spec), self.spec, backend)
         program.restore(sdk.read(self.checkpoint(0)))
 
@@ -99,23 +110,35 @@ class Job:
 
 
 def _end_with_the_worker() -> None:
-    """A killed run must not hold a wafer. The SDK cancels its job on an interrupt."""
+    """A killed run must not hold a wafer."""
     while os.read(0, 1):
         pass
-    os.kill(os.getpid(), signal.SIGINT)
+    os.kill(os.getpid(), signal.SIGTERM)
     time.sleep(_CANCEL_SECONDS)
     os._exit(1)
 
 
+def _interrupt(*_: object) -> None:
+    """The SDK cancels its job on an interrupt, and a second would cut that short."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    raise KeyboardInterrupt
+
+
 def main() -> None:
     job = pickle.load(sys.stdin.buffer)
+    signal.signal(signal.SIGTERM, _interrupt)
     threading.Thread(target=_end_with_the_worker, daemon=True).start()
+    if job.is_remote:  # its id and its place in the queue, for the worker's log
+        logging.basicConfig()
+        logging.getLogger("cerebras").setLevel(logging.INFO)
     try:
         outcome = job.carry_out()
-    except Exception as error:
+    except (Exception, KeyboardInterrupt) as error:
         traceback.print_exc()
         outcome = {"error": lowering.explain(error)}
     (job.folder / "report.json").write_text(json.dumps(outcome), encoding="utf-8")
-    if job.mode in ("cpu", "validate_only"):  # no cluster to take leave of
-        sys.stdout.flush()
-        os._exit(0)
+    if job.is_remote:
+        # This frees the wafer. A plain exit would first wait 10 s or more for the SDK's threads.
+        atexit._run_exitfuncs()
+    sys.stdout.flush()
+    os._exit(0)

@@ -77,7 +77,8 @@ def truestep_configs(options: Mapping[str, str]) -> list[Config] | None:
             REHEARSAL,
             name="compile_only" if settings.compile_only else "appliance",
             summary=f"the cluster at {settings.address}",
-            fixed={"precision": "bf16"},  # the CSX backend cannot turn mixed precision off
+            # The CSX backend cannot turn mixed precision off, and traces a job's first batch alone.
+            fixed={"precision": "bf16", "one_shape": True},
             refuse=functools.partial(refuse_on_cluster, settings),
             compiles=True,
         )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import socket
 import sys
 from pathlib import Path
 from typing import Any
@@ -35,7 +34,6 @@ _NO_CLUSTER = "127.0.0.1:9"
 """Given no address, the SDK would take the site's own cluster from a file."""
 CODE = Path(__file__).resolve().parents[1]
 """The copy of truestep's packages in the work folder."""
-_CONNECT_SECONDS = 20
 
 
 def describe(settings: Settings) -> Backend:
@@ -45,23 +43,10 @@ def describe(settings: Settings) -> Backend:
     if not settings.address:
         where = "the SDK's CPU backend, which proves its optimizers and checkpoints, not a wafer"
         return Backend("cpu_backend", False, where, versions)
-    _require_listener(settings.address)
     if settings.compile_only:
         where = f"the compiler of the cluster at {settings.address}, compile-only: no step is taken"
         return Backend("compile_only", False, where, versions)
     return Backend("wafer", True, f"a wafer of the cluster at {settings.address}", versions)
-
-
-def _require_listener(address: str) -> None:
-    """The SDK would try a dead address until the case's time is up."""
-    host, _, port = address.partition(":")
-    try:
-        socket.create_connection((host, int(port)), _CONNECT_SECONDS).close()
-    except (OSError, UnicodeError) as error:
-        raise SetupError(
-            f"the cluster at {address} cannot be reached: {error}. Correct mgmt_address, or leave "
-            "it out to run on the SDK's CPU backend"
-        ) from None
 
 
 def cluster_config(settings: Settings, folder: Path, offline: bool = False) -> Any:

@@ -86,7 +86,7 @@ _CLUSTER_FIELDS: tuple[tuple[Option, Callable[[str], Any]], ...] = (
     ),
     _switch("automount", "find mounts and Python paths unasked"),
     _switch("mount_all", "with automount, mount every volume of the cluster"),
-    _switch("disable_mount_check", "do not check mount_dirs against the cluster's volumes"),
+    _switch("disable_mount_check", "do not check folders against the cluster's volumes"),
     _switch("disable_version_check", "do not compare the SDK's version with the cluster's"),
     (Option("workflow_id", "a workflow for the jobs to join"), _text),
     (Option("notifications", "whom to tell of cluster events, as a list in JSON"), _notifications),
@@ -100,6 +100,7 @@ OPTIONS = (
     Option("precision_level", "the SDK's precision optimization level", choices=("0", "1", "2")),
     Option("micro_batch_size", "rows to a tile of the compiler's accumulation, auto or none"),
     Option("loss_interval", "fetch the loss every this many steps", count=True),
+    Option("image_wait", "seconds to wait for the input workers' image; 0 asks for none"),
 )
 
 
@@ -111,6 +112,7 @@ class Settings:
     precision_level: int
     micro_batch_size: int | str | None
     loss_interval: int
+    image_wait: int
 
     @property
     def address(self) -> str | None:
@@ -131,6 +133,7 @@ class Settings:
             value("precision_level", _whole, "1"),
             value("micro_batch_size", _micro_batch_size, "auto"),
             value("loss_interval", _whole, "1"),
+            value("image_wait", _whole, "1800"),
         )
         if settings.compile_only and not settings.address:
             raise SetupError(

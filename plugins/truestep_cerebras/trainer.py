@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 import truestep
 from truestep import Backend, Batch, Context, Progress, RunSpec, Site, Trainer, Unsupported
-from truestep_cerebras import feed, lowering, optimizers, sdk
+from truestep_cerebras import cluster, environment, feed, lowering, optimizers, sdk
 from truestep_cerebras.job import Job, JobFailed
 from truestep_cerebras.program import Program
 from truestep_cerebras.sdk import cstorch
@@ -28,7 +28,14 @@ AfterStep = Callable[[Any], None]
 class CerebrasTrainer(Trainer):
     @classmethod
     def backend(cls, site: Site) -> Backend:
-        return sdk.describe(Settings.read(site.options))
+        settings = Settings.read(site.options)
+        backend = sdk.describe(settings)
+        if settings.address:
+            cluster.require_listener(settings.address)
+        if backend.hardware:  # a compile mounts nothing
+            with cluster.connect(settings):
+                pass
+        return backend
 
     def __init__(self, model: nn.Module, spec: RunSpec, context: Context) -> None:
         super().__init__(model, spec, context)
@@ -38,6 +45,7 @@ class CerebrasTrainer(Trainer):
         if spec.recompute:
             truestep.recompute_blocks(model, context.workload.layout)
         self.program = Program(model, spec, sdk.cpu_backend(context.scratch / "artifacts"))
+        self.remarks: list[str] = []
         self.last_gradients: Mapping[str, Tensor] = {}
         if self.is_eager and context.observed:
             self.program.show_gradients = self._keep_gradients
@@ -99,11 +107,31 @@ class CerebrasTrainer(Trainer):
         cstorch.save(self.program.state(), str(job.checkpoint(0)))
 
     def submit(self, job: Job) -> dict[str, Any]:
+        if job.mode == "wafer":
+            settings = job.settings if job.evaluate else self._without_tiles(job.settings)
+            settled = environment.prepared(settings, self.context)
+            self.remarks.append(settled.note)
+            job = dataclasses.replace(job, settings=settings, environment=settled)
         self.hand_over(job)
         if job.mode == "cpu" and not self.spec.variant("mode"):
             return job.carry_out()  # a process for each would take seconds
-        with self.context.compiling():  # with the wait in the cluster's queue
+        what = "waiting for its job on the cluster" if job.is_remote else "running a job"
+        with self.context.compiling(), self.context.doing(what):
             return job.carry_out_apart()
+
+    def _without_tiles(self, settings: Settings) -> Settings:
+        """The CPU takes BatchNorm's statistics over the batch, of which a tile is a part."""
+        if not any(isinstance(m, nn.modules.batchnorm._BatchNorm) for m in self.model.modules()):
+            return settings
+        tile = settings.micro_batch_size
+        is_tiled = isinstance(tile, int) and tile < self.spec.global_batch
+        if is_tiled or settings.cluster.get("num_csx", 1) > 1:
+            raise Unsupported(
+                "BatchNorm's statistics depend on how the cluster splits the batch; "
+                "leave out num_csx and micro_batch_size"
+            )
+        self.remarks.append("a model with BatchNorm trains with micro_batch_size=none")
+        return dataclasses.replace(settings, micro_batch_size=None)
 
     def _results(self, job: Job) -> dict[str, Any]:
         """A step that does not lower fails the lowering suite, and gives the others no numbers."""
@@ -119,6 +147,9 @@ class CerebrasTrainer(Trainer):
         self.settings = dataclasses.replace(self.settings, loss_interval=1)
         self.run(batches, lambda loss: None)
         return self.program.seconds
+
+    def notes(self) -> Sequence[str]:
+        return list(dict.fromkeys(self.remarks))
 
     def weights(self) -> Mapping[str, Tensor]:
         # As they are stored: applying the masks here would hide a weight that came back.

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from truestep import Context, RunSpec, Workload
 from truestep_cerebras import sdk
 from truestep_cerebras.job import JobFailed
-from truestep_cerebras.runner import batches, new_trainer
+from truestep_cerebras.runner import batches, new_trainer, without_a_step
 from truestep_cerebras.sdk import cstorch
 
 _ROWS = torch.linspace(-1, 1, 32).reshape(4, 8)
@@ -144,3 +144,21 @@ def failed_lowering(context: Context, spec: RunSpec) -> str:
     except JobFailed as failure:
         return str(failure)
     return ""
+
+
+class _Detachment(nn.Linear):
+    def forward(self, rows: Tensor) -> Tensor:
+        if self.weight.detach().requires_grad:
+            raise RuntimeError("it stays attached")
+        return (rows * self.weight).sum()
+
+
+class Detaching(Unlowerable):
+    def module(self, spec: RunSpec) -> nn.Module:
+        return _Detachment(8, 1, bias=False)
+
+
+def detached_weight(context: Context, spec: RunSpec) -> str:
+    """Why a step that detaches a weight stopped, if it did."""
+    context = dataclasses.replace(context, workload=Detaching())
+    return str(without_a_step(context, spec).get("rejected", ""))

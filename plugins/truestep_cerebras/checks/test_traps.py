@@ -60,3 +60,24 @@ def test_a_failed_lowering_raises(device: Device, spec: RunSpec) -> None:
         cause="lowering_error_lost",
     )
     device.report("", spec, Verdict([silent] if failure.startswith("FalsePass") else [], judged=1))
+
+
+def before_a_wafer(scope: Scope) -> list[RunSpec]:
+    is_due = scope.config.name == "appliance"
+    return [in_mode(scope, "validate_only", "probe")] if is_due else slow(scope)
+
+
+@cases(before_a_wafer, labels=False)
+def test_a_weight_detaches(device: Device, spec: RunSpec) -> None:
+    (failure,) = device.call(spec, "truestep_cerebras.traps:detached_weight")
+    attached = Finding(
+        "activity",
+        0,
+        "detach",
+        detail="leaves the weight in the graph",
+        hint="the SDK's Parameter.detach returns the parameter itself",
+        cause="weight_stays_attached",
+    )
+    other = Finding("activity", 0, "step", detail=f"does not lower: {failure}")
+    findings = [attached if "it stays attached" in failure else other] if failure else []
+    device.report("", spec, Verdict(findings, judged=1))

@@ -4,27 +4,30 @@ import contextlib
 import dataclasses
 import io
 import json
+import multiprocessing
 import runpy
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+# Nothing of a site that has a cluster, or of a cloud, may be picked up.
+NO_SITE = {
+    "CSCONFIG_PATH": "absent",
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "AWS_SHARED_CREDENTIALS_FILE": "absent",
+    "no_proxy": "localhost,127.0.0.1",
+}
 
-def cluster():
-    """A stand-in on loopback that refuses every call by name, until its input is closed."""
-    import grpc
 
-    class Refuser(grpc.GenericRpcHandler):
-        def service(self, call):
-            print(call.method, flush=True)
-            return grpc.unary_unary_rpc_method_handler(
-                lambda _, context: context.abort(grpc.StatusCode.PERMISSION_DENIED, "no quota")
-            )
-
-    server = grpc.server(ThreadPoolExecutor(1), [Refuser()])
-    print(server.add_insecure_port("127.0.0.1:0"), flush=True)
-    server.start()
-    sys.stdin.read()
+def quicken(folder):
+    """With `folder` on their path, jobs do not wait twice for 10 s on the SDK's heartbeat."""
+    (folder / "sitecustomize.py").write_text(
+        "import sys\n"
+        "if 'truestep_cerebras.job' in sys.orig_argv[-1]:\n"
+        "    from cerebras.appliance.cluster import client\n"
+        "    for default in client.ClusterManagementClient.__init__.__defaults__:\n"
+        "        if isinstance(default, client.HeartBeatOptions):\n"
+        "            default.cycle_seconds = 0.2\n"
+    )
 
 
 def fields(options):
@@ -63,17 +66,18 @@ def streams():
     return seen
 
 
-def scripts(*files):
-    """The last line that each prints. One process saves an import of the SDK for each."""
-    from cerebras.pytorch.backend import BackendMeta
+def _last_line(file):
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        runpy.run_path(file)
+    return output.getvalue().splitlines()[-1]
 
-    lines = {}
-    for file in files:
-        BackendMeta.instance.clear()
-        with contextlib.redirect_stdout(io.StringIO()) as output:
-            runpy.run_path(file)
-        lines[Path(file).name] = output.getvalue().splitlines()[-1]
-    return lines
+
+def scripts(*files):
+    """The last line that each prints. A process has one backend, and a fork saves an import."""
+    import cerebras.pytorch  # noqa: F401
+
+    with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
+        return dict(zip(files, pool.map(_last_line, files, chunksize=1)))
 
 
 if __name__ == "__main__":
