@@ -58,4 +58,5 @@ def test_without_the_sdk_the_error_gives_the_commands(tmp_path):
 def test_a_cluster_may_pass_through_a_runs_folder_as_through_its_parent(tmp_path, runs, run):
     (tmp_path / "runs").mkdir()
     (tmp_path / "runs").chmod(runs)
-    assert new_run_folder(tmp_path).stat().st_mode & 0o777 == run
+    assert new_run_folder(tmp_path, is_mounted=True).stat().st_mode & 0o777 == run
+    assert new_run_folder(tmp_path).stat().st_mode & 0o777 == 0o700

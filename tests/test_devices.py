@@ -245,7 +245,7 @@ def test_groups_of_ipus_are_not_counted(tmp_path, monkeypatch, word):
     lines += [f"-+- Id: [2], {word} [Multi IPU]", " |--- Id: [0], DNC Id: [0]"]
     fake_tool(tmp_path, monkeypatch, "gc-info", "\n".join(lines))
     assert find_pool("ipu", ipu.truestep_devices({"backend": "auto"}), "", False).ids == ("0", "1")
-    assert ipu.truestep_devices({"backend": "emulator"}) is None
+    assert find_pool("ipu", ipu.truestep_devices({"backend": "emulator"}), "", False) is None
 
 
 @pytest.mark.parametrize("given", ["0", "all", ",", "-2"])

@@ -95,6 +95,8 @@ class Config:
     """It takes no more of `--target-ranks`, as a pipeline has no more stages than layers."""
     spare_workload: str = ""
     """It takes the place of a built-in model that cannot run here, in that model's cases."""
+    mounts_workdir: bool = False
+    """Its cluster reads the run's folder as another user, so that folder cannot be private."""
 
     def has(self, feature: str) -> bool:
         return feature in self.from_stack or feature in self.from_plugin

@@ -7,7 +7,7 @@ import functools
 from pathlib import Path
 from typing import Mapping
 
-from truestep import Config, RunSpec, Target, hookimpl
+from truestep import Config, Devices, RunSpec, Target, hookimpl, known_devices
 from truestep_cerebras.settings import OPTIONS, Settings
 
 # Not "bit_exact": a checkpoint drops strides, and LAMB's norms then sum in another order.
@@ -81,6 +81,7 @@ def truestep_configs(options: Mapping[str, str]) -> list[Config] | None:
             fixed={"precision": "bf16", "one_shape": True},
             refuse=functools.partial(refuse_on_cluster, settings),
             compiles=True,
+            mounts_workdir=True,
         )
     ]
 
@@ -93,3 +94,9 @@ def truestep_checks() -> list[Path]:
 @hookimpl
 def truestep_known_failures() -> list[Path]:
     return [Path(__file__).with_name("known_failures.toml")]
+
+
+@hookimpl
+def truestep_devices() -> Devices:
+    """The cluster's own queue hands out wafers, and nothing here needs a GPU."""
+    return Devices("cerebras", environment=known_devices("cpu").environment)

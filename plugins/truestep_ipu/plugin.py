@@ -6,7 +6,7 @@ import dataclasses
 from pathlib import Path
 from typing import Mapping
 
-from truestep import Config, Devices, Option, RunSpec, SetupError, Target, hookimpl
+from truestep import Config, Devices, Option, RunSpec, SetupError, Target, hookimpl, known_devices
 
 FROM_POPTORCH = (
     *("fp16", "static_loss_scale", "lamb", "schedule", "groups", "clipping", "accumulation"),
@@ -134,5 +134,5 @@ def _with_moved_shares(config: Config, takers: Mapping[str, str]) -> Config:
 def truestep_devices(options: Mapping[str, str]) -> Devices | None:
     # The list also has each group of IPUs that can be attached as one.
     single = r"^-\+- Id: *\[(\d+)\], \w+: *\[(?!Multi)"
-    ipus = Devices("ipu", ("gc-info", "--list-devices"), single)
-    return ipus if options["backend"] in ("auto", "hardware") else None
+    lister = ("gc-info", "--list-devices") if options["backend"] in ("auto", "hardware") else ()
+    return Devices("ipu", lister, single, environment=known_devices("cpu").environment)

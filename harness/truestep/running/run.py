@@ -57,7 +57,8 @@ class Run:
         if self._workdir is not None:
             return
         given = self._xdist.get("truestep_run")
-        run = Path(given) if given else new_run_folder(self.settings.workdir)
+        is_mounted = any(c.mounts_workdir for s in self.selections for c in s.configs)
+        run = Path(given) if given else new_run_folder(self.settings.workdir, is_mounted)
         if not given:
             self._tenancy = Tenancy(run)
             sweep(run.parent)

@@ -18,18 +18,21 @@ from truestep.errors import SetupError
 from truestep.running import notices, space
 
 
-def new_run_folder(root: Path) -> Path:
-    """A folder of this run's own, so that two runs in one place do not meet."""
+def new_run_folder(root: Path, is_mounted: bool = False) -> Path:
+    """A folder of this run's own, so that two runs in one place do not meet.
+
+    It is private, unless a cluster mounts folders within it as another user. Whoever may pass its
+    parent may then pass through it, though not list it.
+    """
     try:
         is_new = not root.exists()
         (root / "runs").mkdir(parents=True, exist_ok=True)
         if is_new:
             (root / ".gitignore").write_text("*\n")
         run = Path(tempfile.mkdtemp(dir=root / "runs", prefix="")).resolve()
-        # A cluster mounts folders within it as another user. Whoever may pass its parent may pass
-        # through it, and nobody else may list it.
-        with contextlib.suppress(OSError):  # some file systems have no modes
-            run.chmod(run.stat().st_mode | run.parent.stat().st_mode & 0o011)
+        if is_mounted:
+            with contextlib.suppress(OSError):  # some file systems have no modes
+                run.chmod(run.stat().st_mode | run.parent.stat().st_mode & 0o011)
         return run
     except OSError as error:
         raise SetupError(

@@ -39,6 +39,12 @@ def _accumulates(spec: RunSpec) -> bool:
     return spec.accumulation > 1
 
 
+def _feels_the_split(spec: RunSpec) -> bool:
+    """The plain GPT gives the very same gradient however its rows are split."""
+    plain = ("gpt", "gpt_log_softmax", "gpt_mini", "gpt_text")
+    return _accumulates(spec) and spec.workload not in plain
+
+
 def _replicated(spec: RunSpec) -> bool:
     return spec.replicas > 1
 
@@ -129,7 +135,7 @@ FAULTS = (
     Fault("data", "same_shard", "every replica gets the first one's rows",
           _ROWS, "same_shard", "same_rows_on_replicas", ("replicas",), _replicated),
     Fault("data", "whole_batch", "forward sees all of a step's rows at once",
-          _SPEC, "whole_batch", "whole_batch_at_once", ("accumulation",), _accumulates),
+          _SPEC, "whole_batch", "whole_batch_at_once", ("accumulation",), _feels_the_split),
     Fault("data", "padding_attended", "the padding mask is lost",
           _ROWS, "padding_attended", "padding_ignored", when=_PADDED),
     Fault("token weighting", "equal_shares", "uneven micro-batches weigh the same",
