@@ -39,6 +39,12 @@ def stale_known_failures(
         grouped.setdefault((record.target, record.config), []).append(record)
     configs = {key: _Cases(own) for key, own in grouped.items()}
     versions = {target: backend.versions for target, backend in backends.items()}
+    # On a single rank, a plugin's fault may only lack the others.
+    lone = {
+        (scope.selection.name, scope.config.name)
+        for scope in run.scopes
+        if scope.ranks == 1 and (scope.config.replicated or scope.config.distributed)
+    }
     for entry in run.known:
         is_users = entry.origin in users
         if entry.origin in hit or (not is_users and (entry.fault in found or not all_suites)):
@@ -47,6 +53,7 @@ def stale_known_failures(
             cases
             for (target, config), cases in configs.items()
             if entry.is_for(target, config) and entry.holds_for(versions.get(target, {}))
+            if is_users or (target, config) not in lone
         ]
         covered = [record for cases in applying for record in cases.covered_by(entry)]
         if passed := [record.id for record in covered if record.outcome == "passed"]:
