@@ -105,6 +105,12 @@ def test_each_configuration_that_the_devices_allow_is_judged(tmp_path, devices, 
     assert ("it needs 2 devices, and there is 1" in run.output) == (devices == 1)
 
 
+def test_on_one_device_the_pipelines_share_is_built_once(tmp_path):
+    plan = run_suites(tmp_path, "--target=ipu", "--target-option=devices=1", "--truestep-plan")
+    assert "test_gradients[ipu:single-bert-" in plan.output
+    assert "[ipu:replicated-bert" not in plan.output
+
+
 @pytest.mark.slow
 def test_a_benchmark_that_cannot_fit_is_named(tmp_path):
     chosen = ("--truestep-level=full", "-k", "test_size and gpt2_base")

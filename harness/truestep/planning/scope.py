@@ -75,12 +75,16 @@ class Scope:
         where = (self.selection.target, self.config, self.level)
         if not (any(when.holds(*where) for when in SHARES[share].when) and self.has_shares):
             return True
-        return share in (self.config.takes or ()) or not self.takers(share)
+        takers = [scope.config.name for scope in self.takers(share)]
+        return share in (self.config.takes or ()) or self.config.name in takers or not takers
 
     def takers(self, share: str) -> list[Scope]:
         """The configurations in the run that declare the share, and have the devices for it."""
-        declaring = (scope for scope in self._siblings if share in (scope.config.takes or ()))
-        return [scope for scope in declaring if not scope.lacks_devices(scope.replicas)]
+        able = [scope for scope in self._siblings if not scope.lacks_devices(scope.replicas)]
+        takers = [scope for scope in able if share in (scope.config.takes or ())]
+        is_declared = any(share in (config.takes or ()) for config in self.selection.configs)
+        # Where builds are dear, the first that can run takes over, and not all of them.
+        return able[:1] if self.compiles and is_declared and not takers else takers
 
     def dealt(self, specs: Sequence[RunSpec]) -> list[RunSpec]:
         """The specs are dealt like cards into a fixed number of lots; these are in its own."""
