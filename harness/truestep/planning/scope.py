@@ -79,7 +79,7 @@ class Scope:
         return share in (self.config.takes or ()) or self.config.name in takers or not takers
 
     def takers(self, share: str) -> list[Scope]:
-        """The configurations in the run that declare the share, and have the devices for it."""
+        """The configurations in the run that have the devices, and declare or inherit the share."""
         able = [scope for scope in self._siblings if not scope.lacks_devices(scope.replicas)]
         takers = [scope for scope in able if share in (scope.config.takes or ())]
         is_declared = any(share in (config.takes or ()) for config in self.selection.configs)
