@@ -9,6 +9,7 @@ from in_process import Bench
 
 from truestep import RunSpec
 from truestep.diagnosis import explain, gradients
+from truestep.diagnosis.optimizers import told_apart
 from truestep.findings import Finding, Verdict
 from truestep.findings.causes import CAUSES
 from truestep.findings.kinds import KINDS
@@ -123,3 +124,8 @@ def test_every_id_is_in_use_and_every_use_has_an_id():
 def test_words_come_from_the_id():
     finding = Finding.of("wrong_shape", ("start", 0, "w"), found=(2,), right=(3,))
     assert (finding.kind, finding.detail) == ("wrong_shape", "has shape (2,), not (3,)")
+
+
+@pytest.mark.parametrize(("found", "text"), [(0.79980469, "0.7998"), (0.90002, "0.9")])
+def test_a_fitted_number_has_the_digits_to_differ_from_the_right_one(found, text):
+    assert told_apart(found, 0.8) == text

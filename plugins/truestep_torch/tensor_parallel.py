@@ -103,7 +103,9 @@ def _parallelize(
     holders = collections.defaultdict(list)
     for name, weight in model.named_parameters(remove_duplicate=False):
         holders[weight].append(name)
-    linear = _plain(model, nn.Linear, holders)
+    # DTensor cannot update a weight that has fewer rows than there are ranks.
+    plain = _plain(model, nn.Linear, holders)
+    linear = [name for name in plain if len(model.get_parameter(f"{name}.weight")) >= mesh.size()]
     if not (linear or layout.head):
         raise Unsupported("it has no plain linear layer to split")
     plan: dict[str, parallel.ParallelStyle] = {}

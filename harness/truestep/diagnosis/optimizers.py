@@ -210,6 +210,12 @@ def _best(misfit: Callable[[float], float], low: float, high: float) -> float:
     return math.exp(inner)
 
 
+def told_apart(found: float, right: float) -> str:
+    """With as many digits as it takes to differ."""
+    digits = next((n for n in range(3, 9) if f"{found:.{n}g}" != f"{right:.{n}g}"), 9)
+    return f"{found:.{digits}g}"
+
+
 def other_settings(evidence: Evidence) -> Cause | None:
     if evidence.stage not in ("update", "optimizer") or evidence.step.after is None:
         return None
@@ -221,7 +227,7 @@ def other_settings(evidence: Evidence) -> Cause | None:
         return next(why for fit, why in fits if fit <= 1.5 * least)
     for name, value, low, high, changed in _dials(spec):
         found = _best(lambda x: bench.misfit(_Guess(changed(x))), low, high)  # noqa: B023
-        why = cause(name, found=found, right=value)
+        why = cause(name, found=told_apart(found, value), right=value)
         fits.append((2 * bench.misfit(_Guess(changed(found))), why))
     least, why = min(fits, key=lambda fit: fit[0])
     return why if least < stated / 10 else None
