@@ -82,12 +82,16 @@ class Stale(_KnowsProgress):
 class FrozenLost(Planted):
     def load(self, path: Path, weights_only: bool) -> Progress:
         kept = []
+        # A distributed checkpoint is read into the live tensors before any hook is called.
+        before = {p: p.detach().clone() for p in self.model.parameters() if not p.requires_grad}
 
         def keep(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
             for name, parameter in module.named_parameters(recurse=False):
                 if not parameter.requires_grad and prefix + name in state:
                     kept.append(name)
-                    state[prefix + name] = parameter.detach().clone()
+                    earlier = before.get(parameter, parameter)
+                    is_whole = earlier.shape == parameter.shape
+                    state[prefix + name] = earlier if is_whole else parameter.detach().clone()
 
         for module in self.model.modules():
             module._register_load_state_dict_pre_hook(keep, with_module=True)
