@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 from driving import ROOT, TESTBED, run_suites
 
-from truestep import Finding, SetupError
+from truestep import Config, Finding, SetupError
 from truestep.planning.registry import Registry
 from truestep.report.account import Account
 from truestep.storage.known import CaseIndex, read_known_failures
@@ -130,7 +130,8 @@ def test_a_plugins_entry_is_stale_only_if_all_suites_miss_its_fault(
 ):
     entries = read(tmp_path, ENTRY.replace("CONFIG", "a") + ENTRY.replace("CONFIG", "b"))
     settings = SimpleNamespace(level=level)
-    results = Account(SimpleNamespace(known=entries, users_known=[], settings=settings))
+    run = SimpleNamespace(known=entries, users_known=[], settings=settings, scopes=[])
+    results = Account(run)
     backend = Backend("testbed", False, "a testbed", {"torch": "2.4"})
     for entry, config, outcome in zip(entries, "ab", (first, second)):
         record = {"target": "faulty", "config": config, "backend": backend}
@@ -141,6 +142,10 @@ def test_a_plugins_entry_is_stale_only_if_all_suites_miss_its_fault(
     lines = list(results.stale_known_failures(all_suites))
     assert len(lines) == len(says)
     assert all(part in line for part, line in zip(says, lines))
+    for name in "ab":  # on one rank, the fault may only lack the others
+        config, selection = Config(name, replicated=True), SimpleNamespace(name="faulty")
+        run.scopes.append(SimpleNamespace(selection=selection, config=config, ranks=1))
+    assert list(results.stale_known_failures(all_suites)) == []
 
 
 SCRIPTS = sorted(
