@@ -62,8 +62,8 @@ class HungRun:
         wait_for(lambda: all(map(is_gone, self.family)))
         assert list((self.folder / ".truestep" / "runs").iterdir()) == []
         monkeypatch.setattr("tempfile.tempdir", str(self.folder))
-        (held,) = self.folder.glob("truestep-leases-*/*.device.0")
-        DevicePool(held.name.partition(".")[0], ("0", "1")).lease(2).release()
+        (kind,) = {lock.name.partition(".")[0] for lock in self.folder.glob("truestep-leases-*/*")}
+        DevicePool(kind, ("0", "1")).lease(2).release()
 
     def check_results(self):
         results = json.loads((self.folder / "results.json").read_text())
