@@ -153,8 +153,8 @@ SCRIPTS = sorted(
 )
 
 
-# Cerebras's need its own interpreter, and test_cerebras_target.py runs them there.
-@pytest.mark.parametrize("script", [script for script in SCRIPTS if "cerebras" not in script])
+# test_cerebras_target.py and test_ipu_trainer.py run those that need a vendor's SDK.
+@pytest.mark.parametrize("script", [s for s in SCRIPTS if not ("cerebras" in s or "poptorch" in s)])
 @pytest.mark.slow
 def test_each_bundled_entry_has_a_script_that_shows_the_fault(script, tmp_path):
     assert "import truestep" not in (ROOT / script).read_text()
