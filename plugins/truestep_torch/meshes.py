@@ -41,6 +41,7 @@ TENSOR_PARALLEL = Config(
     variants={"norms": ("whole", "sequence"), "loss": ("whole", "parallel")},
     refuse=_refuse_in_tensor_parallel,
     distributed=True,
+    spare_workload="gpt",
 )
 FSDP2_TENSOR_PARALLEL = dataclasses.replace(
     TENSOR_PARALLEL,
