@@ -14,7 +14,8 @@ from truestep.numerics import Numerics
 from truestep.spec import RunSpec
 from truestep.target import WorkloadInfo
 
-TRACE_FORMAT = 1
+TRACE_FORMAT = 2
+"""In format 2, a snapshot may name an earlier file for a frozen weight. Other traces keep 1."""
 
 
 @dataclass(frozen=True)
@@ -193,12 +194,12 @@ class TraceFile:
     seconds: Mapping[str, float]
     resumed_from: str | None = None
     compiled: bool = False
-    format: int = TRACE_FORMAT
+    format: int = 1
 
     @classmethod
     def read(cls, folder: Path) -> TraceFile:
         data = json.loads((folder / "trace.json").read_text(encoding="utf-8"))
-        if data["format"] != TRACE_FORMAT:
+        if data["format"] not in range(1, TRACE_FORMAT + 1):
             raise SetupError(f"{folder} has trace format {data['format']}; upgrade truestep")
         return decode(cls, data)
 

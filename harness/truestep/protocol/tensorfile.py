@@ -10,7 +10,7 @@ import json
 import struct
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Container, Iterator, Mapping
+from typing import Any, Container, Iterator, Mapping, Tuple
 
 import numpy
 import torch
@@ -33,6 +33,7 @@ _CODES = {
 _DTYPES = {code: dtype for dtype, code in _CODES.items()}
 _LENGTH = struct.Struct("<Q")
 _SMALL_BYTES = 1 << 20
+_METADATA = "__metadata__"
 
 
 def array_of(tensor: Tensor) -> Any:
@@ -40,8 +41,20 @@ def array_of(tensor: Tensor) -> Any:
     return numpy.from_dlpack(tensor.detach())
 
 
-def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
-    header, offset = {}, 0
+def bytes_of(tensor: Tensor) -> Any:
+    """As an array on the CPU."""
+    flat = tensor.detach().resolve_conj().reshape(-1)
+    if type(flat) is not Tensor or not flat.is_cpu or flat.stride() != (1,):
+        flat = torch.empty(flat.shape, dtype=flat.dtype, device="cpu").copy_(flat)
+    return array_of(flat.view(torch.uint8))
+
+
+def write_tensors(
+    path: Path, tensors: Mapping[str, Tensor], elsewhere: Mapping[str, str] | None = None
+) -> None:
+    """`elsewhere` has more tensors, each with the name of the file beside `path` that holds it."""
+    header: dict[str, object] = {_METADATA: elsewhere} if elsewhere else {}
+    offset = 0
     for name, tensor in tensors.items():
         end = offset + tensor.numel() * tensor.element_size()
         header[name] = {
@@ -54,16 +67,12 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
     with path.open("wb") as file:
         file.write(_LENGTH.pack(len(encoded)) + encoded)
         for tensor in tensors.values():
-            flat = tensor.detach().resolve_conj().reshape(-1)
-            if type(flat) is not Tensor or not flat.is_cpu or flat.stride() != (1,):
-                flat = torch.empty(flat.shape, dtype=flat.dtype, device="cpu").copy_(flat)
-            file.write(array_of(flat.view(torch.uint8)).data)
+            file.write(bytes_of(tensor).data)
 
 
 @dataclass(frozen=True)
 class _Contents:
     path: Path
-    header: Mapping[str, Any]
     start: int
     data: bytes | None
     """All that follows the header, if the file is small."""
@@ -78,48 +87,65 @@ class _Contents:
         return data
 
 
+_Entries = Mapping[str, Tuple[_Contents, Any]]
+
+
+def _index(path: Path) -> tuple[_Entries, Mapping[str, str]]:
+    """The tensors that the file holds itself, and where its others are."""
+    status = path.stat()
+    return _read_index(path, status.st_size, status.st_mtime_ns)
+
+
 @functools.lru_cache(maxsize=64)
-def _contents(path: Path, size: int, modified: int) -> _Contents:
+def _read_index(path: Path, size: int, modified: int) -> tuple[_Entries, Mapping[str, str]]:
     with path.open("rb") as file:
         (length,) = _LENGTH.unpack(file.read(_LENGTH.size))
         header = json.loads(file.read(length))
         data = file.read() if size <= _SMALL_BYTES else None
-    return _Contents(path, header, _LENGTH.size + length, data)
+    contents, elsewhere = _Contents(path, _LENGTH.size + length, data), header.pop(_METADATA, {})
+    return {name: (contents, entry) for name, entry in header.items()}, elsewhere
 
 
 class TensorFile(Mapping[str, Tensor]):
     """Reads one tensor at a time, so a large model is never held whole."""
 
-    def __init__(self, contents: _Contents, header: Mapping[str, Any]) -> None:
-        self._contents, self._header = contents, header
+    def __init__(self, entries: _Entries) -> None:
+        self._entries = entries
 
     @classmethod
     def open(cls, path: Path) -> TensorFile:
-        status = path.stat()
-        contents = _contents(path, status.st_size, status.st_mtime_ns)
-        return cls(contents, contents.header)
+        own, elsewhere = _index(path)
+        others = {name: _index(path.with_name(file))[0][name] for name, file in elsewhere.items()}
+        return cls({**others, **own} if others else own)
 
     def section(self, name: str) -> TensorFile:
         """The tensors stored as `name/...`, without that prefix."""
-        prefix = f"{name}/"
-        header = {k[len(prefix) :]: v for k, v in self._header.items() if k.startswith(prefix)}
-        return TensorFile(self._contents, header)
+        prefix, entries = f"{name}/", self._entries.items()
+        return TensorFile({k[len(prefix) :]: v for k, v in entries if k.startswith(prefix)})
 
     def without(self, names: Container[str]) -> TensorFile:
-        return TensorFile(self._contents, {k: v for k, v in self._header.items() if k not in names})
+        return TensorFile({k: v for k, v in self._entries.items() if k not in names})
+
+    def shape(self, name: str) -> torch.Size:
+        """Without reading the tensor."""
+        return torch.Size(self._entries[name][1]["shape"])
 
     def __getitem__(self, name: str) -> Tensor:
-        entry = self._header[name]
-        data, dtype = self._contents.read(*entry["data_offsets"]), _DTYPES[entry["dtype"]]
+        contents, entry = self._entries[name]
+        data, dtype = contents.read(*entry["data_offsets"]), _DTYPES[entry["dtype"]]
         if not data:
             return torch.empty(entry["shape"], dtype=dtype)
         return torch.frombuffer(data, dtype=dtype).view(entry["shape"])
 
     def __contains__(self, name: object) -> bool:
-        return name in self._header
+        return name in self._entries
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._header)
+        return iter(self._entries)
 
     def __len__(self) -> int:
-        return len(self._header)
+        return len(self._entries)
+
+
+def shape_in(tensors: Mapping[str, Tensor], name: str) -> torch.Size:
+    return tensors.shape(name) if isinstance(tensors, TensorFile) else tensors[name].shape

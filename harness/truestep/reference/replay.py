@@ -10,6 +10,7 @@ from torch import Tensor
 from truestep.errors import Unsupported
 from truestep.findings import Finding, Verdict
 from truestep.findings.causes import cause
+from truestep.protocol.tensorfile import shape_in
 from truestep.reference import states
 from truestep.reference.arithmetic import RoundedSoftmaxSums
 from truestep.reference.floors import (
@@ -56,7 +57,7 @@ def _judge_step(verdict: Verdict, cpu: CpuModel, step: Step, whole_batch: bool) 
         shown, slack = shown_gradients(cpu, step)
         states.check_names(verdict, "gradient", step.number, shown, exact.gradients, cpu.parameters)
         for name, parameter in cpu.parameters.items():
-            if name in shown and shown[name].shape == parameter.shape:
+            if name in shown and shape_in(shown, name) == parameter.shape:
                 right = _times(
                     exact.gradients.get(name, torch.zeros(()).expand(parameter.shape)), clip
                 )

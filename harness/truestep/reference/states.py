@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from truestep.findings import Finding, Verdict
-from truestep.protocol.tensorfile import TensorFile
+from truestep.protocol.tensorfile import TensorFile, shape_in
 from truestep.reference.floors import distance, norm, report, spacing
 from truestep.reference.model import CpuModel
 from truestep.toolkit import DTYPES
@@ -76,8 +76,8 @@ def check_names(
     for name, tensor in required.items():
         if name not in shown:
             problems.append(Finding.of("missing", (stage, step, name)))
-        elif (own := shown[name]).shape != tensor.shape:
-            problems.append(_misshapen((stage, step, name), own, tensor))
+        elif shape_in(shown, name) != tensor.shape:
+            problems.append(_misshapen((stage, step, name), shown[name], tensor))
     for problem in sorted(problems, key=lambda finding: finding.tensor):
         report(verdict, problem)
     return not problems

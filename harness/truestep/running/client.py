@@ -172,4 +172,5 @@ def _merged(parts: Sequence[TraceFile]) -> TraceFile:
         checkpoints=tuple(checkpoints),
         evaluations=tuple(evaluations),
         activity=activity,
+        format=max(part.format for part in parts),
     )

@@ -16,10 +16,19 @@ from truestep.protocol.feed import Point, announce
 from truestep.protocol.messages import Job
 from truestep.protocol.requests import Plan, Record
 from truestep.protocol.tensorfile import write_tensors
-from truestep.trace import CheckpointEntry, EvaluationEntry, State, StateEntry, StepEntry, TraceFile
+from truestep.trace import (
+    TRACE_FORMAT,
+    CheckpointEntry,
+    EvaluationEntry,
+    State,
+    StateEntry,
+    StepEntry,
+    TraceFile,
+)
 from truestep.trainer import Batch, Progress, Trainer
 from truestep.worker import compiled, contract
 from truestep.worker.calls import CallLogger
+from truestep.worker.frozen import SnapshotWriter
 from truestep.worker.rank import Rank
 from truestep.worker.session import Session
 from truestep.worker.taping import Taper
@@ -46,12 +55,13 @@ def recording(this: Rank, job: Job, plan: Plan, folder: Path) -> Iterator[Record
     began, this.compile_seconds = time.monotonic(), 0.0
     session = Session.prepare(this, job, plan.observe, plan.start_from)
     weight_masks = session.context.workload.masks(session.model, session.spec.sparsity)
+    writer = SnapshotWriter(session.model)
     if this.rank == 0:
         given = {
             "weights": session.model.state_dict(),
             "masks": weight_masks or session.context.momentum_masks,
         }
-        write_tensors(folder / "given.safetensors", _flatten(given))
+        writer.write(folder / "given.safetensors", given)
     counts_itself = session.trainer_class.counts_recompute(job.config)
     blocks = () if counts_itself else session.context.workload.layout.blocks
     recomputed = watch_recompute(session.model, blocks)
@@ -59,16 +69,9 @@ def recording(this: Rank, job: Job, plan: Plan, folder: Path) -> Iterator[Record
     logger = CallLogger(session.model, plan.calls, this) if plan.calls else None
     with session.trainer() as trainer:
         yield Recorder(
-            this, job, plan, folder, trainer, weight_masks, recomputed, began, taper, graphs, logger
+            *(this, job, plan, folder, trainer, weight_masks, recomputed),
+            *(began, taper, graphs, logger, writer),
         )
-
-
-def _flatten(sections: Mapping[str, Mapping[str, Tensor]]) -> dict[str, Tensor]:
-    return {
-        f"{section}/{name}": tensor
-        for section, tensors in sections.items()
-        for name, tensor in tensors.items()
-    }
 
 
 @dataclass
@@ -84,6 +87,7 @@ class Recorder:
     taper: Taper | None
     graphs_before: int
     logger: CallLogger | None
+    writer: SnapshotWriter
 
     def __post_init__(self) -> None:
         self.spec, self.context = self.trainer.spec, self.trainer.context
@@ -148,6 +152,7 @@ class Recorder:
             compiled=compiled.has_compiled(self.job, self.graphs_before),
             notes=tuple(map(str, trainer.notes())),
             seconds={"compile": self.this.compile_seconds, "total": time.monotonic() - self.began},
+            format=TRACE_FORMAT if self.writer.has_shared else 1,
         )
 
     def stretch(self, count: int) -> None:
@@ -259,7 +264,7 @@ class Recorder:
         if self.context.rank:
             sections = {"weights": sections["weights"]}
         state = State(self.folder, name, self.progress.step)
-        write_tensors(state.file(self.context.rank), _flatten(sections))
+        self.writer.write(state.file(self.context.rank), sections)
         scale = float(trainer.loss_scale())
         self.states[name] = StateEntry(self.progress.step, self.progress.position, scale)
         self.latest = name

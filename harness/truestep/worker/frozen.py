@@ -1,0 +1,46 @@
+"""Writing a run's snapshots, with each large frozen weight stored only when it has changed."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Mapping
+
+import numpy
+from torch import Tensor, nn
+
+from truestep.protocol.tensorfile import TensorFile, bytes_of, write_tensors
+
+_WORTH_SHARING = 1 << 16
+
+
+class SnapshotWriter:
+    def __init__(self, model: nn.Module) -> None:
+        self._frozen = {
+            f"weights/{name}"
+            for name, parameter in model.named_parameters(remove_duplicate=False)
+            if not parameter.requires_grad and parameter.numel() >= _WORTH_SHARING
+        }
+        self._latest: dict[str, Path] = {}
+        self.has_shared = False
+
+    def write(self, path: Path, sections: Mapping[str, Mapping[str, Tensor]]) -> None:
+        tensors = {
+            f"{section}/{name}": tensor
+            for section, named in sections.items()
+            for name, tensor in named.items()
+        }
+        elsewhere = {
+            key: file.name
+            for key, file in self._latest.items()
+            if key in tensors and file != path and _is_stored(tensors[key], file, key)
+        }
+        own = {key: tensor for key, tensor in tensors.items() if key not in elsewhere}
+        write_tensors(path, own, elsewhere)
+        self._latest.update(dict.fromkeys((key for key in own if key in self._frozen), path))
+        self.has_shared |= bool(elsewhere)
+
+
+def _is_stored(tensor: Tensor, file: Path, key: str) -> bool:
+    stored = TensorFile.open(file)[key]
+    is_alike = (stored.dtype, stored.shape) == (tensor.dtype, tensor.shape)
+    return is_alike and numpy.array_equal(bytes_of(stored), bytes_of(tensor))
