@@ -1,10 +1,13 @@
 """A user's own model, from a function or from transformers."""
 
 import json
+import re
 import shutil
 
 import pytest
 from driving import ROOT, SUPPORT, TESTBED, run_suites
+
+from truestep.planning.units import size
 
 EXAMPLE = ROOT / "examples" / "own_model"
 MODELS = """
@@ -28,6 +31,11 @@ def narrow(): return Net(lambda h: h @ torch.eye(WIDTH)), rows()
 def plain(): return Net(torch.tanh), rows()
 def wide(): return Net(torch.tanh, 2300), rows()
 def huge(): return Net(torch.tanh, 300_000), rows()
+def busy(): return Net(lambda h: h.repeat(1, 9_000_000)[:, :WIDTH]), rows()
+def adapted():
+    model = Net(torch.tanh, 300_000).requires_grad_(False)
+    model.layer.requires_grad_()
+    return model, rows()
 def broken(): return 1 / 0
 def alone(): return Net(torch.tanh)
 def lossless(): return nn.Linear(WIDTH, 2), [torch.randn(4, WIDTH)]
@@ -92,6 +100,19 @@ def test_a_large_model_gets_few_cases_and_they_catch_faults(folder):
     assert len(run.cases) == 6
     failed = {(c["config"], c["findings"][0]["stage"]) for c in run.cases if c["findings"]}
     assert failed == {("one_percent", "gradient"), ("optimizer_lost", "load")}
+
+
+def test_a_small_model_with_many_activations_counts_as_large(folder):
+    run = run_suites(folder, "--target=cpu:eager", "--collect-only", *own("busy", "plain"))
+    assert "has 84 parameters and 54,000,0" in run.output
+    assert "busy is large" in run.output
+    assert "plain is large" not in run.output
+
+
+def test_frozen_weights_need_less_memory_than_trained_ones(folder):
+    runs = [run_suites(folder, "--target=cpu:eager", *own(name)) for name in ("adapted", "huge")]
+    needs = [re.search(r"needs about ([\d.,]+ \w+) of memory", run.output)[1] for run in runs]
+    assert needs == [size(90_002_400_000 * each + (1000 << 20)) for each in (12, 40)]
 
 
 @pytest.mark.parametrize(

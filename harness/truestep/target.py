@@ -179,6 +179,10 @@ class WorkloadInfo:
     """What its user should know of it."""
     shapes: int = 1
     """How many shapes its batches have. Each step takes the next."""
+    frozen: int = 0
+    """How many of its parameters are not trained."""
+    activations: int = 0
+    """How many numbers a forward pass makes for each row, if they are so many that it is large."""
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> WorkloadInfo:

@@ -51,6 +51,6 @@ def _memory_needed(scope: Scope) -> int:
         return _PROCESS_BYTES
     ranks = scope.ranks if scope.config.distributed else 1
     each = _DEVICE_PROCESS_BYTES if selection.pool else _PROCESS_BYTES
-    sizes = [scope.workloads[name].parameters for name in scope.chosen_workloads]
+    models = [memory_needed(scope, scope.workloads[name]) for name in scope.chosen_workloads]
     idle = ranks * each + (1 + scope.config.distributed) * _PROCESS_BYTES
-    return max(idle, memory_needed(scope, max(sizes, default=0)))
+    return max([idle, *models])

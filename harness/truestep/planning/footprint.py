@@ -9,29 +9,40 @@ from pathlib import Path
 from truestep.errors import SetupError
 from truestep.planning.scope import Scope
 from truestep.planning.units import size
+from truestep.target import WorkloadInfo
 
 # Bytes to a parameter under AdamW in fp32, from benchmarks/large_models.py.
 _REFERENCE_BYTES, _RANK_BYTES, _STATE_BYTES = 40, 36, 20
+# A frozen one has no gradient and no state, and is stored once to a trace.
+_FROZEN_BYTES, _FROZEN_STATE_BYTES = 12, 4
+# To a number that a forward pass makes for one row: two rows in float64, of which half are kept.
+_ACTIVATION_BYTES = 8
 _PROCESS_BYTES = 500 << 20
 # The snapshots and checkpoints that one case holds at once.
 _STATES = {"quick": 6, "full": 24}
 
 
-def memory_needed(scope: Scope, parameters: int) -> int:
+def memory_needed(scope: Scope, info: WorkloadInfo) -> int:
     """On pytest's machine: the reference, and the ranks unless a launcher sends them away."""
     ranks = 0 if scope.selection.launcher else max(1, scope.processes(scope.replicas))
-    busiest = max(_REFERENCE_BYTES, ranks * _RANK_BYTES)  # they take turns
-    return parameters * busiest + (1 + ranks) * _PROCESS_BYTES
+    trained = info.parameters - info.frozen
+    shared = info.frozen * _FROZEN_BYTES + info.activations * _ACTIVATION_BYTES
+    reference, rank = (trained * each + shared for each in (_REFERENCE_BYTES, _RANK_BYTES))
+    return max(reference, ranks * rank) + (1 + ranks) * _PROCESS_BYTES  # they take turns
 
 
 def check_fit(
-    title: str, parameters: int, scopes: Sequence[Scope], workers: int, free: int, folder: Path
+    title: str, info: WorkloadInfo, scopes: Sequence[Scope], workers: int, free: int, folder: Path
 ) -> str:
     """Say what the model needs, or raise if that is more than there is."""
-    memory = workers * max(memory_needed(scope, parameters) for scope in scopes)
-    disk = workers * parameters * _STATE_BYTES * _STATES[scopes[0].level]
-    has = f"{title} has {parameters:,} parameters"
+    memory = workers * max(memory_needed(scope, info) for scope in scopes)
+    state = (info.parameters - info.frozen) * _STATE_BYTES + info.frozen * _FROZEN_STATE_BYTES
+    disk = workers * state * _STATES[scopes[0].level]
+    has = f"{title} has {info.parameters:,} parameters"
+    if info.activations:
+        has += f" and {info.activations:,} activations to a row"
     smaller = f"judge {title}:shrunk" if title.startswith("hf:") else "give the model fewer layers"
+    smaller += " or smaller inputs" * bool(info.activations and not title.startswith("hf:"))
     fewer = "lower -n or " if workers > 1 else ""
     if memory > free:
         raise SetupError(

@@ -26,6 +26,10 @@ _TRAIT_FOR_FEATURE = {
 }
 
 
+def is_large(info: WorkloadInfo) -> bool:
+    return info.parameters >= LARGE_PARAMETERS or info.activations > 0
+
+
 @dataclass(frozen=True, eq=False)
 class Scope:
     selection: Selection
@@ -104,7 +108,7 @@ class Scope:
         ]
 
     def is_large(self, workload: str) -> bool:
-        return self.workloads[workload].parameters >= LARGE_PARAMETERS
+        return is_large(self.workloads[workload])
 
     @property
     def replicas(self) -> int:

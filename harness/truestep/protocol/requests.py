@@ -70,6 +70,7 @@ class Prepare(Request[Done]):
 @dataclass(frozen=True)
 class ParameterCount:
     count: int | None
+    frozen: int = 0
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,13 @@ import fcntl
 import functools
 import json
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 from truestep.codec import decode, encode
 from truestep.errors import SetupError, Unsupported, WorkerError
 from truestep.planning import capacity, footprint
 from truestep.planning.own_models import OwnModel
-from truestep.planning.scope import LARGE_PARAMETERS, Scope
+from truestep.planning.scope import Scope, is_large
 from truestep.protocol.messages import Ask
 from truestep.protocol.requests import CountParameters, Survey
 from truestep.running.client import TargetClient
@@ -46,22 +47,23 @@ class Surveyor:
         for scope in {scope.selection.name: scope for scope in self._scopes}.values():
             ask: Ask = functools.partial(self._client(scope).ask_reference, scope)
             try:
-                if parameters := ask(CountParameters(info)).count:
-                    self._check_fit(info.summary, parameters, workers=1)
+                if (counted := ask(CountParameters(info))).count:
+                    sized = replace(info, parameters=counted.count, frozen=counted.frozen)
+                    self._check_fit(info.summary, sized, workers=1)
                 return ask(Survey(info))
             except (Unsupported, WorkerError) as reason:
                 reasons.append(str(reason))
         raise SetupError(f"no target can build the workload: {'; '.join(dict.fromkeys(reasons))}")
 
-    def _check_fit(self, title: str, parameters: int, workers: int) -> str:
+    def _check_fit(self, title: str, info: WorkloadInfo, workers: int) -> str:
         memory, folder = capacity.free_memory() + capacity.held_by_workers(), self._workdir.run
-        return footprint.check_fit(title, parameters, self._scopes, workers, memory, folder)
+        return footprint.check_fit(title, info, self._scopes, workers, memory, folder)
 
     def remarks(self, info: WorkloadInfo, title: str, workers: int) -> Iterator[str]:
         """What was found of a model that the user chose. One that will not fit is refused."""
         if info.parameters:
-            yield self._check_fit(title, info.parameters, workers)
-        if info.parameters >= LARGE_PARAMETERS and self._scopes[0].level == "quick":
+            yield self._check_fit(title, info, workers)
+        if is_large(info) and self._scopes[0].level == "quick":
             yield (
                 f"{info.name} is large, so the quick level has only fp32 cases of loss, gradients, "
                 "operators, update and resume; the full level, or a smaller model, has the rest"

@@ -6,8 +6,9 @@ import contextlib
 import dataclasses
 import functools
 import json
+import math
 import multiprocessing
-from typing import Any, Callable, Mapping, Sequence
+from typing import Any, Callable, Mapping, NamedTuple, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -23,14 +24,15 @@ from truestep.target import WorkloadInfo
 from truestep.worker.rank import Rank
 from truestep.worker.session import use_threads
 from truestep.workloads.base import Workload, open_workload
-from truestep.workloads.own import OwnWorkload, explained
+from truestep.workloads.own import OwnWorkload, explained, set_dropout
 from truestep.workloads.own.layout import find_layout
 from truestep.workloads.own.plain import eager_attention, no_recompute
 from truestep.workloads.own.trials import RecomputeTrials, Size, gradient_sizes, seed_everything
 from truestep.workloads.recompute import watch_recompute
 
-_KINKS = ("relu", "threshold", "hard", "clamp", "max_pool", "abs", "topk", "sort", "round", "sign")
-_ROWS, _MOST_NAMED = 4, 12
+_ROWS, _ROWS_IF_HEAVY, _MOST_NAMED = 4, 2, 12
+_HEAVY_FROM = 50_000_000
+"""The numbers that a forward pass makes for one row."""
 _EMPTY_ROWS = (
     "its loss depends on tokens that may attend to nothing, as after padding on the left. Fused "
     "and eager attention treat those differently, so it is held to the formula of fused attention"
@@ -45,38 +47,60 @@ def count_parameters(this: Rank, request: CountParameters) -> ParameterCount:
     own = open_workload(request.workload)
     assert isinstance(own, OwnWorkload)
     forking = multiprocessing.get_context("fork")
-    count = forking.Value("q", 0)
+    count, frozen = forking.Value("q", 0), forking.Value("q", 0)
 
     def outline() -> None:
         with contextlib.suppress(Exception):
-            count.value = sum(p.numel() for p in own.outline().parameters())
+            count.value, frozen.value = _counts(own.outline())
 
     child = forking.Process(target=outline)
     child.start()
     child.join()
-    return ParameterCount(count.value or None)
+    return ParameterCount(count.value or None, frozen.value)
+
+
+def _counts(model: nn.Module) -> tuple[int, int]:
+    """Of all its parameters, and of the frozen ones."""
+    every = list(model.parameters())
+    return sum(p.numel() for p in every), sum(p.numel() for p in every if not p.requires_grad)
+
+
+class _Heavy(BaseException):
+    """No `Exception`, which the model might catch."""
 
 
 class _Operations(TorchDispatchMode):
-    def __init__(self) -> None:
+    def __init__(self, most_made: float) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.names: list[str] = []
+        self.made, self._most_made = 0, most_made
+        """How many numbers the forward passes have made."""
         self.random: list[str] = []
         self.routes = self.attends_to_nothing = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.names.append(func.overloadpacket.__name__)
+        name = func.overloadpacket.__name__
         if draws(func, args, kwargs or {}):
-            self.random.append(self.names[-1])
+            self.random.append(name)
         result = func(*args, **(kwargs or {}))
-        scores = args[0] if self.names[-1] == "_safe_softmax" else (kwargs or {}).get("attn_mask")
+        if torch._C._current_graph_task_id() == -1:
+            self._count(func, name, args, result)
+        scores = args[0] if name == "_safe_softmax" else (kwargs or {}).get("attn_mask")
         if scores is not None and scores.is_floating_point():
             self.attends_to_nothing |= bool(scores.isneginf().all(-1).any())
-        if self.names[-1] in CHOICES and args[0].is_floating_point():
+        if name in CHOICES and args[0].is_floating_point():
             self.routes |= not tensors_in(result)[-1].is_floating_point()
-        elif self.names[-1] in COMPARISONS and torch._C._current_graph_task_id() == -1:
+        elif name in COMPARISONS and torch._C._current_graph_task_id() == -1:
             self.routes |= args[0].requires_grad
         return result
+
+    def _count(self, func: Any, name: str, args: Any, result: Any) -> None:
+        if not func.is_view:
+            self.made += sum(tensor.numel() for tensor in tensors_in(result))
+        if "scaled_dot_product" in name:
+            # The reference writes out the scores and their softmax, which this kernel does not.
+            self.made += 2 * args[0].shape[:-1].numel() * args[1].shape[-2]
+        if self.made > self._most_made:
+            raise _Heavy
 
 
 class _Checkpoints(Listener):
@@ -88,8 +112,14 @@ class _Checkpoints(Listener):
 
 
 def survey(this: Rank, request: Survey) -> WorkloadInfo:
-    info, title = request.workload, request.workload.summary
-    own, spec = open_workload(info), RunSpec(info.name, micro_batch=_ROWS)
+    with contextlib.suppress(_Heavy):
+        return _survey(this, request.workload, is_heavy=False)
+    return _survey(this, request.workload, is_heavy=True)
+
+
+def _survey(this: Rank, info: WorkloadInfo, is_heavy: bool) -> WorkloadInfo:
+    title, rows = info.summary, _ROWS_IF_HEAVY if is_heavy else _ROWS
+    own, spec = open_workload(info), RunSpec(info.name, micro_batch=rows)
     assert isinstance(own, OwnWorkload)
     with explained(title):
         model = own.build(spec)
@@ -101,14 +131,16 @@ def survey(this: Rank, request: Survey) -> WorkloadInfo:
             raise SetupError(f"the model of {title} has no parameter to train")
         inputs, *_ = batches = [own.batch(spec, index).inputs for index in range(3)]
         buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
-        with _Operations() as operations, listening(checkpoints := _Checkpoints()):
-            rerun = watch_recompute(model, [name for name, _ in model.named_modules() if name])
-            trials = [_trial(model, rows) for rows in batches]
-        passes = [gradients for _, gradients in trials]
+        operations = _Operations(math.inf if is_heavy else _HEAVY_FROM * rows)
+        rerun = watch_recompute(model, [name for name, _ in model.named_modules() if name])
+        with listening(checkpoints := _Checkpoints()):
+            trials = [_trial(model, batch, operations) for batch in batches]
+        passes = [trial.gradients for trial in trials]
         uses = {frozenset(gradients) for gradients in passes}
-        layout = find_layout(model, trials[0][0], passes)
+        layout = find_layout(model, trials[0].calls, passes)
         layout = dataclasses.replace(layout, reentrant=checkpoints.are_reentrant)
-        is_random = _loss(model, inputs, 1) != _loss(model, inputs, 2)
+        loss = _loss(model, inputs, 1)
+        is_random = loss != _loss(model, inputs, 2)
         has_buffers = any(not torch.equal(b, buffers[name]) for name, b in model.named_buffers())
         traits = {
             "blocks": bool(layout.blocks),
@@ -117,11 +149,15 @@ def survey(this: Rank, request: Survey) -> WorkloadInfo:
             "buffers": has_buffers,
             "branching": len(uses) > 1,
             "routing": operations.routes,
-            "padding": len({own.tokens(_part(inputs, n, n + 1)) for n in range(_ROWS)}) > 1,
-            "splits": not (has_buffers or is_random) and _splits(own, model, inputs),
+            "padding": len({own.tokens(_part(inputs, n, n + 1)) for n in range(rows)}) > 1,
+            "splits": not (has_buffers or is_random) and _splits(own, model, inputs, loss, rows),
             "export": hasattr(own, "model_class"),
         }
-        parameters = sum(parameter.numel() for parameter in model.parameters())
+        parameters, frozen = _counts(model)
+        set_dropout(model, 0.5)
+        few = _part(inputs, 0, 1) if is_heavy and not has_buffers else inputs
+        has_dropout = _loss(model, few, 1) != _loss(model, few, 2)
+        set_dropout(model, 0.0)
         obstacle = _randomness(operations) if is_random else ""
         remarks = [*own.remarks(), *_without_gradients(model, uses)]
         kept = []
@@ -137,16 +173,17 @@ def survey(this: Rank, request: Survey) -> WorkloadInfo:
             layout, why = RecomputeTrials(build, inputs, passes[0]).choose(layout)
         traits["unrecomputable"] = bool(why)
         remarks += [f"recompute is not switched on and off, since {why}"] * bool(why)
-        model = own.build(spec.replace(dropout=0.5))
-        traits["dropout"] = _loss(model, inputs, 1) != _loss(model, inputs, 2)
-    has_kinks = any(kink in name for name in set(operations.names) for kink in _KINKS)
-    found = {"layout": dataclasses.asdict(layout), "smooth": not has_kinks, "kept": kept}
+        traits["dropout"] = has_dropout
+    # No list of operators could rule out every kink, and one that is missed is a false alarm.
+    found = {"layout": dataclasses.asdict(layout), "smooth": False, "kept": kept}
     found.update({"lazy": True} if own.lazy else {})
     return dataclasses.replace(
         info,
         arguments=json.dumps({**json.loads(info.arguments), **found, **own.found()}),
         traits=tuple(trait for trait, holds in traits.items() if holds),
         parameters=parameters,
+        frozen=frozen,
+        activations=max(trial.made for trial in trials) // rows if is_heavy else 0,
         obstacle=obstacle,
         remarks=tuple(remarks),
         shapes=own.shapes(),
@@ -160,17 +197,27 @@ def _is_lazy(model: nn.Module) -> bool:
     return has_unset or any(buffer.numel() == 0 for buffer in model.buffers())
 
 
-def _trial(model: nn.Module, inputs: Mapping[str, Tensor]) -> tuple[list[str], dict[str, Size]]:
-    """The modules in the order of their calls, and the size of each gradient that there is."""
+class _Trial(NamedTuple):
+    calls: list[str]
+    """The modules in the order of their calls."""
+    gradients: dict[str, Size]
+    made: int
+
+
+def _trial(model: nn.Module, inputs: Mapping[str, Tensor], operations: _Operations) -> _Trial:
     calls: list[str] = []
     hooks = [
         module.register_forward_pre_hook(lambda *_, name=name: calls.append(name))
         for name, module in model.named_modules()
     ]
     seed_everything(0)
-    loss = model(inputs)
-    for hook in hooks:
-        hook.remove()
+    operations.made = 0
+    try:
+        with operations:
+            loss = model(inputs)
+    finally:
+        for hook in hooks:
+            hook.remove()
     if not loss.requires_grad:
         no_recompute(model)
         if model(inputs).requires_grad:
@@ -180,8 +227,9 @@ def _trial(model: nn.Module, inputs: Mapping[str, Tensor]) -> tuple[list[str], d
             )
     if not (loss.requires_grad and loss.isfinite()):
         raise SetupError(f"the model's loss is {float(loss)}, and must be finite, with a gradient")
-    loss.backward()
-    return calls, gradient_sizes(model)
+    with operations:
+        loss.backward()
+    return _Trial(calls, gradient_sizes(model), operations.made)
 
 
 @torch.no_grad()
@@ -207,10 +255,12 @@ def _part(inputs: Mapping[str, Tensor], start: int, stop: int) -> dict[str, Tens
     return {name: tensor[start:stop] for name, tensor in inputs.items()}
 
 
-def _splits(own: Workload, model: nn.Module, inputs: Mapping[str, Tensor]) -> bool:
-    halves = [_part(inputs, start, start + _ROWS // 2) for start in (0, _ROWS // 2)]
+def _splits(
+    own: Workload, model: nn.Module, inputs: Mapping[str, Tensor], loss: float, rows: int
+) -> bool:
+    halves = [_part(inputs, start, start + rows // 2) for start in (0, rows // 2)]
     joined = sum(own.tokens(half) * _loss(model, half) for half in halves) / own.tokens(inputs)
-    return abs(joined - _loss(model, inputs)) <= 1e-6 * abs(joined)
+    return abs(joined - loss) <= 1e-6 * abs(joined)
 
 
 def _randomness(operations: _Operations) -> str:
