@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from typing import Any
 
 from xdist.scheduler import LoadScopeScheduling
 
@@ -12,3 +13,11 @@ class SharedTraceScheduling(LoadScopeScheduling):  # type: ignore[misc]
         """The target, configuration and workload; any other test is a scope of its own."""
         found = re.search(r"\[(\w+:\w+-\w+)-", nodeid)
         return found[1] if found else nodeid
+
+    def _assign_work_unit(self, node: Any) -> None:
+        """Long runs go first, so that no worker is left alone with them at the end."""
+        for scope, cases in self.workqueue.items():
+            if any("test_convergence.py::" in case for case in cases):
+                self.workqueue.move_to_end(scope, last=False)
+                break
+        super()._assign_work_unit(node)

@@ -19,21 +19,23 @@ FLOAT32_EPSILON = 2.0**-23
 MOST_TWINS = 64
 BEYOND_REACH, TWINS_TO_BE_SURE = 8.0, 3
 """An error of so many limits, after so many twins, is one that no further twin would explain."""
-_PIECE = 1 << 18
+_PIECE = 1 << 16
 """A large tensor is measured in pieces that stay in the cache."""
+
+
+def pieces(tensor: Tensor) -> Sequence[Tensor]:
+    return tensor.flatten().split(_PIECE) if tensor.numel() > _PIECE else [tensor]
 
 
 def norm(tensor: Tensor) -> float:
     if tensor.numel() > _PIECE:
-        return math.hypot(*map(norm, tensor.flatten().split(_PIECE)))
+        return math.hypot(*map(norm, pieces(tensor)))
     return float(torch.linalg.vector_norm(tensor, dtype=torch.float64))
 
 
 def distance(one: Tensor, other: Tensor) -> float:
     if one.numel() > _PIECE and one.shape == other.shape:
-        return math.hypot(
-            *map(distance, one.flatten().split(_PIECE), other.flatten().split(_PIECE))
-        )
+        return math.hypot(*map(distance, pieces(one), pieces(other)))
     return norm(one.double() - other.double())
 
 

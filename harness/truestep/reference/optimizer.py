@@ -82,7 +82,8 @@ class CpuOptimizer:
         betas = self.numerics.betas[self.updates] if self.numerics.betas else spec.betas
         group = Hyperparameters(self.rate(weight), decay, spec.momentum, betas, spec.eps)
         rule.count += 1
-        new = rule.update(weight, gradient.to(self.dtype) * clip, group)
+        gradient = gradient.to(self.dtype, copy=True)
+        new = rule.update(weight, gradient if clip == 1 else gradient.mul_(clip), group)
         if not isinstance(new, Tensor) or new.shape != weight.shape:
             raise SetupError(f"update() of {spec.algorithm.rule} must return the new weight")
         self._note_state(name, rule)

@@ -82,7 +82,7 @@ class AdamW(UpdateRule):
         direction = self.direction(*self.moments(gradient, group), group)
         if self.numerics.adam_step != "fp32":
             return weight - group.rate * self.with_decay(direction, weight, group)
-        return weight * (1 - group.rate * group.weight_decay) - group.rate * direction
+        return (weight * (1 - group.rate * group.weight_decay)).sub_(group.rate * direction)
 
     def with_decay(self, direction: Tensor, weight: Tensor, group: Hyperparameters) -> Tensor:
         if not self.is_twin or self.numerics.adam_step == "fp32":
@@ -99,7 +99,7 @@ class AdamW(UpdateRule):
         beta1, beta2 = group.betas
         return (
             self.average("exp_avg", beta1, (1 - beta1) * gradient),
-            self.average("exp_avg_sq", beta2, (1 - beta2) * gradient * gradient),
+            self.average("exp_avg_sq", beta2, ((1 - beta2) * gradient).mul_(gradient)),
         )
 
     def biases(self, group: Hyperparameters) -> tuple[float, float]:
@@ -112,7 +112,7 @@ class AdamW(UpdateRule):
         first_bias, second_bias = self.biases(group)
         root = math.sqrt(second_bias)
         eps = group.eps / (root if self.numerics.eps_before_correction else 1.0)
-        return first / first_bias / (second.sqrt() / root + eps)
+        return (first / first_bias).div_(second.sqrt().div_(root).add_(eps))
 
 
 class Lamb(AdamW):

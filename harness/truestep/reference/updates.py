@@ -16,6 +16,7 @@ from truestep.reference.floors import (
     Gauge,
     distance,
     norm,
+    pieces,
     report,
     spacing,
     tally,
@@ -77,6 +78,11 @@ def gradients_for_update(cpu: CpuModel, step: Step) -> Mapping[str, Tensor]:
     weights, masks = states.tensors(step.before, "weights"), cpu.weight_masks(step.number)
     exact = cpu.replay(weights, cpu.batch(step.batch), masks=masks).gradients
     return shown.without(set(zeros) - set(exact)) if cpu.shows_gradients else exact
+
+
+def _norm_with(tensor: Tensor, stride: float) -> float:
+    """Of the elements' sizes, each with `stride` added."""
+    return math.hypot(*(norm(piece.abs().add_(stride)) for piece in pieces(tensor)))
 
 
 class _UpdateJudge:
@@ -160,13 +166,14 @@ class _UpdateJudge:
         if new.element_size() < 4:
             gaps = 1.0 if self.cpu.numerics.stochastic_rounding else 0.5
             slack = spacing(torch.maximum(right.abs(), new.double().abs()), new.dtype) * gaps
+        old = old.double()
+        change, right_change = new.to(torch.float64, copy=True).sub_(old), right - old
         floor = max(
             distance(twin, right),
-            FLOAT32_EPSILON * norm(right.abs() + stride),
-            self.rounding * norm((right - old).abs() + stride),
+            FLOAT32_EPSILON * _norm_with(right, stride),
+            self.rounding * _norm_with(right_change, stride),
         )
-        change = new.double() - old.double()
-        return Gauge.measure("update", step.number, name, change, right - old, floor, slack)
+        return Gauge.measure("update", step.number, name, change, right_change, floor, slack)
 
     def _state_gauges(self, verdict: Verdict, step: Step) -> list[Gauge]:
         gauges = []
@@ -175,12 +182,13 @@ class _UpdateJudge:
             shown = states.tensors(step.after, f"optimizer/{slot}")
             for name in exact if shown else ():
                 where = ("optimizer", step.number, f"{slot}/{name}")
-                if name not in shown or shown[name].shape != exact[name].shape:
+                if name not in shown or shown.shape(name) != exact[name].shape:
                     report(verdict, Finding.of("missing_or_misshapen", where))
                     continue
-                # Behind a weight mask a stack may keep old momentum or clear it.
-                keep = masked.get(name, torch.tensor(True))
-                gauge = Gauge.measure(*where, shown[name] * keep, exact[name] * keep)
+                own, right = shown[name], exact[name]
+                if name in masked:  # behind it a stack may keep old momentum or clear it
+                    own, right = own * masked[name], right * masked[name]
+                gauge = Gauge.measure(*where, own, right)
                 gauge.widen(distance(self.twin.state[slot][name], exact[name]))
                 gauge.widen(self.rounding * self.exact.bulk[slot, name])
                 gauges.append(gauge)

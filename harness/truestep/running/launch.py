@@ -7,7 +7,7 @@ import os
 import signal
 import subprocess
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from truestep.errors import SetupError
@@ -24,7 +24,9 @@ kill -s KILL -- -$0"""
 
 
 class Launch:
-    def __init__(self, command: Sequence[str], log: Path, held: Sequence[int]) -> None:
+    def __init__(
+        self, command: Sequence[str], log: Path, held: Sequence[int], variables: Mapping[str, str]
+    ) -> None:
         # pytest may itself be a task of a job, which says nothing of the worker's tasks.
         inherited = {k: v for k, v in os.environ.items() if k not in TASK_VARIABLES}
         with log.open("wb") as file:
@@ -36,7 +38,7 @@ class Launch:
                     stderr=subprocess.STDOUT,
                     start_new_session=True,
                     pass_fds=held,
-                    env={**_LAUNCHER_DEFAULTS, **inherited},
+                    env={**_LAUNCHER_DEFAULTS, **variables, **inherited},
                 )
             except OSError as error:
                 raise SetupError(f"{command[0]} cannot be run: {error.strerror}") from None

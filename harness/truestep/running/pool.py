@@ -31,7 +31,13 @@ _LEASE_QUIET_SECONDS = 4
 # A new worker costs seconds, so a busy one keeps its devices this long though others wait.
 _TURN_SECONDS = 60.0
 # Page faults cost a large replay more than its arithmetic. A target's speed is left as it is.
-FOR_THE_REFERENCE = {"THP_MEM_ALLOC_ENABLE": "1", "OMP_WAIT_POLICY": "PASSIVE", **NO_GPUS}
+FOR_THE_REFERENCE = {
+    "THP_MEM_ALLOC_ENABLE": "1",
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold=33554432"
+    ":glibc.malloc.trim_threshold=1073741824",
+    "OMP_WAIT_POLICY": "PASSIVE",
+    **NO_GPUS,
+}
 
 
 class WorkerPool:
@@ -191,6 +197,7 @@ class WorkerPool:
             settings,
             tell=self._workdir.tell,
             held=lease.descriptors if lease else (),
+            at_launch=FOR_THE_REFERENCE if role == "reference" else None,
         )
         self._prepared[worker] = set()
         return worker

@@ -50,8 +50,12 @@ class Worker:
         settings: WorkerSettings,
         tell: Callable[[str], None] = say,
         held: Sequence[int] = (),
+        at_launch: Mapping[str, str] | None = None,
     ) -> None:
-        """`tell` shows the user a line at once. The processes keep the descriptors `held` open."""
+        """`tell` shows the user a line at once. The processes keep the descriptors `held` open.
+
+        `at_launch` has variables that the C library reads before Python starts.
+        """
         folder.mkdir(parents=True)
         self.title, self.ranks = title, settings.ranks
         self.alive = True
@@ -61,7 +65,8 @@ class Worker:
         self._stopped = threading.Event()
         self._postmortem = Postmortem(title, self.ranks, self._channel)
         self._tell, self._queue = tell, Wait(tell, _QUEUE_QUIET_SECONDS)
-        self._launch = Launch([*command, str(folder)], folder / "launcher.log", held)
+        log = folder / "launcher.log"
+        self._launch = Launch([*command, str(folder)], log, held, at_launch or {})
         threading.Thread(target=self._beat, daemon=True).start()
 
     def _beat(self) -> None:
