@@ -9,21 +9,15 @@ process. The exit status is 1 above twice its CPU time, above 12 GB, or if a lin
 
 from __future__ import annotations
 
-import contextlib
 import copy
-import ctypes
 import os
-import subprocess
 import sys
-import tempfile
-import time
 
-import psutil
+from cost import cost_of
 
 MODELS = {"lora": "HuggingFaceTB/SmolLM2-135M-Instruct", "full": "openai-community/gpt2"}
 STEPS, ROWS, LENGTH = 3, 4, 128
 MOST_RATIO, MOST_BYTES = 2.0, 12e9
-PR_SET_CHILD_SUBREAPER = 36
 
 
 def train(kind: str, is_bare: bool) -> None:
@@ -44,33 +38,13 @@ def train(kind: str, is_bare: bool) -> None:
         optimizer.zero_grad()
 
 
-def measured(*words: str) -> tuple[float, int, str]:
-    """The CPU seconds and the peak memory of all its processes, and its output."""
-    before, peak = os.times(), 0
-    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as output:
-        process = subprocess.Popen(words, cwd=folder, stdout=output, stderr=subprocess.STDOUT)
-        while process.poll() is None:
-            with contextlib.suppress(psutil.Error):
-                own = psutil.Process().children(recursive=True)
-                peak = max(peak, sum(each.memory_info().rss for each in own))
-            time.sleep(0.1)
-        with contextlib.suppress(ChildProcessError):
-            while True:
-                os.wait()
-        output.seek(0)
-        said = output.read()
-    if process.returncode:
-        raise SystemExit(said)
-    return sum(os.times()[2:4]) - sum(before[2:4]), peak, said
-
-
 def main(kinds: list[str]) -> int:
-    ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1)  # so that an orphan's time is counted too
     is_met = True
     for kind in kinds or MODELS:
         script = sys.executable, os.path.abspath(__file__), "--train", kind
-        bare, _, _ = measured(*script, "--bare")
-        seconds, peak, said = measured(sys.executable, "-m", "truestep", "watch", "--", *script)
+        bare = cost_of(*script, "--bare").cpu_seconds
+        watched = cost_of(sys.executable, "-m", "truestep", "watch", "--", *script)
+        seconds, peak, said = watched.cpu_seconds, watched.memory, watched.output
         print(said[said.find("SOUND") :])
         print(
             f"{kind}: {seconds:.0f} CPU s, ×{seconds / bare:.2f} of {bare:.0f}; {peak / 1e9:.1f} GB"
