@@ -96,6 +96,15 @@ def test_deepspeeds_launcher(tmp_path, name):
     assert_nothing_is_left(tmp_path)
 
 
+@pytest.mark.slow
+def test_a_loss_scale_that_deepspeed_only_takes_out_is_caught(tmp_path):
+    """The fault of examples/faults/deepspeed_zero0_fp16_unscaled.py."""
+    script = (SUPPORT / "watched_engine.py", json.dumps(ENGINES["zero0-fp16"]))
+    run = watch(tmp_path, "--", *TORCHRUN, *script)
+    assert (run.status, run.verdicts["watch::loss"]) == (1, "failed"), run.output
+    assert "divided by the loss scale once too often" in " ".join(run.output.split())
+
+
 @pytest.mark.slurm
 def test_srun_on_two_nodes_is_judged_and_its_job_ends(tmp_path):
     srun = ("srun", "--job-name=watched", "--nodes=2", "--label", sys.executable, SCRIPT)
@@ -128,8 +137,12 @@ def test_deepspeeds_view_gives_the_gradients_that_plain_autograd_does(tmp_path):
     assert found.keys() == ENGINES.keys()
     for name, seen in found.items():
         narrow = "float16" if "fp16" in name else "bfloat16" * ("bf16" in name or "narrow" in name)
-        assert seen["gradient"] < (0.03 if narrow else 1e-4), name
-        assert (seen["master"], seen["shapes"], seen["ranks"]) == (0, True, [0, 1]), name
-        assert seen["reduced_in"] == ("" if "wide" in name else narrow), name
-        assert (seen["skips"] > 0) == ("fp16" in name), name
+        # The view must show deepspeed_zero0_fp16_unscaled.py's fault, and zero0_hidden_step.py's.
+        is_unscaled, has_hidden_step = name == "zero0-fp16", name.startswith("zero0-")
+        gradient = seen["if_unscaled_twice" if is_unscaled else "gradient"]
+        assert gradient < (0.03 if narrow else 1e-4), name
+        assert seen["if_decayed_once"] < 1e-7 if has_hidden_step else seen["master"] == 0, name
+        assert (seen["shapes"], seen["ranks"]) == (True, [0, 1]), name
+        assert seen["reduced_in"] == narrow, name
+        assert (seen["skips"] > 0) == ("fp16" in name and not is_unscaled), name
         assert seen["loss_scale"] == (2 ** (20 - seen["skips"]) if "fp16" in name else 1), name

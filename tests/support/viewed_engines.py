@@ -60,13 +60,19 @@ def tried(config):
             engine.step()
     right = torch.cat([weight.grad.flatten() for weight in plain.parameters()])
     torch.distributed.all_reduce(right)
+    unclipped = right.clone()
     right *= min(1, (steps[0].clip or torch.inf) / right.norm())
+    decay = torch.cat([torch.full([w.numel()], 1e-3 * (w.ndim > 1)) for w in plain.parameters()])
     shares = [share for step in steps for share in step.shares]
     gradient = gathered(shares, lambda share: given[id(share.holder)], weights)
     master = gathered(shares, lambda share: masters[id(share.holder)], weights)
     return {
         "gradient": float((gradient - right).norm() / right.norm()),
         "master": float((master - start).abs().max()),
+        "if_unscaled_twice": float(
+            (gradient * steps[0].loss_scale - unclipped).norm() / unclipped.norm()
+        ),
+        "if_decayed_once": float((master - start * (1 - decay)).abs().max()),
         "shapes": all(torch.Size(s.shape).numel() >= s.start + s.count > 0 for s in shares),
         "skips": len(skips),
         **{name: getattr(steps[0], name) for name in ("loss_scale", "reduced_in", "rule", "ranks")},

@@ -203,6 +203,9 @@ class _Judge:
         fitting = {
             k: n for k, n in counts.items() if main.near(total, n) or main.near(total, 1 / n)
         }
+        step = loss.mix.window.step
+        if step.is_stacks and (scale := step.loss_scale or 1) > 1 and main.near(total * scale, 1):
+            fitting["loss_scale"] = scale  # the stack takes out a scale that it never put in
         stated = self._innocent_reading(loss, main, terms, total)
         if any(own.gathers for own in loss.passes) and main.near(total, len(loss.mix.passes)):
             stated = (
