@@ -41,8 +41,8 @@ def check_fit(
     has = f"{title} has {info.parameters:,} parameters"
     if info.activations:
         has += f" and {info.activations:,} activations to a row"
-    smaller = f"judge {title}:shrunk" if title.startswith("hf:") else "give the model fewer layers"
-    smaller += " or smaller inputs" * bool(info.activations and not title.startswith("hf:"))
+    by_hand = "give the model fewer layers" + " or smaller inputs" * bool(info.activations)
+    smaller = f"judge {title}:shrunk" if title.startswith("hf:") else by_hand
     fewer = "lower -n or " if workers > 1 else ""
     if memory > free:
         raise SetupError(

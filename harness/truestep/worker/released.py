@@ -6,13 +6,11 @@ import hashlib
 from pathlib import Path
 from typing import Any, Callable, Sequence
 
-import torch
-
 from truestep.codec import decode, encode
 from truestep.errors import unknown
 from truestep.protocol import requests
 from truestep.protocol.messages import Job
-from truestep.protocol.tensorfile import TensorFile
+from truestep.protocol.tensorfile import TensorFile, bytes_of
 from truestep.trainer import Progress
 from truestep.worker import damage, record, session, timing
 from truestep.worker.rank import Rank
@@ -48,7 +46,7 @@ def _with_digests(kind: type, handler: Callable[..., requests.Attempt]) -> Calla
         for key, tensor in TensorFile.open(final.file(this.rank)).items():
             section, _, name = key.partition("/")
             if section in ("weights", "masters", "optimizer"):
-                digest = hashlib.sha256(tensor.reshape(-1).view(torch.uint8).numpy().data)
+                digest = hashlib.sha256(bytes_of(tensor).data)
                 state[name if section == "weights" else key] = digest.hexdigest()
         return {"state": state, **({"path": str(attempt.saved)} if attempt.saved else {})}
 
