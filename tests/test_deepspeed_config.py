@@ -4,6 +4,7 @@ import json
 import re
 
 import pytest
+import torch
 from driving import command, environment, run_suites
 
 from truestep import RunSpec, SetupError, Site
@@ -284,6 +285,15 @@ def test_deepspeeds_own_parser_has_the_last_word(preflight):
     ]:
         with pytest.raises(SetupError, match=f"DeepSpeed .* refuses .*ds_config.json: .*{says}"):
             preflight(config)
+
+
+@pytest.mark.slow
+def test_the_cpu_accelerator_leaves_a_users_function_to_the_compiler(preflight):
+    preflight(WITH_AUTO)
+    graphs = []
+    doubled = torch.compile(lambda x: 2 * x, backend=lambda graph, _: graphs.append(graph) or graph)
+    assert doubled(torch.ones(1)) == 2
+    assert len(graphs) == 1
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import fcntl
 import functools
 import hashlib
@@ -21,7 +22,7 @@ from truestep import Backend, Context, SetupError, Site, Unsupported, set_tf32, 
 CPU_SUBSTITUTIONS = (
     "on the CPU accelerator, collectives use gloo and not the shared-memory op, the test for fp16 "
     "support is overridden, activation checkpointing is given a dummy stream, tensors of unlike "
-    "shapes are gathered by broadcasts, and torch.compile is off"
+    "shapes are gathered by broadcasts, and DeepSpeed's own functions are not compiled"
 )
 TF32_STAYS_ON = "TF32 stays on with torch's switches off, so fp32 is judged within its limits"
 
@@ -84,7 +85,7 @@ def load(name: str) -> Any:
     # DeepSpeed's own launcher sets this, and torchrun does not.
     os.environ.setdefault("LOCAL_SIZE", os.environ.get("LOCAL_WORLD_SIZE", "1"))
     try:
-        deepspeed = importlib.import_module("deepspeed")
+        deepspeed = _import_uncompiled() if name == "cpu" else importlib.import_module("deepspeed")
     except Exception as error:
         raise SetupError(f"deepspeed is installed but fails to import: {error}") from None
     deepspeed.utils.logger.setLevel("ERROR")
@@ -92,12 +93,24 @@ def load(name: str) -> Any:
         # It takes minutes to compile, and `deepspeed.comm.torch` as an attribute is torch itself.
         vars(sys.modules["deepspeed.comm.torch"])["build_shm_op"] = lambda: None
         deepspeed.get_accelerator().is_fp16_supported = lambda: True
-        importlib.import_module("torch._dynamo").config.disable = True  # Muon would take minutes
         accelerator = _WithDummyStream(deepspeed.get_accelerator())
         deepspeed.checkpointing.get_accelerator = lambda: accelerator
         _gather_unlike_shapes()
     _reuse_process_groups(deepspeed.comm)
     return deepspeed
+
+
+def _import_uncompiled() -> Any:
+    """Compiling Muon would take minutes. torch.compile reads this variable when it decorates."""
+    before = os.environ.get("TORCHDYNAMO_DISABLE", "0")
+    os.environ["TORCHDYNAMO_DISABLE"] = "1"
+    try:
+        deepspeed = importlib.import_module("deepspeed")
+        with contextlib.suppress(ImportError):  # old releases have no Muon
+            importlib.import_module("deepspeed.runtime.zero.muon.original_muon")
+        return deepspeed
+    finally:
+        os.environ["TORCHDYNAMO_DISABLE"] = before
 
 
 def _gather_unlike_shapes() -> None:
