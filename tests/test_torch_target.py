@@ -111,6 +111,22 @@ def test_fsdp2_reshards_and_the_suites_find_the_hidden_step(tmp_path):
     assert {"save", "update"} <= {finding["stage"] for finding in hidden_step["findings"]}
 
 
+@pytest.mark.slow
+def test_a_kernel_that_shards_lack_is_unsupported(tmp_path):
+    chosen = "test_updates and update.fused"
+    run = run_suites(tmp_path, "--target=cpu:fsdp2", "--truestep-level=full", "-k", chosen)
+    assert run.case("adamw")["outcome"] == "passed", run.output
+    assert run.case("momentum")["outcome"] == "unsupported"
+    assert "there is no fused momentum here" in run.case("momentum")["reason"]
+
+
+@pytest.mark.slow
+def test_batchnorms_known_failure_holds_over_several_calls_of_a_pipeline(tmp_path):
+    chosen = "test_buffers and recompute and calls"
+    run = run_suites(tmp_path, "--target=cpu:pipeline", "--truestep-level=full", "-k", chosen)
+    assert run.case("test_buffers")["outcome"] == "known", run.output
+
+
 @pytest.mark.parametrize("script", ["torch_compile_budget_dropout", "torch_dcp_hidden_step"])
 def test_a_script_shows_the_fault_without_truestep(script, capsys):
     with torch._functorch.config.patch(activation_memory_budget=1.0):

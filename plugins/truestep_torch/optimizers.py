@@ -24,10 +24,10 @@ def builders(spec: RunSpec) -> dict[str, Callable[..., torch.optim.Optimizer]]:
     }
 
 
-def require_kernel(spec: RunSpec, build: Callable[..., Any], device: torch.device) -> None:
-    """torch says only at the first step that it has no such kernel for a device."""
+def require_kernel(spec: RunSpec, build: Callable[..., Any], like: torch.Tensor) -> None:
+    """torch says only at the first step that it has no such kernel for a device, or for shards."""
     if kernel := spec.variant("update"):
-        weight = torch.ones(2, device=device, requires_grad=True)
+        weight = torch.ones_like(like, requires_grad=True)
         weight.grad = torch.ones_like(weight)
         try:
             build([weight]).step()

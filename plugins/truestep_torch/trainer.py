@@ -58,7 +58,7 @@ class TorchTrainer(Trainer):
 
     def build_optimizer(self) -> torch.optim.Optimizer:
         build = self.spec.algorithm.pick(self.optimizer_builders())
-        optimizers.require_kernel(self.spec, build, self.device)
+        optimizers.require_kernel(self.spec, build, next(self.model.parameters()))
         return build(truestep.parameter_groups(self.model, self.spec))
 
     def optimizer_builders(self) -> dict[str, Callable[..., torch.optim.Optimizer]]:

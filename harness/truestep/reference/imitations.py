@@ -152,10 +152,19 @@ class _StepCountShared(CpuModel):
 
 
 def _passes(count: int) -> Iterator[list[int]]:
-    """Orders in which each micro-batch passes twice. In a pipeline, backward lags behind."""
-    for lag in range(count):
-        times = [(turn + late, turn) for turn in range(count) for late in (0, lag + 0.5)]
-        yield [turn for _, turn in sorted(times)]
+    """Orders in which each micro-batch passes twice.
+
+    In a pipeline, backward lags behind, and catches up at the end of each call of the schedule.
+    """
+    yield sorted(2 * [*range(count)])
+    for in_a_call in (size for size in range(count, 1, -1) if count % size == 0):
+        for lag in range(1, in_a_call):
+            times = [
+                (turn // in_a_call, turn + late, turn)
+                for turn in range(count)
+                for late in (0, lag + 0.5)
+            ]
+            yield [turn for *_, turn in sorted(times)]
 
 
 class _BuffersTwice(CpuModel):
