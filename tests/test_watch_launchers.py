@@ -105,6 +105,16 @@ def test_a_loss_scale_that_deepspeed_only_takes_out_is_caught(tmp_path):
     assert "divided by the loss scale once too often" in " ".join(run.output.split())
 
 
+@pytest.mark.verify
+def test_deepspeeds_hidden_step_is_a_warning(tmp_path):
+    """The fault of examples/faults/deepspeed_zero0_hidden_step.py."""
+    script = (SUPPORT / "watched_engine.py", json.dumps({"bf16": {"enabled": True}}))
+    run = watch(tmp_path, "--strict", "--", *TORCHRUN, *script)
+    assert (run.status, run.verdicts["watch::loop"]) == (1, "failed"), run.output
+    assert "steps before any backward pass" in " ".join(run.output.split())
+    assert "no gradient reached" not in run.output
+
+
 @pytest.mark.slurm
 def test_srun_on_two_nodes_is_judged_and_its_job_ends(tmp_path):
     srun = ("srun", "--job-name=watched", "--nodes=2", "--label", sys.executable, SCRIPT)

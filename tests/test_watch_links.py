@@ -17,7 +17,13 @@ SOUND = [
     *("squares", "half_squares", "summed", "summed undivided", "row_sums", "class_weights"),
     *("smoothed", "two_terms", "two_halves", "preference", "ragged by_step_tokens"),
     *("short_window", "divided_later", "clip", "clip_groups", "clip_by_hand", "noise"),
-    *("in_place", "mean_by_hand", "one_taken_away", "clip_in_two_calls"),
+    *(
+        "in_place",
+        "mean_by_hand",
+        "one_taken_away",
+        "clip_in_two_calls",
+        "reads_state resets_count",
+    ),
     *("keeps_zeros", "dropout evaluates", "lion", "SGD", "RMSprop", "NAdam", "ASGD", "Adafactor"),
 ]
 ODD = {
@@ -55,6 +61,7 @@ ODD = {
     "dropout left_in_eval": "?loop:left_in_evaluation",
     "dropout evaluates_noisily": "?loop:noisy_evaluation",
     "same_batch": "?loop:batch_repeats",
+    "reads_state": "?loop:steps_too_soon",
 }
 ON_RANKS = {
     "ddp no_sync clip dropout": "",

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.checkpoint import state_dict
 from torch.utils.checkpoint import checkpoint
 
 WORDS, WIDTH, LENGTH = 23, 16, 6
@@ -144,6 +145,10 @@ def language_model(*words, turns=3, size=2, file=None, resumes=False):
     flags = set(words)
     rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
     model, inner, weights, held, optimizer = build(flags)
+    if "reads_state" in flags:
+        state_dict.get_optimizer_state_dict(inner, optimizer)  # which takes a hidden step
+    for state in optimizer.state.values() if "resets_count" in flags else ():
+        state["step"].zero_()
     warms = "warmup" in flags
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: n / 4 if warms else 0.9**n)
     scaler = torch.amp.GradScaler(

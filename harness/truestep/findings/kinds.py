@@ -73,6 +73,7 @@ KINDS = {
     "in_no_optimizer": "gets gradients, and is in no optimizer that steps",
     "swallowed": "loses {share:.0%} of its update to the rounding of {dtype}",
     "no_gradients": "steps, and none of its weights has a gradient",
+    "steps_too_soon": "steps before any backward pass, and counts that step in later updates",
     "stops_training": "{how}",
     "same_rows": "are the same on ranks {ranks}",
     "left_in_evaluation": "is trained while its module is in evaluation mode",

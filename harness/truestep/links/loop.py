@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Sequence
 
 import torch
@@ -21,7 +22,11 @@ def judge_loop(script: Script, mixes: Sequence[Mix]) -> LinkVerdict:
     applied = [window for window in rank.windows if not window.step.is_skipped]
     for number in dict.fromkeys(window.step.optimizer for window in applied):
         own = [window for window in applied if window.step.optimizer == number]
-        _judge_weights(script, verdict, warnings, own)
+        trained = list(itertools.dropwhile(_is_before_training, own)) or own
+        if trained[0] is not own[0] and _has_counted_for_nothing(trained[0]):
+            where = ("loop", own[0].step.number, own[0].step.kind)
+            script.add(warnings, Finding.of("steps_too_soon", where), own[0].step.line)
+        _judge_weights(script, verdict, warnings, trained)
         mine = [m for m in mixes if m.window.rank is rank and m.window.step.optimizer == number]
         passes = [(mix.window, own) for mix in mine for own in mix.passes[rank.number]]
         _judge_modes(script, warnings, passes)
@@ -42,6 +47,17 @@ def judge_loop(script: Script, mixes: Sequence[Mix]) -> LinkVerdict:
     return LinkVerdict(
         verdict, warnings, f"modes, batches and weights over {count(len(applied), 'step')}"
     )
+
+
+def _is_before_training(window: Window) -> bool:
+    """A stack takes such a step to make the optimizer's state."""
+    return not (window.step.last_pass or any(_has_gradient(window, n) for n in window.step.held))
+
+
+def _has_counted_for_nothing(window: Window) -> bool:
+    """Not so if a checkpoint has since replaced that state, or the stack has reset the count."""
+    keys = [key for key in window.tensors if key.startswith("state_before/")]
+    return {key.split("/")[1] for key in keys if window.tensors[key].any()} == {"step"}
 
 
 def _judge_weights(
