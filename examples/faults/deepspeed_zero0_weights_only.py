@@ -1,4 +1,4 @@
-"""bf16 without ZeRO: a load without optimizer state leaves the old master weights in place."""
+"""16 bits without ZeRO: a load without optimizer state leaves the old master weights in place."""
 
 from deepspeed_on_cpu import conclude, engine_for, folder, scalar, step
 

@@ -22,6 +22,8 @@ def renamed(evidence: Evidence) -> Cause | None:
 
 def aliased(evidence: Evidence) -> Cause | None:
     """Every step shows the last one's weights, though the losses show that training went on."""
+    if all((f.stage, f.kind) == ("load", "not_its_master") for f in evidence.first()):
+        return None  # these two were read at one moment, before any step
     cpu = evidence.cpu
     shown = [states.tensors(s.after, "weights") for s in cpu.trace.steps if s.after]
     if len(shown) < 2 or not all(name in state for state in shown for name in cpu.trainable):
