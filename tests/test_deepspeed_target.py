@@ -78,3 +78,10 @@ def test_scenario_b_fails_if_the_optimizer_changes_the_mask(tmp_path):
         "save",
         "mask",
     ]
+
+
+@pytest.mark.verify
+def test_a_model_may_ask_a_pruned_weight_for_its_type(tmp_path):
+    chosen = "test_masks_hold and branching and fp16"
+    run = run_suites(tmp_path, "--target=deepspeed:zero2", "--truestep-level=full", "-k", chosen)
+    assert set(run.verdicts.values()) == {"passed"}, run.output

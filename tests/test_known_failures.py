@@ -148,6 +148,18 @@ def test_a_plugins_entry_is_stale_only_if_all_suites_miss_its_fault(
     assert list(results.stale_known_failures(all_suites)) == []
 
 
+def test_a_plugins_entry_that_takes_a_configuration_out_is_not_stale_there(tmp_path):
+    text = ENTRY.replace('"loss_match::test_gradients[faulty:CONFIG-*"', '["*", "!*:a-*"]')
+    settings = SimpleNamespace(level="full")
+    results = Account(
+        SimpleNamespace(known=read(tmp_path, text), users_known=[], settings=settings, scopes=[])
+    )
+    backend = Backend("testbed", False, "a testbed", {"torch": "2.4"})
+    case = "loss_match::test_gradients[faulty:a-gpt]"
+    results.add(LiveCase(id=case, target="faulty", config="a", backend=backend, outcome="passed"))
+    assert list(results.stale_known_failures(all_suites=True)) == []
+
+
 SCRIPTS = sorted(
     {entry.script for path in Registry().known_failures for entry in read_known_failures(path)}
 )

@@ -61,6 +61,10 @@ class DeepSpeedTrainer(Trainer):
                 k for k, hook in hooks.items() if isinstance(hook, prune.BasePruningMethod)
             ]:
                 hooks.move_to_end(key)
+        for module, attribute in map(self._owner, maskable):
+            # A model may ask a pruned weight for its type before that hook first makes it anew.
+            kind = getattr(module, f"{attribute}_orig").dtype
+            setattr(module, attribute, getattr(module, attribute).to(kind))
         self.views.attach(self.engine, context.observed)
         self.buckets = self.most_buckets = 0
         self._count_buckets()

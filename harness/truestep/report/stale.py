@@ -22,6 +22,9 @@ class _Cases:
             return []
         return [record for record in self._records if entry.covers(record.id)]
 
+    def has_exceptions(self, entry: KnownFailure) -> bool:
+        return any(entry.takes_out(record.id) for record in self._records)
+
 
 def stale_known_failures(
     run: Run, records: Sequence[LiveCase], backends: Mapping[str, Backend], all_suites: bool
@@ -58,5 +61,10 @@ def stale_known_failures(
         covered = [record for cases in applying for record in cases.covered_by(entry)]
         if passed := [record.id for record in covered if record.outcome == "passed"]:
             yield f"a known failure now passes ({entry.origin}): {passed[0]}"
-        elif not covered and (is_users or (applying and run.settings.level == "full")):
+        elif not covered and (is_users or _should_match(run, entry, applying)):
             yield f"a known failure matches no case of this run ({entry.origin})"
+
+
+def _should_match(run: Run, entry: KnownFailure, configs: Sequence[_Cases]) -> bool:
+    """A plugin's entry may leave out a whole configuration on purpose."""
+    return run.settings.level == "full" and not all(own.has_exceptions(entry) for own in configs)

@@ -118,10 +118,11 @@ class KnownFailure:
             return False
 
     def covers(self, case: str) -> bool:
-        """A pattern that starts with `!` takes cases out again."""
-        if not _matches(self.cases, case):
-            return False
-        return not _matches([text[1:] for text in self.cases if text.startswith("!")], case)
+        return _matches(self.cases, case) and not self.takes_out(case)
+
+    def takes_out(self, case: str) -> bool:
+        """A pattern that starts with `!` does."""
+        return _matches([text[1:] for text in self.cases if text.startswith("!")], case)
 
     def may_cover(self, cases: str) -> bool:
         """False if it covers none of these ids, which is far quicker than asking about each."""
