@@ -39,7 +39,7 @@ def seconds(count, file):
     index = CaseIndex(known)
     assert sum(len(index.covering(case)) for case in IDS) == len(IDS)
     marks.append(time.process_time())
-    run = SimpleNamespace(known=known, users_known=known)
+    run = SimpleNamespace(known=known, users_known=known, scopes=())
     assert len(list(stale_known_failures(run, RECORDS, BACKENDS, True))) == count
     marks.append(time.process_time())
     return [later - earlier for earlier, later in itertools.pairwise(marks)]

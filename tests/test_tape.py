@@ -10,6 +10,8 @@ from in_process import Bench
 from truestep import RunSpec, Unsupported
 from truestep.planning.own_models import OwnModel
 from truestep.protocol.requests import Survey
+from truestep.reference.model import CpuModel
+from truestep.reference.taped import Oracle
 from truestep.storage.known import read_known_failures
 from truestep.tape.arguments import operator_named
 from truestep.worker.survey import survey
@@ -41,6 +43,17 @@ def test_a_sound_backward_passes(bench, name, dropout):
     assert (verdict.findings, verdict.judged) == ([], 14)
     unjudged = {"through_numpy": "Tanh", "scaled_by_an_item": "Times"}.get(name)
     assert [note.split()[4] for note in verdict.notes] == [unjudged] * bool(unjudged)
+
+
+def test_a_tapes_twins_round_their_sums_anew_where_no_nudge_moves_them(bench, monkeypatch):
+    """Or a bias of two elements shows no noise, and a sum in another order is a false alarm."""
+    trace, _ = judged(bench, "right_function", tape=True, dropout=0.1)
+    monkeypatch.setattr(CpuModel, "nudge", 0.0)
+    oracle = Oracle(CpuModel(trace, 1), trace.steps[0])
+    first, second = (oracle.outcome(twin).gradients for twin in (0, 1))
+    torch.testing.assert_close(first, second)
+    assert oracle.is_taped
+    assert not all(torch.equal(first[name], second[name]) for name in first)
 
 
 @pytest.mark.parametrize(

@@ -129,7 +129,7 @@ class CpuModel:
             raise Unsupported(f"the CPU cannot rebuild {self.spec.workload}, since {obstacle}")
         generator = torch.Generator().manual_seed(derive_seed("twin", twin, batch.index))
         if twin:
-            loss_scale *= 0.5 + 0.5 * float(torch.rand((), generator=generator))
+            loss_scale = nudged_scale(loss_scale, generator)
         replay = functools.partial(self._replay, weights, batch, training, generator, twin)
         arguments = (shares or self.shares(batch), loss_scale, masks)
         if twin is None and self.trace.workload not in _NARROW:
@@ -312,6 +312,11 @@ class CpuModel:
         for name, parameter in model.named_parameters():
             parameter.data = self._as_worked_with(weights[name]).float()
         return model
+
+
+def nudged_scale(loss_scale: float, generator: torch.Generator) -> float:
+    """Every sum of gradients then rounds anew, as it would with its terms in another order."""
+    return loss_scale * (0.5 + 0.5 * float(torch.rand((), generator=generator)))
 
 
 def _gradients(model: nn.Module, loss: Tensor) -> dict[str, Tensor]:

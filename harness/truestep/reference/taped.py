@@ -12,7 +12,7 @@ from truestep.findings import Finding, Verdict
 from truestep.findings.causes import cause
 from truestep.reference import states
 from truestep.reference.functions import judge_functions
-from truestep.reference.model import CpuModel, Outcome
+from truestep.reference.model import CpuModel, Outcome, nudged_scale
 from truestep.tape.format import Recording
 from truestep.tape.replay import Replay, Result
 from truestep.toolkit import unpruned_name
@@ -114,7 +114,10 @@ class Oracle:
             return result.roots[0], {name: gradient * factor for name, gradient in named.items()}
 
         shares = shares or cpu.shares(cpu.batch(step.batch))
-        return cpu.combined(one_pass, shares, twin, step.before.loss_scale, masks)
+        scale = step.before.loss_scale
+        if twin:
+            scale = nudged_scale(scale, torch.Generator().manual_seed(twin))
+        return cpu.combined(one_pass, shares, twin, scale, masks)
 
 
 def _saw(replay: Replay, micro: dict[str, Tensor]) -> bool:
