@@ -56,7 +56,8 @@ def measure(seeds, options):
         subprocess.run([sys.executable, "-m", "pytest", *words], env=environment, stdout=sys.stderr)
         if not results.exists():
             sys.exit("pytest ran no case")
-        return json.loads(results.read_text())["cases"]
+        ran = [c for c in json.loads(results.read_text())["cases"] if c["outcome"] != "unsupported"]
+        return ran or sys.exit("the target supports none of the runs")
 
 
 def main():
