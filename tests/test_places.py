@@ -50,6 +50,18 @@ def test_layers_whose_own_gradients_are_wrong_are_named(tmp_path, model, operato
     assert (found.id, found.text.endswith(named)) == ("one_module", True), found.text
 
 
+def test_biases_that_are_added_up_in_16_bits(tmp_path):
+    found = why(tmp_path, "kernel_vision", "NarrowBiasSums", "", precision="bf16", micro_batch=16)
+    assert (found.id, found.text.split()[-1]) == ("narrow_bias_sums", "bf16")
+
+
+@pytest.mark.parametrize(("place", "precision"), [(1, "bf16"), (2, "fp32")])
+def test_a_wrong_weight_or_float32_is_no_narrow_sum(tmp_path, place, precision):
+    fault = f"convolution_backward:{place}"
+    found = why(tmp_path, "kernel_vision", "WrongKernel", fault, precision=precision)
+    assert found is None or found.id != "narrow_bias_sums"
+
+
 @pytest.mark.parametrize("model", ["gpt", "gpt2", "bert"])
 def test_a_wrong_embedding_kernel_is_no_broken_tie(tmp_path, model):
     found = why(tmp_path, model, "WrongKernel", "embedding_dense_backward")

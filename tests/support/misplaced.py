@@ -54,6 +54,22 @@ class WrongKernel(TorchTrainer):
             return super().accumulate(micro_batches)
 
 
+class _SummingInTurn(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        if func is not torch.ops.aten.convolution_backward.default or result[2] is None:
+            return result
+        return (*result[:2], sum(args[0].movedim(1, -1).flatten(0, -2)))
+
+
+class NarrowBiasSums(TorchTrainer):
+    """A convolution's bias gradient is rounded after each of its terms."""
+
+    def accumulate(self, micro_batches):
+        with _SummingInTurn():
+            return super().accumulate(micro_batches)
+
+
 class Exchanging(TorchTrainer):
     """The last micro-batch's gradients of the two tensors in `fault` go to each other."""
 

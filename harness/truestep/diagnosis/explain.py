@@ -30,7 +30,7 @@ _STEP: tuple[Rule, ...] = (
     *(gradients.loss_alone, gradients.other_rows, gradients.scaled, gradients.left_over),
     *(mixtures.micro_batches_mixed, gradients.padding_row, gradients.few_elements),
     *(mixtures.tie_broken, mixtures.tensors_mixed, shortcuts.log_softmax_left_out),
-    places.some_layers,
+    *(places.some_layers, shortcuts.narrow_bias_sums),
 )
 _UPDATE: tuple[Rule, ...] = (
     *(gradients.too_small_to_clip, optimizers.plain_facts, optimizers.undivided),

@@ -1,4 +1,4 @@
-"""Whether a stack saves work: by leaving out part of a backward pass, or by using TF32."""
+"""Whether a stack saves work: by leaving out part of a backward pass, or by using fewer bits."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ from truestep.reference.replay import clip_shown
 
 _MOST_LEFT = 0.75
 """Of the error. An unrelated rounding of the same size would leave √2 of it."""
+_MOST_OF_A_NARROW_SUM = 0.4
+"""A larger error is nearer to a factor of two than to rounding."""
 
 
 class _WithoutLogSoftmax(TorchDispatchMode):
@@ -55,3 +57,17 @@ def in_tf32(evidence: Evidence) -> Cause | None:
         if statistics.median(left) < _MOST_LEFT:
             return cause("undeclared_tf32", where="")
     return None
+
+
+def narrow_bias_sums(evidence: Evidence) -> Cause | None:
+    """A bias's gradient is a long sum of the terms that its weight's gradient is made from."""
+    over, right = evidence.telling(), evidence.exact.gradients
+    if evidence.stage != "gradient" or evidence.cpu.numerics.compute == "fp32" or not over:
+        return None
+    for finding in over:
+        layer, _, part = finding.tensor.rpartition(".")
+        if part != "bias" or f"{layer}.weight" not in right:
+            return None
+        if not 0 < (finding.error or 0) < _MOST_OF_A_NARROW_SUM:
+            return None
+    return cause("narrow_bias_sums", narrow=evidence.cpu.numerics.compute)

@@ -56,6 +56,8 @@ CAUSES = {
     "backward_after_layer": "the gradients first part between {after}, where they are right, and "
     "{layer}, where they are wrong{between}",
     "one_module": "every gradient is right but that of {owner}",
+    "narrow_bias_sums": "only biases differ, and their layers' weights are right, as when a "
+    "bias's gradient is added up in {narrow}",
     "forward_in_module": "the forward pass goes wrong in {module}, or in what feeds it",
     "output_narrowed": "the output of {module} has passed through {narrow}",
     "own_backward": "the model's autograd.Function {function} is wrong; if it differs on purpose, "
