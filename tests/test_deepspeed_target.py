@@ -10,18 +10,29 @@ ON_EACH_RANK = """
 import os
 if "LOCAL_RANK" in os.environ:
     os.environ["DS_ACCELERATOR"] = "cpu"
-    import torch
+    import deepspeed, torch
+"""
+WITH_ONEBIT = f"""{ON_EACH_RANK}
     from deepspeed.runtime.fp16.onebit import OnebitAdam, OnebitLamb
 """
-STOCK_LOAD = f"""{ON_EACH_RANK}
+STOCK_LOAD = f"""{WITH_ONEBIT}
     OnebitAdam.load_state_dict = OnebitLamb.load_state_dict = torch.optim.Optimizer.load_state_dict
 """
-SPOILT_MASK = f"""{ON_EACH_RANK}
+SPOILT_MASK = f"""{WITH_ONEBIT}
     step = OnebitLamb.step
     def spoilt(self, *args, **kwargs):
         self.param_groups[0].get("exp_avg_mask", torch.ones(2))[1] = 1
         return step(self, *args, **kwargs)
     OnebitLamb.step = spoilt
+"""
+COUNTING_GROUPS = f"""{ON_EACH_RANK}
+    initialize = deepspeed.initialize
+    def counting(*args, **kwargs):
+        engine = initialize(*args, **kwargs)
+        with open(__file__ + os.environ["LOCAL_RANK"], "a") as file:
+            print(torch.distributed.get_pg_count(), file=file)
+        return engine
+    deepspeed.initialize = counting
 """
 
 
@@ -85,3 +96,13 @@ def test_a_model_may_ask_a_pruned_weight_for_its_type(tmp_path):
     chosen = "test_masks_hold and branching and fp16"
     run = run_suites(tmp_path, "--target=deepspeed:zero2", "--truestep-level=full", "-k", chosen)
     assert set(run.verdicts.values()) == {"passed"}, run.output
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("config", ["pipeline", "autotp"])
+def test_a_later_engine_starts_no_new_process_group(tmp_path, config):
+    (tmp_path / "sitecustomize.py").write_text(COUNTING_GROUPS)
+    arguments = (f"--target=deepspeed:{config}", "-k", "test_gradients and gpt-fp32")
+    run = run_suites(tmp_path, *arguments, env=environment(tmp_path, cold=True))
+    counts = (tmp_path / "sitecustomize.py0").read_text().split()
+    assert (run.status, len(counts) > 1, len(set(counts))) == (0, True, 1), (counts, run.output)

@@ -130,10 +130,11 @@ def _gather_unlike_shapes() -> None:
 
 
 def _reuse_process_groups(comm: Any) -> None:
-    """Every pipeline makes new groups, with threads and sockets that are never freed."""
+    """Every pipeline and mesh makes new groups, with threads and sockets that are never freed."""
     new_group = comm.new_group
     cached = functools.lru_cache(maxsize=None)(lambda ranks: new_group(list(ranks)))
     comm.new_group = lambda ranks: cached(tuple(ranks))
+    comm.initialize_mesh_device = functools.lru_cache(maxsize=None)(comm.initialize_mesh_device)
 
 
 def start(context: Context) -> Any:
