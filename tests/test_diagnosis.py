@@ -60,6 +60,15 @@ def test_a_fault_in_a_step(bench, fault, spec, check, cause):
     assert (diagnosis.cause.id, diagnosis.broken_rules) == (cause, ())
 
 
+def test_a_threshold_and_an_eps_that_fit_alike_are_both_named(bench):
+    spec = ADAM.replace(clip=0.05)
+    both = bench.diagnose("updates", bench.train(spec, "shard_norm")).cause
+    assert both.id == "other_clip"
+    assert ("0.0707 for the clipping" in both.text, "for the eps" in both.text) == (True, True)
+    alone = bench.diagnose("updates", bench.train(spec, "default_eps")).cause
+    assert (alone.id, "clipping" in alone.text) == ("other_eps", False)
+
+
 @pytest.mark.parametrize(
     ("fault", "cause"),
     [

@@ -230,7 +230,13 @@ def other_settings(evidence: Evidence) -> Cause | None:
         why = cause(name, found=told_apart(found, value), right=value)
         fits.append((2 * bench.misfit(_Guess(changed(found))), why))
     least, why = min(fits, key=lambda fit: fit[0])
-    return why if least < stated / 10 else None
+    if least >= stated / 10:
+        return None
+    # If every step is clipped, Adam makes the same update from a higher threshold or a lower eps.
+    good = {other.id: other for fit, other in fits if fit <= max(1.5 * least, stated / 30)}
+    if why.id in ("other_clip", "other_eps") and {"other_clip", "other_eps"} <= set(good):
+        return Cause("other_clip", f"{good['other_clip'].text}; or else {good['other_eps'].text}")
+    return why
 
 
 def before_the_schedule(evidence: Evidence) -> Cause | None:
