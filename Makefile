@@ -91,8 +91,10 @@ verify: test-verify released-faults selftest
 	$(BIN)/pytest suites/ --truestep-level full --benchmark-only $(EVERY_TARGET)
 	$(TORCHAX) -m truestep run --target torchax --truestep-level full
 	$(BIN)/python benchmarks/footprint.py cpu ipu deepspeed
-	for script in false_alarms warm_workers leaks timing_overhead slowdowns report_size \
-		known_failures operator_alarms convergence large_models model_sweep traincheck_faults watch_cost speed; \
+	$(BIN)/python benchmarks/warm_workers.py --sample 15
+	$(BIN)/python benchmarks/operator_alarms.py --first-seed 200
+	for script in false_alarms leaks timing_overhead slowdowns report_size known_failures \
+		convergence large_models model_sweep traincheck_faults watch_cost speed; \
 		do $(BIN)/python benchmarks/$$script.py || exit; done
 
 # Workers run a copy of the code, so bytecode that they wrote would be lost with it.
