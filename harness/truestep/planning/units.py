@@ -1,8 +1,70 @@
-"""Figures with their units, worded the same in every message and report."""
+"""Figures with their units: as people type them, and as every message and report words them."""
 
 from __future__ import annotations
 
+import math
+import re
+
+from truestep.errors import SetupError
+
 NONE = "–"
+
+_NUMBER = r"(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?"
+# A letter alone is binary, as for Slurm and Docker.
+_BYTES = {"b": 1, "byte": 1, "bytes": 1} | {
+    f"{prefix}{ending}": base**power
+    for power, prefix in enumerate("kmgtp", 1)
+    for ending, base in (("", 1024), ("i", 1024), ("ib", 1024), ("b", 1000))
+}
+_SECONDS = {
+    name: length
+    for length, names in (
+        (0.001, "ms msec msecs millisecond milliseconds"),
+        (1, "s sec secs second seconds"),
+        (60, "m min mins minute minutes"),
+        (3600, "h hr hrs hour hours"),
+        (86400, "d day days"),
+        (604800, "w week weeks"),
+    )
+    for name in names.split()
+}
+_TERM = re.compile(rf"({_NUMBER})\s*([a-z]+)[\s,]*")
+_CLOCK = re.compile(r"(?:(\d+)-(?=.*:.*:))?(?:(\d+):)?(\d+):([0-5]\d(?:\.\d+)?)")
+
+
+def parse_size(value: str | float, option: str, unit: str = "B") -> int:
+    """Bytes above zero, from `12GiB`, `12G`, `12 GB`, or a bare number of `unit`."""
+    found = re.fullmatch(rf"\+?({_NUMBER})\s*([a-z]*)", str(value).strip().lower())
+    count = float(found[1]) * _BYTES.get(found[2] or unit.lower(), 0) if found else 0
+    if not 0 < count < math.inf:
+        raise SetupError(
+            f"{option} is {str(value)[:40]!r}; give a size above 0, such as 12GiB or 512M, "
+            f"or a number of {'bytes' if unit == 'B' else unit}"
+        )
+    return math.ceil(count)
+
+
+def parse_seconds(value: str | float, option: str, may_be_zero: bool = False) -> float:
+    """Seconds, from `10m`, `1h30m`, `2 min`, `1:30:00` or a bare number. `inf` is no limit."""
+    length = _length(str(value).strip().lower())
+    if not (length > 0 or (length == 0 and may_be_zero)):
+        raise SetupError(
+            f"{option} is {str(value)[:40]!r}; give a time{' above 0' * (not may_be_zero)}, "
+            "such as 90s, 10m or 1h30m, or a number of seconds"
+        )
+    return length
+
+
+def _length(text: str) -> float:
+    """The seconds that `text` means, or NaN."""
+    if clock := _CLOCK.fullmatch(text):
+        parts = map(float, clock.groups("0"))
+        return sum(part * length for part, length in zip(parts, (86400, 3600, 60, 1)))
+    try:
+        return float(text)
+    except ValueError:
+        terms = _TERM.findall(text) if text and not _TERM.sub("", text) else [("0", "")]
+    return sum(float(count) * _SECONDS.get(unit, math.nan) for count, unit in terms)
 
 
 def figure(value: float | None) -> str:
