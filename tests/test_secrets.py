@@ -1,0 +1,91 @@
+"""What is made to be sent to others holds no secret."""
+
+import shlex
+import subprocess
+
+import pytest
+
+from truestep.storage.records import CaseRecord, StoredFinding, TargetRecord
+from truestep.storage.secrets import Secrets
+
+GIVING = [
+    "python t.py --hub_token MADEUP",
+    "python t.py --api-key=MADEUP --lr 1",
+    "python t.py --password 'MADEUP and MADEUP'",
+    """python t.py --password "MADEUP's" x""",
+    "HF_TOKEN=MADEUP python t.py",
+    "export AWS_SECRET_ACCESS_KEY=MADEUP/x+y; python t.py",
+    "env PGPASSWORD=MADEUP,MADEUP python t.py",
+    "srun --export=ALL,WANDB_API_KEY=MADEUP,A=1 python t.py",
+    "docker run -e HF_TOKEN=MADEUP --env=DB_PASS=MADEUP2 image",
+    """bash -c 'ssh node "python t.py --token MADEUP|tee log"'""",
+    "python t.py +logger.wandb.apiKey=MADEUP",
+    """python t.py --hub '{"repo": "a/b", "token": "MADEUP"}'""",
+    """python -c "login(token='MADEUP')" """,
+    "python t.py --data https://me:MADEUP@example.invalid/a",
+    "python t.py --db postgresql://me:MADE@UP/MADEUP@example.invalid:5432/a",
+    "python t.py --repo=https://MADEUP@example.invalid/a.git",
+    "python t.py --data 'https://example.invalid/a?sv=1&sig=MADEUP0123456789abc%3D&x=1'",
+    "curl -H 'Authorization: Bearer MADEUP' -H 'X-Api-Key: MADEUP2' example.invalid",
+    "curl -u me:MADEUP example.invalid",
+    "docker login -u me -p MADEUP && wandb login MADEUP0123456789abcdef",
+    "python t.py --key MADEUP0123456789abcdef",
+    "python t.py hf_MADEUPaaaaaaaaaaaaaaaaaaaaaaaaaaaa",
+]
+HARMLESS = [
+    "python t.py --tokenizer gpt2 --tokenizer_name=a/b --max_new_tokens 20 --max-tokens=4096",
+    "python t.py --eos_token END --pad_token '<pad>' --pad_token_id 0 --token_dropout 0.1",
+    "TOKENIZERS_PARALLELISM=false python t.py --use_auth_token --lr 1 --use_auth_token True",
+    "python t.py --text_key content --token_file /a/b --forward_pass fused --author me",
+    'srun -p test python t.py --hub_token "$HF_TOKEN" ssh://git@host/a http://host:80/a@b',
+    "pytest 'loss_match::test_gradients[cpu:eager-gpt-fp32-sgd-per_token]'",
+]
+
+
+@pytest.mark.parametrize("line", GIVING)
+@pytest.mark.parametrize("split", [str, shlex.split])
+def test_a_secret_in_a_command_is_masked_however_it_is_quoted(line, split):
+    secrets, words = Secrets().learn(split(line)), shlex.split(line)
+    for text in (line, shlex.join(words), shlex.quote(shlex.join(words)), repr(words)):
+        for mask in (secrets.mask, secrets.command):
+            assert "MADEUP" not in mask(text)
+            assert mask(mask(text)) == mask(text)
+
+
+@pytest.mark.parametrize("line", HARMLESS)
+def test_what_only_sounds_like_a_secret_stays(line):
+    secrets = Secrets().learn(line)
+    assert secrets.mask(line) == secrets.command(line) == line
+
+
+def test_a_rerun_command_runs_once_its_variables_are_set():
+    words = ["printf", "%s\\n", "HF_TOKEN=a b", "--launcher=env API_KEY=x srun", "--token", "it's"]
+    line = Secrets().learn(words).command(shlex.join(words))
+    variables = {"HF_TOKEN": "a b", "API_KEY": "x", "TOKEN": "it's"}
+    said = subprocess.run(line, shell=True, env=variables, capture_output=True, text=True)
+    assert said.stdout.splitlines() == words[2:]
+    assert all(f'"${name}"' in line for name in variables)
+
+
+def test_a_value_is_masked_where_it_recurs_unless_it_is_ordinary(monkeypatch):
+    monkeypatch.setenv("SOME_TOKEN", "inherited-MADEUP")
+    secrets = Secrets().learn(env={"DEBUG": "1", "SITE": "swordfish", "PEM": "line-one\nline-two"})
+    log = "DEBUG=1 step 1: 0.1 swordfish\n| line-one\n| line-two inherited-MADEUP inherited-M"
+    assert secrets.mask(log) == (
+        "DEBUG=<DEBUG> step 1: 0.1 <SITE>\n| <PEM>\n| <PEM> <SOME_TOKEN> <SOME_TOKEN>"
+    )
+
+
+def test_a_record_keeps_its_ids_and_numbers():
+    secrets = Secrets().learn(env={"MODEL": "probe"})
+    found = StoredFinding("gradient", 1, "probe.weight", error=2.0, hint="probe")
+    case = CaseRecord(id="a[probe]", outcome="failed", reason="probe", findings=(found,))
+    case.rerun = "cd probe && env MODEL=probe t"
+    masked = secrets.masked(case)
+    assert (masked.id, masked.reason) == ("a[probe]", "<MODEL>")
+    assert masked.rerun == 'cd probe && env MODEL="$MODEL" t'
+    assert masked.findings == (
+        StoredFinding("gradient", 1, "probe.weight", error=2.0, hint="<MODEL>"),
+    )
+    target = TargetRecord(name="a", versions={}, options={"api_key": "x", "batch": "4"})
+    assert secrets.masked(target).options == {"api_key": "<API_KEY>", "batch": "4"}
