@@ -257,6 +257,35 @@ def test_a_wrong_config_is_refused_with_the_cure(configs, config, says):
         configs(config)
 
 
+@pytest.mark.parametrize("value", ["lots", "500MB", "5e8", "", None, True, [1], {}, 1.5, -1])
+def test_a_size_that_is_no_number_is_refused_as_the_file_is_read(configs, value):
+    with pytest.raises(SetupError, match=r"zero_optimization.reduce_bucket_size is .* whole"):
+        configs({"zero_optimization": {"stage": 2, "reduce_bucket_size": value}})
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "zero_optimization.stage3_max_live_parameters",
+        "zero_optimization.offload_optimizer.ratio",
+        "fp16.hysteresis",
+        "steps_per_print",
+        "scheduler.params.decay_lr_rate",
+    ],
+)
+def test_so_is_any_other_number(configs, name):
+    config = "many"
+    for key in reversed(name.split(".")):
+        config = {key: config}
+    with pytest.raises(SetupError, match=f'{name} is "many"'):
+        configs(config)
+
+
+@pytest.mark.parametrize("value", [5e8, 200, "200", "auto"])
+def test_a_size_that_deepspeed_takes_is_taken(configs, value):
+    assert configs({"zero_optimization": {"stage": 2, "reduce_bucket_size": value}})
+
+
 @pytest.fixture
 def preflight(configs, monkeypatch):
     from truestep_deepspeed.trainer import DeepSpeedTrainer
@@ -275,7 +304,7 @@ def test_deepspeeds_own_parser_has_the_last_word(preflight):
     assert preflight({"bf16": masters, "zero_optimization": {"stage": "auto"}})
     for config, says in [
         ({"bf16": masters}, "only supported with ZeRO"),
-        ({"zero_optimization": {"reduce_bucket_size": -1}}, "reduce_bucket_size: Input should be"),
+        ({"zero_optimization": {"overlap_comm": "soon"}}, "overlap_comm: Input should be"),
         ({"tensorboard": {"enabld": True}}, "enabld"),
         ({"amp": {"enabled": False}}, "has been removed"),
         ({"communication_data_type": "fp8"}, "communication_data_type"),

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from truestep import RunSpec, SetupError
-from truestep_deepspeed import keys, schedules
+from truestep_deepspeed import keys, numeric_keys, schedules
 from truestep_deepspeed.config_file import (
     AUTO,
     Section,
@@ -64,6 +64,7 @@ def read_user_config(path: Path, ranks: int) -> UserConfig:
     user = UserConfig(copy.deepcopy(written), written)
     try:
         _respell(user.config)
+        numeric_keys.check(user.config)
         _sort(user, user.config, keys.TOP)
         for mirror in (_precision, _zero, _optimizer, _scheduler, _clipping):
             mirror(user)
@@ -218,7 +219,7 @@ def _zero(user: UserConfig) -> None:
     zero["stage"] = user.stages[0]
     for key in [key for key in keys.SIZES if key in zero and not user.leaves_open(zero, key)]:
         plain, size = key.replace("stage3_", ""), zero.pop(key)
-        if size == 0:  # "never", on a model of any size
+        if coerced(size, int) == 0:  # "never", on a model of any size
             zero[plain] = 0
             user.given.append(f"zero_optimization.{key} = 0")
         else:
