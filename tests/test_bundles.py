@@ -11,6 +11,7 @@ from driving import ROOT, TESTBED, environment, run_suites
 
 from truestep.cli import main
 from truestep.storage import bundle
+from truestep.storage.secrets import Secrets
 
 OWN = f"{ROOT / 'examples' / 'own_model' / 'models.py'}:classifier"
 
@@ -114,6 +115,7 @@ def test_failures_with_one_cause_are_shown_once(runs):
         (lambda f, m, t: t["states"].update({"../x": {"step": 0}}), "not a plain name"),
         (lambda f, m, t: t.update(resumed_from="/tmp"), "not a plain name"),
         (lambda f, m, t: t["workload"].update(name="x", factory="os:getcwd"), "--workload"),
+        (lambda f, m, t: t["spec"].update(optimizer_class="3/repeat_a.py:A"), "--optimizer"),
     ],
 )
 def test_a_bundle_that_oversteps_is_refused(summed, tmp_path, capsys, change, says):
@@ -132,7 +134,7 @@ def test_a_large_failure_is_not_stored_twice(summed, tmp_path, capsys, monkeypat
     with bundle.Bundle(tmp_path / summed["bundle"]) as whole:
         manifest = whole.manifest
     monkeypatch.setattr(bundle, "_PACKED_UNASKED_BYTES", 1000)
-    assert "truestep pack" in bundle.write_bundle(kept, manifest)
+    assert "truestep pack" in bundle.write_bundle(kept, manifest, Secrets())
     thin = tmp_path / "kept.zip"
     assert thin.stat().st_size < 100_000
     assert summed["reason"] in judge(capsys, thin)[1]

@@ -18,7 +18,6 @@ from truestep_cerebras.plugin import truestep_configs
         ("mgmt_namespace", "", "give a value"),
         ("max_wgt_servers", "-1", "a whole number"),
         ("micro_batch_size", "0", "auto, none or a number"),
-        ("image_wait", "1h", "a whole number"),
         ("notifications", "me@example.com", "a list in JSON"),
         ("compile_only", "true", "mgmt_address=HOST:PORT"),
     ],

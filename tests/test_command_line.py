@@ -29,7 +29,7 @@ from driving import SUITES, command, environment, run_suites
         ("--target=ipu --target-ranks=3", "IPUs come in powers of two"),
         ("--target-ranks=0", "give a whole number of at least 1"),
         ("--target-ranks=4 --target-nodes=2", "needs a --target-launcher"),
-        ("--target-timeout=soon", "--target-timeout is 'soon'; give a number"),
+        ("--target-timeout=soon", "--target-timeout is 'soon'; give a time"),
         ("--truestep-level=thorough", "choose from quick, full"),
         ("--workload=resnet", "unknown workload 'resnet'"),
         ("--known-failures=missing.toml", "missing.toml cannot be read"),

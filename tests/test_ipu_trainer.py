@@ -140,7 +140,7 @@ def test_the_wait_has_an_end_and_is_not_repeated(build, crowd):
     crowd.stays = True
     for has_waited in (True, False):
         crowd.said.clear()
-        with pytest.raises(SetupError, match=r"no IPU came free in 2 s.*wait=SECONDS"):
+        with pytest.raises(SetupError, match=r"no IPU came free in 2 s.*wait=TIME"):
             build(options={"wait": "2"}, doing=crowd.doing)
         assert bool(crowd.said) == has_waited
 

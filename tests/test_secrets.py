@@ -2,10 +2,16 @@
 
 import shlex
 import subprocess
+import zipfile
 
 import pytest
+from driving import environment, run_suites
+from msgspec.structs import replace
 
-from truestep.storage.records import CaseRecord, StoredFinding, TargetRecord
+from truestep import cli
+from truestep.storage.history import History
+from truestep.storage.records import CaseRecord, RunRecord, StoredFinding, TargetRecord, now
+from truestep.storage.results import write_results
 from truestep.storage.secrets import Secrets
 
 GIVING = [
@@ -89,3 +95,41 @@ def test_a_record_keeps_its_ids_and_numbers():
     )
     target = TargetRecord(name="a", versions={}, options={"api_key": "x", "batch": "4"})
     assert secrets.masked(target).options == {"api_key": "<API_KEY>", "batch": "4"}
+
+
+def test_a_failure_of_a_target_behind_a_launcher_leaks_nothing(tmp_path):
+    (tmp_path / "test_mine.py").write_text(
+        "from truestep import RunSpec\nfrom truestep.testing import cases\n"
+        "@cases(lambda scope: [RunSpec('probe')])\ndef test_it(device, spec):\n"
+        "    trace = device.train(spec, 1)\n    print(trace.notes)\n    assert not trace.notes\n"
+    )
+    (tmp_path / "telling.py").write_text(
+        "import os\nfrom truestep_torch.trainer import TorchTrainer as T\n"
+        "T.notes = lambda self: ['logged in with ' + os.environ['HF_TOKEN']]\n"
+    )
+    words = ["--target=cpu:eager", "--target-launcher=env HF_TOKEN=MADEUP", "--junitxml=junit.xml"]
+    words += ["--target-option=import=telling", "--truestep-html=page.html", "--showlocals"]
+    run = run_suites(tmp_path, *words, paths=["test_mine.py"], env=environment(cold=True))
+    assert run.status == 1, run.output
+    (case,) = run.cases
+    assert 'HF_TOKEN=\'"$HF_TOKEN"' in case["rerun"]
+    assert "logged in with <HF_TOKEN>" in case["reason"]
+    with zipfile.ZipFile(case["bundle"]) as bundle:
+        sent = [bundle.read(name) for name in bundle.namelist()]
+    sent += [(tmp_path / name).read_bytes() for name in ("results.json", "page.html", "junit.xml")]
+    assert not [text for text in (*sent, run.output.encode()) if b"MADEUP" in text]
+
+
+def test_a_report_of_older_results_leaks_nothing(tmp_path):
+    target = TargetRecord(name="a", versions={}, options={"api_key": "MADEUP_OPTION"})
+    case = CaseRecord(id="a::b", target="a", outcome="error", reason="MADEUP_OPTION MADEUP_FLAG")
+    case.rerun = "pytest '--target-launcher=env HF_TOKEN=MADEUP_FLAG'"
+    run = RunRecord(started=now(), targets=[target], cases=[case])
+    write_results(tmp_path / "old.json", run)
+    earlier = replace(target, options={"api_key": "MADEUP_EARLIER"})
+    History(tmp_path / "history").add(replace(run, targets=[earlier]))
+    History(tmp_path / "history").add(run)
+    for source in ("old.json", "history"):
+        outputs = [f"--{form}={tmp_path}/out.{form}" for form in ("html", "markdown", "junit-xml")]
+        assert cli.main(["report", str(tmp_path / source), *outputs]) == 0
+        assert not [file for file in tmp_path.glob("out.*") if "MADEUP" in file.read_text()]

@@ -99,8 +99,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     judge = commands.add_parser("judge", help="judge a failure's bundle again, without the device")
     judge.add_argument("bundle", type=Path, metavar="BUNDLE")
     judge.add_argument("--workload", help="your copy of its model, unless that is built in")
+    judge.add_argument(
+        "--optimizer", default="", help="your copy of its optimizer, as MODULE:CLASS"
+    )
     judge.add_argument("--python", default=sys.executable, help="an interpreter with torch")
-    judge.set_defaults(carry_out=lambda p: judge_again(p.bundle, p.workload, p.python, print))
+    judge.set_defaults(
+        carry_out=lambda p: judge_again(p.bundle, p.workload, p.python, print, p.optimizer)
+    )
     packer = commands.add_parser("pack", help="add a large failure's tensors to its bundle")
     packer.add_argument("bundle", type=Path, metavar="BUNDLE")
     packer.set_defaults(carry_out=_pack)

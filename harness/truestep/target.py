@@ -28,6 +28,11 @@ class Option:
 
     "modules" are for `import_users`. Those that lie in the user's folder become paths.
     """
+    seconds: bool = False
+    """The value is a time, such as `90` or `10m`, and the plugin gets it in whole seconds.
+
+    It may be zero unless `count` is set.
+    """
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import contextlib
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Callable, ContextManager, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Callable, ContextManager, Iterable, Mapping, Sequence
 
 from truestep.errors import SetupError
 from truestep.imports import resolve
@@ -85,6 +85,11 @@ class Trainer(abc.ABC):
     """
 
     numerics = Numerics()
+    checkpoint_classes: Sequence[str] = ()
+    """The classes in its checkpoints' pickles, as `module.Class`, beside tensors and plain data.
+
+    A kept checkpoint that names any other is refused. List those of earlier releases too.
+    """
 
     def __init__(self, model: nn.Module, spec: RunSpec, context: Context) -> None:
         self.model = model
@@ -168,6 +173,14 @@ class Trainer(abc.ABC):
         """Open a state that `torch.save` wrote. Override it where the stack has its own reader."""
         state: Mapping[str, Tensor] = resolve("torch:load")(file, weights_only=True)
         return state
+
+    @classmethod
+    def pickles_in(cls, file: Path) -> Iterable[bytes]:
+        """The pickles in a kept file, if it has a format of the stack's own that hides them.
+
+        It must not unpickle anything. Raise `ValueError` to refuse the file.
+        """
+        return ()
 
     def checkpoints(self, root: Path) -> Sequence[Path]:
         """The checkpoints under `root`, the one that a resume would choose last."""

@@ -75,7 +75,10 @@ _CLUSTER_FIELDS: tuple[tuple[Option, Callable[[str], Any]], ...] = (
     (Option("cbcore_image", "the appliance's container image"), _text),
     (Option("job_labels", "KEY=VALUE,... to label each job with"), _each(_text)),
     (Option("job_priority", "the jobs' place in the queue", choices=("p1", "p2", "p3")), _text),
-    (Option("job_time_sec", "the time limit of a job, less its wait", count=True), _whole),
+    (
+        Option("job_time_sec", "the time limit of a job, less its wait", count=True, seconds=True),
+        _whole,
+    ),
     (
         Option("mount_dirs", "DIR,... to mount, besides the work folder", path="several"),
         _each(_path),
@@ -100,7 +103,9 @@ OPTIONS = (
     Option("precision_level", "the SDK's precision optimization level", choices=("0", "1", "2")),
     Option("micro_batch_size", "rows to a tile of the compiler's accumulation, auto or none"),
     Option("loss_interval", "fetch the loss every this many steps", count=True),
-    Option("image_wait", "seconds to wait for the input workers' image; 0 asks for none"),
+    Option(
+        "image_wait", "how long to wait for the input workers' image; 0 asks for none", seconds=True
+    ),
 )
 
 

@@ -10,13 +10,13 @@ import dataclasses
 import shutil
 import tempfile
 from pathlib import Path
-from typing import Any, Callable, Mapping, Sequence
+from typing import Any, Callable, Iterable, Mapping, Sequence
 
 from torch import Tensor, nn
 
 import truestep
 from truestep import Backend, Batch, Context, Progress, RunSpec, Site, Trainer, Unsupported
-from truestep_cerebras import cluster, environment, feed, lowering, optimizers, sdk
+from truestep_cerebras import cluster, environment, feed, hdf5, lowering, optimizers, sdk
 from truestep_cerebras.job import Job, JobFailed
 from truestep_cerebras.program import Program
 from truestep_cerebras.sdk import cstorch
@@ -184,6 +184,10 @@ class CerebrasTrainer(Trainer):
             return Progress()
         self.program.restore(state)
         return Progress(state["global_step"], self.program.loader_state["position"])
+
+    @classmethod
+    def pickles_in(cls, file: Path) -> Iterable[bytes]:
+        return hdf5.pickles_in(file)
 
     def checkpoints(self, root: Path) -> Sequence[Path]:
         return truestep.numbered_checkpoints(root)

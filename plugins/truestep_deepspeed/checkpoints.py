@@ -13,6 +13,14 @@ import torch.distributed as dist
 
 from truestep import Progress
 
+CLASSES = (
+    "deepspeed.runtime.fp16.loss_scaler.DynamicLossScaler",
+    "deepspeed.runtime.fp16.loss_scaler.LossScaler",
+    "deepspeed.runtime.zero.config.ZeroStageEnum",
+    "deepspeed.utils.tensor_fragment.fragment_address",
+)
+"""What DeepSpeed pickles beside tensors."""
+
 
 def save(engine: Any, root: Path, progress: Progress) -> Path:
     engine.save_checkpoint(

@@ -82,7 +82,7 @@ IPU = Target(
             ("auto", "hardware", "ipu_model", "emulator"),
         ),
         Option("ipus", "IPUs in the pipeline", "2", ("2", "4", "8", "16")),
-        Option("wait", "seconds to wait for a free group of IPUs (default: 600)", count=True),
+        Option("wait", "how long to wait for free IPUs (default: 10m)", count=True, seconds=True),
     ),
 )
 

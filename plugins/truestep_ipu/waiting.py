@@ -46,7 +46,7 @@ def compile_when_free(poptorch: Any, context: Context, attempt: Callable[[], Non
                 gave_up.touch()
             raise SetupError(
                 f"no {group} came free in {limit} s; see who holds the IPUs with `gc-monitor`, "
-                "lower -n, or wait longer with --target-option wait=SECONDS"
+                "lower -n, or wait longer with --target-option wait=TIME"
             )
 
 

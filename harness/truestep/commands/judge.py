@@ -33,18 +33,21 @@ from truestep.trace import Trace, TraceFile
 from truestep.workloads.catalog import BUILT_IN
 
 _NAME = re.compile(r"\w+", re.ASCII)
+_TORCHS_OPTIMIZER = re.compile(r"torch\.optim(\.[a-z]\w*)?:[A-Z]\w*", re.ASCII)
 _SECONDS = 3600.0
 # Entries of a transformers config that name code, or other files.
 _ACTIVE_KEYS = re.compile(r"^_|auto_map|implementation|quantization|_weights$|_files$|custom")
 _MALFORMED = (AttributeError, LookupError, OSError, RecursionError, TypeError, ValueError)
 
 
-def judge_again(path: Path, workload: str | None, python: str, say: Callable[[str], None]) -> int:
+def judge_again(
+    path: Path, workload: str | None, python: str, say: Callable[[str], None], optimizer: str = ""
+) -> int:
     """1 if the failure stands, and 0 if this machine finds nothing."""
     with Bundle(path) as bundle, tempfile.TemporaryDirectory(prefix="truestep-") as temporary:
         workdir = Workdir(new_run_folder(Path(temporary)), "judge")
         try:
-            status, lines = _judge(bundle, workdir, workload, python)
+            status, lines = _judge(bundle, workdir, workload, python, optimizer)
         except _MALFORMED as error:
             raise bundle.malformed(error) from None
         except (WorkerError, Unsupported) as error:
@@ -54,7 +57,9 @@ def judge_again(path: Path, workload: str | None, python: str, say: Callable[[st
     return status
 
 
-def _judge(bundle: Bundle, workdir: Workdir, own: str | None, python: str) -> tuple[int, list[str]]:
+def _judge(
+    bundle: Bundle, workdir: Workdir, own: str | None, python: str, optimizer: str
+) -> tuple[int, list[str]]:
     case, folder, registry = bundle.manifest, workdir.new("traces"), Registry()
     lines = [case.id, f"recorded: {case.target} {runs_on(case.backend)}"]
     if case.check and check_id(case.check.check) not in CHECK_IDS:
@@ -72,7 +77,7 @@ def _judge(bundle: Bundle, workdir: Workdir, own: str | None, python: str) -> tu
 
         info = Catalog(registry.workloads, Path.cwd(), surveyed)[own] if own else None
         for file in folder.glob("*/trace.json"):
-            _make_safe(bundle, file.parent, info)
+            _make_safe(bundle, file.parent, info, optimizer)
         settings = dict(check.settings)
         if "feed" in settings:  # where a long check reports its progress
             settings["feed"] = str(workdir.made("feeds"))
@@ -114,7 +119,7 @@ def _name(text: str) -> str:
     return text
 
 
-def _make_safe(bundle: Bundle, trace: Path, own: WorkloadInfo | None) -> None:
+def _make_safe(bundle: Bundle, trace: Path, own: WorkloadInfo | None, optimizer: str) -> None:
     """Leave nothing in a trace that names code, or a path outside it."""
     record = TraceFile.read(trace)
     info = own or next((info for info in BUILT_IN if info.name == record.workload.name), None)
@@ -127,10 +132,26 @@ def _make_safe(bundle: Bundle, trace: Path, own: WorkloadInfo | None) -> None:
         _name(name)
     if record.resumed_from and int(_name(record.resumed_from)) >= int(trace.name):
         raise ValueError("a trace resumes a later one")
-    dataclasses.replace(record, workload=as_stored(info, record.workload)).write(trace)
+    spec = record.spec.replace(
+        optimizer_class=_optimizer(bundle, record.spec.optimizer_class, optimizer)
+    )
+    dataclasses.replace(record, spec=spec, workload=as_stored(info, record.workload)).write(trace)
     if (config := trace / "export/config.json").exists():
         entries = json.loads(config.read_bytes()).items()
         config.write_text(json.dumps({k: v for k, v in entries if not _ACTIVE_KEYS.search(k)}))
+
+
+def _optimizer(bundle: Bundle, named: str, own: str) -> str:
+    if named and own:
+        module, colon, name = own.rpartition(":")
+        file = Path(module if module.endswith(".py") else f"{module}.py").expanduser().absolute()
+        return f"{file if file.exists() else module}{colon}{name}"
+    if named and not _TORCHS_OPTIMIZER.fullmatch(named):
+        raise SetupError(
+            f"{bundle.path} is of the optimizer {printable(repr(named))}, and no code that a "
+            "bundle names is run; give your copy of that class with --optimizer MODULE:CLASS"
+        )
+    return named
 
 
 @contextlib.contextmanager

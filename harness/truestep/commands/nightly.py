@@ -6,6 +6,7 @@ import argparse
 import contextlib
 import functools
 import gc
+import os
 import shlex
 import tempfile
 import traceback
@@ -22,7 +23,7 @@ from truestep.report.digest import Digest, Status
 from truestep.storage.files import check_writable, write_whole
 from truestep.storage.history import History, Past, Retired, Series, new_name
 from truestep.storage.records import JobRecord
-from truestep.storage.results import read_run, write_results
+from truestep.storage.results import read_run, without_secrets, write_results
 
 _FORMS = {"html": html.render, "markdown": summary.markdown, "junit_xml": junit.render}
 
@@ -32,7 +33,8 @@ def nightly(parsed: argparse.Namespace) -> int:
     history.check_writable()
     parsed.nights = parsed.nights or DEFAULT_NIGHTS
     parsed.html = parsed.html or history.folder / "report.html"
-    _check_outputs(parsed, [*_FORMS, "json"])
+    named = [Path(word.rpartition("=")[2]) for word in parsed.for_pytest]
+    _check_outputs(parsed, [*_FORMS, "json"], *history.parts(), *filter(os.path.isfile, named))
     with tempfile.TemporaryDirectory(prefix="truestep-nightly-") as scratch:
         passes = Passes(parsed.for_pytest, Path(scratch))
         only = "benchmarks" * parsed.benchmark_only or "conformance" * parsed.benchmark_skip
@@ -64,6 +66,7 @@ def _finish(parsed: argparse.Namespace, history: History, passes: Passes) -> int
     run = passes.run
     for target in run.targets:
         target.versions.update(parsed.with_version)
+    run = without_secrets(run)
     _read(history, parsed.nights, past)  # another job may have ended meanwhile
     try:
         name = history.add(run)
@@ -82,13 +85,14 @@ def _finish(parsed: argparse.Namespace, history: History, passes: Passes) -> int
 def report(parsed: argparse.Namespace) -> int:
     source: Path = parsed.source or parsed.history
     if source.is_file():
-        digest = Digest.of_run(read_run(source))
+        digest = Digest.of_run(without_secrets(read_run(source)))
         parsed.html = parsed.html or source.with_suffix(".html")
     else:
         history = History(source)
         digest = _digest(history, _read_some(history, parsed.nights), parsed.job, parsed.nights)
         parsed.html = parsed.html or source / "report.html"
-    _check_outputs(parsed, list(_FORMS), source)
+    inputs = [source] if source.is_file() else History(source).parts()
+    _check_outputs(parsed, list(_FORMS), *inputs)
     if not _publish(parsed, digest):
         raise SetupError("not every form of the report was written")
     return 0
@@ -158,13 +162,13 @@ def _digest(history: History, past: Past, job: str | None, nights: int | None) -
 
 
 def _check_outputs(parsed: argparse.Namespace, names: list[str], *inputs: Path) -> None:
-    taken = {path.resolve(): "the report's source" for path in inputs}
+    taken = {path.resolve(): "an input" for path in inputs}
     for name in names:
         flag = "--truestep-json" if name == "json" else f"--{name.replace('_', '-')}"
         if path := getattr(parsed, name):
-            check_writable(path, flag)
             if (other := taken.setdefault(path.resolve(), flag)) != flag:
                 raise SetupError(f"{path} is also {other}; give {flag} another file")
+            check_writable(path, flag, inputs)
 
 
 def _publish(parsed: argparse.Namespace, digest: Digest) -> bool:

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import pytest
@@ -210,7 +210,8 @@ class Scope:
 class Case:
     """The parameters of one test: the fixtures `spec` and `other_spec` come from `specs`."""
 
-    scope: Scope
+    # pytest-benchmark stores the repr of each parameter, and a launcher may hold a secret.
+    scope: Scope = field(repr=False)
     specs: tuple[RunSpec, ...]
     needs: tuple[str, ...] = ()
     labels: bool = True

@@ -191,6 +191,13 @@ class Convert(JobRequest[Done]):
 
 
 @dataclass(frozen=True)
+class Vet(JobRequest[Value]):
+    """Say why a kept trace's checkpoints must not be loaded, if they would run foreign code."""
+
+    folder: Path
+
+
+@dataclass(frozen=True)
 class RecordOutputs(JobRequest[Done]):
     """Take a step of a trace again, from the weights that it had, and keep each module's output."""
 

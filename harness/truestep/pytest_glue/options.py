@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +16,10 @@ from truestep.planning.settings import (
     Given,
     Settings,
 )
+from truestep.planning.units import parse_seconds
 from truestep.pytest_glue import flags
 from truestep.pytest_glue.flags import OPTIONS
+from truestep.storage import kept
 
 _MOST_SEED = 2**63 - 1
 _SWITCHES = {"true": True, "false": False}
@@ -44,14 +45,16 @@ class _Reader:
         found = (read(flag) for read in (self.on_command_line, self.in_file))
         return next((value for value in found if value is not None), default)
 
-    def number(self, flag: str, default: Any, least: float, most: float = math.inf) -> Any:
-        text = str(self.value(flag, default))
-        kind = "a whole number" if isinstance(default, int) else "a number"
+    def seconds(self, flag: str, default: float) -> float:
+        return parse_seconds(self.value(flag, default), flag)
+
+    def number(self, flag: str, default: int, least: int, most: int) -> int:
+        text, kind = str(self.value(flag, default)), "a whole number"
         try:
-            number = type(default)(text)
+            number = int(text)
         except ValueError:
             raise SetupError(f"{flag} is {text!r}; give {kind}") from None
-        if math.isnan(number) or number < least:
+        if number < least:
             raise SetupError(f"{flag} is {text}; give {kind} of at least {least}")
         if number > most:
             raise SetupError(f"{flag} is {text}; give {kind} of at most {most}")
@@ -86,7 +89,7 @@ def _as_typed(flag: str, value: object) -> object:
         if not (isinstance(lines, list) and all(isinstance(line, str) for line in lines)):
             raise ValueError(f'{value!r} is not a list of texts; write ["{metavar}"]')
         return [line.strip() for line in lines if line.strip()]
-    if not (isinstance(value, str) or metavar in ("N", "SECONDS")):
+    if not (isinstance(value, str) or metavar in ("N", "TIME")):
         raise ValueError(f'{value!r} is not one text; write "{metavar}"')
     return str(value)
 
@@ -120,8 +123,8 @@ def read_settings(config: pytest.Config) -> Settings:
             f"give --target-ranks a multiple of {nodes}"
         )
     resume_from = read.optional_path("--truestep-resume-from")
-    if resume_from and not any(resume_from.glob("*/trace.json")):
-        raise SetupError(f"{resume_from} holds no checkpoints; fill it with --truestep-save-to")
+    save_to = read.optional_path("--truestep-save-to")
+    kept.check_folders(save_to, resume_from)
     models = read.placed("--workload")
     return Settings(
         targets=read.value("--target") or [DEFAULT_TARGET],
@@ -129,8 +132,8 @@ def read_settings(config: pytest.Config) -> Settings:
         launchers=read.placed("--target-launcher"),
         # Settings add up, and the command line has the last word on each.
         target_options=read.placed("--target-option"),
-        timeout=read.number("--target-timeout", 300.0, 0.001),
-        compile_timeout=read.number("--target-compile-timeout", 3600.0, 0.001),
+        timeout=read.seconds("--target-timeout", 300),
+        compile_timeout=read.seconds("--target-compile-timeout", 3600),
         ranks=ranks,
         nodes=nodes,
         require_hardware=read.value("--require-hardware", False),
@@ -146,7 +149,7 @@ def read_settings(config: pytest.Config) -> Settings:
         json=read.optional_path("--truestep-json"),
         html=read.optional_path("--truestep-html"),
         cases=read.value("--truestep-case", []),
-        save_to=read.optional_path("--truestep-save-to"),
+        save_to=save_to,
         resume_from=resume_from,
         plugins=read.value("--truestep-plugin", []),
         plan=read.value("--truestep-plan", False),

@@ -91,11 +91,14 @@ def settle_report(
     _add_reach(record, case, device, error)
     if outcome == "failed":
         _add_cause(record, device if isinstance(error, Mismatch) else None)
-    if outcome in ("known", "unsupported") or record.quiet:
+    is_skipped = outcome in ("known", "unsupported") or record.quiet
+    if not is_skipped and outcome != "passed":
+        record.rerun = rerun_command(run, item, case, record.id)
+    record = run.secrets.without_env().masked(record)
+    if is_skipped:
         report.outcome = "skipped"
         report.longrepr = (str(item.path), (item.location[1] or 0) + 1, f"{outcome}: {reason}")
     elif outcome != "passed":
-        record.rerun = rerun_command(run, item, case, record.id)
         footer = [f"rerun: {record.rerun}"]
         if outcome == "failed" and device and not device.wrapper:
             footer[:0] = _keep(run, case, device, record)
@@ -117,7 +120,8 @@ def _keep(run: Run, case: Case, device: Device, record: LiveCase) -> list[str]:
         traces = with_ancestors([*device.traces, *judged])
         repeats = filter(None, [device.write_repeats()])
         kept = run.workdir.keep_failure(record.id, [*traces, *outputs, *repeats])
-        line = write_bundle(kept, manifest_of(record, case.specs[0], check))
+        manifest = manifest_of(record, case.specs[0], check)
+        line = write_bundle(kept, manifest, run.secrets.without_env())
     except (OSError, SetupError, WorkerError) as error:  # the failure itself must still be told
         return [f"no traces were kept: {getattr(error, 'strerror', None) or error}"]
     record.bundle = str(bundle_of(kept))

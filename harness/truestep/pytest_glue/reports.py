@@ -7,13 +7,16 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 from truestep.errors import SetupError
-from truestep.pytest_glue.outcomes import record_of
+from truestep.pytest_glue.outcomes import case_of, record_of
 from truestep.report import junit
 from truestep.report.account import Account
 from truestep.report.digest import Digest
+from truestep.running.run import Run
 from truestep.storage.files import check_writable, write_whole
+from truestep.storage.kept import kept_in
 from truestep.storage.records import RunRecord, TargetRecord
 from truestep.storage.results import write_results
 
@@ -31,14 +34,19 @@ class Reports:
         self._has_lost_one = False
         self._json, self._html = (None, None) if is_idle else (settings.json, settings.html)
         self._said: list[str] = []
+        self._secrets = account.run.secrets
+        inputs = list(_inputs(config, account.run))
         if self._json:
-            check_writable(self._json, "--truestep-json")
+            check_writable(self._json, "--truestep-json", inputs)
         if self._html:
-            check_writable(self._html, "--truestep-html")
+            check_writable(self._html, "--truestep-html", inputs)
             if self._json and self._html.resolve() == self._json.resolve():
                 raise SetupError("--truestep-html and --truestep-json name one file; give two")
 
     def write(self, session: pytest.Session, run: RunRecord) -> None:
+        # Each case was masked as it ended, in the process that knew its secrets.
+        head = self._secrets.without_env().masked(replace(run, cases=[]))
+        run = replace(head, cases=run.cases)
         if self._json:
             with self._alone("--truestep-json"):
                 write_results(self._json, run)
@@ -84,6 +92,17 @@ class Reports:
             terminalreporter.write_line(line)
 
 
+def _inputs(config: pytest.Config, run: Run) -> Iterator[Path]:
+    settings = run.settings
+    yield from filter(None, [config.inipath, *settings.known_failures])
+    for folder in filter(None, (settings.save_to, settings.resume_from)):
+        yield from kept_in(folder)
+    for selection in run.selections:
+        for option in selection.target.options:
+            names = selection.options.get(option.name, "").split(",") if option.path else []
+            yield from filter(Path.is_file, (Path(name).expanduser() for name in names))
+
+
 def _write_page(path: Path, run: RunRecord) -> None:
     from truestep.report import html  # Jinja2 is slow to import
 
@@ -100,6 +119,14 @@ def _add_gaps_to_junit(config: pytest.Config, run: RunRecord) -> None:
                 pytest.TestReport(name, place, {}, "passed", None, "teardown"),
             ):
                 xml.pytest_runtest_logreport(report)
+
+
+def mask_report(run: Run, item: pytest.Item, report: pytest.TestReport) -> None:
+    """pytest shows the source of a test, its output and its variables, and JUnit keeps them."""
+    is_watching = "truestep_watch" in getattr(item, "fixturenames", ())
+    if is_watching or case_of(item):
+        secrets = run.secrets if is_watching else run.secrets.without_env()
+        report.longrepr, report.sections = secrets.masked((report.longrepr, report.sections))
 
 
 def keep_for_junit(item: pytest.Item, report: pytest.TestReport) -> None:

@@ -23,7 +23,7 @@ from truestep.pytest_glue.outcomes import (
     record_of,
     settle_report,
 )
-from truestep.pytest_glue.reports import Reports, keep_for_junit
+from truestep.pytest_glue.reports import Reports, keep_for_junit, mask_report
 from truestep.report import grouping, terminal
 from truestep.report.account import Account
 from truestep.running.cleanup import stop_as_on_ctrl_c
@@ -83,10 +83,11 @@ class Session:
         known = self.run.known_for(case.scope, case_id(item))
         wrapper = self.config.hook.pytest_truestep_wrap_trainer(item=item)
         item.stash[DEVICE] = Device(client, case.scope, known, self.run.cpu, wrapper)
+        item.stash[DEVICE].known_for = lambda other: self.run.known_for(case.scope, other)
         return item.stash[DEVICE]
 
     def pytest_report_header(self) -> list[str]:
-        return terminal.header(self.run)
+        return self.run.secrets.masked(terminal.header(self.run))
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool | None:
@@ -135,6 +136,7 @@ class Session:
         report = yield
         settle_report(self.run, item, error, report)
         watching.attach(item, report)
+        mask_report(self.run, item, report)
         keep_for_junit(item, report)
         if case_of(item) and (
             benchmark := (getattr(item, "funcargs", None) or {}).get("benchmark")
@@ -181,7 +183,7 @@ class Session:
             if reporter._tw.width_of_current_line:
                 reporter.write("\n")
             reporter.currentfspath = None
-            reporter.write_line(line)
+            reporter.write_line(self.run.secrets.without_env().mask(line))
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
@@ -270,7 +272,7 @@ class Session:
         lines += terminal.scripts(self.account)
         if lines:
             terminalreporter.section("truestep")
-            for line in lines:
+            for line in self.run.secrets.without_env().masked(lines):
                 terminalreporter.write_line(line)
 
     def pytest_unconfigure(self) -> None:

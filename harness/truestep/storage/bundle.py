@@ -18,9 +18,10 @@ from truestep.errors import SetupError
 from truestep.findings import Finding
 from truestep.protocol.requests import View
 from truestep.spec import RunSpec
-from truestep.storage.files import writing
+from truestep.storage.files import write_whole, writing
 from truestep.storage.records import LiveCase
 from truestep.storage.results import plain
+from truestep.storage.secrets import Secrets
 from truestep.target import Backend
 from truestep.trace import Trace
 
@@ -97,14 +98,28 @@ def manifest_of(case: LiveCase, spec: RunSpec, check: FailedCheck | None) -> Man
     return Manifest(case.id, case.target, case.config, case.backend, *told, check, False, spec)
 
 
-def write_bundle(kept: Path, manifest: Manifest) -> str:
+def write_bundle(kept: Path, manifest: Manifest, secrets: Secrets) -> str:
     """Bundle the traces in `kept`, beside that folder. Return the line that tells the user."""
+    for file in _members(kept):  # in the folder, from which `pack` may take them later
+        _mask(file, secrets)
+    manifest = secrets.masked(manifest)
     path, size = bundle_of(kept), sum(file.stat().st_size for file in _members(kept))
     is_small = size <= _PACKED_UNASKED_BYTES
     _write(path, manifest, kept, with_tensors=is_small)
     if is_small:
         return f"bundle: {path}"
     return f"bundle: {path} (`truestep pack` adds its {size >> 20} MiB of tensors)"
+
+
+def _mask(file: Path, secrets: Secrets) -> None:
+    if file.suffix not in (".json", ".py"):
+        return
+    text = file.read_text(encoding="utf-8")
+    if file.name == "trace.json" or secrets.may_be_in(text):
+        is_json = file.suffix == ".json"
+        content = json.loads(text) if is_json else text
+        if (masked := secrets.masked(content)) != content:
+            write_whole(file, json.dumps(masked) if is_json else masked)
 
 
 def bundle_of(kept: Path) -> Path:

@@ -6,16 +6,26 @@ import contextlib
 import os
 import secrets
 import shutil
+import stat
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO
 
 from truestep.errors import SetupError
 
+# No report has such a name. A flag that lacks its value takes the next word for it.
+_USERS_WORK = (
+    *(".py", ".ipynb", ".sh", ".sbatch", ".toml", ".ini", ".cfg", ".yaml", ".yml", ".zip"),
+    *(".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".pkl", ".npy", ".npz", ".h5", ".mdl"),
+)
 
-def check_writable(path: Path, flag: str) -> None:
-    """Fail before the run rather than after it."""
+
+def check_writable(path: Path, flag: str, inputs: Iterable[Path] = ()) -> None:
+    """Fail before the run rather than after it.
+
+    `inputs` are the files that the run reads, and folders in which no file may be replaced.
+    """
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         is_there = _is_special(path) and path.exists()
@@ -25,14 +35,31 @@ def check_writable(path: Path, flag: str) -> None:
         raise SetupError(f"{path} cannot be written ({error.strerror}); change {flag}") from None
     if not is_writable:
         raise SetupError(f"{path} cannot be written; give {flag} the path of a file")
+    if path.is_file():
+        real = Path(os.path.realpath(path))
+        if identities([real, *real.parents]) & identities(inputs):
+            raise SetupError(f"{path} is an input, and {flag} would replace it; give another file")
+        if real.suffix.lower() in _USERS_WORK:
+            raise SetupError(f"{path} is no report, and {flag} would replace it; give another file")
+
+
+def identities(paths: Iterable[Path]) -> set[tuple[int, int]]:
+    """Of those that exist. A file has one, by whatever link or spelling it is named."""
+    found = set()
+    for path in paths:
+        with contextlib.suppress(OSError, ValueError):
+            status = path.stat()
+            found.add((status.st_dev, status.st_ino))
+    return found
 
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[IO[bytes]]:
     """A seekable file that becomes `path` if the block ends well, and is dropped otherwise.
 
-    Readers of a plain file see the old content or the new, never a part. A link or a device is
-    written through once the content is whole. An `OSError` becomes a `SetupError`.
+    Readers of a plain file see the old content or the new, never a part, and it keeps its mode.
+    A link or a device is written through once the content is whole. An `OSError` becomes a
+    `SetupError`.
     """
     try:
         with (_through if _is_special(path) else _replacing)(path) as file:
@@ -46,6 +73,28 @@ def write_whole(path: Path, text: str) -> None:
         file.write(text.encode("utf-8", "backslashreplace"))
 
 
+def copy_into(source: Path, folder: Path) -> None:
+    """Copy a folder's files into another. Those that are there already keep their modes."""
+    for file in filter(Path.is_file, source.rglob("*")):
+        (copy := folder / file.relative_to(source)).parent.mkdir(parents=True, exist_ok=True)
+        with file.open("rb") as content, writing(copy) as draft:
+            shutil.copyfileobj(content, draft)
+
+
+def take_access(old: Path, new: Path) -> None:
+    """Open `new`, which is still private, to those who may read `old` and to nobody else."""
+    status = old.stat()
+    for owner in ((status.st_uid, -1), (-1, status.st_gid)):
+        with contextlib.suppress(OSError):
+            os.chown(new, *owner)
+    with contextlib.suppress(OSError):  # some file systems have no modes
+        if new.stat().st_gid == status.st_gid:
+            shutil.copystat(old, new)  # with its access control list
+            os.utime(new)
+        else:
+            new.chmod(stat.S_IMODE(status.st_mode) & ~stat.S_IRWXG)
+
+
 def _is_special(path: Path) -> bool:
     """A link, a pipe or a device such as /dev/stdout, which must be written to, not replaced."""
     return path.is_symlink() or (path.exists() and not path.is_file())
@@ -54,8 +103,11 @@ def _is_special(path: Path) -> bool:
 @contextlib.contextmanager
 def _replacing(path: Path) -> Iterator[IO[bytes]]:
     draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+    mode = 0o600 if path.exists() else 0o666
     try:
-        with draft.open("xb") as file:
+        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            if mode == 0o600:
+                take_access(path, draft)
             yield file
             file.flush()
             os.fsync(file.fileno())

@@ -27,7 +27,15 @@ from truestep.storage.records import (
     TargetRecord,
     differences,
 )
-from truestep.storage.results import plain, plain_case, plain_head, read_json, read_run
+from truestep.storage.results import (
+    plain,
+    plain_case,
+    plain_head,
+    read_json,
+    read_run,
+    without_secrets,
+)
+from truestep.storage.secrets import Secrets
 
 ACCEPTANCE_FORMAT = 1
 # A night on which everything fails must not swell the history.
@@ -89,7 +97,8 @@ class Night:
         self.name, self.started = name, run.start()
         self.level, self.complete = run.level, run.complete
         self.job = run.job or _job_of(run)
-        self.targets, self.stopped = run.targets_by_name(), set(run.stopped_targets())
+        self.targets = without_secrets(replace(run, cases=[], gaps=[])).targets_by_name()
+        self.stopped = set(run.stopped_targets())
         self.common = {"truestep": run.truestep or None, "level": run.level, "seed": run.seed}
         self.outcomes: dict[str, dict[str, Outcome]] = {name: {} for name in self.targets}
         self.benchmarks: dict[Series, CaseRecord] = {}
@@ -131,8 +140,8 @@ class Past:
 
     def run_of(self, night: Night) -> RunRecord:
         if night is self.nights[-1] and self.last_run:
-            return self.last_run
-        return read_run(self.folder / "nights" / f"{night.name}.json")
+            return without_secrets(self.last_run)
+        return without_secrets(read_run(self.folder / "nights" / f"{night.name}.json"))
 
     def is_retired(self, night: Night, name: str = "") -> bool:
         return Retired(night.name, name) in self.retired
@@ -144,6 +153,10 @@ class History:
 
     def check_writable(self) -> None:
         check_writable(self.folder / "nights" / "night", "--history")
+
+    def parts(self) -> list[Path]:
+        """The folders whose files are never replaced."""
+        return [self.folder / "nights", self.folder / "accepted"]
 
     def read(self, most_nights: int, past: Past | None = None) -> Past:
         """Add to `past` what it lacks. A damaged file is skipped with a warning, and left."""
@@ -171,7 +184,10 @@ class History:
     def accept(self, nights: dict[Series, str], note: str, retired: Sequence[Retired] = ()) -> None:
         entries = [_AcceptedSeries(**s._asdict(), night=night) for s, night in nights.items()]
         file = _AcceptanceFile(
-            format=ACCEPTANCE_FORMAT, note=note, accepted=entries, retired=list(retired)
+            format=ACCEPTANCE_FORMAT,
+            note=Secrets().mask(note),
+            accepted=entries,
+            retired=list(retired),
         )
         self._add("accepted", json.dumps(plain(file), indent=1) + "\n")
 

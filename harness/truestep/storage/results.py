@@ -12,6 +12,7 @@ import msgspec
 from truestep.errors import SetupError
 from truestep.storage.files import write_whole
 from truestep.storage.records import RESULTS_FORMAT, CaseRecord, RunRecord
+from truestep.storage.secrets import Secrets
 from truestep.userfiles import read_user_file
 
 T = TypeVar("T")
@@ -108,6 +109,14 @@ def read_run(path: Path) -> RunRecord:
             f"{path} is damaged: the target {stray.target!r} of {stray.id} is not listed; {_CURE}"
         )
     return run
+
+
+def without_secrets(run: RunRecord) -> RunRecord:
+    """For a report of results that may have been stored with their secrets."""
+    secrets = Secrets().learn(*{case.rerun for case in run.cases})
+    for target in run.targets:
+        secrets.learn([f"{name}={value}" for name, value in target.options.items()])
+    return secrets.masked(run)
 
 
 def write_results(path: Path, run: RunRecord) -> None:

@@ -73,6 +73,16 @@ class Secrets:
                 self._known.setdefault(Credential(name, str(value)), False)
         return self
 
+    def without_env(self) -> Secrets:
+        """For a target's cases, in which the words of a script's `env=` mean something else."""
+        other = copy.copy(self)
+        other._known = {secret: True for secret, is_sure in self._known.items() if is_sure}
+        return other
+
+    def may_be_in(self, text: str) -> bool:
+        """A quick look, for a text that is too long to mask in vain."""
+        return any(re.search(_spelling(secret.value), text) for secret in self._known)
+
     def _add(self, found: Iterable[Credential]) -> None:
         self._known.update(dict.fromkeys(found, True))
 

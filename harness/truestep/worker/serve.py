@@ -42,6 +42,7 @@ HANDLERS = {
     requests.TryLoad: "truestep.worker.damage:try_load",
     requests.TrySave: "truestep.worker.damage:try_save",
     requests.Convert: "truestep.worker.session:convert",
+    requests.Vet: "truestep.worker.vetting:vet",
     requests.RecordOutputs: "truestep.worker.outputs:record_outputs",
     requests.TimeSteps: "truestep.worker.timing:time_steps",
     requests.Profile: "truestep.worker.timing:profile",
