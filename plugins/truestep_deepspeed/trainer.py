@@ -22,6 +22,8 @@ from truestep_deepspeed.watched import loss_scale
 
 
 class DeepSpeedTrainer(Trainer):
+    checkpoint_classes = checkpoints.CLASSES
+
     @classmethod
     def backend(cls, site: truestep.Site) -> Backend:
         backend = runtime.describe(site)

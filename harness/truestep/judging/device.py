@@ -28,6 +28,7 @@ from truestep.running.traces import Key
 from truestep.spec import RunSpec
 from truestep.storage import kept
 from truestep.storage.bundle import OUTPUTS_FILE
+from truestep.storage.files import copy_into
 from truestep.storage.known import KnownFailure
 from truestep.storage.records import Speed
 from truestep.trace import Checkpoint, Trace, TraceFile
@@ -259,7 +260,7 @@ class Device:
             return
         folder = Path(root).expanduser() / self._kept_name(spec)
         try:
-            shutil.copytree(made, folder, dirs_exist_ok=True)
+            copy_into(made, folder)
         except OSError as error:
             raise SetupError(f"the profile cannot be written to {folder}: {error}") from None
         shutil.rmtree(made)
@@ -278,14 +279,18 @@ class Device:
         self.used.add("resume_from")
         # A copy, since the worker sees only the work folder and a load may convert in place.
         folder = self.workdir.new("traces")
-        versions = kept.fetch(self._scope.resume_from / self._kept_name(spec), folder)
+        source = self._scope.resume_from / self._kept_name(spec)
+        versions, today = kept.fetch(source, folder), self._scope.workloads[spec.workload]
+        info = as_stored(today, TraceFile.read(folder).workload)
+        kept.adopt(source, folder, spec, info)
+        if why := self._client.ask_target(self._scope, spec, requests.Vet(folder))[0].json:
+            raise kept.refusal(source, why)
         listed = ", ".join(f"{name} {version}" for name, version in versions.items())
         self.notes.append(f"resumed checkpoints that were saved under {listed}")
-        trace, today = Trace.read(folder), self._scope.workloads[spec.workload]
-        if (info := as_stored(today, trace.workload)) != today:
+        if info != today:
             workloads = {**self._scope.workloads, spec.workload: info}
             self._scope = dataclasses.replace(self._scope, workloads=workloads)
-        return self.hold(dataclasses.replace(trace, imported=True))
+        return self.hold(dataclasses.replace(Trace.read(folder), imported=True))
 
     def _kept_name(self, spec: RunSpec) -> str:
         return f"{self._scope.name.replace(':', '.')}-{spec.label}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 import shlex
@@ -16,6 +17,7 @@ from truestep.planning.leases import DevicePool, find_pool
 from truestep.planning.ranks import config_ranks, target_ranks, with_what_it_lacks
 from truestep.planning.registry import Registry
 from truestep.planning.settings import DEFAULT_TARGET, LEVELS, MOST_LOCAL_RANKS, Given, Settings
+from truestep.planning.units import parse_seconds
 from truestep.spec import MOST_ACCUMULATION, MOST_ROWS
 from truestep.target import Config, Option, Target
 from truestep.workloads.corpus import ID_TYPES
@@ -248,6 +250,9 @@ def _checked(option: Option, value: str) -> str:
         if value.lower() not in option.choices:
             raise unknown(option.name, value, option.choices)
         return value.lower()
+    if option.seconds:
+        length = parse_seconds(value, f"option {option.name}", may_be_zero=not option.count)
+        return str(math.ceil(min(length, option.most)))
     # As a float, since Python refuses to read an integer of thousands of digits.
     if option.count and not (value.isdecimal() and 0 < float(value) <= option.most):
         raise SetupError(

@@ -18,6 +18,7 @@ from truestep.running.pool import WorkerPool
 from truestep.running.survey import Surveyor
 from truestep.running.workdir import Workdir, new_run_folder
 from truestep.storage.known import CaseIndex, KnownFailure, read_known_failures
+from truestep.storage.secrets import Secrets
 
 
 class Run:
@@ -26,6 +27,10 @@ class Run:
         self.settings, self._xdist = settings, xdist
         self.registry = Registry(settings.plugins)
         self.selections = select(self.registry, settings)
+        self.secrets = Secrets().learn(*(given.text for given in settings.launchers))
+        self.secrets.learn([given.text for given in settings.target_options])
+        for selection in self.selections:
+            self.secrets.learn([f"{key}={value}" for key, value in selection.options.items()])
         self.workloads = workloads = Catalog(
             self.registry.workloads, settings.folder, lambda model: self._surveyor.surveyed(model)
         )
