@@ -36,6 +36,7 @@ GIVING = [
     "curl -u me:MADEUP example.invalid",
     "docker login -u me -p MADEUP && wandb login MADEUP0123456789abcdef",
     "python t.py --key MADEUP0123456789abcdef",
+    "HF_TOKEN_WRITE=MADEUP SLACK_TOKEN_2=MADEUP2 MY_KEY=MADEUP3 python t.py",
     "python t.py hf_MADEUPaaaaaaaaaaaaaaaaaaaaaaaaaaaa",
 ]
 HARMLESS = [

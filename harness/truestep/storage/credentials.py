@@ -25,21 +25,25 @@ _LOGINS = "db database redis mysql pg smtp proxy user admin ftp mail docker regi
 # These names are in lower case, with one space between their words.
 _SECRET = re.compile(
     r"password|passwd|passphrase|secrets?\b|credentials?\b|\bcreds$|authorization$|\bauth$"
-    r"|\bcookie$|\bbearer$|\bjwt$| pat$|webhook( url)?$|connection string$|token$"
-    rf"|\b{_any_of(_SERVICES)} ?keys?\b|^pass$|\b{_any_of(_LOGINS)} ?(pass|pwd?)$"
+    r"|\bcookie$|\bbearer$|\bjwt$| pat$|webhook( url)?$|connection string$|token( \d+)?$"
+    rf"|\b{_any_of(_SERVICES)} ?(keys?|token)\b|^pass$|\b{_any_of(_LOGINS)} ?(pass|pwd?)$"
 )
 _VOCABULARY = """eos bos pad padding unk sep cls mask masked eot eod eoc start end stop special
     blank image img video audio vision per max min num n first last next new placeholder initializer
     prefix suffix middle think reg class instance concept trigger modifier delimiter separator
     answer response prompt sentinel ignore split newline space multi by"""
 _ABOUT_ONE = "file files path dir folder name type env var len length count size mode stdin"
-_NO_SECRET = re.compile(rf"\b{_any_of(_VOCABULARY)} ?token$|^no | {_any_of(_ABOUT_ONE)}$")
+_COLUMNS = "text label input output target metric sort json data cache config public"
+_NO_SECRET = re.compile(
+    rf"\b{_any_of(_VOCABULARY)} ?token( \d+)?$|\b{_any_of(_COLUMNS)} key$"
+    rf"|^no | {_any_of(_ABOUT_ONE)}$"
+)
 _PERHAPS_SECRET = re.compile(r"\b(token|keys?|sig|signature|sas|pwd|pass|auth)\b")
 _RANDOM = re.compile(r"(?=.*\d)(?=.*[A-Za-z])(?=.*[A-Za-z0-9]{14})(?![/.])[\w+/=%.~-]{16,}")
 # A switch, a variable of the shell, a token of a vocabulary, or what is masked already.
 _NO_VALUE = re.compile(
     r"""(?i:true|false|none|null)|[\s'",*\])}]*|['"]*\$(?:[A-Z_][A-Z0-9_]*|[a-z_]+)(?:['"].*)?"""
-    r"|\$[{(].*|`.*|<.*>|\[.*\]"
+    r"|\$[{(].*|`.*|<.*>|\[[A-Z]{3,5}\]"
 )
 
 _PAIR = re.compile(
@@ -49,12 +53,14 @@ _PAIR = re.compile(
       |(?P<bare>[^\s"'\\,;&|)}\]]{1,4096}))""",
     re.VERBOSE,
 )
-_URL = re.compile(r"\b([a-z][a-z0-9+]{1,20})://([^\s/:@\"']*)(?::(?!\d+/)([^\s\"',]+))?@", re.I)
+_URL = re.compile(
+    r"\b([a-z][a-z0-9+]{1,20})://([^\s/:@\"']*)(?::(?!\d+/)([^\s\"',]{1,2000}))?@", re.I
+)
 _SCHEMES = "Bearer|Basic|Token|Digest|Negotiate"
 _SHAPES = {
     "AUTHORIZATION": rf"(?i)(authorization[\"']?\s*[:=]\s*[\"']?(?:{_SCHEMES}) +)([^\s\"'\\]+)",
-    "PASSWORD": r"(\b(?:sshpass|login)\b[^;&|\n]*? -p ?[\"']?|\bmysql\b[^;&|\n]*? -p"
-    r"|\bcurl\b[^;&|\n]*? (?:-u ?|--user[ =])[\"']?[^\s:]+:)([^\s\"';&|]+)",
+    "PASSWORD": r"(\b(?:sshpass|login)\b[^;&|\n]{0,200}? -p ?[\"']?|\bmysql\b[^;&|\n]{0,200}? -p"
+    r"|\bcurl\b[^;&|\n]{0,400}? (?:-u ?|--user[ =])[\"']?[^\s:]+:)([^\s\"';&|]+)",
     "TOKEN": r"(\bBearer +|\bwandb login +(?:--\S+ +)*|\b(?=(?:hf|gh[pousr])_[A-Za-z0-9]{30}"
     r"|github_pat_|glpat-|xox[abp]-|sk-[\w-]{32}|A[KS]IA[A-Z0-9]{16}))([\w.=+/-]{16,})",
 }
@@ -65,6 +71,8 @@ def is_secret(name: str, value: str) -> bool:
     words = " ".join(re.findall(r"[A-Z]+(?![a-z])\d*|[A-Z]?[a-z]+\d*|\d+", name)).lower()
     if _NO_VALUE.fullmatch(value) or _NO_SECRET.search(words):
         return False
+    if name == "--key" or (name.isupper() and name.endswith("_KEY")):
+        return True
     return bool(
         _SECRET.search(words) or (_PERHAPS_SECRET.search(words) and _RANDOM.fullmatch(value))
     )
