@@ -162,6 +162,7 @@ job = types.SimpleNamespace(trainer="truestep_cerebras.trainer:CerebrasTrainer")
 for note in ("plain", Call()):
     cstorch.save({"weight": torch.ones(2), "note": note}, "step_3")
     print(vet(types.SimpleNamespace(rank=0), job, Vet(pathlib.Path())).json)
+    os.remove("step_3")
 """
 
 
