@@ -2,6 +2,7 @@ import fnmatch
 import random
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -10,6 +11,7 @@ from driving import ROOT, TESTBED, run_suites
 from truestep import Config, Finding, SetupError
 from truestep.planning.registry import Registry
 from truestep.report.account import Account
+from truestep.running.run import Run
 from truestep.storage.known import CaseIndex, read_known_failures
 from truestep.storage.records import LiveCase
 from truestep.target import Backend
@@ -63,6 +65,7 @@ def test_files_work_as_editors_save_them(tmp_path, saved):
         (ENTRY.replace('"faulty"', "[]"), "target is missing or empty"),
         (ENTRY.replace('versions = { torch = ">=2.0" }', ""), "versions is missing or empty"),
         (ENTRY + "kind = 'not_finit'", "did you mean 'not_finite'"),
+        (ENTRY + "options = 'inductor'", "give each option its values"),
         (ENTRY + "oops", "is not valid TOML"),
         (ENTRY.encode("latin-1"), "line 8: this is not UTF-8"),
         pytest.param("#" * 2**21, "over the limit of 1 MiB", id="huge"),
@@ -83,6 +86,43 @@ def test_an_entry_expects_only_what_it_names(tmp_path):
     assert entry.holds_for({"torch": "2.13.0+cpu"})
     assert not entry.holds_for({"torch": "1.13.1"})
     assert not entry.holds_for({})
+
+
+def known_in(config, case, backend="cpu", release="2.13.0", **options):
+    """The scripts of the bundled entries that excuse a case of the target `torch`."""
+    run = Run.__new__(Run)
+    run._known_index = CaseIndex(Registry().read_known_failures())
+    ran_on = Backend(backend, True, "", {"torch": release})
+    run.client = lambda scope: SimpleNamespace(backend=ran_on)
+    selection = SimpleNamespace(name="torch", options=options)
+    entries = run.known_for(SimpleNamespace(selection=selection, config=Config(config)), case)
+    return [Path(entry.script).stem for entry in entries]
+
+
+def test_a_bundled_entry_is_about_one_compiler_device_and_range_of_releases():
+    edges = ("compile", "loss_match::test_gradients[torch:compile-kernel_edges-fp32-sgd]")
+    assert known_in(*edges, compiler="inductor") == ["torch_inductor_pooling_edge"]
+    assert known_in(*edges, compiler="theirs") == []
+    assert known_in(*edges, "npu", compiler="inductor") == []
+    assert known_in(*edges, release="3.0", compiler="inductor") == []
+    fused = ("eager", "test_updates[torch:eager-probe-bf16-momentum-update.fused-weights.bf16]")
+    assert known_in(*fused) == ["torch_fused_sgd_16_bits"]
+    assert known_in(*fused, "npu") == known_in(*fused, release="2.14.0") == []
+    norm = ("compile", "loss_match::test_buffers[torch:compile-awkward-fp32-sgd-recompute]")
+    assert known_in(*norm, compiler="eager") == ["torch_compile_eager_recompute"]
+    assert known_in(*norm, compiler="theirs") == []
+
+
+def test_no_bundled_entry_excuses_a_release_that_is_yet_to_come():
+    folders = (
+        "plugins/*/known*",
+        "examples/*/*/known*",
+        "benchmarks/*/known*",
+        "examples/faults/*",
+    )
+    for file in (file for folder in folders for file in ROOT.glob(f"{folder}.toml")):
+        for entry in read_known_failures(file):
+            assert not entry.holds_for(dict.fromkeys(entry.versions, "99")), entry.origin
 
 
 def test_a_pattern_with_an_exclamation_mark_takes_cases_out(tmp_path):
@@ -113,6 +153,7 @@ def test_known_other_stale_and_unmatched_entries_in_one_run(tmp_path):
     assert run.case("summed")["reason"] == "sums, café"
     assert f"a known failure now passes ({tmp_path}/known.toml, entry 3)" in run.output
     assert f"matches no case of this run ({tmp_path}/known.toml, entry 4)" in run.output
+    assert f"is known only for torch<2.0 ({tmp_path}/known.toml, entry 5)" in run.output
 
 
 @pytest.mark.parametrize(
@@ -143,7 +184,8 @@ def test_a_plugins_entry_is_stale_only_if_all_suites_miss_its_fault(
     assert len(lines) == len(says)
     assert all(part in line for part, line in zip(says, lines))
     for name in "ab":  # on one rank, the fault may only lack the others
-        config, selection = Config(name, replicated=True), SimpleNamespace(name="faulty")
+        config = Config(name, replicated=True)
+        selection = SimpleNamespace(name="faulty", options={})
         run.scopes.append(SimpleNamespace(selection=selection, config=config, ranks=1))
     assert list(results.stale_known_failures(all_suites)) == []
 

@@ -10,7 +10,7 @@ import truestep
 from truestep.planning.selection import Selection
 from truestep.report.asked import Narrowing, asked_of
 from truestep.report.gaps import Balance, balance
-from truestep.report.stale import stale_known_failures
+from truestep.report.stale import for_other_releases, stale_known_failures
 from truestep.running.run import Run
 from truestep.storage.records import Features, LiveCase, RunRecord, TargetRecord, mark_invalid, now
 from truestep.target import Backend
@@ -65,7 +65,8 @@ class Account:
         return list(dict.fromkeys(notes))
 
     def stale_known_failures(self, all_suites: bool) -> Iterator[str]:
-        return stale_known_failures(self.run, self.records, self.backends, all_suites)
+        yield from stale_known_failures(self.run, self.records, self.backends, all_suites)
+        yield from for_other_releases(self.run, self.records, self.backends)
 
     def _target(self, selection: Selection) -> TargetRecord:
         target = TargetRecord.of(selection.name, self.backends.get(selection.name))

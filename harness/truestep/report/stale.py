@@ -1,4 +1,4 @@
-"""Known failures that a run no longer meets."""
+"""Known failures that a run no longer meets, or that are about other releases than the run's."""
 
 from __future__ import annotations
 
@@ -41,7 +41,6 @@ def stale_known_failures(
     for record in records:
         grouped.setdefault((record.target, record.config), []).append(record)
     configs = {key: _Cases(own) for key, own in grouped.items()}
-    versions = {target: backend.versions for target, backend in backends.items()}
     # On a single rank, a plugin's fault may only lack the others.
     lone = {
         (scope.selection.name, scope.config.name)
@@ -55,7 +54,8 @@ def stale_known_failures(
         applying = [
             cases
             for (target, config), cases in configs.items()
-            if entry.is_for(target, config) and entry.holds_for(versions.get(target, {}))
+            if entry.is_for(target, config) and _fits(run, entry, target, backends)
+            if entry.holds_for(backends[target].versions)
             if is_users or (target, config) not in lone
         ]
         covered = [record for cases in applying for record in cases.covered_by(entry)]
@@ -63,6 +63,42 @@ def stale_known_failures(
             yield f"a known failure now passes ({entry.origin}): {passed[0]}"
         elif not covered and (is_users or _should_match(run, entry, applying)):
             yield f"a known failure matches no case of this run ({entry.origin})"
+
+
+def for_other_releases(
+    run: Run, records: Sequence[LiveCase], backends: Mapping[str, Backend]
+) -> Iterator[str]:
+    """A line for each fault that a red case may have met in a release that its entry lacks."""
+    red = [record for record in records if record.outcome in ("failed", "error")]
+    lines: dict[str, str] = {}
+    for entry in run.known if red else ():
+        for record in red:
+            is_alike = record.stage in entry.stages or (
+                record.outcome == "error" and entry.expects_exception(_raised(record))
+            )
+            if (
+                is_alike
+                and entry.is_for(record.target, record.config)
+                and _fits(run, entry, record.target, backends)
+                and entry.covers(record.id)
+                and not entry.holds_for(backends[record.target].versions)
+            ):
+                ranges = " and ".join(entry.releases)
+                lines.setdefault(
+                    entry.fault,
+                    f"{record.id} may have met a fault that is known only for {ranges} "
+                    f"({entry.origin}): {entry.reason}",
+                )
+    yield from lines.values()
+
+
+def _raised(record: LiveCase) -> str:
+    return record.reason.partition(" raised ")[2]
+
+
+def _fits(run: Run, entry: KnownFailure, target: str, backends: Mapping[str, Backend]) -> bool:
+    options = (scope.selection.options for scope in run.scopes if scope.selection.name == target)
+    return target in backends and entry.fits(backends[target].name, next(options, {}))
 
 
 def _should_match(run: Run, entry: KnownFailure, configs: Sequence[_Cases]) -> bool:

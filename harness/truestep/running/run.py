@@ -114,6 +114,7 @@ class Run:
             for entry in self._known_index.covering(case)
             if entry.is_for(scope.selection.name, scope.config.name)
             and entry.holds_for(backend.versions if backend else {})
+            and entry.fits(backend.name if backend else "", scope.selection.options)
         ]
 
     def retire(self) -> None:

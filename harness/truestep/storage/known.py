@@ -8,7 +8,7 @@ import math
 import reprlib
 import sys
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
@@ -48,6 +48,8 @@ class _Entry(msgspec.Struct):
     kind: _Texts = []
     raises: _Texts | None = None
     versions: dict[str, str] = {}
+    backend: _Texts = []
+    options: dict[str, _Texts] = {}
     reason: _Texts = []
     script: _Texts = []
 
@@ -57,6 +59,7 @@ _CURES = {
     "cause": "give one cause's id, in quotes",
     "factor": "give a number, without quotes",
     "versions": 'write ranges, as in { torch = ">=2.0,<2.14" }',
+    "options": 'give each option its values in quotes, as in { compiler = "inductor" }',
 }
 
 
@@ -98,11 +101,23 @@ class KnownFailure:
     script: str
     cause: str = ""
     kinds: tuple[str, ...] = ()
+    backends: tuple[str, ...] = ()
+    """Patterns for `Backend.name`. Without any, the fault does not depend on the device."""
+    options: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """Patterns for the values of the target's options. One that is not set counts as empty."""
 
     @property
     def fault(self) -> str:
         """The same for the entries that one fault needs at its several stages."""
         return self.script or self.reason
+
+    @property
+    def releases(self) -> list[str]:
+        """Each package with its range, the lower bound first."""
+        return [
+            name + ",".join(sorted(map(str, allowed), reverse=True))
+            for name, allowed in self.versions.items()
+        ]
 
     def is_for(self, target: str, config: str) -> bool:
         return _matches(self.targets, target) or _matches(self.targets, f"{target}:{config}")
@@ -116,6 +131,12 @@ class KnownFailure:
             )
         except InvalidVersion:
             return False
+
+    def fits(self, backend: str, options: Mapping[str, str]) -> bool:
+        """Whether it is about a target that runs on this backend, with these options."""
+        return _matches(self.backends or ("*",), backend) and all(
+            _matches(values, options.get(name, "")) for name, values in self.options.items()
+        )
 
     def covers(self, case: str) -> bool:
         return _matches(self.cases, case) and not self.takes_out(case)
@@ -250,6 +271,11 @@ def _known_failure(origin: str, entry: _Entry) -> KnownFailure:
         script=" ".join(_texts(entry.script)),
         cause=entry.cause.strip().lower(),
         kinds=kinds,
+        backends=_texts(entry.backend),
+        options={
+            name.replace("-", "_"): _texts(values)
+            for name, values in zip(_lower_keys(entry.options), entry.options.values())
+        },
     )
 
 
