@@ -6,7 +6,7 @@ import pytest
 
 from truestep import RunSpec
 from truestep.report import grouping as causes
-from truestep.storage.records import LiveCase
+from truestep.storage.records import LiveCase, StoredFinding
 
 GRID = [
     (config, RunSpec("gpt", precision, accumulation=accumulation))
@@ -82,3 +82,35 @@ def test_the_id_makes_the_group_and_the_record_its_title(one, other, titles):
     second = records(lambda config, spec: config == "zero2", "test_other", *other)
     groups = causes.groups(first + second)
     assert [next(group.lines()).partition("; ")[2] for group in groups] == titles
+
+
+def failed(cause, hint, operator=""):
+    excused = StoredFinding(stage="forward", tensor="loss", hint="known", operator="aten.known")
+    own = StoredFinding(stage="gradient", tensor="w", hint=hint, operator=operator)
+    return {"outcome": "failed", "cause": cause, "hint": hint, "findings": (excused, own)}
+
+
+def erred(reason):
+    return {"outcome": "error", "reason": f"the npu worker {reason}"}
+
+
+@pytest.mark.parametrize(
+    ("one", "other", "count"),
+    [
+        (failed("wrong_kernel", "mm", "aten.mm"), failed("wrong_kernel", "exp", "aten.exp"), 2),
+        (failed("wrong_kernel", "in a", "aten.mm"), failed("wrong_kernel", "in b", "aten.mm"), 1),
+        (failed("own_backward", "Swish is wrong"), failed("own_backward", "Round is wrong"), 2),
+        (failed("one_module", "all but blocks.0"), failed("one_module", "all but blocks.1"), 2),
+        (erred("raised OSError: error 700"), erred("raised OSError: error 2"), 2),
+        (erred("raised Failed: it raised:\nKeyError"), erred("raised Failed: it raised:\nOom"), 2),
+        (erred("raised ValueError: size 32"), erred("raised ValueError: size 64"), 1),
+    ],
+)
+def test_a_case_is_under_its_own_cause_alone(one, other, count):
+    cases = [LiveCase(id=f"check[{n}]", **own) for n, own in enumerate([one, other] * 2)]
+    assert len(causes.groups(cases)) == count
+
+
+def test_a_group_says_when_its_title_is_not_every_cases():
+    (group,) = causes.groups(records(lambda config, spec: spec.accumulation > 1, name="too_large"))
+    assert "  9 of them with other figures, as in " in "\n".join(group.lines())

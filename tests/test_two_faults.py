@@ -44,13 +44,13 @@ def test_each_of_two_faults_has_its_own_settings():
     assert second == (2, "only zero1 with accumulate fp32 and fp16")
 
 
-def test_cases_without_a_cause_join_only_the_fault_with_their_settings():
+def test_cases_without_a_cause_join_no_cause_even_with_its_settings():
     def cause(spec):
         is_plain = (spec.workload == "gpt") == (spec.precision == "bf16")
         return "not_reduced" if spec.variant("reduce") and is_plain else ""
 
     one = conditions(lambda config, spec: spec.variant("reduce"), cause)
-    assert one == [(24, "only with reduce not_contiguous")]
+    assert one == [(12, "only with reduce not_contiguous")] * 2
     two = conditions(
         lambda config, spec: spec.variant("reduce") or spec.precision == "fp16",
         lambda spec: "not_reduced" if spec.variant("reduce") else "",

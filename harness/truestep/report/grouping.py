@@ -9,14 +9,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from truestep.findings import STAGES
+from truestep.findings.causes import CAUSES
 from truestep.report import words
 from truestep.spec import RunSpec
-from truestep.storage.records import CaseRecord, LiveCase
+from truestep.storage.records import CaseRecord, LiveCase, first_explained
 
 _LEAST_FOLDED = 3
 _MOST_SETTINGS = 3
 _MOST_ALTERNATIVES = 2
 _MOST_FAULTS = 3
+_NAMES_A_PLACE = re.compile(r"{(function|module|owner|tensor|layer)}")
+_NUMBER = re.compile(r"(?<![\w.])\d[\d.e+-]*")
+_CODE = re.compile(r"(?:status|code|errno|error)\W{1,3}(\d+)", re.IGNORECASE)
 _WORDING = {"accumulation": "accumulation above 1", "groups": "parameter groups"}
 
 
@@ -41,9 +45,26 @@ def title_of(record: CaseRecord) -> str:
     return words.cause(record) or unexplained or words.first_line(record)
 
 
-def cause_of(record: CaseRecord) -> str:
-    """Without an id, texts that differ only in their numbers count as one: ×3 here, ×5 there."""
-    return record.cause or re.sub(r"(?<![\w.])\d[\d.e+-]*", "", title_of(record))
+def cause_of(record: CaseRecord) -> tuple[str, str]:
+    """What the cases of one cause share. Two wrong kernels, functions or modules are two causes."""
+    title = title_of(record)
+    if record.cause == "wrong_kernel":
+        # A case's findings include those that a known failure excused.
+        own = first_explained(f for f in record.findings if f.hint == record.likely_cause)
+        return record.cause, own.operator if own and own.operator else title
+    if record.cause:
+        return record.cause, title if _NAMES_A_PLACE.search(CAUSES.get(record.cause, "")) else ""
+    # Without an id, texts that differ only in their numbers count as one: ×3 here, ×5 there.
+    rest = _rest_of_error(record) if record.outcome == "error" else ""
+    return _NUMBER.sub("", title), rest
+
+
+def _rest_of_error(record: CaseRecord) -> str:
+    """What tells errors with one first line apart: a code, or the lines that it leads up to."""
+    first = words.first_line(record).strip()
+    if first.endswith(":") or " was killed by " in first:
+        return _NUMBER.sub("", record.reason.partition("\nthe end of ")[0])
+    return " ".join(_CODE.findall(first))
 
 
 @dataclass(frozen=True)
@@ -57,8 +78,9 @@ class Group:
         verb = "failed" if first.outcome == "failed" else "ended in an error"
         yield f"{words.count(len(self.cases), 'case')} {verb} on {first.target}; {title_of(first)}"
         yield f"  {self.condition()}"
-        if first.cause and (others := sum(not case.cause for case in self.cases)):
-            yield f"  {others} of them fit no cause, and are counted here for their settings"
+        others = [case for case in self.cases if title_of(case) != title_of(first)]
+        if others and first.cause != "wrong_kernel":  # whose words quote each case's own call
+            yield f"  {len(others)} of them with other figures, as in {others[0].id}"
         yield f"  in {', '.join(f'{check} ({count})' for check, count in checks.most_common())}"
         yield f"  first: {first.id}"
 
@@ -99,33 +121,14 @@ def groups(records: Sequence[LiveCase]) -> list[Group]:
     found: dict[tuple[str, ...], list[LiveCase]] = collections.defaultdict(list)
     for record in records:
         if record.outcome in ("failed", "error") and not record.quiet:
-            found[record.target, record.outcome, cause_of(record)].append(record)
+            found[(record.target, record.outcome, *cause_of(record))].append(record)
     made = []
     for (target, *_), cases in found.items():
         checks = set(map(_check, cases))
         peers = [r for r in records if r.target == target and _check(r) in checks]
         passing = [record for record in peers if record.outcome == "passed"]
         made += [Group(part, passing) for part in _faults(cases, passing)] if cases[1:] else []
-    return sorted(_joined(made), key=lambda group: -len(group.cases))
-
-
-def _joined(found: Sequence[Group]) -> list[Group]:
-    """Cases without a cause join those with one that the very same settings set apart."""
-
-    def sign(group: Group) -> tuple[str | None, ...]:
-        first = group.cases[0]
-        return first.target, first.stage, group.condition().partition(" (")[0]
-
-    joined = [group for group in found if group.cases[0].cause]
-    for group in (group for group in found if not group.cases[0].cause):
-        hosts = [g for g in joined if g.cases[0].cause and sign(g) == sign(group)]
-        if len(hosts) == 1 and group.passing and group.is_set_apart():
-            both = Group([*hosts[0].cases, *group.cases], hosts[0].passing)
-            if both.is_set_apart():
-                joined[joined.index(hosts[0])] = both
-                continue
-        joined.append(group)
-    return joined
+    return sorted(made, key=lambda group: -len(group.cases))
 
 
 def _faults(cases: list[LiveCase], passing: Sequence[LiveCase]) -> list[list[LiveCase]]:

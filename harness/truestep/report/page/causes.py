@@ -12,7 +12,7 @@ from truestep.report import grouping, summary
 from truestep.report.changes import BAD_CHANGES
 from truestep.report.digest import Digest
 from truestep.report.page import anchors
-from truestep.storage.records import CaseRecord, first_explained
+from truestep.storage.records import CaseRecord
 
 _LEAST_FOLDED = 3
 
@@ -58,9 +58,7 @@ def causes(digest: Digest) -> list[Cause]:
 
 
 def _name(case: CaseRecord) -> str:
-    explained = first_explained(case.findings)
-    operator = explained.operator if explained else ""  # two wrong kernels are two causes
-    return anchors.mark(case.target, case.outcome, grouping.cause_of(case), operator)
+    return anchors.mark(case.target, case.outcome, *grouping.cause_of(case))
 
 
 def in_turns(found: Sequence[Cause]) -> list[CaseRecord]:
