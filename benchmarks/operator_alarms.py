@@ -143,7 +143,7 @@ def train(name, precision, seed, modes):
     torch.manual_seed(seed)
     if name == "tour":
         with modes():
-            return list(take_tour(torch.device("cpu"), dtype))
+            return list(take_tour(torch.device("cpu"), dtype, lambda part, error: None))
     spec = RunSpec(name, seed=seed, dropout=0.1 * (name == "gpt"))
     workload = resolve(next(info for info in BUILT_IN if info.name == name).factory)()
     autocasts = precision == "fp16" or (precision == "bf16" and seed % 2 == 1)

@@ -104,9 +104,21 @@ def test_the_speed_of_a_wrong_step_is_invalid_and_recompute_saves_memory(tmp_pat
     wrong, right = (run.case(part)["throughput"] for part in ("training_step", "recompute"))
     assert wrong["invalid_because"].startswith("gradients differ at step 1 on faulty:summed")
     assert "INVALID: gradients differ" in run.output
+    assert (run.status, run.case("training_step")["stage"]) == (1, "gradient")
     timed = json.loads((tmp_path / "timed.json").read_text())["benchmarks"]
-    assert [benchmark["extra_info"]["valid"] for benchmark in timed] == [False, True]
+    assert [benchmark["extra_info"]["valid"] for benchmark in timed] == [False, False]
+    assert right["invalid_because"] == f"{run.case('training_step')['id']} failed"
     assert right["sweep"]["memory"] < 0.9
+
+
+def test_a_benchmark_takes_the_known_failures_of_the_checks(tmp_path):
+    entry = EXCUSE.replace('cases = "*"', 'cases = "loss_match::test_gradients[*"')
+    entry = entry.replace('"forward"', '"gradient"').replace('tensors = "excused"', "factor = 3")
+    (tmp_path / "known.toml").write_text(entry)
+    words = ["--target=faulty:summed", "--benchmark-only", "--known-failures=known.toml"]
+    run = run_suites(tmp_path, *TESTBED, *words)
+    (timed,) = run.cases
+    assert (run.status, timed["outcome"], timed["throughput"]["valid"]) == (0, "known", False)
 
 
 def test_a_failure_elsewhere_in_the_configuration_makes_it_invalid():

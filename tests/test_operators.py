@@ -82,6 +82,25 @@ def test_the_tour_finds_faults_that_need_rare_arguments_sizes_or_layouts(tmp_pat
     assert named == {f"aten.{name.partition('.')[0]}" for name in KERNELS}
 
 
+@pytest.mark.slow
+def test_a_refused_operator_gives_its_error_and_drops_no_other(tmp_path):
+    def refuse(*_, **__):
+        raise NotImplementedError("no kernel yet. Ask again later")
+
+    bench, lacking = (
+        Bench(tmp_path),
+        ("sort", "cumsum", "abs", "upsample_bicubic2d", "lerp_.Scalar"),
+    )
+    with wrong_kernels(**dict.fromkeys(lacking, refuse)):
+        trace = bench.train(RunSpec("probe"), steps=1, calls=Logging(tour=("fp32",)))
+    verdict = bench.compare("operators", trace)
+    reasons = {verdict.operators_not_judged[f"aten.{name.partition('.')[0]}"] for name in lacking}
+    assert (reasons, verdict.findings) == ({"the device refused it (no kernel yet)"}, [])
+    assert [part for part in verdict.operators_not_judged.items() if "tour" in part[0]] == []
+    after_them = "topk bincount amin log2 index_add_ upsample_bicubic2d_backward"
+    assert {f"aten.{name}" for name in after_them.split()} <= verdict.operators.keys()
+
+
 class TriesTheModelFirst(TorchTrainer):
     def __init__(self, model, spec, context):
         model(context.example.micro_batches()[0])

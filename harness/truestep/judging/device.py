@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import json
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -86,6 +86,8 @@ class Device:
         self.keeps_curves = False
         """Whether the results get the verdict's curves even if the case passes."""
         self.throughput: Speed | None = None
+        self.known_for: Callable[[str], Sequence[KnownFailure]] = lambda case: ()
+        """Gives the known failures of another case of this configuration, by its id."""
 
     @property
     def cpu(self) -> Device:
@@ -165,9 +167,8 @@ class Device:
             return trace
         try:
             taped = self.record(trace.spec, dataclasses.replace(plan, tape=True, new_process=False))
-        except WorkerError as error:  # it ran without the recorder, so the stack is not at fault
-            why = str(error).partition("\n")[0]
-            raise Unsupported(f"its step cannot be taped: {why}") from None
+        except WorkerError as error:
+            raise _under_a_recorder(error, "its step cannot be taped") from None
         return taped.only([step.number for step in trace.steps])
 
     def require_operators(self) -> None:
@@ -185,9 +186,12 @@ class Device:
         try:
             plan = kernels.plan_with(logging, trace, plan)
             logged = self._client.record(self._scope, trace.spec, plan, self.wrapper)
-        except WorkerError as error:  # it ran without the log, so the stack is not at fault
-            why = str(error).partition("\n")[0]
-            raise Unsupported(f"its operator calls cannot be logged: {why}") from None
+        except WorkerError as error:
+            if logging.tour and error.exception:
+                # The tour makes calls of its own. If a plain step can be logged, they raised.
+                self.logged(trace, kernels.for_the_suite(trace, tour=False))
+                raise
+            raise _under_a_recorder(error, "its operator calls cannot be logged") from None
         return dataclasses.replace(logged, device=self)
 
     def _log_for_failure(self, trace: Trace, check: str, first: Finding) -> Trace | None:
@@ -231,15 +235,8 @@ class Device:
         """As `first_difference`, but it raises `Unsupported` if the CPU cannot tell."""
         aside = Device(self._client, self._scope, (), None, self.wrapper, self.referee.aside())
         aside.graphs = self.graphs
-        spec, checks = spec.replace(device_iterations=1), ["gradients"]
-        if self.config.has("gradients"):
-            checks.append("updates")
-        else:
-            spec = spec.revealing_gradients()
         try:
-            trace = aside.train(spec, steps=2 if spec.rate < 1 else 1)
-            for check in checks:
-                aside.judge("", check, trace)
+            aside._judge_two_steps(spec)
         except Mismatch as difference:
             return str(difference).partition("\n")[0]
         except Unsupported:
@@ -247,6 +244,25 @@ class Device:
             raise
         self.central.update(aside.central)
         return None
+
+    def fail_on_difference(self, spec: RunSpec) -> None:
+        """Fail on what `checked_difference` found, unless `loss_match` has it as known."""
+        __tracebackhide__ = True
+        for check in _CENTRAL:
+            case = f"loss_match::test_{check}[{self.name}-{self._comparable(spec).label}]"
+            self.referee.expect(self.known_for(case))
+        self._judge_two_steps(spec)
+
+    def _comparable(self, spec: RunSpec) -> RunSpec:
+        spec = spec.replace(device_iterations=1)
+        return spec if self.config.has("gradients") else spec.revealing_gradients()
+
+    def _judge_two_steps(self, spec: RunSpec) -> None:
+        __tracebackhide__ = True
+        spec = self._comparable(spec)
+        trace = self.train(spec, steps=2 if spec.rate < 1 else 1)
+        for check in _CENTRAL if self.config.has("gradients") else ["gradients"]:
+            self.judge("", check, trace)
 
     def profile(self, spec: RunSpec) -> None:
         """Keep the stack's own profile of a few steps, if the option `profile` names a folder."""
@@ -372,6 +388,12 @@ class Device:
                 idle = Finding.of(_PROVEN_BY_ACTIVITY[name], ("activity", 0, name))
                 findings.append(idle.because(cause("setting_ignored")))
         self.report("", trace, Verdict(findings))
+
+
+def _under_a_recorder(error: WorkerError, lack: str) -> Exception:
+    """The same step ran without it, so an exception is the recorder's. A crash or a hang is not."""
+    first = str(error).partition("\n")[0]
+    return Unsupported(f"{lack}: {first}") if error.exception else error
 
 
 def device_of(trace: Trace) -> Device:

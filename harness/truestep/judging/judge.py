@@ -48,6 +48,11 @@ class Judge:
         """One that excuses nothing, and whose findings do not count for the case."""
         return Judge(self.ask, self._where, ())
 
+    def expect(self, known: Sequence[KnownFailure]) -> None:
+        """From now on, excuse these too."""
+        self._known = [*self._known, *known]
+        self._sorter = Sorter(self.ask, self._known)
+
     def compare(
         self,
         what: str,

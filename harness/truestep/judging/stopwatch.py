@@ -79,6 +79,7 @@ class Stopwatch:
 
         `baseline` is timed too, for the ratios. The figure is invalid unless `judged_as`, by
         default `spec` itself, trains as the CPU does; give a small model for a large one.
+        A difference that is no known failure also fails the test.
         """
         benchmark, device = self._benchmark, self._device
         self.was_started = True
@@ -90,8 +91,9 @@ class Stopwatch:
         throughput, seconds = self._measure(spec, warmup, rounds)
         try:
             fault, flaw = device.checked_difference(judged_as or spec), "it trains wrongly"
+            differs = fault is not None
         except Unsupported as reason:
-            flaw = "it could not be checked"
+            differs, flaw = False, "it could not be checked"
             fault = f"its training could not be checked against the CPU: {reason}"
         throughput = dataclasses.replace(
             throughput,
@@ -114,6 +116,8 @@ class Stopwatch:
 
         benchmark.pedantic(replay_one_step, rounds=rounds)
         device.profile(spec)
+        if differs:
+            device.fail_on_difference(judged_as or spec)
         return throughput
 
     def _measure(self, spec: RunSpec, warmup: int, rounds: int) -> tuple[Throughput, list[float]]:

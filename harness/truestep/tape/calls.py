@@ -102,12 +102,17 @@ class CallLog:
         finish = self._aside(traits, self._begin, operator, args, kwargs)
         try:
             result = operator(*args, **kwargs)
-        except RuntimeError:
-            self._not_kept.setdefault(traits.name.rpartition(".")[0], "the device refused it")
+        except RuntimeError as error:
+            self.refused(traits.name.rpartition(".")[0], error)
             raise
         if finish:
             self._aside(traits, finish, result)
         return result
+
+    def refused(self, name: str, error: Exception, who: str = "the device") -> None:
+        """List `name` as not judged, with the first sentence of the error."""
+        why = str(error).strip().partition("\n")[0].partition(". ")[0] or type(error).__name__
+        self._not_kept.setdefault(name, f"{who} refused it ({why:.160})")
 
     def write(self, stem: Path) -> None:
         """Write `STEM.json` and `STEM.safetensors`, and begin again with an empty log."""

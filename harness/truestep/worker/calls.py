@@ -13,10 +13,12 @@ from torch.utils._pytree import tree_flatten
 from truestep.errors import Unsupported
 from truestep.findings import IN_THE_OPTIMIZER
 from truestep.protocol.requests import Logging
+from truestep.tape.arguments import written_by
 from truestep.tape.calls import DEFAULT_BUDGET, CallLog
 from truestep.tape.places import IN_THE_LOOP, ON_THE_TOUR, Whereabouts, in_backward
 from truestep.toolkit import DTYPES
 from truestep.worker.rank import Rank
+from truestep.workloads.kernels.substitutes import REFUSALS, substitute
 from truestep.workloads.kernels.tour import take_tour
 
 
@@ -38,7 +40,7 @@ class CallLogger(TorchDispatchMode):
 
         def tour(tensors: Iterable[Tensor]) -> None:
             while types and self.step is not None:  # a trainer may try the model as it starts
-                for stop in take_tour(next(iter(tensors)).device, types.pop()):
+                for stop in take_tour(next(iter(tensors)).device, types.pop(), self._cut_short):
                     self._stop = ON_THE_TOUR + stop
                 self._stop = ""
 
@@ -51,6 +53,16 @@ class CallLogger(TorchDispatchMode):
         for first in list(model.children())[:1]:
             first.register_forward_pre_hook(lambda _, inputs: tour(tree_flatten(inputs)[0]))
 
+    def _cut_short(self, part: str, error: Exception) -> None:
+        self._log.refused(f"the tour's {part}", error, who="torch")
+
+    def _on_the_tour(self, func: Any, args: Any, kwargs: Any) -> Any:
+        try:
+            return self._log.call(func, args, kwargs)
+        except REFUSALS as error:
+            self._log.refused(str(func.overloadpacket), error)
+        return substitute(func, args, kwargs, written_by(func, args, kwargs))
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         names = {kind.__name__ for kind in types}
         if "DTensor" in names:
@@ -60,7 +72,9 @@ class CallLogger(TorchDispatchMode):
         self._where = self._stop or self._whereabouts.now()
         self._saw_backward |= in_backward() and not self._stop and names <= {"Tensor"}
         wanted, is_outside = self._wanted, self._where in (IN_THE_OPTIMIZER, IN_THE_LOOP)
-        if self._stop or self.step in wanted.whole or (is_outside and self.step in wanted.updates):
+        if self._stop:
+            return self._on_the_tour(func, args, kwargs or {})
+        if self.step in wanted.whole or (is_outside and self.step in wanted.updates):
             return self._log.call(func, args, kwargs)
         return func(*args, **(kwargs or {}))
 

@@ -1,7 +1,7 @@
 """Operators, arguments and sizes that the built-in models lack, each tried forward and backward.
 
-Only the operator check looks at the results. A stop that the device refuses is passed over, and
-the log of calls says so.
+Only the operator check looks at the results. An operator that the device refuses gets a substitute
+result from the logger of calls, so that it drops no other.
 """
 
 from __future__ import annotations
@@ -9,19 +9,21 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from typing import Any, Callable, Dict, Iterator
+from typing import Any, Callable, ContextManager, Dict, Iterator
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from truestep.workloads.kernels.substitutes import REFUSALS
 
 ROWS, COLUMNS = 17, 263
 IMAGES = (2, 6, 19, 21)
 LONG_ROWS, TABLE = (2, 4099), 65599
 """Past the lengths at which kernels change their method, and past what 16 bits can index."""
 Stops = Dict[str, Callable[..., Any]]
-_REFUSALS = (RuntimeError, TypeError, ValueError, AttributeError)
-"""A device may lack a kernel, and an older torch a function or an argument."""
+Attempt = Callable[[str], ContextManager[None]]
+"""Around a part of a stop, given in words: it reports an error there, and lets the rest go on."""
 
 _ACTIVATIONS = "elu leaky_relu mish softplus hardswish hardsigmoid hardtanh logsigmoid relu silu"
 _OF_ANY = "sigmoid tanh erf exp expm1 sin cos atan abs neg sign floor round trunc"
@@ -86,7 +88,8 @@ ON_MATRICES: Stops = {
     ],
     "indexing": lambda x, y, ids: [
         *(x.gather(1, ids), x.index_select(1, ids[0]), x[ids[:, 0] % ROWS - 5], x[y > 0]),
-        *(x.scatter_add(1, ids, y), x.index_add(1, ids[0], y), x.scatter(1, ids[:, :1], y)),
+        *(x.scatter_add(1, ids, y), x.index_add(1, ids[0], y)),
+        x.scatter(1, ids[:, :1], y.detach()),  # torch has no gradient for a source that is larger
         *(x.index_put((ids[:, 0] % ROWS,), y, True), F.embedding(ids[:2], x.t(), padding_idx=3)),
     ],
     "moving elements": lambda x, y, ids: [
@@ -195,24 +198,29 @@ _OPTIMIZERS: dict[str, tuple[Any, dict[str, object]]] = {
 }
 
 
-def _optimize(kind: Any, options: dict[str, object], draw: Callable[..., Tensor]) -> None:
+def _optimize(
+    kind: Any, options: dict[str, object], draw: Callable[..., Tensor], attempt: Attempt
+) -> None:
     weights = [draw(ROWS, COLUMNS), draw(7, 5).t()]
     optimizer = kind(weights, lr=0.1, **options)
     for _ in range(2):
         for weight in weights:
             weight.grad = torch.empty_like(weight).copy_(draw(*weight.shape))
-        torch.nn.utils.clip_grad_norm_(weights, 30.0, foreach=True)
+        with attempt("clipping before "):
+            torch.nn.utils.clip_grad_norm_(weights, 30.0, foreach=True)
         optimizer.step()
 
 
-def _both_ways(stop: Callable[..., Any], draw: Callable[..., Tensor], *inputs: Tensor) -> None:
+def _both_ways(
+    stop: Callable[..., Any], draw: Callable[..., Tensor], inputs: list[Tensor], attempt: Attempt
+) -> None:
     leaves = [t.detach().requires_grad_(t.is_floating_point()) for t in inputs]
     results = torch.utils._pytree.tree_flatten(stop(*leaves))[0]
     for result in results:
         if isinstance(result, Tensor) and result.requires_grad:
             sources = [leaf for leaf in leaves if leaf.requires_grad]
             seed = draw(*result.shape, dtype=result.dtype)
-            with contextlib.suppress(*_REFUSALS):
+            with attempt("backward pass of "):
                 torch.autograd.grad(result, sources, seed, retain_graph=True, allow_unused=True)
 
 
@@ -226,9 +234,21 @@ def _without_autocast() -> Iterator[None]:
         del guard  # in torch 2.0, it holds for as long as it lives
 
 
-def take_tour(device: torch.device, dtype: torch.dtype) -> Iterator[str]:
-    """Gives each stop's name, and makes its calls when the next is asked for."""
+def take_tour(
+    device: torch.device, dtype: torch.dtype, cut_short: Callable[[str, Exception], None]
+) -> Iterator[str]:
+    """Gives each stop's name, and makes its calls when the next is asked for.
+
+    `cut_short` is told of each part that an error outside any one operator has ended.
+    """
     generator = torch.Generator().manual_seed(torch.initial_seed())
+
+    @contextlib.contextmanager
+    def attempt(name: str, part: str) -> Iterator[None]:
+        try:
+            yield
+        except REFUSALS as error:
+            cut_short(part + name, error)
 
     def draw(*shape: int, dtype: torch.dtype = dtype, below: int = 0) -> Tensor:
         with torch.utils._python_dispatch._disable_current_modes():  # it is no part of the trial
@@ -248,7 +268,7 @@ def take_tour(device: torch.device, dtype: torch.dtype) -> Iterator[str]:
             shape, ids = (LONG_ROWS, TABLE) if table is ON_LONG_ROWS else ((ROWS, COLUMNS), COLUMNS)
             inputs = [make(*shape), make(*shape), make(*shape, below=ids)]
         return {
-            name + remark: functools.partial(_both_ways, stop, make, *inputs)
+            name + remark: functools.partial(_both_ways, stop, make, inputs)
             for name, stop in table.items()
         }
 
@@ -267,8 +287,5 @@ def take_tour(device: torch.device, dtype: torch.dtype) -> Iterator[str]:
             )
     for name, make_calls in stops.items():
         yield name
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(contextlib.suppress(*_REFUSALS))
-            stack.enter_context(torch.enable_grad())
-            stack.enter_context(_without_autocast())
-            make_calls()
+        with attempt(name, ""), torch.enable_grad(), _without_autocast():
+            make_calls(functools.partial(attempt, name))
