@@ -132,6 +132,16 @@ def autocast_for(operator, is_narrowed):
     return kernel
 
 
+def are_both_dense(one, other):
+    return all(own.layout == torch.strided and not own.is_meta for own in (one, other))
+
+
+def restored(storage, location):
+    if location.startswith(DEVICE.type):
+        return as_ours(torch.empty(0, dtype=torch.uint8).set_(storage)).untyped_storage()
+    return None
+
+
 def collective_for(operator):
     return lambda *args: (args[0], operator(*tree_map(as_the_hosts, args))[1])
 
@@ -148,6 +158,11 @@ for whole in torch._C._dispatch_get_all_op_names():
     if space == "aten" and is_leaf and has_kernel and name not in WRONG_ON_THE_CPU:
         operator = getattr(getattr(aten, name), overload or "default")
         LIBRARIES["aten"].impl(operator, kernel_for(operator), "PrivateUse1")
+
+# Without these, `model.to` unties tied weights, and `torch.load` crashes for lack of an allocator.
+LIBRARIES["aten"].impl("_has_compatible_shallow_copy_type", are_both_dense, "AutogradPrivateUse1")
+LIBRARIES["aten"].impl("_has_compatible_shallow_copy_type", are_both_dense, "PrivateUse1")
+torch.serialization.register_package(0, lambda storage: None, restored)
 
 LIBRARIES["_"].fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
 PRODUCTS = ("linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "conv1d", "conv2d")

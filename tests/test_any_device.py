@@ -3,11 +3,13 @@
 import shutil
 
 import pytest
+import torch
 from driving import ROOT, SUPPORT, environment, run_suites
 from watching import variables, watch
 
 from truestep import RunSpec, Unsupported
 from truestep.reference.given import rule_for
+from truestep_torch import abilities, optimizers
 
 DEVICE = ROOT / "examples" / "python_device.py"
 PLAIN = "gpt-fp32-sgd and not checkpointing"
@@ -15,6 +17,14 @@ WRONG_KERNEL = """
 from python_device import KERNELS, aten
 
 KERNELS[aten.gelu_backward.default] = lambda *args, **kwargs: 1.01 * aten.gelu_backward(*args)
+"""
+CARELESS = """
+import os, python_device, torch
+
+torch.__future__.set_overwrite_module_params_on_conversion(True)
+crash = lambda storage, place: None if place == "cpu" else os.abort()
+torch.serialization.register_package(-1, lambda storage: None, crash)
+python_device.KERNELS[torch.ops.aten.expm1.default] = lambda x: os.abort()
 """
 SCRIPT = """
 import python_device, torch
@@ -32,11 +42,11 @@ def options(**given):
     return [f"--target-option={key.rstrip('_')}={value}" for key, value in given.items()]
 
 
-def on_the_device(folder, target, chosen, module="python_device"):
+def on_the_device(folder, target, chosen, module="python_device", *more):
     shutil.copy(DEVICE, folder)
     given = options(device="standin", import_=module)
     return run_suites(
-        folder, f"--target={target}", *given, "-k", chosen, env=environment(cold=True)
+        folder, f"--target={target}", *given, *more, "-k", chosen, env=environment(cold=True)
     )
 
 
@@ -49,6 +59,42 @@ def test_a_wrong_kernel_of_a_device_is_named_and_the_device_is_described(tmp_pat
     assert "a stand-in device" in run.output
     assert "which lacks pinned memory" in run.output
     assert run.results["targets"][0]["hardware"] is False
+
+
+@pytest.mark.slow
+def test_what_the_trainer_works_round_fails_a_case_and_so_does_a_crash_on_the_tour(tmp_path):
+    (tmp_path / "careless.py").write_text(CARELESS)
+    page = (ROOT / "docs" / "torch.md").read_text().partition("```toml")[2].partition("```")[0]
+    (tmp_path / "known.toml").write_text(page.replace("npu", "standin").replace("==2.13.*", ">2"))
+    chosen = f"traps or other_operators or test_updates and {PLAIN}"
+    run = on_the_device(tmp_path, "torch:eager", chosen, "careless", "--known-failures=known.toml")
+    assert run.case("test_updates")["outcome"] == "passed", run.output
+    assert run.case("stay_tied")["outcome"] == "known"
+    assert "the plugin tied weights again" in run.output
+    assert run.case("loads_onto")["cause"] == "loads_only_onto_the_cpu"
+    assert "SIGABRT" in run.case("loads_onto")["reason"]
+    assert run.case("other_operators")["outcome"] == "error"
+
+
+@pytest.mark.parametrize(
+    ("error", "is_lacking"),
+    [(RuntimeError("\"mm\" not implemented for 'Half'"), True), (RuntimeError("bad tile"), False)],
+)
+def test_only_a_refusal_makes_a_precision_or_a_kernel_unsupported(monkeypatch, error, is_lacking):
+    def attempt(_):
+        raise error
+
+    monkeypatch.setattr(abilities, "_TRIALS", {"fp16": attempt})
+    assert bool(abilities.lacking.__wrapped__(torch.device("meta"))) == is_lacking
+    with pytest.raises(Unsupported if is_lacking else RuntimeError):
+        optimizers.require_kernel(RunSpec().with_variant("update", "fused"), attempt, torch.ones(1))
+
+
+@pytest.mark.parametrize("compiler", ["eager", "aot_eager_decomp_partition"])
+def test_to_name_a_compiler_is_to_run_it(tmp_path, compiler):
+    run = run_suites(tmp_path, "--target=torch", *options(compiler=compiler), "--truestep-plan")
+    assert "truestep: torch:eager, torch:ddp, torch:compile;" in run.output
+    assert "traps" not in run.output  # which are for other devices than the CPU
 
 
 @pytest.mark.slow

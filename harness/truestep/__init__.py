@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from truestep import imports
 from truestep.accelerators.known import known_devices
-from truestep.errors import SetupError, Unsupported
+from truestep.errors import SetupError, Unsupported, WorkerError
 from truestep.features import FEATURES
 from truestep.findings import Finding, Verdict
 from truestep.imports import import_users
@@ -94,6 +94,7 @@ __all__ = [
     "Unsupported",
     "UpdateRule",
     "Verdict",
+    "WorkerError",
     "Workload",
     "WorkloadInfo",
     "apply_pruning",

@@ -20,7 +20,10 @@ class Option:
     count: bool = False
     """The value must be a whole number above zero."""
     configs: tuple[str, ...] = ()
-    """The configurations that read it, if not all do. To set it and run none of them is a gap."""
+    """The configurations that read it, if not all do. To set it adds them to a level that has none.
+
+    If the user names only other configurations, the option is a gap.
+    """
     most: int = 1_000_000_000
     """The largest count that is taken."""
     path: Literal["", "one", "several", "modules"] = ""

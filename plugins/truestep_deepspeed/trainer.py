@@ -35,8 +35,9 @@ class DeepSpeedTrainer(Trainer):
     def __init__(self, model: nn.Module, spec: RunSpec, context: Context) -> None:
         super().__init__(model, spec, context)
         self.deepspeed = runtime.start(context)
+        self.had_strides = not all(parameter.is_contiguous() for parameter in model.parameters())
         for parameter in model.parameters():
-            parameter.data = parameter.data.contiguous()  # DeepSpeed raises on any other
+            parameter.data = parameter.data.contiguous()
         maskable = context.workload.layout.maskable if spec.sparsity is not None else ()
         # ZeRO flattens the parameters, so a mask of ones must be in place before it does.
         pruned = [prune.identity(*self._owner(name)) for name in maskable]
@@ -195,7 +196,8 @@ class DeepSpeedTrainer(Trainer):
 
     def notes(self) -> Sequence[str]:
         on_cpu = [runtime.CPU_SUBSTITUTIONS] * (self.engine.device.type == "cpu")
-        return on_cpu + [runtime.TF32_STAYS_ON] * self.numerics.tf32
+        strides = ["the plugin made a parameter contiguous, since DeepSpeed raises on any other"]
+        return on_cpu + [runtime.TF32_STAYS_ON] * self.numerics.tf32 + strides * self.had_strides
 
     def peak_memory(self) -> int | None:
         accelerator = self.deepspeed.get_accelerator()

@@ -3,10 +3,23 @@
 from __future__ import annotations
 
 import functools
+import re
 import warnings
 from typing import Callable, Mapping
 
 import torch
+
+_REFUSAL = re.compile(
+    r"(not|n't|never)\W+(\w+\W+){0,2}?(implement|support|available)|un(implement|support)"
+    r"|only support|could not run|no (\w+ ){0,2}(kernel|backend)|requires all the params"
+    r"|unexpected keyword|sharding strategy",
+    re.IGNORECASE,
+)
+
+
+def is_refusal(error: Exception) -> bool:
+    """It says that something is not offered. Any other error is a fault, and must fail a case."""
+    return isinstance(error, NotImplementedError) or bool(_REFUSAL.search(str(error)))
 
 
 def _float64(device: torch.device) -> bool:
@@ -55,5 +68,7 @@ def lacking(device: torch.device) -> Mapping[str, str]:
                 if not trial(device):
                     found[name] = "torch does not apply it there"
         except Exception as error:
-            found[name] = str(error).partition("\n")[0][:200]
+            # The cases in that precision then run, and meet the error themselves.
+            if name not in ("bf16", "fp16") or is_refusal(error):
+                found[name] = str(error).partition("\n")[0][:200]
     return found

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import gc
 import os
 from typing import Any, Mapping
@@ -21,7 +20,7 @@ class DeviceTrainer(TorchTrainer):
     default_device = "cpu"
 
     @classmethod
-    def _find(cls, options: Mapping[str, str]) -> torch.device:
+    def find(cls, options: Mapping[str, str]) -> torch.device:
         import_named(options)
         name = options.get("device", cls.default_device).strip().lower()
         try:
@@ -37,11 +36,8 @@ class DeviceTrainer(TorchTrainer):
 
     @classmethod
     def backend(cls, site: Site) -> Backend:
-        if (named := cls._find(site.options)).type == "cpu":
-            # Known failures of torch's CPU kernels name this version, and so no other device.
-            return dataclasses.replace(
-                super().backend(site), versions={"torch-cpu": torch.__version__}
-            )
+        if (named := cls.find(site.options)).type == "cpu":
+            return super().backend(site)
         if not _ask(named, "is_available", True):
             raise SetupError(
                 f"torch {torch.__version__} {_why_absent(named)}; use --target cpu, or reach one "
@@ -51,7 +47,7 @@ class DeviceTrainer(TorchTrainer):
             # cuBLAS reads this once, at its first product.
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         cls.check_compiler(site)
-        device = _this_ranks(named)
+        device = this_ranks(named)
         model = str(_ask(device, "get_device_name", device.type, device.index))
         lacks = ", ".join(abilities.lacking(device))
         versions = {
@@ -68,8 +64,8 @@ class DeviceTrainer(TorchTrainer):
         )
 
     def __init__(self, model: nn.Module, spec: RunSpec, context: Context) -> None:
-        named = self._find(context.options)
-        self.device = device = named if named.type == "cpu" else _this_ranks(named)
+        named = self.find(context.options)
+        self.device = device = named if named.type == "cpu" else this_ranks(named)
         self.tf32 = spec.variant("matmul") == "tf32"
         if device.type != "cpu":
             _require_one_each(device, context.options)
@@ -149,7 +145,7 @@ def _cuda_versions(device: torch.device) -> dict[str, str]:
     return {name: str(version) for name, version in versions.items() if version}
 
 
-def _this_ranks(named: torch.device) -> torch.device:
+def this_ranks(named: torch.device) -> torch.device:
     rank, count = int(os.environ.get("LOCAL_RANK", 0)), _ask(named, "device_count", 1)
     leased = os.environ.get("TRUESTEP_DEVICES", "").split(",")
     # Where a variable has hidden the others, the leased ones are numbered from 0.

@@ -31,8 +31,10 @@ class Fsdp2(Eager):
             policy = MixedPrecisionPolicy(
                 truestep.DTYPES[spec.precision], torch.float32, cast_forward_inputs=False
             )
+        if not all(parameter.is_contiguous() for parameter in model.parameters()):
+            self.notes = ["the plugin made a parameter contiguous, since FSDP2 refuses any other"]
         for parameter in model.parameters():
-            parameter.data = parameter.data.contiguous()  # FSDP2 refuses any other
+            parameter.data = parameter.data.contiguous()
         saved = model.state_dict()
         self.buffers = [name for name, _ in model.named_buffers() if name in saved]
         mesh = self.data_mesh()

@@ -9,6 +9,7 @@ import torch
 
 import truestep
 from truestep import RunSpec, Unsupported
+from truestep_torch.abilities import is_refusal
 
 
 def builders(spec: RunSpec) -> dict[str, Callable[..., torch.optim.Optimizer]]:
@@ -32,6 +33,8 @@ def require_kernel(spec: RunSpec, build: Callable[..., Any], like: torch.Tensor)
         try:
             build([weight]).step()
         except (RuntimeError, TypeError) as error:
+            if not is_refusal(error):
+                raise
             why = str(error).partition("\n")[0]
             raise Unsupported(f"there is no {kernel} {spec.optimizer} here: {why}") from None
 

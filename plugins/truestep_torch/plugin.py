@@ -226,7 +226,16 @@ def truestep_known_failures() -> list[Path]:
 
 
 @hookimpl
+def truestep_checks() -> list[Path]:
+    return [Path(__file__).parent / "checks" / "test_traps.py"]
+
+
+def device_kind(target: Target, options: Mapping[str, str]) -> str:
+    return {"cpu": "cpu", "gpu": "cuda"}.get(target.name) or options["device"].strip().lower()
+
+
+@hookimpl
 def truestep_devices(target: Target, options: Mapping[str, str]) -> Devices | None:
-    kind = {"cpu": "cpu", "gpu": "cuda"}.get(target.name) or options["device"].strip().lower()
+    kind = device_kind(target, options)
     # A compiler that the user imports may take the CPU's tensors to a GPU.
     return None if kind == "cpu" and options.get("import") else known_devices(kind)

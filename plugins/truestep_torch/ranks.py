@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from truestep import SetupError, Unsupported
+from truestep_torch.abilities import is_refusal
 
 _USUAL = {"cuda": "nccl", "xpu": "xccl"}
 
@@ -37,6 +38,8 @@ def _why_no_collectives(device: torch.device) -> str:
     try:
         dist.all_reduce(torch.ones(2, device=device))
     except RuntimeError as error:
+        if not is_refusal(error):
+            raise
         return str(error).partition("\n")[0][:200]
     return ""
 

@@ -31,6 +31,9 @@ _LATE = {
 class Eager:
     """Changes `model` in place, so its tensors keep their names."""
 
+    notes: Sequence[str] = ()
+    """What was changed in the model, which a user's script would have to change too."""
+
     def __init__(self, model: nn.Module, spec: RunSpec, context: Context, device: torch.device):
         self.model, self.spec, self.context, self.device = model, spec, context, device
         self.numerics = Numerics(compute=spec.precision, autocast=spec.precision != "fp32")

@@ -24,7 +24,7 @@ from truestep_torch.strategy import require_torch, strategy_for
 
 class TorchTrainer(Trainer):
     device = torch.device("cpu")
-    tf32 = has_forced_tf32 = False
+    tf32 = has_forced_tf32 = tied_again = False
 
     @classmethod
     def backend(cls, site: truestep.Site) -> Backend:
@@ -40,7 +40,8 @@ class TorchTrainer(Trainer):
                 strategy_for("compile").find_backend(name)  # type: ignore[attr-defined]
 
     def __init__(self, model: nn.Module, spec: RunSpec, context: Context) -> None:
-        super().__init__(_moved(model, self.device), spec, context)
+        self.tied_again = _move(model, self.device)
+        super().__init__(model, spec, context)
         truestep.set_tf32(self.tf32)  # for every run, since the worker stays warm
         self.has_forced_tf32 = bool(truestep.tf32_override()) and truestep.uses_tf32(self.device)
         self.scaler = self.build_scaler()
@@ -204,6 +205,7 @@ class TorchTrainer(Trainer):
     def load(self, path: Path, weights_only: bool) -> Progress:
         if self.uses_dcp:
             self.strategy.load(path, None if weights_only else self.optimizer)
+        # Through the CPU, so that a device that cannot load fails only its case of the traps.
         state = torch.load(path / "state.pt", map_location="cpu")
         for name, part in self.parts().items():
             if name == "model" or not weights_only:
@@ -226,7 +228,9 @@ class TorchTrainer(Trainer):
 
     def notes(self) -> Sequence[str]:
         forced = f"{truestep.tf32_override()} keeps TF32 on, so fp32 is judged within its limits"
-        return [forced] * (self.has_forced_tf32 and not self.tf32)
+        tied = f"the plugin tied weights again, which .to({self.device.type!r}) had untied"
+        notes = [forced] * (self.has_forced_tf32 and not self.tf32)
+        return [*notes, *[tied] * self.tied_again, *self.strategy.notes]
 
     @classmethod
     def counts_recompute(cls, config: str) -> bool:
@@ -246,13 +250,14 @@ def import_named(options: Mapping[str, str]) -> list[ModuleType]:
     return [truestep.import_users(name) for name in names if name]
 
 
-def _moved(model: nn.Module, device: torch.device) -> nn.Module:
-    """On some devices `to` makes new parameters, and so unties those that were one."""
+def _move(model: nn.Module, device: torch.device) -> bool:
+    """Whether `to` untied parameters. They are tied again, and the traps report the fault."""
     first: dict[Tensor, str] = {}
     named = list(model.named_parameters(remove_duplicate=False))
     ties = {name: first[weight] for name, weight in named if first.setdefault(weight, name) != name}
     model.to(device)
-    for name, other in ties.items():
+    untied = {n: o for n, o in ties.items() if model.get_parameter(n) is not model.get_parameter(o)}
+    for name, other in untied.items():
         owner, _, short = name.rpartition(".")
         setattr(model.get_submodule(owner), short, model.get_parameter(other))
-    return model
+    return bool(untied)

@@ -79,13 +79,19 @@ def select(registry: Registry, settings: Settings) -> list[Selection]:
     return [_selection(registry, settings, t, wanted[t.name], options[t.name]) for t in targets]
 
 
+def _with_defaults(target: Target, given: Mapping[str, str]) -> dict[str, str]:
+    defaults = {o.name: o.default for o in target.options if o.default is not None}
+    return {**defaults, **given}
+
+
 def _selection(
     registry: Registry,
     settings: Settings,
     target: Target,
     names: Sequence[str],
-    options: Mapping[str, str],
+    given_options: Mapping[str, str],
 ) -> Selection:
+    options = _with_defaults(target, given_options)
     launcher = _launcher(_for_target(registry, target, settings.launchers))
     given = _for_target(registry, target, settings.pythons)
     python = _python(given, launcher)
@@ -98,6 +104,9 @@ def _selection(
     pool = find_pool(target.name, devices, options.get("devices", ""), bool(launcher))
     most = target_ranks(target.name, settings, pool, bool(launcher))
     offered = registry.configs(target, options, most)
+    usual = _configs(target, offered, [""], settings.level)
+    if "" in names:
+        names = [*names, *_readers(target, offered, usual, given_options)]
     chosen = _configs(target, offered, names, settings.level)
     ranks = {config.name: config_ranks(config, most, settings, pool) for config in chosen}
     configs = tuple(
@@ -110,7 +119,6 @@ def _selection(
             f"--target-ranks {most} would start as many processes on this machine; "
             f"give at most {MOST_LOCAL_RANKS}, or a --target-launcher"
         )
-    usual = _configs(target, offered, [""], settings.level)
     return Selection(
         *(target, configs, options, python, bool(given.text), launcher, pool),
         is_whole={c.name for c in usual} <= {c.name for c in configs},
@@ -123,7 +131,7 @@ def plain_cpu(registry: Registry) -> Selection | None:
     """The default target's first configuration, to and from which weights are handed over."""
     if (target := registry.targets.get(DEFAULT_TARGET)) is None:
         return None
-    options = _options(registry, [target], [])[target.name]
+    options = _with_defaults(target, {})
     return Selection(target, target.configs[:1], options, sys.executable, False, ())
 
 
@@ -137,6 +145,18 @@ def _configs(
     return [
         c for c in offered if {c.name, c.part_of} & {*names} or ("" in names and c.level in levels)
     ]
+
+
+def _readers(
+    target: Target, offered: Sequence[Config], usual: Sequence[Config], given: Mapping[str, str]
+) -> list[str]:
+    """The configurations that a given option asks for, since none of the usual ones reads it."""
+    idle = [
+        option
+        for option in target.options
+        if option.name in given and not any(config.name in option.configs for config in usual)
+    ]
+    return [config.name for config in offered if any(config.name in o.configs for o in idle)]
 
 
 def _for_target(registry: Registry, target: Target, given: Sequence[Given]) -> Given:
@@ -194,11 +214,9 @@ def _python(given: Given, launcher: Sequence[str]) -> str:
 def _options(
     registry: Registry, targets: Sequence[Target], given: Sequence[Given]
 ) -> dict[str, dict[str, str]]:
+    """For each target, the options that the user set."""
     offered = {t.name: {o.name: o for o in (*t.options, *COMMON_OPTIONS)} for t in targets}
-    values = {
-        name: {o.name: o.default for o in options.values() if o.default is not None}
-        for name, options in offered.items()
-    }
+    values: dict[str, dict[str, str]] = {name: {} for name in offered}
     for text, folder, is_typed in given:
         key, equals, value = (part.strip() for part in text.partition("="))
         if not equals:

@@ -1,0 +1,1 @@
+"""Checks that only the targets of plain PyTorch have."""
