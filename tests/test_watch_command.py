@@ -1,21 +1,26 @@
 """`truestep watch` as a user runs it: its verdicts, its outputs, and every way in which it ends."""
 
+import json
 import signal
 import sys
-import time
 
 import pytest
+import torch
 from driving import ROOT, command
-from watching import SCRIPT, assert_nothing_is_left, finish, processes_of, start, variables, watch
+from watching import (
+    SCRIPT,
+    assert_nothing_is_left,
+    finish,
+    log_of,
+    processes_of,
+    set_aside,
+    start,
+    variables,
+    wait_until,
+    watch,
+)
 
 TRAIN = ("python", SCRIPT)
-
-
-def wait_until(holds):
-    began = time.monotonic()
-    while not holds():
-        assert time.monotonic() - began < 200
-        time.sleep(0.05)
 
 
 def test_the_readmes_example_prints_what_the_readme_shows(tmp_path):
@@ -41,9 +46,8 @@ def test_a_shell_script_with_loader_workers_a_daemon_and_its_own_sitecustomize(t
     run = watch(tmp_path, "--", "bash", "train.sh")
     assert run.status == 0, run.output
     assert run.output.startswith("SOUND: 6 links judged, 0 not judged")
-    assert (tmp_path / "customized").exists()
-    (log,) = tmp_path.glob(".truestep/watch/*/command.log")
-    assert "step 3 is done" in log.read_text()
+    assert "customized" in set_aside(tmp_path)
+    assert "step 3 is done" in log_of(tmp_path)
     assert "is done" not in run.output
     assert_nothing_is_left(tmp_path)
 
@@ -89,7 +93,7 @@ def test_compiled_compares_the_script_with_itself(tmp_path):
         (("python", "missing.py"), "can't open file"),
         pytest.param((*TRAIN, "crash=2"), "the corpus has a hole", marks=pytest.mark.slow),
         pytest.param((*TRAIN, "idle", "steps=2"), "never stepped", marks=pytest.mark.verify),
-        pytest.param(("python", "-I", SCRIPT), "without the recorder", marks=pytest.mark.verify),
+        (("python", "-I", SCRIPT), "without the recorder"),
     ],
 )
 def test_a_script_that_cannot_be_judged_gets_status_3(tmp_path, words, said):
@@ -105,6 +109,9 @@ def test_a_script_that_cannot_be_judged_gets_status_3(tmp_path, words, said):
     [
         ((), "give the command"),
         (("--steps=0", "--", "true"), "from 1 to"),
+        (("--memory=12 apples", "--", "true"), "--memory"),
+        (("--timeout=soon", "--", "true"), "--timeout"),
+        (("--truestep-accept-gap=backwards", "--", "true"), "one of the links"),
         (("--stepz=3", "--", "true"), "--stepz"),
         (("--", "sbatch", "job.sh"), "inside the batch script"),
         (("--", "./absent"), "cannot be run"),
@@ -123,22 +130,26 @@ def test_ctrl_c_waits_for_a_save_to_finish(tmp_path):
     wait_until(lambda: "outside a save" in (tmp_path / "output.txt").read_text())
     (tmp_path / "let_go").touch()
     assert finish(tmp_path, process).status == 3
-    assert (tmp_path / "saved").exists()
+    assert torch.load(set_aside(tmp_path)["step1.pt"])["slow"] == 0
     assert_nothing_is_left(tmp_path)
 
 
 @pytest.mark.slow
 def test_a_killed_watcher_leaves_no_process(tmp_path):
+    (tmp_path / "results.json").write_text('{"yesterday": "green"}')
     process = start(tmp_path, "--", *TRAIN, "hang=1", "daemon")
     wait_until((tmp_path / "hanging").exists)
     assert len(processes_of(tmp_path)) == 2
     process.kill()
     process.wait()
     wait_until(lambda: not processes_of(tmp_path))
+    wait_until(lambda: not (tmp_path / "hanging").is_symlink())
+    results = json.loads((tmp_path / "results.json").read_text())
+    assert (results["complete"], results["judged"]) == (False, [])
 
 
 def test_a_command_that_runs_out_of_time_is_ended(tmp_path):
-    run = watch(tmp_path, "--timeout=0.2", "--", "sleep", "600")
+    run = watch(tmp_path, "--timeout=0.2s", "--memory=12GiB", "--", "sleep", "600")
     assert (run.status, "ran out of time" in run.output) == (3, True), run.output
     assert_nothing_is_left(tmp_path)
 

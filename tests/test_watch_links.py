@@ -16,7 +16,8 @@ SOUND = [
     *("recompute dropout", "recompute reentrant dropout", "tensor_hook", "filled", "masters"),
     *("squares", "half_squares", "summed", "summed undivided", "row_sums", "class_weights"),
     *("smoothed", "two_terms", "two_halves", "preference", "ragged by_step_tokens"),
-    *("short_window", "divided_later", "clip", "clip_groups", "clip_by_hand", "noise"),
+    *("short_window", "divided_later", "clip", "clip_groups", "clip_by_hand", "pruned"),
+    *("summed_squares", "squares_by_row", "masked_squares"),
     *(
         "in_place",
         "mean_by_hand",
@@ -42,6 +43,13 @@ ODD = {
     "undivided preference": "loss:weights_sum",
     "undivided fp16": "loss:weights_sum",
     "hidden": "-loss",
+    "hidden_beside": "~backward ~loss",
+    "opaque": "~backward",
+    "squares_by_a_count": "-loss",
+    "undivided masked_squares": "loss:weights_sum",
+    "undivided squares_by_row": "loss:weights_sum",
+    "noise": "-combine",
+    "noise_on_one": "~combine",
     "divided_twice": "loss:weights_sum",
     "ragged": "?loss:mean_of_means",
     "ragged by_padded_length": "?loss:other_divisor",
@@ -67,14 +75,16 @@ ON_RANKS = {
     "ddp no_sync clip dropout": "",
     "fsdp2 clip": "",
     "by_hand": "",
-    "ddp same_rows": "?replicas:same_rows",
+    "ddp same_rows": "replicas:same_rows",
+    "fsdp2 same_rows": "replicas:same_rows",
+    "by_hand same_rows": "replicas:same_rows",
     "ddp bypass": "combine:unreduced replicas:unlike_rank_0",
     "ddp never_synced": "combine:unreduced replicas:unlike_rank_0",
     "ddp never_synced local": "?combine:unreduced -replicas",
     "ddp never_synced averaged": "",
     "ddp drifts": "replicas:unlike_rank_0",
     "fsdp2 stale": "combine:stale",
-    "by_hand but_one": "combine:unreduced",
+    "by_hand but_one": "combine:unreduced ~replicas",
     "by_hand own_seeds": "replicas:unlike_rank_0",
     "by_hand clipped_too_soon": "combine:clipped_early",
     "summed_by_hand": "loss:weights_sum",
@@ -127,20 +137,52 @@ def test_other_ways_to_train(tmp_path, loop, flags, right):
     ("name", "ranks", "right"),
     [
         *((name, 1, "") for name in ("sparse", "stepped_in_backward", "meta_learning", "mapped")),
-        *((name, 1, "") for name in ("reparametrized", "lazy", "scripted", "complex_weights")),
+        *((name, 1, "") for name in ("reparametrized", "lazy", "complex_weights")),
+        ("scripted", 1, "~backward"),  # from its second call on, TorchScript hides its graph
         *((name, 1, "") for name in ("self_distilled", "policy_gradient")),
         ("stepped_twice", 1, "combine:stale"),
         ("never_unscaled", 1, "combine:stray_factor"),
         ("optimizer_of_the_old_head", 1, "?update:in_no_optimizer"),
         *((name, 2, "") for name in ("sharded_optimizer", "compressed", "partly_unused")),
         *((name, 2, "") for name in ("sharded_in_bf16", "contrastive")),
-        ("tensor_parallel", 2, "-backward -loss -combine"),
+        ("tensor_parallel", 2, "-backward -loss -combine ~replicas"),
+        *((name, 2, "") for name in ("averaging_hook", "narrowing_hook")),
+        ("summing_hook_on_a_divided_loss", 2, ""),
+        ("sparsifying_hook", 2, "-combine"),
+        ("summing_hook", 2, "combine:stray_factor"),
+        ("constant_hook", 2, "combine:unexplained"),
+        ("slightly_off_behind_a_hook", 2, "combine:unexplained"),
+        *((name, 1, "") for name in ("drops_a_spike", "drops_the_first_window")),
+        ("drops_by_going_on", 1, ""),
+        ("drops_every_other", 1, "combine:dropped"),
+        ("functional_gradients", 1, "-backward -loss -combine"),
         ("rate_on_one_rank", 2, "replicas:unlike_rank_0"),
     ],
 )
 def test_less_common_ways_to_train(tmp_path, name, ranks, right):
     train = functools.partial(unusual_loops.run, getattr(unusual_loops, name))
     assert outcome(watch(tmp_path, train, ranks, steps=2)) == right
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("flags", "right"),
+    [
+        ("squares divided_again", "?loss:weights_sum"),
+        ("two_terms divided_again", "?loss:weights_sum"),
+        ("multiplied_again", "?loss:weights_sum"),
+        ("divided_again", "loss:weights_sum"),
+        ("two_halves", ""),
+        ("two_halves_and_more", ""),
+    ],
+)
+def test_a_loss_that_sums_to_one_half_with_two_micro_batches(tmp_path, flags, right):
+    assert outcome(watch(tmp_path, script(language_model, flags, turns=2), steps=1)) == right
+
+
+def test_a_link_that_compared_nothing_is_not_sound(tmp_path):
+    loss = watch(tmp_path, script(language_model, "summed_squares"), steps=1)["loss"]
+    assert (loss.applies, loss.verdict.judged) == (False, 0)
 
 
 def test_a_finding_names_its_line_and_its_cause(tmp_path):
@@ -260,7 +302,7 @@ def test_two_splits_of_a_batch(tmp_path, both, second, right):
     first = script(language_model, both, turns=1, size=6)
     link = watch(tmp_path, first, same_as=script(language_model, f"{both} {second}"))["same-as"]
     if " " in right:
-        assert right in " ".join([link.unjudged, *link.verdict.notes])
+        assert right in " ".join([link.unjudged, *link.gaps])
         assert not link.verdict.findings
     else:
         assert outcome({"same-as": link}) == right

@@ -81,10 +81,14 @@ def watch(folder, train, ranks=1, resume=None, same_as=None, other_ranks=None, *
 
 
 def outcome(links):
-    """Such as `combine:stale ?loss:mean_of_means -backward`: a failure, a warning and a gap."""
+    """Such as `combine:stale ?loss:mean_of_means`, for a failure and a warning.
+
+    `-backward` was not judged, and `~backward` only in part.
+    """
     words = []
     for name, link in links.items():
         words += [f"{name}:{finding.kind}" for finding in link.verdict.findings]
         words += [f"?{name}:{finding.kind}" for finding in link.warnings.findings]
         words += [f"-{name}"] * bool(link.unjudged and link.applies)
+        words += [f"~{name}"] * bool(link.gaps and not link.unjudged)
     return " ".join(dict.fromkeys(words))

@@ -28,6 +28,8 @@ class Gate(torch.autograd.Function):
     def forward(ctx, x, way):
         ctx.save_for_backward(x)
         ctx.way = way
+        if way == "opaque":
+            return torch.from_numpy(x.detach().numpy()[None] * 1).squeeze(0) * 1
         if way.endswith("in_place"):
             return torch.tanh(x, out=torch.empty_like(x)).mul_(x)
         return x.round() if way == "straight_through" else x if way == "reversed" else x * x.tanh()
@@ -36,7 +38,7 @@ class Gate(torch.autograd.Function):
     def backward(ctx, gradient):
         (x,) = ctx.saved_tensors
         slopes = {"straight_through": 1, "reversed": -0.5, "wrong_backward": x.tanh()}
-        slopes["wrong_in_place"] = x.tanh()
+        slopes.update(wrong_in_place=x.tanh(), opaque=1)
         return gradient * slopes.get(ctx.way, x.tanh() + x * (1 - x.tanh() ** 2)), None
 
 
@@ -58,7 +60,7 @@ class Net(nn.Module):
     def forward(self, ids):
         flags, x = self.flags, self.embed(ids)
         ways = {"straight_through", "reversed", "wrong_backward", "in_place", "wrong_in_place"}
-        way = next(iter(flags & ways), "")
+        way = next(iter(flags & {*ways, "opaque"}), "")
         for block in self.blocks:
             if "recompute" in flags:
                 how = {"use_reentrant": "reentrant" in flags}
@@ -98,6 +100,12 @@ def loss_of(logits, labels, flags, tokens):
         "mean_by_hand": lambda: logits.square().sum() / logits.numel(),
         "hidden": lambda: Gate.apply(each, "").sum(),
         "summed": each.sum,
+        "summed_squares": lambda: logits.square().sum(),
+        "squares_by_row": lambda: logits.square().sum() / len(logits),
+        "squares_by_a_count": lambda: logits.square().sum() / 7,
+        "masked_squares": lambda: (logits.square() * (logits > 0)).sum() / (logits > 0).sum(),
+        "hidden_beside": lambda: Gate.apply(each.sum(), "opaque") + logits.square().mean(),
+        "two_halves_and_more": lambda: forms["two_halves"]() + 0.01 * logits.square().mean(),
         "row_sums": lambda: each.view(-1, LENGTH).sum(1).mean(),
         "by_padded_length": each.mean,
         "by_step_tokens": lambda: each.sum() / tokens,
@@ -179,6 +187,8 @@ def language_model(*words, turns=3, size=2, file=None, resumes=False):
                     logits = model(ids[own])
                 tokens = (labels[whole] != -100).sum() / turns / ranks
                 loss = loss_of(logits, labels[own], flags, tokens)
+                loss = loss / (turns if "divided_again" in flags else 1)
+                loss = loss * (1 / turns if "multiplied_again" in flags else 1)
                 loss = loss * (2 if "counts_steps" in flags and step - first > 1 else 1)
                 scaler.scale(
                     loss if flags & {"undivided", "divided_later"} else loss / turns
@@ -211,8 +221,10 @@ def edit(flags, weights, held, optimizer, scaler, turns, ranks):
             weight.grad /= turns
         if "stray_factor" in flags:
             weight.grad.mul_(0.1)
-        if "noise" in flags:
+        if "noise" in flags or ("noise_on_one" in flags and place == 1):
             weight.grad += 0.01 * torch.randn_like(weight)
+        if "pruned" in flags:
+            weight.grad.view(-1)[::2] = 0
     if "clip" in flags:
         scaler.unscale_(optimizer)
         nn.utils.clip_grad_norm_(weights, 0.05)

@@ -1,6 +1,7 @@
 """Less common ways to train. Each gives one step, and is sound unless it says otherwise."""
 
 import copy
+import itertools
 
 import torch
 import torch.distributed as dist
@@ -8,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import parametrizations, prune
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 
 def run(way):
@@ -135,6 +137,122 @@ def compressed(model):
     wrapper = DistributedDataParallel(model, static_graph=True)
     wrapper.register_comm_hook(None, fp16_compress_hook)
     return usual(wrapper)
+
+
+def hooked(model, change, error=F.cross_entropy):
+    def hook(_, bucket):
+        work = dist.all_reduce(change(bucket.buffer()), async_op=True)
+        return work.get_future().then(lambda future: future.value()[0].float())
+
+    wrapper = DistributedDataParallel(model)
+    wrapper.register_comm_hook(None, hook)
+    return usual(wrapper, error=error)
+
+
+def averaging_hook(model):
+    return hooked(model, lambda own: own / 2)
+
+
+def narrowing_hook(model):
+    return hooked(model, lambda own: own.bfloat16() / 2)
+
+
+def summing_hook_on_a_divided_loss(model):
+    return hooked(model, torch.clone, lambda *both: F.cross_entropy(*both) / 2)
+
+
+def sparsifying_hook(model):
+    return hooked(model, lambda own: own * (own.abs() > 0.05) + 0.01 * own.sign())
+
+
+def summing_hook(model):
+    """A fault."""
+    return hooked(model, torch.clone)
+
+
+def constant_hook(model):
+    """A fault."""
+    return hooked(model, lambda own: own.fill_(0.01))
+
+
+def slightly_off_behind_a_hook(model):
+    """A fault, which a hook's rounding to 16 bits would have hidden."""
+
+    def spoil(*_):
+        model[0].weight.grad.numpy()[0] *= 1.01
+
+    register_optimizer_step_pre_hook(spoil)
+    return averaging_hook(model)
+
+
+def dropping(model, turns, dropped, looks, clears_first=False):
+    """It throws away the batches of these numbers, after their backward passes."""
+    optimizer, numbers = torch.optim.SGD(model.parameters(), 0.1), itertools.count()
+
+    def step(x, y):
+        if clears_first:
+            optimizer.zero_grad()
+        for part in range(turns):
+            (F.cross_entropy(model(x + part), y) / turns).backward()
+        if looks:
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        if next(numbers) not in dropped:
+            optimizer.step()
+            optimizer.zero_grad()
+        elif not clears_first:
+            model.zero_grad()
+
+    return step
+
+
+def drops_a_spike(model):
+    return dropping(model, 1, {1}, looks=True)
+
+
+def drops_the_first_window(model):
+    return dropping(model, 3, {0, 1}, looks=False)
+
+
+def drops_by_going_on(model):
+    return dropping(model, 2, {1}, looks=True, clears_first=True)
+
+
+def drops_every_other(model):
+    """A fault: accumulation with `zero_grad` at the top of the loop."""
+    return dropping(model, 1, range(0, 30, 2), looks=True, clears_first=True)
+
+
+class RoundThrough(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x):
+        return (16 * x).round() / 16
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        pass
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient
+
+
+def functional_gradients(model):
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+    def loss(weights, x, y):
+        rounded = {name: RoundThrough.apply(weight) for name, weight in weights.items()}
+        return F.cross_entropy(torch.func.functional_call(model, rounded, (x,)), y)
+
+    def step(x, y):
+        weights = {name: weight.detach() for name, weight in model.named_parameters()}
+        found = torch.vmap(torch.func.grad(loss), (None, 0, 0))(weights, x, y)
+        for name, weight in model.named_parameters():
+            weight.grad = found[name].mean(0)
+        optimizer.step()
+
+    return step
 
 
 def partly_unused(model):

@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import psutil
@@ -57,4 +58,22 @@ def assert_nothing_is_left(folder):
     """No process, no record, and the script did not reach its end."""
     assert processes_of(folder) == []
     assert list((folder / ".truestep" / "runs").iterdir()) == []
-    assert not (folder / "finished").exists()
+    assert not [*folder.glob("finished"), *set_aside(folder).keys() & {"finished"}]
+
+
+def set_aside(folder):
+    """The files that the last command saved, by the names that it gave them."""
+    saved = max(folder.glob(".truestep/watch/*"), key=lambda path: path.stat().st_mtime) / "saved"
+    return {str(path.relative_to(saved)): path for path in saved.rglob("*") if not path.is_dir()}
+
+
+def log_of(folder):
+    (log,) = folder.glob(".truestep/watch/*/command.log")
+    return log.read_text()
+
+
+def wait_until(holds):
+    began = time.monotonic()
+    while not holds():
+        assert time.monotonic() - began < 200
+        time.sleep(0.05)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import os
 import sys
 from collections.abc import Sequence
@@ -18,19 +19,28 @@ from truestep.storage.files import check_writable, write_whole
 from truestep.storage.known import read_known_failures
 from truestep.storage.records import RunRecord
 from truestep.storage.results import write_results
+from truestep.storage.secrets import Secrets
 from truestep.watcher import text
-from truestep.watcher.request import DEFAULT_STEPS, DEFAULT_TIMEOUT, Command, Watch
+from truestep.watcher.request import (
+    DEFAULT_STEPS,
+    DEFAULT_TIMEOUT,
+    Command,
+    Watch,
+    limits,
+    links_named,
+)
 from truestep.watcher.results import results_of
-from truestep.watcher.verdict import Status
+from truestep.watcher.verdict import Status, cut_short
 from truestep.watcher.watch import Watcher
 
 _DESCRIPTION = """\
 Run your training command once, unchanged, end it between two steps, and judge
-those steps on the CPU. The script's own writes and logging do happen: it saves
-its checkpoints and reports to its trackers as usual. Its output goes to a log."""
+those steps on the CPU. Your files stay as they are: what the script saves is set
+aside, its trackers are told not to publish, and its output goes to a log."""
 _EPILOG = """\
 example: truestep watch -- torchrun --nproc-per-node 2 train.py --lr 3e-4
 status:  0 sound, 1 a failure, 3 the script broke or was not judged, 4 bad options"""
+_UNFINISHED = "the run was cut short, or is still going, so nothing was judged"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -59,9 +69,14 @@ def _parser() -> _Parser:
     add("--resume", metavar='"CMD"', help="a command that should go on from its checkpoint")
     add("--same-as", metavar='"CMD"', help="a command that should train alike")
     add("--compiled", action="store_true", help="run it again, with torch.compile on, and compare")
-    timeout = "for each command (default: %(default)g)"
-    add("--timeout", type=float, default=DEFAULT_TIMEOUT, metavar="SECONDS", help=timeout)
-    add("--memory", type=float, metavar="GIB", help="for a replay (default: most of what is free)")
+    add("--allow-writes", action="store_true", help="let the script really change your files")
+    timeout = "for each command, such as 10m (default: 1h)"
+    add("--timeout", default=DEFAULT_TIMEOUT, metavar="TIME", help=timeout)
+    add(
+        "--memory", metavar="SIZE", help="for a replay, such as 12G (default: most of what is free)"
+    )
+    gap = "pass though this link was not judged whole; repeatable"
+    add("--truestep-accept-gap", action="append", default=[], metavar="LINK", help=gap)
     known = "findings that are expected"
     add("--known-failures", type=_path, action="append", default=[], metavar="FILE", help=known)
     add("--truestep-json", type=_path, metavar="FILE", help="write the results")
@@ -74,16 +89,21 @@ def _parser() -> _Parser:
 
 def main(arguments: Sequence[str]) -> int:
     undo = stop_as_on_ctrl_c()
+    secrets = Secrets().learn(arguments)
     try:
-        return _watch(_parser().parse_args(arguments))
+        return _watch(_parser().parse_args(arguments), secrets)
     except SetupError as error:
-        say(str(error))
+        say(secrets.mask(str(error)))
         return Status.BAD_OPTIONS
     except KeyboardInterrupt as stop:
-        say(f"stopped by {stop.args[0] if stop.args else 'Ctrl-C'}, so nothing was judged")
+        say(_stopped(stop))
         return Status.BROKEN
     finally:
         undo()
+
+
+def _stopped(stop: KeyboardInterrupt) -> str:
+    return f"stopped by {stop.args[0] if stop.args else 'Ctrl-C'}, so nothing was judged"
 
 
 def _command(words: list[str]) -> Command:
@@ -92,13 +112,24 @@ def _command(words: list[str]) -> Command:
     return words[0] if is_a_line else words
 
 
-def _watch(given: argparse.Namespace) -> int:
-    asked = ("steps", "strict", "resume", "same_as", "compiled", "timeout", "memory")
-    watch = Watch(_command(given.command), **{name: getattr(given, name) for name in asked})
-    json, html = given.truestep_json, given.truestep_html
+def _request(given: argparse.Namespace) -> Watch:
+    timeout, memory = limits(given.timeout, given.memory)
+    asked = ("steps", "strict", "resume", "same_as", "compiled", "allow_writes")
+    return Watch(
+        _command(given.command),
+        timeout=timeout,
+        memory=memory,
+        accepted_gaps=links_named(given.truestep_accept_gap),
+        **{name: getattr(given, name) for name in asked},
+    )
+
+
+def _watch(given: argparse.Namespace, secrets: Secrets) -> int:
+    watch, json, html = _request(given), given.truestep_json, given.truestep_html
+    inputs = [*given.known_failures, *map(Path, filter(os.path.isfile, given.command))]
     for flag, path in (("--truestep-json", json), ("--truestep-html", html)):
         if path:
-            check_writable(path, flag)
+            check_writable(path, flag, inputs)
     if json and html and json.resolve() == html.resolve():
         raise SetupError("--truestep-html and --truestep-json name one file; give two")
     if given.truestep_plugin:
@@ -108,16 +139,34 @@ def _watch(given: argparse.Namespace) -> int:
     known += registry.read_known_failures()
     for line in registry.refused:
         say(line)
-    watched = Watcher(given.truestep_workdir, registry.stack_views, known, say).watch(watch)
+    secrets.learn(*watch.commands, env=watch.env)
+    # Should this process be killed, an earlier run's results must not pass for its own.
+    earlier = [path if path and _is_replaced(path) else None for path in (json, html)]
+    _write(results_of(cut_short(watch, _UNFINISHED), secrets), *earlier)
+    watcher = Watcher(given.truestep_workdir, registry.stack_views, known, say, secrets)
+    try:
+        watched = watcher.watch(watch)
+    except KeyboardInterrupt as stop:
+        with contextlib.suppress(SetupError):
+            why = f"the run was cut short: it was {_stopped(stop)}"
+            _write(results_of(cut_short(watch, why), secrets), json, html)
+        raise
     screen = Screen(sys.stdout)
-    screen.write(f"{text.report(watched)}\n")
+    screen.write(f"{secrets.mask(text.report(watched))}\n")
     screen.flush()
     try:
-        _write(results_of(watched), json, html)
+        _write(results_of(watched, secrets), json, html)
     except SetupError as error:
         say(str(error))
         return watched.status or Status.BAD_OPTIONS
+    if html:
+        say(f"the report is {html}")
     return watched.status
+
+
+def _is_replaced(path: Path) -> bool:
+    """Not so a device such as /dev/stdout, which gets the results once."""
+    return path.is_file() and not os.path.abspath(path).startswith(("/dev/std", "/dev/fd", "/proc"))
 
 
 def _write(results: RunRecord, json: Path | None, page: Path | None) -> None:
@@ -128,4 +177,3 @@ def _write(results: RunRecord, json: Path | None, page: Path | None) -> None:
         from truestep.report.digest import Digest
 
         write_whole(page, html.render(Digest.of_run(results)))
-        say(f"the report is {page}")

@@ -184,13 +184,16 @@ class Backwards:
         if self._models.has_had_optimizer:
             self.without_optimizer.clear()
         journal.devices.update(root.device.type for root in roots)
+        terms, other_divisors = run.terms.found() if run.terms else ((), ())
         record = Backward(
             number=journal.passes,
             site=site,
             line=lines.line(),
             types=run.types,
             loss_scale=edits.loss_scale,
-            terms=run.terms.found() if run.terms else (),
+            terms=terms,
+            other_divisors=other_divisors,
+            hides_a_term=bool(run.terms and run.terms.hides_a_term),
             loss_function=run.terms.function if run.terms else "",
             forwards=forwards,
             random_state=random_state,

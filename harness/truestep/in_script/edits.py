@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import re
 from typing import Any, Callable, Iterable, Iterator, Sequence
 
 from torch import Tensor
@@ -13,19 +14,40 @@ from truestep.in_script import lines
 from truestep.in_script.format import Edit
 from truestep.in_script.journal import Journal
 from truestep.in_script.models import Models
-from truestep.in_script.samples import sample
+from truestep.in_script.samples import sample, type_of
+from truestep.tape.arguments import tensors_in
 from truestep.tape.slots import is_plain, storage_of
 
 _WITNESSES = 8
 """Gradients on which a clipping's factor is measured."""
+_EXACT = re.compile(
+    r"(true_)?div(ide)?|mul|add|sub|neg|sum|mean|copy|_to_copy|clone|cat|stack|fill|zero|detach"
+    r"|(new_)?(empty|zeros|ones|full).*|lift_fresh|scalar_tensor|_local_scalar_dense|record_stream"
+)
+
+
+class Hook:
+    """One that does DDP's communication, as its operators show it."""
+
+    def __init__(self, *types: str) -> None:
+        self.edit = Edit("hook", 0, lines.line(), types=types)
+
+    def note(self, operator: Any, result: Any) -> None:
+        name = operator.overloadpacket.__name__.rstrip("_")
+        is_exact = operator.namespace != "aten" or operator.is_view or _EXACT.fullmatch(name)
+        types = {type_of(t) for t in tensors_in(result) if t.is_floating_point()}
+        self.edit = dataclasses.replace(
+            self.edit,
+            types=tuple(sorted(types.union(self.edit.types))),
+            is_lossy=self.edit.is_lossy or not is_exact,
+        )
 
 
 class Edits:
     def __init__(self, journal: Journal, models: Models) -> None:
         self._journal, self._models = journal, models
         self.noted: list[Edit] = []
-        self.standing: list[Edit] = []
-        """Communication hooks, which act at every step."""
+        self.hooks: list[Hook] = []
         self.loss_scale = 1.0
         """By which a scaler has just multiplied a loss."""
         self._memory: dict[int, tuple[StorageWeakRef, dict[str, None]]] = {}
@@ -52,7 +74,7 @@ class Edits:
         if own is not None and storage_of(own) not in self._memory:
             self.note("write", [name], line="")
 
-    def note(self, kind: str, names: Sequence[str], line: str | None = None, **how: float) -> None:
+    def note(self, kind: str, names: Sequence[str], line: str | None = None, **how: Any) -> None:
         at = lines.line() if line is None else line
         edit = Edit(kind, self._journal.passes, at, tuple(names), **how)
         last = self.noted[-1] if self.noted else None

@@ -4,28 +4,27 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import ctypes
 import logging
 import os
-import re
 import signal
 import sys
 import threading
 import time
-from types import FrameType
+from pathlib import Path
 from typing import NoReturn
 
 from truestep.in_script.format import Step
 from truestep.in_script.journal import Journal
 from truestep.protocol.channel import Channel
 from truestep.protocol.watched import MOST_IDLE_STEPS, MOST_PASSES
+from truestep.writes.saves import END, is_saving, note_parked
 
 _ORPHAN_SECONDS = 60
 _LOOK_SECONDS = 0.25
 _MOST_WAITED_STEPS = 8
 """For an optimizer that steps less often than the others, as a generator's may."""
-_SAVING = re.compile(r"(^|_)(save|write_data|write_checkpoint)(_|$)", re.IGNORECASE)
 _SAVE_SECONDS = 600
-_TRAINING_FRAMES: dict[int, FrameType] = {}
 
 
 class Ending:
@@ -33,7 +32,7 @@ class Ending:
         self._journal = journal
         self._updates: collections.Counter[frozenset[str]] = collections.Counter()
         self._idle = self._waited = self._passes_at_step = 0
-        self._has_enough = False
+        self._has_enough = self._is_asked = False
         self._thread: threading.Thread | None = None
 
     def count(self, step: Step | None) -> None:
@@ -57,7 +56,8 @@ class Ending:
 
     @property
     def has_enough(self) -> bool:
-        return self._has_enough or self._journal.passes - self._passes_at_step >= MOST_PASSES
+        is_stuck = self._journal.passes - self._passes_at_step >= MOST_PASSES
+        return self._has_enough or self._is_asked or is_stuck
 
     @property
     def is_overdue(self) -> bool:
@@ -67,6 +67,8 @@ class Ending:
     def listen(self) -> None:
         """From now on, the script also ends when truestep asks, or is gone."""
         if self._thread is None:
+            with contextlib.suppress(OSError):
+                _report_exit(self._journal.folder / "exit")
             self._thread = threading.Thread(target=self._listen, daemon=True, name="truestep")
             self._thread.start()
 
@@ -77,15 +79,10 @@ class Ending:
                 names = channel.names()
                 if (latest := channel.get("heartbeat")) != beat:
                     beat, heard = latest, time.monotonic()
-                if "end" in names and not is_saving():
-                    self._say_parked()
+                self._is_asked = END in names
             time.sleep(_LOOK_SECONDS)
         _wait_for_saves()
         os._exit(1)
-
-    def _say_parked(self) -> None:
-        with contextlib.suppress(OSError):
-            (self._journal.folder / "parked").touch()
 
     def park(self) -> NoReturn:
         self.listen()
@@ -96,35 +93,34 @@ class Ending:
                 stream.flush()
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a script may save when it gets one
-        self._say_parked()
+        note_parked()
+        with contextlib.suppress(OSError):
+            (self._journal.folder / "parked").touch()
         while True:
             with contextlib.suppress(Exception):  # such as a data loader's, for its ended workers
                 time.sleep(1)
 
 
-def is_saving(frame: FrameType | None = None) -> bool:
-    """Whether a function of that sort runs below this frame, or else in any other thread."""
-    others = {**sys._current_frames(), threading.get_ident(): None}
-    for each in [frame] if frame else others.values():
-        while each is not None:
-            if _SAVING.search(each.f_code.co_name) and not _is_ours_or_idle(each):
-                return True
-            each = each.f_back
-    return False
+def _report_exit(file: Path) -> None:
+    """Have this process write its status as it ends, since a shell or a pipe may hide that.
 
+    Python does not tell its own exit handlers the status. The C library's get it, together with
+    one pointer, and those are just the arguments of `fputc`.
+    """
+    libc, descriptor = ctypes.CDLL(None), os.open(file, os.O_WRONLY | os.O_CREAT)
+    libc.fdopen.restype = ctypes.c_void_p
+    libc.on_exit(libc.fputc, ctypes.c_void_p(libc.fdopen(descriptor, b"w")))
+    pid, real = os.getpid(), os._exit
 
-def _is_ours_or_idle(frame: FrameType) -> bool:
-    """A function that holds the whole of the training, such as `train_and_save`, is no save."""
-    module = str(frame.f_globals.get("__name__"))
-    return module.startswith("truestep.") or id(frame) in _TRAINING_FRAMES
+    def exit_at_once(status: int) -> NoReturn:
+        if os.getpid() == pid:
+            with contextlib.suppress(OSError):
+                os.write(descriptor, bytes([status % 256]))
+        real(status)
 
-
-def note_training_frames() -> None:
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        if _SAVING.search(frame.f_code.co_name):
-            _TRAINING_FRAMES[id(frame)] = frame
-        frame = frame.f_back
+    os._exit = exit_at_once
+    nowhere = os.open(os.devnull, os.O_WRONLY)
+    os.register_at_fork(after_in_child=lambda: os.dup2(nowhere, descriptor, inheritable=False))
 
 
 def _wait_for_saves() -> None:

@@ -10,6 +10,13 @@ from typing import Any, Mapping
 
 BY_HAND = "a hand-written update"
 """The kind of a step that no optimizer takes."""
+MOST_TAPES = 8
+"""Of one step."""
+SAMPLED = ONLY_THE_FIRST, ONLY_IF_SMALL = (
+    f"only the first {MOST_TAPES} passes of a step are replayed",
+    "of a large model's micro-batches only the first are replayed",
+)
+"""Why a pass has no tape, though nothing stood in the way."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +73,10 @@ class Backward:
     terms: tuple[Term, ...] = ()
     loss_function: str = ""
     """An `autograd.Function` inside which further terms may lie."""
+    hides_a_term: bool = False
+    """That function's result goes into the loss with no sum or mean between them."""
+    other_divisors: tuple[float, ...] = ()
+    """What the script divides its plain sums by, where that is no count of their own."""
     forwards: tuple[Forward, ...] = ()
     random_state: str = ""
     """As its first forward pass began."""
@@ -103,6 +114,10 @@ class Edit:
     names: tuple[str, ...] = ()
     factor: float = 1.0
     threshold: float = 0.0
+    types: tuple[str, ...] = ()
+    """Those through which a hook takes the gradients."""
+    is_lossy: bool = False
+    """A hook does more than to scale, cast and add up."""
 
 
 @dataclass(frozen=True)

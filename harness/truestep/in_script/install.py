@@ -20,10 +20,8 @@ from torch.utils.data import dataloader, get_worker_info
 
 from truestep.codec import decode
 from truestep.imports import resolve
-from truestep.in_script import lines
 from truestep.in_script.backwards import Request
-from truestep.in_script.format import Edit
-from truestep.in_script.imports import after_import
+from truestep.in_script.edits import Hook
 from truestep.in_script.journal import Journal
 from truestep.in_script.models import Models, weights_of
 from truestep.in_script.session import Mode, Session
@@ -31,6 +29,7 @@ from truestep.protocol.channel import Channel
 from truestep.protocol.watched import FOLDER_VARIABLE, WatchSettings
 from truestep.tape.arguments import tensors_in
 from truestep.tape.own_backward import Listener, listening
+from truestep.writes.imports import after_import
 
 _is_compiling: Callable[[], bool] = getattr(getattr(torch, "compiler", None), "is_compiling", bool)
 
@@ -128,12 +127,21 @@ def _models(watcher: _Watcher) -> None:
             if name not in model.parameters_to_ignore:
                 session.models.note_group(weight, ranks)
 
-    def hook(session: Session, real: Any, /, *args: Any, **kwargs: Any) -> None:
-        real(*args, **kwargs)
-        session.edits.standing.append(Edit("hook", 0, lines.line()))
+    @watcher.around(parallel, "register_comm_hook")
+    def register(session: Session, real: Any, model: Any, /, state: Any, hook: Any) -> None:
+        own = Hook()
 
-    watcher.around(parallel, "register_comm_hook")(hook)
-    watcher.around(parallel, "_register_builtin_comm_hook")(hook)
+        @functools.wraps(hook)
+        def communicate(state: Any, bucket: Any) -> Any:
+            return session.communicate(own, functools.partial(hook, state, bucket))
+
+        real(model, state, hook if watcher.settings.compiled else communicate)
+        session.edits.hooks.append(own)
+
+    @watcher.around(parallel, "_register_builtin_comm_hook")
+    def choose(session: Session, real: Any, model: Any, /, comm_hook_type: Any) -> None:
+        real(model, comm_hook_type)
+        session.edits.hooks.append(Hook(*["float16"] * ("FP16" in str(comm_hook_type))))
 
 
 def _compilers(watcher: _Watcher) -> None:

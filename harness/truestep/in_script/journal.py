@@ -24,6 +24,7 @@ from truestep.protocol.tensorfile import write_tensors
 from truestep.protocol.watched import Process, WatchSettings
 
 _LIBRARIES = ("torch", "transformers", "accelerate", "peft", "trl", "lightning", "timm")
+_OF_A_LAUNCH = ("MASTER_PORT", "SLURM_STEP_ID")
 
 
 class Journal:
@@ -80,6 +81,8 @@ class Journal:
             host=socket.gethostname(),
             pid=os.getpid(),
             path=tuple(map(str, sys.path)),
+            command=tuple(getattr(sys, "orig_argv", [sys.executable, *sys.argv])),
+            launch=" ".join(os.environ.get(name, "") for name in _OF_A_LAUNCH),
             rank=self.rank,
             ranks=self.ranks,
             versions={n: str(m["__version__"]) for n, m in loaded.items() if "__version__" in m},
@@ -99,14 +102,15 @@ class Journal:
 @contextlib.contextmanager
 def unseen() -> Iterator[None]:
     was_enabled = torch.is_grad_enabled()
-    no_autocast = torch._C._DisableAutocast()  # before torch 2.1 it is no context manager
+    # Before torch 2.1 these are no context managers.
+    guards = torch._C._DisableAutocast(), torch._C._DisableFuncTorch()
     try:
         with no_dispatch(), torch._C.DisableTorchFunction():
             torch._C._set_grad_enabled(False)
             yield
     finally:
         torch._C._set_grad_enabled(was_enabled)
-        del no_autocast
+        del guards
 
 
 def is_in_backward() -> bool:

@@ -15,8 +15,8 @@ from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mod
 from truestep.errors import Unsupported
 from truestep.in_script import lines
 from truestep.in_script.backwards import Backwards, Request
-from truestep.in_script.edits import Edits
-from truestep.in_script.ending import Ending, is_saving, note_training_frames
+from truestep.in_script.edits import Edits, Hook
+from truestep.in_script.ending import Ending
 from truestep.in_script.format import Opening, Step
 from truestep.in_script.forwards import Evaluations, Forwards
 from truestep.in_script.holdings import Holdings
@@ -27,6 +27,7 @@ from truestep.in_script.taping import Taping
 from truestep.tape.arguments import draws, tensors_in, written_by
 from truestep.tape.calls import CallLog
 from truestep.tape.own_backward import Listener
+from truestep.writes.saves import is_saving, note_training_frames
 
 _CALL_BYTES = 96 << 20
 _ROUTING = {"topk", "sort", "argmax", "argsort", "nonzero", "multinomial", "_unique2"}
@@ -39,6 +40,7 @@ class _Thread(threading.local):
     def __init__(self) -> None:
         self.modules: list[nn.Module | None] = []
         self.functions = 0
+        self.hook: Hook | None = None
 
 
 class Mode(TorchDispatchMode):
@@ -95,6 +97,9 @@ class Session:
             return operator(*args, **kwargs)
         if self.backwards.running and "c10d" in operator.namespace:
             self.backwards.running.note_collective()
+        if hook := self._thread.hook:
+            hook.note(operator, result := self._run(operator, args, kwargs))
+            return result
         if self.backwards.running or (is_backward and not self._is_differentiating):
             return self._run(operator, args, kwargs)
         self._notice(operator, args, kwargs)
@@ -149,6 +154,13 @@ class Session:
             return tape.function(kind, args, run) if tape else run()
         finally:
             self._thread.functions -= 1
+
+    def communicate(self, hook: Hook, run: Callable[[], Any]) -> Any:
+        self._thread.hook = hook
+        try:
+            return run()
+        finally:
+            self._thread.hook = None
 
     # Models.
 

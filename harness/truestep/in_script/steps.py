@@ -166,7 +166,7 @@ class Steps:
             passes=self._last_pass(),
             held=held,
             groups=tuple(map(_hyperparameters, optimizer.param_groups)),
-            edits=(*self._edits.standing, *self._edits.noted),
+            edits=(*(hook.edit for hook in self._edits.hooks), *self._edits.noted),
             is_skipped=is_skipped,
             rule="SGD" if is_by_hand else (stack and stack.rule) or _torchs_rule(call),
             is_stacks=stack is not None,

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from truestep.errors import Unsupported
 from truestep.in_script import lines
+from truestep.in_script.format import MOST_TAPES, ONLY_IF_SMALL, ONLY_THE_FIRST
 from truestep.in_script.journal import Journal
 from truestep.in_script.models import Models
 from truestep.in_script.samples import local, sample
@@ -19,8 +20,6 @@ from truestep.tape.endless import EndlessPass
 from truestep.tape.format import Recording
 from truestep.tape.own_backward import Listener
 
-MOST_PASSES = 8
-"""Of one step."""
 _CHEAP_ELEMENTS = 1 << 25
 """Once a step's tapes hold so many, only a pass from a new place in the script gets one."""
 _BYTES = {"trained": 28, "frozen": 16, "computed": 14}
@@ -100,7 +99,7 @@ class Taping:
         is_repeat = site in self._sites
         self._sites.append(site)
         if is_repeat and self._elements > _CHEAP_ELEMENTS:
-            raise Unsupported("of a large model's micro-batches only the first are replayed")
+            raise Unsupported(ONLY_IF_SMALL)
         recording = self.current.finish(roots)
         if recording.tape.obstacle:
             raise Unsupported(recording.tape.obstacle)
@@ -113,8 +112,8 @@ class Taping:
         recording.write(self._journal.folder / f"tape{number}")
 
     def end_pass(self, spent: Sequence[Tensor]) -> None:
-        if len(self._sites) >= MOST_PASSES:
-            self.stop(f"only the first {MOST_PASSES} passes of a step are replayed")
+        if len(self._sites) >= MOST_TAPES:
+            self.stop(ONLY_THE_FIRST)
         elif self.current and self.current.obstacle:
             self.current = EndlessPass(self._file_of, self._listener, self._run)
         elif self.current:

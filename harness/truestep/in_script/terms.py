@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from typing import Any, Callable, Sequence
 
@@ -23,6 +24,8 @@ _REDUCING = {
     *("NllLoss", "NllLoss2D", "MseLoss", "BinaryCrossEntropy", "BinaryCrossEntropyWithLogits"),
     *("SmoothL1Loss", "HuberLoss", "SoftMarginLoss", "MultiMarginLoss", "MultilabelMarginLoss"),
 }
+_OF_A_SOFTMAX = {"NllLoss", "NllLoss2D"}
+_MASKING = ("Mul", "MaskedFill", "Where")
 _MEAN = 1
 _DEEPEST, _MOST_NODES = 10, 4096
 """Below a reduction. Further down, a chain of sums is the model's own."""
@@ -32,9 +35,13 @@ def _kind(node: Any) -> str:
     return str(type(node).__name__).rpartition("Backward")[0]
 
 
-def _is_a_mean_by_hand(term: Term) -> bool:
-    """A sum that is divided by the number of its elements, before anything else."""
-    return bool(term.divisors) and math.isclose(term.divisors[-1], term.positions, rel_tol=1e-3)
+def _as_a_mean(term: Term, counts: Sequence[float]) -> Term | None:
+    """A sum that is divided by one of its own counts, before anything else."""
+    near = max(1e-3, 2 * term.epsilon)
+    for count in counts if term.divisors else ():
+        if count > 1 and math.isclose(term.divisors[-1], count, rel_tol=near):
+            return dataclasses.replace(term, total=term.total * count, positions=round(count))
+    return None
 
 
 class Terms:
@@ -48,10 +55,13 @@ class Terms:
         self._ratios: dict[tuple[Any, int], float] = {}
         self._measured: dict[Any, dict[str, Any]] = {}
         self._chains: dict[Any, tuple[tuple[Any, int], ...]] = {}
+        self._counts: dict[Any, list[float]] = {}
+        """For each plain sum, its elements, its rows, and those elements that a mask keeps."""
         self._outer: set[Any] = set()
         self._seen: set[Any] = set()
         self.function = ""
         """An `autograd.Function` whose result goes straight into the loss."""
+        self.hides_a_term = False
         for root in roots:
             if root.grad_fn is not None:
                 self._walk(root.grad_fn)
@@ -70,10 +80,11 @@ class Terms:
                 self._watch(node, chain, self._measure_softmax)
             elif is_mean and mean is None:
                 self._watch(mean := node, chain, self._measure_mean)
-            elif kind == "Sum" and mean is None:
-                self._watch(node, chain, self._measure_sum)
+            elif (kind == "Sum" or kind in _REDUCING - _OF_A_SOFTMAX) and mean is None:
+                self._watch_sum(node, chain)
             elif hasattr(node, "_forward_cls") and kind not in _LINEAR:
-                self.function = kind
+                self.function = self.function if self.hides_a_term else kind
+                self.hides_a_term |= not depth
             if kind in ("Mul", "Div"):
                 self._watch_ratio(node)
             depth += bool(depth) or kind in ("Sum", "Mean", *_REDUCING)
@@ -106,11 +117,26 @@ class Terms:
             epsilon = torch.finfo(gradient.dtype).eps
             self._measured[node] = {"total": float(gradient), "epsilon": epsilon}
 
-    def _measure_sum(self, node: Any, gradient: Tensor) -> None:
-        sizes = getattr(node, "_saved_self_sym_sizes", ())
-        if gradient.numel() == 1 and (count := math.prod(sizes)) > 1:
-            self._measure_mean(node, gradient)
-            self._measured[node].update(total=float(gradient) * count, positions=count)
+    def _watch_sum(self, node: Any, chain: Any) -> None:
+        """Find the counts by which a division would make a mean of it."""
+        if node in self._chains:
+            return
+        counts = self._counts[node] = []
+        self._watch(node, chain, self._measure_mean)
+
+        def count_elements(given: Sequence[Tensor | None], _: Any) -> None:
+            if given[0] is not None:
+                counts.extend([given[0].numel(), *given[0].shape[:1]])
+
+        def count_unmasked(given: Sequence[Tensor | None], _: Any) -> None:
+            with self._journal.aside("loss"):
+                live = [own for own in given if own is not None]
+                if len(live) == 1 and (weight := self._measured.get(node, {}).get("total")):
+                    counts.append(float(local(live[0]).sum(dtype=torch.float32)) / weight)
+
+        self._handles.append(node.register_hook(count_elements))
+        if (below := node.next_functions[0][0]) is not None and _kind(below) in _MASKING:
+            self._handles.append(below.register_hook(count_unmasked))
 
     def _measure_softmax(self, node: Any, gradient: Tensor) -> None:
         dim = node._saved_dim - (2**64 if node._saved_dim >= 2**63 else 0)
@@ -129,12 +155,16 @@ class Terms:
                 "epsilon": epsilon,
             }
 
-    def found(self) -> tuple[Term, ...]:
+    def found(self) -> tuple[tuple[Term, ...], tuple[float, ...]]:
+        """The terms, and if there are none, what each plain sum is divided by."""
         for handle in self._handles:
             handle.remove()
         terms = {node: self._term(node) for node in self._chains if node in self._measured}
-        plain = tuple(term for node, term in terms.items() if _kind(node) != "Sum")
-        return plain or tuple(filter(_is_a_mean_by_hand, terms.values()))
+        sums = {node: terms.pop(node) for node in self._counts if node in terms}
+        means = (_as_a_mean(term, self._counts[node]) for node, term in sums.items())
+        if found := tuple(terms.values()) or tuple(filter(None, means)):
+            return found, ()
+        return (), tuple(math.prod(term.divisors) for term in sums.values())
 
     def _term(self, node: Any) -> Term:
         ratios = [(_kind(at[0]), self._ratios.get(at, 1.0)) for at in self._chains[node]]

@@ -10,45 +10,59 @@ from torch import Tensor
 from truestep.errors import Unsupported
 from truestep.findings import Verdict
 from truestep.findings.causes import Cause, cause
-from truestep.in_script.format import Backward
+from truestep.in_script.format import SAMPLED, Backward
 from truestep.in_script.samples import sample, sketch
 from truestep.links.record import Rank, Script, count
 from truestep.links.replays import Replayed
 from truestep.protocol.watched import LinkVerdict
 from truestep.reference.floors import LEAST_FLOOR, Gauge, distance, norm, settle, tally
-from truestep.reference.functions import judge_functions
+from truestep.reference.functions import judge_functions, not_replayed
+from truestep.tape.recorder import draws_inside
 from truestep.tape.replay import Replay, Result
 
 _LOSS_MARGIN = 16
+_IDLE = _OVERFLOWED, _UNSEEDED, _NOT_FINITE = (
+    "their scaled gradients overflowed",
+    "no gradient reached their loss",
+    "their gradients are not finite in float64 either",
+)
 
 
 def judge_backward(script: Script, wrong_kernel: Cause | None) -> LinkVerdict:
     judge = _Judge(script, wrong_kernel)
     passes = [(rank, own) for rank in script.ranks.values() for own in rank.passes.values()]
-    reasons: dict[str, None] = {}
-    replayed = 0
+    missed: dict[str, list[Backward]] = {}
+    replayed: list[Backward] = []
     for rank, backward in sorted(passes, key=lambda pair: pair[1].number):
         try:
             judge.follow(rank, backward)
-            replayed += 1
+            replayed.append(backward)
         except Unsupported as reason:
-            reasons[str(reason)] = None
+            missed.setdefault(str(reason), []).append(backward)
         if judge.verdict.findings:
             break  # the later ones would say the same, and a failure's twins are slow
     if not replayed:
-        why = script.why_not("backward") or next(iter(reasons), "no backward pass ran")
+        why = script.why_not("backward") or next(iter(missed), "no backward pass ran")
         raise Unsupported(why)
-    for why in reasons:
-        judge.verdict.note(f"some passes are not judged: {why}")
+    gaps = list(judge.gaps)
+    covered = {name for own in replayed for name in own.types}
+    for why, own in missed.items():
+        # Others of their kind stand for these, or they have moved no weight.
+        if why in (*SAMPLED, *_IDLE) and all(covered.issuperset(each.types) for each in own):
+            judge.verdict.note(f"some passes are not replayed: {why}")
+        else:
+            gaps.append(f"{count(len(own), 'pass', 'passes')}, since {why}")
     every = count(len(passes), "backward pass", "backward passes")
-    summary = every if replayed == len(passes) else f"{replayed} of {every}"
-    return LinkVerdict(judge.verdict, judge.warnings, f"{summary} replayed in float64")
+    summary = every if len(replayed) == len(passes) else f"{len(replayed)} of {every}"
+    summary += " replayed in float64"
+    return LinkVerdict(judge.verdict, judge.warnings, summary, gaps=tuple(gaps))
 
 
 class _Judge:
     def __init__(self, script: Script, wrong_kernel: Cause | None) -> None:
         self._script, self._wrong_kernel = script, wrong_kernel
         self.verdict, self.warnings = Verdict(), Verdict()
+        self.gaps: dict[str, None] = {}
 
     def follow(self, rank: Rank, backward: Backward) -> None:
         if backward.obstacle or not (rank.folder / f"tape{backward.number}.safetensors").exists():
@@ -57,16 +71,16 @@ class _Judge:
         has_overflowed = not all(torch.isfinite(given[key]).all() for key in given)
         # Where the steps are not on record, nothing tells whether a stack scaled the loss.
         if has_overflowed and (self._script.why_not("combine") or _is_scaled(rank, backward)):
-            raise Unsupported("their scaled gradients overflowed")
+            raise Unsupported(_OVERFLOWED)
         replayed, own = Replayed(rank, backward), Verdict()
         if None in replayed.replay.seeds():
-            raise Unsupported("no gradient reached their loss")
+            raise Unsupported(_UNSEEDED)
         with replayed.as_twin():
             exact = judge_functions(own, replayed.replay, step, replayed.nudge, replayed.is_smooth)
         right = replayed.gradients(exact, sketch)
         seen = {name: given[f"sketch/{name}"] for name in backward.types}
         if not all(torch.isfinite(gradient).all() for gradient in right.values()):
-            raise Unsupported("their gradients are not finite in float64 either")
+            raise Unsupported(_NOT_FINITE)
         gauges = {
             name: Gauge.measure(
                 "gradient",
@@ -101,15 +115,17 @@ class _Judge:
         self, own: Verdict, rank: Rank, backward: Backward, replay: Replay, is_lost: bool
     ) -> None:
         found, own.findings = own.findings, []
+        for name in (replay.tape.spans[number].name for number in sorted(replay.opaque)):
+            if not draws_inside(name):
+                own.notes = [line for line in own.notes if line != not_replayed(name)]
+                self.gaps[f"{name}, since its forward pass cannot be replayed"] = None
         self.verdict.absorb(own)
         why = self._wrong_kernel or _cause(replay, is_lost)
         for finding in found:
             verdict, because = self.verdict, None if finding.cause else why
             spans = [n for n in replay.cut if replay.tape.spans[n].name == finding.tensor]
             if spans and finding.tensor in backward.communicating:
-                verdict.note(
-                    f"{finding.tensor} is not judged, since its backward pass has a collective"
-                )
+                self.gaps[f"{finding.tensor}, since its backward pass has a collective"] = None
                 continue
             if spans and all(_is_meant(replay, number) for number in spans):
                 verdict = self.warnings

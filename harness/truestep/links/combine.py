@@ -8,12 +8,12 @@ from typing import Sequence
 
 import torch
 
-from truestep.errors import Unsupported
 from truestep.findings import Finding, Verdict
 from truestep.findings.causes import Cause, cause
 from truestep.in_script.format import Backward
 from truestep.links.clipping import judge_clipping
-from truestep.links.record import Script, Window, count, some
+from truestep.links.drops import is_dropped_on_purpose
+from truestep.links.record import Script, Window, count, gaps_by_reason, some
 from truestep.links.sums import Fit, Sums
 from truestep.protocol.watched import LinkVerdict
 from truestep.reference.floors import distance, norm
@@ -51,9 +51,8 @@ def judge_combine(script: Script) -> Combined:
     verdict = judge.verdict
     if not (verdict.judged or verdict.findings):
         idle = "every step was skipped" if not judge.steps else "no backward pass gave a gradient"
-        raise Unsupported(script.why_not("combine") or next(iter(verdict.notes), idle))
-    if why := script.why_not("combine"):
-        verdict.note(f"not all of it is judged: {why}")
+        why = script.why_not("combine") or next(iter(judge.unjudged), idle)
+        return Combined(LinkVerdict(unjudged=why), judge.mixes, judge.groups)
     if skipped := sum(script.at(place)[0].step.is_skipped for place in range(script.steps)):
         verdict.note(f"{count(skipped, 'step was', 'steps were')} skipped after an overflow")
     most = max((len(mix.passes[mix.window.rank.number]) for mix in judge.mixes), default=0)
@@ -62,7 +61,8 @@ def judge_combine(script: Script) -> Combined:
     ranks = max((len(mix.passes) for mix in judge.mixes), default=1)
     summary = f"{count(len(judge.steps), 'step')} of {count(most, 'pass', 'passes')}"
     summary += f" on each of {ranks} ranks" * (ranks > 1)
-    return Combined(LinkVerdict(verdict, judge.warnings, summary), judge.mixes, judge.groups)
+    link = LinkVerdict(verdict, judge.warnings, summary, gaps=gaps_by_reason(judge.unjudged))
+    return Combined(link, judge.mixes, judge.groups)
 
 
 class _Judge:
@@ -71,17 +71,24 @@ class _Judge:
         self.mixes: list[Mix] = []
         self.groups: dict[str, tuple[int, ...]] = {}
         self.steps: set[int] = set()
+        self.unjudged: dict[str, list[str]] = {}
+        """By reason, the weights whose gradients were not."""
         self._whole: set[str] = set()
+
+    def _leave_out(self, name: str, why: str) -> None:
+        self.unjudged.setdefault(why, []).append(self.script.shown(name))
 
     def follow(self, window: Window, everyone: Sequence[Window]) -> None:
         self.steps.add(window.step.number)
         by_group: dict[tuple[tuple[int, ...], bool], list[str]] = {}
         for name, held in window.step.held.items():
             has_it = tuple(w.rank.number for w in everyone if name in w.step.held)
+            if not held.is_trainable and f"gradient/{name}" not in window.tensors:
+                continue
             if held.is_split or (held.ranks and _is_tensor_parallel(window, name)):
-                self.verdict.note("weights that tensor parallelism splits are not judged")
+                self._leave_out(name, "tensor parallelism splits these weights")
             elif not self.script.ranks.keys() >= set(held.ranks):
-                self.verdict.note("some ranks left no record, so their weights are not judged")
+                self._leave_out(name, "some of the ranks that share them left no record")
             else:
                 by_group.setdefault((held.ranks or has_it, bool(held.ranks)), []).append(name)
         mixes = []
@@ -114,7 +121,11 @@ class _Judge:
         passes = {w.rank.number: w.passes[guess.dropped :] for w in peers}
         mix = Mix(window, {rank: passes[rank] for rank in guess.ranks}, names=tuple(names))
         mix.line = next(iter(_writers(window, names)), "")
-        if mix.line or (len(guess.ranks) > 1 and not is_known):
+        if (
+            mix.line
+            or (is_plain and _is_summed_by_a_hook(window, fits[0]))
+            or (len(guess.ranks) > 1 and not is_known)
+        ):
             mix.factor = fits[0].factor if is_plain else None
         return mix
 
@@ -175,6 +186,7 @@ class _Judge:
             and sum(own.site == dropped.site for own in window.rank.passes.values())
             == sum(own.site == dropped.site for own in window.passes)
             and self.script.steps > 1,
+            "the script drops that batch": is_dropped_on_purpose(window, dropped, kept),
         }
         why = next((words for words, holds in excuses.items() if holds), "")
         if why:
@@ -207,7 +219,7 @@ class _Judge:
         self, peers: Sequence[Window], window: Window, fit: Fit, is_known: bool
     ) -> None:
         is_summed = not is_known and math.isclose(fit.factor, len(fit.guess.ranks), rel_tol=0.02)
-        if fit.factor == 1 or is_summed:
+        if fit.factor == 1 or is_summed or _is_summed_by_a_hook(window, fit):
             return
         if writers := _writers(window, fit.names):
             self.verdict.note(f"the script scales its gradients, at {writers[0]}")
@@ -221,18 +233,21 @@ class _Judge:
             }
             why = cause_of_factor(fit.factor, counts)
             values = {"times": fit.factor, "factor": fit.factor}
-            self._add(self.verdict, window, fit.names, "stray_factor", why, "", **values)
+            line = next((edit.line for edit in window.edits if edit.kind == "hook"), "")
+            self._add(self.verdict, window, fit.names, "stray_factor", why, line, **values)
 
     def _judge_rest(self, sums: Sums, names: list[str], is_doubtful: bool) -> None:
-        window, shown = sums.window, some([self.script.shown(name) for name in names])
+        window = sums.window
         grave = [name for name in names if not torch.isfinite(sums.given(name)).all()]
         self._add(self.verdict, window, grave, "not_finite", None)
         for name in (name for name in names if name not in grave):
-            if writers := _writers(window, [name]):
-                self.verdict.judged += bool(window.passes)
-                self.verdict.note(f"the script edits its gradients in its own way, at {writers[0]}")
+            if (writers := _writers(window, [name])) and sums.is_masked(name):
+                self.verdict.judged += 1
+                self.verdict.note(f"the script zeroes some gradients, at {writers[0]}")
+            elif writers:
+                self._leave_out(name, f"the script sets gradients in its own way, at {writers[0]}")
             elif is_doubtful:
-                self.verdict.note(f"{shown} are not judged: which ranks share them is not known")
+                self._leave_out(name, "which ranks share these weights is not known")
         if is_doubtful or not (wrong := [n for n in names if not _writers(window, [n])]):
             return
         weights = sums.weights_of_passes(wrong)
@@ -259,8 +274,15 @@ def _writers(window: Window, names: Sequence[str]) -> list[str]:
     return [
         edit.line or "an assignment to .grad"
         for edit in (() if window.step.is_stacks else window.edits)
-        if edit.kind == "hook" or (edit.kind == "write" and not wanted.isdisjoint(edit.names))
+        if edit.is_lossy or (edit.kind == "write" and not wanted.isdisjoint(edit.names))
     ]
+
+
+def _is_summed_by_a_hook(window: Window, fit: Fit) -> bool:
+    """A hook need not divide by the ranks if the loss has been."""
+    has_hook = any(edit.kind == "hook" for edit in window.edits)
+    whole = fit.factor * window.weight_of(window.passes)
+    return has_hook and fit.factor != 1 and math.isclose(whole, 1, rel_tol=0.02)
 
 
 def _trained_another(window: Window, backward: Backward) -> bool:

@@ -22,7 +22,7 @@ def judge_kernels(script: Script) -> LinkVerdict:
             verdict.absorb(own)
             for finding in found:
                 if all(finding.tensor != other.tensor for other in verdict.findings):
-                    data = rank.folder.parent / f"{finding.tensor}.pt"
+                    data = rank.folder.parent / f"{finding.tensor}.{rank.process.pid}.pt"
                     scripts.append(repeat_script([stem], finding, data))
                     place = dataclasses.replace(finding, module="")
                     script.add(verdict, place, rank=rank.number)

@@ -7,6 +7,7 @@ from typing import Sequence
 
 import torch
 
+from truestep.errors import Unsupported
 from truestep.findings import Finding, Verdict
 from truestep.findings.causes import cause
 from truestep.in_script.format import Backward, Opening, Step
@@ -41,8 +42,8 @@ def judge_loop(script: Script, mixes: Sequence[Mix]) -> LinkVerdict:
         script.add(warnings, Finding.of("noisy_evaluation", where), line, cause("eval_not_called"))
     for kind in rank.process.idle_optimizers:
         verdict.note(f"an optimizer of the class {kind} never stepped")
-    if script.others:
-        verdict.note(f"{count(script.others, 'other process', 'other processes')} trained unjudged")
+    if not applied:
+        raise Unsupported("every step was skipped")
     verdict.judged = len(applied)
     return LinkVerdict(
         verdict, warnings, f"modes, batches and weights over {count(len(applied), 'step')}"
@@ -80,7 +81,10 @@ def _judge_weights(
             at = own[len(has) - has[::-1].index(True)]
             how = "is frozen" if is_frozen else "no longer gets a gradient"
         elif len(own) > 1 and all(map(_is_undone, own, own[1:], [name] * len(own))):
-            how = "is put back after each update"
+            if len(own[0].tensors[f"before/{name}"]) > 1:
+                how = "is put back after each update"
+            else:  # as CLIP's logit scale is
+                verdict.note(f"the script holds {script.shown(name)} at a bound")
         if how:
             where = ("loop", at.step.number, script.shown(name))
             script.add(warnings, Finding.of("stops_training", where, how=how), at.step.line)

@@ -77,15 +77,39 @@ def judge_loss(script: Script, mixes: Sequence[Mix], combine: Verdict) -> LinkVe
             raise Unsupported("no backward pass went into a step")
         if function := passes[0].loss_function:
             raise Unsupported(f"it is computed inside {function}, where its terms cannot be seen")
-        return LinkVerdict(summary="it has no mean and no softmax, so any weights may be meant")
+        if divisor := next((d for mix in mixes for d in _unexplained_divisors(mix)), None):
+            raise Unsupported(
+                f"it is a sum that is divided by {divisor}, a count that is not known"
+            )
+        return _any_weights("it has no mean and no softmax")
     judge = _Judge(script, losses, combine)
     for loss in losses:
         judge.follow(loss)
+    if not (judge.verdict.judged or script.why_not("loss")):
+        return _any_weights("it has weights of both signs")
+    passes = [own for mix in mixes for each in mix.passes.values() for own in each]
+    hidden = dict.fromkeys(own.loss_function for own in passes if own.hides_a_term)
+    gaps = tuple(
+        f"the term from {function}, since its weights cannot be seen" for function in hidden
+    )
     terms = max(sum(own.term.kind != "outer" for own in loss.sums) for loss in losses)
     totals = ", ".join(dict.fromkeys(f"{total:.3g}" for total in judge.totals[:4]))
     summary = f"{count(terms, 'term')}; the {'main one' * (terms > 1) or 'weights'}"
     summary += f" {'weighs' if terms > 1 else 'sum to'} {totals}"
-    return LinkVerdict(judge.verdict, judge.warnings, summary)
+    return LinkVerdict(judge.verdict, judge.warnings, summary, gaps=gaps)
+
+
+def _any_weights(why: str) -> LinkVerdict:
+    return LinkVerdict(unjudged=f"{why}, so any weights may be meant", applies=False)
+
+
+def _unexplained_divisors(mix: Mix) -> Iterator[int]:
+    """Those of plain sums that count something, though neither the passes nor the ranks."""
+    own, ranks = mix.passes[mix.window.rank.number], len(mix.passes)
+    usual = {1, 2, len(own), ranks, len(own) * ranks}
+    for divisor in (d for backward in own for d in backward.other_divisors if math.isfinite(d)):
+        if math.isclose(divisor, round(divisor), rel_tol=1e-5) and round(divisor) not in usual:
+            yield round(divisor)
 
 
 def _losses(mix: Mix) -> Iterator[_Loss]:
@@ -132,7 +156,6 @@ class _Judge:
         self._script.add(verdict, Finding.of(kind, where, **values), line, why)  # type: ignore[arg-type]
 
     def follow(self, loss: _Loss) -> None:
-        self.verdict.judged += 1
         terms = [own for own in loss.sums if own.term.kind != "outer"] or list(loss.sums)
         main = max(terms, key=lambda own: (own.term.has_labels, abs(own.total)))
         factor = self._factor(loss, main)
@@ -143,6 +166,7 @@ class _Judge:
                 self.verdict.note("the loss has signed weights, so their sum proves nothing")
                 return
             main = max(terms, key=lambda own: abs(own.total))
+        self.verdict.judged += 1
         if factor is None:
             if not main.near(abs(main.total), 1):
                 self.verdict.note(
@@ -211,6 +235,10 @@ class _Judge:
             stated = (
                 "the loss is over gathered rows, so each rank gives only a part of its gradient"
             )
+        # It may be the coefficient that it looks like, or a second division.
+        is_doubtful = not stated and _looks_like_a_coefficient(main, terms, total)
+        if is_doubtful and (total > 1 or (main.term.coefficient != 1 and loss.micro_batches == 1)):
+            stated = f"the loss has a coefficient of {total:.3g}"
         if stated or not fitting:
             self.verdict.note(stated or f"the weights of the loss sum to {self.totals[0]:.3g}")
             return
@@ -219,7 +247,7 @@ class _Judge:
         is_short &= any(main.near(d, loss.micro_batches / total) for d in main.term.divisors)
         line = loss.mix.line if factor != 1 else ""
         self._add(
-            self.warnings if is_short and factor == 1 else self.verdict,
+            self.warnings if is_doubtful or (is_short and factor == 1) else self.verdict,
             loss,
             "weights_sum",
             cause_of_factor(total, dict(fitting)),
@@ -241,12 +269,12 @@ class _Judge:
                     return "the loss is a sum over its tokens or rows"
             if main.tokens > loss.rows > 0 and main.near(weights[1] * loss.rows, 1):
                 return "the loss is a sum within each row, and a mean over the rows"
-        is_plain_labels = main.term.has_labels and len(terms) == 1
-        coefficient = abs(main.term.coefficient)
-        is_written = not main.near(coefficient, 1) and main.near(total, coefficient)
-        is_half = main.near(total, 0.5) and (is_written or not is_plain_labels)
-        if is_half or (is_written and not is_plain_labels):
-            return f"the loss has a coefficient of {total:.3g}"
+        is_its_count = main.term.kind == "mean" and main.near(main.term.positions, total)
+        if is_its_count and len(main.term.divisors) == 1:
+            return "the loss is a sum over its rows, and a mean over the micro-batches"
+        halves = [own for own in terms if main.near(abs(own.total), abs(main.total))]
+        if main.near(total, 0.5) and len(halves) == 2:
+            return "the loss is the average of two terms"
         return ""
 
     def _judge_evenness(self, loss: _Loss, main: _Sum) -> None:
@@ -254,6 +282,14 @@ class _Judge:
         if weights and main.near(min(main.totals), max(main.totals)) and not main.near(*weights):
             spread, why = weights[1] / weights[0], cause("mean_of_means")
             self._add(self.warnings, loss, "mean_of_means", why, main.term.line, spread=spread)
+
+
+def _looks_like_a_coefficient(main: _Sum, terms: Sequence[_Sum], total: float) -> bool:
+    is_plain_labels = main.term.has_labels and len(terms) == 1
+    coefficient = abs(main.term.coefficient)
+    is_written = not main.near(coefficient, 1) and main.near(total, coefficient)
+    is_half = main.near(total, 0.5) and (is_written or not is_plain_labels)
+    return is_half or (is_written and not is_plain_labels)
 
 
 def _counts(loss: _Loss) -> dict[str, float]:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import collections
 import dataclasses
 import functools
+import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Iterator, Mapping, Sequence, TypeVar
+from typing import Any, Iterable, Iterator, Mapping, Sequence, TypeVar
 
 import torch
 from torch import Tensor
@@ -19,7 +20,7 @@ from truestep.findings.causes import Cause
 from truestep.in_script.format import Backward, Edit, Opening, Step
 from truestep.protocol.channel import Channel
 from truestep.protocol.tensorfile import TensorFile
-from truestep.protocol.watched import Process, processes_in
+from truestep.protocol.watched import Process, WatchSettings, jobs_of, processes_in
 from truestep.reference.floors import report
 
 _Record = TypeVar("_Record")
@@ -44,6 +45,11 @@ class Window:
 
     def scale_of(self, backward: Backward) -> float:
         return backward.loss_scale * ((self.step.is_stacks and self.step.loss_scale) or 1.0)
+
+    def weight_of(self, passes: Sequence[Backward]) -> float:
+        """What the main terms of these passes' losses weigh together, which is 1 for a mean."""
+        mains = ((own, max((abs(t.total) for t in own.terms), default=0.0)) for own in passes)
+        return math.fsum(total / self.scale_of(own) for own, total in mains)
 
     def hyperparameters(self, name: str) -> Mapping[str, Any]:
         return self.step.groups[self.step.held[name].group]
@@ -112,21 +118,26 @@ def _joined(parts: Iterator[tuple[Step, Tensors]]) -> list[tuple[Step, Tensors]]
 
 
 class Script:
-    def __init__(self, folder: Path) -> None:
-        """Of several processes with one rank's number, the first that stepped is judged."""
-        chosen: dict[int, Rank] = {}
-        self.others = 0
-        for own, process in processes_in(folder).items():
-            if process.steps and process.rank not in chosen:
-                chosen[process.rank] = Rank(own, process)
-            elif process.steps:
-                self.others += 1
-        self.ranks = chosen
+    """One job of a command: the ranks that train together."""
+
+    @classmethod
+    def all_in(cls, folder: Path) -> list[Script]:
+        stepped = {own: process for own, process in processes_in(folder).items() if process.steps}
+        return [cls(job) for job in jobs_of(stepped) or [{}]]
+
+    def __init__(self, job: Mapping[Path, Process]) -> None:
+        self.ranks = chosen = {process.rank: Rank(own, process) for own, process in job.items()}
         self.steps = min((len(rank.windows) for rank in chosen.values()), default=0)
         self.size = max((rank.process.ranks for rank in chosen.values()), default=1)
         held = {name for window in self.windows() for name in window.step.held}
         labels = {name.partition(":")[0] for name in held} - {""}
         self._only_model = f"{labels.pop()}:" if len(labels) == 1 else ":"
+
+    @property
+    def asked_updates(self) -> int:
+        """With `--resume`, the first command takes one more."""
+        folder = next(iter(self.ranks.values())).folder.parent
+        return decode(WatchSettings, Channel(folder).get("settings")).steps
 
     def at(self, place: int) -> list[Window]:
         """Every rank's step of this place, from 0."""
@@ -208,6 +219,11 @@ def epsilon(*types: str) -> float:
 
 def count(number: int, thing: str, things: str = "") -> str:
     return f"{number:,} {thing if number == 1 else things or thing + 's'}"
+
+
+def gaps_by_reason(names: Mapping[str, Iterable[str]]) -> tuple[str, ...]:
+    """From the tensors that were not judged, under each reason."""
+    return tuple(f"{some(list(dict.fromkeys(own)))}, since {why}" for why, own in names.items())
 
 
 def some(names: Sequence[str]) -> str:

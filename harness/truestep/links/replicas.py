@@ -9,12 +9,15 @@ import torch
 from truestep.errors import Unsupported
 from truestep.findings import Finding, Verdict
 from truestep.findings.causes import cause
-from truestep.links.record import Rank, Script, Tensors, count
+from truestep.in_script.format import SAMPLED
+from truestep.links.record import Rank, Script, Tensors, count, epsilon, gaps_by_reason, some
 from truestep.protocol.watched import LinkVerdict
-from truestep.reference.floors import forgiven_norm, norm, spacing
+from truestep.reference.floors import distance, forgiven_norm, norm, spacing
 
 _ROUNDINGS = 4
 """A clipping norm that each rank sums in another order moves a weight's last bits."""
+_REORDERING = 16
+_UNKNOWN = "which ranks should hold the same weights is not known"
 
 
 def judge_replicas(script: Script, groups: Mapping[str, tuple[int, ...]]) -> LinkVerdict:
@@ -22,7 +25,8 @@ def judge_replicas(script: Script, groups: Mapping[str, tuple[int, ...]]) -> Lin
         return LinkVerdict(unjudged="there is one process", applies=False)
     script.require("replicas")
     if script.averages_weights:
-        return LinkVerdict(summary="the ranks hold the same weights once the script averages them")
+        summary = "the ranks hold the same weights once the script averages them"
+        return LinkVerdict(Verdict(judged=1), summary=summary)
     if any(window.step.is_inside_no_sync for window in script.windows()):
         raise Unsupported("the ranks step inside no_sync, so they may be meant to differ")
     held = (item for window in script.windows() for item in window.step.held.items())
@@ -33,7 +37,7 @@ def judge_replicas(script: Script, groups: Mapping[str, tuple[int, ...]]) -> Lin
         for second in there[1:]:
             pairs.setdefault((there[0], second), []).append(name)
     if not pairs:
-        raise Unsupported("which ranks should hold the same weights is not known")
+        raise Unsupported(_UNKNOWN)
     verdict, warnings, compared = Verdict(), Verdict(), set()
     for (first, second), names in pairs.items():
         one, other = script.ranks[first], script.ranks[second]
@@ -48,9 +52,18 @@ def judge_replicas(script: Script, groups: Mapping[str, tuple[int, ...]]) -> Lin
                         script.add(verdict, finding, rank=second)
         trained = {n for w in one.windows for n, held in w.step.held.items() if held.squares}
         if trained <= set(names):  # ranks that split a model's layers do share their rows
-            _judge_rows(script, warnings, one, other)
+            _judge_rows(script, verdict, warnings, one, other, trained <= known.keys())
     what = f"{count(len(compared), 'tensor')}" if compared else "each holds its own shard; the rows"
-    return LinkVerdict(verdict, warnings, f"{what} compared on {script.size} ranks")
+    unknown = [
+        script.shown(name)
+        for window in script.windows()
+        for name, own in window.step.held.items()
+        if own.squares and name not in known and name not in groups
+    ]
+    gaps = gaps_by_reason({_UNKNOWN: unknown} if unknown else {})
+    if silent := sorted(set(range(script.size)) - script.ranks.keys()):
+        gaps += (f"rank {some(list(map(str, silent)))}, since no step is on record there",)
+    return LinkVerdict(verdict, warnings, f"{what} compared on {script.size} ranks", gaps=gaps)
 
 
 def _moments(one: Rank, other: Rank) -> Iterator[tuple[int, str, Tensors, Tensors]]:
@@ -78,12 +91,41 @@ def _difference(mine: Tensors, theirs: Tensors, prefix: str, name: str) -> float
     return norm(off) / (norm(one) or norm(other)) if forgiven_norm(off, slack) != 0 else 0.0
 
 
-def _judge_rows(script: Script, warnings: Verdict, one: Rank, other: Rank) -> None:
+def _judge_rows(
+    script: Script, verdict: Verdict, warnings: Verdict, one: Rank, other: Rank, is_known: bool
+) -> None:
+    """`is_known` says that the two are data-parallel, as opposed to only agreeing."""
     mine, theirs = (
         [(call.identity, call.line) for own in rank.passes.values() for call in own.forwards]
         for rank in (one, other)
     )
-    if mine and mine == theirs:
-        ranks = f"{one.number} and {other.number}"
-        finding = Finding.of("same_rows", ("replica", 1, "the rows"), ranks=ranks)
-        script.add(warnings, finding, mine[0][1], cause("data_not_split"))
+    passes, has_same_rows = list(one.passes.values()), bool(mine) and mine == theirs
+    # What is trained behind a tensor-parallel model, or behind gathered rows, is alike by design.
+    is_split = not is_known and any(own.obstacle not in ("", *SAMPLED) for own in passes)
+    may_agree = is_split or (any(own.gathers for own in passes) and not has_same_rows)
+    is_wasted = not may_agree and _get_equal_gradients(one, other)
+    verdict.judged += bool(passes)
+    if is_wasted or has_same_rows:
+        kind, subject = "same_rows", "the rows" if has_same_rows else "the unreduced gradients"
+        finding = Finding.of(
+            kind, ("replica", 1, subject), ranks=f"{one.number} and {other.number}"
+        )
+        line = mine[0][1] if mine else passes[0].line
+        script.add(verdict if is_wasted else warnings, finding, line, cause("data_not_split"))
+
+
+def _get_equal_gradients(one: Rank, other: Rank) -> bool:
+    """In every backward pass and before any reduction, so that the second rank adds nothing."""
+    has_any = False
+    for mine, theirs in zip(one.passes.values(), other.passes.values()):
+        first, second = one.of_pass(mine), other.of_pass(theirs)
+        for key in (f"gradient/{name}" for name in {**mine.types, **theirs.types}):
+            if key not in first or key not in second or first[key].shape != second[key].shape:
+                return False
+            if torch.isfinite(first[key]).all():
+                # A GPU adds up in another order each time.
+                near = _REORDERING * epsilon(mine.types[key[len("gradient/") :]], mine.narrowest)
+                if not distance(first[key], second[key]) <= min(near, 1e-3) * norm(first[key]):
+                    return False
+                has_any |= bool(first[key].any())
+    return has_any

@@ -33,13 +33,15 @@ def judge_same_as(first: Script, second: Script) -> LinkVerdict:
     if not all(runs):
         raise Unsupported(f"the {'second' if runs[0] else 'first'} command applied no update")
     verdict, judge, steps = Verdict(), _Judge(), 0
+    asked = min(len(runs[0]), first.asked_updates)
+    gaps: tuple[str, ...] = ()
     for one, other in zip(*runs):
         try:
             own = judge.follow(one, other)
         except Unsupported as reason:
             if not steps:
                 raise
-            verdict.note(f"step {one.step.number} and later ones are not compared: {reason}")
+            gaps = (f"step {one.step.number} and later ones, since {reason}",)
             break
         found, own.findings = own.findings, []
         verdict.absorb(own)
@@ -48,7 +50,10 @@ def judge_same_as(first: Script, second: Script) -> LinkVerdict:
         steps += 1
         if found:
             break
-    return LinkVerdict(verdict, summary=f"gradients and updates of {count(steps, 'step')} compared")
+    if not (gaps or verdict.findings) and steps < asked:
+        gaps = (f"{count(asked - steps, 'step')}, since the second command took fewer",)
+    summary = f"gradients and updates of {count(steps, 'step')} compared"
+    return LinkVerdict(verdict, summary=summary, gaps=gaps)
 
 
 class _Judge:

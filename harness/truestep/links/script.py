@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import traceback
-from typing import Callable
+from typing import Callable, Sequence
 
 import torch
 
 from truestep.errors import Unsupported
+from truestep.findings import Verdict
 from truestep.findings.causes import Cause
 from truestep.links.backward import judge_backward
 from truestep.links.combine import Combined, judge_combine
@@ -22,6 +25,8 @@ from truestep.links.update import judge_update
 from truestep.protocol.watched import LINKS, JudgeScript, LinkVerdict, ScriptVerdict
 from truestep.worker.rank import Rank
 
+_NOTHING = "it had nothing to compare that stands out from rounding"
+
 
 def judge_script(this: Rank, request: JudgeScript) -> ScriptVerdict:
     torch.set_num_threads(this.threads)
@@ -29,43 +34,84 @@ def judge_script(this: Rank, request: JudgeScript) -> ScriptVerdict:
 
 
 def verdict_on(request: JudgeScript) -> ScriptVerdict:
-    script = Script(request.folder)
-    links = _links_of(script)
-    if request.resumed:
-        resumed = Script(request.resumed)
-        links["resume"] = _alone(lambda: judge_resume(script, resumed))
-    if request.other:
-        other = Script(request.other)
-        links["same-as"] = _alone(lambda: judge_same_as(script, other))
+    jobs = Script.all_in(request.folder)
+    each = [_links_of(job) for job in jobs]
+    names = [next((rank.process.title for rank in job.ranks.values()), "") for job in jobs]
+    links = {name: _of_all_jobs(names, [own[name] for own in each]) for name in LINKS}
+    first = max(reversed(jobs), key=lambda job: job.steps)
+    for name, folder, judge in (
+        ("resume", request.resumed, judge_resume),
+        ("same-as", request.other, judge_same_as),
+    ):
+        if folder:
+            second = max(reversed(Script.all_in(folder)), key=lambda job: job.steps)
+            links[name] = _alone(functools.partial(judge, first, second), name, first, second)
     return ScriptVerdict(links)
 
 
 def _links_of(script: Script) -> dict[str, LinkVerdict]:
-    links = {"kernels": _alone(lambda: judge_kernels(script))}
+    links: dict[str, LinkVerdict] = {}
+
+    def judge(name: str, function: Callable[..., LinkVerdict], *more: object) -> None:
+        links[name] = _alone(functools.partial(function, script, *more), name, script)
+
+    judge("kernels", judge_kernels)
     wrong = next((Cause(f.cause, f.hint) for f in links["kernels"].verdict.findings), None)
-    links["backward"] = _alone(lambda: judge_backward(script, wrong))
+    judge("backward", judge_backward, wrong)
     combined = Combined(LinkVerdict())
 
-    def combine() -> LinkVerdict:
+    def combine(script: Script) -> LinkVerdict:
         nonlocal combined
         combined = judge_combine(script)
         return combined.link
 
-    links["combine"] = _alone(combine)
-    links["loss"] = _alone(lambda: judge_loss(script, combined.mixes, combined.link.verdict))
-    if links["combine"].unjudged:
+    judge("combine", combine)
+    judge("loss", judge_loss, combined.mixes, combined.link.verdict)
+    if links["combine"].unjudged and not combined.mixes:
         links["loss"] = links["combine"]
-    links["update"] = _alone(lambda: judge_update(script, wrong))
-    links["replicas"] = _alone(lambda: judge_replicas(script, combined.groups))
-    links["loop"] = _alone(lambda: judge_loop(script, combined.mixes))
-    return {name: links[name] for name in LINKS}
+    judge("update", judge_update, wrong)
+    judge("replicas", judge_replicas, combined.groups)
+    judge("loop", judge_loop, combined.mixes)
+    return links
 
 
-def _alone(judge: Callable[[], LinkVerdict]) -> LinkVerdict:
+def _alone(judge: Callable[[], LinkVerdict], name: str, *scripts: Script) -> LinkVerdict:
+    """No link is called whole if its record is not, nor sound if it has compared nothing."""
     try:
-        return judge()
+        link = judge()
     except Unsupported as reason:
         return LinkVerdict(unjudged=str(reason))
     except Exception as error:
         traceback.print_exc()
         return LinkVerdict(unjudged=f"its judge broke, which is a fault of truestep: {error!r}")
+    lost = [why for script in scripts if (why := script.why_not(name))]
+    if link.unjudged:
+        return link
+    if not (link.verdict.judged or link.verdict.findings):
+        return dataclasses.replace(link, unjudged=next(iter(lost), _NOTHING))
+    gaps = (f"the rest, since {why}" for why in lost if not any(why in gap for gap in link.gaps))
+    return dataclasses.replace(link, gaps=(*link.gaps, *gaps))
+
+
+def _of_all_jobs(commands: Sequence[str], links: Sequence[LinkVerdict]) -> LinkVerdict:
+    """One link of a command that runs several jobs, in which each finding names its own."""
+    own = [(command, link) for command, link in zip(commands, links) if link.applies]
+    judged = [link for _, link in own if not link.unjudged]
+    if len(links) == 1 or not own:
+        return links[0]
+    verdict, warnings, gaps = Verdict(), Verdict(), []
+    for command, link in own:
+        for whole, part in ((verdict, link.verdict), (warnings, link.warnings)):
+            lines = ((f, f"{f.line or 'a step'} of `{command}`") for f in part.findings)
+            findings = [dataclasses.replace(finding, line=line) for finding, line in lines]
+            whole.absorb(dataclasses.replace(part, findings=findings))
+        gaps += [f"`{command}`, since {link.unjudged}"] if link.unjudged else []
+        gaps += [f"in `{command}`: {gap}" for gap in link.gaps]
+    return LinkVerdict(
+        verdict,
+        warnings,
+        summary="; ".join(link.summary for link in judged),
+        unjudged="" if judged else own[0][1].unjudged,
+        gaps=tuple(gaps),
+        scripts=tuple(script for link in judged for script in link.scripts),
+    )

@@ -88,8 +88,7 @@ class Sums:
         total = torch.stack(terms).sum(0) if terms else torch.zeros_like(self.given(name))
         types = {b.types.get(name, "") for b in window.passes}
         types |= {window.step.held[name].dtype, window.step.reduced_in}
-        if any(edit.kind == "hook" for edit in window.edits):
-            types.add("bfloat16")
+        types.update(kind for edit in window.edits for kind in edit.types)
         bulk = max(sum(map(norm, terms)), math.sqrt(len(terms)) * norm(total))
         floor = max(LEAST_FLOOR, epsilon(*types) / 2) * bulk
         if "float16" in types and window.passes:
@@ -143,6 +142,11 @@ class Sums:
             ]
             fits.append(Fit(guess, factor, tuple(agree)))
         return max(fits, key=_worth)
+
+    def is_masked(self, name: str) -> bool:
+        """Whether it is the innocent sum with some elements set to zero, as pruning leaves it."""
+        given, (total, limit) = self.given(name), self.expected(name, next(self.guesses()))
+        return bool(given.any()) and distance(given, total * (given != 0)) <= limit
 
     def nearest(self, names: Sequence[str]) -> Guess:
         """By direction, for gradients that the script has edited in some way of its own."""

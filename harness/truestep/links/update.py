@@ -14,7 +14,7 @@ from truestep.findings import Finding, Verdict
 from truestep.findings.causes import Cause, cause
 from truestep.in_script.format import BY_HAND
 from truestep.in_script.trials import ELEMENTWISE, PLAINEST, RUNS, Trial
-from truestep.links.record import Script, Window, count, name_in
+from truestep.links.record import Script, Window, count, gaps_by_reason, name_in
 from truestep.protocol.watched import LinkVerdict
 from truestep.reference.floors import (
     FLOAT32_EPSILON,
@@ -32,20 +32,21 @@ _MOSTLY = 0.5
 def judge_update(script: Script, wrong_kernel: Cause | None) -> LinkVerdict:
     script.require("update")
     judge = _Judge(script, wrong_kernel)
-    reasons: dict[str, None] = {}
+    reasons: dict[str, set[int]] = {}
     for window in script.windows():
         try:
             judge.follow(window)
         except Unsupported as reason:
-            reasons[f"{window.step.kind} cannot be run in float64: {reason}"] = None
+            why = f"{window.step.kind} cannot be run in float64: {reason}"
+            reasons.setdefault(why, set()).add(window.step.number)
     judge.look_at_all_steps()
     if not (judge.steps or judge.verdict.findings):
         raise Unsupported(next(iter(reasons), "no step had a gradient to apply"))
-    for why in reasons:
-        judge.verdict.note(f"some steps are not judged, since {why}")
+    gaps = [f"{count(len(steps), 'step')}, since {why}" for why, steps in reasons.items()]
+    gaps += gaps_by_reason(judge.unjudged)
     kinds = " and ".join(dict.fromkeys(judge.steps.values()))
     summary = f"{count(len(judge.steps), 'step')} of {kinds} on {count(len(judge.names), 'tensor')}"
-    return LinkVerdict(judge.verdict, judge.warnings, summary)
+    return LinkVerdict(judge.verdict, judge.warnings, summary, gaps=tuple(gaps))
 
 
 class _Judge:
@@ -54,11 +55,16 @@ class _Judge:
         self.verdict, self.warnings = Verdict(), Verdict()
         self.steps: dict[int, str] = {}
         self.names: set[str] = set()
+        self.unjudged: dict[str, list[str]] = {}
+        """By reason, the weights whose updates were not."""
         self._swallowed: dict[str, tuple[Window, float, float]] = {}
         """For each 16-bit weight at its last step, the squares of its update: lost, and in all."""
 
     def _add(self, verdict: Verdict, window: Window, finding: Finding, why: Cause | None) -> None:
         self._script.add(verdict, finding, window.step.line, why, window.rank.number)
+
+    def _leave_out(self, name: str, why: str) -> None:
+        self.unjudged.setdefault(why, []).append(self._script.shown(name))
 
     def _where(self, window: Window, name: str, stage: str = "update") -> tuple[str, int, str]:
         return stage, window.step.number, self._script.shown(name)
@@ -84,8 +90,9 @@ class _Judge:
             raise Unsupported("it is not plain SGD, and no other rule is known")
         if own.findings and step.is_trial_partial:
             raise Unsupported("it moves a tensor by what other tensors or ranks hold")
-        if step.is_trial_partial:
-            self.verdict.note(f"{step.kind} is tried only on the smallest tensors")
+        for name in step.held:
+            if f"gradient/{name}" in tensors and f"after/{name}" not in keys:
+                self._leave_out(name, f"{step.kind} is tried only on the smallest tensors")
         found, own.findings = own.findings, []
         self.verdict.absorb(own)
         for finding in found:
@@ -104,6 +111,8 @@ class _Judge:
             return None
         actual = _own(window, name, stored).double().flatten()
         if actual.shape != exact.shape or not torch.isfinite(exact).all():
+            if key.startswith("after/"):
+                self._leave_out(name, "the rule gives no finite weights of that shape")
             return None
         slack = spacing(actual, stored.dtype) if stored.is_floating_point() else None
         if key.startswith("after/"):
@@ -178,7 +187,7 @@ class _Judge:
             ):
                 model, key = name.partition(":")[0], f"value/{name}"
                 if key in first and key in last and distance(first[key], last[key]):
-                    self.verdict.note("some weights are moved by the script, and by no optimizer")
+                    self._leave_out(name, "the script moves these weights, and no optimizer does")
                 elif model in opening.resting_models and model not in models:
                     self.verdict.note(f"{model} is not trained, and its gradients go unused")
                 else:

@@ -1,14 +1,15 @@
 """What `truestep watch` and the recorders in a script's processes say to each other.
 
 The command's folder holds `settings`, a `heartbeat` and at last `end`. Each process that trains
-makes a folder of its own in there, with `process`, its steps, and at last `parked`.
+makes a folder of its own in there, with `process`, its steps, and at last `parked` or `exit`.
 """
 
 from __future__ import annotations
 
+import shlex
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Mapping
+from typing import Mapping, Sequence
 
 from truestep.codec import decode
 from truestep.errors import SetupError
@@ -50,6 +51,9 @@ class Process:
     pid: int
     path: tuple[str, ...] = ()
     """Its `sys.path`."""
+    command: tuple[str, ...] = ()
+    launch: str = ""
+    """The same for the ranks that one launcher started."""
     rank: int = 0
     ranks: int = 1
     versions: Mapping[str, str] = field(default_factory=dict)
@@ -68,9 +72,18 @@ class Process:
     """By link, why the recorder had to leave it out."""
     format: int = WATCH_FORMAT
 
+    @property
+    def title(self) -> str:
+        return title_of(self.command)
+
+
+def title_of(command: Sequence[str]) -> str:
+    """A command as messages show it. It is not cut off, since half a secret cannot be masked."""
+    return shlex.join([Path(command[0]).name, *command[1:]]) if command else ""
+
 
 def processes_in(folder: Path) -> dict[Path, Process]:
-    """By their folders, in the order of their ranks."""
+    """By their folders, in the order in which they began to train."""
     found = {}
     for name in sorted(Channel(folder).names()):
         own = Channel(folder / name)
@@ -79,7 +92,31 @@ def processes_in(folder: Path) -> dict[Path, Process]:
             if data["format"] != WATCH_FORMAT:
                 raise SetupError(f"{folder} has format {data['format']}; upgrade truestep")
             found[own.folder] = decode(Process, data)
-    return dict(sorted(found.items(), key=lambda item: item[1].rank))
+    return found
+
+
+def jobs_of(processes: Mapping[Path, Process]) -> list[dict[Path, Process]]:
+    """The groups of ranks that train together, each in the order of its ranks."""
+    jobs: list[dict[Path, Process]] = []
+    for own, process in processes.items():
+        job = next((job for job in jobs if all(_are_peers(process, p) for p in job.values())), {})
+        jobs += [] if job else [job]
+        job[own] = process
+    return [dict(sorted(job.items(), key=lambda item: item[1].rank)) for job in jobs]
+
+
+def _are_peers(one: Process, other: Process) -> bool:
+    return (one.launch, one.ranks) == (other.launch, other.ranks) and one.rank != other.rank
+
+
+def has_parked(own: Path) -> bool:
+    return "parked" in Channel(own).names()
+
+
+def exit_status(own: Path) -> int | None:
+    """None while that process runs, or if a signal has killed it."""
+    said = (own / "exit").read_bytes() if "exit" in Channel(own).names() else b""
+    return said[-1] if said else None
 
 
 @dataclass(frozen=True)
@@ -92,10 +129,12 @@ class LinkVerdict:
     """What was judged, in a few words."""
     unjudged: str = ""
     """Why nothing was, if so."""
+    gaps: tuple[str, ...] = ()
+    """What was not judged and why, where the rest was."""
     applies: bool = True
     """False where there is nothing to judge, as with the replicas of one process."""
     scripts: tuple[str, ...] = ()
-    """For `kernels`, a program that repeats each wrong call."""
+    """For `kernels`, a program that repeats each wrong call. Its data lies in the `folder`."""
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import pytest
@@ -14,7 +14,15 @@ from truestep.running.run import Run
 from truestep.storage.records import RunRecord
 from truestep.storage.results import plain, typed
 from truestep.watcher import text
-from truestep.watcher.request import DEFAULT_STEPS, DEFAULT_TIMEOUT, Command, Watch
+from truestep.watcher.request import (
+    DEFAULT_STEPS,
+    DEFAULT_TIMEOUT,
+    Command,
+    Watch,
+    limits,
+    link_named,
+    links_named,
+)
 from truestep.watcher.results import results_of
 from truestep.watcher.verdict import Status, Watched
 from truestep.watcher.watch import Watcher
@@ -24,9 +32,10 @@ _UNREPORTED = pytest.StashKey[list[RunRecord]]()
 
 class WatchFixture:
     def __init__(self, run: Run, item: pytest.Item) -> None:
-        self._item, self._calls = item, 0
-        stacks = run.registry.stack_views
-        self._watcher = Watcher(run.settings.workdir, stacks, run.known, run.workdir.tell)
+        self._item, self._calls, self._secrets = item, 0, run.secrets
+        self._accepted = run.settings.accepted_gaps
+        stacks, tell = run.registry.stack_views, run.workdir.tell
+        self._watcher = Watcher(run.settings.workdir, stacks, run.known, tell, run.secrets)
 
     def __call__(
         self,
@@ -37,10 +46,12 @@ class WatchFixture:
         resume: Command | None = None,
         same_as: Command | None = None,
         compiled: bool = False,
-        timeout: float = DEFAULT_TIMEOUT,
-        memory: float | None = None,
+        timeout: str | float = DEFAULT_TIMEOUT,
+        memory: str | float | None = None,
         cwd: str | os.PathLike[str] | None = None,
         env: Mapping[str, str] | None = None,
+        allow_writes: bool = False,
+        accept_gap: str | Sequence[str] = (),
         check: bool = True,
     ) -> Watched:
         """Do as `truestep watch` does, and fail the test unless the script is sound.
@@ -51,15 +62,18 @@ class WatchFixture:
         folder = Path(cwd).absolute() if cwd else None
         self._calls += check
         label = case_id(self._item) + f"#{self._calls}" * (self._calls > 1)
+        self._secrets.learn(command, resume, same_as, env=env)
+        accepted = [accept_gap] if isinstance(accept_gap, str) else list(accept_gap)
+        accepted += filter(link_named, (n.removesuffix(f"[{label}]") for n in self._accepted))
         try:
-            watch = Watch(
-                command, steps, strict, resume, same_as, compiled, timeout, memory, folder, env
-            )
+            asked = steps, strict, resume, same_as, compiled, *limits(timeout, memory)
+            watch = Watch(command, *asked, folder, env, allow_writes, links_named(accepted))
             watched = self._watcher.watch(watch, label)
         except SetupError as error:
             raise pytest.fail.Exception(f"truestep: {error}", pytrace=False) from None
         if check:
-            self._item.stash.setdefault(_UNREPORTED, []).append(results_of(watched, label))
+            results = results_of(watched, self._secrets, label)
+            self._item.stash.setdefault(_UNREPORTED, []).append(results)
             if watched.status is not Status.SOUND:
                 pytest.fail(f"{text.report(watched)}\nrerun: {watch.rerun()}", pytrace=False)
         return watched

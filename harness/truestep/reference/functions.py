@@ -11,6 +11,7 @@ import torch
 from truestep.findings import Finding, Verdict
 from truestep.findings.causes import cause
 from truestep.reference.floors import BEYOND_REACH, Gauge, distance, norm, report, settle
+from truestep.tape.recorder import draws_inside
 from truestep.tape.replay import Replay, Result
 
 _HOOKS = ("BackwardHookFunction",)
@@ -58,10 +59,13 @@ def judge_functions(
             if gauge.name not in _HOOKS:
                 report(verdict, _finding(gauge))
     for name in dict.fromkeys(spans[number].name for number in sorted(replay.opaque)):
-        verdict.note(
-            f"the backward pass of {name} is not judged, since its forward pass cannot be replayed"
-        )
+        verdict.note(not_replayed(name))
+        verdict.backward_not_judged += [not_replayed(name)] * (not draws_inside(name))
     return replay.run() if wrong else exact
+
+
+def not_replayed(name: str) -> str:
+    return f"the backward pass of {name} is not judged, since its forward pass cannot be replayed"
 
 
 def _cancelled(

@@ -28,8 +28,12 @@ from truestep.tape.own_backward import Listener, is_recompute, listening
 from truestep.tape.slots import NameOf, Slots, copy_of, is_plain, storage_of
 
 _DETACH, _ALIAS = "aten.detach.default", "aten.alias.default"
-_DRAWN_INSIDE = ("attention", "rrelu", "rnn")
-"""Operators whose random numbers are in no result, so that nothing can be pinned."""
+
+
+def draws_inside(operator: str) -> bool:
+    """Whether its random numbers are in no result, so that nothing can be pinned."""
+    is_torchs = operator.startswith("aten.") or formula_for(operator) is not None
+    return is_torchs and any(part in operator for part in ("attention", "rrelu", "rnn"))
 
 
 class Pass:
@@ -96,7 +100,7 @@ class Pass:
             return self._run(operator, args, kwargs)
         is_random = draws(operator, args, kwargs)
         is_foreign = operator.namespace != "aten" and not formula_for(name)
-        if is_foreign or (is_random and any(part in name for part in _DRAWN_INSIDE)):
+        if is_foreign or (is_random and draws_inside(name)):
             return self._foreign(operator, args, kwargs, given, written)
         try:
             encode = functools.partial(encode_argument, number_of=self.slots.input)
@@ -146,6 +150,8 @@ class Pass:
         self._hook_last_span()
         if self._open or self.obstacle or not self._is_differentiated():
             return run()
+        if any(map(torch._C._functorch.is_functorch_wrapped_tensor, tensors_in(args))):
+            return run()  # `torch.func` calls it again, with the tensors that these wrap
         if is_recompute(kind, args):
             self._listener.recomputes, outer = True, self._recompute_depth
             self._recompute_depth = self._listener.no_grad_depth + 1

@@ -27,6 +27,7 @@ def is_plain(tensor: Tensor) -> bool:
     """Whether its values lie in its own memory. A class that only wraps functions is plain too."""
     own = type(tensor).__torch_dispatch__
     wraps = own is not Tensor.__torch_dispatch__ and type(tensor) is not nn.Parameter
+    wraps |= torch._C._functorch.is_functorch_wrapped_tensor(tensor)
     return not (wraps or tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized)
 
 

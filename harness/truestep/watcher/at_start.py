@@ -1,7 +1,8 @@
 """Staged as `sitecustomize.py`, which every Python of a watched command runs as it starts.
 
-So it suits any Python 3, prints nothing, and imports nothing of truestep before torch is there.
-It leaves marks in the command's folder, from which the watcher tells why nothing was recorded.
+So it suits any Python 3 and prints nothing. Of truestep it imports only `writes` until torch is
+there. It leaves marks in the command's folder, from which the watcher tells why nothing was
+recorded. Run as a program, it stands in for `rm` and its like.
 """
 
 import os
@@ -31,15 +32,39 @@ def _mark_exception() -> None:
         _mark("raised." + str(os.getpid()), line)
 
 
+def _refuse() -> None:
+    """The script must not go on, and write where it likes, until the watcher notices."""
+    import time
+    import traceback
+
+    _mark("refused.draft", sys.executable + "\n" + traceback.format_exc())
+    os.rename(os.path.join(_FOLDER, "refused.draft"), os.path.join(_FOLDER, "refused"))
+    while os.path.isdir(_FOLDER):
+        time.sleep(0.1)
+    os._exit(1)
+
+
 def _install() -> None:
     try:
         from truestep.in_script.install import install
 
         install()
     except Exception:
-        import traceback
+        _refuse()
 
-        _mark("refused", sys.executable + "\n" + traceback.format_exc())
+
+def _guard_writes() -> "Any":
+    """Without truestep's own `__init__`, whose imports would slow every program's start."""
+    import types
+
+    package = sys.modules["truestep.writes"] = types.ModuleType("truestep.writes")
+    package.__path__ = [os.path.join(_HERE, "truestep", "writes")]
+    try:
+        from truestep.writes.start import start
+
+        return start(_FOLDER, _HERE)
+    except Exception:
+        _refuse()
 
 
 class _AfterTorch:
@@ -79,6 +104,8 @@ def _begin() -> None:
     import atexit
 
     _mark("python")
+    if sys.version_info >= (3, 8):  # noqa: UP036 - an older one is a tool of the system's
+        _guard_writes()
     atexit.register(_mark_exception)
     sys.meta_path.insert(0, _AfterTorch())
     # The shims have done their work, and the script should find its own programs.
@@ -108,3 +135,8 @@ if __name__ == "sitecustomize":
     if os.path.isdir(_FOLDER):
         _begin()
     _run_users_own()
+elif __name__ == "__main__":
+    _gate = _guard_writes()
+    from truestep.writes.programs import stand_in
+
+    stand_in(_gate, sys.argv[1], sys.argv[2:])

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import os
 import re
+import shlex
 import shutil
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -12,7 +14,8 @@ from truestep.errors import SetupError
 from truestep.imports import top_package
 from truestep.protocol.watched import FOLDER_VARIABLE
 from truestep.running.workdir import Workdir
-from truestep.watcher.request import Command
+from truestep.watcher.request import Command, as_line
+from truestep.writes.programs import PROGRAMS
 
 _CODE_VARIABLE = "TRUESTEP_WATCH_CODE"
 _PROGRAMS = (
@@ -32,12 +35,20 @@ case $PYTHONPATH: in
 esac
 exec "${0##*/}" "$@"
 """
+# On another machine there may be no such Python.
+_STAND_IN = """#!/bin/sh
+[ -x {python} ] && [ -d "$TRUESTEP_WATCH" ] && exec {python} -I -S {start} {real} "$@"
+exec {real} "$@"
+"""
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
+_ISOLATED = re.compile(r"(?<![^\s/;&|('\"])python[\d.]*\s+(-[a-zB]+\s+)*-[bdiqsuvBO]*[IES]")
 _SETS_PATH = re.compile(r"(?<![^\s;&|(])PYTHONPATH=(?=\S)")
 
 
 class Injection:
-    def __init__(self, workdir: Workdir, stacks: Sequence[str], added: Mapping[str, str]) -> None:
+    def __init__(
+        self, workdir: Workdir, stacks: Sequence[str], added: Mapping[str, str], diverts: bool
+    ) -> None:
         """`stacks` names the plugins' views, and `added` holds variables for the commands."""
         if os.pathsep in str(workdir.run):
             raise SetupError(
@@ -49,12 +60,19 @@ class Injection:
         self._variables = {**os.environ, **added}
         self._path = self._variables.get("PATH", os.defpath)
         self._shims = self.code / ".shims"
-        self._shims.mkdir()
+        self._stand_ins = self.code / ".programs"
+        for folder in (self._shims, self._stand_ins):
+            folder.mkdir()
         shutil.copy(Path(__file__).with_name("at_start.py"), self.code / "sitecustomize.py")
         for program in _PROGRAMS:
             if shutil.which(program, path=self._path):
-                (self._shims / program).write_text(_SHIM)
-                (self._shims / program).chmod(0o755)
+                _write_program(self._shims / program, _SHIM)
+        for program in PROGRAMS if diverts else ():
+            if real := shutil.which(program, path=self._path):
+                start = str(self.code / "sitecustomize.py")
+                parts = {"python": sys.executable, "start": start, "real": real}
+                text = _STAND_IN.format_map({key: shlex.quote(own) for key, own in parts.items()})
+                _write_program(self._stand_ins / program, text)
 
     def environment(self, folder: Path) -> dict[str, str]:
         return {
@@ -62,7 +80,7 @@ class Injection:
             FOLDER_VARIABLE: str(folder),
             _CODE_VARIABLE: str(self.code),
             "PYTHONPATH": self._first_in(self._variables.get("PYTHONPATH", "")),
-            "PATH": f"{self._shims}{os.pathsep}{self._path}",
+            "PATH": os.pathsep.join(map(str, (self._shims, self._stand_ins, self._path))),
         }
 
     def words(self, command: Command) -> list[str]:
@@ -84,3 +102,13 @@ class Injection:
 
     def _first_in(self, path: str) -> str:
         return os.pathsep.join(filter(None, (str(self.code), path)))
+
+
+def is_isolated(command: Command) -> bool:
+    """Whether it starts a Python that ignores PYTHONPATH, and so would write where it likes."""
+    return bool(_ISOLATED.search(as_line(command)))
+
+
+def _write_program(path: Path, text: str) -> None:
+    path.write_text(text, encoding="utf-8")
+    path.chmod(0o755)

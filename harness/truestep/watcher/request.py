@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import math
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from truestep.errors import SetupError
+from truestep.planning.units import parse_seconds, parse_size
+from truestep.protocol.watched import COMPARISONS, LINKS
 
 TARGET = "watch"
 """The target, and the suite, under which links are stored and known failures name them."""
@@ -23,6 +24,27 @@ def as_line(command: Command) -> str:
     return command if isinstance(command, str) else shlex.join(map(str, command))
 
 
+def limits(timeout: str | float, memory: str | float | None) -> tuple[float, int | None]:
+    """Seconds and bytes, from what a user typed. A bare number of `memory` is in GiB."""
+    size = None if memory is None else parse_size(memory, "--memory", "GiB")
+    return parse_seconds(timeout, "--timeout"), size
+
+
+def link_named(word: str) -> str | None:
+    """The link that a word of --truestep-accept-gap means: `loss`, or its case `watch::loss`."""
+    name = word.strip().lower().removeprefix(f"{TARGET}::")
+    return name if name in (*LINKS, *COMPARISONS) else None
+
+
+def links_named(words: Iterable[str]) -> tuple[str, ...]:
+    """Each word may hold several, with commas between them."""
+    parts = [part for word in words for part in word.split(",")]
+    if unknown := [part for part in parts if not link_named(part)]:
+        links = ", ".join((*LINKS, *COMPARISONS))
+        raise SetupError(f"--truestep-accept-gap is {unknown[0]!r}; give one of the links {links}")
+    return tuple(dict.fromkeys(filter(None, map(link_named, parts))))
+
+
 @dataclass(frozen=True)
 class Watch:
     command: Command
@@ -33,11 +55,14 @@ class Watch:
     compiled: bool = False
     timeout: float = DEFAULT_TIMEOUT
     """In seconds, for each command."""
-    memory: float | None = None
-    """The GiB that a replay may take. By default, most of what is free."""
+    memory: int | None = None
+    """The bytes that a replay may take. By default, most of what is free."""
     cwd: Path | None = None
     env: Mapping[str, str] | None = None
     """Added to this process's own variables."""
+    allow_writes: bool = False
+    accepted_gaps: Sequence[str] = ()
+    """The links that need not be judged whole."""
 
     def __post_init__(self) -> None:
         if not as_line(self.command).strip():
@@ -45,7 +70,7 @@ class Watch:
         for flag, command in (("--resume", self.resume), ("--same-as", self.same_as)):
             if command is not None and not as_line(command).strip():
                 raise SetupError(f'{flag} is empty; give a command, as in {flag} "python train.py"')
-        for command in filter(None, (self.command, self.resume, self.same_as)):
+        for command in self.commands:
             if Path(as_line(command).split()[0]).name == "sbatch":
                 raise SetupError(
                     "a job that sbatch has queued could not be ended; put `truestep watch --` "
@@ -53,12 +78,21 @@ class Watch:
                 )
         if not 1 <= self.steps <= MOST_STEPS:
             raise SetupError(f"--steps is {self.steps}; give a number from 1 to {MOST_STEPS}")
-        if not self.timeout > 0:
-            raise SetupError(f"--timeout is {self.timeout:g}; give a number of seconds above 0")
-        if self.memory is not None and not 0 < self.memory < math.inf:
-            raise SetupError(f"--memory is {self.memory:g}; give a number of GiB above 0")
         if self.compiled and self.same_as is not None:
             raise SetupError("--compiled is a --same-as of its own; give one of them at a time")
+
+    @property
+    def project(self) -> Path:
+        """The folder in which its commands start."""
+        return (self.cwd or Path()).resolve()
+
+    @property
+    def commands(self) -> list[Command]:
+        return [each for each in (self.command, self.resume, self.same_as) if each is not None]
+
+    @property
+    def links(self) -> tuple[str, ...]:
+        return (*LINKS, *self.comparisons)
 
     @property
     def comparisons(self) -> tuple[str, ...]:
@@ -69,6 +103,10 @@ class Watch:
     def rerun(self) -> str:
         words = ["truestep", "watch", *["--strict"] * self.strict, *["--compiled"] * self.compiled]
         words += [f"--steps={self.steps}"] * (self.steps != DEFAULT_STEPS)
+        words += [f"--timeout={self.timeout:g}"] * (self.timeout != DEFAULT_TIMEOUT)
+        words += [f"--memory={self.memory / 2**30:g}GiB"] if self.memory else []
+        words += ["--allow-writes"] * self.allow_writes
+        words += [f"--truestep-accept-gap={link}" for link in self.accepted_gaps]
         for flag, other in (("--resume", self.resume), ("--same-as", self.same_as)):
             words += [flag, as_line(other)] if other is not None else []
         if self.env:

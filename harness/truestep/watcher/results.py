@@ -12,34 +12,39 @@ from truestep.storage.records import (
     TargetRecord,
     first_explained,
 )
+from truestep.storage.secrets import Secrets
 from truestep.watcher import text
 from truestep.watcher.request import TARGET
 from truestep.watcher.verdict import Link, Watched, case_id
 
 
-def results_of(watched: Watched, label: str = "") -> RunRecord:
+def results_of(watched: Watched, secrets: Secrets, label: str = "") -> RunRecord:
     """`label` tells apart the scripts of one pytest run."""
     target = TargetRecord(name=TARGET, versions=dict(watched.versions))
     if watched.processes:
         # A script runs on what its user runs it on, and nothing stands in for that.
         target.backend, target.hardware = "script", True
         target.description = text.ran_on(watched)
-    notes = [*text.notes(watched), *(f"log: {log}" for log in watched.logs)]
+    notes = [*text.notes(watched), *text.files(watched), *filter(None, [watched.trackers])]
+    notes += [f"log: {log}" for log in watched.logs]
     target.notes = tuple(f"{label}: {note}" if label else note for note in notes)
     links = watched.links.values()
     cases = [_case(watched, link, label) for link in links]
-    return RunRecord(
+    accepted = watched.watch.accepted_gaps
+    record = RunRecord(
         truestep=truestep.__version__,
         started=watched.started,
-        judged=tuple(c.id for c in cases if c.outcome not in ("unsupported", "error")),
+        complete=watched.is_complete,
+        judged=tuple(c.id for k, c in zip(links, cases) if k.applies and not k.is_left_out),
         gaps=[
-            Gap(case.id, "case", TARGET, link.name in watched.needed, "no_verdict", link.summary)
+            Gap(case.id, "case", TARGET, True, "no_verdict", text.gap(link), link.name in accepted)
             for link, case in zip(links, cases)
-            if link.outcome == "unsupported" and (link.applies or link.name in watched.needed)
+            if link.is_left_out and link.outcome != "error"
         ],
         targets=[target],
         cases=cases,
     )
+    return secrets.masked(record)
 
 
 def _case(watched: Watched, link: Link, label: str) -> CaseRecord:

@@ -8,7 +8,7 @@ import itertools
 import subprocess
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,19 +17,28 @@ import psutil
 from truestep.codec import encode
 from truestep.errors import SetupError
 from truestep.protocol.channel import Channel
-from truestep.protocol.watched import FOLDER_VARIABLE, Process, WatchSettings, processes_in
+from truestep.protocol.watched import (
+    FOLDER_VARIABLE,
+    Process,
+    WatchSettings,
+    has_parked,
+    processes_in,
+)
 from truestep.report.words import count
 from truestep.running.waits import Wait
 from truestep.watcher import logs
-from truestep.watcher.injection import Injection
+from truestep.watcher.aside import Store
+from truestep.watcher.injection import Injection, is_isolated
+from truestep.watcher.others import Others
 from truestep.watcher.request import Command, Watch
-from truestep.watcher.tree import Tree, has_parked, has_torch, program_of
+from truestep.watcher.tree import Tree, has_torch, program_of
+from truestep.writes.saves import REFUSAL
+from truestep.writes.start import SETTINGS
 
 _HEARTBEAT_SECONDS = 5
 _POLL_SECONDS = 0.05
 _SEARCH_SECONDS = 1
 _QUIET_SECONDS = 15
-_STRAGGLER_SECONDS = 60
 _BACKGROUND_SECONDS = 10
 
 
@@ -41,6 +50,8 @@ class Ending(enum.Enum):
     """A process has loaded torch without the recorder, and would train to its end."""
     REFUSED = enum.auto()
     """The recorder could not start."""
+    FORBIDDEN = enum.auto()
+    """The script was about to make a change that cannot be diverted."""
 
 
 @dataclass(frozen=True)
@@ -53,22 +64,37 @@ class Ran:
     status: int | None
     """The command's own, if it ended by itself."""
     processes: dict[Path, Process]
+    left_out: Sequence[str] = ()
+    """The other jobs that its end kept from being judged, in words."""
 
 
 class Script:
     def __init__(
-        self, watch: Watch, injection: Injection, folder: Path, tell: Callable[[str], None]
+        self,
+        watch: Watch,
+        injection: Injection,
+        folder: Path,
+        store: Store,
+        tell: Callable[[str], None],
     ) -> None:
-        self._watch, self._injection, self._tell = watch, injection, tell
+        self._watch, self._injection, self._store, self._tell = watch, injection, store, tell
         self._channel, self._tree = Channel(folder), Tree(folder)
 
     def run(self, title: str, command: Command, settings: WatchSettings, log: Path) -> Ran:
         folder = self._channel.folder
         folder.mkdir(parents=True)
         self._channel.put("settings", encode(settings))
+        self._store.open()
+        writes = str(self._store.folder), str(self._watch.project), not self._watch.allow_writes
+        self._channel.put(SETTINGS, writes)
+        if is_isolated(command):
+            log.touch()
+            return Ran(title, folder, log, Ending.UNWATCHED, None, {})
         with self._beating(), self._started(title, command, log) as root:
             ending, status = self._wait(title, root, settings, log), root.poll()
-        return Ran(title, folder, log, ending, status, processes_in(folder))
+            processes = processes_in(folder)
+            left_out = Others(self._tree).left_out(processes) if ending is Ending.PARKED else []
+        return Ran(title, folder, log, ending, status, processes_in(folder), left_out)
 
     @contextlib.contextmanager
     def _beating(self) -> Iterator[None]:
@@ -128,35 +154,33 @@ class Script:
         finally:
             if self._tree.members():
                 logs.mark_end(log)
-            self._tree.end()
+            self._store.drop(self._tree.end())
 
     def _wait(
         self, title: str, root: subprocess.Popen[bytes], settings: WatchSettings, log: Path
     ) -> Ending:
         began = searched = time.monotonic()
         wait = Wait(self._tell, _QUIET_SECONDS)
-        first_parked = left = None
+        left, others = None, Others(self._tree)
         while True:
             has_ended, now = root.poll() is not None, time.monotonic()
             processes = processes_in(self._channel.folder)
             parked = [process for own, process in processes.items() if has_parked(own)]
-            if parked:
-                first_parked = first_parked or now
-                # A rank that serves the others, and does not train, never parks.
-                is_late = now - first_parked > _STRAGGLER_SECONDS
-                if len({process.rank for process in parked}) >= parked[0].ranks or is_late:
-                    return Ending.PARKED
-            if "refused" in self._channel.names():
+            if "refused" in (marks := self._channel.names()):
                 return Ending.REFUSED
+            if REFUSAL in marks:
+                return Ending.FORBIDDEN
+            if parked and not others.are_coming(processes):
+                return Ending.PARKED
             if has_ended:
-                if left is None and (root.returncode or processes):
+                if root.returncode:
                     return Ending.BY_ITSELF
                 left = left or now
                 if not self._goes_on_in_the_background(now - left):
                     return Ending.BY_ITSELF
             if now - began > self._watch.timeout:
                 return Ending.TIMED_OUT
-            if not processes and now - searched > _SEARCH_SECONDS:
+            if not parked and now - searched > _SEARCH_SECONDS:
                 searched = now
                 if any(map(self._is_unwatched, self._tree.members())):
                     return Ending.UNWATCHED

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import os
 from collections.abc import Iterator, Sequence
 
 from truestep.findings import Finding
@@ -12,6 +13,7 @@ from truestep.watcher.verdict import Link, Status, Watched
 
 _MOST_GROUPS = 8
 _MOST_NAMED = 3
+_MOST_FILES = 20
 _STATES = {"passed": "sound", "failed": "FAILED", "known": "known", "error": "not judged"}
 
 
@@ -25,6 +27,8 @@ def report(watched: Watched) -> str:
     paragraphs += [list(_findings(link.name, "fails", link.failures, link)) for link in links]
     paragraphs += [list(_findings(link.name, "warns", link.warnings, link)) for link in links]
     paragraphs.append([line for link in links for line in _known(link)])
+    paragraphs.append([*(line for link in links for line in _gaps(link)), *_way_on(watched)])
+    paragraphs.append(list(files(watched)))
     paragraphs.append([*(f"note: {note}" for note in notes(watched)), *_footer(watched)])
     return "\n\n".join("\n".join(lines) for lines in paragraphs if lines)
 
@@ -41,7 +45,9 @@ def headline(watched: Watched) -> str:
     if watched.status is Status.FAILED:
         verdict = f"FAILED in {_listed(failed)}"
     elif watched.status is Status.BROKEN:
-        verdict = f"NO VERDICT without {_listed(watched.lacking or left_out)}"
+        verdict = f"NO VERDICT without {_listed(watched.lacking)}"
+    elif left_out:
+        verdict += f" where judged, with an accepted gap in {_listed(left_out)}"
     verdict += f", with a warning in {_listed(warned)}" * bool(warned)
     verdict += f", with a known failure in {_listed(known)}" * bool(known)
     judged = sum(link.applies for link in links) - len(left_out)
@@ -49,6 +55,8 @@ def headline(watched: Watched) -> str:
 
 
 def state(link: Link) -> str:
+    if link.gaps and link.verdict.judged and link.outcome != "failed":
+        return "judged in part"
     if link.outcome == "unsupported":
         return "not judged" if link.applies else "n/a"
     return "warning" if link.warnings and link.outcome != "failed" else _STATES[link.outcome]
@@ -61,9 +69,48 @@ def reason(link: Link) -> str:
         *_findings(link.name, "warns", link.warnings, link),
         *_known(link),
     ]
-    if link.outcome in ("unsupported", "error") or not lines:
-        lines.insert(0, link.summary)
-    return "\n".join(lines)
+    if link.outcome in ("unsupported", "error"):
+        return "\n".join([gap(link), *lines])
+    return "\n".join([*(lines or [link.summary]), *_gaps(link)])
+
+
+def gap(link: Link) -> str:
+    """Why a link was not judged, or how much of it was."""
+    if not link.gaps:
+        return link.summary
+    return f"{link.summary}; not judged: {'; '.join(link.gaps)}"
+
+
+def _gaps(link: Link) -> Iterator[str]:
+    return (f"{link.name} did not judge {what}" for what in link.gaps)
+
+
+def _way_on(watched: Watched) -> Iterator[str]:
+    lacking = [name for name in watched.lacking if watched.links[name].outcome != "error"]
+    if lacking and watched.status is Status.BROKEN:
+        flags = " ".join(f"--truestep-accept-gap={name}" for name in lacking)
+        yield f"to pass without what was not judged, add {flags}"
+
+
+def files(watched: Watched) -> Iterator[str]:
+    """What became of the script's writes."""
+    for aside in watched.set_aside:
+        for names, words in (
+            (aside.saved, f"set aside in {aside.folder}"),
+            (aside.spared, "left as they were, though the script would have changed them"),
+            (aside.dropped, "thrown away, since the script had not finished writing them"),
+        ):
+            if names:
+                yield f"{words}: {_paths(names)}"
+
+
+def _paths(names: Sequence[str]) -> str:
+    """Many files are told by their folders."""
+    if len(names) > _MOST_FILES:
+        folders = collections.Counter(os.path.dirname(name) or os.curdir for name in names)
+        names = [f"{count(number, 'file')} in {folder}" for folder, number in folders.items()]
+    more = len(names) - _MOST_FILES
+    return _listed([*names[:_MOST_FILES], f"{more} more folders"] if more > 1 else names)
 
 
 def notes(watched: Watched) -> list[str]:
@@ -111,7 +158,7 @@ def _findings(name: str, verb: str, findings: Sequence[Finding], link: Link) -> 
     if (more := sum(map(len, list(groups.values())[_MOST_GROUPS:]))) > 0:
         yield f"{name} {verb} in {count(more, 'more finding')}, which --truestep-json lists"
     if findings and findings is link.failures:
-        yield from (f"  to repeat a call without truestep: python {path}" for path in link.scripts)
+        yield from (f"  to repeat a call without truestep: {line}" for line in link.repeats)
 
 
 def _alike(first: Finding, others: Sequence[Finding]) -> str:
@@ -143,4 +190,6 @@ def _footer(watched: Watched) -> Iterator[str]:
     if watched.processes:
         versions = ", ".join(f"{name} {version}" for name, version in watched.versions.items())
         yield f"ran on {ran_on(watched)} ({versions})"
+    if watched.trackers:
+        yield watched.trackers
     yield from (f"log: {log}" for log in watched.logs)

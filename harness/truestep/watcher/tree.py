@@ -11,17 +11,20 @@ import signal
 import socket
 import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import psutil
 
 from truestep.protocol.channel import Channel
 from truestep.protocol.watched import FOLDER_VARIABLE, processes_in
+from truestep.watcher.aside import Store
+from truestep.writes.saves import END, STILL, WRITER, Writer
 
 _SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "mksh", "csh", "tcsh", "fish", "busybox")
 _PATIENCE_SECONDS = 10
 _SAVE_SECONDS = 900
+_SILENT_SECONDS = 60
 _POLL_SECONDS = 0.05
 
 
@@ -55,32 +58,50 @@ class Tree:
         return process.environ().get(FOLDER_VARIABLE) == str(self._folder)
 
     def park(self, waiting: Callable[[], None] = lambda: None) -> None:
-        """Ask the recorders to stand still, and wait until none of them is inside a save."""
-        Channel(self._folder).put("end", None)
-        began = time.monotonic()
-        while self._is_any_training() and time.monotonic() - began < _SAVE_SECONDS:
-            waiting()
-            time.sleep(_POLL_SECONDS)
+        """Ask the recorders to stand still, and wait until no process is inside a save."""
+        channel, began = Channel(self._folder), time.monotonic()
+        # A write may begin just before the second word, and none after it.
+        for word in (END, STILL):
+            (self._folder / word).touch()
+            while any(writer.is_busy for writer in self._writers(channel)):
+                if time.monotonic() - began > _SAVE_SECONDS:
+                    return
+                waiting()
+                time.sleep(_POLL_SECONDS)
 
-    def _is_any_training(self) -> bool:
-        going = [
-            own for folder, own in processes_in(self._folder).items() if not has_parked(folder)
-        ]
-        pids, here = {member.pid for member in self.members()}, socket.gethostname()
-        return bool(pids) and any(own.pid in pids or own.host != here for own in going)
+    def _writers(self, channel: Channel) -> Iterator[Writer]:
+        names = [name for name in channel.names() if name.startswith(WRITER)]
+        pids = {member.pid for member in self.members()} if names else set()
+        for name in names:
+            with contextlib.suppress(OSError):  # it has just left
+                writer = Writer(*channel.get(name))
+                is_heard = time.time() - (self._folder / name).stat().st_mtime < _SILENT_SECONDS
+                if writer.host != socket.gethostname():
+                    yield from [writer] * bool(pids and is_heard)
+                elif writer.pid in pids and (is_heard or writer.unfinished):
+                    yield writer
 
-    def end(self) -> None:
-        """Return once every process is gone."""
+    def end(self) -> list[str]:
+        """Once every process is gone, return the files that they left half-written."""
+        unfinished: list[str] = []
         try:
             # First they stand still, so that none sees another end and goes on to its next command.
             members = self._frozen()
-            # A shell's trap would run, and after it the rest of its script. srun needs SIGTERM.
-            _send(filter(_is_shell, members), signal.SIGKILL)
+            with contextlib.suppress(OSError):
+                (self._folder / STILL).touch()
+                writers = self._writers(Channel(self._folder))
+                unfinished += [path for writer in writers for path in writer.unfinished]
+                # A script may save when it gets SIGTERM, and a shell's trap would run, and after
+                # it the rest of its script. A launcher such as srun needs SIGTERM.
+                trainers = {process.pid for process in processes_in(self._folder).values()}
+                _send((member for member in members if member.pid in trainers), signal.SIGKILL)
+            _send(filter(is_shell, members), signal.SIGKILL)
             _send(members, signal.SIGTERM)
             _send(members, signal.SIGCONT)
             self._await_end(lambda: None)
         finally:
             self._await_end(lambda: _send(self._frozen(), signal.SIGKILL))
+        return unfinished
 
     def _frozen(self) -> list[psutil.Process]:
         frozen: list[psutil.Process] = []
@@ -96,10 +117,6 @@ class Tree:
             time.sleep(_POLL_SECONDS)
 
 
-def has_parked(own: Path) -> bool:
-    return "parked" in Channel(own).names()
-
-
 def has_torch(process: psutil.Process) -> bool:
     with contextlib.suppress(OSError):
         return b"/libtorch_python" in Path(f"/proc/{process.pid}/maps").read_bytes()
@@ -113,7 +130,7 @@ def program_of(process: psutil.Process) -> str:
     return ""
 
 
-def _is_shell(process: psutil.Process) -> bool:
+def is_shell(process: psutil.Process) -> bool:
     return program_of(process) in _SHELLS
 
 
@@ -130,6 +147,8 @@ def _end_orphans(commands: Path) -> None:
             tree.park()
         finally:
             tree.end()
+    for store in Store.all_in(commands.parent):
+        store.withdraw()
 
 
 if __name__ == "__main__":

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 
 from truestep.protocol.channel import Channel
-from truestep.protocol.watched import MOST_PASSES
+from truestep.protocol.watched import MOST_PASSES, exit_status, jobs_of
 from truestep.report.words import count
 from truestep.running.logs import quoted
 from truestep.running.postmortem import ending_of
 from truestep.watcher import logs
 from truestep.watcher.script import Ending, Ran
+from truestep.writes.saves import REFUSAL
 
 _LINES = 16
 _KEEP_THE_PATH = (
@@ -18,15 +20,21 @@ _KEEP_THE_PATH = (
     'PYTHONPATH, keep the old value, as in PYTHONPATH="src:$PYTHONPATH". Leave out Python\'s -I, '
     "-E and -S. A container or another machine must get both variables, and see the work folder."
 )
+_UNSEEN_FILES = (
+    "If the script has just saved that file, a program or a native library may not see it, since "
+    "saves are set aside. Give --allow-writes, with an output folder that holds nothing of value."
+)
 
 
-def trouble(ran: Ran, timeout: float) -> str:
-    """Empty if its steps can be judged."""
+def trouble(ran: Ran, timeout: float, is_diverted: bool) -> str:
+    """Empty if its steps can be judged. `is_diverted` says that it wrote, and not for real."""
     if not (what := _what(ran, timeout)):
         return ""
     raised = _raised(ran)
     said = logs.last_lines(ran.log, _LINES, _text(raised[0]) if raised else "")
     last = f"its last lines:\n{quoted(said)}" if said else "it printed nothing"
+    if re.search("No such file|FileNotFound", said) and is_diverted:
+        last += f"\n{_UNSEEN_FILES}"
     return f"{ran.title} {what}\n{last}"
 
 
@@ -41,7 +49,12 @@ def _what(ran: Ran, timeout: float) -> str:
             f"torch 2.0 and numpy:\n{quoted(chr(10).join(lines[-4:]))}"
         )
     if ran.ending is Ending.UNWATCHED:
-        return f"was ended, since it loaded torch without the recorder\n{_KEEP_THE_PATH}"
+        return f"was ended, since it would train without the recorder\n{_KEEP_THE_PATH}"
+    if ran.ending is Ending.FORBIDDEN:
+        return (
+            f"was ended before it could {_text(ran.folder / REFUSAL)}\n"
+            "Nothing was changed. To let all of its writes through, give --allow-writes."
+        )
     if ran.ending is Ending.TIMED_OUT:
         return f"ran out of time {progress}; give --timeout more than {timeout:g} seconds"
     if ran.ending is Ending.BY_ITSELF:
@@ -50,6 +63,8 @@ def _what(ran: Ran, timeout: float) -> str:
         # Another of its programs may have failed on purpose, as a test for a GPU does.
         if any(not steps or _is_of_training(ran, mark) for mark in _raised(ran)):
             return f"crashed {progress}, though its status was 0"
+        if failed := next((own for own in _last_job(ran) if exit_status(own) != 0), None):
+            return f"crashed {progress}, though its status was 0: {how_it_ended(failed)}"
     if steps:
         return ""
     if "python" not in marks:
@@ -66,6 +81,18 @@ def _what(ran: Ran, timeout: float) -> str:
     if passes:
         return f"never stepped: it {done}, but called no optimizer and wrote to no parameter"
     return "never stepped: it imported torch, but ended before any backward pass or optimizer step"
+
+
+def _last_job(ran: Ran) -> list[Path]:
+    """Where an earlier one has failed, the verdict on the others still stands, with a gap."""
+    stepped = {own: process for own, process in ran.processes.items() if process.steps}
+    return [own for job in jobs_of(stepped)[-1:] for own in job]
+
+
+def how_it_ended(own: Path) -> str:
+    status = exit_status(own)
+    how = "was killed by a signal" if status is None else f"exited with status {status}"
+    return f"the process that trained {how}"
 
 
 def _raised(ran: Ran) -> list[Path]:

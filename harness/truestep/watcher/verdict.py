@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import enum
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,10 +11,9 @@ from pathlib import Path
 from truestep.findings import Finding, Verdict, in_order
 from truestep.protocol.watched import LinkVerdict, Process
 from truestep.storage.known import KnownFailure
-from truestep.storage.records import Outcome
+from truestep.storage.records import Outcome, now
+from truestep.watcher.aside import SetAside
 from truestep.watcher.request import TARGET, Watch
-
-_CENTRAL = ("combine", "update")
 
 
 class Status(enum.IntEnum):
@@ -34,11 +34,15 @@ class Link:
     known: Sequence[tuple[Finding, KnownFailure]] = ()
     applies: bool = True
     verdict: Verdict = field(default_factory=Verdict)
-    scripts: Sequence[Path] = ()
+    gaps: Sequence[str] = ()
+    """What was not judged and why, where the rest was."""
+    repeats: Sequence[str] = ()
+    """Commands that repeat a wrong call without truestep."""
 
     @property
     def is_left_out(self) -> bool:
-        return self.applies and self.outcome in ("unsupported", "error")
+        """Whether all of it, or a part, was not judged."""
+        return bool(self.gaps) or (self.applies and self.outcome in ("unsupported", "error"))
 
 
 def sort_link(name: str, judged: LinkVerdict, known: Sequence[KnownFailure], strict: bool) -> Link:
@@ -57,12 +61,13 @@ def sort_link(name: str, judged: LinkVerdict, known: Sequence[KnownFailure], str
     outcome: Outcome = "known" if excused else "passed"
     if failures or (strict and warnings):
         outcome = "failed"
-    elif judged.unjudged or not judged.applies:
+    elif judged.unjudged or not judged.applies or (judged.gaps and not excused):
         outcome = "unsupported"
     for note in judged.warnings.notes:
         judged.verdict.note(note)
     summary = judged.unjudged or judged.summary
-    return Link(name, outcome, summary, failures, warnings, excused, judged.applies, judged.verdict)
+    link = Link(name, outcome, summary, failures, warnings, excused, judged.applies, judged.verdict)
+    return dataclasses.replace(link, gaps=judged.gaps)
 
 
 def case_id(link: str, label: str = "") -> str:
@@ -80,22 +85,27 @@ class Watched:
     """Those of the first command."""
     logs: Sequence[Path] = ()
     remarks: Sequence[str] = ()
-
-    @property
-    def needed(self) -> tuple[str, ...]:
-        """The links without which the script is not called sound."""
-        return (*_CENTRAL, *self.watch.comparisons)
+    set_aside: Sequence[SetAside] = ()
+    trackers: str = ""
+    """What they were told, in words."""
+    is_complete: bool = True
+    """False if truestep itself was stopped."""
 
     @property
     def lacking(self) -> list[str]:
-        return [name for name in self.needed if self.links[name].outcome in _WITHOUT_VERDICT]
+        """The links that keep the script from being called sound, though they do not fail."""
+        return [
+            link.name
+            for link in self.links.values()
+            if link.outcome == "error"
+            or (link.is_left_out and link.name not in self.watch.accepted_gaps)
+        ]
 
     @property
     def status(self) -> Status:
-        outcomes = {link.outcome for link in self.links.values()}
-        if "failed" in outcomes:
+        if any(link.outcome == "failed" for link in self.links.values()):
             return Status.FAILED
-        return Status.BROKEN if self.lacking or "error" in outcomes else Status.SOUND
+        return Status.BROKEN if self.lacking else Status.SOUND
 
     @property
     def versions(self) -> dict[str, str]:
@@ -106,7 +116,10 @@ class Watched:
         return list(dict.fromkeys(name for process in self.processes for name in process.devices))
 
 
-_WITHOUT_VERDICT = ("unsupported", "error")
+def cut_short(watch: Watch, why: str) -> Watched:
+    """The verdict of a watch that did not come to its end."""
+    links = {name: Link(name, "error", why) for name in watch.links}
+    return Watched(watch, now(), 0.0, links, is_complete=False)
 
 
 def versions_of(processes: Sequence[Process]) -> dict[str, str]:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import shlex
+import shutil
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,18 +14,30 @@ from pathlib import Path
 from truestep.errors import SetupError, Unsupported, WorkerError
 from truestep.planning import capacity
 from truestep.protocol.messages import WorkerSettings
-from truestep.protocol.watched import LINKS, JudgeScript, LinkVerdict, Process, WatchSettings
+from truestep.protocol.watched import (
+    JudgeScript,
+    LinkVerdict,
+    Process,
+    WatchSettings,
+    exit_status,
+    has_parked,
+    jobs_of,
+)
+from truestep.report.words import count
 from truestep.running.cleanup import Tenancy, sweep
 from truestep.running.pool import FOR_THE_REFERENCE
 from truestep.running.process import Worker
 from truestep.running.workdir import Workdir, new_run_folder
 from truestep.storage.known import KnownFailure
 from truestep.storage.records import now
+from truestep.storage.secrets import Secrets
 from truestep.watcher import tree
+from truestep.watcher.aside import SetAside, Store
 from truestep.watcher.injection import Injection
-from truestep.watcher.request import TARGET, Command, Watch
+from truestep.watcher.request import TARGET, Command, Watch, as_line
 from truestep.watcher.script import Ending, Ran, Script
-from truestep.watcher.trouble import trouble
+from truestep.watcher.trackers import Trackers
+from truestep.watcher.trouble import how_it_ended, trouble
 from truestep.watcher.verdict import Link, Watched, case_id, sort_link, versions_of
 
 _SHARE_OF_MEMORY = 0.8
@@ -39,9 +53,12 @@ class Watcher:
     known: Sequence[KnownFailure]
     tell: Callable[[str], None]
     """Shows the user a line at once."""
+    secrets: Secrets
+    """It learns those of each command, and of each process that trains."""
 
     def watch(self, watch: Watch, label: str = "") -> Watched:
         """`label` is that of its cases, for known failures that name it."""
+        self.secrets.learn(*watch.commands, env=watch.env)
         run = new_run_folder(self.root)
         tenancy = Tenancy(run, [sys.executable, "-m", tree.__name__, str(run / "commands")])
         try:
@@ -56,18 +73,29 @@ class Watcher:
 class _Watching:
     def __init__(self, watcher: Watcher, watch: Watch, workdir: Workdir, label: str) -> None:
         self._watcher, self._watch, self._workdir, self._label = watcher, watch, workdir, label
-        self._injection = Injection(workdir, watcher.stacks, watch.env or {})
+        given = watch.env or {}
+        self._trackers = Trackers({**os.environ, **given}, " ".join(map(as_line, watch.commands)))
+        added = {**given, **self._trackers.variables}
+        self._injection = Injection(workdir, watcher.stacks, added, not watch.allow_writes)
         self._kept = workdir.root / "watch" / f"{time.strftime('%Y%m%d-%H%M%S')}-{workdir.run.name}"
         self._kept.mkdir(parents=True)
         self._runs: dict[str, Ran] = {}
+        self._stores: dict[str, Store] = {}
+        self._set_aside: list[SetAside] = []
         self._broken: dict[str, str] = {}
         """By link, what went wrong with the command or the judge that it needs."""
 
     def carry_out(self) -> Watched:
         started, began, watch = now(), time.monotonic(), self._watch
-        names = (*LINKS, *watch.comparisons)
+        names = watch.links
         judged: Mapping[str, LinkVerdict] = {}
-        if problem := self._run_commands():
+        try:
+            problem = self._run_commands()
+        finally:
+            for name, store in self._stores.items():
+                folder = self._kept / ("saved" if name == "command" else f"saved-{name}")
+                self._set_aside.append(store.set_aside(folder, watch.project))
+        if problem:
             self._broken = dict.fromkeys(names, problem)
         else:
             try:
@@ -78,12 +106,13 @@ class _Watching:
         logs = [ran.log for ran in self._runs.values()]
         remarks = list(self._remarks(links)) if judged else []
         seconds = time.monotonic() - began
-        return Watched(watch, started, seconds, links, self._processes, logs, remarks)
+        outside = self._set_aside, self._trackers.line()
+        return Watched(watch, started, seconds, links, self._processes, logs, remarks, *outside)
 
     def _run_commands(self) -> str:
         """Return what went wrong with the first. Where another fails, only its link is lost."""
         watch = self._watch
-        memory = (watch.memory or 0) * 2**30 or _SHARE_OF_MEMORY * capacity.free_memory()
+        memory = watch.memory or _SHARE_OF_MEMORY * capacity.free_memory()
         usual = WatchSettings(watch.steps, int(memory), stacks=tuple(self._watcher.stacks))
         first = dataclasses.replace(usual, one_more=watch.resume is not None)
         if problem := self._run("command", "the command", watch.command, first):
@@ -108,14 +137,23 @@ class _Watching:
 
     def _run(self, name: str, title: str, command: Command, settings: WatchSettings) -> str:
         folder = self._workdir.run / "commands" / name
-        script = Script(self._watch, self._injection, folder, self._watcher.tell)
+        # A resume needs the first command's saves. A comparison must start as that one did.
+        owner = "command" if name == "resume" else name
+        for other in self._stores.values() if owner not in self._stores else ():
+            other.withdraw()
+        store = self._stores.setdefault(owner, Store(self._workdir.run, owner))
+        script = Script(self._watch, self._injection, folder, store, self._tell)
         log = self._kept / f"{name}.log"
         try:
             ran = self._runs[name] = script.run(title, command, settings, log)
         except KeyboardInterrupt:
             self._watcher.tell(f"{title} has been ended; its log is {log}")
             raise
-        return trouble(ran, self._watch.timeout)
+        self._watcher.secrets.learn(*(process.command for process in ran.processes.values()))
+        return trouble(ran, self._watch.timeout, store.is_used)
+
+    def _tell(self, line: str) -> None:
+        self._watcher.tell(self._watcher.secrets.mask(line))
 
     @property
     def _processes(self) -> list[Process]:
@@ -140,23 +178,55 @@ class _Watching:
             for entry in self._watcher.known
             if entry.is_for(TARGET, "")
             and entry.holds_for(versions)
+            and entry.fits("script", {})
             and (entry.covers(case_id(name)) or entry.covers(case_id(name, self._label)))
         ]
 
     def _link(self, name: str, judged: LinkVerdict | None) -> Link:
         if name in self._broken or judged is None:
             return Link(name, "error", self._broken.get(name, "the reference said nothing of it"))
+        if name == "update" and (missing := tuple(self._missing_updates())):
+            judged = dataclasses.replace(judged, gaps=(*judged.gaps, *missing))
         link = sort_link(name, judged, self._entries(name), self._watch.strict)
-        scripts = [self._kept / f"{name}{n}.py" for n, _ in enumerate(judged.scripts, 1)]
-        for path, program in zip(scripts, judged.scripts):
-            path.write_text(program, encoding="utf-8")
-        return dataclasses.replace(link, scripts=scripts)
+        return dataclasses.replace(link, repeats=list(self._repeats(name, judged.scripts)))
+
+    def _repeats(self, link: str, programs: Sequence[str]) -> Iterator[str]:
+        """Keep each program beside its data, and give the command that runs it."""
+        for data in self._runs["command"].folder.glob("*.pt") if programs else ():
+            shutil.move(data, self._kept)
+        for number, program in enumerate(programs, 1):
+            (path := self._kept / f"{link}{number}.py").write_text(program, encoding="utf-8")
+            yield shlex.join([self._processes[0].python, str(path)])
+
+    def _missing_updates(self) -> Iterator[str]:
+        """A job that finishes without an error may make fewer than were asked for, but not none."""
+        asked, processes = self._watch.steps, self._runs["command"].processes
+        trained = {own: p for own, p in processes.items() if p.steps or has_parked(own)}
+        for job in (jobs := jobs_of(trained)):
+            short = [(p.updates, own) for own, p in job.items() if p.updates < asked]
+            short = [(made, own) for made, own in short if not made or exit_status(own) != 0]
+            for made, own in sorted(short)[:1]:
+                why = "the process was ended or killed first"
+                if (has_parked(own) and job[own].steps > made) or exit_status(own) == 0:
+                    why = "the other steps were skipped or had a rate of zero"
+                elif exit_status(own):
+                    why = how_it_ended(own)
+                which = f" of `{job[own].title}`" * (len(jobs) > 1)
+                yield f"{asked - made} of the {count(asked, 'update')}{which}, since {why}"
 
     def _remarks(self, links: Mapping[str, Link]) -> Iterator[str]:
         ran, steps = self._runs["command"], self._watch.steps
-        if (made := max(process.updates for process in self._processes)) < steps:
-            how = "ended by itself" if ran.ending is Ending.BY_ITSELF else "was ended"
-            yield f"the command {how} after {made} of the {steps} updates that were asked for"
+        jobs = [next(iter(job.values())) for job in jobs_of(ran.processes)]
+        jobs = [job for job in jobs if job.passes or job.steps]
+        for job in jobs if len(jobs) > 1 else ():
+            done = f"judged on {count(job.updates, 'update')}"
+            done = done if job.steps else "not judged, since it never stepped"
+            yield f"of {len(jobs)} jobs, `{job.title}` is {done}"
+        made = max(process.updates for process in self._processes)
+        if 0 < made < steps and ran.ending is Ending.BY_ITSELF:
+            yield f"the command ended by itself after {made} of the {steps} updates asked for"
+        for what in ran.left_out:
+            yield f"not judged, since the command was ended first: {what}"
         met = {entry.origin for link in links.values() for _, entry in link.known}
         passed = (name for name, link in links.items() if link.outcome == "passed")
         idle = {entry.origin: name for name in passed for entry in self._entries(name)}

@@ -21,6 +21,7 @@ from truestep.tape.samples import StoredCalls, Value
 _SCRIPT = '''\
 """Repeats one call of {operator}, and exits with 1 while its result is wrong."""
 import importlib, pathlib, sys, torch
+sys.path.insert(1, "")
 for module in sys.argv[1:]:  # name those that register the device or its kernels
     importlib.import_module(module)
 data = pathlib.Path(__file__).with_name({data!r})
