@@ -148,6 +148,8 @@ class Verdict:
     """For each operator, how many of its calls were judged on their own inputs."""
     operators_not_judged: dict[str, str] = field(default_factory=dict)
     """For each operator with calls that could not be, the reason."""
+    backward_not_judged: list[str] = field(default_factory=list)
+    """Those of the notes that name a part of the model's own backward pass as left out."""
     loss_in_doubt: bool = False
     """A loss was over its limit, but so much else was that its noise was not searched for."""
 
@@ -171,6 +173,7 @@ class Verdict:
         self.layers = self.layers or other.layers
         self.absent_slots += other.absent_slots
         self.unknown_slots += other.unknown_slots
+        self.backward_not_judged += other.backward_not_judged
         for name, count in other.operators.items():
             self.operators[name] = self.operators.get(name, 0) + count
         self.operators_not_judged.update(other.operators_not_judged)

@@ -161,6 +161,7 @@ def _add_reach(
         record.central |= {check: done for (on, check), done in tried if on == record.workload}
         record.absent_slots = tuple(device.verdict.absent_slots)
         record.unknown_slots = tuple(device.verdict.unknown_slots)
+        record.backward_not_judged = tuple(dict.fromkeys(device.verdict.backward_not_judged))
         used |= device.used | ({"require_hardware"} if device.backend.hardware else set())
     record.used = tuple(sorted(map(str, used)))
     is_known_difference = record.outcome == "known" and not isinstance(error, WorkerError)

@@ -33,7 +33,9 @@ def judge_own_backward(verdict: Verdict, cpu: CpuModel, step: Step) -> None:
         if replay.tape.recomputes:
             _judge_recompute(verdict, cpu, step, replay, exact, given)
     except Unsupported as reason:
-        verdict.note(f"the model's own backward pass is not held to its forward pass: {reason}")
+        line = f"the model's own backward pass is not held to its forward pass: {reason}"
+        verdict.note(line)
+        verdict.backward_not_judged.append(line)
 
 
 def _judge_recompute(

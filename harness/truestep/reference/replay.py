@@ -95,6 +95,7 @@ def _judge_step(verdict: Verdict, cpu: CpuModel, step: Step, whole_batch: bool) 
             report(verdict, finding)
         for line in oracle.verdict.notes:
             verdict.note(line)
+        verdict.backward_not_judged += oracle.verdict.backward_not_judged
     if cpu.shows_gradients and cpu.numerics.compute != "fp32":
         _require_narrow_arithmetic(verdict, cpu, gauges)
 

@@ -123,7 +123,9 @@ def _entries(asked: Asked, cases: Sequence[LiveCase]) -> Iterator[_Entry]:
         if setting.is_declared or setting.target not in lost:
             yield _setting(asked, setting, cases)
     for target in dict.fromkeys(place.target for place in asked.places):
-        yield from _optimizer_state(target, [case for case in cases if case.target == target])
+        own = [case for case in cases if case.target == target]
+        yield from _optimizer_state(target, own)
+        yield from _own_backward(asked, target, own)
     by_id = {case.id: case for case in cases}
     for name in asked.cases:
         case = by_id.get(name)
@@ -222,6 +224,15 @@ def _setting(asked: Asked, setting: Setting, cases: Sequence[LiveCase]) -> _Entr
     else:
         gap.set_aside = setting.is_set_aside or name in asked.judged_before
     return name, gap
+
+
+def _own_backward(asked: Asked, target: str, cases: Sequence[LiveCase]) -> Iterator[_Entry]:
+    """The CPU runs a model's own function as the target does, so to agree with it proves little."""
+    if lacking := [case for case in cases if case.backward_not_judged]:
+        name = f"{target}.own_backward"
+        why = "; ".join(dict.fromkeys(line for c in lacking for line in c.backward_not_judged))
+        is_named = any(case.workload in asked.workloads for case in lacking)
+        yield name, Gap(name, "workload", target, is_named, "opaque", why)
 
 
 def _optimizer_state(target: str, cases: Sequence[LiveCase]) -> Iterator[_Entry]:

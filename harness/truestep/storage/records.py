@@ -171,6 +171,7 @@ class LiveCase(CaseRecord, kw_only=True):
     """The settings that it used, of those that a run may leave unused."""
     absent_slots: tuple[str, ...] = ()
     unknown_slots: tuple[str, ...] = ()
+    backward_not_judged: tuple[str, ...] = ()
 
     def stored(self) -> CaseRecord:
         return CaseRecord(**{name: getattr(self, name) for name in CaseRecord.__struct_fields__})
@@ -231,7 +232,7 @@ class Gap(Struct):
     named: bool = True
     """The user named it. Otherwise truestep chose it."""
     cause: str = ""
-    """no_verdict, central, unused, declared or slots."""
+    """no_verdict, central, unused, declared, slots or opaque."""
     reason: str = ""
     accepted: bool = False
     set_aside: bool = False

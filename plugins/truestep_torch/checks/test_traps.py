@@ -15,7 +15,7 @@ __tracebackhide__ = True
 def once(scope: Scope) -> list[RunSpec]:
     """On the first configuration of a device that is not the CPU, whatever the models."""
     selection = scope.selection
-    if device_kind(selection.target, selection.options) == "cpu":
+    if device_kind(selection.target, selection.options).partition(":")[0] == "cpu":
         return []
     able = [own for own in scope.siblings() if not own.lacks_devices(own.replicas)]
     if not able or able[0].name != scope.name:
