@@ -2,6 +2,7 @@
 
 import json
 import signal
+import subprocess
 import sys
 
 import pytest
@@ -130,7 +131,7 @@ def test_ctrl_c_waits_for_a_save_to_finish(tmp_path):
     wait_until(lambda: "outside a save" in (tmp_path / "output.txt").read_text())
     (tmp_path / "let_go").touch()
     assert finish(tmp_path, process).status == 3
-    assert torch.load(set_aside(tmp_path)["step1.pt"])["slow"] == 0
+    assert torch.load(set_aside(tmp_path)["step1.pt"], weights_only=False)["slow"] == 0
     assert_nothing_is_left(tmp_path)
 
 
@@ -163,3 +164,69 @@ def test_the_fixture_puts_the_links_into_a_runs_results(tmp_path):
     assert done.status == 1, done.output
     assert "combine fails at step 2" in done.output
     assert "watch::combine[" in (tmp_path / "results.json").read_text()
+
+
+@pytest.mark.slow
+def test_a_gap_gives_status_3_until_it_is_accepted(tmp_path):
+    flags = ("--steps=1", "--memory=1KiB")
+    run = watch(tmp_path, *flags, "--", *TRAIN)
+    assert (run.status, "NO VERDICT without backward" in run.output) == (3, True), run.output
+    assert [(gap["name"], gap["named"]) for gap in run.results["gaps"]] == [
+        ("watch::backward", True)
+    ]
+    run = watch(tmp_path, *flags, "--truestep-accept-gap=backward", "--", *TRAIN)
+    assert (run.status, run.results["gaps"][0]["accepted"]) == (0, True), run.output
+    assert "5 links judged, 1 not judged" in run.output
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("line", "said"),
+    [
+        (f"python {SCRIPT} rate=0.0 steps=2", "had a rate of zero"),
+        (f"python {SCRIPT} give_up=1 | cat", "exited with status 7"),
+        (f"python {SCRIPT} crash=1 threaded", "the corpus has a hole"),
+        (f"python {SCRIPT} killed=1; true", "was killed by a signal"),
+    ],
+)
+def test_too_few_updates_are_not_sound_whatever_the_shell_says(tmp_path, line, said):
+    run = watch(tmp_path, "--", line)
+    assert (run.status, said in run.output) == (3, True), run.output
+
+
+@pytest.mark.slow
+def test_each_job_is_judged_or_named(tmp_path):
+    jobs = [f"python {SCRIPT} {words}" for words in ("steps=1", "stale", "rate=0.2")]
+    run = watch(tmp_path, "--steps=2", "--", " && ".join(jobs))
+    assert run.status == 1, run.output
+    assert run.case("watch::combine")["findings"][0]["line"].endswith(f"of `{jobs[1]}`")
+    assert f"`{jobs[0]}` is judged on 1 update" in run.output
+    assert f"not judged, since the command was ended first: `{jobs[2]}`" in run.output
+
+
+@pytest.mark.slow
+def test_jobs_that_run_side_by_side_are_all_judged(tmp_path):
+    run = watch(tmp_path, "--steps=2", "--", f"python {SCRIPT} & python {SCRIPT} late stale & wait")
+    assert (run.status, run.verdicts["watch::combine"]) == (1, "failed"), run.output
+
+
+@pytest.mark.slow
+def test_the_script_that_repeats_a_wrong_call_runs_afterwards(tmp_path):
+    planted = 'import torch\nown = torch.library.Library("aten", "IMPL")\n'
+    planted += 'own.impl("tanh", lambda x: 2.1 * torch.sigmoid(2 * x) - 1, "CPU")\n'
+    (tmp_path / "kernel.py").write_text(planted)
+    code = f"import kernel, runpy; runpy.run_path({str(SCRIPT)!r}, run_name='__main__')"
+    run = watch(tmp_path, "--steps=1", "--", "python", "-c", code)
+    line = run.output.partition("to repeat a call without truestep: ")[2].splitlines()[0]
+    for more, status in (("kernel", 1), ("", 0)):
+        done = subprocess.run(f"{line} {more}", shell=True, cwd=tmp_path, capture_output=True)
+        assert (done.returncode, done.stdout[:6]) == (status, b"off by"), done.stderr
+
+
+def test_no_secret_of_a_command_is_in_what_it_prints_or_writes(tmp_path):
+    code = "import sys; sys.exit('no login with ' + sys.argv[2])"
+    words = ("python", "-c", code, "--hub_token", "hf_MADEUP1", "--tokenizer", "gpt2")
+    run = watch(tmp_path, "--truestep-html=page.html", "--", *words)
+    for text in (run.output, json.dumps(run.results), (tmp_path / "page.html").read_text()):
+        assert ("no login with" in text, "MADEUP" in text) == (True, False)
+    assert '--hub_token "$HUB_TOKEN" --tokenizer gpt2' in run.case("watch::loss")["rerun"]

@@ -120,6 +120,21 @@ def test_a_change_that_cannot_be_diverted_ends_the_command_before_it(tmp_path, o
     assert_nothing_is_left(tmp_path)
 
 
+def test_a_real_run_is_safe_on_a_disk_that_a_variable_names_as_a_cache(tmp_path, out):
+    (project := tmp_path / "project").mkdir()
+    before = state(out)
+    code = """if True:
+        import os
+        os.chdir(os.environ["TOOL_CACHE"])
+        for name in ("train.log", "best.pt", "step-3.pt", "draft"):
+            open(name, "w").close()
+        os.replace("draft", "index")
+    """
+    watch(project, "--", "python", "-c", code, env=variables(TOOL_CACHE=str(out)))
+    (out / "index").unlink()
+    assert state(out) == before
+
+
 def test_a_shell_script_that_clears_its_folder_first_loses_nothing(tmp_path, out):
     before = state(out)
     lines = "mv out/best.pt out/first.pt; echo new | tee out/train.log; rm -rf out/checkpoint-9"

@@ -1,8 +1,10 @@
 """A small training script for `truestep watch`. Its words switch on a fault or a habit."""
 
 import os
+import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -68,6 +70,10 @@ def train(rank=0, ranks=1, store=None):
         print(f"step {step} is done")
         if step == value("crash", 0) and rank == ranks - 1:
             raise ValueError("the corpus has a hole")
+        if step == value("give_up", 0):
+            raise SystemExit(7)
+        if step == value("killed", 0):
+            os.kill(os.getpid(), signal.SIGKILL)
         if step == value("save", 0):
             state = {"model": plain.state_dict(), "optimizer": optimizer.state_dict()}
             torch.save(
@@ -81,10 +87,15 @@ def train(rank=0, ranks=1, store=None):
 
 
 if __name__ == "__main__":
+    began = time.monotonic()
+    while "late" in WORDS and time.monotonic() - began < 4:
+        pass
     if "daemon" in WORDS:
         subprocess.Popen(["sleep", "600"], start_new_session=True)
     if "spawn" in WORDS:
         torch.multiprocessing.spawn(train, (2, f"file://{Path('store').resolve()}"), nprocs=2)
+    elif "threaded" in WORDS:
+        threading.Thread(target=train).start()
     elif "SLURM_PROCID" in os.environ:
         place = int(os.environ["SLURM_PROCID"]), int(os.environ["SLURM_NTASKS"])
         train(*place, f"file://{Path('store').resolve()}")

@@ -12,7 +12,7 @@ import sys
 import threading
 import time
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from truestep.in_script.format import Step
 from truestep.in_script.journal import Journal
@@ -110,15 +110,22 @@ def _report_exit(file: Path) -> None:
     libc, descriptor = ctypes.CDLL(None), os.open(file, os.O_WRONLY | os.O_CREAT)
     libc.fdopen.restype = ctypes.c_void_p
     libc.on_exit(libc.fputc, ctypes.c_void_p(libc.fdopen(descriptor, b"w")))
-    pid, real = os.getpid(), os._exit
+    real_exit, real_hook, trainer = os._exit, threading.excepthook, threading.current_thread()
+
+    def report(status: int) -> None:
+        with contextlib.suppress(OSError):
+            os.write(descriptor, bytes([status % 256]))
 
     def exit_at_once(status: int) -> NoReturn:
-        if os.getpid() == pid:
-            with contextlib.suppress(OSError):
-                os.write(descriptor, bytes([status % 256]))
-        real(status)
+        report(status)
+        real_exit(status)
 
-    os._exit = exit_at_once
+    def thread_raised(error: Any) -> None:
+        if error.thread is trainer and error.exc_type is not SystemExit:
+            report(1)
+        real_hook(error)
+
+    os._exit, threading.excepthook = exit_at_once, thread_raised
     nowhere = os.open(os.devnull, os.O_WRONLY)
     os.register_at_fork(after_in_child=lambda: os.dup2(nowhere, descriptor, inheritable=False))
 

@@ -116,7 +116,7 @@ def has_parked(own: Path) -> bool:
 def exit_status(own: Path) -> int | None:
     """None while that process runs, or if a signal has killed it."""
     said = (own / "exit").read_bytes() if "exit" in Channel(own).names() else b""
-    return said[-1] if said else None
+    return max(said, default=None)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from truestep.writes.overlay import GONE, LAYER, MARK, SHOWN
-from truestep.writes.places import TEMPORARY
+from truestep.writes.places import MADE
 
 _ELSEWHERE = "_elsewhere"
 """Holds what was written outside the project, by its absolute path."""
@@ -40,7 +40,7 @@ class Store:
         return [cls(run, folder.suffix[1:]) for folder in run.glob("writes.*")]
 
     def open(self) -> None:
-        for part in (SHOWN, TEMPORARY):
+        for part in (SHOWN, MADE):
             (self.folder / part).mkdir(parents=True, exist_ok=True)
 
     @property

@@ -25,7 +25,11 @@ def results_of(watched: Watched, secrets: Secrets, label: str = "") -> RunRecord
         # A script runs on what its user runs it on, and nothing stands in for that.
         target.backend, target.hardware = "script", True
         target.description = text.ran_on(watched)
-    notes = [*text.notes(watched), *text.files(watched), *filter(None, [watched.trackers])]
+    notes = [
+        *text.notes(watched),
+        *text.files(watched.set_aside),
+        *filter(None, [watched.trackers]),
+    ]
     notes += [f"log: {log}" for log in watched.logs]
     target.notes = tuple(f"{label}: {note}" if label else note for note in notes)
     links = watched.links.values()

@@ -64,6 +64,8 @@ class Ran:
     status: int | None
     """The command's own, if it ended by itself."""
     processes: dict[Path, Process]
+    asked: int = 0
+    """The updates that it was to make."""
     left_out: Sequence[str] = ()
     """The other jobs that its end kept from being judged, in words."""
 
@@ -94,7 +96,9 @@ class Script:
             ending, status = self._wait(title, root, settings, log), root.poll()
             processes = processes_in(folder)
             left_out = Others(self._tree).left_out(processes) if ending is Ending.PARKED else []
-        return Ran(title, folder, log, ending, status, processes_in(folder), left_out)
+        return Ran(
+            title, folder, log, ending, status, processes_in(folder), settings.steps, left_out
+        )
 
     @contextlib.contextmanager
     def _beating(self) -> Iterator[None]:

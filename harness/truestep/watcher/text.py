@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from truestep.findings import Finding
 from truestep.judging.messages import describe_finding
 from truestep.report.words import count
+from truestep.watcher.aside import SetAside
 from truestep.watcher.verdict import Link, Status, Watched
 
 _MOST_GROUPS = 8
@@ -28,7 +29,7 @@ def report(watched: Watched) -> str:
     paragraphs += [list(_findings(link.name, "warns", link.warnings, link)) for link in links]
     paragraphs.append([line for link in links for line in _known(link)])
     paragraphs.append([*(line for link in links for line in _gaps(link)), *_way_on(watched)])
-    paragraphs.append(list(files(watched)))
+    paragraphs.append(list(files(watched.set_aside)))
     paragraphs.append([*(f"note: {note}" for note in notes(watched)), *_footer(watched)])
     return "\n\n".join("\n".join(lines) for lines in paragraphs if lines)
 
@@ -92,9 +93,9 @@ def _way_on(watched: Watched) -> Iterator[str]:
         yield f"to pass without what was not judged, add {flags}"
 
 
-def files(watched: Watched) -> Iterator[str]:
+def files(set_aside: Sequence[SetAside]) -> Iterator[str]:
     """What became of the script's writes."""
-    for aside in watched.set_aside:
+    for aside in set_aside:
         for names, words in (
             (aside.saved, f"set aside in {aside.folder}"),
             (aside.spared, "left as they were, though the script would have changed them"),

@@ -61,7 +61,7 @@ def _what(ran: Ran, timeout: float) -> str:
         if ran.status:
             return f"crashed {progress}: it {ending_of(ran.status)}"
         # Another of its programs may have failed on purpose, as a test for a GPU does.
-        if any(not steps or _is_of_training(ran, mark) for mark in _raised(ran)):
+        if any(not steps or _stopped_training(ran, mark) for mark in _raised(ran)):
             return f"crashed {progress}, though its status was 0"
         if failed := next((own for own in _last_job(ran) if exit_status(own) != 0), None):
             return f"crashed {progress}, though its status was 0: {how_it_ended(failed)}"
@@ -103,6 +103,13 @@ def _raised(ran: Ran) -> list[Path]:
 
 def _is_of_training(ran: Ran, mark: Path) -> bool:
     return any(mark.suffix == f".{process.pid}" for process in ran.processes.values())
+
+
+def _stopped_training(ran: Ran, mark: Path) -> bool:
+    """A worker of a pool hands its exception to its parent, and itself ends well."""
+    last = max((own / "process").stat().st_mtime_ns for own in ran.processes)
+    is_short = all(process.updates < ran.asked for process in ran.processes.values())
+    return _is_of_training(ran, mark) or (is_short and mark.stat().st_mtime_ns >= last)
 
 
 def _text(mark: Path) -> str:

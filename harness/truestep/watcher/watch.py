@@ -31,7 +31,7 @@ from truestep.running.workdir import Workdir, new_run_folder
 from truestep.storage.known import KnownFailure
 from truestep.storage.records import now
 from truestep.storage.secrets import Secrets
-from truestep.watcher import tree
+from truestep.watcher import text, tree
 from truestep.watcher.aside import SetAside, Store
 from truestep.watcher.injection import Injection
 from truestep.watcher.request import TARGET, Command, Watch, as_line
@@ -81,7 +81,6 @@ class _Watching:
         self._kept.mkdir(parents=True)
         self._runs: dict[str, Ran] = {}
         self._stores: dict[str, Store] = {}
-        self._set_aside: list[SetAside] = []
         self._broken: dict[str, str] = {}
         """By link, what went wrong with the command or the judge that it needs."""
 
@@ -91,10 +90,11 @@ class _Watching:
         judged: Mapping[str, LinkVerdict] = {}
         try:
             problem = self._run_commands()
-        finally:
-            for name, store in self._stores.items():
-                folder = self._kept / ("saved" if name == "command" else f"saved-{name}")
-                self._set_aside.append(store.set_aside(folder, watch.project))
+        except BaseException:
+            for line in text.files(self._set_aside()):
+                self._tell(line)
+            raise
+        set_aside = self._set_aside()
         if problem:
             self._broken = dict.fromkeys(names, problem)
         else:
@@ -106,8 +106,13 @@ class _Watching:
         logs = [ran.log for ran in self._runs.values()]
         remarks = list(self._remarks(links)) if judged else []
         seconds = time.monotonic() - began
-        outside = self._set_aside, self._trackers.line()
+        outside = set_aside, self._trackers.line()
         return Watched(watch, started, seconds, links, self._processes, logs, remarks, *outside)
+
+    def _set_aside(self) -> list[SetAside]:
+        folders = {name: "saved" if name == "command" else f"saved-{name}" for name in self._stores}
+        project = self._watch.project
+        return [own.set_aside(self._kept / folders[n], project) for n, own in self._stores.items()]
 
     def _run_commands(self) -> str:
         """Return what went wrong with the first. Where another fails, only its link is lost."""

@@ -90,6 +90,8 @@ class _Opening:
         self._written: set[tuple[int, int]] = set()
 
     def open(self, path: Any, flags: int, mode: int = 0o777, *, dir_fd: int | None = None) -> int:
+        if flags & os.O_EXCL and sys._getframe(2).f_globals.get("__name__") == "tempfile":
+            self._overlay.places.note_temporary(os.fsdecode(path))
         with naming(path):
             if flags & WRITING:
                 actual, matters = self._gate.for_writing(path, flags, dir_fd)
@@ -199,7 +201,8 @@ class _Diverting(_Opening):
 
     def link(self, src: Any, dst: Any, **how: Any) -> None:
         with naming(src, dst):
-            old = self._gate.entry(src, how.get("follow_symlinks", False), how.get("src_dir_fd"))
+            follow = how.get("follow_symlinks", sys.version_info >= (3, 14))
+            old = self._gate.entry(src, follow, how.get("src_dir_fd"))
             self._overlay.link(old, self._gate.entry(dst, False, how.get("dst_dir_fd")))
 
     def unlink(self, path: Any, *, dir_fd: int | None = None) -> None:

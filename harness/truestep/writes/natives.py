@@ -116,6 +116,8 @@ def _through(gate: Gate, real: Any, argument: _Argument) -> Callable[..., Any]:
             flags = next((own for letter, own in _BY_MODE.items() if letter in mode), _READS)
         elif real.__name__ == "from_file" and given(1, "shared"):
             flags = _UPDATES
+        if flags == _UPDATES and os.path.exists(path) and not os.access(path, os.W_OK):
+            flags = _READS  # as sqlite would fall back to
         with _leading(gate, path, flags) as actual:
             return call_with(actual)
 

@@ -227,6 +227,7 @@ class Overlay:
     def _opened(self, entry: Entry) -> str:
         if not (entry.mode or entry.is_outside):
             _make_folders(os.path.dirname(entry.path))  # a cache's may be only in the layer
+            self.places.note_new(entry.path)
         return entry.path
 
     def _prepared(self, entry: Entry) -> str:

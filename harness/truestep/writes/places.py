@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
+import hashlib
 import os
 import posix
 import re
 
-TEMPORARY = "temporary"
-"""The folder of the store that names what `tempfile` has made."""
+MADE = "made"
+"""The folder of the store that marks what the command has made in these places."""
 _SAVED = re.compile(r"checkpoint|ckpt", re.IGNORECASE)
 _TENSORS = re.compile(r"\.(pth?|safetensors|bin|distcp|pkl|np[yz]|h5)($|\.)")
 _LIBRARIES = ("huggingface", "torch", "torch_extensions")
 """Their folders in the user's cache, where a checkpoint is one that was downloaded."""
 _AT_HOME = (".triton", ".nv", ".cupy", ".config/matplotlib")
-_HUB_PARTS = ("hub", "datasets", "modules", "xet", "assets", "metrics", "evaluate")
-_LIBRARY_VARIABLES = ("TORCH_EXTENSIONS_DIR", "MPLCONFIGDIR")
+_CACHE_VARIABLES = ("HF_HOME", "TORCH_HOME", "MPLCONFIGDIR")
 _LIBRARY_NAME = re.compile(r"__pycache__$|\.locks$|(models|datasets)--|torchinductor_")
 
 
@@ -26,19 +27,18 @@ def is_like_a_checkpoint(name: str) -> bool:
 class Places:
     def __init__(self, store: str, project: str) -> None:
         """`project` is the folder in which the command started. No cache may hold it."""
-        self._made, self._project = os.path.join(store, TEMPORARY), project
+        self._made, self._project = os.path.join(store, MADE), project
         given, home = os.environ.get, os.path.expanduser("~")
         cache = given("XDG_CACHE_HOME") or os.path.join(home, ".cache")
-        self._caches = self._roots(cache, *(v for k, v in os.environ.items() if "CACHE" in k))
+        named = (v for k, v in os.environ.items() if "CACHE" in k or k in _CACHE_VARIABLES)
+        self._caches = self._roots(cache, *named)
         self._libraries = self._roots(
             *(os.path.join(cache, name) for name in _LIBRARIES),
             *(os.path.join(home, name) for name in _AT_HOME),
-            *(os.path.join(given("HF_HOME", ""), name) for name in _HUB_PARTS),
             os.path.join(given("TORCH_HOME", ""), "hub"),
-            *(given(name, "") for name in _LIBRARY_VARIABLES),
+            given("TORCH_EXTENSIONS_DIR", ""),
             os.path.join(given("RAY_TMPDIR", "/tmp"), "ray"),
         )
-        self._caches += self._roots(given("HF_HOME", ""), given("TORCH_HOME", ""))
         named = (given(name, "") for name in ("TMPDIR", "TEMP", "TMP"))
         roots = filter(os.path.isabs, (*named, "/tmp", "/var/tmp", "/dev/shm"))
         self._temporary = {os.path.realpath(root) + os.sep for root in roots}
@@ -47,16 +47,32 @@ class Places:
         roots = (os.path.realpath(f).rstrip(os.sep) + os.sep for f in folders if os.path.isabs(f))
         return tuple(root for root in roots if not (self._project + os.sep).startswith(root))
 
+    def _mark_of(self, path: str) -> str:
+        return os.path.join(self._made, hashlib.sha256(os.fsencode(path)).hexdigest())
+
+    def _note(self, path: str) -> None:
+        """The command's other processes must know too that it has made this."""
+        with contextlib.suppress(OSError):
+            posix.close(posix.open(self._mark_of(path), os.O_CREAT | os.O_WRONLY))
+
+    def _is_noted(self, path: str) -> bool:
+        return posix.access(self._mark_of(path), os.F_OK)
+
     def note_temporary(self, path: str) -> None:
-        """`tempfile` is about to make this. The command's other processes must know that too."""
+        """`tempfile` is about to make this."""
         folder, name = os.path.split(path)
-        if os.path.realpath(folder) + os.sep in self._temporary:
-            posix.close(posix.open(os.path.join(self._made, name), os.O_CREAT | os.O_WRONLY))
+        if (root := os.path.realpath(folder) + os.sep) in self._temporary:
+            self._note(root + name)
+
+    def note_new(self, path: str) -> None:
+        """The command is about to make this, in a place that is open."""
+        if path.startswith(self._caches) and not path.startswith(self._libraries):
+            self._note(path)
 
     def is_temporary(self, path: str) -> bool:
         """Not all of /tmp, where people keep real runs too."""
-        tops = (path[len(r) :].partition(os.sep)[0] for r in self._temporary if path.startswith(r))
-        return any(top and posix.access(os.path.join(self._made, top), os.F_OK) for top in tops)
+        roots = (root for root in self._temporary if path.startswith(root))
+        return any(self._is_noted(r + path[len(r) :].partition(os.sep)[0]) for r in roots)
 
     def is_open(self, path: str, exists: bool) -> bool:
         """Whether a write to this resolved path goes through."""
@@ -66,9 +82,13 @@ class Places:
         names = path[len(shared) :].split(os.sep)
         if any(map(_LIBRARY_NAME.match, names)):
             return True
-        root = next((root for root in self._caches if (path + os.sep).startswith(root)), None)
-        if root is None and ".cache" not in names:
-            return False
+        roots = [root for root in self._caches if (path + os.sep).startswith(root)]
+        inner = path[len(max(roots, key=len, default=shared)) :]
         # Some projects keep their runs in the user's cache.
-        inner = path[len(root or shared) :]
-        return not (_SAVED.search(inner) or (exists and _TENSORS.search(inner)))
+        if not (roots or ".cache" in names) or _SAVED.search(inner):
+            return False
+        is_tensors = bool(_TENSORS.search(inner))
+        if ".cache" in names or any("cache" in root.split(os.sep)[-2].lower() for root in roots):
+            return not (exists and is_tensors) or self._is_noted(path)
+        # A variable may name all of a scratch disk as its cache.
+        return not is_tensors and (not exists or self._is_noted(path))

@@ -7,6 +7,7 @@ import contextlib
 import functools
 import json
 import os
+import posix
 import stat
 import sys
 from typing import Any
@@ -26,7 +27,7 @@ _CHANGES = {
     "os.rename": 2,
 }
 """The audit events that can change a file, each with the number of its paths."""
-_EVENTS = frozenset({*_CHANGES, "tempfile.mkstemp", "tempfile.mkdtemp", "os.exec"})
+_EVENTS = frozenset({*_CHANGES, "tempfile.mkdtemp", "os.exec"})
 
 
 def start(folder: str, code: str) -> Gate:
@@ -38,6 +39,7 @@ def start(folder: str, code: str) -> Gate:
     replace_calls(gate)
     follow_natives(gate)
     after_import("subprocess", functools.partial(_follow_children, gate, code))
+    os.putenv = functools.partial(_keep_path, code)  # which `os.environ` calls
     atexit.register(saves.leave)
 
     def audit(event: str, arguments: tuple[Any, ...]) -> None:
@@ -52,9 +54,8 @@ def _notice(gate: Gate, event: str, arguments: tuple[Any, ...]) -> None:
     """Whatever gets past the replaced functions ends the command before it changes a real file."""
     if event == "os.exec":
         gate.saves.leave()
-    elif event.startswith("tempfile."):
-        with contextlib.suppress(OSError):
-            gate.overlay.places.note_temporary(os.fsdecode(arguments[0]))
+    elif event == "tempfile.mkdtemp":
+        gate.overlay.places.note_temporary(os.fsdecode(arguments[0]))
     elif gate.diverts and (event != "open" or arguments[2] & WRITING):
         if str(sys._getframe(2).f_globals.get("__name__")).startswith("truestep.writes."):
             return
@@ -62,6 +63,16 @@ def _notice(gate: Gate, event: str, arguments: tuple[Any, ...]) -> None:
             real = gate.real_path(path, follow=event not in ("os.remove", "os.rename"))
             if real and not gate.overlay.is_open(gate.entry(real, follow=False)):
                 gate.saves.refuse(f"change {real} in a way that cannot be diverted")
+
+
+def _with(code: str, path: Any) -> str:
+    """A value for PYTHONPATH that begins with `code`."""
+    others = (entry for entry in os.fsdecode(path).split(os.pathsep) if path and entry != code)
+    return os.pathsep.join([code, *others])
+
+
+def _keep_path(code: str, name: Any, value: Any) -> None:
+    posix.putenv(name, _with(code, value) if os.fsdecode(name) == "PYTHONPATH" else value)
 
 
 def _follow_children(gate: Gate, code: str) -> None:
@@ -83,9 +94,7 @@ def _follow_children(gate: Gate, code: str) -> None:
             with contextlib.suppress(OSError):
                 cwd = gate.to_work_in(cwd)
         env = {os.fsdecode(n): v for n, v in (os.environ if env is None else env).items()}
-        path = os.fsdecode(env.get("PYTHONPATH", ""))
-        if code not in path.split(os.pathsep):
-            env["PYTHONPATH"] = os.pathsep.join(filter(None, (code, path)))
+        env["PYTHONPATH"] = _with(code, env.get("PYTHONPATH", ""))
         return real(child, words, *before, cwd, {**ours, **env}, *rest[6:], **kwargs)
 
     popen._execute_child = execute
