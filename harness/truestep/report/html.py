@@ -10,7 +10,6 @@ import importlib.resources
 import jinja2
 from markupsafe import Markup
 
-from truestep.errors import SetupError
 from truestep.planning import units
 from truestep.report import summary, words
 from truestep.report.digest import Digest, Trend
@@ -43,7 +42,7 @@ def render(digest: Digest) -> str:
         "curves": {case.id: charts.curves(case) for case in charted if case.curves},
     }
     scripts = [_asset("page.js")]
-    # The library is a megabyte, which a page without charts can do without.
+    # The library is 200 KiB, which a page without charts can do without.
     has_lines = digest.trends[1:] or any(trend.points[1:] for trend in digest.trends)
     if has_lines or data["layers"] or data["curves"]:
         scripts = [_chart_library(), "".join(map(_asset, ("page.js", "charts.js", "figures.js")))]
@@ -91,14 +90,11 @@ def _asset(name: str) -> str:
 
 
 def _chart_library() -> str:
-    """Chart.js draws on a canvas, where a label is never markup. The chartkick package ships it."""
-    try:
-        files = importlib.resources.files("chartkick") / "django" / "static" / "chartkick"
-        return (files / "Chart.bundle.js").read_text("utf-8")
-    except (ImportError, OSError):
-        raise SetupError(
-            "the report needs Chart.js; run: pip install 'chartkick>=1.1,<2'"
-        ) from None
+    """Chart.js, which draws on a canvas, where a label is never markup.
+
+    The file is `dist/chart.umd.js` of its npm package, unchanged. Its source map is not shipped.
+    """
+    return _asset("chart.umd.js").partition("//# sourceMappingURL")[0]
 
 
 def _hash(script: str) -> str:
