@@ -1,6 +1,7 @@
 """Seeded properties of the comparison, the case ids and the file readers."""
 
 import contextlib
+import dataclasses
 import json
 import re
 
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 from nights import record
 
 from truestep import RunSpec, SetupError
+from truestep.codec import decode, encode
 from truestep.reference.floors import Gauge
 from truestep.report.compare import Comparison
 from truestep.spec import OPTIMIZERS, PRECISIONS
@@ -109,9 +111,9 @@ def test_a_regression_is_a_pass_that_is_lost(outcomes):
 @given(SPECS, SPECS, st.integers())
 def test_a_label_tells_every_setting_apart_and_ignores_seeds(spec, other, seed):
     assert re.fullmatch(r"[\w.-]+", spec.label)
-    assert RunSpec.from_json(json.loads(json.dumps(spec.to_json()))) == spec
+    assert decode(RunSpec, json.loads(json.dumps(encode(spec)))) == spec
     assert spec.replace(seed=seed).with_other_weights().label == spec.label
-    for name, value in other.to_json().items():
+    for name, value in dataclasses.asdict(other).items():
         changed = spec.replace(**{name: value})
         assert (changed.label == spec.label) == (changed == spec)
 

@@ -1,5 +1,6 @@
 """What the release stored opens whole."""
 
+import dataclasses
 import html
 import json
 import re
@@ -128,7 +129,8 @@ def test_kept_traces_open_whole():
     assert len(folders) >= 2
     for folder in folders:
         trace, data = Trace.read(folder), json.loads((folder / "trace.json").read_text())
-        assert json.loads(json.dumps(trace.spec.to_json())).items() >= data["spec"].items()
+        spec = json.loads(json.dumps(dataclasses.asdict(trace.spec)))
+        assert spec.items() >= data["spec"].items()
         assert trace.losses == [step["loss"] for step in data["steps"]]
         assert {name: getattr(trace.numerics, name) for name in data["numerics"]} == data[
             "numerics"

@@ -16,7 +16,9 @@ def by_id(path):
     return {case["id"]: case for case in json.loads(path.read_text())["cases"]}
 
 
-BEFORE = by_id(WRITTEN / "results.json")
+# The stored results also hold checks that called what no user page shows, and that are gone.
+RETIRED = re.compile("judge_by_name|request_a_service|first_difference")
+BEFORE = {n: case for n, case in by_id(WRITTEN / "results.json").items() if not RETIRED.search(n)}
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +64,9 @@ def test_a_new_night_joins_the_old_history(project):
 
 
 def test_old_results_compare_with_new_ones(project):
-    outcome = command(project, "truestep", "compare", WRITTEN / "results.json", "results.json")
+    old = {**json.loads((WRITTEN / "results.json").read_text()), "cases": list(BEFORE.values())}
+    (project / "old.json").write_text(json.dumps(old))
+    outcome = command(project, "truestep", "compare", "old.json", "results.json")
     assert outcome.status == 0, outcome.output
     assert "0 broke, 0 dropped" in outcome.output
 

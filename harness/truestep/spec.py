@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from dataclasses import dataclass
-from typing import Any, Mapping
+from typing import Any
 
 from truestep import optimizers
 from truestep.errors import SetupError
@@ -237,11 +237,3 @@ class RunSpec:
         settings = [need.replace("_", " ") for need in self.needs() if need not in told]
         settings += [f"{name} {value}" for name, value in self.variants]
         return ", ".join([self.workload, *told[:2], f"{batches}{replicas}", *settings])
-
-    def to_json(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
-
-    @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> RunSpec:
-        variants = tuple((name, value) for name, value in data["variants"])
-        return cls(**{**data, "betas": tuple(data["betas"]), "variants": variants})

@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, Callable, Literal, Mapping
 
-from truestep.codec import decode
 from truestep.spec import RunSpec
 
 
@@ -191,10 +190,6 @@ class WorkloadInfo:
     """How many of its parameters are not trained."""
     activations: int = 0
     """How many numbers a forward pass makes for each row, if they are so many that it is large."""
-
-    @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> WorkloadInfo:
-        return decode(cls, data)
 
 
 WORKLOAD_TRAITS = {

@@ -22,6 +22,17 @@ from truestep import hookspecs, testing
 # Users get these from fixtures and choosers, and cannot build them from public parts.
 NOT_CONSTRUCTED = ("Device", "Scope", "Stopwatch")
 OURS = r"(?:target|truestep|workload|known.failures|require.hardware)[\w-]*"
+# No released user page shows these names, so they were deleted.
+RETIRED = (
+    "truestep.RunSpec.from_json",
+    "truestep.RunSpec.to_json",
+    "truestep.Verdict.from_json",
+    "truestep.Verdict.to_json",
+    "truestep.WorkloadInfo.from_json",
+    "truestep.testing.Device.failed_check",
+    "truestep.testing.Device.first_difference",
+    "truestep.testing.Device.request",
+)
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 
 
@@ -203,7 +214,7 @@ def breaks(released, today):
     found = []
     for path, old in released.items():
         if (new := today.get(path)) is None:
-            found.append(f"{path} is gone")
+            found += [] if path in RETIRED else [f"{path} is gone"]
             continue
         lost = [word for word in old.get("has", ()) if word not in new.get("has", ())]
         asked = [word for word in new.get("abstract", ()) if word not in old.get("abstract", ())]

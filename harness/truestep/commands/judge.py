@@ -20,7 +20,7 @@ from truestep.judging.messages import describe_findings, place
 from truestep.planning import capacity
 from truestep.planning.own_models import Catalog, OwnModel, as_stored
 from truestep.planning.registry import Registry
-from truestep.protocol.checks import CHECK_IDS, check_id
+from truestep.protocol.checks import CHECK_IDS
 from truestep.protocol.messages import Ask, ReplyT, Request, WorkerSettings
 from truestep.protocol.requests import Compare, Survey
 from truestep.report.terminal import runs_on
@@ -62,7 +62,7 @@ def _judge(
 ) -> tuple[int, list[str]]:
     case, folder, registry = bundle.manifest, workdir.new("traces"), Registry()
     lines = [case.id, f"recorded: {case.target} {runs_on(case.backend)}"]
-    if case.check and check_id(case.check.check) not in CHECK_IDS:
+    if case.check and case.check.check not in CHECK_IDS:
         raise bundle.refusal(f"{case.check.check!r} is not one of truestep's checks")
     bundle.unpack(folder)
     check = case.check and case.check.moved(lambda name: folder / _name(str(name)))
@@ -81,7 +81,7 @@ def _judge(
         settings = dict(check.settings)
         if "feed" in settings:  # where a long check reports its progress
             settings["feed"] = str(workdir.made("feeds"))
-        request = Compare(check_id(check.check), check.traces, settings, check.imitating)
+        request = Compare(check.check, check.traces, settings, check.imitating)
         verdict = ask(request)
         findings = [f for f in verdict.findings if (f.stage, f.step, f.tensor) not in check.known]
         if not findings:
@@ -106,7 +106,7 @@ def _judge(
 def _beyond_a_cpu(check: FailedCheck) -> str:
     first = check.traces[0].folder
     workload = TraceFile.read(first).workload
-    if check_id(check.check) == "export" and not (first / "export/model.safetensors").exists():
+    if check.check == "export" and not (first / "export/model.safetensors").exists():
         return "the export is not one safetensors file"
     if workload.name in {info.name for info in BUILT_IN} and workload.arguments != "{}":
         return "it trained on a corpus that the bundle does not hold"

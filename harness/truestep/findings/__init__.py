@@ -5,9 +5,8 @@ from __future__ import annotations
 import dataclasses
 import math
 from dataclasses import dataclass, field
-from typing import Any, Iterable, Mapping
+from typing import Iterable
 
-from truestep.codec import decode, encode
 from truestep.findings.causes import Cause
 from truestep.findings.kinds import GRAVE, KINDS
 
@@ -182,10 +181,3 @@ class Verdict:
         self.loss_in_doubt |= other.loss_in_doubt
         if other.bit_exact is not None:
             self.bit_exact = other.bit_exact and self.bit_exact is not False
-
-    def to_json(self) -> dict[str, Any]:
-        return dict(encode(self))
-
-    @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> Verdict:
-        return decode(cls, data)

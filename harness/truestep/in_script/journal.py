@@ -41,10 +41,6 @@ class Journal:
         self._folder: Path | None = None
 
     @property
-    def has_begun(self) -> bool:
-        return self._folder is not None
-
-    @property
     def folder(self) -> Path:
         if self._folder is None:
             self._folder = self.root / f"{time.time_ns()}-{uuid.uuid4().hex[:8]}"

@@ -84,7 +84,7 @@ def _watched(device: Device, spec: RunSpec) -> Iterator[Path]:
     bar, log = Bar(device.workdir, device.name, spec.total_steps), None
     listeners: list[Listener] = [bar]
     if project := device.options.get("wandb"):
-        config = {**spec.to_json(), "backend": dataclasses.asdict(device.backend)}
+        config = {**dataclasses.asdict(spec), "backend": dataclasses.asdict(device.backend)}
         log = WandbLog(project, f"{device.name}-{spec.label}", config, device.workdir.root)
         listeners.append(log)
     failed = True

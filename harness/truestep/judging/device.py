@@ -10,7 +10,6 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from truestep.codec import encode
 from truestep.errors import SetupError, Unsupported, WorkerError
 from truestep.findings import Finding, Verdict
 from truestep.findings.causes import cause
@@ -21,7 +20,6 @@ from truestep.judging.paths import judge_paths
 from truestep.planning.own_models import as_stored
 from truestep.planning.scope import Scope
 from truestep.protocol import requests
-from truestep.protocol.checks import check_id
 from truestep.protocol.messages import JobRequest, ReplyT, TrainerWrapper
 from truestep.running.client import TargetClient
 from truestep.running.traces import Key
@@ -97,11 +95,6 @@ class Device:
         cpu = Device(self._client, self._cpu, (), self._cpu, judge=self.referee)
         cpu.traces, cpu.notes = self.traces, self.notes
         return cpu
-
-    @property
-    def failed_check(self) -> Any:
-        """What the reference was asked when it found the difference that failed the case."""
-        return encode(self.referee.failed_check) or {}
 
     def give_workload(self, name: str, **arguments: Any) -> None:
         """For the rest of this case, build the workload `name` with these arguments."""
@@ -223,16 +216,11 @@ class Device:
         self.ask(trace.spec.with_other_weights(), requests.Convert(trace.checkpoint.path, file))
         return file
 
-    def first_difference(self, spec: RunSpec) -> str | None:
-        """How two steps of `spec` differ from the CPU's, if they do. The case does not fail."""
-        try:
-            return self.checked_difference(spec)
-        except Unsupported as reason:
-            self.notes.append(f"the speed of {spec.workload} is not vouched for: {reason}")
-            return None
-
     def checked_difference(self, spec: RunSpec) -> str | None:
-        """As `first_difference`, but it raises `Unsupported` if the CPU cannot tell."""
+        """How two steps of `spec` differ from the CPU's, if they do. The case does not fail.
+
+        It raises `Unsupported` if the CPU cannot tell.
+        """
         aside = Device(self._client, self._scope, (), None, self.wrapper, self.referee.aside())
         aside.graphs = self.graphs
         try:
@@ -323,11 +311,6 @@ class Device:
         """
         return [reply.json for reply in self.ask(spec, requests.Call(function, arguments))]
 
-    def request(self, spec: RunSpec, service: str, /, **arguments: Any) -> list[Any]:
-        """`ask`, as the first release spelt it."""
-        replies = self.ask(spec, requests.ReleasedService(service, arguments))
-        return [reply.json for reply in replies]
-
     def replace_workers(self) -> None:
         """The next request goes to new processes."""
         self._client.workers.retire_workers()
@@ -335,9 +318,9 @@ class Device:
     def judge(self, what: str, check: str, *traces: Trace, **settings: Any) -> Verdict:
         """Have the reference worker make the comparison `check`, and fail on what it finds."""
         __tracebackhide__ = True
-        if check_id(check) == "gradients":
+        if check == "gradients":
             traces = (self._taped(traces[0]), *traces[1:])
-        request = comparison(check_id(check), *traces, **settings)
+        request = comparison(check, *traces, **settings)
         outputs = functools.partial(self._record_outputs, traces[0])
         calls = functools.partial(self._log_for_failure, traces[0], request.check)
         if request.check not in _CENTRAL:

@@ -240,14 +240,6 @@ class Call(JobRequest[Value]):
     arguments: Mapping[str, Any]
 
 
-@dataclass(frozen=True)
-class ReleasedService(JobRequest[Value]):
-    """A request as the first release's `Device.request` names it."""
-
-    name: str
-    arguments: Mapping[str, Any]
-
-
 # Judging.
 
 

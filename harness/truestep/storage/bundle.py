@@ -38,6 +38,24 @@ _MOST_JSON_BYTES = 64 << 20
 _MOST_MEMBERS = 100_000
 _MOST_GROWTH = 100
 OUTPUTS_FILE = "outputs.safetensors"
+RELEASED_PATHS = {
+    "truestep.reference.replay:judge_gradients": "gradients",
+    "truestep.reference.replay:judge_buffers": "buffers",
+    "truestep.reference.replay:judge_evaluations": "evaluations",
+    "truestep.reference.updates:judge_updates": "updates",
+    "truestep.reference.free_run:judge_loss_curve": "loss_curve",
+    "truestep.reference.free_run:judge_losses_close": "losses_close",
+    "truestep.reference.dropout:judge_dropout": "dropout",
+    "truestep.reference.same:judge_same": "same",
+    "truestep.reference.masks:judge_masks": "masks",
+    "truestep.reference.band:judge_band": "band_of_points",
+    "truestep.reference.checks:judge_replicas": "replicas",
+    "truestep.reference.checks:judge_saves": "saves",
+    "truestep.reference.checks:judge_load": "load",
+    "truestep.reference.checks:judge_handover": "handover",
+    "truestep.reference.checks:judge_export": "export",
+}
+"""The id of each check that the bundles of the first release name by its place in the source."""
 
 
 @dataclass(frozen=True)
@@ -208,9 +226,12 @@ class Bundle:
         if version != BUNDLE_FORMAT:
             raise SetupError(f"{self.path} has bundle format {version!r}; upgrade truestep")
         try:
-            return decode(Manifest, data)
+            manifest = decode(Manifest, data)
         except ValueError as error:
             raise self.malformed(error) from None
+        if (check := manifest.check) and check.check in RELEASED_PATHS:
+            check = dataclasses.replace(check, check=RELEASED_PATHS[check.check])
+        return dataclasses.replace(manifest, check=check)
 
     def unpack(self, folder: Path) -> None:
         members = [m for m in self._archive.infolist() if m.filename != MANIFEST and not m.is_dir()]

@@ -47,7 +47,6 @@ HANDLERS = {
     requests.TimeSteps: "truestep.worker.timing:time_steps",
     requests.Profile: "truestep.worker.timing:profile",
     requests.Call: "truestep.worker.session:call",
-    requests.ReleasedService: "truestep.worker.released:serve",
     requests.Compare: "truestep.reference.checks:compare",
     requests.Diagnose: "truestep.diagnosis.explain:diagnose",
     requests.Attribute: "truestep.diagnosis.attribution:attribute",
