@@ -12,11 +12,9 @@ from truestep import Finding, RunSpec
 from truestep.diagnosis.attribution import attribute
 from truestep.diagnosis.explain import diagnose
 from truestep.findings.causes import CAUSES
-from truestep.findings.imitated import IMITATIONS
 from truestep.judging.judge import Judge, Mismatch, comparison
 from truestep.protocol.requests import Attribute, Compare, Diagnose, Resume
 from truestep.reference.checks import compare
-from truestep.reference.imitations import MODELS
 from truestep.selftest.planted import with_fault
 from truestep.storage.known import read_known_failures
 from truestep.trace import TraceFile
@@ -238,8 +236,3 @@ def test_every_entry_of_ours_names_its_cause_its_factor_or_its_message(tmp_path)
             assert all(re.fullmatch(r"\w+: [^*]+\*?", text) for text in entry.raises), entry.origin
             is_named = entry.cause in CAUSES or (entry.cause and f'"{entry.cause}"' in own)
             assert is_named or entry.factor is not None or not entry.stages, entry.origin
-
-
-def test_each_imitation_has_a_model_and_words():
-    assert {each.name for each in IMITATIONS} == set(MODELS)
-    assert all(each.cause_in(PLAIN).text for each in IMITATIONS)

@@ -9,6 +9,7 @@ from truestep.accelerators.known import known_devices
 from truestep.errors import SetupError, Unsupported, WorkerError
 from truestep.features import FEATURES
 from truestep.findings import Finding, Verdict
+from truestep.findings.imitated import Imitation
 from truestep.imports import import_users
 from truestep.numerics import Numerics
 from truestep.optimizers import Optimizer
@@ -20,6 +21,9 @@ from truestep.trainer import Batch, Context, Progress, Site, Trainer
 if TYPE_CHECKING:
     from truestep.accelerators.tf32 import set_tf32, tf32_override, uses_tf32
     from truestep.hookspecs import hookimpl
+    from truestep.reference.imitations import ImitatingModel
+    from truestep.reference.model import Outcome
+    from truestep.reference.optimizer import CpuOptimizer
     from truestep.reference.rules import Hyperparameters, UpdateRule
     from truestep.stack_view import Share, StackStep, StackView
     from truestep.tape.formulas import formula
@@ -42,6 +46,9 @@ __version__ = "0.1.0"
 _LAZY = {
     "hookimpl": "truestep.hookspecs",
     "read_user_file": "truestep.userfiles",
+    "ImitatingModel": "truestep.reference.imitations",
+    "Outcome": "truestep.reference.model",
+    "CpuOptimizer": "truestep.reference.optimizer",
     "Hyperparameters": "truestep.reference.rules",
     "UpdateRule": "truestep.reference.rules",
     "DTYPES": "truestep.toolkit",
@@ -72,13 +79,17 @@ __all__ = [
     "Checkpoint",
     "Config",
     "Context",
+    "CpuOptimizer",
     "Devices",
     "Finding",
     "Hyperparameters",
+    "ImitatingModel",
+    "Imitation",
     "Layout",
     "Numerics",
     "Optimizer",
     "Option",
+    "Outcome",
     "Progress",
     "RunSpec",
     "SetupError",

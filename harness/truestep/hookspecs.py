@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pluggy
 
+from truestep.findings.imitated import Imitation
 from truestep.optimizers import Optimizer
 from truestep.target import Config, Devices, Target, WorkloadInfo
 
@@ -38,6 +39,15 @@ def truestep_optimizers() -> Sequence[Optimizer]:
 @hookspec
 def truestep_known_failures() -> Sequence[Path]:
     """Return known-failure files. Their entries apply only to the targets that they name."""
+    raise NotImplementedError
+
+
+@hookspec
+def truestep_imitations() -> Sequence[Imitation]:
+    """Return faults of this plugin's stack that the CPU can imitate, in the order they act in.
+
+    A known failure whose `cause` names one then excuses that fault's very numbers, and no others.
+    """
     raise NotImplementedError
 
 

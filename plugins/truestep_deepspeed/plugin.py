@@ -9,7 +9,7 @@ import shutil
 from pathlib import Path
 from typing import Any, Mapping
 
-from truestep import Config, Devices, Option, RunSpec, Target, hookimpl, known_devices
+from truestep import Config, Devices, Imitation, Option, RunSpec, Target, hookimpl, known_devices
 from truestep_deepspeed import own_cases
 from truestep_deepspeed.readings import Reading, explain, readings_of
 from truestep_deepspeed.user_config import UserConfig, read_user_config
@@ -241,6 +241,26 @@ def truestep_stack_views() -> list[str]:
 @hookimpl
 def truestep_known_failures() -> list[Path]:
     return [Path(__file__).with_name("known_failures.toml")]
+
+
+@hookimpl
+def truestep_imitations() -> list[Imitation]:
+    unscaled = "it is ×0.5 as the loss scale changes, so it is unscaled by the new scale"
+    clipped = "it is clipped by the norm of the first pipeline stage alone"
+    lost = "after the resume, every group has the first group's settings"
+    shared = "after the resume, the tensors share one count of steps that runs fast"
+    rows = [
+        ("unscaled_by_new_scale", "gradients", "UnscaledByNewScale", unscaled, ""),
+        ("clipped_by_first_stage", "gradients", "ClippedByFirstStage", clipped, ""),
+        ("clipped_by_first_stage", "gradients", "ClippedBySmallerStage", clipped, "smaller"),
+        ("groups_lost_at_resume", "updates", "GroupsLostAtResume", lost, ""),
+        ("step_count_shared", "updates", "StepCountShared", shared, ""),
+        ("step_count_shared", "updates", "StepCountSharedByGroups", shared, "by_groups"),
+    ]
+    return [
+        Imitation(cause, acts_on, f"truestep_deepspeed.imitations:{model}", words, form)
+        for cause, acts_on, model, words, form in rows
+    ]
 
 
 @hookimpl

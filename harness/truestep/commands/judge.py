@@ -14,6 +14,7 @@ from pathlib import Path
 from truestep import optimizers
 from truestep.accelerators.known import NO_GPUS
 from truestep.errors import SetupError, Unsupported, WorkerError
+from truestep.findings import imitated
 from truestep.imports import top_package
 from truestep.judging.diagnose import diagnosed
 from truestep.judging.messages import describe_findings, place
@@ -159,11 +160,13 @@ def _reference(
     workdir: Workdir, python: str, named: WorkloadInfo | None, offline: bool
 ) -> Iterator[Ask]:
     references = [*(o.rule for o in optimizers.added()), *([named.factory] if named else [])]
+    references += [imitation.model for imitation in imitated.added()]
     boot = workdir.stage(map(top_package, references))
     settings = WorkerSettings(
         threads=capacity.cores(),
         environment={**NO_GPUS, **({"HF_HUB_OFFLINE": "1"} if offline else {})},
         optimizers=optimizers.added(),
+        imitations=imitated.added(),
     )
     program = os.path.join(python, "bin", "python") if os.path.isdir(python) else python
     worker = Worker("the reference", [program, str(boot)], workdir.new("workers"), settings)

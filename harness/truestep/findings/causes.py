@@ -25,7 +25,6 @@ CAUSES = {
     "tail_lost": "each is right but for its last {last}, so a kernel loses a tensor's tail",
     "single_elements": "only single elements differ: in {tensor}, {indices}",
     "other_threshold": "it is clipped to a norm of {size:.3g}, and the threshold is {clip:g}",
-    "clipped_by_first_stage": "it is clipped by the norm of the first pipeline stage alone",
     "unscaled_by_new_scale": "it is ×{change:g} as the loss scale changes, so it is unscaled by "
     "the new scale",
     "too_large": "it has the right direction, and is ×{factor:.4g} in size{when}",
@@ -89,7 +88,6 @@ CAUSES = {
     "clipped_unasked": "the gradient is clipped to a norm of 1, which was not asked for",
     "no_weight_decay": "there is no weight decay",
     "one_group": "every group has the first group's rate and decay",
-    "groups_lost_at_resume": "after the resume, every group has the first group's settings",
     "warmup_too_long": "the warm-up is one step too long",
     "warmup_too_short": "the warm-up is one step too short",
     "rate_stays_at_start": "the rate stays where the schedule starts",
@@ -132,7 +130,6 @@ CAUSES = {
     "strides_ignored": "they hold the right values in another order, so strides are ignored",
     "decayed_by_hidden_step": "they have decayed, as after a hidden step on zero gradients",
     "step_off_by_one": "the step is off by one",
-    "step_count_shared": "after the resume, the tensors share one count of steps that runs fast",
     "step_count_lost": "the optimizer's moments came back, and its count of steps did not",
     "optimizer_not_loaded": "the weights came back, and the optimizer's state did not",
     "masters_not_loaded": "the weights came back, and their fp32 masters did not",

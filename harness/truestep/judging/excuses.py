@@ -13,9 +13,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from truestep.errors import Unsupported
-from truestep.findings import STAGES, Finding, in_order
+from truestep.findings import STAGES, Finding, imitated, in_order
 from truestep.findings.causes import Cause
-from truestep.findings.imitated import IMITATED, IMITATIONS, STATE_STAGES, Imitation
+from truestep.findings.imitated import STATE_STAGES, Imitation
 from truestep.protocol.messages import Ask
 from truestep.protocol.requests import Attribute, Compare, View
 from truestep.storage.known import KnownFailure
@@ -42,6 +42,7 @@ class Sorter:
     def __init__(self, ask: Ask, entries: Sequence[KnownFailure]) -> None:
         self._ask, self._entries = ask, entries
         self._named = {(e.cause, stage) for e in entries if e.cause for stage in e.stages}
+        self._imitated = {imitation.cause for imitation in imitated.known()}
 
     def entry_for(self, finding: Finding) -> KnownFailure | None:
         return next((entry for entry in self._entries if entry.expects(finding)), None)
@@ -83,7 +84,7 @@ class Sorter:
         """By what the findings say themselves, and then by their diagnosed causes."""
         self._enter(result := Sorted(request), findings)
         # A rule only guesses at a cause that an imitation can prove.
-        usable = {(c, s) for c, s in self._named if c not in IMITATED or s in STATE_STAGES}
+        usable = {(c, s) for c, s in self._named if c not in self._imitated or s in STATE_STAGES}
         stages = {stage for _, stage in usable}
         if not any(finding.stage in stages for finding in result.unexpected):
             return result
@@ -100,7 +101,7 @@ class Sorter:
     ) -> tuple[Compare, list[Finding], Sequence[Finding]]:
         """The comparison with the faults that fit, what they explain, and what it still finds."""
         explained: list[Finding] = []
-        untried = [each for each in IMITATIONS if request.check in each.checks]
+        untried = [each for each in imitated.known() if request.check in each.checks]
         while True:
             stages = {finding.stage for finding in findings} - set(STATE_STAGES)
             untried = [i for i in untried if any((i.cause, s) in self._named for s in stages)]
@@ -194,7 +195,7 @@ class Sorter:
         return result
 
     def _can_imitate(self, findings: Sequence[Finding], stage: str) -> bool:
-        is_named = any((cause, stage) in self._named for cause in IMITATED)
+        is_named = any((cause, stage) in self._named for cause in self._imitated)
         return is_named and any(finding.stage == stage for finding in findings)
 
     def _own(self, check: str, view: View) -> Sorted:

@@ -15,6 +15,7 @@ import pluggy
 from truestep import hookspecs, optimizers
 from truestep.errors import SetupError, unknown
 from truestep.features import FEATURES
+from truestep.findings import imitated
 from truestep.optimizers import Optimizer
 from truestep.storage.known import KnownFailure, read_known_failures
 from truestep.target import WORKLOAD_TRAITS, Config, Devices, Target, WorkloadInfo
@@ -91,6 +92,8 @@ class Registry:
         known_failures = _returned(manager, "truestep_known_failures", Path)
         checks = _returned(manager, "truestep_checks", Path)
         added = _returned(manager, "truestep_optimizers", Optimizer)
+        imitations = _returned(manager, "truestep_imitations", imitated.Imitation)
+        imitated.vet(*imitations)
         views = _returned(manager, "truestep_stack_views", str)
         if not all(re.fullmatch(r"[\w.]+:\w+", view) for view in views):
             raise SetupError("truestep_stack_views must name each class as 'module:Class'")
@@ -104,6 +107,7 @@ class Registry:
             _check_name("workload", workload.name, self.workloads)
             _check_known("trait", workload.traits, WORKLOAD_TRAITS)
         optimizers.add(*added)  # the last thing that can refuse the plugin
+        imitated.add(*imitations)
         self.features.update(features)
         self.targets.update({target.name: target for target in targets})
         self._hooks.update({target.name: manager.hook for target in targets})

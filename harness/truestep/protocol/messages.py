@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, Mapping, Protocol, TypeVar
 
+from truestep.findings.imitated import Imitation
 from truestep.optimizers import Optimizer
 from truestep.spec import RunSpec
 from truestep.target import WorkloadInfo
@@ -25,7 +26,9 @@ class WorkerSettings:
     """That machine, if a launcher may take the worker to where other cores are."""
     environment: Mapping[str, str] = field(default_factory=dict)
     optimizers: tuple[Optimizer, ...] = ()
-    """Those that plugins have added."""
+    """The optimizers that plugins have added."""
+    imitations: tuple[Imitation, ...] = ()
+    """The imitations that plugins have added."""
 
 
 @dataclass(frozen=True)

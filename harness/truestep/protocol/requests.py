@@ -258,7 +258,7 @@ class Compare(Request[Verdict]):
     traces: tuple[View, ...]
     settings: Mapping[str, Any] = field(default_factory=dict)
     imitating: tuple[str, ...] = ()
-    """Known faults that the CPU is to have too, by their names in `IMITATIONS`."""
+    """Known faults that the CPU is to have too, by the names of their imitations."""
 
 
 @dataclass(frozen=True)

@@ -77,7 +77,7 @@ class CpuOptimizer:
             if not self.numerics.unused_get_zeros:
                 return weight
             gradient = torch.zeros_like(weight)
-        spec, rule = self.spec, self._rule_of(name)
+        spec, rule = self.spec, self.rule_of(name)
         decay = spec.hyperparameters(weight.ndim)[1]
         betas = self.numerics.betas[self.updates] if self.numerics.betas else spec.betas
         group = Hyperparameters(self.rate(weight), decay, spec.momentum, betas, spec.eps)
@@ -92,7 +92,7 @@ class CpuOptimizer:
     def finish_step(self) -> None:
         self.updates += 1
 
-    def _rule_of(self, name: str) -> UpdateRule:
+    def rule_of(self, name: str) -> UpdateRule:
         if name not in self._rules:
             mask = self.momentum_masks.get(name)
             masks = {} if mask is None else {self.spec.algorithm.momentum_slot: mask}

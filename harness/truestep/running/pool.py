@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from truestep import optimizers
 from truestep.accelerators.known import NO_GPUS
+from truestep.findings import imitated
 from truestep.imports import top_package
 from truestep.planning.leases import DevicePool, Lease
 from truestep.planning.scope import Scope
@@ -176,6 +177,7 @@ class WorkerPool:
     ) -> Worker:
         references = [*self._trainers, *(w.factory for w in list(scope.workloads.values()))]
         references += [optimizer.rule for optimizer in optimizers.added()]
+        references += [imitation.model for imitation in imitated.added()]
         boot = self._workdir.stage(map(top_package, references))
         environment = dict(FOR_THE_REFERENCE if role == "reference" else self.selection.environment)
         if (pool := self.selection.pool) and lease:
@@ -189,6 +191,7 @@ class WorkerPool:
             host=socket.gethostname() if launcher else "",
             environment=environment,
             optimizers=optimizers.added(),
+            imitations=imitated.added(),
         )
         worker = Worker(
             f"the {self.selection.name} {role}",

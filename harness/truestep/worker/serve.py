@@ -21,6 +21,7 @@ from typing import Any
 from truestep import optimizers
 from truestep.codec import decode, encode
 from truestep.errors import SetupError, Unsupported
+from truestep.findings import imitated
 from truestep.imports import resolve
 from truestep.protocol import requests
 from truestep.protocol.channel import Channel, pause
@@ -69,6 +70,7 @@ def serve(folder: Path, rank: int, settings: WorkerSettings) -> None:
     # Imports make millions of lasting objects, and collecting among them costs seconds.
     gc.set_threshold(50_000)
     optimizers.add(*settings.optimizers)
+    imitated.add(*settings.imitations)
     for number in itertools.count():
         idle_since = time.monotonic()
         while f"{number}.request" not in (names := channel.names()):
