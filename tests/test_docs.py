@@ -13,7 +13,8 @@ import pytest
 from driving import ROOT, TESTBED, command, environment, run_suites
 from environments import require_slurm
 
-PAGES = [ROOT / "README.md", ROOT / "DEVELOPERS.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "DEVELOPERS.md", ROOT / "CHANGELOG.md"]
+PAGES += sorted((ROOT / "docs").glob("*.md"))
 # A device, a cluster, or an environment that `make quick` and test_python38.py try.
 NEEDS_MORE = r"gpu|hardware|launcher|mgmt_address|--tx|scripts/|truestep targets"
 ONE_CASE = "-k 'test_gradients and gpt-fp32'"

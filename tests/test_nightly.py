@@ -189,7 +189,7 @@ def test_a_night_has_the_gaps_of_both_passes(
         (["nightly", "--markdown="], "is a variable unset?"),
         (["nightly", "--with-version", "abc"], "NAME=VALUE"),
         (["report"], "does not exist"),
-        (["report", "file", "--html", "file"], "the report's source"),
+        (["report", "file", "--html", "file"], "is also an input"),
         (["report", "--htm1"], "unrecognized"),
         (["accept", "--history", "."], "holds no readable night"),
     ],

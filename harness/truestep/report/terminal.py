@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import re
 import shlex
 import textwrap
 from collections.abc import Iterator, Sequence
@@ -72,6 +73,7 @@ def last_lines(account: Account, is_verbose: bool = False) -> Iterator[str]:
     lines += [
         f"--truestep-accept-gap {name} matches no gap of this run"
         for name in account.balance.idle_acceptances
+        if not _accepts_a_link(account, name)
     ]
     lines += [gap.line() for gap in blocking]
     # No option makes up for an error, so none is offered beside one.
@@ -130,6 +132,12 @@ def summary(
     )
     for number, paragraph in enumerate(filter(None, paragraphs)):
         yield from ["", *paragraph] if number else paragraph
+
+
+def _accepts_a_link(account: Account, name: str) -> bool:
+    link = re.sub(r"^watch::|\[.*", "", name.strip().lower())
+    gaps = (gap for script in account.watched for gap in script.gaps)
+    return any(gap.accepted and gap.name.startswith(f"watch::{link}[") for gap in gaps)
 
 
 def scripts(account: Account) -> Iterator[str]:
