@@ -33,21 +33,23 @@ class Cost:
         )
 
 
-def cost_of(*words: str, **variables: str) -> Cost:
-    """Run it in an empty folder. A failure ends the benchmark."""
+def cost_of(*words: str, workdir: Path | None = None, **variables: str) -> Cost:
+    """Run a command in an empty folder. A failure ends the benchmark.
+
+    A command that keeps its files in a `workdir` runs in the current folder instead.
+    """
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1)  # so that an orphan's time is counted too
     before, memory, disk = os.times(), 0, 0
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as output:
-        process = subprocess.Popen(
-            words, cwd=folder, stdout=output, stderr=output, env={**os.environ, **variables}
-        )
+        cwd, env = None if workdir else folder, {**os.environ, **variables}
+        process = subprocess.Popen(words, cwd=cwd, stdout=output, stderr=output, env=env)
         while process.poll() is None:
             with contextlib.suppress(psutil.Error, OSError):
                 family = psutil.Process().children(recursive=True)
                 memory = max(memory, sum(each.memory_info().rss for each in family))
                 # Among the many files of small cases, a walk would slow what it measures.
-                if memory > 2e9:
-                    files = Path(folder).rglob("*.safetensors")
+                if workdir or memory > 2e9:
+                    files = Path(workdir or folder).rglob("*.safetensors")
                     disk = max(disk, sum(file.stat().st_size for file in files))
             time.sleep(0.1)
         with contextlib.suppress(ChildProcessError):
@@ -57,6 +59,6 @@ def cost_of(*words: str, **variables: str) -> Cost:
         output.seek(0)
         said = output.read()
     if process.returncode:
-        raise SystemExit(said)
+        raise SystemExit(f"{said}\nthe command ended with status {process.returncode}")
     cpu_seconds = sum(after[2:4]) - sum(before[2:4])
     return Cost(cpu_seconds, after.elapsed - before.elapsed, memory, disk, said)

@@ -5,16 +5,13 @@ python benchmarks/large_models.py --target deepspeed:zero2 hf:openai-community/g
 """
 
 import argparse
-import contextlib
 import json
 import re
-import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
-import psutil
+from cost import cost_of
 
 WIDTHS_AND_LAYERS = [(320, 6), (512, 8), (768, 11)]
 
@@ -34,21 +31,10 @@ def generated(folder, width, layers):
 def measure(folder, workload, arguments):
     words = ["run", f"--workload={workload}", "-k", "test_loss_gradients_and_update", *arguments]
     words += [f"--truestep-workdir={folder}", f"--truestep-json={folder}/results.json"]
-    began, memory, disk = time.monotonic(), 0, 0
-    with (folder / "log").open("w") as log:
-        run = subprocess.Popen([sys.executable, "-m", "truestep", *words], stdout=log, stderr=log)
-        while run.poll() is None:
-            with contextlib.suppress(psutil.Error, OSError):
-                family = psutil.Process(run.pid).children(recursive=True)
-                memory = max(memory, sum(process.memory_info().rss for process in family))
-                disk = max(disk, sum(f.stat().st_size for f in folder.rglob("*.safetensors")))
-            time.sleep(0.25)
-    output = (folder / "log").read_text()
-    if not (folder / "results.json").exists():
-        sys.exit(output)
+    cost = cost_of(sys.executable, "-m", "truestep", *words, workdir=folder)
     (case,) = json.loads((folder / "results.json").read_text())["cases"]
-    parameters = int(re.search(r"has ([\d,]+) parameters", output)[1].replace(",", ""))
-    seconds = time.monotonic() - began
+    parameters = int(re.search(r"has ([\d,]+) parameters", cost.output)[1].replace(",", ""))
+    seconds, memory, disk = cost.seconds, cost.memory, cost.disk
     print(
         f"{case['workload']} on {case['target']}:{case['config']}: {case['outcome']}, "
         f"{parameters / 1e6:.0f}M parameters, {seconds:.0f} s, {memory / 2**30:.1f} GiB of memory, "
