@@ -1,25 +1,44 @@
-"""What the release stored opens whole."""
+"""What the releases stored opens whole."""
 
 import dataclasses
 import html
 import json
 import re
+import runpy
 import shutil
 import zipfile
 from xml.etree import ElementTree
 
 import pytest
-from driving import ROOT, command, run_suites
+from driving import ROOT, command, environment, run_suites
+from environments import interpreter
+from testbed.cerebras_sdk import NO_SITE
 
 from truestep import Trace
+from truestep.protocol.tensorfile import TensorFile
+from truestep.storage.known import read_known_failures, tomllib
 
-WRITTEN = ROOT / "tests/released/written"
+RELEASED = ROOT / "tests/released"
+WRITTEN = {"0398580": RELEASED / "written", "05fada5": RELEASED / "written-05fada5"}
+FIRST, LATEST = WRITTEN
 SPEED, DROPPED = (f"stored::test_{name}[sample:default]" for name in ("speed", "dropped"))
 
 
+@pytest.fixture(params=WRITTEN)
+def release(request):
+    return request.param
+
+
+def of(release):
+    return pytest.mark.parametrize("release", [release])
+
+
 @pytest.fixture
-def stored(tmp_path):
-    return shutil.copytree(WRITTEN, tmp_path / "written")
+def stored(release, tmp_path):
+    folder = shutil.copytree(WRITTEN[release], tmp_path / "written")
+    if (folder / "kept.zip").exists():
+        shutil.unpack_archive(folder / "kept.zip", folder / "kept")
+    return folder
 
 
 def truestep(folder, *words, status=0):
@@ -61,8 +80,8 @@ def assert_shows_every_case(run, text, page, markdown, junit):
     assert "sample_sdk 2.0" in page
 
 
-def test_the_results_hold_every_kind_of_record():
-    cases = json.loads((WRITTEN / "results.json").read_text())["cases"]
+def test_the_results_hold_every_kind_of_record(release):
+    cases = json.loads((WRITTEN[release] / "results.json").read_text())["cases"]
     outcomes = {"passed", "failed", "known", "unsupported", "error"}
     assert {case["outcome"] for case in cases} == outcomes
     for key in ("findings", "layers", "curves", "throughput", "damage", "bundle"):
@@ -72,6 +91,36 @@ def test_the_results_hold_every_kind_of_record():
 def test_a_report_of_the_results_loses_nothing(stored):
     run = json.loads((stored / "results.json").read_text())
     assert_shows_every_case(run, *report(stored, "results.json"))
+
+
+@of(LATEST)
+def test_a_report_of_a_watched_script_loses_nothing(stored):
+    cases = json.loads((stored / "watch.json").read_text())["cases"]
+    text, page, markdown, junit = report(stored, "watch.json")
+    (failed,) = [case for case in cases if case["outcome"] == "failed"]
+    assert len(junit) >= len(cases)
+    assert len([case for case in junit if case.find("failure") is not None]) == 1
+    for case in cases:
+        assert case.get("reason", "") in page
+    for form in (text, page, markdown):
+        assert failed["id"] in form
+        assert failed["findings"][0]["hint"].lower() in form.lower()
+
+
+@pytest.mark.parametrize("name", ["deepspeed", "transformers"])
+def test_a_known_failures_file_opens_whole(name):
+    path = WRITTEN[LATEST] / f"known/{name}.toml"
+    entries = tomllib.loads(path.read_text("utf-8"))["failure"]
+    for entry, known in zip(entries, read_known_failures(path), strict=True):
+        for key, read in [
+            *[("target", known.targets), ("cases", known.cases), ("stage", known.stages)],
+            *[("tensors", known.tensors), ("raises", known.raises)],
+        ]:
+            given = entry.get(key, read)
+            assert list(read) == ([given] if isinstance(given, str) else list(given))
+        assert (known.cause, known.script) == (entry.get("cause", ""), entry["script"])
+        assert known.reason.split() == entry["reason"].split()
+        assert known.versions == entry["versions"]
 
 
 def test_a_report_of_the_history_loses_nothing(stored):
@@ -104,11 +153,13 @@ def test_compare_tells_what_the_upgrade_broke_and_dropped(stored):
 
 
 @pytest.mark.parametrize(
-    ("name", "cause"),
+    ("release", "name", "cause"),
     [
-        ("gradients", "micro-batches"),
-        ("resume", "optimizer's state"),
-        pytest.param("convergence", "resume after step 10", marks=pytest.mark.slow),
+        (FIRST, "gradients", "micro-batches"),
+        (FIRST, "resume", "optimizer's state"),
+        (LATEST, "gradients", "micro-batches"),
+        pytest.param(LATEST, "resume", "optimizer's state", marks=pytest.mark.slow),
+        pytest.param(FIRST, "convergence", "resume after step 10", marks=pytest.mark.slow),
     ],
 )
 def test_a_bundle_gives_its_failure_again(stored, name, cause):
@@ -124,24 +175,71 @@ def test_a_bundle_gives_its_failure_again(stored, name, cause):
     assert re.search(f"likely cause: .*{cause}", anew)
 
 
-def test_kept_traces_open_whole():
-    folders = sorted((WRITTEN / "kept").iterdir())
+def test_kept_traces_open_whole(stored):
+    folders = sorted((stored / "kept").iterdir())
     assert len(folders) >= 2
     for folder in folders:
         trace, data = Trace.read(folder), json.loads((folder / "trace.json").read_text())
-        spec = json.loads(json.dumps(dataclasses.asdict(trace.spec)))
-        assert spec.items() >= data["spec"].items()
+        for part in ("spec", "numerics"):
+            read = json.loads(json.dumps(dataclasses.asdict(getattr(trace, part))))
+            assert read.items() >= data[part].items()
         assert trace.losses == [step["loss"] for step in data["steps"]]
-        assert {name: getattr(trace.numerics, name) for name in data["numerics"]} == data[
-            "numerics"
-        ]
         assert trace.checkpoint.path.exists()
         assert all(step.after.file().exists() for step in trace.steps)
 
 
+@of(FIRST)
 @pytest.mark.slow
 def test_training_resumes_from_the_kept_checkpoints(stored):
     words = ["--target=cpu:eager", "--target=ipu:single", "--truestep-resume-from=kept"]
     chosen = "resume_from_another_release and (probe or ipu and awkward)"
     outcome = run_suites(stored, *words, "-k", chosen)
     assert list(outcome.verdicts.values()) == ["passed"] * 2, outcome.output
+
+
+@pytest.fixture
+def frozen(tmp_path):
+    """The folder of the trace of format 2."""
+    shutil.unpack_archive(WRITTEN[LATEST] / "frozen.zip", tmp_path / "kept")
+    (folder,) = (tmp_path / "kept").iterdir()
+    assert json.loads((folder / "trace.json").read_text())["format"] == 2
+    return folder
+
+
+def test_every_snapshot_of_format_2_shows_the_frozen_weight_that_it_lacks(frozen):
+    table = runpy.run_path(str(RELEASED / "project/frozen.py"))["model"]()[0][0].weight
+    steps = Trace.read(frozen).steps
+    assert len(steps) > 1
+    for step in steps:
+        assert step.after.file().stat().st_size < table.numel()
+        weights = TensorFile.open(step.after.file()).section("weights")
+        (shown,) = [weight for weight in weights.values() if weight.shape == table.shape]
+        assert shown.equal(table.to(shown.dtype))
+
+
+def resume(folder, *words, chosen="probe", env=None):
+    words += ("--truestep-resume-from=kept", "-k", f"resume_from_another_release and {chosen}")
+    return run_suites(folder, *words, env=env)
+
+
+@pytest.mark.slow
+def test_training_resumes_from_the_trace_of_format_2(frozen, tmp_path):
+    shutil.copy(RELEASED / "project/frozen.py", tmp_path)
+    words = ["--target=cpu:eager", "--workload=frozen.py:model"]
+    outcome = resume(tmp_path, *words, chosen="momentum")
+    assert list(outcome.verdicts.values()) == ["passed"], outcome.output
+
+
+@of(LATEST)
+@pytest.mark.slow
+def test_deepspeed_resumes_from_its_kept_checkpoints(stored):
+    outcome = resume(stored, "--target=deepspeed:zero2", "--target=deepspeed:zero3")
+    assert list(outcome.verdicts.values()) == ["passed"] * 2, outcome.output
+
+
+@of(LATEST)
+@pytest.mark.environment
+def test_cerebras_resumes_from_its_kept_checkpoint(stored):
+    words = ["--target=cerebras:eager", f"--target-python={interpreter('cerebras-env')}"]
+    outcome = resume(stored, *words, env=environment(stored, **NO_SITE))
+    assert list(outcome.verdicts.values()) == ["passed"], outcome.output

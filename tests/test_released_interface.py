@@ -1,4 +1,4 @@
-"""The release's names, signatures, flags and case ids are all still there."""
+"""The releases' names, signatures, flags and case ids are all still there."""
 
 import dataclasses
 import json
@@ -14,13 +14,20 @@ from truestep import testing
 
 RELEASED = ROOT / "tests/released"
 PINNED = json.loads((RELEASED / "written/surface.json").read_text())
+LATEST = json.loads((RELEASED / "written-05fada5/surface.json").read_text())
 QUICK = [line.split(" ", 1) for line in (RELEASED / "quick-cases.txt").read_text().splitlines()]
 SURFACE = runpy.run_path(str(RELEASED / "surface.py"))
 names, breaks = SURFACE["names"], SURFACE["breaks"]
 
 
 def test_public_names_and_signatures_are_compatible():
+    assert {"truestep.testing.Device.train", "hook truestep_targets"} <= LATEST["names"].keys()
+    assert breaks(LATEST["names"], names()) == []
     assert breaks(PINNED["names"], names()) == []
+
+
+def test_the_retired_names_are_gone():
+    assert names().keys().isdisjoint(SURFACE["RETIRED"])
 
 
 @pytest.mark.parametrize(
@@ -72,6 +79,8 @@ def test_flags_ini_keys_and_fixtures_are_still_accepted(tmp_path):
     words = [sys.executable, RELEASED / "surface.py", "flags"]
     today = json.loads(subprocess.check_output(words, cwd=tmp_path, env=environment()))["flags"]
     assert {"fixture device", "pytest --target", "ini target"} <= PINNED["flags"].keys()
+    assert {"fixture truestep_watch", "truestep watch --resume"} <= LATEST["flags"].keys()
+    assert breaks(LATEST["flags"], today) == []
     assert breaks(PINNED["flags"], today) == []
 
 

@@ -1,4 +1,4 @@
-"""Plugins and checks that were written against the release still run, to the same verdicts."""
+"""Plugins and checks that were written against a release still run, to the same verdicts."""
 
 import json
 import re
@@ -71,9 +71,10 @@ def test_old_results_compare_with_new_ones(project):
     assert "0 broke, 0 dropped" in outcome.output
 
 
-def test_the_generated_plugin_passes_its_own_check_the_example_and_a_suites_case(tmp_path):
-    plugin = shutil.copytree(WRITTEN / "truestep-npu", tmp_path / "truestep-npu")
-    example = shutil.copytree(WRITTEN / "own_model", plugin / "own_model")
+@pytest.mark.parametrize("written", ["written", "written-05fada5"])
+def test_the_generated_plugin_passes_its_own_check_the_example_and_a_suites_case(written, tmp_path):
+    plugin = shutil.copytree(RELEASED / written / "truestep-npu", tmp_path / "truestep-npu")
+    example = shutil.copytree(RELEASED / written / "own_model", plugin / "own_model")
     # What pip would write, so that the plugin is found by its entry point.
     settings = (plugin / "pyproject.toml").read_text()
     group, entry = re.search(r"\[project\.entry-points\.(.*)\]\n(.*)", settings).groups()

@@ -12,6 +12,7 @@ import runpy
 import sys
 import tempfile
 import textwrap
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -154,15 +155,22 @@ def _command(path, parser):
                 yield from _command(f"{path} {name}", command)
 
 
-def commands():
-    """From the parser itself, since the help leaves some options out."""
+def _parser_of(*words):
     spy = mock.patch.object(
         argparse.ArgumentParser, "parse_known_args", autospec=True, side_effect=SystemExit
     )
-    arguments = mock.patch.object(sys, "argv", ["truestep", "--help"])
+    arguments = mock.patch.object(sys, "argv", ["truestep", *words, "--help"])
     with spy as parse, arguments, contextlib.suppress(SystemExit):
         runpy.run_module("truestep", run_name="__main__")
-    return dict(_command("truestep", parse.call_args.args[0]))
+    return parse.call_args.args[0]
+
+
+def commands():
+    """From the parsers themselves, since the help leaves some options out."""
+    found = dict(_command("truestep", _parser_of()))
+    if "truestep watch" in found:  # it has a parser of its own
+        found.update(_command("truestep watch", _parser_of("watch")))
+    return found
 
 
 def _call_breaks(old, new):
@@ -233,8 +241,28 @@ def _lines(table):
     return ",\n".join(f"  {json.dumps(key)}: {json.dumps(table[key])}" for key in sorted(table))
 
 
+def documented(table, checkout):
+    """The entries of `table` whose own name is a word of a user page."""
+    pages = [checkout / "README.md", *checkout.glob("docs/*.md")]
+    text = " ".join(page.read_text("utf-8") for page in pages if page.name != "architecture.md")
+    words = {*re.findall(r"\w+", text), "__getitem__"}
+    return {
+        path: entry
+        for path, entry in table.items()
+        # What a module exports is documented by `__all__`.
+        if re.split(r"[. ]", path)[-1] in words or re.fullmatch(r"truestep(\.testing)?\.\w+", path)
+    }
+
+
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help="any of flags, names and device")
+    parser.add_argument("--documented-in", type=Path, metavar="CHECKOUT")
+    parsed = parser.parse_args()
     parts = {"flags": lambda: {**pytest_interface(), **commands()}, "names": names}
-    parts["device"] = lambda: dict.fromkeys(device_attributes(), True)
-    shown = (f' "{part}": {{\n{_lines(parts[part]())}\n }}' for part in sys.argv[1:] or parts)
+    if parsed.documented_in:
+        parts["names"] = lambda: documented(names(), parsed.documented_in)
+    else:
+        parts["device"] = lambda: dict.fromkeys(device_attributes(), True)
+    shown = (f' "{part}": {{\n{_lines(parts[part]())}\n }}' for part in parsed.parts or parts)
     print("{", ",\n".join(shown), "}", sep="\n")
