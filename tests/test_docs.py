@@ -201,6 +201,7 @@ def test_the_tutorial_prints_what_it_shows_before_and_after_its_mend(tmp_path):
 def test_the_guides_code_is_the_examples_own(guide):
     files = [*(ROOT / "examples").rglob("*.py"), *(ROOT / "examples").rglob("*.toml")]
     files.append(ROOT / "plugins/truestep_torch/trainer.py")
+    files.append(ROOT / "plugins/truestep_deepspeed/imitations.py")
     for language in ("python", "toml"):
         for block in blocks(ROOT / "docs" / f"{guide}.md", language):
             lines = "\n".join(line.strip() for line in block.splitlines())
