@@ -55,6 +55,8 @@ def command(python: object, setting: str, *words: str) -> list[str]:
 def truestep(setting: str, folder: Path) -> list[str]:
     """What it says with the fault, and without. Empty is no alarm."""
     flags = ["--strict", *["--compiled"] * ("compiled" in setting)]
+    if setting == "clip_on_one_rank":  # it splits its weights by hand, which is not followed
+        flags.append("--truestep-accept-gap=backward,replicas")
     said = []
     for words in (["faulty", "1"], ["1"]):
         watched = command(sys.executable, setting, *words)
