@@ -10,14 +10,13 @@ from in_process import Bench
 
 from truestep import Finding, RunSpec
 from truestep.diagnosis.attribution import attribute
-from truestep.diagnosis.explain import diagnose
 from truestep.findings.causes import CAUSES
 from truestep.judging.judge import Judge, Mismatch, comparison
 from truestep.protocol.requests import Attribute, Compare, Diagnose, Resume
-from truestep.reference.checks import compare
 from truestep.selftest.planted import with_fault
 from truestep.storage.known import read_known_failures
 from truestep.trace import TraceFile
+from truestep.worker.reference import compare, diagnose
 from truestep_torch.trainer import TorchTrainer
 
 HANDLERS = {Compare: compare, Diagnose: diagnose, Attribute: attribute}

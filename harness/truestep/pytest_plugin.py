@@ -13,6 +13,7 @@ import pytest
 
 from truestep.errors import SetupError
 from truestep.pytest_glue import fixtures, flags, hooks, options, startup
+from truestep.pytest_glue.hooks import SESSION
 from truestep.running.screen import Screen, printable
 
 if TYPE_CHECKING:
@@ -22,8 +23,6 @@ if TYPE_CHECKING:
     from truestep.pytest_glue.session import Session
     from truestep.pytest_glue.watching import WatchFixture
     from truestep.spec import RunSpec
-
-SESSION = "truestep-session"
 
 
 def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:

@@ -2,14 +2,13 @@
 
 import itertools
 
-from truestep.diagnosis.explain import diagnose
 from truestep.judging.judge import comparison
 from truestep.protocol.channel import Channel
 from truestep.protocol.messages import Job, TrainerWrapper
 from truestep.protocol.requests import Diagnose, Plan, Record
-from truestep.reference.checks import compare
 from truestep.worker.rank import Rank
 from truestep.worker.record import record
+from truestep.worker.reference import compare, diagnose
 from truestep.workloads.catalog import BUILT_IN
 from truestep_torch.plugin import CPU
 

@@ -12,8 +12,8 @@ import pytest
 from truestep.commands.trials import PLANTED, Selftest, Trial
 from truestep.errors import SetupError
 from truestep.protocol.messages import TrainerWrapper
+from truestep.pytest_glue.hooks import SESSION
 from truestep.pytest_glue.outcomes import case_of
-from truestep.pytest_plugin import SESSION
 from truestep.report import terminal
 from truestep.running.run import Run
 from truestep.selftest.catalog import BEYOND_A_PLUGIN, FAULTS, Fault

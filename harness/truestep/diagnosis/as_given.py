@@ -12,7 +12,7 @@ from torch import Tensor
 from truestep.diagnosis.evidence import Evidence, relative_error
 from truestep.findings import Finding
 from truestep.findings.causes import Cause, cause
-from truestep.reference import states
+from truestep.reference import snapshots
 from truestep.reference.checks import CHECKS
 from truestep.reference.model import CpuModel, Outcome
 from truestep.reference.replay import clip_shown, shown_gradients
@@ -34,7 +34,7 @@ def unlike_its_plain_form(evidence: Evidence) -> Cause | None:
     findings = evidence.first("gradient") or evidence.first()
     for why, parts in _PARTS.items():
         outcome = _keeping(cpu, parts).replay(
-            states.tensors(step.before, "weights"),
+            snapshots.tensors(step.before, "weights"),
             cpu.batch(step.batch),
             masks=cpu.weight_masks(step.number),
         )
@@ -49,7 +49,7 @@ def own_backward_not_run(evidence: Evidence) -> Cause | None:
     cpu, step = evidence.cpu, evidence.step
     if not isinstance(cpu.workload, OwnWorkload) or cpu.spec.dropout or cpu.trace.workload.obstacle:
         return None
-    weights, batch = states.tensors(step.before, "weights"), cpu.batch(step.batch)
+    weights, batch = snapshots.tensors(step.before, "weights"), cpu.batch(step.batch)
     findings = evidence.first("gradient")
     # Only a replay shows whether the model has such a function.
     if not (findings and evidence.exact.gradients and cpu.has_own_backward):

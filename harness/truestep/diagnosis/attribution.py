@@ -14,12 +14,11 @@ from truestep.findings.causes import Cause
 from truestep.findings.imitated import STATE_STAGES
 from truestep.protocol.requests import Attribute, Attributed
 from truestep.reference.checks import open_models
-from truestep.worker.rank import Rank
 
 
-def attribute(this: Rank, request: Attribute) -> Attributed:
+def attribute(request: Attribute, threads: int) -> Attributed:
     comparison, findings = request.comparison, in_order(request.findings)
-    models = open_models(this, comparison)
+    models = open_models(comparison, threads)
     whole = Evidence(comparison.check, models, comparison.settings, findings)
     explained: list[Finding] = []
     for (_, stage), alike in itertools.groupby(findings, lambda f: (f.step, f.stage)):

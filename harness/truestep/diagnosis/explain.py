@@ -22,7 +22,6 @@ from truestep.findings import in_order
 from truestep.findings.causes import Cause
 from truestep.protocol.requests import Diagnose, Diagnosis
 from truestep.reference.checks import open_models
-from truestep.worker.rank import Rank
 
 Rule = Callable[[Evidence], "Cause | None"]
 _STEP: tuple[Rule, ...] = (
@@ -55,12 +54,12 @@ _RULES: Mapping[str, Sequence[Rule]] = {
 }
 
 
-def diagnose(this: Rank, request: Diagnose) -> Diagnosis:
+def diagnose(request: Diagnose, threads: int) -> Diagnosis:
     comparison = request.comparison
     findings = in_order(f for f in request.findings if f.kind not in _SHOWN_BY_A_TAPE)
     if not findings:
         return Diagnosis()
-    models = open_models(this, comparison)
+    models = open_models(comparison, threads)
     return explain(Evidence(comparison.check, models, comparison.settings, findings))
 
 

@@ -12,7 +12,7 @@ from torch import nn
 from truestep.diagnosis.evidence import Evidence, nearest_multiple, relative_error
 from truestep.findings import Finding
 from truestep.findings.causes import Cause, cause
-from truestep.reference import states
+from truestep.reference import snapshots
 from truestep.reference.floors import LEAST_FLOOR, MARGIN, norm
 from truestep.reference.model import CpuModel
 from truestep.reference.replay import clip_shown, shown_gradients
@@ -149,7 +149,7 @@ def too_small_to_clip(evidence: Evidence) -> Cause | None:
         return None
     step = cpu.trace.steps[0]
     assert step.before is not None
-    exact = cpu.replay(states.tensors(step.before, "weights"), cpu.batch(step.batch)).gradients
+    exact = cpu.replay(snapshots.tensors(step.before, "weights"), cpu.batch(step.batch)).gradients
     shown, scale = shown_gradients(cpu, step)[0], step.before.loss_scale
     ours, right = (math.hypot(*map(norm, gradients.values())) for gradients in (shown, exact))
     # Dropout and underflow both move the norm.
@@ -196,7 +196,9 @@ def padding_row(evidence: Evidence) -> Cause | None:
 def evaluated_in_training_mode(evidence: Evidence) -> Cause | None:
     cpu = evidence.cpu
     evaluation = next(e for e in cpu.trace.evaluations if e.state.step == evidence.number)
-    loss = cpu.replay(states.tensors(evaluation.state, "weights"), cpu.batch(evaluation.batch)).loss
+    loss = cpu.replay(
+        snapshots.tensors(evaluation.state, "weights"), cpu.batch(evaluation.batch)
+    ).loss
     limit = evidence.findings[0].limit or MARGIN * LEAST_FLOOR
     fits = math.isclose(evaluation.loss, float(loss), rel_tol=limit)
     return cause("evaluated_in_training_mode") if fits else None

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from truestep.diagnosis.evidence import Evidence, nearest_multiple, relative_error
 from truestep.findings.causes import Cause, cause
-from truestep.reference import states
+from truestep.reference import snapshots
 from truestep.reference.floors import distance, norm
 from truestep.reference.replay import clip_shown
 
@@ -128,7 +128,7 @@ def tie_broken(evidence: Evidence) -> Cause | None:
     over = [finding for finding in evidence.measured() if finding.tensor in tied.values()]
     if not over or not names <= {*tied, *tied.values()} or cpu.spec.dropout:
         return None
-    weights = dict(states.tensors(step.before, "weights"))
+    weights = dict(snapshots.tensors(step.before, "weights"))
     weights.update({alias: weights[first] for alias, first in tied.items()})
     with _untied(cpu.exact, list(tied)):
         masks = cpu.weight_masks(step.number)

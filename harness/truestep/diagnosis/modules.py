@@ -11,20 +11,19 @@ from truestep.diagnosis.evidence import labelled
 from truestep.findings.causes import cause
 from truestep.protocol.requests import Diagnosis, FindModule
 from truestep.protocol.tensorfile import TensorFile
-from truestep.reference import states
+from truestep.reference import snapshots
 from truestep.reference.floors import Gauge, distance, settle
 from truestep.reference.model import CpuModel
+from truestep.tape.outputs import watching
 from truestep.toolkit import DTYPES
 from truestep.trace import Trace
 from truestep.trainer import Batch
-from truestep.worker.outputs import watching
-from truestep.worker.rank import Rank
 
 
-def first_to_differ(this: Rank, request: FindModule) -> Diagnosis:
-    cpu, number = CpuModel(Trace.read(request.trace), this.threads), request.number
+def first_to_differ(request: FindModule, threads: int) -> Diagnosis:
+    cpu, number = CpuModel(Trace.read(request.trace), threads), request.number
     (step,) = cpu.trace.only([number]).steps
-    shown, weights = TensorFile.open(request.file), states.tensors(step.before, "weights")
+    shown, weights = TensorFile.open(request.file), snapshots.tensors(step.before, "weights")
     spec = dataclasses.replace(cpu.spec, accumulation=1, replicas=1)
     batch = Batch(step.batch, cpu.batch(step.batch).micro_batches()[0], spec)
 
@@ -50,6 +49,6 @@ def first_to_differ(this: Rank, request: FindModule) -> Diagnosis:
         return Diagnosis()
     why = cause("forward_in_module", module=labelled(cpu.exact, name))
     for narrow in ("fp16", "bf16") if cpu.numerics.compute == "fp32" else ():
-        if states.identical(shown[name], shown[name].to(DTYPES[narrow])):
+        if snapshots.identical(shown[name], shown[name].to(DTYPES[narrow])):
             why = cause("output_narrowed", module=labelled(cpu.exact, name), narrow=narrow)
     return Diagnosis(why, name)

@@ -17,7 +17,7 @@ from truestep.diagnosis.states import rounded_to
 from truestep.errors import Unsupported
 from truestep.findings.causes import Cause, cause
 from truestep.optimizers import ADAMW, LAMB
-from truestep.reference import states
+from truestep.reference import snapshots
 from truestep.reference.floors import distance, forgiven_norm, norm
 from truestep.reference.optimizer import CpuOptimizer
 from truestep.reference.updates import gradients_for_update, history
@@ -44,16 +44,18 @@ def plain_facts(evidence: Evidence) -> Cause | None:
         fed = gradients_for_update(evidence.cpu, evidence.step)
         if not any(finding.tensor in fed and fed[finding.tensor].any() for finding in over):
             return cause("unused_updated")
-    before, after = (states.updated_weights(s) for s in (evidence.step.before, evidence.step.after))
+    before, after = (
+        snapshots.updated_weights(s) for s in (evidence.step.before, evidence.step.after)
+    )
     weights = [finding.tensor for finding in over if finding.tensor in after]
-    still = [name for name in weights if states.identical(before[name], after[name])]
+    still = [name for name in weights if snapshots.identical(before[name], after[name])]
     if still and len(still) == len(over) < len(evidence.cpu.trainable) / 2:
         return cause("not_in_optimizer", tensor=still[0])
     precision = trace.spec.precision
     new = [after[name] for name in weights if after[name].element_size() > 2]
     if precision != "fp32" and new and rounded_to((tensor, tensor) for tensor in new) == precision:
         return cause("masters_rounded", narrow=precision)
-    moments = states.tensors(trace.start, "optimizer")
+    moments = snapshots.tensors(trace.start, "optimizer")
     is_fresh = trace.start.name == "loaded" and not trace.resumed_from
     if is_fresh and any(tensor.numel() > 1 and tensor.any() for tensor in moments.values()):
         return cause("optimizer_came_along")
@@ -102,7 +104,7 @@ class _Bench:
             raise Unsupported("no gradient is above its noise")
         self.rows: list[dict[str, tuple[Tensor, Tensor | None, Tensor]]] = []
         for step, found in zip(self.steps, gradients):
-            before, after = (states.updated_weights(s) for s in (step.before, step.after))
+            before, after = (snapshots.updated_weights(s) for s in (step.before, step.after))
             self.rows.append({n: (before[n], found.get(n), after[n]) for n in self.names})
 
     def misfit(self, guess: _Guess) -> float:

@@ -10,7 +10,7 @@ import torch
 from truestep.diagnosis.evidence import Evidence, common_owner, labelled
 from truestep.diagnosis.graph import Graph, Node
 from truestep.findings.causes import Cause, cause
-from truestep.reference import states
+from truestep.reference import snapshots
 from truestep.reference.floors import LEAST_FLOOR, norm
 
 _CLEAR_EXCESS = 30
@@ -49,7 +49,7 @@ def _parting(evidence: Evidence, bad: set[str], right: set[str]) -> Cause | None
     """One wrong operator spoils every gradient that passes through it, and no other."""
     cpu, step = evidence.cpu, evidence.step
     with Graph(cpu.exact).growing() as graph:
-        cpu.replay(states.tensors(step.before, "weights"), cpu.batch(step.batch))
+        cpu.replay(snapshots.tensors(step.before, "weights"), cpu.batch(step.batch))
     reach = min((node.reach for node in graph.nodes if bad <= node.reach), key=len, default=None)
     if reach is None or len(reach & right) > len(bad) / 3:
         return None

@@ -9,7 +9,7 @@ from torch import Tensor
 from truestep.diagnosis.evidence import Evidence
 from truestep.findings.causes import Cause, cause
 from truestep.protocol.tensorfile import TensorFile
-from truestep.reference import states
+from truestep.reference import snapshots
 from truestep.trace import Trace
 
 
@@ -44,10 +44,10 @@ def _given(trace: Trace) -> Mapping[str, Tensor]:
 
 def whose_mask(evidence: Evidence) -> Cause | None:
     trace, name = evidence.cpu.trace, evidence.findings[0].tensor
-    shown, own = states.tensors(evidence.step.after, "masks").get(name), _given(trace)
+    shown, own = snapshots.tensors(evidence.step.after, "masks").get(name), _given(trace)
     if trace.resumed_from and shown is not None:
         saved = _given(Trace.read(trace.resumed_from))
-        if name in saved and states.identical(shown, saved[name]):
+        if name in saved and snapshots.identical(shown, saved[name]):
             is_momentum = evidence.models[1].spec.sparsity is None
             return cause("saved_mask_wins") if is_momentum else None
         if name in own and not (shown & ~own[name]).any():
@@ -57,7 +57,7 @@ def whose_mask(evidence: Evidence) -> Cause | None:
     if (mask := _given(evidence.models[1].trace).get(name)) is None:
         return None
     later = [step.after for step in trace.steps if step.number >= evidence.number]
-    leaks = [bool(states.tensors(state, "weights")[name][~mask].any()) for state in later]
+    leaks = [bool(snapshots.tensors(state, "weights")[name][~mask].any()) for state in later]
     if len(leaks) > 1 and leaks[0] and not any(leaks[1:]):
         return cause("mask_late")
     if all(leaks) and (shown is None or shown.all()):

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from truestep.diagnosis.as_given import explains
 from truestep.diagnosis.evidence import Evidence, relative_error
 from truestep.findings.causes import Cause, cause
-from truestep.reference import states
+from truestep.reference import snapshots
 from truestep.reference.arithmetic import Tf32Products
 from truestep.reference.replay import clip_shown
 
@@ -32,7 +32,7 @@ def log_softmax_left_out(evidence: Evidence) -> Cause | None:
     cpu, step = evidence.cpu, evidence.step
     if evidence.stage != "gradient" or cpu.spec.dropout:
         return None
-    weights, masks = states.tensors(step.before, "weights"), cpu.weight_masks(step.number)
+    weights, masks = snapshots.tensors(step.before, "weights"), cpu.weight_masks(step.number)
     with _WithoutLogSoftmax():  # type: ignore[no-untyped-call]
         outcome = cpu.replay(weights, cpu.batch(step.batch), masks=masks)
     return cause("log_softmax_left_out") if explains(evidence, outcome) else None
@@ -44,7 +44,7 @@ def in_tf32(evidence: Evidence) -> Cause | None:
     over = [finding for finding in evidence.measured() if finding.error]
     if not over or cpu.spec.dropout or cpu.numerics.tf32 or cpu.numerics.compute != "fp32":
         return None
-    weights, masks = states.tensors(step.before, "weights"), cpu.weight_masks(step.number)
+    weights, masks = snapshots.tensors(step.before, "weights"), cpu.weight_masks(step.number)
     for cuts in (False, True):
         with Tf32Products(cuts):
             twin = cpu.replay(weights, cpu.batch(step.batch), twin=0, masks=masks)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from truestep.diagnosis.evidence import Evidence
 from truestep.findings.causes import Cause, cause
-from truestep.reference import states
+from truestep.reference import snapshots
 
 
 def renamed(evidence: Evidence) -> Cause | None:
@@ -25,19 +25,19 @@ def aliased(evidence: Evidence) -> Cause | None:
     if all((f.stage, f.kind) == ("load", "not_its_master") for f in evidence.first()):
         return None  # these two were read at one moment, before any step
     cpu = evidence.cpu
-    shown = [states.tensors(s.after, "weights") for s in cpu.trace.steps if s.after]
+    shown = [snapshots.tensors(s.after, "weights") for s in cpu.trace.steps if s.after]
     if len(shown) < 2 or not all(name in state for state in shown for name in cpu.trainable):
         return None
-    start = states.tensors(cpu.trace.steps[0].before, "weights")
-    moved = [name for name in cpu.trainable if not states.identical(shown[0][name], start[name])]
-    if not moved or any(not states.identical(shown[0][n], shown[-1][n]) for n in moved):
+    start = snapshots.tensors(cpu.trace.steps[0].before, "weights")
+    moved = [name for name in cpu.trainable if not snapshots.identical(shown[0][name], start[name])]
+    if not moved or any(not snapshots.identical(shown[0][n], shown[-1][n]) for n in moved):
         return None
     return cause("weights_aliased")
 
 
 def empty(evidence: Evidence) -> Cause | None:
     cpu = evidence.cpu
-    shown = [states.tensors(s.after, "gradients") for s in cpu.trace.steps if s.after]
+    shown = [snapshots.tensors(s.after, "gradients") for s in cpu.trace.steps if s.after]
     if not (cpu.shows_gradients and shown):
         return None
     if not any(shown):

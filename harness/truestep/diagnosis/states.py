@@ -11,7 +11,7 @@ from truestep.diagnosis.evidence import Evidence, common_owner, nearest_multiple
 from truestep.findings.causes import Cause, cause
 from truestep.optimizers import LAMB
 from truestep.protocol.tensorfile import TensorFile
-from truestep.reference import states
+from truestep.reference import snapshots
 from truestep.reference.model import CpuModel
 from truestep.toolkit import DTYPES
 from truestep.trace import State
@@ -24,7 +24,7 @@ def rounded_to(pairs: Pairs) -> str | None:
     """The 16-bit type through which each right value became the one shown."""
     pairs = list(pairs)
     for name in ("bf16", "fp16"):
-        if all(states.identical(shown, right.to(DTYPES[name])) for shown, right in pairs):
+        if all(snapshots.identical(shown, right.to(DTYPES[name])) for shown, right in pairs):
             return name
     return None
 
@@ -35,7 +35,7 @@ def _how_changed(pairs: Pairs) -> Cause | None:
         return None
     if narrow := rounded_to(pairs):
         return cause("through_bf16" if narrow == "bf16" else "through_fp16")
-    if all(states.identical(*(t.flatten().sort().values for t in pair)) for pair in pairs):
+    if all(snapshots.identical(*(t.flatten().sort().values for t in pair)) for pair in pairs):
         return cause("strides_ignored")
     return None
 
@@ -45,7 +45,7 @@ def _given(cpu: CpuModel) -> Mapping[str, Tensor]:
 
 
 def at_the_start(evidence: Evidence) -> Cause | None:
-    given, built = _given(evidence.cpu), states.updated_weights(evidence.cpu.trace.built)
+    given, built = _given(evidence.cpu), snapshots.updated_weights(evidence.cpu.trace.built)
     names = [finding.tensor.rpartition(" ")[2] for finding in evidence.first()]
     names = [name for name in names if name in built and name in given]
     if names and all(_only_decayed(evidence.cpu, name, given[name]) for name in names):
@@ -56,14 +56,17 @@ def at_the_start(evidence: Evidence) -> Cause | None:
 def _only_decayed(cpu: CpuModel, name: str, given: Tensor) -> bool:
     """By no more than one step's decay, from the weight as given or as it is stored."""
     built = cpu.trace.built
-    working, master = states.tensors(built, "weights")[name], states.updated_weights(built)[name]
+    working, master = (
+        snapshots.tensors(built, "weights")[name],
+        snapshots.updated_weights(built)[name],
+    )
     rate, decay = cpu.spec.hyperparameters(given.ndim)
     most = 1.05 * rate * (1.0 if cpu.spec.algorithm == LAMB else decay)
     fits = (nearest_multiple(master, start) for start in (given, given.to(working.dtype)))
     is_decayed = any(0 < 1 - factor <= most and left < 1e-6 for factor, left in fits)
     # The hidden step may or may not reach the working copy.
     return is_decayed and any(
-        states.identical(working, t.to(working.dtype)) for t in (master, given)
+        snapshots.identical(working, t.to(working.dtype)) for t in (master, given)
     )
 
 
@@ -73,13 +76,13 @@ def _saved(evidence: Evidence) -> State:
 
 
 def changed_on_the_way(evidence: Evidence) -> Cause | None:
-    given, held = _given(evidence.cpu), states.updated_weights(_saved(evidence))
+    given, held = _given(evidence.cpu), snapshots.updated_weights(_saved(evidence))
     names = [finding.tensor for finding in evidence.first()]
     if why := _how_changed((given[name], held[name]) for name in names):
         return why
     source = evidence.models[1]
     other = source.workload.build(source.spec.with_other_weights()).state_dict()
-    if all(states.identical(given[name], other[name]) for name in names):
+    if all(snapshots.identical(given[name], other[name]) for name in names):
         return cause("weights_reset", owner=common_owner(names) or "the model")
     return None
 
@@ -87,7 +90,7 @@ def changed_on_the_way(evidence: Evidence) -> Cause | None:
 def _tensor(state: State, finding: str) -> Tensor | None:
     """The tensor that a finding of `check_identical` names."""
     section, slash, name = finding.partition("/")
-    return states.tensors(state, section if slash else "weights").get(name if slash else section)
+    return snapshots.tensors(state, section if slash else "weights").get(name if slash else section)
 
 
 def _holds(actual: State, expected: State, names: Iterable[str]) -> bool:
@@ -96,7 +99,7 @@ def _holds(actual: State, expected: State, names: Iterable[str]) -> bool:
         if ours is None or theirs is None:
             if any(tensor is not None and tensor.any() for tensor in (ours, theirs)):
                 return False
-        elif not states.identical(ours, theirs):
+        elif not snapshots.identical(ours, theirs):
             return False
     return True
 
@@ -143,7 +146,7 @@ def not_loaded(evidence: Evidence) -> Cause | None:
 
 def changed_by_a_save(evidence: Evidence) -> Cause | None:
     saved = next(c for c in evidence.cpu.trace.checkpoints if c.before.step == evidence.number)
-    before, after = (states.tensors(s, "optimizer/exp_avg") for s in (saved.before, saved.after))
+    before, after = (snapshots.tensors(s, "optimizer/exp_avg") for s in (saved.before, saved.after))
     fits = [
         nearest_multiple(after[name], before[name])
         for name in before
@@ -157,18 +160,18 @@ def changed_by_a_save(evidence: Evidence) -> Cause | None:
 
 def stale_export(evidence: Evidence) -> Cause | None:
     cpu = evidence.cpu
-    start = states.updated_weights(cpu.trace.start)
+    start = snapshots.updated_weights(cpu.trace.start)
     names = [finding.tensor for finding in evidence.first() if finding.tensor in start]
     opened = cpu.workload.open_export(cpu.trace.export_folder)[0].state_dict() if names else {}
-    is_stale = names and all(states.identical(opened[name], start[name]) for name in names)
+    is_stale = names and all(snapshots.identical(opened[name], start[name]) for name in names)
     return cause("stale_export") if is_stale else None
 
 
 def buffers_twice(evidence: Evidence) -> Cause | None:
     cpu, step = evidence.cpu, evidence.step
-    before, after = (states.tensors(state, "weights") for state in (step.before, step.after))
+    before, after = (snapshots.tensors(state, "weights") for state in (step.before, step.after))
     names = [finding.tensor for finding in evidence.first()]
-    if all(states.identical(before[name], after[name]) for name in names):
+    if all(snapshots.identical(before[name], after[name]) for name in names):
         return cause("buffers_never_updated")
     right = cpu.replay(before, cpu.batch(step.batch)).buffers
     counters = [name for name in names if not right[name].is_floating_point()]
@@ -178,9 +181,9 @@ def buffers_twice(evidence: Evidence) -> Cause | None:
 
 def one_rank_scaled(evidence: Evidence) -> Cause | None:
     finding, step = evidence.findings[0], evidence.step
-    before = states.tensors(step.before, "weights")[finding.tensor].double()
+    before = snapshots.tensors(step.before, "weights")[finding.tensor].double()
     ours, first = (
-        states.tensors(step.after, "weights", rank)[finding.tensor].double() - before
+        snapshots.tensors(step.after, "weights", rank)[finding.tensor].double() - before
         for rank in (finding.rank or 0, 0)
     )
     factor, left = nearest_multiple(ours, first)

@@ -7,8 +7,6 @@ import functools
 import traceback
 from typing import Callable, Sequence
 
-import torch
-
 from truestep.errors import Unsupported
 from truestep.findings import Verdict
 from truestep.findings.causes import Cause
@@ -23,14 +21,8 @@ from truestep.links.resume import judge_resume
 from truestep.links.same_as import judge_same_as
 from truestep.links.update import judge_update
 from truestep.protocol.watched import LINKS, JudgeScript, LinkVerdict, ScriptVerdict
-from truestep.worker.rank import Rank
 
 _NOTHING = "it had nothing to compare that stands out from rounding"
-
-
-def judge_script(this: Rank, request: JudgeScript) -> ScriptVerdict:
-    torch.set_num_threads(this.threads)
-    return verdict_on(request)
 
 
 def verdict_on(request: JudgeScript) -> ScriptVerdict:

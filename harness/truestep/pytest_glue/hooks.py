@@ -9,6 +9,9 @@ import pytest
 if TYPE_CHECKING:
     from truestep.protocol.messages import TrainerWrapper
 
+SESSION = "truestep-session"
+"""The name under which truestep's session is registered with pytest."""
+
 
 @pytest.hookspec(firstresult=True)
 def pytest_truestep_wrap_trainer(item: pytest.Item) -> TrainerWrapper | None:

@@ -14,7 +14,6 @@ from truestep.reference.kernels.traces import judge_operators
 from truestep.reference.model import CpuModel
 from truestep.reference.runs import band, dropout, free_run, same
 from truestep.trace import Trace
-from truestep.worker.rank import Rank
 
 CHECKS: dict[str, Callable[..., Verdict]] = {
     "gradients": replay.judge_gradients,
@@ -39,13 +38,13 @@ CHECKS: dict[str, Callable[..., Verdict]] = {
 """Each is called with a `CpuModel` for each trace, and then the request's settings."""
 
 
-def compare(this: Rank, request: Compare) -> Verdict:
+def compare(request: Compare, threads: int) -> Verdict:
     if request.check not in CHECKS and ":" not in request.check:
         raise unknown("check", request.check, CHECKS)
     check = CHECKS.get(request.check) or resolve(request.check)
-    return check(*open_models(this, request), **request.settings)
+    return check(*open_models(request, threads), **request.settings)
 
 
-def open_models(this: Rank, request: Compare) -> list[CpuModel]:
+def open_models(request: Compare, threads: int) -> list[CpuModel]:
     views = [Trace.read(view.folder).only(list(view.steps)) for view in request.traces]
-    return [imitating(request.imitating)(view, this.threads) for view in views]
+    return [imitating(request.imitating)(view, threads) for view in views]

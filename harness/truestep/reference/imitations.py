@@ -12,7 +12,7 @@ from truestep.errors import SetupError, unknown
 from truestep.findings.imitated import DIVISORS, Imitation, known
 from truestep.imports import resolve
 from truestep.protocol.tensorfile import TensorFile
-from truestep.reference import states
+from truestep.reference import snapshots
 from truestep.reference.floors import distance
 from truestep.reference.model import CpuModel, Outcome
 from truestep.reference.optimizer import CpuOptimizer
@@ -101,7 +101,7 @@ class _BuffersTwice(ImitatingModel):
         outcome = super().replay(weights, batch, **how)
         if (around := self.states_around(batch)) is None:
             return outcome
-        shown, micro_batches = states.tensors(around[1], "weights"), batch.micro_batches(0)
+        shown, micro_batches = snapshots.tensors(around[1], "weights"), batch.micro_batches(0)
 
         def after(order: Sequence[int], twin: int | None) -> dict[str, Tensor]:
             rows = {n: torch.cat([micro_batches[turn][n] for turn in order]) for n in batch.inputs}
@@ -113,7 +113,7 @@ class _BuffersTwice(ImitatingModel):
 
         exact = [(order, after(order, None)) for order in _passes(len(micro_batches))]
         for counter, right in outcome.buffers.items():
-            if right.is_floating_point() or states.identical(shown[counter], right):
+            if right.is_floating_point() or snapshots.identical(shown[counter], right):
                 continue
             owner = counter.rpartition(".")[0]
             names = [name for name in self.buffers if name.rpartition(".")[0] == owner]
@@ -130,8 +130,10 @@ class _BuffersStill(ImitatingModel):
     def replay(self, weights: Weights, batch: Batch, **how: Any) -> Outcome:
         outcome = super().replay(weights, batch, **how)
         if around := self.states_around(batch):
-            shown = states.tensors(around[1], "weights")
-            still = [name for name in self.buffers if states.identical(shown[name], weights[name])]
+            shown = snapshots.tensors(around[1], "weights")
+            still = [
+                name for name in self.buffers if snapshots.identical(shown[name], weights[name])
+            ]
             outcome.buffers.update({name: weights[name] for name in still})
         return outcome
 

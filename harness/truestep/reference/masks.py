@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from truestep.findings import Finding, Verdict
 from truestep.protocol.tensorfile import TensorFile
-from truestep.reference import states
+from truestep.reference import snapshots
 from truestep.reference.floors import report
 from truestep.reference.model import CpuModel
 from truestep.trace import State
@@ -19,10 +19,10 @@ def judge_masks(cpu: CpuModel, owner: CpuModel) -> Verdict:
         assert step.after is not None
         if on_weights and step.number <= owner.spec.prune_after:
             continue
-        shown = states.tensors(step.after, "masks")
+        shown = snapshots.tensors(step.after, "masks")
         for name in shown:
             verdict.judged += 1
-            if name not in masks or not states.identical(shown[name], masks[name]):
+            if name not in masks or not snapshots.identical(shown[name], masks[name]):
                 kind = "other_mask" if name in masks else "mask_not_given"
                 report(verdict, Finding.of(kind, ("mask", step.number, name)))
         if masks:
@@ -33,13 +33,13 @@ def judge_masks(cpu: CpuModel, owner: CpuModel) -> Verdict:
 
 
 def _momentum(state: State, cpu: CpuModel) -> TensorFile:
-    return states.tensors(state, f"optimizer/{cpu.spec.algorithm.momentum_slot}")
+    return snapshots.tensors(state, f"optimizer/{cpu.spec.algorithm.momentum_slot}")
 
 
 def _check_zeros(
     verdict: Verdict, state: State, cpu: CpuModel, masks: TensorFile, on_weights: bool
 ) -> None:
-    masked = states.tensors(state, "weights") if on_weights else _momentum(state, cpu)
+    masked = snapshots.tensors(state, "weights") if on_weights else _momentum(state, cpu)
     what = "weight" if on_weights else "momentum"
     for name, mask in masks.items():
         verdict.judged += 1

@@ -23,9 +23,9 @@ from truestep.target import WorkloadInfo
 from truestep.toolkit import DTYPES
 from truestep.trace import Trace
 from truestep.trainer import Batch
-from truestep.worker.session import use_threads
 from truestep.workloads.base import Workload, derive_seed, open_workload
 from truestep.workloads.own import OwnWorkload
+from truestep.workloads.threads import use_threads
 
 _WORTH_FREEING = 1 << 16
 _NARROW: set[WorkloadInfo] = set()

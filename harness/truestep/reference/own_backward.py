@@ -12,7 +12,7 @@ import torch
 from truestep.errors import Unsupported
 from truestep.findings import Finding, Verdict
 from truestep.findings.causes import cause
-from truestep.reference import states
+from truestep.reference import snapshots
 from truestep.reference.floors import Gauge, distance, report, settle
 from truestep.reference.functions import judge_functions
 from truestep.reference.model import NUDGES, CpuModel
@@ -23,7 +23,7 @@ from truestep.trace import Step
 def judge_own_backward(verdict: Verdict, cpu: CpuModel, step: Step) -> None:
     """On the step's first micro-batch, in float32."""
     weights, micro = (
-        states.tensors(step.before, "weights"),
+        snapshots.tensors(step.before, "weights"),
         cpu.batch(step.batch).micro_batches()[0],
     )
     recording, given = cpu.own_tape(weights, micro)

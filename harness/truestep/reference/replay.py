@@ -11,7 +11,7 @@ from truestep.errors import Unsupported
 from truestep.findings import Finding, Verdict
 from truestep.findings.causes import cause
 from truestep.protocol.tensorfile import shape_in
-from truestep.reference import states
+from truestep.reference import snapshots, states
 from truestep.reference.arithmetic import RoundedSoftmaxSums
 from truestep.reference.floors import (
     LEAST_FLOOR,
@@ -69,7 +69,7 @@ def _judge_step(verdict: Verdict, cpu: CpuModel, step: Step, whole_batch: bool) 
         twin_clip = clip_shown(cpu, outcome)
         if twin == 0 and step.number != cpu.spec.overflow_step:
             verdict.steps_unlike_the_twin += any(
-                name in shown and not states.identical(shown[name], _times(gradient, twin_clip))
+                name in shown and not snapshots.identical(shown[name], _times(gradient, twin_clip))
                 for name, gradient in outcome.gradients.items()
             )
         for gauge in gauges:
@@ -136,11 +136,11 @@ def clip_shown(cpu: CpuModel, outcome: Outcome) -> float:
 def shown_gradients(cpu: CpuModel, step: Step) -> tuple[Mapping[str, Tensor], dict[str, Tensor]]:
     """The target's gradients, and what each element may be off for having been read indirectly."""
     if cpu.shows_gradients:
-        return states.tensors(step.after, "gradients"), {}
+        return snapshots.tensors(step.after, "gradients"), {}
     spec = cpu.spec
     if not spec.algorithm.is_plain_sgd or spec.clip is not None or spec.schedule != "constant":
         raise Unsupported("only a plain SGD step reveals gradients that a target does not show")
-    before, after = (states.updated_weights(state) for state in (step.before, step.after))
+    before, after = (snapshots.updated_weights(state) for state in (step.before, step.after))
     revealed, slack = {}, {}
     for name in cpu.parameters:
         old, new = before[name], after[name]
@@ -163,14 +163,14 @@ def judge_buffers(cpu: CpuModel) -> Verdict:
 
 
 def _judge_buffers(verdict: Verdict, cpu: CpuModel, step: Step) -> None:
-    before, after = (states.tensors(state, "weights") for state in (step.before, step.after))
+    before, after = (snapshots.tensors(state, "weights") for state in (step.before, step.after))
     exact = cpu.replay(before, cpu.batch(step.batch)).buffers
     gauges = []
     for name, right in exact.items():
         where = ("buffer", step.number, name)
         if right.is_floating_point():
             gauges.append(Gauge.measure(*where, after[name], right))
-        elif not states.identical(after[name], right):
+        elif not snapshots.identical(after[name], right):
             kind = "other_count" if right.numel() == 1 else "differs"
             report(verdict, Finding.of(kind, where, found=after[name], right=right))
 
@@ -199,7 +199,7 @@ def _judge_evaluation(verdict: Verdict, cpu: CpuModel, evaluation: Evaluation) -
         parts = []
         for replica in range(spec.replicas):
             rank = replica if cpu.numerics.buffers_per_replica else 0
-            weights = states.tensors(evaluation.state, "weights", rank)
+            weights = snapshots.tensors(evaluation.state, "weights", rank)
             shares = [share if other == replica else [] for other in range(spec.replicas)]
             parts.append(cpu.replay(weights, batch, twin=twin, training=False, shares=shares).loss)
         return torch.stack(parts).sum()

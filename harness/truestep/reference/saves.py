@@ -6,7 +6,7 @@ import dataclasses
 
 from truestep.findings import Finding, Verdict
 from truestep.protocol.tensorfile import TensorFile
-from truestep.reference import states
+from truestep.reference import snapshots, states
 from truestep.reference.model import CpuModel
 
 _SAVED = ("weights", "masters", "optimizer", "progress")
@@ -27,8 +27,8 @@ def judge_load(cpu: CpuModel, source: CpuModel, saved_state: str, weights_only: 
     if not states.check_weight_names(verdict, cpu, "load", trace.start):
         return verdict
     saved = next(c.before for c in source.trace.checkpoints if c.before.name == saved_state)
-    built, at_save = states.tensors(trace.built, "weights"), states.tensors(saved, "weights")
-    if all(name in at_save and states.identical(built[name], at_save[name]) for name in built):
+    built, at_save = snapshots.tensors(trace.built, "weights"), snapshots.tensors(saved, "weights")
+    if all(name in at_save and snapshots.identical(built[name], at_save[name]) for name in built):
         verdict.findings.append(
             Finding.of("equal_before_load", ("activity", saved.step, "weights"))
         )
@@ -57,7 +57,7 @@ def judge_handover(cpu: CpuModel, source: CpuModel, saved_state: str) -> Verdict
     verdict = Verdict(compared={"load": len(cpu.parameters) + len(cpu.buffers)})
     saved = next(c.before for c in source.trace.checkpoints if c.before.name == saved_state)
     given = TensorFile.open(cpu.trace.given_file).section("weights")
-    held = states.updated_weights(saved)
+    held = snapshots.updated_weights(saved)
     for name in (*cpu.parameters, *cpu.buffers):
         where = ("load", saved.step, name)
         states.require_equal(verdict, where, given[name], held[name], "not_as_saved")
@@ -74,11 +74,11 @@ def judge_export(cpu: CpuModel) -> Verdict:
         return Verdict([Finding.of("does_not_open", where, problem=problem)])
     for name in stray:
         verdict.findings.append(Finding.of("missing_or_extra", ("save", final.step, name)))
-    opened, weights = model.state_dict(), states.tensors(final, "weights")
-    masters = states.tensors(final, "masters")
+    opened, weights = model.state_dict(), snapshots.tensors(final, "weights")
+    masters = snapshots.tensors(final, "masters")
     for name in (*cpu.parameters, *cpu.aliases):
         where, first_name = ("save", final.step, name), cpu.aliases.get(name, name)
-        is_master = first_name in masters and states.identical(opened[name], masters[first_name])
+        is_master = first_name in masters and snapshots.identical(opened[name], masters[first_name])
         trained = (masters if is_master else weights)[first_name]
         states.require_equal(verdict, where, opened[name], trained, "differs_in_export")
     return verdict

@@ -10,7 +10,7 @@ from torch import Tensor
 from truestep.errors import Unsupported
 from truestep.findings import Finding, Verdict
 from truestep.findings.causes import cause
-from truestep.reference import states
+from truestep.reference import snapshots
 from truestep.reference.functions import judge_functions
 from truestep.reference.model import CpuModel, Outcome, nudged_scale
 from truestep.tape.format import Recording
@@ -24,7 +24,7 @@ class Oracle:
 
     def __init__(self, cpu: CpuModel, step: Step) -> None:
         self.cpu, self.step = cpu, step
-        self.weights = states.tensors(step.before, "weights")
+        self.weights = snapshots.tensors(step.before, "weights")
         self.verdict = Verdict()
         """What the tapes showed by themselves."""
         self._passes: dict[tuple[int, int], tuple[Replay, Result]] = {}

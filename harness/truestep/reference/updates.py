@@ -10,7 +10,7 @@ from torch import Tensor
 
 from truestep.errors import Unsupported
 from truestep.findings import Finding, Verdict
-from truestep.reference import states
+from truestep.reference import snapshots, states
 from truestep.reference.floors import (
     FLOAT32_EPSILON,
     Gauge,
@@ -45,7 +45,7 @@ def judge_updates(cpu: CpuModel, clipping_bites: bool = False) -> Verdict:
     judge = _UpdateJudge(cpu)
     for step in history(cpu.trace):
         judge.follow(step, verdict if step in cpu.trace.steps else Verdict())
-    final = states.tensors(cpu.trace.final, "optimizer")
+    final = snapshots.tensors(cpu.trace.final, "optimizer")
     if "optimizer_state" in cpu.trace.features and judge.exact.state and not final:
         verdict.findings.append(Finding.of("no_state_shown", ("activity", 0, "optimizer_state")))
     if final and judge.exact.state:
@@ -70,12 +70,12 @@ def _note_slots(verdict: Verdict, shown: Mapping[str, Tensor], kept: Collection[
 
 def gradients_for_update(cpu: CpuModel, step: Step) -> Mapping[str, Tensor]:
     """The target's own where it shows them, less zeros for tensors that the step did not use."""
-    shown = states.tensors(step.after, "gradients")
+    shown = snapshots.tensors(step.after, "gradients")
     if cpu.shows_gradients:
         zeros = [] if cpu.numerics.unused_get_zeros else [n for n in shown if not shown[n].any()]
         if not zeros or cpu.trace.workload.obstacle:
             return shown
-    weights, masks = states.tensors(step.before, "weights"), cpu.weight_masks(step.number)
+    weights, masks = snapshots.tensors(step.before, "weights"), cpu.weight_masks(step.number)
     exact = cpu.replay(weights, cpu.batch(step.batch), masks=masks).gradients
     return shown.without(set(zeros) - set(exact)) if cpu.shows_gradients else exact
 
@@ -98,7 +98,10 @@ class _UpdateJudge:
     def follow(self, step: Step, verdict: Verdict) -> None:
         cpu = self.cpu
         assert step.after is not None
-        before, after = states.updated_weights(step.before), states.updated_weights(step.after)
+        before, after = (
+            snapshots.updated_weights(step.before),
+            snapshots.updated_weights(step.after),
+        )
         overflowed = step.number == cpu.spec.overflow_step
         self._check_loss_scale(verdict, step, overflowed)
         gradients = {} if overflowed else gradients_for_update(cpu, step)
@@ -179,7 +182,7 @@ class _UpdateJudge:
         gauges = []
         masked = self.cpu.weight_masks(step.number)
         for slot, exact in self.exact.state.items():
-            shown = states.tensors(step.after, f"optimizer/{slot}")
+            shown = snapshots.tensors(step.after, f"optimizer/{slot}")
             for name in exact if shown else ():
                 where = ("optimizer", step.number, f"{slot}/{name}")
                 if name not in shown or shown.shape(name) != exact[name].shape:

@@ -48,12 +48,12 @@ HANDLERS = {
     requests.TimeSteps: "truestep.worker.timing:time_steps",
     requests.Profile: "truestep.worker.timing:profile",
     requests.Call: "truestep.worker.session:call",
-    requests.Compare: "truestep.reference.checks:compare",
-    requests.Diagnose: "truestep.diagnosis.explain:diagnose",
-    requests.Attribute: "truestep.diagnosis.attribution:attribute",
-    requests.WriteRepeats: "truestep.reference.kernels.traces:write_repeats",
-    requests.FindModule: "truestep.diagnosis.modules:first_to_differ",
-    JudgeScript: "truestep.links.script:judge_script",
+    requests.Compare: "truestep.worker.reference:compare",
+    requests.Diagnose: "truestep.worker.reference:diagnose",
+    requests.Attribute: "truestep.worker.reference:attribute",
+    requests.WriteRepeats: "truestep.worker.reference:write_repeats",
+    requests.FindModule: "truestep.worker.reference:find_module",
+    JudgeScript: "truestep.worker.reference:judge_script",
 }
 """By name, so that a worker imports only what it is asked for."""
 

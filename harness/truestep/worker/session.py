@@ -27,8 +27,7 @@ from truestep.worker.rank import Rank
 from truestep.workloads.base import derive_seed, open_workload
 from truestep.workloads.own import OwnWorkload
 from truestep.workloads.own.trials import first_line, raises_in_plain_torch
-
-_THREADED_FROM_PARAMETERS = 2_000_000
+from truestep.workloads.threads import use_threads
 
 
 @dataclass
@@ -97,12 +96,6 @@ class Session:
             and self.spec.precision != "fp32"
             and raises_in_plain_torch(workload, self.spec, error)
         )
-
-
-def use_threads(model: nn.Module, available: int) -> None:
-    """Threads only slow a small model down."""
-    large = sum(p.numel() for p in model.parameters()) >= _THREADED_FROM_PARAMETERS
-    torch.set_num_threads(available if large else 1)
 
 
 def call(this: Rank, job: Job, request: Call) -> Value:

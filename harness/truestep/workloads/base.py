@@ -19,7 +19,7 @@ from truestep.errors import Unsupported
 from truestep.imports import resolve
 from truestep.spec import RunSpec
 from truestep.target import WorkloadInfo
-from truestep.workloads.batch import Batch
+from truestep.trainer import Batch
 
 IGNORED_LABEL = -100
 

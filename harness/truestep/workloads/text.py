@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from truestep.spec import RunSpec
-from truestep.workloads.batch import Batch
+from truestep.trainer import Batch
 from truestep.workloads.corpus import PASSAGE, ROW, Corpus
 from truestep.workloads.gpt import TINY, Gpt
 from truestep.workloads.unit_scaled import UnitScaledGpt

@@ -12,7 +12,6 @@ from truestep.reference.kernels.operators import judge_calls
 from truestep.reference.kernels.script import repeat_script
 from truestep.reference.model import CpuModel
 from truestep.trace import Trace
-from truestep.worker.rank import Rank
 
 
 def judge_operators(cpu: CpuModel) -> Verdict:
@@ -28,7 +27,7 @@ def judge_operators(cpu: CpuModel) -> Verdict:
     return verdict
 
 
-def write_repeats(this: Rank, request: WriteRepeats) -> Done:
+def write_repeats(request: WriteRepeats) -> Done:
     trace = Trace.read(request.trace)
     stems = [stem for step in trace.steps for stem in trace.calls(step.number)]
     for finding in request.findings:

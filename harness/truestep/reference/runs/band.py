@@ -15,7 +15,7 @@ from truestep.errors import Unsupported
 from truestep.findings import Finding, Verdict
 from truestep.findings.causes import cause
 from truestep.protocol.feed import Point, announce
-from truestep.reference import states
+from truestep.reference import snapshots, states
 from truestep.reference.floors import BEYOND_REACH, LEAST_FLOOR, MARGIN, TWINS_TO_BE_SURE, run_twins
 from truestep.reference.model import CpuModel
 from truestep.reference.runs.free_run import free_run
@@ -64,7 +64,7 @@ class CpuRuns:
         self._evaluate_at = evaluate_at
         start, digest = cpu.trace.start, hashlib.sha256()
         for name in cpu.parameters:
-            digest.update(states.updated_weights(start)[name].double().numpy().tobytes())
+            digest.update(snapshots.updated_weights(start)[name].double().numpy().tobytes())
         kind: type = type(cpu)  # one that imitates a fault has runs of its own
         # Configurations that compute alike from one start share their runs.
         self._made = _store(
@@ -73,7 +73,7 @@ class CpuRuns:
             cpu.numerics.describe(),
             self.workload.digest,
             digest.digest(),
-            bool(states.tensors(start, "masters")),
+            bool(snapshots.tensors(start, "masters")),
             start.loss_scale,
             tuple(evaluate_at),
         )

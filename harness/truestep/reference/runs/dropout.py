@@ -10,7 +10,7 @@ from torch import Tensor
 
 from truestep.findings import Finding, Verdict
 from truestep.findings.causes import Cause, cause
-from truestep.reference import states
+from truestep.reference import snapshots, states
 from truestep.reference.floors import LEAST_FLOOR, MARGIN, norm, report
 from truestep.reference.model import CpuModel
 from truestep.reference.replay import shown_gradients
@@ -39,7 +39,7 @@ def judge_dropout(cpu: CpuModel) -> Verdict:
 
 
 def _equals_the_plain_loss(cpu: CpuModel, step: Step, loss: float) -> bool:
-    plain = cpu.replay(states.tensors(step.before, "weights"), cpu.batch(step.batch)).loss
+    plain = cpu.replay(snapshots.tensors(step.before, "weights"), cpu.batch(step.batch)).loss
     return math.isclose(loss, plain, rel_tol=MARGIN * LEAST_FLOOR)
 
 
@@ -75,7 +75,7 @@ def _slips(cpu: CpuModel, step: Step, earlier: Step | None) -> Iterator[Finding]
         yield slip("the two layers", "related_layers", cause("same_random_numbers"))
     if earlier and _correlated(found, _gradients(cpu, earlier)):
         yield slip("the mask", "related_steps", cause("random_state_stuck"))
-    before = states.tensors(step.before, "weights")
+    before = snapshots.tensors(step.before, "weights")
     weights = torch.stack([before[name].double().flatten() for name in cpu.parameters])
     implied = float((weights * found).sum())
     limit = MARGIN * LEAST_FLOOR * norm(weights) * norm(found)

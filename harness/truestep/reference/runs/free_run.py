@@ -10,7 +10,7 @@ from torch import Tensor
 
 from truestep.errors import Unsupported
 from truestep.findings import Finding, Verdict
-from truestep.reference import states
+from truestep.reference import snapshots, states
 from truestep.reference.arithmetic import round_for_storage
 from truestep.reference.floors import Gauge, distance, settle, tally
 from truestep.reference.model import CpuModel
@@ -28,10 +28,10 @@ class FreeStep:
 def free_run(cpu: CpuModel, steps: Sequence[Step], twin: int | None) -> Iterator[FreeStep]:
     """Train from the trace's start on the batches of `steps`: exactly, or as a twin."""
     start = cpu.trace.start
-    weights = dict(states.updated_weights(start))
+    weights = dict(snapshots.updated_weights(start))
     if twin is None:
         weights = {n: w.double() if w.is_floating_point() else w for n, w in weights.items()}
-    rounds = twin is not None and not states.tensors(start, "masters")
+    rounds = twin is not None and not snapshots.tensors(start, "masters")
     optimizer = cpu.optimizer(is_twin=twin is not None)
     generator = torch.Generator().manual_seed(twin or 0)
     for step in steps:

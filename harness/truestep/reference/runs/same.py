@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from truestep.findings import Finding, Verdict
-from truestep.reference import states
+from truestep.reference import snapshots, states
 from truestep.reference.floors import (
     FLOAT32_EPSILON,
     Gauge,
@@ -65,7 +65,7 @@ def judge_same(actual: CpuModel, expected: CpuModel, bit_exact: bool) -> Verdict
     verdict.bit_exact = True
     for pair in _pairs(actual, expected):
         verdict.judged += 1
-        if not states.identical(pair.actual, pair.expected):
+        if not snapshots.identical(pair.actual, pair.expected):
             verdict.bit_exact = False
             if bit_exact:
                 where = (pair.stage, pair.step, pair.name)
@@ -97,7 +97,7 @@ def _pairs(actual: CpuModel, expected: CpuModel) -> Iterator[_Pair]:
             yield _Pair("forward", other.number, "loss", *losses)
     for one_state, other_state in _states(actual.trace, expected.trace):
         step = other_state.step
-        ours, theirs = (states.tensors(s, "gradients") for s in (one_state, other_state))
+        ours, theirs = (snapshots.tensors(s, "gradients") for s in (one_state, other_state))
         if ours and theirs and step != expected.spec.overflow_step:
             for name in expected.trainable:
                 if name in ours or name in theirs:
@@ -105,7 +105,7 @@ def _pairs(actual: CpuModel, expected: CpuModel) -> Iterator[_Pair]:
                     yield _Pair(
                         "gradient", step, name, ours.get(name, zero), theirs.get(name, zero)
                     )
-        old, new = (states.updated_weights(s) for s in (one_state, other_state))
+        old, new = (snapshots.updated_weights(s) for s in (one_state, other_state))
         for name in (*expected.parameters, *expected.buffers):
             stage = "buffer" if name in expected.buffers else "update"
             yield _Pair(stage, step, name, old[name], new[name])
@@ -115,7 +115,7 @@ def _judge_within_noise(verdict: Verdict, actual: CpuModel, expected: CpuModel) 
     steps = history(expected.trace)
     origin = expected.origin()
     exact = {s.number: free for s, free in zip(steps, free_run(origin, steps, None))}
-    first = states.updated_weights(expected.trace.steps[0].before or expected.trace.start)
+    first = snapshots.updated_weights(expected.trace.steps[0].before or expected.trace.start)
     measured = []
     for pair in _pairs(actual, expected):
         where = (pair.stage, pair.step, pair.name)
