@@ -46,7 +46,7 @@ PROBE = "import torch, truestep; assert torch.cuda.is_available(), 'torch finds 
 
 def pytest_collection_modifyitems(config, items):
     """As a pytest plugin, this file leaves out what earlier turns have judged."""
-    from truestep.pytest_glue.outcomes import case_id
+    from truestep.frontends.pytest_glue.outcomes import case_id
 
     judged = set(json.loads(Path(os.environ["GPU_CHECK_JUDGED"]).read_text()))
     config.hook.pytest_deselected(items=[item for item in items if case_id(item) in judged])

@@ -13,9 +13,9 @@ import time
 from pathlib import Path
 from types import SimpleNamespace
 
-from truestep.report.stale import stale_known_failures
-from truestep.storage.known import CaseIndex, read_known_failures
-from truestep.storage.records import LiveCase
+from truestep.frontends.live.stale import stale_known_failures
+from truestep.results.storage.known import CaseIndex, read_known_failures
+from truestep.results.storage.records import LiveCase
 from truestep.target import Backend
 
 ENTRY = """[[failure]]

@@ -28,9 +28,9 @@ from in_process import Bench
 
 from truestep import RunSpec
 from truestep.findings import in_order
-from truestep.planning.own_models import OwnModel
 from truestep.protocol.requests import Survey
-from truestep.storage.known import read_known_failures
+from truestep.results.storage.known import read_known_failures
+from truestep.runs.planning.own_models import OwnModel
 from truestep.worker.survey import survey
 from truestep.workloads.pretrained.tasks import classes_for
 

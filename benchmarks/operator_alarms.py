@@ -27,10 +27,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
 from truestep import Numerics, RunSpec
+from truestep.capture.tape.arguments import tensors_in
+from truestep.capture.tape.calls import CallLog
+from truestep.engine.checks.kernels.operators import judge_calls
 from truestep.imports import resolve
-from truestep.reference.kernels.operators import judge_calls
-from truestep.tape.arguments import tensors_in
-from truestep.tape.calls import CallLog
 from truestep.toolkit import DTYPES
 from truestep.workloads.catalog import BUILT_IN
 from truestep.workloads.kernels.tour import take_tour

@@ -20,7 +20,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "support"))
 import browser
 import nights
 
-from truestep.planning.units import size
+from truestep.results.units import size
 
 
 def measure(history: Path) -> int:

@@ -16,7 +16,7 @@ import random
 import sys
 from dataclasses import dataclass
 
-from truestep.nightly import detect
+from truestep.results.nightly import detect
 
 NOISE, OUTLIERS, HEALTHY = 0.02, 0.05, 30
 

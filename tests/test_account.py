@@ -6,10 +6,10 @@ import random
 import nights
 import pytest
 
-from truestep.report import html, junit, summary
-from truestep.report.digest import Digest, Status
-from truestep.report.gaps import Asked, Place, Setting, balance, merged
-from truestep.storage.records import Gap, LiveCase, RunRecord
+from truestep.results.report import html, junit, summary
+from truestep.results.report.digest import Digest, Status
+from truestep.results.report.gaps import Asked, Place, Setting, balance, merged
+from truestep.results.storage.records import Gap, LiveCase, RunRecord
 
 CHECKS = ("gradients", "updates", "resume")
 ENDINGS = ("passed", "known", "known_raise", "unsupported", "failed", "error")

@@ -8,7 +8,7 @@ from driving import ROOT, SUPPORT, environment, run_suites
 from watching import variables, watch
 
 from truestep import RunSpec, Unsupported
-from truestep.reference.given import rule_for
+from truestep.engine.oracles.given import rule_for
 from truestep_torch import abilities, optimizers
 
 DEVICE = ROOT / "examples" / "python_device.py"

@@ -5,7 +5,7 @@ import json
 import pytest
 from driving import TESTBED, run_suites
 
-from truestep.storage.records import CaseRecord, Speed, StoredFinding, mark_invalid
+from truestep.results.storage.records import CaseRecord, Speed, StoredFinding, mark_invalid
 
 OWN_TEST = """
 from truestep import RunSpec

@@ -2,7 +2,7 @@
 
 from driving import command, environment, run_suites
 
-from truestep.pytest_glue.flags import OPTIONS
+from truestep.frontends.pytest_glue.flags import OPTIONS
 
 GREEN = (
     *("--truestep-plugin=testbed.gappy", "--target=gappy:picky", "-k"),

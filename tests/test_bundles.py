@@ -10,8 +10,8 @@ import pytest
 from driving import ROOT, TESTBED, environment, run_suites
 
 from truestep.cli import main
-from truestep.storage import bundle
-from truestep.storage.secrets import Secrets
+from truestep.results.storage import bundle
+from truestep.results.storage.secrets import Secrets
 
 OWN = f"{ROOT / 'examples' / 'own_model' / 'models.py'}:classifier"
 

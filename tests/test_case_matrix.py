@@ -13,9 +13,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from truestep import RunSpec, SetupError
-from truestep.planning.registry import Registry
-from truestep.planning.settings import LEVELS
-from truestep.planning.shares import SHARES
+from truestep.runs.planning.registry import Registry
+from truestep.runs.planning.settings import LEVELS
+from truestep.runs.planning.shares import SHARES
 from truestep_suites import matrix
 from truestep_suites.pairwise import cover, pairs_in
 from truestep_suites.rows import Row

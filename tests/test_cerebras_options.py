@@ -4,7 +4,7 @@ import pytest
 from driving import run_suites
 
 from truestep import RunSpec, SetupError
-from truestep.running.workdir import new_run_folder
+from truestep.runs.running.workdir import new_run_folder
 from truestep_cerebras.plugin import truestep_configs
 
 

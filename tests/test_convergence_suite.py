@@ -14,8 +14,8 @@ import pytest
 from driving import SUITES, environment, run_suites
 
 from truestep import SetupError
-from truestep.judging.progress import WandbLog
 from truestep.protocol.feed import Feed, Point, announce
+from truestep.runs.judging.progress import WandbLog
 from truestep.workloads.corpus import Corpus
 
 SUITE = SUITES / "truestep_suites" / "test_convergence.py"

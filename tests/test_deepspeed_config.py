@@ -8,7 +8,7 @@ import torch
 from driving import command, environment, run_suites
 
 from truestep import RunSpec, SetupError, Site
-from truestep.planning.selection import _configs
+from truestep.runs.planning.selection import _configs
 from truestep_deepspeed import keys
 from truestep_deepspeed.declared import declare
 from truestep_deepspeed.plugin import DEEPSPEED, truestep_configs

@@ -13,10 +13,10 @@ import pytest
 from driving import SUITES, command, environment, run_suites
 
 from truestep import Config, Devices, SetupError, Target, known_devices
-from truestep.planning.capacity import auto_workers
-from truestep.planning.leases import DevicePool, find_pool
-from truestep.planning.scope import Scope
-from truestep.planning.selection import Selection
+from truestep.runs.planning.capacity import auto_workers
+from truestep.runs.planning.leases import DevicePool, find_pool
+from truestep.runs.planning.scope import Scope
+from truestep.runs.planning.selection import Selection
 from truestep.worker.host import limits
 from truestep.worker.host.machine import share_crowded_cores
 from truestep_deepspeed import plugin as deepspeed_plugin
@@ -47,7 +47,7 @@ def test_more_workers_than_devices_never_share_one(tmp_path):
 def test_an_idle_worker_yields_its_device(tmp_path):
     (tmp_path / "test_idle.py").write_text(
         "from truestep import RunSpec\n"
-        "from truestep.planning.leases import DevicePool\n"
+        "from truestep.runs.planning.leases import DevicePool\n"
         "from truestep.testing import cases\n"
         "@cases(lambda scope: [RunSpec('probe')])\n"
         "def test_leaves_a_warm_worker(device, spec): device.train(spec, 1)\n"
@@ -176,7 +176,7 @@ def test_a_wait_for_one_device_holds_up_nobody_who_wants_another():
 
 
 def test_who_waits_is_told_who_holds_the_device():
-    code = "from truestep.planning.leases import DevicePool as P; P('npu', 'A').lease(1); input(1)"
+    code = "from truestep.runs.planning.leases import DevicePool as P; P('npu', 'A').lease(1); input(1)"
     with subprocess.Popen([sys.executable, "-c", code], stdin=-1, stdout=-1) as holder:
         holder.stdout.read(1)
         holders = DevicePool("npu", ("A",)).holders()

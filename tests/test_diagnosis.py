@@ -8,16 +8,16 @@ from driving import ROOT
 from in_process import Bench
 
 from truestep import RunSpec
-from truestep.diagnosis import explain, gradients
-from truestep.diagnosis.optimizers import told_apart
+from truestep.engine.causes import explain, gradients
+from truestep.engine.causes.optimizers import told_apart
 from truestep.findings import Finding, Verdict
 from truestep.findings.causes import CAUSES
 from truestep.findings.kinds import KINDS
-from truestep.judging.diagnose import diagnosed
-from truestep.judging.judge import comparison
-from truestep.judging.messages import describe_findings
+from truestep.frontends.selftest.catalog import FAULTS
 from truestep.protocol.requests import Resume
-from truestep.selftest.catalog import FAULTS
+from truestep.runs.judging.diagnose import diagnosed
+from truestep.runs.judging.judge import comparison
+from truestep.runs.judging.messages import describe_findings
 
 PLAIN, AWKWARD = RunSpec("gpt", accumulation=3), RunSpec("awkward")
 ADAM = RunSpec("probe", optimizer="adamw")

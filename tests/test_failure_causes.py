@@ -5,8 +5,8 @@ import itertools
 import pytest
 
 from truestep import RunSpec
-from truestep.report import grouping as causes
-from truestep.storage.records import LiveCase, StoredFinding
+from truestep.results.report import grouping as causes
+from truestep.results.storage.records import LiveCase, StoredFinding
 
 GRID = [
     (config, RunSpec("gpt", precision, accumulation=accumulation))

@@ -9,8 +9,8 @@ from xml.etree import ElementTree
 import pytest
 from driving import SUITES, TESTBED, command, environment, run_suites
 
-from truestep.pytest_glue.outcomes import CENTRAL_CHECKS
-from truestep.storage.records import Gap
+from truestep.frontends.pytest_glue.outcomes import CENTRAL_CHECKS
+from truestep.results.storage.records import Gap
 from truestep_suites.table import TABLE
 
 GAPPY = ("--truestep-plugin=testbed.gappy",)
@@ -185,7 +185,7 @@ def test_a_full_disk_for_some_outputs_loses_no_other_and_no_diagnosis(tmp_path, 
 
 def test_writing_to_a_redirected_stdout_keeps_the_log(tmp_path):
     code = (
-        "import pathlib; from truestep.storage.files import write_whole; print('a', flush=True); "
+        "import pathlib; from truestep.results.storage.files import write_whole; print('a', flush=True); "
         "write_whole(pathlib.Path('/dev/stdout'), 'b\\n'); print('c')"
     )
     with (tmp_path / "log").open("w") as log:

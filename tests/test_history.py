@@ -11,9 +11,9 @@ from driving import environment
 from nights import BENCHMARK, CHECK, benchmark, case, failure, record, run, store, target
 
 from truestep.cli import main
-from truestep.nightly import changes
-from truestep.report.digest import Status
-from truestep.storage.history import History
+from truestep.results.nightly import changes
+from truestep.results.report.digest import Status
+from truestep.results.storage.history import History
 
 STEADY = case("masks::test_steady[npu:default]")
 EMULATOR = target(backend="emulator", hardware=False)

@@ -7,9 +7,9 @@ import types
 import pytest
 
 from truestep import ImitatingModel, Imitation, RunSpec, SetupError, hookimpl
+from truestep.engine.oracles.imitations import imitating
 from truestep.findings import imitated
-from truestep.planning.registry import Registry
-from truestep.reference.imitations import imitating
+from truestep.runs.planning.registry import Registry
 
 NEW = Imitation("halved", "gradients", f"{__name__}:Halved", "it is halved")
 

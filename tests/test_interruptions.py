@@ -9,9 +9,9 @@ import psutil
 import pytest
 from driving import SUITES, TESTBED, environment
 
-from truestep.planning.leases import DevicePool
-from truestep.running.cleanup import Tenancy, sweep
-from truestep.running.workdir import Workdir, new_run_folder
+from truestep.runs.planning.leases import DevicePool
+from truestep.runs.running.cleanup import Tenancy, sweep
+from truestep.runs.running.workdir import Workdir, new_run_folder
 
 PATIENCE = 120
 

@@ -20,7 +20,7 @@ from environments import interpreter
 
 from truestep import SetupError
 from truestep.protocol.requests import Vet
-from truestep.storage import kept
+from truestep.results.storage import kept
 from truestep.trace import TraceFile
 from truestep.worker.vetting import vet
 

@@ -9,11 +9,11 @@ import pytest
 from driving import ROOT, TESTBED, run_suites
 
 from truestep import Config, Finding, SetupError
-from truestep.planning.registry import Registry
-from truestep.report.account import Account
-from truestep.running.run import Run
-from truestep.storage.known import CaseIndex, read_known_failures
-from truestep.storage.records import LiveCase
+from truestep.frontends.live.account import Account
+from truestep.results.storage.known import CaseIndex, read_known_failures
+from truestep.results.storage.records import LiveCase
+from truestep.runs.planning.registry import Registry
+from truestep.runs.running.run import Run
 from truestep.target import Backend
 
 ENTRY = """

@@ -11,7 +11,7 @@ import truestep.worker.boot
 from truestep.errors import SetupError
 from truestep.protocol.messages import WorkerSettings
 from truestep.protocol.requests import Ping, RankNumber
-from truestep.running.process import Worker
+from truestep.runs.running.process import Worker
 from truestep.worker.host.placement import places
 
 

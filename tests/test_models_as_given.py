@@ -9,10 +9,10 @@ from given_models import LENGTHS
 from in_process import Bench
 
 from truestep import RunSpec, Unsupported, recompute_blocks
+from truestep.engine.oracles.model import CpuModel
 from truestep.imports import resolve
-from truestep.planning.own_models import OwnModel
 from truestep.protocol.requests import Resume, Survey
-from truestep.reference.model import CpuModel
+from truestep.runs.planning.own_models import OwnModel
 from truestep.worker.survey import survey
 from truestep.workloads.base import open_workload
 from truestep_torch.plugin import CPU

@@ -18,7 +18,7 @@ from driving import environment
 from nights import benchmark, case, failure, record, run, store, target
 
 from truestep.cli import main
-from truestep.nightly.passes import Passes
+from truestep.results.nightly.passes import Passes
 
 OUTPUTS = {"truestep-json": "n.json", "html": "n.html", "markdown": "n.md", "junit-xml": "n.xml"}
 RAW = "a\x1b[2J\x07\r\x9b\u202e\u2066z"

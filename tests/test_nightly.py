@@ -12,7 +12,7 @@ from driving import ROOT, command, environment, run_suites
 from nights import BENCHMARK, benchmark, case, record, run, store, target
 
 from truestep.cli import main
-from truestep.nightly.passes import Passes
+from truestep.results.nightly.passes import Passes
 
 PACED = ("--truestep-plugin", "testbed.paced", "--target", "paced", "-p", "no:cacheprovider")
 TIMED = "test_training_step and gpt-fp32"

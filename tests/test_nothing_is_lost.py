@@ -7,8 +7,8 @@ import pytest
 from driving import ROOT, command
 
 from truestep import SetupError, cli
-from truestep.storage import kept
-from truestep.storage.files import check_writable, copy_into, writing
+from truestep.results.storage import kept
+from truestep.results.storage.files import check_writable, copy_into, writing
 
 WRITTEN = ROOT / "tests/released/written"
 

@@ -14,12 +14,12 @@ from testbed.kernels import KERNELS, wrong_kernels
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from truestep import Numerics, RunSpec
+from truestep.capture.tape.calls import DEFAULT_BUDGET, CallLog
+from truestep.capture.tape.places import ON_THE_TOUR
+from truestep.engine.checks.kernels.operators import judge_calls
 from truestep.findings import IN_THE_OPTIMIZER
 from truestep.protocol.requests import Logging
-from truestep.reference.kernels.operators import judge_calls
-from truestep.storage.known import read_known_failures
-from truestep.tape.calls import DEFAULT_BUDGET, CallLog
-from truestep.tape.places import ON_THE_TOUR
+from truestep.results.storage.known import read_known_failures
 from truestep_torch.trainer import TorchTrainer
 
 DECODER = RunSpec("kernel_decoder", optimizer="adamw")

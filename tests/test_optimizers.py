@@ -7,12 +7,12 @@ import torch
 from driving import ROOT, environment, run_suites
 
 from truestep import Numerics, Optimizer, RunSpec, SetupError, UpdateRule, optimizers
-from truestep.diagnosis.algorithms import other_algorithms
-from truestep.planning.registry import Registry
-from truestep.reference.optimizer import CpuOptimizer
+from truestep.engine.causes.algorithms import other_algorithms
+from truestep.engine.oracles.optimizer import CpuOptimizer
+from truestep.runs.planning.registry import Registry
 
 EXAMPLE = ROOT / "examples" / "own_optimizer"
-NEW = Optimizer("new", "truestep.reference.rules:Sgd", 0.5)
+NEW = Optimizer("new", "truestep.engine.oracles.rules:Sgd", 0.5)
 OTHER_VALUES = {"weight_decay": 0.5, "momentum": 0.5, "betas": (0.5, 0.6), "eps": 0.1}
 
 
@@ -143,10 +143,10 @@ class InPlace(UpdateRule):
     ("rule", "says"),
     [
         ("no_such_module:Rule", "cannot be imported"),
-        ("truestep.reference.rules:Missing", "cannot be imported"),
+        ("truestep.engine.oracles.rules:Missing", "cannot be imported"),
         ("torch.optim:SGD", "must extend truestep.UpdateRule"),
         ("truestep:UpdateRule", "and define update"),
-        ("truestep.reference.rules:Momentum", "keeps 'momentum_buffer'; list it in the slots"),
+        ("truestep.engine.oracles.rules:Momentum", "keeps 'momentum_buffer'; list it in the slots"),
         (f"{__name__}:Forgetful", "must return the new weight"),
     ],
 )

@@ -7,7 +7,7 @@ import shutil
 import pytest
 from driving import ROOT, SUPPORT, TESTBED, run_suites
 
-from truestep.planning.units import size
+from truestep.results.units import size
 
 EXAMPLE = ROOT / "examples" / "own_model"
 MODELS = """

@@ -5,8 +5,8 @@ from driving import SUPPORT
 from in_process import Bench
 
 from truestep import RunSpec
-from truestep.planning.own_models import OwnModel
 from truestep.protocol.requests import Survey
+from truestep.runs.planning.own_models import OwnModel
 from truestep.worker.survey import survey
 
 

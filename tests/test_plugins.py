@@ -3,7 +3,7 @@
 import pytest
 from driving import command
 
-from truestep.planning.registry import Registry
+from truestep.runs.planning.registry import Registry
 
 HEAD = "from truestep import *\n"
 GOOD = HEAD + "@hookimpl\ndef truestep_targets(): return [Target('npu', 'an NPU', 'npu:T')]\n"

@@ -13,13 +13,13 @@ from nights import record
 
 from truestep import RunSpec, SetupError
 from truestep.codec import decode, encode
-from truestep.reference.floors import Gauge
-from truestep.report.compare import Comparison
+from truestep.engine.measure.floors import Gauge
+from truestep.results.report.compare import Comparison
+from truestep.results.storage.bundle import Bundle
+from truestep.results.storage.known import read_known_failures
+from truestep.results.storage.records import OUTCOMES
+from truestep.results.storage.results import read_results
 from truestep.spec import OPTIMIZERS, PRECISIONS
-from truestep.storage.bundle import Bundle
-from truestep.storage.known import read_known_failures
-from truestep.storage.records import OUTCOMES
-from truestep.storage.results import read_results
 from truestep.userfiles import read_user_file
 from truestep_deepspeed.user_config import read_user_config
 

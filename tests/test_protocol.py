@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 
 from truestep import Finding, RunSpec, Verdict
 from truestep.codec import decode, encode
+from truestep.engine.checks.catalog import CHECKS
 from truestep.imports import resolve
 from truestep.protocol import requests
 from truestep.protocol.checks import CHECK_IDS
 from truestep.protocol.messages import JobRequest, Request
-from truestep.reference.checks import CHECKS
 from truestep.worker.serve import HANDLERS
 
 REQUESTS = [

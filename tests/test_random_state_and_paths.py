@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 from driving import SUITES, run_suites
 
-from truestep.judging import harm
-from truestep.judging.paths import judge_paths
+from truestep.runs.judging import harm
+from truestep.runs.judging.paths import judge_paths
 
 PLUGIN = ("--truestep-plugin", "testbed.streams_plugin")
 

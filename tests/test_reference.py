@@ -7,11 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from truestep import Numerics, RunSpec, Verdict
-from truestep.judging.messages import describe_findings
+from truestep.engine.measure.arithmetic import round_to_tf32
+from truestep.engine.measure.floors import MOST_TWINS, Gauge, settle, spacing, tally
+from truestep.engine.oracles.optimizer import CpuOptimizer
 from truestep.protocol.tensorfile import TensorFile, write_tensors
-from truestep.reference.arithmetic import round_to_tf32
-from truestep.reference.floors import MOST_TWINS, Gauge, settle, spacing, tally
-from truestep.reference.optimizer import CpuOptimizer
+from truestep.runs.judging.messages import describe_findings
 
 seeded = settings(derandomize=True, max_examples=50, deadline=None, database=None)
 ONES = torch.ones(16, dtype=torch.float64)

@@ -16,7 +16,7 @@ from testbed.cerebras_sdk import NO_SITE
 
 from truestep import Trace
 from truestep.protocol.tensorfile import TensorFile
-from truestep.storage.known import read_known_failures, tomllib
+from truestep.results.storage.known import read_known_failures, tomllib
 
 RELEASED = ROOT / "tests/released"
 WRITTEN = {"0398580": RELEASED / "written", "05fada5": RELEASED / "written-05fada5"}

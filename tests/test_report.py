@@ -231,5 +231,7 @@ def test_one_results_file_shows_curves_and_invalid_figures(driver, tmp_path):
 
 
 def test_a_report_of_one_run_imports_no_numpy():
-    script = "import sys, truestep.cli, truestep.report.html; sys.exit('numpy' in sys.modules)"
+    script = (
+        "import sys, truestep.cli, truestep.results.report.html; sys.exit('numpy' in sys.modules)"
+    )
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0

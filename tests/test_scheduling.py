@@ -2,7 +2,7 @@
 
 from unittest.mock import Mock
 
-from truestep.pytest_glue.scheduling import SharedTraceScheduling
+from truestep.frontends.pytest_glue.scheduling import SharedTraceScheduling
 
 CASES = [
     "test_loss_match.py::test_gradients[cpu:eager-gpt-fp32-sgd]",

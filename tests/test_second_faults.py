@@ -9,12 +9,12 @@ from driving import ROOT
 from in_process import Bench
 
 from truestep import Finding, RunSpec
-from truestep.diagnosis.attribution import attribute
+from truestep.engine.causes.attribution import attribute
 from truestep.findings.causes import CAUSES
-from truestep.judging.judge import Judge, Mismatch, comparison
+from truestep.frontends.selftest.planted import with_fault
 from truestep.protocol.requests import Attribute, Compare, Diagnose, Resume
-from truestep.selftest.planted import with_fault
-from truestep.storage.known import read_known_failures
+from truestep.results.storage.known import read_known_failures
+from truestep.runs.judging.judge import Judge, Mismatch, comparison
 from truestep.trace import TraceFile
 from truestep.worker.reference import compare, diagnose
 from truestep_torch.trainer import TorchTrainer
@@ -224,7 +224,9 @@ def test_only_its_name_or_its_kind_excuses_a_nan_or_a_missing_tensor(tmp_path, f
 def test_every_entry_of_ours_names_its_cause_its_factor_or_its_message(tmp_path):
     folders = ("plugins", "examples", "benchmarks")
     files = [file for folder in folders for file in (ROOT / folder).rglob("known_failures.toml")]
-    example = (ROOT / "harness/truestep/scaffold/files/known_failures.toml.in").read_text()
+    example = (
+        ROOT / "harness/truestep/frontends/scaffold/files/known_failures.toml.in"
+    ).read_text()
     (tmp_path / "example.toml").write_text(re.sub(r"(?m)^# (?=\[|\w+ = )", "", example))
     assert len(files) >= 5
     for file in (*files, tmp_path / "example.toml"):

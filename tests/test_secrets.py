@@ -9,10 +9,10 @@ from driving import environment, run_suites
 from msgspec.structs import replace
 
 from truestep import cli
-from truestep.storage.history import History
-from truestep.storage.records import CaseRecord, RunRecord, StoredFinding, TargetRecord, now
-from truestep.storage.results import write_results
-from truestep.storage.secrets import Secrets
+from truestep.results.storage.history import History
+from truestep.results.storage.records import CaseRecord, RunRecord, StoredFinding, TargetRecord, now
+from truestep.results.storage.results import write_results
+from truestep.results.storage.secrets import Secrets
 
 GIVING = [
     "python t.py --hub_token MADEUP",

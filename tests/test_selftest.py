@@ -5,8 +5,8 @@ import inspect
 import pytest
 from driving import SUITES, TESTBED, command
 
+from truestep.frontends.selftest.catalog import FAULTS
 from truestep.imports import resolve
-from truestep.selftest.catalog import FAULTS
 
 
 def selftest(folder, *words, faults):
@@ -16,7 +16,7 @@ def selftest(folder, *words, faults):
 def test_every_fault_has_a_lever_and_names_real_checks():
     source = "".join(path.read_text() for path in SUITES.rglob("test_*.py"))
     for fault in FAULTS:
-        assert inspect.isclass(resolve(f"truestep.selftest.{fault.lever}"))
+        assert inspect.isclass(resolve(f"truestep.frontends.selftest.{fault.lever}"))
         assert all(f"def {check}(" in source for check in fault.suspects)
     assert len({fault.name for fault in FAULTS}) == len(FAULTS) >= 40
 

@@ -10,9 +10,9 @@ from _pytest.config import _prepareconfig
 from driving import command, environment
 
 from truestep import RunSpec, SetupError
-from truestep.planning.registry import Registry
-from truestep.planning.selection import select
-from truestep.pytest_glue.options import read_settings
+from truestep.frontends.pytest_glue.options import read_settings
+from truestep.runs.planning.registry import Registry
+from truestep.runs.planning.selection import select
 
 OLD_TABLE = "[tool.pytest.ini_options]\n"
 native = pytest.mark.skipif(pytest.version_tuple[0] < 9, reason="pytest 9 brought native TOML")

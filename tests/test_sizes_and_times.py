@@ -4,7 +4,7 @@ import pytest
 from driving import command
 
 from truestep import SetupError
-from truestep.planning.units import parse_seconds, parse_size
+from truestep.results.units import parse_seconds, parse_size
 
 
 def test_sizes():

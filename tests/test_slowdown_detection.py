@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from truestep.nightly import detect
+from truestep.results.nightly import detect
 
 
 def noisy(*levels, noise=0.02, seed=0):

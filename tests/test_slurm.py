@@ -191,7 +191,7 @@ def test_a_task_that_crashes_is_named(through_srun):
 LEASE = """
 import sys
 from truestep import known_devices
-from truestep.planning.leases import find_pool
+from truestep.runs.planning.leases import find_pool
 
 def waiting():
     sys.exit("it had to wait")

@@ -8,9 +8,9 @@ import pytest
 from nights import BENCHMARK, CHECK, benchmark, case, record, run, store, target
 
 from truestep.cli import main
-from truestep.nightly import changes
-from truestep.report.digest import Status
-from truestep.storage.history import History
+from truestep.results.nightly import changes
+from truestep.results.report.digest import Status
+from truestep.results.storage.history import History
 
 ON_SIM = CHECK.replace("npu", "sim")
 STEADY = case("masks::test_steady[npu:default]")

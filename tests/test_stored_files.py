@@ -9,8 +9,8 @@ import pytest
 from nights import benchmark, case, failure, record, run, store, target
 
 from truestep import SetupError
-from truestep.storage.files import check_writable, write_whole, writing
-from truestep.storage.results import read_run, write_results
+from truestep.results.storage.files import check_writable, write_whole, writing
+from truestep.results.storage.results import read_run, write_results
 
 
 def holds(whole, part):

@@ -8,12 +8,12 @@ from driving import ROOT, SUPPORT
 from in_process import Bench
 
 from truestep import RunSpec, Unsupported
-from truestep.planning.own_models import OwnModel
+from truestep.capture.tape.arguments import operator_named
+from truestep.engine.oracles.model import CpuModel
+from truestep.engine.oracles.taped import Oracle
 from truestep.protocol.requests import Survey
-from truestep.reference.model import CpuModel
-from truestep.reference.taped import Oracle
-from truestep.storage.known import read_known_failures
-from truestep.tape.arguments import operator_named
+from truestep.results.storage.known import read_known_failures
+from truestep.runs.planning.own_models import OwnModel
 from truestep.worker.survey import survey
 
 

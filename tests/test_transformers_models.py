@@ -12,9 +12,9 @@ from in_process import Bench
 
 from truestep import RunSpec
 from truestep.errors import SetupError
-from truestep.planning.own_models import OwnModel, as_stored
 from truestep.protocol.requests import Survey
-from truestep.storage.known import read_known_failures
+from truestep.results.storage.known import read_known_failures
+from truestep.runs.planning.own_models import OwnModel, as_stored
 from truestep.worker.survey import survey
 from truestep.workloads.base import open_workload
 from truestep.workloads.pretrained.shrink import Sizes, shrunk

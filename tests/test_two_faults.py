@@ -3,8 +3,8 @@
 import itertools
 
 from truestep import RunSpec
-from truestep.report.grouping import groups, settings_of
-from truestep.storage.records import LiveCase
+from truestep.results.report.grouping import groups, settings_of
+from truestep.results.storage.records import LiveCase
 
 SPECS = [
     RunSpec(workload, precision, variants=(*reduce, *accumulate))

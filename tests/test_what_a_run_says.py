@@ -14,11 +14,11 @@ import pytest
 from driving import SUITES, command, environment, run_suites
 
 from truestep.errors import WorkerError
-from truestep.planning.leases import DevicePool
-from truestep.running import space
-from truestep.running.logs import place
-from truestep.running.screen import Screen
-from truestep.running.waits import Wait
+from truestep.runs.planning.leases import DevicePool
+from truestep.runs.running import space
+from truestep.runs.running.logs import place
+from truestep.runs.running.screen import Screen
+from truestep.runs.running.waits import Wait
 from truestep.worker.activity import activity
 from truestep.worker.rank import Rank
 

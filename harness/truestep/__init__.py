@@ -20,13 +20,13 @@ from truestep.trainer import Batch, Context, Progress, Site, Trainer
 
 if TYPE_CHECKING:
     from truestep.accelerators.tf32 import set_tf32, tf32_override, uses_tf32
+    from truestep.capture.tape.formulas import formula
+    from truestep.engine.oracles.imitations import ImitatingModel
+    from truestep.engine.oracles.model import Outcome
+    from truestep.engine.oracles.optimizer import CpuOptimizer
+    from truestep.engine.oracles.rules import Hyperparameters, UpdateRule
     from truestep.hookspecs import hookimpl
-    from truestep.reference.imitations import ImitatingModel
-    from truestep.reference.model import Outcome
-    from truestep.reference.optimizer import CpuOptimizer
-    from truestep.reference.rules import Hyperparameters, UpdateRule
     from truestep.stack_view import Share, StackStep, StackView
-    from truestep.tape.formulas import formula
     from truestep.toolkit import (
         DTYPES,
         apply_pruning,
@@ -46,11 +46,11 @@ __version__ = "0.1.0"
 _LAZY = {
     "hookimpl": "truestep.hookspecs",
     "read_user_file": "truestep.userfiles",
-    "ImitatingModel": "truestep.reference.imitations",
-    "Outcome": "truestep.reference.model",
-    "CpuOptimizer": "truestep.reference.optimizer",
-    "Hyperparameters": "truestep.reference.rules",
-    "UpdateRule": "truestep.reference.rules",
+    "ImitatingModel": "truestep.engine.oracles.imitations",
+    "Outcome": "truestep.engine.oracles.model",
+    "CpuOptimizer": "truestep.engine.oracles.optimizer",
+    "Hyperparameters": "truestep.engine.oracles.rules",
+    "UpdateRule": "truestep.engine.oracles.rules",
     "DTYPES": "truestep.toolkit",
     "apply_pruning": "truestep.toolkit",
     "given_optimizer": "truestep.toolkit",
@@ -61,7 +61,7 @@ _LAZY = {
     "set_tf32": "truestep.accelerators.tf32",
     "tf32_override": "truestep.accelerators.tf32",
     "uses_tf32": "truestep.accelerators.tf32",
-    "formula": "truestep.tape.formulas",
+    "formula": "truestep.capture.tape.formulas",
     "Share": "truestep.stack_view",
     "StackStep": "truestep.stack_view",
     "StackView": "truestep.stack_view",

@@ -13,21 +13,21 @@ from typing import Any, NoReturn
 import pytest
 
 import truestep
-from truestep.commands import watch
-from truestep.commands.judge import judge_again
-from truestep.commands.nightly_options import add_commands
-from truestep.commands.selftest import Command
-from truestep.commands.targets import Listing
-from truestep.commands.trials import chosen_faults
 from truestep.errors import SetupError
-from truestep.planning.registry import Registry
-from truestep.pytest_glue.flags import OPTIONS
-from truestep.pytest_glue.startup import in_project
-from truestep.report.compare import Comparison
-from truestep.running.screen import Screen, printable
-from truestep.scaffold import write_plugin
-from truestep.storage.bundle import pack
-from truestep.storage.results import read_results
+from truestep.frontends.commands import watch
+from truestep.frontends.commands.judge import judge_again
+from truestep.frontends.commands.nightly_options import add_commands
+from truestep.frontends.commands.selftest import Command
+from truestep.frontends.commands.targets import Listing
+from truestep.frontends.commands.trials import chosen_faults
+from truestep.frontends.pytest_glue.flags import OPTIONS
+from truestep.frontends.pytest_glue.startup import in_project
+from truestep.frontends.scaffold import write_plugin
+from truestep.results.report.compare import Comparison
+from truestep.results.storage.bundle import pack
+from truestep.results.storage.results import read_results
+from truestep.runs.planning.registry import Registry
+from truestep.runs.running.screen import Screen, printable
 
 # truestep is imported by now, and its own modules need no rewriting of asserts.
 _QUIET = "-Wignore:Module already imported:pytest.PytestAssertRewriteWarning"
@@ -163,7 +163,7 @@ def _with_history(parsed: argparse.Namespace) -> int:
     if _is_only_a_plan(parsed):
         return _run(parsed.for_pytest)  # nothing runs, so there is no night to record
     # Imported here, since it needs numpy, and `truestep run` is pytest's process.
-    from truestep.commands import nightly as commands
+    from truestep.frontends.commands import nightly as commands
 
     carry_out = {"nightly": commands.nightly, "report": commands.report, "accept": commands.accept}
     return int(carry_out[parsed.command](parsed))

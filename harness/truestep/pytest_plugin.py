@@ -12,16 +12,16 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from truestep.errors import SetupError
-from truestep.pytest_glue import fixtures, flags, hooks, options, startup
-from truestep.pytest_glue.hooks import SESSION
-from truestep.running.screen import Screen, printable
+from truestep.frontends.pytest_glue import fixtures, flags, hooks, options, startup
+from truestep.frontends.pytest_glue.hooks import SESSION
+from truestep.runs.running.screen import Screen, printable
 
 if TYPE_CHECKING:
-    from truestep.judging.device import Device
-    from truestep.judging.stopwatch import Stopwatch
-    from truestep.planning.scope import Case
-    from truestep.pytest_glue.session import Session
-    from truestep.pytest_glue.watching import WatchFixture
+    from truestep.frontends.pytest_glue.session import Session
+    from truestep.frontends.pytest_glue.watching import WatchFixture
+    from truestep.runs.judging.device import Device
+    from truestep.runs.judging.stopwatch import Stopwatch
+    from truestep.runs.planning.scope import Case
     from truestep.spec import RunSpec
 
 
@@ -69,8 +69,8 @@ def _is_ours(config: pytest.Config) -> bool:
 def pytest_xdist_auto_num_workers(config: pytest.Config) -> int | None:
     if not _is_ours(config) or os.environ.get("PYTEST_XDIST_AUTO_NUM_WORKERS"):
         return None
-    from truestep.planning import capacity
-    from truestep.running.run import Run
+    from truestep.runs.planning import capacity
+    from truestep.runs.running.run import Run
 
     with _as_usage_error():
         run = Run(options.read_settings(config), {})
@@ -116,7 +116,7 @@ def _part_of_the_suites(config: pytest.Config, argument: str) -> str:
 
 
 def _session(config: pytest.Config) -> Session:
-    from truestep.pytest_glue.session import Session
+    from truestep.frontends.pytest_glue.session import Session
 
     session = config.pluginmanager.get_plugin(SESSION)
     if not isinstance(session, Session):
@@ -198,7 +198,7 @@ def truestep_case(request: pytest.FixtureRequest) -> Case:
 @pytest.fixture
 def truestep_watch(request: pytest.FixtureRequest) -> WatchFixture:
     """`truestep_watch("python train.py")` runs that command, and fails unless it is sound."""
-    from truestep.pytest_glue.watching import WatchFixture
+    from truestep.frontends.pytest_glue.watching import WatchFixture
 
     return WatchFixture(_session(request.config).run, request.node)
 
@@ -220,7 +220,7 @@ def other_spec(truestep_case: Case) -> RunSpec:
 
 def stopwatch(device: Device, benchmark: Any) -> Iterator[Stopwatch]:
     """Times the target's steps, for pytest-benchmark to show and store."""
-    from truestep.judging.stopwatch import Stopwatch
+    from truestep.runs.judging.stopwatch import Stopwatch
 
     stopwatch = Stopwatch(device, benchmark)
     yield stopwatch

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from truestep.findings import Finding, Verdict
 from truestep.findings.causes import CAUSES, Cause
-from truestep.judging.convergence import assert_converges
-from truestep.judging.damage import (
+from truestep.runs.judging.convergence import assert_converges
+from truestep.runs.judging.damage import (
     assert_damage_is_refused,
     assert_foreign_is_refused,
     assert_saves_are_atomic,
 )
-from truestep.judging.device import Device, device_of
-from truestep.judging.judge import Mismatch
-from truestep.judging.kernels import for_the_suite
-from truestep.judging.stopwatch import Stopwatch, Throughput
-from truestep.planning.scope import Scope, cases
+from truestep.runs.judging.device import Device, device_of
+from truestep.runs.judging.judge import Mismatch
+from truestep.runs.judging.kernels import for_the_suite
+from truestep.runs.judging.stopwatch import Stopwatch, Throughput
+from truestep.runs.planning.scope import Scope, cases
 from truestep.trace import Checkpoint, Trace
 
 __all__ = [

@@ -10,10 +10,10 @@ import torch._dynamo  # which every optimizer imports
 import torch.distributed as dist
 
 from truestep.codec import encode
-from truestep.in_script.install import install
-from truestep.links.script import verdict_on
+from truestep.engine.checks.links.script import verdict_on
 from truestep.protocol.channel import Channel
 from truestep.protocol.watched import FOLDER_VARIABLE, JudgeScript, WatchSettings
+from truestep.watch.inside.install import install
 
 _SECONDS = 120
 

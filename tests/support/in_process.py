@@ -2,10 +2,10 @@
 
 import itertools
 
-from truestep.judging.judge import comparison
 from truestep.protocol.channel import Channel
 from truestep.protocol.messages import Job, TrainerWrapper
 from truestep.protocol.requests import Diagnose, Plan, Record
+from truestep.runs.judging.judge import comparison
 from truestep.worker.rank import Rank
 from truestep.worker.record import record
 from truestep.worker.reference import compare, diagnose
@@ -29,7 +29,8 @@ class Bench:
             cache=self.folder,
             scratch=self.folder,
             features=(*_EAGER.from_stack, *_EAGER.from_plugin),
-            wrapper=fault and TrainerWrapper("truestep.selftest.planted:with_fault", fault),
+            wrapper=fault
+            and TrainerWrapper("truestep.frontends.selftest.planted:with_fault", fault),
         )
 
     def train(self, spec, fault=None, trainer=CPU.trainer, workload=None, **plan):

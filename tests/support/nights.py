@@ -4,9 +4,9 @@ import datetime
 import math
 import random
 
-from truestep.storage.history import History
-from truestep.storage.records import RunRecord
-from truestep.storage.results import typed
+from truestep.results.storage.history import History
+from truestep.results.storage.records import RunRecord
+from truestep.results.storage.results import typed
 
 FIRST = datetime.datetime(2026, 1, 1, 2, tzinfo=datetime.timezone.utc)
 BENCHMARK = "throughput::test_training_step[npu:default-gpt-fp32-sgd]"

@@ -76,20 +76,20 @@ def _adam(name: str, rule: str, rate: float) -> Optimizer:
     return Optimizer(name, rule, rate, uses, slots, momentum_slot="exp_avg", is_adaptive=True)
 
 
-SGD = Optimizer("sgd", "truestep.reference.rules:Sgd", 0.125)
+SGD = Optimizer("sgd", "truestep.engine.oracles.rules:Sgd", 0.125)
 MOMENTUM = Optimizer(
     "momentum",
-    "truestep.reference.rules:Momentum",
+    "truestep.engine.oracles.rules:Momentum",
     0.05,
     uses=("weight_decay", "momentum"),
     slots=("momentum_buffer",),
     momentum_slot="momentum_buffer",
 )
-ADAMW = _adam("adamw", "truestep.reference.rules:AdamW", 2e-3)
-LAMB = _adam("lamb", "truestep.reference.rules:Lamb", 1e-2)
+ADAMW = _adam("adamw", "truestep.engine.oracles.rules:AdamW", 2e-3)
+LAMB = _adam("lamb", "truestep.engine.oracles.rules:Lamb", 1e-2)
 MUON = Optimizer(
     "muon",
-    "truestep.reference.rules:Muon",
+    "truestep.engine.oracles.rules:Muon",
     1e-2,
     uses=HYPERPARAMETERS,
     slots=("momentum_buffer", "exp_avg", "exp_avg_sq"),
@@ -97,13 +97,13 @@ MUON = Optimizer(
 )
 ADAFACTOR = Optimizer(
     "adafactor",
-    "truestep.reference.rules:Adafactor",
+    "truestep.engine.oracles.rules:Adafactor",
     2e-2,
     uses=("weight_decay",),
     slots=("row_var", "col_var", "variance"),
     is_adaptive=True,
 )
-GIVEN = Optimizer("given", "truestep.reference.given:OwnCode", 2e-3, is_adaptive=True)
+GIVEN = Optimizer("given", "truestep.engine.oracles.given:OwnCode", 2e-3, is_adaptive=True)
 """The class that `RunSpec.optimizer_class` names, which is held to its own code in float64."""
 BUILT_IN = (SGD, MOMENTUM, ADAMW, LAMB, MUON, ADAFACTOR, GIVEN)
 

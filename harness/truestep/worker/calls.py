@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten
 
+from truestep.capture.tape.arguments import written_by
+from truestep.capture.tape.calls import DEFAULT_BUDGET, CallLog
+from truestep.capture.tape.places import IN_THE_LOOP, ON_THE_TOUR, Whereabouts, in_backward
 from truestep.errors import Unsupported
 from truestep.findings import IN_THE_OPTIMIZER
 from truestep.protocol.requests import Logging
-from truestep.tape.arguments import written_by
-from truestep.tape.calls import DEFAULT_BUDGET, CallLog
-from truestep.tape.places import IN_THE_LOOP, ON_THE_TOUR, Whereabouts, in_backward
 from truestep.toolkit import DTYPES
 from truestep.worker.rank import Rank
 from truestep.workloads.kernels.substitutes import REFUSALS, substitute

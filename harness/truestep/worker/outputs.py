@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from truestep.capture.outputs import watching
 from truestep.protocol.messages import Job
 from truestep.protocol.requests import Done, RecordOutputs
 from truestep.protocol.tensorfile import TensorFile, write_tensors
-from truestep.tape.outputs import watching
 from truestep.trace import Trace
 from truestep.worker.rank import Rank
 from truestep.worker.session import Session

@@ -11,6 +11,7 @@ from typing import Iterator, Mapping
 
 from torch import Tensor
 
+from truestep.capture.passes import Taper
 from truestep.errors import SetupError
 from truestep.protocol.feed import Point, announce
 from truestep.protocol.messages import Job
@@ -31,7 +32,6 @@ from truestep.worker.calls import CallLogger
 from truestep.worker.frozen import SnapshotWriter
 from truestep.worker.rank import Rank
 from truestep.worker.session import Session
-from truestep.worker.taping import Taper
 from truestep.workloads.recompute import watch_recompute
 from truestep.workloads.text import GptOnText
 

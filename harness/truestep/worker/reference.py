@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import torch
 
-from truestep.diagnosis import attribution, explain, modules
+from truestep.engine.causes import attribution, explain, modules
+from truestep.engine.checks.catalog import compare as run_check
+from truestep.engine.checks.kernels import traces
+from truestep.engine.checks.links.script import verdict_on
 from truestep.findings import Verdict
-from truestep.links.script import verdict_on
 from truestep.protocol import requests
 from truestep.protocol.watched import JudgeScript, ScriptVerdict
-from truestep.reference.checks import compare as run_check
-from truestep.reference.kernels import traces
 from truestep.worker.rank import Rank
 
 

@@ -14,12 +14,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from truestep.capture.tape.arguments import draws, tensors_in
+from truestep.capture.tape.own_backward import Listener, is_recompute, listening
+from truestep.engine.oracles.tape import CHOICES, COMPARISONS
 from truestep.errors import SetupError
 from truestep.protocol.requests import CountParameters, ParameterCount, Survey
 from truestep.spec import RunSpec
-from truestep.tape.arguments import draws, tensors_in
-from truestep.tape.own_backward import Listener, is_recompute, listening
-from truestep.tape.replay import CHOICES, COMPARISONS
 from truestep.target import WorkloadInfo
 from truestep.worker.rank import Rank
 from truestep.worker.session import use_threads

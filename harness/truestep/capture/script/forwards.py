@@ -1,0 +1,158 @@
+"""What a script feeds its models, and in which mode they run."""
+
+from __future__ import annotations
+
+import hashlib
+from typing import Any, Iterator, Mapping
+
+import numpy
+import torch
+from torch import Tensor, nn
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from truestep.capture.script import lines
+from truestep.capture.script.models import Models
+from truestep.capture.tape.slots import is_plain, storage_of
+from truestep.protocol.observed import Forward
+
+_IGNORED = -100
+_MAIN_INPUTS = ("input_ids", "pixel_values", "input_features", "input_values")
+_MOST_CALLS = 64
+_DROPOUTS = (nn.modules.dropout._DropoutNd,)
+_NORMS = (nn.modules.batchnorm._BatchNorm,)
+
+
+class Forwards:
+    """Those since the last backward pass."""
+
+    def __init__(self, models: Models) -> None:
+        self._models = models
+        self._wholes: dict[int, StorageWeakRef] = {}
+        self._calls: list[Forward] = []
+        self.random_state = ""
+        self.draws = self.routes = self.gathers = False
+        self.epochs = 0
+        self.narrowest = ""
+
+    def note_autocast(self) -> None:
+        if torch._C._is_any_autocast_enabled():
+            self.narrowest = "bfloat16"  # the coarser of the two
+
+    def note(self, module: nn.Module | None, args: Any, kwargs: Mapping[str, Any]) -> None:
+        self.random_state = self.random_state or random_state()
+        named = dict(_tensors({"": args, **kwargs}))
+        inputs = [named[name] for name in _MAIN_INPUTS if name in named] or list(named.values())
+        if not inputs or not inputs[0].ndim or len(self._calls) >= _MOST_CALLS:
+            return
+        first, labels = inputs[0], named.get("labels")
+        is_whole = first.numel() * first.element_size() == first.untyped_storage().nbytes()
+        forward = Forward(
+            rows=len(first),
+            digest=_digest(first, named.get("attention_mask")),
+            identity=hash(tuple(_digest(tensor) for tensor in named.values())),
+            line=lines.line(),
+            is_kept_whole=is_whole and storage_of(first) in self._wholes,
+            labels=None if labels is None else int((labels != _IGNORED).sum()),
+            left_in_evaluation=self._left_in_evaluation(module) if module is not None else "",
+        )
+        self._wholes[storage_of(first)] = StorageWeakRef(first.untyped_storage())
+        self._calls.append(forward)
+
+    def take(self) -> tuple[tuple[Forward, ...], str, bool, bool]:
+        draws = self.draws or self.random_state not in ("", random_state())
+        taken = tuple(self._calls), self.random_state, draws, self.routes
+        self._calls, self.random_state, self.draws, self.routes = [], "", False, False
+        return taken
+
+    def _left_in_evaluation(self, module: nn.Module) -> str:
+        """A norm by itself is often frozen so, on purpose."""
+        if module.training:
+            return next(filter(None, map(self._left_in_evaluation, module.children())), "")
+        trained = next((p for p in module.parameters() if p.requires_grad), None)
+        inner = (m for m in module.modules() if m is not module and not m.training)
+        matters = any(isinstance(m, _NORMS) or (isinstance(m, _DROPOUTS) and m.p) for m in inner)
+        return (self._models.name_of(trained) or "") if matters and trained is not None else ""
+
+
+def random_state() -> str:
+    states = [torch.get_rng_state()]
+    vendors = getattr(torch._C, "_get_privateuse1_backend_name", str)()  # from torch 2.1
+    for name in ("cuda", "xpu", vendors):
+        device = getattr(torch, name, None)
+        if hasattr(device, "get_rng_state") and getattr(device, "is_initialized", bool)():
+            states.append(device.get_rng_state())  # type: ignore[union-attr]
+    return hashlib.sha256(b"".join(state.numpy().tobytes() for state in states)).hexdigest()[:12]
+
+
+def _tensors(value: Any, name: str = "", depth: int = 0) -> Iterator[tuple[str, Tensor]]:
+    """Those that are data. What a weight went into differs by rounding from run to run."""
+    if isinstance(value, Tensor):
+        has_data = torch._C._has_storage(value) and value.numel() and not value.is_meta
+        if is_plain(value) and value.grad_fn is None and has_data:
+            yield name, value
+    elif isinstance(value, Mapping) and depth < 4:
+        for key, item in value.items():
+            yield from _tensors(item, str(key), depth + 1)
+    elif isinstance(value, (list, tuple)) and depth < 4:
+        for place, item in enumerate(value[:_MOST_CALLS]):
+            yield from _tensors(item, f"{name}/{place}", depth + 1)
+
+
+def _digest(tensor: Tensor, mask: Tensor | None = None) -> int:
+    own = tensor.detach().to("cpu", copy=True)  # numpy would fix the size of the original
+    own = torch.view_as_real(own.resolve_conj()) if own.is_complex() else own
+    own = own.float().contiguous().view(torch.int32) if own.is_floating_point() else own
+    rows = own.reshape(len(own) if own.ndim else 1, -1).numpy()
+    keeps = None
+    if mask is not None and mask.shape == tensor.shape and rows.size == mask.numel():
+        keeps = (mask != 0).cpu().reshape(rows.shape).numpy()
+    places, total = _mixed(numpy.arange(1, rows.shape[1] + 1, dtype=numpy.uint64)), 0
+    for number, row in enumerate(rows[:, None] if keeps is not None else [rows]):
+        kept = row if keeps is None else row[:, keeps[number]]
+        sums = _mixed(kept.astype(numpy.uint64) + places[: kept.shape[1]]).sum(1)
+        total += int(_mixed(sums).sum())
+    return total % 2**64
+
+
+def _mixed(words: Any) -> Any:
+    words = words * numpy.uint64(0x9E3779B97F4A7C15)
+    return (words ^ (words >> numpy.uint64(29))) * numpy.uint64(0xBF58476D1CE4E5B9)
+
+
+class Evaluations:
+    """Calls without gradients that draw dropout. One whose result goes into a loss is training."""
+
+    def __init__(self) -> None:
+        self.is_open = self.has_drawn = False
+        self._suspects: list[str] = []
+        self._results: dict[int, StorageWeakRef] = {}
+        self._innocent: set[str] = set()
+        self.noisy: list[str] = []
+
+    @property
+    def is_following(self) -> bool:
+        return bool(self._results) or (self.is_open and self.has_drawn)
+
+    def close(self, line: str) -> None:
+        self._suspects += [line] * (self.has_drawn and line not in self._innocent)
+        self.is_open = self.has_drawn = False
+
+    def follow(self, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+        inputs = list(filter(is_plain, inputs))
+        if not (self.is_open and self.has_drawn):
+            if self._results.keys().isdisjoint(map(storage_of, inputs)):
+                return
+            if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
+                self._innocent.update(self._suspects)
+                self._suspects, self._results = [], {}
+                return
+        older = set(map(storage_of, inputs))  # of which a result may be a view
+        for tensor in filter(is_plain, outputs):
+            if storage_of(tensor) not in older:
+                self._results[storage_of(tensor)] = StorageWeakRef(tensor.untyped_storage())
+
+    def settle(self, least: int = 1) -> None:
+        """At a backward pass; or at the end, where only several calls in a row are sure."""
+        self.noisy += [line for line in self._suspects if self._suspects.count(line) >= least]
+        self.noisy = list(dict.fromkeys(self.noisy))
+        self._suspects, self._results = [], {}

@@ -1,0 +1,61 @@
+"""Which of a model's weights each of an optimizer's tensors stands for."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Container
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from truestep.capture.script.models import Models, part_in, part_of, weights_of
+from truestep.capture.script.samples import Part, sample
+from truestep.errors import Unsupported
+from truestep.stack_view import StackStep
+
+
+@dataclass(frozen=True)
+class Holding:
+    weight: Tensor
+    holder: Tensor
+    """The optimizer's tensor: the weight itself, its master, or a flat run of several."""
+    part: Part
+    group: int
+    is_split: bool = False
+
+
+class Holdings:
+    def __init__(self, models: Models, trained: Container[str]) -> None:
+        self._models, self._trained = models, trained
+        self._working: dict[int, tuple[Tensor, Tensor]] = {}
+        """Each master with the model's weight, where the script keeps masters by hand."""
+
+    def of(self, optimizer: Optimizer, stack: StackStep | None) -> dict[str, Holding]:
+        groups = optimizer.param_groups
+        places = {id(holder): n for n, group in enumerate(groups) for holder in group["params"]}
+        found = []
+        for share in stack.shares if stack else ():
+            place = places.get(id(share.holder), 0)
+            found.append(Holding(share.weight, share.holder, part_in(share), place))
+        for holder in () if stack else weights_of(optimizer):
+            if hasattr(holder, "_fsdp_flattened") or type(holder).__name__ == "FlatParameter":
+                raise Unsupported("the flat shards of the first FSDP are not followed")
+            part = part_of(holder)
+            weight, own = self._weight_for(holder), part or Part.whole(holder)
+            found.append(Holding(weight, holder, own, places[id(holder)], is_split=part is None))
+        return {self._models.name_of(each.weight) or "": each for each in found}
+
+    def _weight_for(self, holder: Tensor) -> Tensor:
+        name = self._models.name_of(holder) or ""
+        is_loose = name.startswith(":") and name not in self._trained and holder.grad is not None
+        if is_loose and id(holder) not in self._working:
+            taken = {id(weight) for _, weight in self._working.values()}
+            values = sample(holder)
+            for other, weight in self._models.weights():
+                is_free = other in self._trained and id(weight) not in taken
+                is_alike = is_free and weight.shape == holder.shape
+                if is_alike and torch.equal(values.to(weight.dtype), sample(weight)):
+                    self._working[id(holder)] = holder, weight
+                    break
+        return self._working.get(id(holder), (holder, holder))[1]

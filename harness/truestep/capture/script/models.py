@@ -1,0 +1,176 @@
+"""A script's models and optimizers, and a name for each weight that holds on every rank."""
+
+from __future__ import annotations
+
+import collections
+import importlib
+import math
+import sys
+from typing import Any, Iterator
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
+
+from truestep.capture.script.samples import Part, local
+from truestep.stack_view import Share, StackView
+
+_WRAPPED = {
+    *("module", "_orig_mod", "_forward_module"),
+    *("_checkpoint_wrapped_module", "_fsdp_wrapped_module"),
+}
+
+
+class Models:
+    def __init__(self) -> None:
+        self.modules: Any = WeakIdKeyDictionary()
+        """Each with the names of its own weights, since sharding puts others in their place."""
+        self.optimizers: Any = WeakIdKeyDictionary()
+        self.wrappers: Any = WeakIdKeyDictionary()
+        """Those of `DistributedDataParallel`."""
+        self.views: list[StackView] = []
+        self.waiting_views: list[StackView] = []
+        self._labels: Any = WeakIdKeyDictionary()
+        self._label_counts: collections.Counter[str] = collections.Counter()
+        self._names: dict[int, tuple[Any, str]] = {}
+        self._taken: set[str] = set()
+        self._paths: dict[int, str] = {}
+        self._groups: dict[int, tuple[Any, tuple[int, ...]]] = {}
+        self._loose: dict[int, Any] = {}
+        """The tensors that optimizers were given, which need not be parameters."""
+
+    def attach_views(self) -> None:
+        for view in [view for view in self.waiting_views if view.package in sys.modules]:
+            self.waiting_views.remove(view)
+            view.attach()
+            self.views.append(view)
+
+    def note_module(self, module: nn.Module) -> None:
+        self.modules.setdefault(module, {})
+
+    def note_optimizer(self, optimizer: Optimizer) -> None:
+        self.optimizers[optimizer] = None
+        self._loose.update((weight._cdata, _mark(weight)) for weight in weights_of(optimizer))
+
+    @property
+    def has_had_optimizer(self) -> bool:
+        return bool(self._loose)
+
+    def note_group(self, weight: Tensor, ranks: tuple[int, ...]) -> None:
+        self._groups[weight._cdata] = _mark(weight), ranks
+
+    def name_of(self, tensor: Tensor) -> str | None:
+        """None for a tensor that is no weight."""
+        if tensor._cdata not in self._names:
+            if not (isinstance(tensor, nn.Parameter) or tensor._cdata in self._loose):
+                return None
+            self._scan()
+        if tensor._cdata not in self._names:
+            self._names[tensor._cdata] = _mark(tensor), f":{self._numbered('tensor')}"
+        return self._names[tensor._cdata][1]
+
+    def path_of(self, module: nn.Module) -> str:
+        return self._paths.get(id(module)) or type(module).__name__
+
+    def roots(self) -> dict[str, nn.Module]:
+        """By label. Those that are trained come first, so that their labels have no number."""
+        modules = [m for m in list(self.modules) if "_modules" in vars(m)]
+        children = {id(child) for module in modules for child in module._modules.values()}
+        found = [m for m in modules if id(m) not in children and any(True for _ in _own(m))]
+        found.sort(key=lambda root: not any(t._cdata in self._loose for _, _, _, t in _own(root)))
+        for inner in map(_unwrapped, found):
+            if inner not in self._labels:
+                kind = type(inner).__name__
+                self._labels[inner] = self._numbered(kind[4:] if kind.startswith("FSDP") else kind)
+        return {self._labels[inner]: inner for inner in map(_unwrapped, found)}
+
+    def _numbered(self, kind: str) -> str:
+        self._label_counts[kind] += 1
+        return kind if self._label_counts[kind] == 1 else f"{kind}#{self._label_counts[kind]}"
+
+    def _scan(self) -> None:
+        for label, root in self.roots().items():
+            self._paths.update((id(m), _plain(path)) for path, m in root.named_modules())
+            for module, short, path, tensor in _own(root):
+                places = self.modules.setdefault(module, {})
+                if tensor._cdata in self._names:
+                    places.setdefault(short, self._names[tensor._cdata][1])
+                    continue
+                if short not in places:
+                    places[short] = f"{label}:{path}"
+                    while places[short] in self._taken:
+                        places[short] += "'"
+                    self._taken.add(places[short])
+                self._names[tensor._cdata] = _mark(tensor), places[short]
+
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        for root in self.roots().values():
+            for _, _, _, tensor in _own(root):
+                yield self.name_of(tensor) or "", tensor
+
+    def buffers(self) -> Iterator[tuple[str, Tensor]]:
+        """Those that a checkpoint should hold."""
+        for label, root in self.roots().items():
+            for path, module in root.named_modules():
+                for short, tensor in module._buffers.items():
+                    if tensor is not None and short not in module._non_persistent_buffers_set:
+                        yield f"{label}:{_plain(f'{path}.{short}')}", tensor
+
+    def part_between_steps(self, weight: Any) -> tuple[Tensor, Part]:
+        """The tensor that holds this rank's part of a model's weight, and which part that is."""
+        for view in self.views:
+            if share := view.held(weight):
+                return share.holder, part_in(share)
+        return weight, part_of(weight) or Part.whole(weight)
+
+    def ranks_of(self, weight: Any) -> tuple[int, ...]:
+        """Those that are known to average its gradient."""
+        if hasattr(weight, "device_mesh"):
+            return tuple(weight.device_mesh.mesh.flatten().tolist())
+        return self._groups.get(weight._cdata, (None, ()))[1]
+
+
+def weights_of(optimizer: Optimizer) -> list[Tensor]:
+    return [weight for group in optimizer.param_groups for weight in group["params"]]
+
+
+def part_in(share: Share) -> Part:
+    return Part(math.prod(share.shape), share.start, share.count, share.offset)
+
+
+def part_of(weight: Any) -> Part | None:
+    """None where this rank's part is no run of neighbouring elements."""
+    if not hasattr(weight, "placements"):
+        return Part.whole(weight)
+    own, mesh = local(weight), weight.device_mesh
+    kinds = {type(placement).__name__ for placement in weight.placements}
+    if not kinds <= {"Shard", "Replicate"} or any(getattr(p, "dim", 0) for p in weight.placements):
+        return None
+    package = type(weight.placements[0]).__module__.rpartition(".")[0]  # it moved in torch 2.5
+    utilities = importlib.import_module(f"{package}._utils")
+    offsets = utilities.compute_local_shape_and_global_offset(weight.shape, mesh, weight.placements)
+    start = offsets[1][0] * weight.shape[1:].numel() if own.numel() and weight.ndim else 0
+    return Part(weight.shape.numel(), start, own.numel())
+
+
+def _mark(tensor: Tensor) -> Any:
+    """It keeps the tensor's address from being used again."""
+    return torch._C._WeakTensorRef(tensor)  # type: ignore[attr-defined]
+
+
+def _own(root: nn.Module) -> Iterator[tuple[nn.Module, str, str, Tensor]]:
+    for path, module in root.named_modules():
+        for short, tensor in module._parameters.items():
+            if tensor is not None:
+                yield module, short, _plain(f"{path}.{short}"), tensor
+
+
+def _plain(path: str) -> str:
+    return ".".join(word for word in path.split(".") if word and word not in _WRAPPED)
+
+
+def _unwrapped(module: Any) -> Any:
+    inner = [child for name, child in module._modules.items() if name in _WRAPPED]
+    is_wrapper = len(inner) == 1 == len(module._modules) and not module._parameters
+    return _unwrapped(inner[0]) if is_wrapper and inner[0] is not None else module

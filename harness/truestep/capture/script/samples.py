@@ -1,0 +1,103 @@
+"""Small stand-ins for tensors of any size. Both kinds are linear, so sums can be judged on them."""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor
+
+from truestep.capture.tape.slots import is_plain
+from truestep.errors import Unsupported
+
+SAMPLE = 4096
+_ENDS = 32
+_FOLD = 4093
+"""A prime, so that a matrix's rows do not line up."""
+
+
+@functools.lru_cache(maxsize=None)
+def places(count: int) -> Tensor:
+    """Both ends of a flat tensor, where kernels go wrong most, and places all over it."""
+    if count <= SAMPLE:
+        return torch.from_numpy(numpy.arange(count))
+    inner = numpy.random.default_rng(count).integers(count, size=SAMPLE - 2 * _ENDS)
+    return torch.from_numpy(numpy.unique([*range(_ENDS), *inner, *range(count - _ENDS, count)]))
+
+
+def local(tensor: Any) -> Tensor:
+    """This rank's values of a tensor that may be distributed or sparse."""
+    own: Tensor = getattr(tensor, "_local_tensor", tensor)
+    if isinstance(own, (torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer)):
+        raise Unsupported("it has tensors that hold no data")
+    own = own.to_dense() if own.is_sparse else own
+    if not is_plain(own):
+        raise Unsupported(f"it has tensors of the class {type(own).__name__}")
+    if own.is_meta or (own.numel() and not own.untyped_storage().nbytes()):
+        raise Unsupported("it has tensors that hold no data")
+    own = own.detach()
+    return torch.view_as_real(own.resolve_conj()) if own.is_complex() else own
+
+
+def sample(tensor: Tensor) -> Tensor:
+    return _taken(own := local(tensor), places(own.numel()))
+
+
+def _taken(tensor: Tensor, where: Tensor) -> Tensor:
+    taken = tensor.reshape(-1)[where.to(tensor.device)].cpu()
+    return taken.float() if taken.is_floating_point() and taken.element_size() == 1 else taken
+
+
+@dataclass(frozen=True)
+class Part:
+    """Elements `start` to `start + count` of `total`, which lie in a holder from `offset` on."""
+
+    total: int
+    start: int
+    count: int
+    offset: int = 0
+
+    @classmethod
+    def whole(cls, tensor: Tensor) -> Part:
+        count = local(tensor).numel()
+        return cls(count, 0, count)
+
+    @property
+    def is_whole(self) -> bool:
+        return self.count == self.total
+
+    def owned(self) -> Tensor:
+        return (places(self.total) >= self.start) & (places(self.total) < self.start + self.count)
+
+    def sample(self, holder: Tensor) -> Tensor:
+        """With zeros for the elements that other ranks have."""
+        if self.is_whole:
+            return _taken(local(holder), places(self.total) + self.offset)
+        owned = self.owned()
+        taken = _taken(local(holder), places(self.total)[owned] - self.start + self.offset)
+        return taken.new_zeros(len(owned)).masked_scatter_(owned, taken)
+
+    def squares(self, holder: Tensor) -> float:
+        own = local(holder).reshape(-1)[self.offset : self.offset + self.count]
+        wide = torch.promote_types(own.dtype, torch.float32)
+        pieces = (torch.linalg.vector_norm(piece, dtype=wide) for piece in own.split(1 << 20))
+        return math.fsum(float(piece) ** 2 for piece in pieces)
+
+
+def sketch(tensor: Tensor) -> Tensor:
+    """Every element goes into it with a random sign, so that an error's norm is kept."""
+    flat = local(tensor).reshape(-1)
+    flat = flat.to(torch.promote_types(flat.dtype, torch.float32))
+    if (rows := len(flat) // _FOLD) < 2:
+        return flat.to("cpu", copy=True)
+    signs = torch.from_numpy(numpy.random.default_rng(rows).choice([-1.0, 1.0], rows)).to(flat)
+    folded = flat[: rows * _FOLD].view(rows, _FOLD).T.mv(signs)
+    return torch.cat([folded, flat[rows * _FOLD :]]).cpu()
+
+
+def type_of(tensor: Tensor) -> str:
+    return str(tensor.dtype).rpartition(".")[2]

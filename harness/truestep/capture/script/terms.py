@@ -1,0 +1,178 @@
+"""The terms of a loss, found in its graph, and what the real backward pass weighs each by."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import Any, Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from truestep.capture.script.journal import Journal
+from truestep.capture.script.samples import local
+from truestep.protocol.observed import Term
+
+_LINEAR = {
+    *("Add", "Sub", "Rsub", "Mul", "Div", "Neg", "Sum", "Mean", "NllLoss", "NllLoss2D", "Nansum"),
+    *("View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze", "Transpose", "T", "Permute"),
+    *("Gather", "Index", "MaskedFill", "MaskedSelect", "Where", "Slice", "Select", "Diagonal"),
+    *("ToCopy", "Clone", "Alias", "Expand", "Stack", "Cat", "Unbind", "Split", "Dot"),
+    *("_DDPSink", "PreBackwardFunctionForModule", "PostBackwardFunctionModule"),
+}
+_REDUCING = {
+    *("NllLoss", "NllLoss2D", "MseLoss", "BinaryCrossEntropy", "BinaryCrossEntropyWithLogits"),
+    *("SmoothL1Loss", "HuberLoss", "SoftMarginLoss", "MultiMarginLoss", "MultilabelMarginLoss"),
+}
+_OF_A_SOFTMAX = {"NllLoss", "NllLoss2D"}
+_MASKING = ("Mul", "MaskedFill", "Where")
+_MEAN = 1
+_DEEPEST, _MOST_NODES = 10, 4096
+"""Below a reduction. Further down, a chain of sums is the model's own."""
+
+
+def _kind(node: Any) -> str:
+    return str(type(node).__name__).rpartition("Backward")[0]
+
+
+def _as_a_mean(term: Term, counts: Sequence[float]) -> Term | None:
+    """A sum that is divided by one of its own counts, before anything else."""
+    near = max(1e-3, 2 * term.epsilon)
+    for count in counts if term.divisors else ():
+        if count > 1 and math.isclose(term.divisors[-1], count, rel_tol=near):
+            return dataclasses.replace(term, total=term.total * count, positions=round(count))
+    return None
+
+
+class Terms:
+    """Build it before the backward pass, and call `found` after it."""
+
+    def __init__(
+        self, roots: Sequence[Tensor], journal: Journal, line_of: Callable[[Any], str]
+    ) -> None:
+        self._journal, self._line_of = journal, line_of
+        self._handles: list[Any] = []
+        self._ratios: dict[tuple[Any, int], float] = {}
+        self._measured: dict[Any, dict[str, Any]] = {}
+        self._chains: dict[Any, tuple[tuple[Any, int], ...]] = {}
+        self._counts: dict[Any, list[float]] = {}
+        """For each plain sum, its elements, its rows, and those elements that a mask keeps."""
+        self._outer: set[Any] = set()
+        self._seen: set[Any] = set()
+        self.function = ""
+        """An `autograd.Function` whose result goes straight into the loss."""
+        self.hides_a_term = False
+        for root in roots:
+            if root.grad_fn is not None:
+                self._walk(root.grad_fn)
+
+    def _walk(self, root: Any) -> None:
+        waiting: list[Any] = [(root, (), None, 0)]
+        while waiting and len(self._seen) < _MOST_NODES:
+            node, chain, mean, depth = waiting.pop()
+            if (node, mean) in self._seen:
+                continue
+            self._seen.add((node, mean))
+            kind = _kind(node)
+            is_mean = kind == "Mean" or (kind in _REDUCING and node._saved_reduction == _MEAN)
+            if kind == "LogSoftmax":
+                self._outer.add(mean)
+                self._watch(node, chain, self._measure_softmax)
+            elif is_mean and mean is None:
+                self._watch(mean := node, chain, self._measure_mean)
+            elif (kind == "Sum" or kind in _REDUCING - _OF_A_SOFTMAX) and mean is None:
+                self._watch_sum(node, chain)
+            elif hasattr(node, "_forward_cls") and kind not in _LINEAR:
+                self.function = self.function if self.hides_a_term else kind
+                self.hides_a_term |= not depth
+            if kind in ("Mul", "Div"):
+                self._watch_ratio(node)
+            depth += bool(depth) or kind in ("Sum", "Mean", *_REDUCING)
+            for place, (later, _) in enumerate(node.next_functions if kind in _LINEAR else ()):
+                if later is not None and depth < _DEEPEST:
+                    step = ((node, place),) if kind in ("Mul", "Div") else ()
+                    waiting.append((later, (*chain, *step), mean, depth))
+
+    def _watch(self, node: Any, chain: Any, measure: Callable[[Any, Tensor], None]) -> None:
+        def hook(gradients: Sequence[Tensor | None]) -> None:
+            with self._journal.aside("loss"):
+                if gradients[0] is not None:
+                    measure(node, local(gradients[0]))
+
+        if node not in self._chains:
+            self._chains[node] = chain
+            self._handles.append(node.register_prehook(hook))
+
+    def _watch_ratio(self, node: Any) -> None:
+        def hook(given: Sequence[Tensor | None], received: Sequence[Tensor | None]) -> None:
+            with self._journal.aside("loss"):
+                for place, own in enumerate(given):
+                    if own is not None and received[0] is not None and received[0].numel() == 1:
+                        self._ratios[node, place] = float(local(own) / local(received[0]))
+
+        self._handles.append(node.register_hook(hook))
+
+    def _measure_mean(self, node: Any, gradient: Tensor) -> None:
+        if gradient.numel() == 1:  # or else it is a mean within each row
+            epsilon = torch.finfo(gradient.dtype).eps
+            self._measured[node] = {"total": float(gradient), "epsilon": epsilon}
+
+    def _watch_sum(self, node: Any, chain: Any) -> None:
+        """Find the counts by which a division would make a mean of it."""
+        if node in self._chains:
+            return
+        counts = self._counts[node] = []
+        self._watch(node, chain, self._measure_mean)
+
+        def count_elements(given: Sequence[Tensor | None], _: Any) -> None:
+            if given[0] is not None:
+                counts.extend([given[0].numel(), *given[0].shape[:1]])
+
+        def count_unmasked(given: Sequence[Tensor | None], _: Any) -> None:
+            with self._journal.aside("loss"):
+                live = [own for own in given if own is not None]
+                if len(live) == 1 and (weight := self._measured.get(node, {}).get("total")):
+                    counts.append(float(local(live[0]).sum(dtype=torch.float32)) / weight)
+
+        self._handles.append(node.register_hook(count_elements))
+        if (below := node.next_functions[0][0]) is not None and _kind(below) in _MASKING:
+            self._handles.append(below.register_hook(count_unmasked))
+
+    def _measure_softmax(self, node: Any, gradient: Tensor) -> None:
+        dim = node._saved_dim - (2**64 if node._saved_dim >= 2**63 else 0)
+        weights = -gradient.sum(dim, dtype=torch.float32).flatten().cpu().double()
+        live = weights[weights != 0]
+        if len(live):
+            epsilon = torch.finfo(gradient.dtype).eps
+            largest = -gradient.amin(dim).flatten().cpu().double()[weights != 0]
+            self._measured[node] = {
+                "total": float(live.sum()),
+                "count": len(live),
+                "positions": len(weights),
+                "is_even": bool(live.max() - live.min() <= (1e-3 + 2 * epsilon) * live.max()),
+                "is_signed": bool((live < 0).any()),
+                "has_labels": bool(((largest > 0.75 * live) & (largest < 1.01 * live)).all()),
+                "epsilon": epsilon,
+            }
+
+    def found(self) -> tuple[tuple[Term, ...], tuple[float, ...]]:
+        """The terms, and if there are none, what each plain sum is divided by."""
+        for handle in self._handles:
+            handle.remove()
+        terms = {node: self._term(node) for node in self._chains if node in self._measured}
+        sums = {node: terms.pop(node) for node in self._counts if node in terms}
+        means = (_as_a_mean(term, self._counts[node]) for node, term in sums.items())
+        if found := tuple(terms.values()) or tuple(filter(None, means)):
+            return found, ()
+        return (), tuple(math.prod(term.divisors) for term in sums.values())
+
+    def _term(self, node: Any) -> Term:
+        ratios = [(_kind(at[0]), self._ratios.get(at, 1.0)) for at in self._chains[node]]
+        inside = "outer" if node in self._outer else "mean"
+        return Term(
+            "softmax" if _kind(node) == "LogSoftmax" else inside,
+            self._line_of(node),
+            coefficient=math.prod(ratio for kind, ratio in ratios if kind == "Mul"),
+            divisors=tuple(1 / ratio for kind, ratio in ratios if kind == "Div" and ratio),
+            **self._measured[node],
+        )

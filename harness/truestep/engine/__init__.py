@@ -1,0 +1,1 @@
+"""Turning what was observed into findings. It imports no SDK."""

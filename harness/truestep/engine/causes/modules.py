@@ -1,0 +1,54 @@
+"""The first module whose output differs, for a stack that runs the model's own Python."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import torch
+from torch import Tensor
+
+from truestep.capture.outputs import watching
+from truestep.engine.causes.evidence import labelled
+from truestep.engine.measure.floors import Gauge, distance, settle
+from truestep.engine.oracles import snapshots
+from truestep.engine.oracles.model import CpuModel
+from truestep.findings.causes import cause
+from truestep.protocol.requests import Diagnosis, FindModule
+from truestep.protocol.tensorfile import TensorFile
+from truestep.toolkit import DTYPES
+from truestep.trace import Trace
+from truestep.trainer import Batch
+
+
+def first_to_differ(request: FindModule, threads: int) -> Diagnosis:
+    cpu, number = CpuModel(Trace.read(request.trace), threads), request.number
+    (step,) = cpu.trace.only([number]).steps
+    shown, weights = TensorFile.open(request.file), snapshots.tensors(step.before, "weights")
+    spec = dataclasses.replace(cpu.spec, accumulation=1, replicas=1)
+    batch = Batch(step.batch, cpu.batch(step.batch).micro_batches()[0], spec)
+
+    def outputs(twin: int | None) -> dict[str, Tensor]:
+        with watching(cpu.skeleton(twin)) as found:
+            cpu.replay(weights, batch, twin=twin)
+        return found
+
+    exact = outputs(None)
+    gauges = [
+        Gauge.measure("forward", number, name, shown[name], right)
+        for name, right in exact.items()
+        if name in shown and shown[name].shape == right.shape and torch.isfinite(right).all()
+    ]
+
+    def run_twin(twin: int) -> None:
+        noisy = outputs(twin)
+        for gauge in gauges:
+            gauge.widen(distance(noisy[gauge.name], exact[gauge.name]))
+
+    settle(gauges, run_twin, cpu.workload.smooth)
+    if (name := next((g.name for g in gauges if g.over and not g.in_doubt), None)) is None:
+        return Diagnosis()
+    why = cause("forward_in_module", module=labelled(cpu.exact, name))
+    for narrow in ("fp16", "bf16") if cpu.numerics.compute == "fp32" else ():
+        if snapshots.identical(shown[name], shown[name].to(DTYPES[narrow])):
+            why = cause("output_narrowed", module=labelled(cpu.exact, name), narrow=narrow)
+    return Diagnosis(why, name)

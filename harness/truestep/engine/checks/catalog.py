@@ -1,0 +1,51 @@
+"""The comparisons that pytest can ask the reference worker for, by their stable ids."""
+
+from __future__ import annotations
+
+from typing import Callable
+
+from truestep.engine.checks import masks, saves, states, updates
+from truestep.engine.checks import steps as replay
+from truestep.engine.checks.kernels.traces import judge_operators
+from truestep.engine.checks.runs import band, dropout, free_run, same
+from truestep.engine.oracles.imitations import imitating
+from truestep.engine.oracles.model import CpuModel
+from truestep.errors import unknown
+from truestep.findings import Verdict
+from truestep.imports import resolve
+from truestep.protocol.requests import Compare
+from truestep.trace import Trace
+
+CHECKS: dict[str, Callable[..., Verdict]] = {
+    "gradients": replay.judge_gradients,
+    "buffers": replay.judge_buffers,
+    "evaluations": replay.judge_evaluations,
+    "operators": judge_operators,
+    "updates": updates.judge_updates,
+    "loss_curve": free_run.judge_loss_curve,
+    "losses_close": free_run.judge_losses_close,
+    "dropout": dropout.judge_dropout,
+    "same": same.judge_same,
+    "masks": masks.judge_masks,
+    "band": band.judge_band,
+    "band_of_points": band.judge_points,
+    "replicas": states.judge_replicas,
+    "saves": saves.judge_saves,
+    "load": saves.judge_load,
+    "same_state": saves.judge_same_state,
+    "handover": saves.judge_handover,
+    "export": saves.judge_export,
+}
+"""Each is called with a `CpuModel` for each trace, and then the request's settings."""
+
+
+def compare(request: Compare, threads: int) -> Verdict:
+    if request.check not in CHECKS and ":" not in request.check:
+        raise unknown("check", request.check, CHECKS)
+    check = CHECKS.get(request.check) or resolve(request.check)
+    return check(*open_models(request, threads), **request.settings)
+
+
+def open_models(request: Compare, threads: int) -> list[CpuModel]:
+    views = [Trace.read(view.folder).only(list(view.steps)) for view in request.traces]
+    return [imitating(request.imitating)(view, threads) for view in views]

@@ -1,0 +1,155 @@
+"""The verdict on logs of calls: which operators are wrong, which are right, and which unknown."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import dataclasses
+import functools
+import math
+from pathlib import Path
+from typing import Any, Sequence
+
+import torch
+
+from truestep.capture.tape.arguments import is_product
+from truestep.capture.tape.places import ON_THE_TOUR
+from truestep.capture.tape.samples import Sample, StoredCalls
+from truestep.engine.checks.kernels.call import judge_call
+from truestep.engine.checks.kernels.measures import Fault
+from truestep.engine.checks.kernels.rerun import Place, Rerun, Results, Way
+from truestep.engine.measure.arithmetic import round_to_tf32
+from truestep.engine.measure.floors import distance
+from truestep.errors import Unsupported
+from truestep.findings import Finding, Verdict
+from truestep.findings.causes import cause
+from truestep.numerics import Numerics
+
+_TORCH_IS_WRONG = "this torch's own CPU kernel is wrong on the tour's inputs too"
+
+
+def judge_calls(stems: Sequence[Path], step: int, numerics: Numerics | None = None) -> Verdict:
+    """Each wrong operator gets one finding, for its first wrong call. `stems` are `CallLog`s'.
+
+    Without declared `numerics`, a product may use TF32 where torch's own switches allowed it.
+    """
+    verdict, sampled, left_out = Verdict(), 0, 0
+    declared = numerics or Numerics()
+    for stem in stems:
+        stored = StoredCalls.read(stem)
+        verdict.operators_not_judged.update(stored.samples.not_kept)
+        left_out += stored.samples.left_out
+        for number, sample in enumerate(stored.samples.calls):
+            if any(finding.tensor == sample.name for finding in verdict.findings):
+                continue
+            try:
+                with torch.no_grad():
+                    call = Rerun(stored, sample, declared)
+                    outcome = judge_call(call, numerics)
+                    if outcome.fault and _is_torchs_own(call, outcome.fault[0], numerics):
+                        raise Unsupported(_TORCH_IS_WRONG)
+            except Unsupported as reason:
+                verdict.operators_not_judged.setdefault(sample.name, str(reason))
+                continue
+            verdict.twins += outcome.twins
+            if outcome.is_blind:
+                verdict.blind += 1
+                continue
+            verdict.judged += 1
+            verdict.operators[sample.name] = verdict.operators.get(sample.name, 0) + 1
+            verdict.closest = max(verdict.closest, outcome.closest)
+            sampled += _is_sampled(sample)
+            if not outcome.is_in_float64:
+                verdict.note(f"{sample.name} is judged in float32, as it has no float64 kernel")
+            if outcome.fault:
+                finding = _finding(call, step, *outcome.fault)
+                if _fits_tf32(call, outcome.fault[0], outcome.exact):
+                    finding = finding.because(cause("undeclared_tf32", where=f" in {sample.name}"))
+                verdict.findings.append(dataclasses.replace(finding, call=f"{stem.name}#{number}"))
+    if sampled:
+        verdict.note("large operator calls were judged on a sample of their rows")
+    if left_out:
+        verdict.note("some operator calls were left out to save memory, first those that repeat")
+    return verdict
+
+
+def _is_torchs_own(call: Rerun, place: Place, numerics: Numerics | None) -> bool:
+    """A fault that plain torch has too says nothing of a stack, unless a real step meets it."""
+    if not call.sample.where.startswith(ON_THE_TOUR) or call.value(place).device != "cpu":
+        return False
+    with contextlib.suppress(Unsupported):
+        plain = copy.copy(call)
+        results = call.run(Way(None, keeps_strides=True))
+        plain.actual = {
+            (kind, n): own
+            for (kind, n), own in results.items()
+            if kind == "result" or n in call.written
+        }
+        return judge_call(plain, numerics).fault is not None
+    return False
+
+
+def _fits_tf32(call: Rerun, place: Place, exact: Results) -> bool:
+    """Most of the error goes once the operands are narrowed. A bias is not one of them."""
+    actual = call.actual[place]
+    if not is_product(call.sample.operator) or actual.dtype != torch.float32:
+        return False
+
+    def narrowed(cuts: bool, _: int, tensor: torch.Tensor) -> torch.Tensor:
+        return round_to_tf32(tensor.float(), cuts).double() if tensor.ndim > 1 else tensor
+
+    with contextlib.suppress(Unsupported, KeyError, RuntimeError), torch.no_grad():
+        ways = (Way(nudge=functools.partial(narrowed, cuts)) for cuts in (False, True))
+        left = min(distance(actual, call.run(way)[place]) for way in ways)
+        return left < distance(actual, exact[place]) / 2
+    return False
+
+
+def _is_sampled(sample: Sample) -> bool:
+    return any(value.cut for value in sample.inputs)
+
+
+def _finding(call: Rerun, step: int, place: Place, fault: Fault) -> Finding:
+    sample = call.sample
+    where = f"in {sample.where}, " if sample.where else ""
+    subject = _subject(call, place) + ", in the sample taken," * _is_sampled(sample)
+    is_grave = fault.error == math.inf
+    finding = Finding.of(
+        "wrong_result",
+        ("operator", step, sample.name),
+        error=None if is_grave else fault.error,
+        limit=fault.limit,
+        factor=fault.factor,
+        call=f"{where}called on ({describe_arguments(sample)})",
+        what=f"{subject} {fault.what}",
+    )
+    kind = "not_finite" if is_grave else finding.kind
+    finding = dataclasses.replace(finding, module=sample.where, kind=kind, operator=sample.name)
+    return finding.because(cause("wrong_kernel", operator=sample.name, evidence=""))
+
+
+def _subject(call: Rerun, place: Place) -> str:
+    if place[0] == "result":
+        return "its result" if len(call.sample.outputs) == 1 else f"its result {place[1]}"
+    for name, argument in call.named.items():
+        for index, own in enumerate(argument if isinstance(argument, list) else [argument]):
+            if own is call.inputs[place[1]]:
+                return f"`{name}[{index}]`" if isinstance(argument, list) else f"`{name}`"
+    return f"its input {place[1]}"
+
+
+def describe_arguments(sample: Sample) -> str:
+    def describe(data: Any) -> str:
+        if isinstance(data, list):
+            is_long = len(data) > 4 and not isinstance(data[0], int)
+            items = (
+                [describe(data[0]), f"and {len(data) - 1} more"] if is_long else map(describe, data)
+            )
+            return f"[{', '.join(items)}]"
+        if isinstance(data, dict):
+            ((kind, value),) = data.items()
+            return sample.inputs[value].describe() if kind == "tensor" else str(value)
+        return f"{data:.6g}" if isinstance(data, float) else repr(data)
+
+    named = (f"{key}={describe(value)}" for key, value in sample.kwargs.items())
+    return ", ".join([*map(describe, sample.args), *named])

@@ -1,0 +1,187 @@
+"""One step of two runs, side by side, and how far apart rounding may take their gradients."""
+
+from __future__ import annotations
+
+import math
+from typing import Iterable, Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from truestep.capture.script.samples import sample
+from truestep.engine.checks.links.record import Script, Window, epsilon
+from truestep.engine.checks.links.replays import Replayed
+from truestep.engine.measure.floors import Gauge, distance, norm, settle, tally
+from truestep.errors import Unsupported
+from truestep.findings import Finding, Verdict
+
+_SETTINGS = ("lr", "weight_decay", "betas", "eps", "momentum", "dampening", "nesterov", "amsgrad")
+_ROUNDINGS_WITHOUT_A_TAPE = 64
+
+
+class Side:
+    """A run's step on all its ranks, with its tensors under the names that they are shown by."""
+
+    def __init__(self, script: Script, place: int) -> None:
+        self.script, self.windows = script, script.at(place)
+        self.window, self.step = self.windows[0], self.windows[0].step
+        self._whole = script.whole(place)
+        self.holders = {script.shown(n): (w, n) for w in self.windows for n in w.step.held}
+
+    def get(self, kind: str, name: str) -> Tensor | None:
+        return self._whole.get(f"{kind}/{self.holders[name][1]}")
+
+    def section(self, kind: str) -> dict[str, Tensor]:
+        found = {name: self.get(kind, name) for name in self.holders}
+        return {name: tensor for name, tensor in found.items() if tensor is not None}
+
+    def state(self) -> dict[str, Tensor]:
+        """By slot and name, as the step found it."""
+        keys = (key.split("/", 2) for key in self._whole if key.startswith("state_before/"))
+        return {f"{k[1]}/{self.script.shown(k[2])}": self._whole["/".join(k)] for k in keys}
+
+    def opening(self) -> dict[str, Tensor]:
+        found = self.script.opening(self.step.number - 1)
+        return {self.script.shown(name): tensor for name, tensor in found.items()}
+
+    def settings(self, name: str) -> dict[str, object]:
+        window, own = self.holders[name]
+        return {
+            key: value for key, value in window.hyperparameters(own).items() if key in _SETTINGS
+        }
+
+    @property
+    def rows(self) -> int:
+        """The same however they are split."""
+        passes = (backward for window in self.windows for backward in window.passes)
+        return sum(call.digest for backward in passes for call in backward.forwards) % 2**64
+
+    @property
+    def draws(self) -> tuple[str, ...]:
+        return tuple(b.random_state for window in self.windows for b in window.passes if b.draws)
+
+
+def other_settings(one: Side, other: Side, stage: str) -> Iterator[Finding]:
+    for name in (name for name in one.holders if name in other.holders):
+        found = other.settings(name)
+        for key, right in one.settings(name).items():
+            if key in found and not _is_same(found[key], right):
+                where = (stage, one.step.number, f"{key} of {name}")
+                yield Finding.of(
+                    "other_setting", where, found=_text(found[key]), right=_text(right)
+                )
+
+
+def _is_same(one: object, other: object) -> bool:
+    if isinstance(one, list) and isinstance(other, list):
+        return all(map(_is_same, one, other))
+    if isinstance(one, (int, float)) and isinstance(other, (int, float)):
+        return math.isclose(one, other, rel_tol=1e-5)
+    return one == other
+
+
+def _text(value: object) -> str:
+    return f"{value:.6g}" if isinstance(value, float) else str(value)
+
+
+class _Noise:
+    """A step's, from twins of one of its passes, scaled to the gradient of the whole step."""
+
+    def __init__(self, side: Side) -> None:
+        self._script, window = side.script, side.window
+        self.size = _joint_norm(side.section("gradient").values())
+        types = [kind for backward in window.passes for kind in backward.types.values()]
+        turns = math.sqrt(len(window.passes) * len(side.windows))
+        self.of_sums = epsilon(*types, window.step.reduced_in) / 2 * turns
+        self._replayed: Replayed | None = None
+        self._exact: dict[str, Tensor] | None = None
+        self._scale = self.size * _cancellation(window) * math.sqrt(len(side.windows))
+        for backward in window.passes:
+            if (window.rank.folder / f"tape{backward.number}.json").exists():
+                self._replayed = Replayed(window.rank, backward)
+                break
+
+    @property
+    def is_smooth(self) -> bool:
+        return self._replayed is None or self._replayed.is_smooth
+
+    def of_twin(self, number: int) -> dict[str, float] | None:
+        if (replayed := self._replayed) is None:
+            return None
+        try:
+            self._exact = self._exact or replayed.gradients(replayed.replay.run(), sample)
+            noisy = replayed.gradients(replayed.twin(number), sample)
+        except Unsupported:
+            self._replayed = None
+            return None
+        scale = self._scale / (_joint_norm(self._exact.values()) or math.inf)
+        return {
+            self._script.shown(n): scale * distance(g, self._exact[n]) for n, g in noisy.items()
+        }
+
+
+def _joint_norm(tensors: Iterable[Tensor]) -> float:
+    return math.sqrt(sum(norm(tensor) ** 2 for tensor in tensors))
+
+
+def _cancellation(window: Window) -> float:
+    """Noise adds up over the passes, where their gradients may not."""
+    total: dict[str, Tensor] = {}
+    squares = 0.0
+    for backward in window.passes:
+        own = window.rank.of_pass(backward)
+        for key in (key for key in own if key.startswith("gradient/")):
+            squares += norm(own[key]) ** 2
+            total[key] = total[key] + own[key] if key in total else own[key]
+    return max(1.0, math.sqrt(squares) / (_joint_norm(total.values()) or math.inf))
+
+
+def compare_gradients(one: Side, other: Side, names: Sequence[str], drift: float = 0.0) -> Verdict:
+    """`drift` is how far their weights have parted, as a share of how far they have moved."""
+    verdict, gauges = Verdict(), {}
+    noises = [_Noise(one), _Noise(other)]
+    weights, gradients = one.section("before"), [side.section("gradient") for side in (one, other)]
+    for name in names:
+        right, found = (own.get(name, 0 * weights[name]) for own in gradients)
+        gauges[name] = gauge = Gauge.measure("gradient", one.step.number, name, found, right)
+        gauge.widen(math.hypot(*(noise.of_sums for noise in noises)) * gauge.size)
+        gauge.widen(drift * max(gauge.size, noises[0].size / len(names)))
+
+    def run_twin(number: int) -> None:
+        found = [own for noise in noises if (own := noise.of_twin(number)) is not None]
+        if not found:
+            verdict.note("neither run has a tape, so the limits come from the types alone")
+            _widen_by_types(gauges, (one, other), noises[0].size)
+        for name, gauge in gauges.items() if found else ():
+            gauge.widen(math.hypot(*(own.get(name, 0.0) for own in (found * 2)[:2])))
+        whole = math.sqrt(sum(noise**2 for own in found for noise in own.values()))
+        for gauge in gauges.values():  # clipping hands every tensor's noise to all
+            gauge.widen(whole / (noises[0].size or math.inf) * gauge.size)
+
+    if any(gauge.over for gauge in gauges.values()):
+        is_smooth = all(noise.is_smooth for noise in noises)
+        verdict.twins = settle(list(gauges.values()), run_twin, is_smooth)
+    tally(verdict, list(gauges.values()))
+    return verdict
+
+
+def _widen_by_types(gauges: Mapping[str, Gauge], sides: Sequence[Side], size: float) -> None:
+    passes = [backward for side in sides for backward in side.window.passes]
+    coarsest = max(epsilon(*own.types.values(), own.narrowest) for own in passes) if passes else 0
+    share = min(2.0**-4, max(_ROUNDINGS_WITHOUT_A_TAPE * coarsest, 2.0**-10))
+    for gauge in gauges.values():
+        gauge.widen(share * max(gauge.size, size / len(gauges)))
+
+
+def rounded_to(right: Tensor, found: Tensor) -> str | None:
+    """Empty if they are equal; the type that one has passed through; or None if they differ."""
+    if right.shape != found.shape:
+        return None
+    if torch.equal(right.double().nan_to_num(), found.double().nan_to_num()):
+        return ""
+    kinds = {"bf16": torch.bfloat16, "fp16": torch.float16} if right.is_floating_point() else {}
+    for word, kind in kinds.items():
+        for wide, narrow in ((right, found), (found, right)):
+            if torch.equal(wide.to(kind).double(), narrow.double()):
+                return word
+    return None

@@ -1,0 +1,61 @@
+"""A backward pass of a script, replayed from its tape."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any, Iterator
+
+import torch
+from torch import Tensor
+
+from truestep.capture.tape.format import Recording
+from truestep.engine.checks.links.record import Rank
+from truestep.engine.measure.arithmetic import twin_kernels
+from truestep.engine.oracles.model import NUDGES
+from truestep.engine.oracles.tape import Replay, Result
+from truestep.numerics import Numerics
+from truestep.protocol.observed import Backward
+from truestep.protocol.tensorfile import TensorFile
+
+_KINKS = ("relu", "threshold", "abs", "clamp", "max", "min", "hard", "sign", "l1", "margin")
+
+
+class Replayed:
+    def __init__(self, rank: Rank, backward: Backward) -> None:
+        self._folder = rank.folder
+        recording = Recording.read(rank.folder / f"tape{backward.number}")
+        self.replay, tape = Replay(recording, self._weight), recording.tape
+        words = {leaf.dtype for leaf in tape.leaves}
+        words.update(word for call in tape.calls for word in _types_in(call.kwargs))
+        compute = "bf16" if "bfloat16" in words else "fp16" if "float16" in words else "fp32"
+        self._numerics = Numerics(compute=compute, tf32=backward.tf32)
+        self.nudge = NUDGES["fp16" if backward.tf32 and compute == "fp32" else compute]
+        operators = {call.operator.split(".")[1].replace("softmax", "") for call in tape.calls}
+        self.is_smooth = not any(kink in name for name in operators for kink in _KINKS)
+
+    def _file(self, key: str) -> TensorFile:
+        return TensorFile.open(self._folder / f"{key}.safetensors")
+
+    def _weight(self, key: str) -> Tensor:
+        return next(iter(self._file(key).values()))
+
+    @contextlib.contextmanager
+    def as_twin(self) -> Iterator[None]:
+        with twin_kernels(self._numerics):
+            yield
+
+    def twin(self, number: int) -> Result:
+        with self.as_twin():
+            return self.replay.run(number, self.nudge)
+
+    def gradients(self, result: Result, view: Any) -> dict[str, Tensor]:
+        """By the weights' names. One weight may be on the tape with several values."""
+        found: dict[str, Tensor] = {}
+        for key, gradient in result.gradients.items():
+            name, own = next(iter(self._file(key))), view(gradient).to(torch.float64)
+            found[name] = found[name] + own if name in found else own
+        return found
+
+
+def _types_in(kwargs: Any) -> Iterator[str]:
+    return (value.get("torch", "") for value in kwargs.values() if isinstance(value, dict))

@@ -1,0 +1,139 @@
+"""The link `replicas`: ranks that average their gradients must hold the same weights."""
+
+from __future__ import annotations
+
+from typing import Iterator, Mapping
+
+import torch
+
+from truestep.engine.checks.links.record import (
+    Rank,
+    Script,
+    Tensors,
+    count,
+    epsilon,
+    gaps_by_reason,
+    some,
+)
+from truestep.engine.measure.floors import distance, forgiven_norm, norm, spacing
+from truestep.errors import Unsupported
+from truestep.findings import Finding, Verdict
+from truestep.findings.causes import cause
+from truestep.protocol.observed import SAMPLED
+from truestep.protocol.watched import LinkVerdict
+
+_ROUNDINGS = 4
+"""A clipping norm that each rank sums in another order moves a weight's last bits."""
+_REORDERING = 16
+_UNKNOWN = "which ranks should hold the same weights is not known"
+
+
+def judge_replicas(script: Script, groups: Mapping[str, tuple[int, ...]]) -> LinkVerdict:
+    if script.size == 1:
+        return LinkVerdict(unjudged="there is one process", applies=False)
+    script.require("replicas")
+    if script.averages_weights:
+        summary = "the ranks hold the same weights once the script averages them"
+        return LinkVerdict(Verdict(judged=1), summary=summary)
+    if any(window.step.is_inside_no_sync for window in script.windows()):
+        raise Unsupported("the ranks step inside no_sync, so they may be meant to differ")
+    held = (item for window in script.windows() for item in window.step.held.items())
+    known = {name: own.ranks for name, own in held if own.ranks and not own.is_split}
+    pairs: dict[tuple[int, int], list[str]] = {}
+    for name, ranks in {**groups, **known}.items():
+        there = [rank for rank in ranks if rank in script.ranks]
+        for second in there[1:]:
+            pairs.setdefault((there[0], second), []).append(name)
+    if not pairs:
+        raise Unsupported(_UNKNOWN)
+    verdict, warnings, compared = Verdict(), Verdict(), set()
+    for (first, second), names in pairs.items():
+        one, other = script.ranks[first], script.ranks[second]
+        for step, prefix, mine, theirs in _moments(one, other):
+            for name in names:
+                if (error := _difference(mine, theirs, prefix, name)) is not None:
+                    compared.add(name)
+                    verdict.judged += 1
+                    if error:
+                        where = ("replica", step, script.shown(name))
+                        finding = Finding.of("unlike_rank_0", where, error=error)
+                        script.add(verdict, finding, rank=second)
+        trained = {n for w in one.windows for n, held in w.step.held.items() if held.squares}
+        if trained <= set(names):  # ranks that split a model's layers do share their rows
+            _judge_rows(script, verdict, warnings, one, other, trained <= known.keys())
+    what = f"{count(len(compared), 'tensor')}" if compared else "each holds its own shard; the rows"
+    unknown = [
+        script.shown(name)
+        for window in script.windows()
+        for name, own in window.step.held.items()
+        if own.squares and name not in known and name not in groups
+    ]
+    gaps = gaps_by_reason({_UNKNOWN: unknown} if unknown else {})
+    if silent := sorted(set(range(script.size)) - script.ranks.keys()):
+        gaps += (f"rank {some(list(map(str, silent)))}, since no step is on record there",)
+    return LinkVerdict(verdict, warnings, f"{what} compared on {script.size} ranks", gaps=gaps)
+
+
+def _moments(one: Rank, other: Rank) -> Iterator[tuple[int, str, Tensors, Tensors]]:
+    for mine, theirs in zip(one.windows, other.windows):
+        number = mine.step.number
+        yield number - 1, "before", mine.tensors, theirs.tensors
+        yield number, "after", mine.tensors, theirs.tensors
+        if number in one.openings and number in other.openings:
+            yield number, "value", one.openings[number][1], other.openings[number][1]
+
+
+def _difference(mine: Tensors, theirs: Tensors, prefix: str, name: str) -> float | None:
+    """None if they hold no element in common."""
+    one, other = mine.get(f"{prefix}/{name}"), theirs.get(f"{prefix}/{name}")
+    if one is None or other is None or one.shape != other.shape:
+        return None
+    both = torch.isfinite(one)
+    for tensors in (mine, theirs):
+        both &= tensors.get(f"owned/{name}", both)
+    if not both.any():
+        return None
+    one, other = one[both], other[both]
+    slack = _ROUNDINGS * spacing(one.abs().max().expand_as(one), torch.float32)
+    off = one.double() - other.double()
+    return norm(off) / (norm(one) or norm(other)) if forgiven_norm(off, slack) != 0 else 0.0
+
+
+def _judge_rows(
+    script: Script, verdict: Verdict, warnings: Verdict, one: Rank, other: Rank, is_known: bool
+) -> None:
+    """`is_known` says that the two are data-parallel, as opposed to only agreeing."""
+    mine, theirs = (
+        [(call.identity, call.line) for own in rank.passes.values() for call in own.forwards]
+        for rank in (one, other)
+    )
+    passes, has_same_rows = list(one.passes.values()), bool(mine) and mine == theirs
+    # What is trained behind a tensor-parallel model, or behind gathered rows, is alike by design.
+    is_split = not is_known and any(own.obstacle not in ("", *SAMPLED) for own in passes)
+    may_agree = is_split or (any(own.gathers for own in passes) and not has_same_rows)
+    is_wasted = not may_agree and _get_equal_gradients(one, other)
+    verdict.judged += bool(passes)
+    if is_wasted or has_same_rows:
+        kind, subject = "same_rows", "the rows" if has_same_rows else "the unreduced gradients"
+        finding = Finding.of(
+            kind, ("replica", 1, subject), ranks=f"{one.number} and {other.number}"
+        )
+        line = mine[0][1] if mine else passes[0].line
+        script.add(verdict if is_wasted else warnings, finding, line, cause("data_not_split"))
+
+
+def _get_equal_gradients(one: Rank, other: Rank) -> bool:
+    """In every backward pass and before any reduction, so that the second rank adds nothing."""
+    has_any = False
+    for mine, theirs in zip(one.passes.values(), other.passes.values()):
+        first, second = one.of_pass(mine), other.of_pass(theirs)
+        for key in (f"gradient/{name}" for name in {**mine.types, **theirs.types}):
+            if key not in first or key not in second or first[key].shape != second[key].shape:
+                return False
+            if torch.isfinite(first[key]).all():
+                # A GPU adds up in another order each time.
+                near = _REORDERING * epsilon(mine.types[key[len("gradient/") :]], mine.narrowest)
+                if not distance(first[key], second[key]) <= min(near, 1e-3) * norm(first[key]):
+                    return False
+                has_any |= bool(first[key].any())
+    return has_any

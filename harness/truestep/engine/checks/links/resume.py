@@ -1,0 +1,174 @@
+"""The link `resume`: where a second command takes up the first, and what it has lost."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Iterator, Mapping, Sequence
+
+from torch import Tensor
+
+from truestep.engine.checks.links.pairs import Side, compare_gradients, other_settings, rounded_to
+from truestep.engine.checks.links.record import Script, count
+from truestep.engine.measure.floors import distance, norm
+from truestep.errors import Unsupported
+from truestep.findings import Finding, Verdict
+from truestep.findings.causes import Cause, cause
+from truestep.protocol.watched import LinkVerdict
+
+
+def judge_resume(first: Script, second: Script) -> LinkVerdict:
+    first.require("resume")
+    if not second.steps:
+        raise Unsupported("the second command took no step")
+    sides, resumed = [Side(first, place) for place in range(first.steps)], Side(second, 0)
+    place, judge = _taken_up_at(sides, resumed), _Judge(sides[0])
+    if place == 0:
+        where = ("load", 0, "the checkpoint")
+        judge.add(Finding.of("not_as_saved", where), cause("nothing_restored"))
+        return LinkVerdict(judge.verdict, summary="the second command takes up at step 0")
+    judge.state(sides[place], resumed)
+    overlap = min(first.steps - place, second.steps)
+    for later in range(overlap):
+        judge.step(sides[place + later], Side(second, later))
+    summary = f"takes up after step {place}; {count(overlap, 'step')} compared"
+    return LinkVerdict(judge.verdict, judge.warnings, summary)
+
+
+def _share_equal(right: Mapping[str, Tensor], found: Mapping[str, Tensor]) -> float:
+    ways = [rounded_to(own, found[key]) for key, own in right.items() if key in found]
+    return (ways.count("") + 0.5 * sum(map(bool, ways))) / max(1, len(right))
+
+
+def _taken_up_at(sides: Sequence[Side], resumed: Side) -> int:
+    weights, state = resumed.section("before"), resumed.state()
+    if weights.keys().isdisjoint(name for side in sides for name in side.holders):
+        raise Unsupported("the two commands train weights of other names")
+    start = {n: w for side in reversed(sides) for n, w in side.section("before").items()}
+    moved = {
+        name
+        for side in sides
+        for name, own in side.section("after").items()
+        if rounded_to(start[name], own) != ""
+    }
+
+    def likeness(place: int) -> tuple[float, ...]:
+        side = sides[place]
+        own = {name: w for name, w in side.section("before").items() if name in moved}
+        has_settings = not any(other_settings(side, resumed, "load"))
+        # What is back at its start is what was lost, so it says nothing of the place.
+        back = {name: w for name, w in weights.items() if name in start and name in moved}
+        kept = {n: w for n, w in back.items() if rounded_to(start[n], w) is None}
+        counted = _share_equal(own, kept) + _share_equal(side.state(), state)
+        return counted, _share_equal(own, weights), side.rows == resumed.rows, has_settings
+
+    scores = [likeness(place) for place in range(len(sides))]
+    place = max(range(len(sides)), key=lambda place: scores[place])
+    saves = sorted({n for rank in sides[0].script.ranks.values() for n in rank.process.saves})
+    is_fresh = scores[place][1] > 0.5 and not state
+    if scores[place][0] > 0 or (is_fresh and saves):
+        return place
+    saved = f"saved after step {', '.join(map(str, saves))}" if saves else "saved nothing"
+    raise Unsupported(
+        f"no step overlaps: the first command was ended after step {len(sides) - 1} and {saved}, "
+        "and the second begins at none of its steps; save sooner or raise --steps, and resume "
+        "from a checkpoint that this run writes"
+    )
+
+
+class _Judge:
+    def __init__(self, start: Side) -> None:
+        self._start, self.verdict, self.warnings = start, Verdict(), Verdict()
+        self._has_parted = False
+
+    def add(self, finding: Finding, why: Cause | None, is_doubtful: bool = False) -> None:
+        self._has_parted = True
+        self._start.script.add(self.warnings if is_doubtful else self.verdict, finding, cause=why)
+
+    def _lost(
+        self, step: int, right: Mapping[str, Tensor], found: Mapping[str, Tensor]
+    ) -> Iterator[tuple[Finding, Cause | None]]:
+        for name, own in right.items():
+            self.verdict.judged += 1
+            if name not in found:
+                yield Finding.of("missing", ("load", step, name)), None
+            elif (way := rounded_to(own, found[name])) != "":
+                is_alike = own.shape == found[name].shape and norm(own.double()) > 0
+                error = distance(found[name], own) / norm(own.double()) if is_alike else None
+                finding = Finding.of("not_as_saved", ("load", step, name), error=error)
+                yield finding, cause(f"through_{way}") if way else None
+
+    def state(self, side: Side, resumed: Side) -> None:
+        step, weights, found = (
+            side.step.number - 1,
+            side.section("before"),
+            resumed.section("before"),
+        )
+        opening = resumed.opening()
+        # A script may call its model once before it loads the checkpoint.
+        is_outdated = any(
+            rounded_to(w, opening[n]) is None for n, w in found.items() if n in opening
+        )
+        others = {n: w for n, w in side.opening().items() if n in opening and n not in weights}
+        start = {**self._start.opening(), **self._start.section("before")}
+        idle = [label for own, _ in side.window.rank.openings.values() for label in own.idle_models]
+        right, found = {**weights, **({} if is_outdated else others)}, {**opening, **found}
+        for finding, why in self._lost(step, right, found):
+            name = finding.tensor
+            is_initial = (
+                name in start and name in found and rounded_to(start[name], found[name]) == ""
+            )
+            why = why or (cause("weights_not_loaded") if is_initial else None)
+            is_unused = idle.count(name.partition(".")[0]) >= len(side.window.rank.openings) - 1 > 0
+            # A copy that never moves, as of the best model so far, is no part of the training.
+            is_still = name in start and rounded_to(start[name], right[name]) == ""
+            self.add(finding, why, is_doubtful=is_unused and is_still)
+        state = resumed.state()
+        has_weights = not self.verdict.findings
+        for finding, why in self._lost(step, side.state(), state):
+            slot = finding.tensor.partition("/")[0]
+            is_empty = not any(own.any() for own in state.values())
+            if is_empty:
+                why = cause("optimizer_not_loaded" if has_weights else "optimizer_reset")
+            elif slot == "step" and not why:
+                why = cause("step_count_lost")
+            if finding.kind != "missing" or side.state()[finding.tensor].any():
+                self.add(dataclasses.replace(finding, stage="optimizer"), why)
+
+    def step(self, side: Side, resumed: Side) -> None:
+        number, start = side.step.number, self._start
+        for finding in other_settings(side, resumed, "load"):
+            is_rate = finding.tensor.startswith("lr ")
+            self.add(finding, cause("schedule_not_loaded") if is_rate else None)
+        for what, right, found in (
+            ("the loss scale", side.step.loss_scale, resumed.step.loss_scale),
+            ("the scaler's count of steps", side.step.scale_growth, resumed.step.scale_growth),
+        ):
+            if right is not None and found is not None and right != found:
+                finding = Finding.of(
+                    "other_number", ("load", number, what), found=found, right=right
+                )
+                self.add(finding, cause("scaler_not_loaded"))
+        if side.rows != resumed.rows:
+            why = cause("data_starts_again") if resumed.rows == start.rows else None
+            self.add(Finding.of("differs", ("load", number, "the batch")), why, is_doubtful=True)
+        if side.draws != resumed.draws and len(side.draws) == len(resumed.draws):
+            where = ("load", number, "the random state")
+            self.add(Finding.of("differs", where), cause("random_state_lost"), is_doubtful=True)
+        if not self._has_parted and side.draws == resumed.draws and not side.step.is_skipped:
+            self._follow(side, resumed)
+
+    def _follow(self, side: Side, resumed: Side) -> None:
+        """Whatever else a script keeps shows in the next gradient or update."""
+        names = [name for name in side.holders if name in resumed.holders]
+        own = compare_gradients(side, resumed, names)
+        gradients, after = resumed.section("gradient"), resumed.section("after")
+        is_exact = _share_equal(side.section("gradient"), gradients) == 1
+        found, own.findings = own.findings, []
+        self.verdict.absorb(own)
+        for finding in found:
+            self.add(finding, cause("something_else_lost"))
+        for finding, _ in self._lost(
+            side.step.number, side.section("after") if is_exact else {}, after
+        ):
+            self.add(dataclasses.replace(finding, stage="update"), cause("something_else_lost"))
+        self._has_parted |= not is_exact  # by rounding, which later steps would magnify

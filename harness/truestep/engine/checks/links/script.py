@@ -1,0 +1,109 @@
+"""The verdict on a watched script: every link, each judged whatever became of the others."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import traceback
+from typing import Callable, Sequence
+
+from truestep.engine.checks.links.backward import judge_backward
+from truestep.engine.checks.links.combine import Combined, judge_combine
+from truestep.engine.checks.links.kernels import judge_kernels
+from truestep.engine.checks.links.loop import judge_loop
+from truestep.engine.checks.links.loss import judge_loss
+from truestep.engine.checks.links.record import Script
+from truestep.engine.checks.links.replicas import judge_replicas
+from truestep.engine.checks.links.resume import judge_resume
+from truestep.engine.checks.links.same_as import judge_same_as
+from truestep.engine.checks.links.update import judge_update
+from truestep.errors import Unsupported
+from truestep.findings import Verdict
+from truestep.findings.causes import Cause
+from truestep.protocol.watched import LINKS, JudgeScript, LinkVerdict, ScriptVerdict
+
+_NOTHING = "it had nothing to compare that stands out from rounding"
+
+
+def verdict_on(request: JudgeScript) -> ScriptVerdict:
+    jobs = Script.all_in(request.folder)
+    each = [_links_of(job) for job in jobs]
+    names = [next((rank.process.title for rank in job.ranks.values()), "") for job in jobs]
+    links = {name: _of_all_jobs(names, [own[name] for own in each]) for name in LINKS}
+    first = max(reversed(jobs), key=lambda job: job.steps)
+    for name, folder, judge in (
+        ("resume", request.resumed, judge_resume),
+        ("same-as", request.other, judge_same_as),
+    ):
+        if folder:
+            second = max(reversed(Script.all_in(folder)), key=lambda job: job.steps)
+            links[name] = _alone(functools.partial(judge, first, second), name, first, second)
+    return ScriptVerdict(links)
+
+
+def _links_of(script: Script) -> dict[str, LinkVerdict]:
+    links: dict[str, LinkVerdict] = {}
+
+    def judge(name: str, function: Callable[..., LinkVerdict], *more: object) -> None:
+        links[name] = _alone(functools.partial(function, script, *more), name, script)
+
+    judge("kernels", judge_kernels)
+    wrong = next((Cause(f.cause, f.hint) for f in links["kernels"].verdict.findings), None)
+    judge("backward", judge_backward, wrong)
+    combined = Combined(LinkVerdict())
+
+    def combine(script: Script) -> LinkVerdict:
+        nonlocal combined
+        combined = judge_combine(script)
+        return combined.link
+
+    judge("combine", combine)
+    judge("loss", judge_loss, combined.mixes, combined.link.verdict)
+    if links["combine"].unjudged and not combined.mixes:
+        links["loss"] = links["combine"]
+    judge("update", judge_update, wrong)
+    judge("replicas", judge_replicas, combined.groups)
+    judge("loop", judge_loop, combined.mixes)
+    return links
+
+
+def _alone(judge: Callable[[], LinkVerdict], name: str, *scripts: Script) -> LinkVerdict:
+    """No link is called whole if its record is not, nor sound if it has compared nothing."""
+    try:
+        link = judge()
+    except Unsupported as reason:
+        return LinkVerdict(unjudged=str(reason))
+    except Exception as error:
+        traceback.print_exc()
+        return LinkVerdict(unjudged=f"its judge broke, which is a fault of truestep: {error!r}")
+    lost = [why for script in scripts if (why := script.why_not(name))]
+    if link.unjudged:
+        return link
+    if not (link.verdict.judged or link.verdict.findings):
+        return dataclasses.replace(link, unjudged=next(iter(lost), _NOTHING))
+    gaps = (f"the rest, since {why}" for why in lost if not any(why in gap for gap in link.gaps))
+    return dataclasses.replace(link, gaps=(*link.gaps, *gaps))
+
+
+def _of_all_jobs(commands: Sequence[str], links: Sequence[LinkVerdict]) -> LinkVerdict:
+    """One link of a command that runs several jobs, in which each finding names its own."""
+    own = [(command, link) for command, link in zip(commands, links) if link.applies]
+    judged = [link for _, link in own if not link.unjudged]
+    if len(links) == 1 or not own:
+        return links[0]
+    verdict, warnings, gaps = Verdict(), Verdict(), []
+    for command, link in own:
+        for whole, part in ((verdict, link.verdict), (warnings, link.warnings)):
+            lines = ((f, f"{f.line or 'a step'} of `{command}`") for f in part.findings)
+            findings = [dataclasses.replace(finding, line=line) for finding, line in lines]
+            whole.absorb(dataclasses.replace(part, findings=findings))
+        gaps += [f"`{command}`, since {link.unjudged}"] if link.unjudged else []
+        gaps += [f"in `{command}`: {gap}" for gap in link.gaps]
+    return LinkVerdict(
+        verdict,
+        warnings,
+        summary="; ".join(link.summary for link in judged),
+        unjudged="" if judged else own[0][1].unjudged,
+        gaps=tuple(gaps),
+        scripts=tuple(script for link in judged for script in link.scripts),
+    )

@@ -1,0 +1,1 @@
+"""What users call: pytest's hooks and the command line."""

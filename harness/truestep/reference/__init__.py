@@ -1,1 +1,0 @@
-"""The CPU reference and the comparisons. It runs in its own process and imports no SDK."""

@@ -1,0 +1,1 @@
+"""Storing verdicts and showing them."""

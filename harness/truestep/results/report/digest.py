@@ -1,0 +1,379 @@
+"""What a report says, apart from its form: the verdict, the changes and the trends."""
+
+from __future__ import annotations
+
+import collections
+import datetime
+import enum
+import functools
+import math
+import shlex
+import statistics
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from truestep.results.report import words
+from truestep.results.report.changes import BAD_CHANGES
+from truestep.results.storage.records import OUTCOMES, CaseRecord, RunRecord, Speed, TargetRecord
+from truestep.results.units import figure
+
+
+class Status(enum.IntEnum):
+    """The exit status of `truestep nightly`."""
+
+    WELL = 0
+    FAILED = 1
+    SLOWER = 2
+    BROKEN = 3
+
+    @classmethod
+    def worst(cls, *statuses: Status) -> Status:
+        return max(statuses, key=(cls.WELL, cls.SLOWER, cls.BROKEN, cls.FAILED).index)
+
+
+@dataclass(frozen=True)
+class Change:
+    case: CaseRecord
+    """As it is tonight, or as it last was if it is no longer run."""
+    since: datetime.datetime | None = None
+    """The first night of this outcome, if that was before tonight."""
+    versions: tuple[str, ...] = ()
+    """What changed between the last night on which the case passed and the next."""
+    night: str = ""
+    """For a failed case that is no longer run: its last night, which is also `since`."""
+
+
+@dataclass(frozen=True)
+class MissingTarget:
+    """A target that earlier nights of the job ran, as it was on the last of them."""
+
+    name: str
+    night: str
+    started: datetime.datetime
+    failing: int
+
+    @property
+    def story(self) -> str:
+        failed = f", when {words.count(self.failing, 'case')} failed" if self.failing else ""
+        return f"last run on {words.day(self.started)}{failed}"
+
+
+@dataclass(frozen=True)
+class Point:
+    night: int
+    """An index into `Digest.nights`."""
+    value: float
+    level: float | None = None
+    """None for an invalid figure, which belongs to no level."""
+
+
+@dataclass(frozen=True)
+class Shift:
+    """A change of level. It began on `night`, or at least between `earliest` and `latest`."""
+
+    night: int
+    earliest: int
+    latest: int
+    ratio: float
+    versions: tuple[str, ...]
+
+
+@dataclass
+class Trend:
+    case: CaseRecord
+    target: TargetRecord
+    """Both as on the last night that measured the series."""
+    state: str
+    """slower, suspect, invalid, faster, steady, new, absent, or empty without a history."""
+    points: list[Point] = field(default_factory=list)
+    shifts: list[Shift] = field(default_factory=list)
+    usual: float | None = None
+    level: float | None = None
+    noise: float | None = None
+    fell: Shift | None = None
+    drops: list[Shift] = field(default_factory=list)
+    """Each change of level that is part of a standing slowdown."""
+    accepted: str = ""
+    is_absent: bool = False
+    """Tonight did not measure it. A slowdown stands all the same."""
+    job: str = ""
+    """Set if only another job answers for it."""
+
+    @property
+    def throughput(self) -> Speed:
+        assert self.case.throughput is not None
+        return self.case.throughput
+
+    @property
+    def counted(self) -> Speed:
+        return counted(self.throughput)
+
+    @property
+    def loss(self) -> str:
+        assert self.usual
+        assert self.level
+        figures = f"from {figure(self.usual)} to {figure(self.level)} samples/s"
+        return f"{words.change(self.level / self.usual)}, {figures}"
+
+
+@dataclass
+class Digest:
+    run: RunRecord
+    changes: dict[str, list[Change]]
+    trends: list[Trend]
+    nights: list[datetime.datetime] = field(default_factory=list)
+    """Those of every job. Empty for a run that is in no history."""
+    drift: list[str] = field(default_factory=list)
+    """How the targets differ from the night before."""
+    recent: dict[tuple[str, str], list[str]] = field(default_factory=dict)
+    """For a suite and a target, the worst outcome of each of the last nights."""
+    warnings: list[str] = field(default_factory=list)
+    accept: str = "truestep accept"
+    job: str = ""
+    night: str = ""
+    """Its name in the history."""
+    before: int | None = None
+    """The night that it is compared with, as an index into `nights`."""
+    missing: list[MissingTarget] = field(default_factory=list)
+    unread: list[str] = field(default_factory=list)
+    """Later nights that cannot be read."""
+    is_overdue: bool = False
+    others: list[Digest] = field(default_factory=list)
+    """The last night of each other job in the history."""
+
+    @classmethod
+    def of_run(cls, run: RunRecord) -> Digest:
+        targets = run.targets_by_name()
+        stopped = run.stopped_targets()
+        failing = [
+            Change(case)
+            for case in run.cases
+            if case.outcome in ("failed", "error") and case.target not in stopped
+        ]
+        trends = [
+            Trend(case, targets[case.target], "" if case.valid_speed else "invalid")
+            for case in run.cases
+            if case.throughput
+        ]
+        return cls(run, {"failing": failing} if failing else {}, trends)
+
+    @property
+    def started(self) -> datetime.datetime:
+        return self.run.start()
+
+    @functools.cached_property
+    def targets(self) -> dict[str, TargetRecord]:
+        return self.run.targets_by_name()
+
+    @functools.cached_property
+    def states(self) -> dict[tuple[str, str], str]:
+        """Outcomes by target and case. A slower or invalid benchmark is not `passed`."""
+        states: dict[tuple[str, str], str] = {(c.target, c.id): c.outcome for c in self.run.cases}
+        for trend in (*self.having("slower"), *self.having("invalid")):
+            if states.get((trend.target.name, trend.case.id)) not in ("failed", "error"):
+                states[trend.target.name, trend.case.id] = trend.state
+        for change in self.changes.get("dropped", ()):
+            states[change.case.target, change.case.id] = "dropped"
+        return states
+
+    @functools.cached_property
+    def matrix(self) -> dict[str, dict[str, dict[str, int]]]:
+        """Suite, then target, then state."""
+        cells: dict[tuple[str, str], list[str]] = collections.defaultdict(list)
+        for (target, case_id), state in self.states.items():
+            cells[suite_of(case_id), target].append(state)
+        return {
+            suite: {target: _tally(cells[suite, target]) for target in self.targets}
+            for suite in sorted({suite for suite, _ in cells})
+        }
+
+    @functools.cached_property
+    def totals(self) -> dict[str, int]:
+        return _tally(case.outcome for case in self.run.cases)
+
+    @functools.cached_property
+    def problems(self) -> list[str]:
+        """Why the run cannot be taken as whole."""
+        problems = list(self.run.problems)
+        if not self.run.complete and not problems:
+            problems.append("the run stopped early")
+        problems += self.run.shortfalls()
+        return problems or ([] if self.run.cases else ["no case ran"])
+
+    @property
+    def accept_gaps(self) -> str:
+        """The options that would let the gaps pass. One that an error left is to be mended."""
+        broken = {case.target for case in self.run.cases if case.outcome == "error"}
+        gaps = self.run.gaps if self.run.complete else []
+        names = (gap.name for gap in gaps if gap.blocks and gap.target not in broken)
+        return " ".join(f"--truestep-accept-gap={shlex.quote(name)}" for name in names)
+
+    @property
+    def remarks(self) -> list[str]:
+        """What else was not judged."""
+        only = self.run.job.only if self.run.job else ""
+        return [f"this job runs {only} only"] * bool(only) + self.run.remarks()
+
+    @property
+    def staleness(self) -> list[str]:
+        """Why this night may not be the last word."""
+        day = words.day(self.started)
+        lines = [
+            f"the later night {name} cannot be read, so this is the verdict of {day}"
+            for name in self.unread
+        ]
+        return lines + [f"the job has not run since {day}"] * self.is_overdue
+
+    def having(self, state: str) -> list[Trend]:
+        return [trend for trend in self.trends if trend.state == state and not trend.job]
+
+    @property
+    def status(self) -> Status:
+        if "failed" in self.totals or self.changes.keys() & {"dropped", "unrun"}:
+            return Status.FAILED
+        if any(target.failing for target in self.missing):
+            return Status.FAILED
+        if self.problems or "error" in self.totals or self.missing or self.staleness:
+            return Status.BROKEN
+        return Status.SLOWER if self.having("slower") else Status.WELL
+
+    @property
+    def overall(self) -> Status:
+        """Of the whole history. A night's exit status is its own job's `status`."""
+        return Status.worst(self.status, *(other.status for other in self.others))
+
+    @property
+    def banner(self) -> str:
+        """The headline, and whether another job has bad news."""
+        unwell = sum(other.status != Status.WELL for other in self.others)
+        jobs = words.count(unwell, "other job needs", "other jobs need")
+        joint = " here, but" if self.status == Status.WELL else ", and"
+        return f"{self.headline}{joint} {jobs} attention" if unwell else self.headline
+
+    @property
+    def headline(self) -> str:
+        def number(*kinds: str, outcome: str) -> int:
+            changes = (change for kind in kinds for change in self.changes.get(kind, ()))
+            return sum(change.case.outcome == outcome for change in changes)
+
+        failing = sum(bool(target.failing) for target in self.missing)
+        counts = [
+            (failing, "failing target is missing", "failing targets are missing"),
+            (len(self.missing) - failing, "target is missing", "targets are missing"),
+            (number("broke", outcome="failed"), "case broke", "cases broke"),
+            (number("failing", outcome="failed"), "case fails", "cases fail"),
+            (number("still", outcome="failed"), "case still fails", "cases still fail"),
+            (number("dropped", outcome="unsupported"), "case lost support", "cases lost support"),
+            (
+                number(*BAD_CHANGES, outcome="error"),
+                "case ended in an error",
+                "cases ended in errors",
+            ),
+            (
+                number("unrun", outcome="failed"),
+                "failing case is no longer run",
+                "failing cases are no longer run",
+            ),
+            (len(self.having("slower")), "benchmark is slower", "benchmarks are slower"),
+        ]
+        parts = [words.count(*count) for count in counts if count[0]]
+        if self.problems:
+            gaps = [gap for gap in self.run.gaps if gap.blocks]
+            is_whole = len(gaps) == len(self.problems) and "error" not in self.totals
+            parts.insert(0, "Not all was judged" if is_whole else "The run is broken")
+        if self.staleness:
+            parts = [part[0].lower() + part[1:] for part in parts]
+            parts.insert(0, "A newer night cannot be read" if self.unread else "The job is overdue")
+        if parts:
+            return " and ".join(filter(None, (", ".join(parts[:-1]), parts[-1])))
+        if self.before is None:
+            return "Nothing failed"
+        is_judged = any(
+            t.state in ("steady", "faster", "suspect") for t in self.trends if not t.job
+        )
+        return "Nothing broke or slowed" if is_judged else "Nothing broke"
+
+    @functools.cached_property
+    def days(self) -> list[str]:
+        """Each night's date, and its time too if it shares the date."""
+        dates = collections.Counter(night.date() for night in self.nights)
+        return [words.day(n) + f", {n:%H:%M}" * (dates[n.date()] > 1) for n in self.nights]
+
+    def day(self, night: int) -> str:
+        return self.days[night]
+
+    def when(self, shift: Shift) -> str:
+        first, last = self.day(shift.earliest), self.day(shift.latest)
+        return self.day(shift.night) + ("" if first == last else f" (between {first} and {last})")
+
+    def story(self, trend: Trend) -> list[str]:
+        """A few lines on a series that is slower, faster, invalid or a suspect."""
+        if trend.state == "invalid":
+            return [words.why_invalid(trend.case)]
+        assert trend.usual
+        assert trend.level
+        level = f"{figure(trend.level)} samples/s"
+        level += "" if trend.target.hardware else f" [{words.backend(trend.target)}]"
+        if trend.state == "suspect":
+            figures = [trend.throughput.samples_per_second, *(trend.throughput.again or ())]
+            return [f"measured {', then '.join(map(figure, figures))}; its level is {level}"]
+        if len(trend.drops) > 1:
+            total = words.change(trend.level / trend.usual)
+            steps = [
+                f"{words.change(drop.ratio)} on {self.when(drop)}. {_changed_then(drop)}"
+                for drop in trend.drops
+            ]
+            first = f"{total} in {len(steps)} steps, from {figure(trend.usual)} to {level}"
+            return [first, *steps, *self.doubts(trend)]
+        shift = trend.fell or trend.shifts[-1]
+        before = trend.usual if trend.fell else trend.level / shift.ratio
+        return [
+            f"{words.change(trend.level / before)} since {self.when(shift)}, "
+            f"from {figure(before)} to {level}",
+            _changed_then(shift),
+            *self.doubts(trend),
+        ]
+
+    def doubts(self, trend: Trend) -> list[str]:
+        """Why tonight has not shown whether a slowdown is over."""
+        if trend.is_absent:
+            return [f"Not measured since {self.day(trend.points[-1].night)}"]
+        if not trend.case.valid_speed:
+            return [f"Its last figure is invalid: {words.why_invalid(trend.case)}"]
+        return []
+
+
+def _changed_then(shift: Shift) -> str:
+    return f"Changed then: {', '.join(shift.versions) or 'no recorded version'}"
+
+
+def counted(speed: Speed) -> Speed:
+    """The first figure was singled out for being odd, so the median of later ones replaces it."""
+    again = [value for value in speed.again or () if 0 < value < math.inf]
+    if not again or not speed.samples_per_second:
+        return speed
+    median = statistics.median(again)
+    ratio = median / speed.samples_per_second
+    sweep = speed.sweep.copy() if speed.sweep else None
+    if sweep:
+        sweep.pop("speed", None)  # a ratio of two first figures
+    return replace(
+        speed,
+        samples_per_second=median,
+        tokens_per_second=speed.tokens_per_second and speed.tokens_per_second * ratio,
+        step_seconds=speed.step_seconds and speed.step_seconds / ratio,
+        spread=None,
+        sweep=sweep,
+    )
+
+
+def suite_of(case_id: str) -> str:
+    return case_id.partition("::")[0]
+
+
+def _tally(outcomes: Iterable[str]) -> dict[str, int]:
+    counts = collections.Counter(outcomes)
+    order = (*OUTCOMES, "dropped", "slower", "invalid")
+    return {outcome: counts[outcome] for outcome in order if outcome in counts}

@@ -1,0 +1,94 @@
+"""How far a run reached: the links of its scripts, the operators that it judged, and the rest."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from truestep.results.storage.records import CaseRecord, RunRecord
+
+# In the order of a training step.
+_QUESTIONS = {
+    "kernels": "Is each operator's result right?",
+    "backward": "Is the gradient the derivative of the forward pass?",
+    "loss": "Is the loss divided by the right count?",
+    "combine": "Does the optimizer get the step's whole gradient?",
+    "update": "Do the weights move by the optimizer's rule?",
+    "replicas": "Do the ranks hold the same weights?",
+    "loop": "Do modes and batches change as they should?",
+    "resume": "Does a resume lose nothing?",
+    "same-as": "Do the two commands train alike?",
+}
+_WATCH = "watch::"
+
+
+class Link(NamedTuple):
+    case: CaseRecord
+    name: str
+    question: str
+    state: str
+    tone: str
+    """The class that colours it."""
+
+
+@dataclass
+class Operators:
+    """Of one target."""
+
+    calls: collections.Counter[str] = field(default_factory=collections.Counter)
+    wrong: set[str] = field(default_factory=set)
+    """Those that failed a case. Known failures have their own list."""
+    left_out: dict[str, set[str]] = field(default_factory=dict)
+    """By the reason."""
+
+    @property
+    def names(self) -> list[str]:
+        return sorted(self.calls.keys() | self.wrong, key=lambda n: (n not in self.wrong, n))
+
+
+def scripts(run: RunRecord) -> dict[str, list[Link]]:
+    """By label, which is empty for the one script of `truestep watch`."""
+    gaps, order = {gap.name for gap in run.gaps}, list(_QUESTIONS)
+    found: dict[str, list[Link]] = collections.defaultdict(list)
+    for case in filter(_is_a_link, run.cases):
+        name, _, label = case.id.removeprefix(_WATCH).partition("[")
+        link = Link(case, name, _QUESTIONS[name], *_state(case, case.id in gaps))
+        found[label.removesuffix("]")].append(link)
+    return {label: sorted(own, key=lambda x: order.index(x.name)) for label, own in found.items()}
+
+
+def _is_a_link(case: CaseRecord) -> bool:
+    """A user's test_watch.py has ids that begin the same."""
+    name = case.id.removeprefix(_WATCH).partition("[")[0]
+    return case.id.startswith(_WATCH) and name in _QUESTIONS
+
+
+def _state(case: CaseRecord, is_a_gap: bool) -> tuple[str, str]:
+    if case.outcome == "unsupported":
+        return ("not judged", "warning") if is_a_gap else ("does not apply", "unsupported")
+    if case.warnings and case.outcome != "failed":
+        return "warning", "warning"
+    return case.outcome, case.outcome
+
+
+def operators(run: RunRecord) -> dict[str, Operators]:
+    found: dict[str, Operators] = collections.defaultdict(Operators)
+    for case in run.cases:
+        if case.operators:
+            found[case.target].calls.update(case.operators)
+        for name, reason in (case.operators_not_judged or {}).items():
+            found[case.target].left_out.setdefault(reason, set()).add(name)
+    for case in (case for case in run.cases if case.outcome == "failed" and case.target in found):
+        found[case.target].wrong |= {f.operator for f in case.findings if f.operator}
+    return dict(found)
+
+
+def by_reason(cases: Iterable[CaseRecord], outcome: str) -> dict[tuple[str, str], list[str]]:
+    """The ids of the cases with this outcome, by target and reason. Links have their own list."""
+    reasons: dict[tuple[str, str], list[str]] = {}
+    for case in cases:
+        if case.outcome == outcome and not _is_a_link(case):
+            reasons.setdefault((case.target, case.reason), []).append(case.id)
+    return reasons

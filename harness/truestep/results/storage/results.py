@@ -1,0 +1,124 @@
+"""Records to JSON and back, validated by msgspec."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from pathlib import Path
+from typing import Any, SupportsFloat, SupportsIndex, TypeVar
+
+import msgspec
+
+from truestep.errors import SetupError
+from truestep.results.storage.files import write_whole
+from truestep.results.storage.records import RESULTS_FORMAT, CaseRecord, RunRecord
+from truestep.results.storage.secrets import Secrets
+from truestep.userfiles import read_user_file
+
+T = TypeVar("T")
+
+_MOST_BYTES = 256 << 20
+# A file leaves these keys out where they do not apply. Any other key is written even if null.
+_CASE_EXTRAS = (
+    *("stage", "cause", "hint", "more_findings", "warnings", "layers", "curves"),
+    *("throughput", "damage", "rerun", "bundle"),
+)
+_SPEED_EXTRAS = ("again", "confirmed")
+
+
+def plain(record: object) -> Any:
+    """Only the types of JSON."""
+    return msgspec.to_builtins(record, enc_hook=_plain_value)
+
+
+def _plain_value(value: object) -> object:
+    """A user's check may give numpy's numbers, or text of its own class."""
+    if isinstance(value, SupportsFloat) and not isinstance(value, str):
+        is_whole = isinstance(value, SupportsIndex) and float(value).is_integer()
+        return int(float(value)) if is_whole else float(value)
+    return "".join(str(value))
+
+
+def plain_case(case: CaseRecord) -> Any:
+    data = plain(case)
+    for part, extras in ((data["throughput"], _SPEED_EXTRAS), (data, _CASE_EXTRAS)):
+        for key in extras:
+            if part and part[key] is None:
+                del part[key]
+    return data
+
+
+def plain_head(run: RunRecord) -> Any:
+    """All but the cases."""
+    data = plain(msgspec.structs.replace(run, cases=[]))
+    del data["cases"]
+    return data
+
+
+def typed(data: object, schema: type[T]) -> T:
+    """Validate plain data, in which a null counts as a key that is absent."""
+    try:
+        return msgspec.convert(data, schema)
+    except msgspec.ValidationError:
+        return msgspec.convert(_without_nulls(data), schema)
+
+
+def _without_nulls(data: object) -> object:
+    if isinstance(data, dict):
+        return {key: _without_nulls(value) for key, value in data.items() if value is not None}
+    return list(map(_without_nulls, data)) if isinstance(data, list | tuple) else data
+
+
+def read_json(path: Path, kind: str, schema: type[T], version: int, cure: str) -> T:
+    """A file of format `version`. `kind` names it in an error, as in "a results file"."""
+    text = read_user_file(path, kind.partition(" ")[2], _MOST_BYTES)
+    with contextlib.suppress(msgspec.DecodeError, ValueError, RecursionError):
+        record = msgspec.json.decode(text, type=schema)
+        if getattr(record, "format", None) == version:
+            return record
+    # The slower way takes NaN, stray nulls and lone surrogates, or says what is wrong.
+    try:
+        data = json.loads(text)
+        if isinstance(data, dict) and data.get("format", version) != version:
+            raise SetupError(f"{path} has format {data['format']!r}; upgrade truestep to read it")
+        return typed(data, schema)
+    except json.JSONDecodeError as error:
+        problem = f"{path}, line {error.lineno}: this is not JSON ({error.msg})"
+    except (msgspec.ValidationError, ValueError, RecursionError) as error:
+        problem = f"{path} is not {kind}, or is damaged: {error}"
+    raise SetupError(f"{problem}; {cure}")
+
+
+_CURE = "restore the file, or make it again with --truestep-json"
+
+
+def read_results(path: Path) -> RunRecord:
+    return read_json(path, "a results file", RunRecord, RESULTS_FORMAT, _CURE)
+
+
+def read_run(path: Path) -> RunRecord:
+    """A results file with all that a report needs: its date, and every case's target."""
+    run = read_results(path)
+    try:
+        run.start()
+    except (ValueError, OverflowError):
+        raise SetupError(f"{path} is damaged: `$.started` is not a date; {_CURE}") from None
+    listed = run.targets_by_name()
+    if stray := next((case for case in run.cases if case.target not in listed), None):
+        raise SetupError(
+            f"{path} is damaged: the target {stray.target!r} of {stray.id} is not listed; {_CURE}"
+        )
+    return run
+
+
+def without_secrets(run: RunRecord) -> RunRecord:
+    """For a report of results that may have been stored with their secrets."""
+    secrets = Secrets().learn(*{case.rerun for case in run.cases})
+    for target in run.targets:
+        secrets.learn([f"{name}={value}" for name, value in target.options.items()])
+    return secrets.masked(run)
+
+
+def write_results(path: Path, run: RunRecord) -> None:
+    data = {**plain_head(run), "cases": list(map(plain_case, run.cases))}
+    write_whole(path, json.dumps(data, indent=1) + "\n")

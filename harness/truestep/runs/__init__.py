@@ -1,0 +1,1 @@
+"""Planning cases, driving workers, and having their traces judged."""

@@ -1,0 +1,176 @@
+"""Requests to one target's workers."""
+
+from __future__ import annotations
+
+import dataclasses
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from truestep.errors import SetupError, Unsupported, WorkerError
+from truestep.protocol.feed import mean_loss
+from truestep.protocol.messages import Job, JobRequest, ReplyT, Request, TrainerWrapper
+from truestep.protocol.requests import Plan, Record
+from truestep.runs.planning.scope import Case, Scope
+from truestep.runs.planning.settings import Settings
+from truestep.runs.running.pool import WorkerPool
+from truestep.runs.running.process import Worker
+from truestep.runs.running.space import DiskFull
+from truestep.runs.running.traces import Key, TraceCache
+from truestep.runs.running.workdir import Workdir
+from truestep.spec import RunSpec
+from truestep.target import Backend
+from truestep.trace import Trace, TraceFile
+
+
+class TargetClient:
+    def __init__(self, workers: WorkerPool, settings: Settings, workdir: Workdir) -> None:
+        self.workers, self.settings, self.workdir = workers, settings, workdir
+        self.problem: Exception | None = None
+        """Why the target cannot start, if it cannot."""
+        self.stopped: dict[str, Exception] = {}
+        """The same by configuration, for those that found the device and could take no step."""
+        self.traces = TraceCache()
+        self._has_stepped = False
+
+    @property
+    def backend(self) -> Backend | None:
+        return self.workers.backend
+
+    def preflight(self, case: Case) -> None:
+        """Import the stack, find the device, and take one step through the work folder."""
+        scope = case.scope
+        if self._has_stepped or self.problem or scope.config.name in self.stopped:
+            return
+        self._has_stepped = True
+        # Where a graph takes minutes to build, use one that a case needs anyway.
+        spec = case.specs[0] if scope.compiles else scope.shape(RunSpec(workload="gpt"))
+        is_its_own = False
+        try:
+            with self.workdir.watching_space():
+                self.workers.worker(scope, spec)
+            assert self.backend is not None
+            if self.settings.require_hardware and not self.backend.hardware:
+                raise SetupError(
+                    f"--require-hardware was given, but this is {self.backend.description}"
+                )
+            if scope.can_run(spec):
+                is_its_own = len(scope.selection.configs) > 1
+                # Most cases are observed, which takes another graph where gradients are shown.
+                observe = scope.compiles and scope.config.has("gradients")
+                plan = Plan(spec.device_iterations, observe=observe and spec.device_iterations == 1)
+                with self.workdir.watching_space():
+                    self.record(scope, spec, plan)
+        except Unsupported:
+            pass  # each case that it concerns will say so
+        except (SetupError, WorkerError) as problem:
+            if is_its_own and not isinstance(problem, DiskFull):
+                self.stopped[scope.config.name], self._has_stepped = problem, False
+                self.workers.retire_workers()
+            else:
+                self.problem = problem
+                self.retire()
+
+    def _worker(self, scope: Scope, spec: RunSpec) -> Worker:
+        reference = self.workers.reference(scope)
+        self.workers.prepare(reference, scope, spec, wait=False)
+        if scope.selection is not self.workers.selection:
+            return reference  # plain PyTorch for a handover, with the target's own model code
+        if why := scope.lacks_devices(spec.replicas, spec.model_ranks):
+            raise Unsupported(why)
+        worker = self.workers.worker(scope, spec)
+        self.workers.prepare(worker, scope, spec, wait=True)
+        return worker
+
+    def ask_target(
+        self,
+        scope: Scope,
+        spec: RunSpec,
+        request: JobRequest[ReplyT],
+        wrapper: TrainerWrapper | None = None,
+    ) -> list[ReplyT]:
+        """Each rank's reply."""
+        worker = self._worker(scope, spec)
+        job = Job(
+            trainer=scope.selection.target.trainer,
+            config=scope.config.name,
+            spec=spec,
+            workload=scope.workloads[spec.workload],
+            cache=self.workdir.cache(scope.selection.name),
+            scratch=self.workdir.made("scratch"),
+            features=(*scope.config.from_stack, *scope.config.from_plugin),
+            options=scope.selection.options,
+            data=scope.config.data,
+            wrapper=wrapper,
+        )
+        pending = worker.send(request, job)
+        try:
+            with self.workdir.watching_space():  # before the scratch files make room
+                return worker.receive(pending, self.settings.timeout, self.settings.compile_timeout)
+        finally:
+            shutil.rmtree(job.scratch, ignore_errors=True)
+
+    def ask_reference(self, scope: Scope, request: Request[ReplyT]) -> ReplyT:
+        # The target's limit is not the CPU's: a replay in float64 may take much longer.
+        limit = max(3600.0, 10 * self.settings.timeout)
+        with self.workdir.watching_space():
+            reference = self.workers.reference(scope)
+            return reference.receive(reference.send(request), limit)[0]
+
+    def record(
+        self, scope: Scope, spec: RunSpec, plan: Plan, wrapper: TrainerWrapper | None = None
+    ) -> Trace:
+        """Run `plan`, or give the trace that an earlier case made of it."""
+        key = Key(wrapper, repr((scope.name, scope.workloads[spec.workload], spec, plan)))
+        if trace := self.traces.find(key):
+            return trace
+        if plan.new_process:
+            self.workers.retire_workers()
+        folder = self.workdir.made("traces")
+        try:
+            record = _merged(self.ask_target(scope, spec, Record(plan, folder), wrapper))
+        except BaseException as error:
+            shutil.rmtree(folder, ignore_errors=True)
+            if isinstance(error, WorkerError):
+                self.traces.add_error(key, error)
+            raise
+        if plan.resume and not plan.weights_only:
+            record = dataclasses.replace(record, resumed_from=plan.resume.trace)
+        return self.store(key, record, folder)
+
+    def store(self, key: Key, record: TraceFile, folder: Path) -> Trace:
+        record.write(folder)
+        self.traces.add(key, trace := record.trace(folder))
+        return trace
+
+    def retire(self) -> None:
+        self.workers.retire()
+        self.traces.clear()
+
+
+def _merged(parts: Sequence[TraceFile]) -> TraceFile:
+    """Rank 0's record, with the losses averaged over the ranks."""
+    steps = (
+        dataclasses.replace(same[0], loss=mean_loss([step.loss for step in same]))
+        for same in zip(*(part.steps for part in parts))
+    )
+    evaluations = (
+        dataclasses.replace(same[0], loss=sum(entry.loss for entry in same) / len(same))
+        for same in zip(*(part.evaluations for part in parts))
+    )
+    checkpoints = (
+        dataclasses.replace(same[0], other_paths=tuple(other.path for other in same[1:]))
+        if len({entry.path for entry in same}) > 1
+        else same[0]
+        for same in zip(*(part.checkpoints for part in parts))
+    )
+    names = dict.fromkeys(name for part in parts for name in part.activity)
+    activity = {name: max(part.activity.get(name, 0) for part in parts) for name in names}
+    return dataclasses.replace(
+        parts[0],
+        steps=tuple(steps),
+        checkpoints=tuple(checkpoints),
+        evaluations=tuple(evaluations),
+        activity=activity,
+        format=max(part.format for part in parts),
+    )

@@ -1,0 +1,58 @@
+"""The end of a worker's log, fit to be shown."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+_MOST_BYTES = 1 << 16
+_CONTROL = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_CLUTTER = re.compile(r"^ *[~^]+\n|^Extension modules: .*\n|^\n", re.MULTILINE)
+# As a traceback writes a frame, or faulthandler, which has no comma and no source.
+_FRAME = re.compile(r'^  File "(.*)", line (\d+)(,?) in (.*)\n((?:    .*\n)*)', re.MULTILINE)
+_STACK = re.compile(rf"(?:{_FRAME.pattern}|^  \[Previous line repeated.*\n)+", re.MULTILINE)
+_HEADING = re.compile(r"Traceback \(most recent|(Stack|Current thread .*) \(most recent")
+_STAGED = re.compile(r".*/runs/[^/]+/(?:[^/]+/code|models/[^/]+/sources)/")
+_LIBRARY = re.compile(r"^<|/(site|dist)-packages/|/lib(64)?/python\d")
+_HARNESS = re.compile(r"(^|/)truestep/(?!workloads/)(\w+/){0,4}\w+\.py$")
+_DEEPER_FRAMES = 3
+
+
+def tail(path: Path, lines: int) -> str:
+    try:
+        with path.open("rb") as file:
+            file.seek(max(0, path.stat().st_size - _MOST_BYTES))
+            text = file.read(_MOST_BYTES).decode(errors="replace")
+    except OSError:
+        return ""
+    kept = _CLUTTER.sub("", _CONTROL.sub("", text) + "\n").splitlines()
+    return "\n".join(line[:300] for line in kept[-lines:])
+
+
+def last_words(path: Path, lines: int, told: str) -> str:
+    """Without stack traces, and without what the text `told` has already said."""
+    kept = _STACK.sub("", tail(path, _MOST_BYTES) + "\n").splitlines()
+    kept = [line for line in kept if not (_HEADING.match(line) or line.split(": ", 1)[-1] in told)]
+    return "\n".join(kept[-lines:])
+
+
+def place(path: Path) -> list[str]:
+    """From the log's last stack trace: the user's own line, and the last calls beneath it."""
+    stacks = [found[0] for found in _STACK.finditer(tail(path, _MOST_BYTES) + "\n")]
+    frames = list(_FRAME.finditer(stacks[-1])) if stacks else []
+    if frames and not frames[0][3]:
+        frames.reverse()
+    frames = [f for f in frames if not _HARNESS.search(f[1])] or frames[-1:]
+    own = [index for index, frame in enumerate(frames) if not _LIBRARY.search(frame[1])]
+    first = own[-1] if own else 0
+    lines: list[str] = []
+    for frame in frames[first : first + 1] + frames[first + 1 :][-_DEEPER_FRAMES:]:
+        file = _STAGED.sub("", frame[1]).rpartition("-packages/")[2]
+        lines.append(f'  {"then" if lines else "at"} "{file}", line {frame[2]}, in {frame[4]}')
+        if len(lines) == 1 and frame[5]:
+            lines.append(f"    {frame[5].splitlines()[0].strip()}")
+    return lines
+
+
+def quoted(text: str) -> str:
+    return "\n".join(f"  | {line}" for line in text.splitlines())

@@ -1,0 +1,214 @@
+"""One worker: its processes, and requests to them within a time limit."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Generic
+
+from truestep.codec import decode, encode
+from truestep.errors import Unsupported, WorkerError
+from truestep.protocol.channel import Channel, pause
+from truestep.protocol.messages import Answer, Envelope, Job, ReplyT, Request, WorkerSettings
+from truestep.runs.running.launch import Launch
+from truestep.runs.running.logs import tail
+from truestep.runs.running.notices import say
+from truestep.runs.running.postmortem import Postmortem, TimedOut
+from truestep.runs.running.waits import Wait, doing
+
+_HEARTBEAT_SECONDS = 5
+_STRAGGLER_SECONDS = 2
+_ROLL_CALL_SECONDS = 3
+_STOP_SECONDS = 3
+_QUEUE_QUIET_SECONDS = 2
+_QUIET_SECONDS = 8
+_MOST_OUTPUT_BYTES = 256 << 20
+"""For one request, and for its reply."""
+
+
+@dataclass(frozen=True)
+class Pending(Generic[ReplyT]):
+    """A request that has been sent."""
+
+    number: int
+    request: Request[ReplyT]
+
+
+class Worker:
+    """Any error ends all of its processes: ranks that disagree cannot be trusted again."""
+
+    def __init__(
+        self,
+        title: str,
+        command: Sequence[str],
+        folder: Path,
+        settings: WorkerSettings,
+        tell: Callable[[str], None] = say,
+        held: Sequence[int] = (),
+        at_launch: Mapping[str, str] | None = None,
+    ) -> None:
+        """`tell` shows the user a line at once. The processes keep the descriptors `held` open.
+
+        `at_launch` has variables that the C library reads before Python starts.
+        """
+        folder.mkdir(parents=True)
+        self.title, self.ranks = title, settings.ranks
+        self.alive = True
+        self._channel = Channel(folder)
+        self._channel.put("settings", encode(settings))
+        self._numbers = itertools.count()
+        self._stopped = threading.Event()
+        self._postmortem = Postmortem(title, self.ranks, self._channel)
+        self._tell, self._queue = tell, Wait(tell, _QUEUE_QUIET_SECONDS)
+        log = folder / "launcher.log"
+        self._launch = Launch([*command, str(folder)], log, held, at_launch or {})
+        threading.Thread(target=self._beat, daemon=True).start()
+
+    def _beat(self) -> None:
+        for beat in itertools.count():
+            with contextlib.suppress(OSError):
+                self._channel.put("heartbeat", beat)
+            if self._stopped.wait(_HEARTBEAT_SECONDS):
+                return
+
+    def send(self, request: Request[ReplyT], job: Job | None = None) -> Pending[ReplyT]:
+        """Queue a request without waiting for it."""
+        number = next(self._numbers)
+        envelope = Envelope(type(request).__name__, request, job)
+        self._channel.put(f"{number}.request", encode(envelope))
+        return Pending(number, request)
+
+    def receive(
+        self, pending: Pending[ReplyT], limit: float, compile_limit: float = 0.0
+    ) -> list[ReplyT]:
+        """Each rank's reply."""
+        number = pending.number
+        try:
+            replies = self._wait(pending, limit, compile_limit or limit)
+        except BaseException:
+            self.stop(force=True)
+            raise
+        for name in (f"{number}.request", *(f"{number}.reply.{rank}" for rank in replies)):
+            self._channel.drop(name)
+        answers = [replies[rank] for rank in range(self.ranks) if rank in replies]
+        if len(answers) == self.ranks and all(a.result is not None for a in answers):
+            try:
+                return [decode(pending.request.reply_type(), a.result) for a in answers]
+            except ValueError as error:
+                self.stop(force=True)
+                raise self._postmortem.error([0], f"returned garbage ({error})") from None
+        if len(answers) == self.ranks and all(a.unsupported is not None for a in answers):
+            raise Unsupported(answers[0].unsupported)
+        # Read before the stop, which adds each rank's stack to its log.
+        failure = self._postmortem.failure(replies, self._launch.status)
+        self.stop(force=True)
+        raise failure
+
+    def _wait(
+        self, pending: Pending[ReplyT], limit: float, compile_limit: float
+    ) -> dict[int, Answer]:
+        number, wait = pending.number, Wait(self._tell, _QUIET_SECONDS)
+        replies: dict[int, Answer] = {}
+        began = checked = time.monotonic()
+        spent = {"running": 0.0, "compiling": 0.0, "queued": 0.0, "straggling": 0.0}
+        logged = self._logged()
+        while True:
+            ended = self._launch.status is not None
+            names = self._channel.names()
+            if "launched" in names:
+                self._queue.over(f"{self.title} started")
+                if spent["running"] + spent["compiling"] > _QUIET_SECONDS and wait.is_due():
+                    what, words = doing(self._channel, self.ranks, pending.request)
+                    wait.goes_on(f"{self.title} is {what}", words)
+            elif not ended and self._queue.is_due():
+                words = tail(self._channel.folder / "launcher.log", 1)
+                self._queue.goes_on(f"{self.title} is waiting to start", words)
+            for rank in range(self.ranks):
+                if rank not in replies and (name := f"{number}.reply.{rank}") in names:
+                    replies[rank] = self._reply(name)
+            self._refuse_flood(logged)
+            if ended or len(replies) == self.ranks or spent["straggling"] > _STRAGGLER_SECONDS:
+                return replies
+            now, phase = time.monotonic(), _phase(names, replies)
+            spent[phase] += now - checked
+            checked = now
+            if phase != "compiling":
+                spent["compiling"] = 0.0
+            if spent["running"] > limit:
+                raise self._time_out(replies, f"did not answer in {limit:g} s (--target-timeout)")
+            if spent["compiling"] > compile_limit:
+                what = f"was still compiling after {compile_limit:g} s (--target-compile-timeout)"
+                raise self._time_out(replies, what)
+            pause(began)
+
+    def _logged(self) -> list[int]:
+        """The size of each rank's log, and last of the launcher's."""
+        logs = [*map(self._channel.log, range(self.ranks)), self._channel.folder / "launcher.log"]
+        return [log.stat().st_size if log.exists() else 0 for log in logs]
+
+    def _refuse_flood(self, before: Sequence[int]) -> None:
+        """Before it fills the disk that the other cases need."""
+        growth = [now - then for now, then in zip(self._logged(), before)]
+        if max(growth) > _MOST_OUTPUT_BYTES:
+            rank = min(growth.index(max(growth)), self.ranks - 1)
+            what = (
+                f"printed over {_MOST_OUTPUT_BYTES >> 20} MiB in one request; lower its log level"
+            )
+            raise self._postmortem.error([rank], what)
+
+    def _reply(self, name: str) -> Answer:
+        with contextlib.suppress(ValueError, RecursionError):
+            if (self._channel.folder / name).stat().st_size <= _MOST_OUTPUT_BYTES:
+                answer = decode(Answer, self._channel.get(name))
+                if sum(value is not None for value in vars(answer).values()) == 1:
+                    return answer
+        return Answer(error="a reply that cannot be read")
+
+    def _time_out(self, replies: Mapping[int, Answer], what: str) -> WorkerError:
+        silent = [rank for rank in range(self.ranks) if rank not in replies]
+        late = self._laggards(silent)
+        self.stop(force=True)
+        waiting = "; the others wait for it in a collective" if late != silent else ""
+        return TimedOut(str(self._postmortem.error(late, what + waiting)))
+
+    def _laggards(self, silent: list[int]) -> list[int]:
+        """In a hung collective every rank is silent. The one at fault has begun the fewest.
+
+        The roll call also has each rank log where it stands.
+        """
+        self._channel.put("roll_call", None)
+        answers = {rank: f"collectives.{rank}" for rank in silent}
+        began = time.monotonic()
+        while not self._channel.names() >= set(answers.values()):
+            if time.monotonic() - began > _ROLL_CALL_SECONDS:
+                break
+            pause(began)
+        names = self._channel.names()
+        begun = {r: self._channel.get(name) if name in names else -1 for r, name in answers.items()}
+        return [rank for rank in silent if begun[rank] == min(begun.values())]
+
+    def stop(self, force: bool = False) -> None:
+        """Return once the processes are gone, so that their device is free."""
+        if not self.alive:
+            return
+        self.alive = False
+        self._stopped.set()
+        grace = 0
+        with contextlib.suppress(OSError):
+            self._channel.put("stop", None)
+            if not force and "launched" in self._channel.names():
+                grace = _STOP_SECONDS
+        self._launch.end(grace)
+
+
+def _phase(names: set[str], replies: Mapping[int, Answer]) -> str:
+    if "launched" not in names:
+        return "queued"
+    if any(reply.result is None for reply in replies.values()):
+        return "straggling"
+    return "compiling" if any(name.startswith("compiling.") for name in names) else "running"

@@ -1,0 +1,1 @@
+"""`truestep watch`: judging a user's own command."""

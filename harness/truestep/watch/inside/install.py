@@ -1,0 +1,308 @@
+"""Putting the recorder at the places in torch through which every training script goes."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import importlib
+import inspect
+import os
+import sys
+from pathlib import Path
+from typing import Any, Callable, Iterator
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils._python_dispatch import _pop_mode, _push_mode
+from torch.utils.data import dataloader, get_worker_info
+
+from truestep.capture.script.backwards import Request
+from truestep.capture.script.edits import Hook
+from truestep.capture.script.journal import Journal
+from truestep.capture.script.models import Models, weights_of
+from truestep.capture.tape.arguments import tensors_in
+from truestep.capture.tape.own_backward import Listener, listening
+from truestep.codec import decode
+from truestep.imports import resolve
+from truestep.protocol.channel import Channel
+from truestep.protocol.watched import FOLDER_VARIABLE, WatchSettings
+from truestep.watch.inside.session import Mode, Session
+from truestep.watch.writes.imports import after_import
+
+_is_compiling: Callable[[], bool] = getattr(getattr(torch, "compiler", None), "is_compiling", bool)
+
+
+class _Watcher(Listener):
+    """What lasts through a fork. A child gets a session of its own, should it train too."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__()
+        self._folder, self.models = folder, Models()
+        self.settings = decode(WatchSettings, Channel(folder).get("settings"))
+        self.session = Session(Journal(folder, self.settings), self.models, self)
+        self.patches = listening(self)
+
+    def after_fork(self) -> None:
+        modes = [_pop_mode() for _ in range(torch._C._len_torch_dispatch_stack())]
+        for mode in reversed(modes):
+            if not isinstance(mode, Mode):
+                _push_mode(mode)
+        packages = self.session.journal.packages
+        self.session = Session(Journal(self._folder, self.settings), self.models, self)
+        self.session.journal.packages = packages
+
+    def function(self, kind: type, args: tuple[Any, ...], run: Callable[[], Any]) -> Any:
+        return self.session.function(kind, args, run)
+
+    def hooked(self, tensor: Tensor, *_: Any) -> None:
+        if tape := self.session.taping.current:
+            tape.hooked(tensor)
+
+    def untraced(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """One that a compiled script calls between its graphs."""
+        return resolve("torch._dynamo:disable")(function) if self.settings.compiled else function
+
+    def around(
+        self, owner: Any, name: str, is_traced: bool = False
+    ) -> Callable[[Callable[..., Any]], None]:
+        """Have a function called in place of `owner.name`, with the session and the real one.
+
+        What `is_traced` goes into a compiler's graph unseen.
+        """
+
+        def patch(function: Callable[..., Any]) -> None:
+            own = self.wrapped(getattr(owner, name), function)
+            setattr(owner, name, own if is_traced else self.untraced(own))
+
+        return patch
+
+    def wrapped(self, real: Any, function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(real)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if _is_compiling() or get_worker_info() is not None:
+                return real(*args, **kwargs)
+            return function(self.session, real, *args, **kwargs)
+
+        return call
+
+
+def install() -> None:
+    folder = Path(os.environ[FOLDER_VARIABLE])
+    if not (folder / "settings").exists():
+        return  # a process that has outlived its run
+    watcher = _Watcher(folder)
+    os.register_at_fork(after_in_child=watcher.after_fork)
+    if not watcher.settings.compiled:
+        watcher.patches.__enter__()
+    for follow in (_models, _compilers, _backwards, _optimizers, _edits, _scalers, _files):
+        follow(watcher)
+    for reference in watcher.settings.stacks:
+        view = resolve(reference)(lambda optimizer: watcher.session.steps.skip(optimizer))
+        watcher.session.journal.packages.append(view.package)
+        watcher.models.waiting_views.append(view)
+
+
+def _models(watcher: _Watcher) -> None:
+    def note(session: Session, real: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> None:
+        real(module, *args, **kwargs)
+        session.models.note_module(module)
+
+    watcher.around(nn.Module, "__init__", is_traced=True)(note)
+    watcher.around(nn.Module, "__setstate__", is_traced=True)(note)
+
+    @watcher.around(nn.Module, "__call__", is_traced=True)
+    def call(session: Session, real: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return session.call(module, functools.partial(real, module, *args, **kwargs), args, kwargs)
+
+    parallel = nn.parallel.DistributedDataParallel
+
+    @watcher.around(parallel, "__init__")
+    def replicate(session: Session, real: Any, model: Any, /, *args: Any, **kwargs: Any) -> None:
+        real(model, *args, **kwargs)
+        session.models.wrappers[model] = None
+        ranks = tuple(dist.get_process_group_ranks(model.process_group))
+        for name, weight in model.module.named_parameters():
+            if name not in model.parameters_to_ignore:
+                session.models.note_group(weight, ranks)
+
+    @watcher.around(parallel, "register_comm_hook")
+    def register(session: Session, real: Any, model: Any, /, state: Any, hook: Any) -> None:
+        own = Hook()
+
+        @functools.wraps(hook)
+        def communicate(state: Any, bucket: Any) -> Any:
+            return session.communicate(own, functools.partial(hook, state, bucket))
+
+        real(model, state, hook if watcher.settings.compiled else communicate)
+        session.edits.hooks.append(own)
+
+    @watcher.around(parallel, "_register_builtin_comm_hook")
+    def choose(session: Session, real: Any, model: Any, /, comm_hook_type: Any) -> None:
+        real(model, comm_hook_type)
+        session.edits.hooks.append(Hook(*["float16"] * ("FP16" in str(comm_hook_type))))
+
+
+def _compilers(watcher: _Watcher) -> None:
+    def call(session: Session, real: Any, /, *args: Any, **kwargs: Any) -> Any:
+        session.journal.calls_compile = True  # a library may compile what is never called
+        return session.call(None, functools.partial(real, *args, **kwargs), args, kwargs)
+
+    def optimize(session: Session, real: Any, /, *args: Any, **kwargs: Any) -> Any:
+        compile_ = real(*args, **{**kwargs, "nopython": False})  # the recorder breaks graphs
+
+        def decorate(model: Any) -> Any:
+            compiled = compile_(model)
+            session.journal.calls_compile |= isinstance(compiled, nn.Module)
+            return watcher.wrapped(compiled, call) if inspect.isfunction(compiled) else compiled
+
+        return compile_ if kwargs.get("disable") else decorate
+
+    def follow() -> None:
+        dynamo = sys.modules["torch._dynamo"]
+        watcher.around(dynamo, "optimize", is_traced=True)(optimize)
+        dynamo.config.disable |= not watcher.settings.compiled
+
+    after_import("torch._dynamo", follow)
+    if watcher.settings.compiled:
+        config: Any = importlib.import_module("torch._inductor.config")
+        config.fallback_random = True  # so the draws are eager's
+
+
+def _backwards(watcher: _Watcher) -> None:
+    def request(real: Any, args: Any, kwargs: Any) -> tuple[Request, Any]:
+        call = inspect.signature(real).bind(*args, **kwargs)
+        named = call.arguments
+        if isinstance(named.get("inputs"), Iterator):
+            named["inputs"] = tuple(named["inputs"])
+        inputs = named.get("inputs")
+        return Request(
+            roots=tensors_in([next(iter(named.values()))]),
+            carry_out=functools.partial(real, *call.args, **call.kwargs),
+            retains=bool(named.get("retain_graph") or named.get("create_graph")),
+            inputs=tensors_in([list(inputs.values()) if isinstance(inputs, dict) else inputs]),
+        ), named
+
+    @watcher.around(torch.autograd, "backward")
+    def backward(session: Session, real: Any, /, *args: Any, **kwargs: Any) -> Any:
+        asked, _ = request(real, args, kwargs)
+        return session.backward(asked) if asked.roots else asked.carry_out()
+
+    @watcher.around(torch.autograd, "grad")
+    def grad(session: Session, real: Any, /, *args: Any, **kwargs: Any) -> Any:
+        asked, named = request(real, args, kwargs)
+        if named.get("create_graph"):
+            return session.differentiate(asked.carry_out)
+        is_plain = not (named.get("is_grads_batched") or isinstance(named["inputs"], dict))
+        if is_plain and asked.roots and any(map(session.models.name_of, asked.inputs)):
+            return session.backward(dataclasses.replace(asked, accumulates=False))
+        return asked.carry_out()
+
+
+def _optimizers(watcher: _Watcher) -> None:
+    @watcher.around(Optimizer, "add_param_group")
+    def add(session: Session, real: Any, optimizer: Any, /, *args: Any, **kwargs: Any) -> None:
+        real(optimizer, *args, **kwargs)
+        session.models.note_optimizer(optimizer)
+        session.engage()
+
+    @watcher.untraced
+    def begin(optimizer: Optimizer, real: Any, args: Any, kwargs: Any) -> Any:
+        if watcher.session.ending.is_overdue:
+            watcher.session.between_steps()
+        return watcher.session.steps.begin(optimizer, real, args, kwargs)
+
+    end = watcher.untraced(lambda has_raised: watcher.session.steps.end(has_raised))
+
+    def watched(real: Any) -> Any:
+        @functools.wraps(real)
+        def step(optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
+            args, kwargs = begin(optimizer, real, args, kwargs)
+            has_raised = True
+            try:
+                result, has_raised = real(optimizer, *args, **kwargs), False
+            finally:
+                end(has_raised)
+            return result
+
+        return step
+
+    # Inside torch's own wrapper, so that what a script's step hooks do is no part of the step.
+    hooked = Optimizer.profile_hook_step
+    patched = staticmethod(lambda real: hooked(watched(real)))
+    Optimizer.profile_hook_step = patched  # type: ignore[method-assign, assignment]
+
+
+def _edits(watcher: _Watcher) -> None:
+    def clear(session: Session, real: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return session.edits.whole_call("clear", (), functools.partial(real, *args, **kwargs))
+
+    watcher.around(Optimizer, "zero_grad")(clear)
+    watcher.around(nn.Module, "zero_grad")(clear)
+
+    def clipper(kind: str, word: str) -> Callable[..., Any]:
+        def clip(session: Session, real: Any, parameters: Any, *args: Any, **kwargs: Any) -> Any:
+            weights = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+            run = functools.partial(real, weights, *args, **kwargs)
+            threshold = float(args[0] if args else kwargs[word])
+            return session.edits.whole_call(kind, weights, run, threshold)
+
+        return clip
+
+    for owner in (nn.utils, nn.utils.clip_grad):
+        watcher.around(owner, "clip_grad_norm_")(clipper("clip_norm", "max_norm"))
+        watcher.around(owner, "clip_grad_value_")(clipper("clip_value", "clip_value"))
+    if hasattr(nn.utils, "clip_grads_with_norm_"):  # from torch 2.6
+        watcher.around(nn.utils, "clip_grads_with_norm_")(clipper("clip_norm", "max_norm"))
+
+
+def _scalers(watcher: _Watcher) -> None:
+    kind = getattr(torch.amp, "GradScaler", torch.cuda.amp.GradScaler)
+
+    @watcher.around(kind, "scale")
+    def scale(session: Session, real: Any, scaler: Any, /, *args: Any, **kwargs: Any) -> Any:
+        scaled = real(scaler, *args, **kwargs)
+        with session.journal.aside("loss", "combine"):
+            session.edits.loss_scale = float(scaler.get_scale())
+        return scaled
+
+    @watcher.around(kind, "unscale_")
+    def unscale(session: Session, real: Any, scaler: Any, /, optimizer: Optimizer) -> Any:
+        run = functools.partial(real, scaler, optimizer)
+        weights = weights_of(optimizer)
+        return session.edits.whole_call("unscale", weights, run) if scaler.is_enabled() else run()
+
+    @watcher.around(kind, "step")
+    def step(
+        session: Session, real: Any, scaler: Any, optimizer: Any, *args: Any, **kw: Any
+    ) -> Any:
+        if not scaler.is_enabled():
+            return real(scaler, optimizer, *args, **kw)
+        steps, before = session.steps, session.steps.calls
+        with session.journal.aside("loss", "combine"):
+            steps.scaler = float(scaler.get_scale()), int(scaler._get_growth_tracker())
+        try:
+            result = real(scaler, optimizer, *args, **kw)
+            if steps.calls == before:
+                steps.skip(optimizer)
+            return result
+        finally:
+            steps.scaler = None
+
+
+def _files(watcher: _Watcher) -> None:
+    def save(session: Session, real: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if (journal := session.journal).steps and journal.steps not in journal.saves:
+            journal.saves.append(journal.steps)
+            journal.write_process()
+        return real(*args, **kwargs)
+
+    watcher.around(torch, "save")(save)
+    package = "safetensors"
+    after_import(package, lambda: watcher.around(sys.modules[package], "serialize_file")(save))
+
+    @watcher.around(dataloader._BaseDataLoaderIter, "__next__")
+    def fetch(session: Session, real: Any, batches: Any) -> Any:
+        session.forwards.epochs += batches._num_yielded == 0
+        return real(batches)

@@ -1,0 +1,307 @@
+"""The recorder of one process: it follows a script's calls and hands each to its part."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import sys
+import threading
+from typing import Any, Callable
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
+
+from truestep.capture.script import lines
+from truestep.capture.script.backwards import Backwards, Request
+from truestep.capture.script.edits import Edits, Hook
+from truestep.capture.script.forwards import Evaluations, Forwards
+from truestep.capture.script.holdings import Holdings
+from truestep.capture.script.journal import Journal, is_in_backward
+from truestep.capture.script.models import Models, weights_of
+from truestep.capture.script.steps import Steps
+from truestep.capture.script.taping import Taping
+from truestep.capture.tape.arguments import draws, tensors_in, written_by
+from truestep.capture.tape.calls import CallLog
+from truestep.capture.tape.own_backward import Listener
+from truestep.errors import Unsupported
+from truestep.protocol.observed import Opening, Step
+from truestep.watch.inside.ending import Ending
+from truestep.watch.writes.saves import is_saving, note_training_frames
+
+_CALL_BYTES = 96 << 20
+_ROUTING = {"topk", "sort", "argmax", "argsort", "nonzero", "multinomial", "_unique2"}
+_DROPOUT = {"native_dropout", "bernoulli_"}
+_MOST_EVALUATIONS = 8
+"""After its last step, a script of one process may call its model so often without gradients."""
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.modules: list[nn.Module | None] = []
+        self.functions = 0
+        self.hook: Hook | None = None
+
+
+class Mode(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, session: Session) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.session = session
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.session.dispatch(func, args, kwargs or {})
+
+
+class Session:
+    def __init__(self, journal: Journal, models: Models, listener: Listener) -> None:
+        self.journal, self.models = journal, models
+        self.forwards, self.evaluations = Forwards(models), Evaluations()
+        self.edits, self.ending = Edits(journal, models), Ending(journal)
+        self.taping = Taping(journal, models, listener, self._run)
+        parts = self.forwards, self.edits, self.taping
+        self.backwards = Backwards(journal, models, *parts, self._line_of)
+        holdings = Holdings(models, self.backwards.trained)
+        self.steps = Steps(journal, models, self.edits, holdings, self._step_ended)
+        self._thread = _Thread()
+        self._log: CallLog | None = None
+        self._origins: dict[int, tuple[nn.Module | None, str]] = {}
+        """By the number of its node, the module and the line of each differentiated call."""
+        self._called: set[int] = set()
+        self._stepped: set[int] = set()
+        self._opened_at: int | None = None
+        self._files = self._evaluations_left = 0
+        self._is_differentiating = False
+
+    def engage(self) -> None:
+        """Put the mode under any others, which the script will pop again."""
+        others = []
+        if not self.journal.settings.compiled and not is_in_backward():
+            others = [_pop_mode() for _ in range(torch._C._len_torch_dispatch_stack())]
+            is_there = any(isinstance(mode, Mode) for mode in others)
+            for mode in [*others, *([] if is_there else [Mode(self)])][::-1]:
+                _push_mode(mode)
+        if self._opened_at is None and not self.journal.settings.compiled:
+            self.taping.begin_step()
+
+    # Operators.
+
+    def dispatch(self, operator: Any, args: Any, kwargs: Any) -> Any:
+        if self.ending.has_enough and not self.evaluations.is_open:
+            return operator(*args, **kwargs)
+        tape, is_backward = self.taping.current, is_in_backward()
+        if not isinstance(operator, torch._ops.OpOverload):
+            if tape:
+                tape.obstacle = f"it calls {operator}, which holds other operators"
+            return operator(*args, **kwargs)
+        if self.backwards.running and "c10d" in operator.namespace:
+            self.backwards.running.note_collective()
+        if hook := self._thread.hook:
+            hook.note(operator, result := self._run(operator, args, kwargs))
+            return result
+        if self.backwards.running or (is_backward and not self._is_differentiating):
+            return self._run(operator, args, kwargs)
+        self._notice(operator, args, kwargs)
+        result = tape.call(operator, args, kwargs) if tape else self._run(operator, args, kwargs)
+        self.taping.check_size()
+        if self.evaluations.is_following:
+            self.evaluations.follow(tensors_in([args, list(kwargs.values())]), tensors_in(result))
+        return result
+
+    def _run(self, operator: Any, args: Any, kwargs: Any) -> Any:
+        if self._log is None or self.ending.has_enough:
+            return operator(*args, **kwargs)
+        return self._log.call(operator, args, kwargs)
+
+    def _notice(self, operator: Any, args: Any, kwargs: Any) -> None:
+        name, modules = operator.overloadpacket.__name__, self._thread.modules
+        if operator._schema.is_mutable:
+            self.edits.note_writes(name, written := written_by(operator, args, kwargs))
+            if not (modules or self.models.has_had_optimizer):
+                self.steps.note_writes(written, self.backwards.without_optimizer)
+        if "c10d" in operator.namespace and "gather" in name and torch.is_grad_enabled():
+            rows = (t for t in tensors_in(args) if t.ndim > 1 and t.is_floating_point())
+            self.forwards.gathers |= any(True for _ in rows)  # shards of weights are flat
+        if self.evaluations.is_open:
+            is_dropout = name in _DROPOUT or "attention" in name
+            self.evaluations.has_drawn |= is_dropout and draws(operator, args, kwargs)
+        elif modules:
+            self.forwards.routes |= name in _ROUTING
+            self.forwards.draws |= draws(operator, args, kwargs)
+        if _next_node and torch.is_grad_enabled() and self._opened_at is not None:
+            origin = modules[-1] if modules else None, lines.nearest_line()
+            self._origins.setdefault(_next_node() - 1, origin)
+
+    def _origin(self, node: Any) -> tuple[nn.Module | None, str]:
+        return self._origins.get(node._sequence_nr(), (None, "")) if _next_node else (None, "")
+
+    def _line_of(self, node: Any) -> str:
+        return self._origin(node)[1]
+
+    def _where(self) -> str:
+        module, line = (self._thread.modules or [None])[-1], lines.nearest_line()
+        node = torch._C._current_autograd_node() if is_in_backward() else None
+        if node is not None and module is None:
+            module, line = self._origin(node)
+        place = line if module is None else f"{self.models.path_of(module)} ({line})"
+        return place if node is None else f"the backward pass of {place or node.name()}"
+
+    def function(self, kind: type, args: tuple[Any, ...], run: Callable[[], Any]) -> Any:
+        tape = None if is_in_backward() or self.ending.has_enough else self.taping.current
+        self._thread.functions += 1
+        try:
+            return tape.function(kind, args, run) if tape else run()
+        finally:
+            self._thread.functions -= 1
+
+    def communicate(self, hook: Hook, run: Callable[[], Any]) -> Any:
+        self._thread.hook = hook
+        try:
+            return run()
+        finally:
+            self._thread.hook = None
+
+    # Models.
+
+    def call(self, module: nn.Module | None, run: Callable[[], Any], args: Any, kwargs: Any) -> Any:
+        """`module` is None for a compiled function."""
+        modules, is_evaluation = self._thread.modules, False
+        if not (modules or is_in_backward()) and _has_weights(module):
+            if torch.is_grad_enabled() or self._thread.functions:
+                self._begin_forward(module, args, kwargs)
+            else:
+                is_evaluation = self._begin_evaluation(module)
+            self._called.update(map(id, () if module is None else module.modules()))
+        elif not modules:
+            return run()
+        modules.append(module)
+        self.forwards.note_autocast()
+        try:
+            return run()
+        finally:
+            modules.pop()
+            if is_evaluation:
+                self.evaluations.close(lines.line())
+
+    def _begin_forward(self, module: nn.Module | None, args: Any, kwargs: Any) -> None:
+        self.between_steps()
+        with self.journal.aside("loop"):
+            self.forwards.note(module, args, kwargs)
+
+    def _begin_evaluation(self, module: nn.Module | None) -> bool:
+        self.steps.end_one_by_hand()
+        if self.ending.has_enough and self.journal.ranks == 1:
+            self._evaluations_left -= 1
+            if self._evaluations_left < 0:
+                self.between_steps()
+        is_trained = module is not None and any(p.requires_grad for p in module.parameters())
+        self.evaluations.is_open = is_trained
+        return is_trained
+
+    def between_steps(self) -> None:
+        """A script calls a model, or goes on with a step. It is ended here if it has had enough."""
+        self.steps.end_one_by_hand()
+        with self.journal.aside("combine", "update"):
+            self.models.attach_views()
+        if self._opened_at != self.journal.steps:
+            self._open()
+        if self.ending.has_enough and not is_saving(sys._getframe()):
+            self.park()
+        self.engage()
+
+    def park(self) -> None:
+        self.evaluations.settle(least=2)
+        self._write_opening()
+        self.journal.write_process()
+        self.ending.park()
+
+    def _open(self) -> None:
+        self.engage()
+        is_first, self._opened_at = self._opened_at is None, self.journal.steps
+        if is_first:
+            self.journal.write_process()
+            self.ending.listen()
+            with self.journal.aside("backward"):
+                self.taping.estimate()
+            is_logged = self.journal.settings.replayed and not self.journal.settings.compiled
+            self._log = CallLog(_CALL_BYTES, self._where) if is_logged else None
+        self._write_opening()
+
+    def _write_opening(self) -> None:
+        models, tensors = self.models, {}
+        with self.journal.aside("resume"):
+            buffers = dict(models.buffers())
+            for name, tensor in {**dict(models.weights()), **buffers}.items():
+                with contextlib.suppress(Unsupported):
+                    holder, part = models.part_between_steps(tensor)
+                    tensors[f"value/{name}"] = part.sample(holder)
+                    tensors.update({} if part.is_whole else {f"owned/{name}": part.owned()})
+            idle = [
+                label
+                for label, root in models.roots().items()
+                if self._called.isdisjoint(map(id, root.modules()))
+            ]
+            noisy = tuple(self.evaluations.noisy)
+            resting = tuple(label for label, root in models.roots().items() if not root.training)
+            record = Opening(self.journal.steps, tuple(buffers), tuple(idle), resting, noisy)
+            self.journal.write(f"opening{self.journal.steps}", record, tensors)
+
+    # Backward passes and steps.
+
+    def backward(self, request: Request) -> Any:
+        if self.backwards.running or is_in_backward():
+            self.backwards.nested(request.roots if request.accumulates else ())
+            return request.carry_out()
+        self.between_steps()
+        note_training_frames()
+        self.evaluations.settle()
+        try:
+            return self.backwards.run(request)
+        finally:
+            self.edits.loss_scale = 1.0
+
+    def differentiate(self, run: Callable[[], Any]) -> Any:
+        """A backward pass that builds a graph is part of the forward pass."""
+        before, self._is_differentiating = self._is_differentiating, True
+        try:
+            return run()
+        finally:
+            self._is_differentiating = before
+
+    def _step_ended(self, step: Step | None, tensors: dict[str, Tensor], is_new: bool) -> None:
+        journal, self._files = self.journal, self._files + 1
+        self._note_idle_optimizers()
+        if is_new:
+            self.ending.count(step)
+        if step:
+            step = dataclasses.replace(step, noisy_evaluations=tuple(self.evaluations.noisy))
+            journal.write(f"step{self._files}", step, tensors)
+        if self._log:
+            with journal.aside("kernels"):
+                self._log.write(journal.folder / f"calls{journal.steps}_{self._files}")
+        self._origins.clear()
+        self._evaluations_left = _MOST_EVALUATIONS
+        if not journal.settings.compiled:
+            self.taping.begin_step()
+        journal.write_process()
+        if journal.settings.one_more and self.ending.has_enough:
+            self.ending.park()
+
+    def _note_idle_optimizers(self) -> None:
+        stepped = list(self.steps.numbers)
+        self._stepped.update(id(weight) for each in stepped for weight in weights_of(each))
+        self.journal.idle_optimizers = tuple(
+            type(each).__name__
+            for each in list(self.models.optimizers)
+            if each not in self.steps.numbers
+            and self._stepped.isdisjoint(map(id, weights_of(each)))
+            and any(weight.requires_grad for weight in weights_of(each))
+        )
+
+
+def _has_weights(module: nn.Module | None) -> bool:
+    return module is None or next(module.parameters(), None) is not None
+
+
+_next_node: Callable[[], int] | None = getattr(torch._C._autograd, "_get_sequence_nr", None)

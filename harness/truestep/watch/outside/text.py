@@ -1,0 +1,196 @@
+"""A script's verdict as a person reads it."""
+
+from __future__ import annotations
+
+import collections
+import os
+from collections.abc import Iterator, Sequence
+
+from truestep.findings import Finding
+from truestep.results.report.words import count
+from truestep.runs.judging.messages import describe_finding
+from truestep.watch.outside.aside import SetAside
+from truestep.watch.outside.verdict import Link, Status, Watched
+
+_MOST_GROUPS = 8
+_MOST_NAMED = 3
+_MOST_FILES = 20
+_STATES = {"passed": "sound", "failed": "FAILED", "known": "known", "error": "not judged"}
+
+
+def report(watched: Watched) -> str:
+    links = list(watched.links.values())
+    is_all_broken = all(link.outcome == "error" for link in links)
+    paragraphs = [[headline(watched), *([] if is_all_broken else _table(links))]]
+    errors = dict.fromkeys(link.summary for link in links if link.outcome == "error")
+    # The first line of the only error is in the headline.
+    paragraphs += [error.splitlines()[is_all_broken:] for error in errors]
+    paragraphs += [list(_findings(link.name, "fails", link.failures, link)) for link in links]
+    paragraphs += [list(_findings(link.name, "warns", link.warnings, link)) for link in links]
+    paragraphs.append([line for link in links for line in _known(link)])
+    paragraphs.append([*(line for link in links for line in _gaps(link)), *_way_on(watched)])
+    paragraphs.append(list(files(watched.set_aside)))
+    paragraphs.append([*(f"note: {note}" for note in notes(watched)), *_footer(watched)])
+    return "\n\n".join("\n".join(lines) for lines in paragraphs if lines)
+
+
+def headline(watched: Watched) -> str:
+    links = list(watched.links.values())
+    if all(link.outcome == "error" for link in links):
+        return f"NOT JUDGED: {links[0].summary.splitlines()[0]}"
+    failed = [link.name for link in links if link.outcome == "failed"]
+    warned = [link.name for link in links if link.warnings and link.outcome != "failed"]
+    known = [link.name for link in links if link.known]
+    left_out = [link.name for link in links if link.is_left_out]
+    verdict = "SOUND"
+    if watched.status is Status.FAILED:
+        verdict = f"FAILED in {_listed(failed)}"
+    elif watched.status is Status.BROKEN:
+        verdict = f"NO VERDICT without {_listed(watched.lacking)}"
+    elif left_out:
+        verdict += f" where judged, with an accepted gap in {_listed(left_out)}"
+    verdict += f", with a warning in {_listed(warned)}" * bool(warned)
+    verdict += f", with a known failure in {_listed(known)}" * bool(known)
+    judged = sum(link.applies for link in links) - len(left_out)
+    return f"{verdict}: {count(judged, 'link')} judged, {len(left_out)} not judged"
+
+
+def state(link: Link) -> str:
+    if link.gaps and link.verdict.judged and link.outcome != "failed":
+        return "judged in part"
+    if link.outcome == "unsupported":
+        return "not judged" if link.applies else "n/a"
+    return "warning" if link.warnings and link.outcome != "failed" else _STATES[link.outcome]
+
+
+def reason(link: Link) -> str:
+    """All that is said of one link, for its case. The first line stands for the rest."""
+    lines = [
+        *_findings(link.name, "fails", link.failures, link),
+        *_findings(link.name, "warns", link.warnings, link),
+        *_known(link),
+    ]
+    if link.outcome in ("unsupported", "error"):
+        return "\n".join([gap(link), *lines])
+    return "\n".join([*(lines or [link.summary]), *_gaps(link)])
+
+
+def gap(link: Link) -> str:
+    """Why a link was not judged, or how much of it was."""
+    if not link.gaps:
+        return link.summary
+    return f"{link.summary}; not judged: {'; '.join(link.gaps)}"
+
+
+def _gaps(link: Link) -> Iterator[str]:
+    return (f"{link.name} did not judge {what}" for what in link.gaps)
+
+
+def _way_on(watched: Watched) -> Iterator[str]:
+    lacking = [name for name in watched.lacking if watched.links[name].outcome != "error"]
+    if lacking and watched.status is Status.BROKEN:
+        flags = " ".join(f"--truestep-accept-gap={name}" for name in lacking)
+        yield f"to pass without what was not judged, add {flags}"
+
+
+def files(set_aside: Sequence[SetAside]) -> Iterator[str]:
+    """What became of the script's writes."""
+    for aside in set_aside:
+        for names, words in (
+            (aside.saved, f"set aside in {aside.folder}"),
+            (aside.spared, "left as they were, though the script would have changed them"),
+            (aside.dropped, "thrown away, since the script had not finished writing them"),
+        ):
+            if names:
+                yield f"{words}: {_paths(names)}"
+
+
+def _paths(names: Sequence[str]) -> str:
+    """Many files are told by their folders."""
+    if len(names) > _MOST_FILES:
+        folders = collections.Counter(os.path.dirname(name) or os.curdir for name in names)
+        names = [f"{count(number, 'file')} in {folder}" for folder, number in folders.items()]
+    more = len(names) - _MOST_FILES
+    return _listed([*names[:_MOST_FILES], f"{more} more folders"] if more > 1 else names)
+
+
+def notes(watched: Watched) -> list[str]:
+    """What is only stated."""
+    links = watched.links.values()
+    lines = [f"{link.name}: {note}" for link in links for note in link.verdict.notes]
+    if any(process.calls_compile for process in watched.processes):
+        cure = "" if watched.watch.compiled else "; --compiled compares it with the compiled run"
+        lines.append(f"the script calls torch.compile, and was judged uncompiled{cure}")
+    return [*lines, *watched.remarks]
+
+
+def ran_on(watched: Watched) -> str:
+    ranks = max((process.ranks for process in watched.processes), default=1)
+    return (", ".join(watched.devices) or "no device") + f", {ranks} ranks" * (ranks > 1)
+
+
+def _table(links: Sequence[Link]) -> Iterator[str]:
+    names, states = max(len(link.name) for link in links), max(len(state(link)) for link in links)
+    for link in links:
+        summary = link.summary.partition("\n")[0]
+        yield f"  {link.name:<{names}}  {state(link):<{states}}  {summary}".rstrip()
+
+
+def _findings(name: str, verb: str, findings: Sequence[Finding], link: Link) -> Iterator[str]:
+    """Those of one kind, cause and line are told once, by the first step's worst."""
+    groups: dict[tuple[str, ...], list[Finding]] = collections.defaultdict(list)
+    for finding in findings:
+        cause = finding.cause or finding.hint
+        groups[finding.stage, finding.kind, cause, finding.line].append(finding)
+    for first, *others in list(groups.values())[:_MOST_GROUPS]:
+        step = f" at step {first.step}" if first.step else ""
+        factor = "" if first.factor is None or "×" in first.detail else f" (×{first.factor:.3g})"
+        is_a_figure = first.kind == "over_limit" and first.stage in ("gradient", "update")
+        what = f"the {first.stage} of " * is_a_figure
+        yield f"{name} {verb}{step}: {what}{describe_finding(first).strip()}{factor}"
+        if alike := _alike(first, others):
+            yield f"  likewise: {alike}"
+        if first.module:
+            yield f"  first module that differs: {first.module}"
+        if first.hint:
+            yield f"  likely cause: {first.hint}"
+        if first.line:
+            yield f"  at {first.line}"
+    if (more := sum(map(len, list(groups.values())[_MOST_GROUPS:]))) > 0:
+        yield f"{name} {verb} in {count(more, 'more finding')}, which --truestep-json lists"
+    if findings and findings is link.failures:
+        yield from (f"  to repeat a call without truestep: {line}" for line in link.repeats)
+
+
+def _alike(first: Finding, others: Sequence[Finding]) -> str:
+    tensors = list(dict.fromkeys(f.tensor for f in others if f.tensor != first.tensor))
+    ranks = sorted({f.rank for f in others if f.rank not in (None, first.rank)}, key=str)
+    steps = sorted({f.step for f in others} - {first.step})
+    parts = [_some(tensors)] if tensors else []
+    for word, numbers in (("on rank", ranks), ("at step", steps)):
+        if numbers:
+            parts.append(f"{word}{'s' * (len(numbers) > 1)} {_some(list(map(str, numbers)))}")
+    return "; ".join(parts)
+
+
+def _some(names: Sequence[str]) -> str:
+    more = len(names) - _MOST_NAMED
+    return _listed([*names[:_MOST_NAMED], f"{more} more"] if more > 1 else names)
+
+
+def _listed(names: Sequence[str]) -> str:
+    return " and ".join(filter(None, (", ".join(names[:-1]), *names[-1:])))
+
+
+def _known(link: Link) -> Iterator[str]:
+    for why, number in collections.Counter(entry.reason for _, entry in link.known).items():
+        yield f"{link.name} has a known failure, in {count(number, 'finding')}: {why}"
+
+
+def _footer(watched: Watched) -> Iterator[str]:
+    if watched.processes:
+        versions = ", ".join(f"{name} {version}" for name, version in watched.versions.items())
+        yield f"ran on {ran_on(watched)} ({versions})"
+    if watched.trackers:
+        yield watched.trackers
+    yield from (f"log: {log}" for log in watched.logs)

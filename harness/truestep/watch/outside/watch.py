@@ -1,0 +1,256 @@
+"""One watch from start to end: run each command once, judge the records, and remove them."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import shlex
+import shutil
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+from truestep.errors import SetupError, Unsupported, WorkerError
+from truestep.protocol.messages import WorkerSettings
+from truestep.protocol.watched import (
+    JudgeScript,
+    LinkVerdict,
+    Process,
+    WatchSettings,
+    exit_status,
+    has_parked,
+    jobs_of,
+)
+from truestep.results.report.words import count
+from truestep.results.storage.known import KnownFailure
+from truestep.results.storage.records import now
+from truestep.results.storage.secrets import Secrets
+from truestep.runs.planning import capacity
+from truestep.runs.running.cleanup import Tenancy, sweep
+from truestep.runs.running.pool import FOR_THE_REFERENCE
+from truestep.runs.running.process import Worker
+from truestep.runs.running.workdir import Workdir, new_run_folder
+from truestep.watch.outside import text, tree
+from truestep.watch.outside.aside import SetAside, Store
+from truestep.watch.outside.injection import Injection
+from truestep.watch.outside.request import TARGET, Command, Watch, as_line
+from truestep.watch.outside.script import Ending, Ran, Script
+from truestep.watch.outside.trackers import Trackers
+from truestep.watch.outside.trouble import how_it_ended, trouble
+from truestep.watch.outside.verdict import Link, Watched, case_id, sort_link, versions_of
+
+_SHARE_OF_MEMORY = 0.8
+_JUDGING_SECONDS = 24 * 3600.0
+_OVERLAP = "it must go on from a checkpoint of the first command, and have a step left to take"
+
+
+@dataclasses.dataclass(frozen=True)
+class Watcher:
+    root: Path
+    """The work folder."""
+    stacks: Sequence[str]
+    known: Sequence[KnownFailure]
+    tell: Callable[[str], None]
+    """Shows the user a line at once."""
+    secrets: Secrets
+    """It learns those of each command, and of each process that trains."""
+
+    def watch(self, watch: Watch, label: str = "") -> Watched:
+        """`label` is that of its cases, for known failures that name it."""
+        self.secrets.learn(*watch.commands, env=watch.env)
+        run = new_run_folder(self.root)
+        tenancy = Tenancy(run, [sys.executable, "-m", tree.__name__, str(run / "commands")])
+        try:
+            sweep(run.parent)
+            workdir = Workdir(run, "watch")
+            with workdir.watching_space():
+                return _Watching(self, watch, workdir, label).carry_out()
+        finally:
+            tenancy.end()
+
+
+class _Watching:
+    def __init__(self, watcher: Watcher, watch: Watch, workdir: Workdir, label: str) -> None:
+        self._watcher, self._watch, self._workdir, self._label = watcher, watch, workdir, label
+        given = watch.env or {}
+        self._trackers = Trackers({**os.environ, **given}, " ".join(map(as_line, watch.commands)))
+        added = {**given, **self._trackers.variables}
+        self._injection = Injection(workdir, watcher.stacks, added, not watch.allow_writes)
+        self._kept = workdir.root / "watch" / f"{time.strftime('%Y%m%d-%H%M%S')}-{workdir.run.name}"
+        self._kept.mkdir(parents=True)
+        self._runs: dict[str, Ran] = {}
+        self._stores: dict[str, Store] = {}
+        self._broken: dict[str, str] = {}
+        """By link, what went wrong with the command or the judge that it needs."""
+
+    def carry_out(self) -> Watched:
+        started, began, watch = now(), time.monotonic(), self._watch
+        names = watch.links
+        judged: Mapping[str, LinkVerdict] = {}
+        try:
+            problem = self._run_commands()
+        except BaseException:
+            for line in text.files(self._set_aside()):
+                self._tell(line)
+            raise
+        set_aside = self._set_aside()
+        if problem:
+            self._broken = dict.fromkeys(names, problem)
+        else:
+            try:
+                judged = self._judge()
+            except (WorkerError, Unsupported, SetupError) as error:
+                self._broken = dict.fromkeys(names, f"the record could not be judged: {error}")
+        links = {name: self._link(name, judged.get(name)) for name in names}
+        logs = [ran.log for ran in self._runs.values()]
+        remarks = list(self._remarks(links)) if judged else []
+        seconds = time.monotonic() - began
+        outside = set_aside, self._trackers.line()
+        return Watched(watch, started, seconds, links, self._processes, logs, remarks, *outside)
+
+    def _set_aside(self) -> list[SetAside]:
+        folders = {name: "saved" if name == "command" else f"saved-{name}" for name in self._stores}
+        project = self._watch.project
+        return [own.set_aside(self._kept / folders[n], project) for n, own in self._stores.items()]
+
+    def _run_commands(self) -> str:
+        """Return what went wrong with the first. Where another fails, only its link is lost."""
+        watch = self._watch
+        memory = watch.memory or _SHARE_OF_MEMORY * capacity.free_memory()
+        usual = WatchSettings(watch.steps, int(memory), stacks=tuple(self._watcher.stacks))
+        first = dataclasses.replace(usual, one_more=watch.resume is not None)
+        if problem := self._run("command", "the command", watch.command, first):
+            return problem
+        others: list[tuple[str, str, Command, WatchSettings]] = []
+        if watch.resume is not None:
+            resumed = dataclasses.replace(usual, replayed=False)
+            others.append(("resume", "the command of --resume", watch.resume, resumed))
+        if watch.same_as is not None:
+            others.append(("same-as", "the command of --same-as", watch.same_as, usual))
+        if watch.compiled and not any(process.calls_compile for process in self._processes):
+            self._broken["same-as"] = "the script compiles nothing; switch its torch.compile on"
+        elif watch.compiled:
+            compiled = dataclasses.replace(usual, compiled=True)
+            others.append(("same-as", "the compiled run", watch.command, compiled))
+        for link, title, command, settings in others:
+            if problem := self._run(link, title, command, settings):
+                ran = self._runs[link]
+                is_idle = link == "resume" and ran.ending is Ending.BY_ITSELF and not ran.status
+                self._broken[link] = problem.replace("\n", f"; {_OVERLAP}\n", is_idle)
+        return ""
+
+    def _run(self, name: str, title: str, command: Command, settings: WatchSettings) -> str:
+        folder = self._workdir.run / "commands" / name
+        # A resume needs the first command's saves. A comparison must start as that one did.
+        owner = "command" if name == "resume" else name
+        for other in self._stores.values() if owner not in self._stores else ():
+            other.withdraw()
+        store = self._stores.setdefault(owner, Store(self._workdir.run, owner))
+        script = Script(self._watch, self._injection, folder, store, self._tell)
+        log = self._kept / f"{name}.log"
+        try:
+            ran = self._runs[name] = script.run(title, command, settings, log)
+        except KeyboardInterrupt:
+            self._watcher.tell(f"{title} has been ended; its log is {log}")
+            raise
+        self._watcher.secrets.learn(*(process.command for process in ran.processes.values()))
+        return trouble(ran, self._watch.timeout, store.is_used)
+
+    def _tell(self, line: str) -> None:
+        self._watcher.tell(self._watcher.secrets.mask(line))
+
+    @property
+    def _processes(self) -> list[Process]:
+        return list(self._runs["command"].processes.values())
+
+    def _judge(self) -> Mapping[str, LinkVerdict]:
+        folders = {name: ran.folder for name, ran in self._runs.items() if name not in self._broken}
+        request = JudgeScript(folders["command"], folders.get("resume"), folders.get("same-as"))
+        settings = WorkerSettings(threads=capacity.cores(), environment=FOR_THE_REFERENCE)
+        command = [*_interpreter(self._processes[0]), str(self._injection.boot)]
+        folder, tell = self._workdir.new("workers"), self._watcher.tell
+        worker = Worker("the reference", command, folder, settings, tell)
+        try:
+            return worker.receive(worker.send(request), _JUDGING_SECONDS)[0].links
+        finally:
+            worker.stop(force=True)
+
+    def _entries(self, name: str) -> list[KnownFailure]:
+        versions = versions_of(self._processes)
+        return [
+            entry
+            for entry in self._watcher.known
+            if entry.is_for(TARGET, "")
+            and entry.holds_for(versions)
+            and entry.fits("script", {})
+            and (entry.covers(case_id(name)) or entry.covers(case_id(name, self._label)))
+        ]
+
+    def _link(self, name: str, judged: LinkVerdict | None) -> Link:
+        if name in self._broken or judged is None:
+            return Link(name, "error", self._broken.get(name, "the reference said nothing of it"))
+        if name == "update" and (missing := tuple(self._missing_updates())):
+            judged = dataclasses.replace(judged, gaps=(*judged.gaps, *missing))
+        link = sort_link(name, judged, self._entries(name), self._watch.strict)
+        return dataclasses.replace(link, repeats=list(self._repeats(name, judged.scripts)))
+
+    def _repeats(self, link: str, programs: Sequence[str]) -> Iterator[str]:
+        """Keep each program beside its data, and give the command that runs it."""
+        for data in self._runs["command"].folder.glob("*.pt") if programs else ():
+            shutil.move(data, self._kept)
+        for number, program in enumerate(programs, 1):
+            (path := self._kept / f"{link}{number}.py").write_text(program, encoding="utf-8")
+            yield shlex.join([self._processes[0].python, str(path)])
+
+    def _missing_updates(self) -> Iterator[str]:
+        """A job that finishes without an error may make fewer than were asked for, but not none."""
+        asked, processes = self._watch.steps, self._runs["command"].processes
+        trained = {own: p for own, p in processes.items() if p.steps or has_parked(own)}
+        for job in (jobs := jobs_of(trained)):
+            short = [(p.updates, own) for own, p in job.items() if p.updates < asked]
+            short = [(made, own) for made, own in short if not made or exit_status(own) != 0]
+            for made, own in sorted(short)[:1]:
+                why = "the process was ended or killed first"
+                if (has_parked(own) and job[own].steps > made) or exit_status(own) == 0:
+                    why = "the other steps were skipped or had a rate of zero"
+                elif exit_status(own):
+                    why = how_it_ended(own)
+                which = f" of `{job[own].title}`" * (len(jobs) > 1)
+                yield f"{asked - made} of the {count(asked, 'update')}{which}, since {why}"
+
+    def _remarks(self, links: Mapping[str, Link]) -> Iterator[str]:
+        ran, steps = self._runs["command"], self._watch.steps
+        jobs = [next(iter(job.values())) for job in jobs_of(ran.processes)]
+        jobs = [job for job in jobs if job.passes or job.steps]
+        for job in jobs if len(jobs) > 1 else ():
+            done = f"judged on {count(job.updates, 'update')}"
+            done = done if job.steps else "not judged, since it never stepped"
+            yield f"of {len(jobs)} jobs, `{job.title}` is {done}"
+        made = max(process.updates for process in self._processes)
+        if 0 < made < steps and ran.ending is Ending.BY_ITSELF:
+            yield f"the command ended by itself after {made} of the {steps} updates asked for"
+        for what in ran.left_out:
+            yield f"not judged, since the command was ended first: {what}"
+        met = {entry.origin for link in links.values() for _, entry in link.known}
+        passed = (name for name, link in links.items() if link.outcome == "passed")
+        idle = {entry.origin: name for name in passed for entry in self._entries(name)}
+        # Among the scripts of a pytest run, an entry may be meant for another.
+        for origin, name in idle.items() if not self._label else ():
+            if origin not in met:
+                yield f"a known failure now passes ({origin}): {case_id(name)}"
+
+
+def _interpreter(process: Process) -> list[str]:
+    """The script's own, with the torch and numpy that the script had on its path."""
+    if not os.path.exists(process.python):  # it ran on another machine, or in a container
+        return [sys.executable]
+    prefix = Path(process.python).parent.parent
+    places = [
+        entry
+        for entry in map(Path, process.path)
+        if entry.is_absolute() and not entry.is_relative_to(prefix)
+        if any((entry / package / "__init__.py").exists() for package in ("torch", "numpy"))
+    ]
+    path = os.pathsep.join(filter(None, (*map(str, places), os.environ.get("PYTHONPATH"))))
+    return ["env", f"PYTHONPATH={path}", process.python] if places else [process.python]
