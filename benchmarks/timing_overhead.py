@@ -14,7 +14,7 @@ from truestep import RunSpec
 from truestep.protocol.channel import Channel
 from truestep.protocol.messages import Job
 from truestep.worker.rank import Rank
-from truestep.worker.session import Session
+from truestep.worker.session import PreparedModel
 from truestep.workloads.catalog import BUILT_IN
 
 SPECS = [
@@ -46,7 +46,7 @@ def session_for(spec, folder):
     workload = next(info for info in BUILT_IN if info.name == spec.workload)
     trainer = "truestep_torch.trainer:TorchTrainer"
     job = Job(trainer, "eager", spec, workload, cache=Path(folder), scratch=Path(folder))
-    return Session.prepare(Rank(Channel(Path(folder)), 0, 1, 1), job, observed=False)
+    return PreparedModel.prepare(Rank(Channel(Path(folder)), 0, 1, 1), job, observed=False)
 
 
 def main():

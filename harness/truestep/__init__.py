@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from truestep.accelerators.tf32 import set_tf32, tf32_override, uses_tf32
     from truestep.capture.tape.formulas import formula
     from truestep.engine.oracles.imitations import ImitatingModel
-    from truestep.engine.oracles.model import Outcome
+    from truestep.engine.oracles.model import StepOutcome
     from truestep.engine.oracles.optimizer import CpuOptimizer
     from truestep.engine.oracles.rules import Hyperparameters, UpdateRule
     from truestep.hookspecs import hookimpl
@@ -47,7 +47,7 @@ _LAZY = {
     "hookimpl": "truestep.hookspecs",
     "read_user_file": "truestep.userfiles",
     "ImitatingModel": "truestep.engine.oracles.imitations",
-    "Outcome": "truestep.engine.oracles.model",
+    "StepOutcome": "truestep.engine.oracles.model",
     "CpuOptimizer": "truestep.engine.oracles.optimizer",
     "Hyperparameters": "truestep.engine.oracles.rules",
     "UpdateRule": "truestep.engine.oracles.rules",
@@ -89,7 +89,6 @@ __all__ = [
     "Numerics",
     "Optimizer",
     "Option",
-    "Outcome",
     "Progress",
     "RunSpec",
     "SetupError",
@@ -99,6 +98,7 @@ __all__ = [
     "StackView",
     "Stage",
     "State",
+    "StepOutcome",
     "Target",
     "Trace",
     "Trainer",

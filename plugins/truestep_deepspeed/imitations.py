@@ -7,13 +7,13 @@ from typing import Any, ClassVar, Mapping
 
 from torch import Tensor
 
-from truestep import Batch, CpuOptimizer, ImitatingModel, Outcome, Unsupported
+from truestep import Batch, CpuOptimizer, ImitatingModel, StepOutcome, Unsupported
 
 Weights = Mapping[str, Tensor]
 
 
 class UnscaledByNewScale(ImitatingModel):
-    def replay(self, weights: Weights, batch: Batch, **how: Any) -> Outcome:
+    def replay(self, weights: Weights, batch: Batch, **how: Any) -> StepOutcome:
         around = self.states_around(batch)
         change = around[0].loss_scale / around[1].loss_scale if around else 1.0
         return self.scaled(super().replay(weights, batch, **how), min(change, 1.0))
@@ -30,7 +30,7 @@ class ClippedByFirstStage(ImitatingModel):
     smaller: ClassVar[bool] = False
     """Whether the first stage gets the smaller share, where the layers do not divide evenly."""
 
-    def replay(self, weights: Weights, batch: Batch, **how: Any) -> Outcome:
+    def replay(self, weights: Weights, batch: Batch, **how: Any) -> StepOutcome:
         outcome, layers = super().replay(weights, batch, **how), self.workload.stages(self.exact)[0]
         count = (math.floor if self.smaller else math.ceil)(len(layers) / self.trace.ranks)
         owners = tuple(f"{layer.module}." for layer in layers[:count])

@@ -65,7 +65,7 @@ BUILT_IN = (
     Imitation("buffers_updated_twice", "buffers"),
     Imitation("buffers_never_updated", "buffers"),
 )
-"""The imitations that `reference/imitations.py` carries out."""
+"""The imitations that `engine/oracles/imitations.py` carries out."""
 
 # One table to a process, since requests and bundles hold only names, and never code.
 _known = {imitation.name: imitation for imitation in BUILT_IN}

@@ -1,4 +1,4 @@
-"""The optimizers that a `RunSpec` can name. Their arithmetic is in `reference/rules.py`."""
+"""The optimizers that a `RunSpec` can name. Their rules are in `engine/oracles/rules.py`."""
 
 from __future__ import annotations
 

@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 
-class Point(NamedTuple):
+class CurvePoint(NamedTuple):
     curve: str
     """`train`, `validation`, or the name of a CPU run."""
     step: int
     loss: float | None
 
 
-def announce(folder: Path, point: Point, rank: int = 0, ranks: int = 1) -> None:
+def announce(folder: Path, point: CurvePoint, rank: int = 0, ranks: int = 1) -> None:
     # A file for each rank, since appending from two nodes to one file loses lines on NFS.
     with (folder / f"{rank}.jsonl").open("a", encoding="utf-8") as file:
         file.write(json.dumps([*point, ranks]) + "\n")
@@ -34,7 +34,7 @@ class Feed:
         self._read: dict[Path, int] = {}
         self._waiting: dict[tuple[str, int], list[float | None]] = {}
 
-    def news(self) -> list[Point]:
+    def news(self) -> list[CurvePoint]:
         """The points that every rank has announced since the last call, averaged over them."""
         points = []
         for path in sorted(self.folder.iterdir()):
@@ -45,5 +45,7 @@ class Feed:
             for curve, step, loss, ranks in map(json.loads, lines):
                 self._waiting.setdefault((curve, step), []).append(loss)
                 if len(self._waiting[curve, step]) == ranks:
-                    points.append(Point(curve, step, mean_loss(self._waiting.pop((curve, step)))))
+                    points.append(
+                        CurvePoint(curve, step, mean_loss(self._waiting.pop((curve, step))))
+                    )
         return points

@@ -138,7 +138,7 @@ class Held:
 
 
 @dataclass(frozen=True)
-class Step:
+class OptimizerCall:
     """One call of an optimizer.
 
     Its tensors are `before/NAME`, `gradient/NAME`, `after/NAME`, and the same with

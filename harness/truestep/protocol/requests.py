@@ -20,7 +20,7 @@ class Done:
 
 
 @dataclass(frozen=True)
-class Value:
+class Returned:
     json: Any
 
 
@@ -191,7 +191,7 @@ class Convert(JobRequest[Done]):
 
 
 @dataclass(frozen=True)
-class Vet(JobRequest[Value]):
+class Vet(JobRequest[Returned]):
     """Say why a kept trace's checkpoints must not be loaded, if they would run foreign code."""
 
     folder: Path
@@ -233,7 +233,7 @@ class Profile(JobRequest[Done]):
 
 
 @dataclass(frozen=True)
-class Call(JobRequest[Value]):
+class CallFunction(JobRequest[Returned]):
     """Call a plugin's own function as `function(context, spec, **arguments)`."""
 
     name: str

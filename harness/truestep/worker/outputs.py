@@ -8,11 +8,11 @@ from truestep.protocol.requests import Done, RecordOutputs
 from truestep.protocol.tensorfile import TensorFile, write_tensors
 from truestep.trace import Trace
 from truestep.worker.rank import Rank
-from truestep.worker.session import Session
+from truestep.worker.session import PreparedModel
 
 
 def record_outputs(this: Rank, job: Job, request: RecordOutputs) -> Done:
-    session = Session.prepare(this, job, observed=True)
+    session = PreparedModel.prepare(this, job, observed=True)
     (step,) = Trace.read(request.trace).only([request.number]).steps
     assert step.before is not None
     before = TensorFile.open(step.before.file())

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from truestep.capture.passes import Taper
 from truestep.errors import SetupError
-from truestep.protocol.feed import Point, announce
+from truestep.protocol.feed import CurvePoint, announce
 from truestep.protocol.messages import Job
 from truestep.protocol.requests import Plan, Record
 from truestep.protocol.tensorfile import write_tensors
@@ -31,7 +31,7 @@ from truestep.worker import compiled, contract
 from truestep.worker.calls import CallLogger
 from truestep.worker.frozen import SnapshotWriter
 from truestep.worker.rank import Rank
-from truestep.worker.session import Session
+from truestep.worker.session import PreparedModel
 from truestep.workloads.recompute import watch_recompute
 from truestep.workloads.text import GptOnText
 
@@ -50,10 +50,10 @@ def record(this: Rank, job: Job, request: Record) -> TraceFile:
 
 
 @contextlib.contextmanager
-def recording(this: Rank, job: Job, plan: Plan, folder: Path) -> Iterator[Recorder]:
+def recording(this: Rank, job: Job, plan: Plan, folder: Path) -> Iterator[TraceWriter]:
     """A new trainer, and the recorder that drives it."""
     began, this.compile_seconds = time.monotonic(), 0.0
-    session = Session.prepare(this, job, plan.observe, plan.start_from)
+    session = PreparedModel.prepare(this, job, plan.observe, plan.start_from)
     weight_masks = session.context.workload.masks(session.model, session.spec.sparsity)
     writer = SnapshotWriter(session.model)
     if this.rank == 0:
@@ -68,14 +68,14 @@ def recording(this: Rank, job: Job, plan: Plan, folder: Path) -> Iterator[Record
     taper, graphs = Taper(session.model) if plan.tape else None, compiled.graphs_so_far()
     logger = CallLogger(session.model, plan.calls, this) if plan.calls else None
     with session.trainer() as trainer:
-        yield Recorder(
+        yield TraceWriter(
             *(this, job, plan, folder, trainer, weight_masks, recomputed),
             *(began, taper, graphs, logger, writer),
         )
 
 
 @dataclass
-class Recorder:
+class TraceWriter:
     this: Rank
     job: Job
     plan: Plan
@@ -244,7 +244,7 @@ class Recorder:
 
     def announce(self, curve: str, loss: float | None) -> None:
         if self.plan.feed:
-            point = Point(curve, self.progress.step, loss)
+            point = CurvePoint(curve, self.progress.step, loss)
             announce(self.plan.feed, point, self.this.rank, self.this.ranks)
 
     def snapshot(self, name: str, gradients: bool = False) -> str:

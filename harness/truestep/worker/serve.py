@@ -47,7 +47,7 @@ HANDLERS = {
     requests.RecordOutputs: "truestep.worker.outputs:record_outputs",
     requests.TimeSteps: "truestep.worker.timing:time_steps",
     requests.Profile: "truestep.worker.timing:profile",
-    requests.Call: "truestep.worker.session:call",
+    requests.CallFunction: "truestep.worker.session:call",
     requests.Compare: "truestep.worker.reference:compare",
     requests.Diagnose: "truestep.worker.reference:diagnose",
     requests.Attribute: "truestep.worker.reference:attribute",

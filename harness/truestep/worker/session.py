@@ -17,7 +17,7 @@ from torch import nn
 from truestep.errors import Unsupported
 from truestep.imports import resolve
 from truestep.protocol.messages import Job
-from truestep.protocol.requests import Call, Convert, Describe, Done, Prepare, Value
+from truestep.protocol.requests import CallFunction, Convert, Describe, Done, Prepare, Returned
 from truestep.spec import RunSpec
 from truestep.target import Backend
 from truestep.trainer import Context, Trainer
@@ -31,7 +31,7 @@ from truestep.workloads.threads import use_threads
 
 
 @dataclass
-class Session:
+class PreparedModel:
     """A model, not yet handed to the trainer that will be built for it."""
 
     trainer_class: type[Trainer]
@@ -42,7 +42,7 @@ class Session:
     @classmethod
     def prepare(
         cls, this: Rank, job: Job, observed: bool, start_from: Path | None = None
-    ) -> Session:
+    ) -> PreparedModel:
         spec, workload = job.spec, open_workload(job.workload)
         model = workload.build(spec)
         trainer_class = resolve(job.trainer)
@@ -98,14 +98,14 @@ class Session:
         )
 
 
-def call(this: Rank, job: Job, request: Call) -> Value:
-    session = Session.prepare(this, job, observed=True)
+def call(this: Rank, job: Job, request: CallFunction) -> Returned:
+    session = PreparedModel.prepare(this, job, observed=True)
     torch.manual_seed(session.context.seed)
-    return Value(resolve(request.name)(session.context, session.spec, **request.arguments))
+    return Returned(resolve(request.name)(session.context, session.spec, **request.arguments))
 
 
 def convert(this: Rank, job: Job, request: Convert) -> Done:
-    with Session.prepare(this, job, observed=False).trainer() as trainer:
+    with PreparedModel.prepare(this, job, observed=False).trainer() as trainer:
         state = trainer.plain_weights(request.checkpoint)
         if this.rank == 0:
             torch.save({name: t.detach().cpu().clone() for name, t in state.items()}, request.file)

@@ -22,13 +22,13 @@ from truestep.protocol.requests import CountParameters, ParameterCount, Survey
 from truestep.spec import RunSpec
 from truestep.target import WorkloadInfo
 from truestep.worker.rank import Rank
-from truestep.worker.session import use_threads
 from truestep.workloads.base import Workload, open_workload
 from truestep.workloads.own import OwnWorkload, explained, set_dropout
 from truestep.workloads.own.layout import find_layout
 from truestep.workloads.own.plain import eager_attention, no_recompute
 from truestep.workloads.own.trials import RecomputeTrials, Size, gradient_sizes, seed_everything
 from truestep.workloads.recompute import watch_recompute
+from truestep.workloads.threads import use_threads
 
 _ROWS, _ROWS_IF_HEAVY, _MOST_NAMED = 4, 2, 12
 _HEAVY_FROM = 50_000_000

@@ -11,7 +11,7 @@ from truestep.protocol.requests import Done, Profile, TimeSteps, Timings
 from truestep.trainer import Batch
 from truestep.worker.host.machine import HostMemory
 from truestep.worker.rank import Rank
-from truestep.worker.session import Session
+from truestep.worker.session import PreparedModel
 
 _PROFILED_ROUNDS = 3
 
@@ -20,7 +20,7 @@ def time_steps(this: Rank, job: Job, request: TimeSteps) -> Timings:
     warmup, rounds = request.warmup, request.rounds
     this.compile_seconds = 0.0
     host_memory, began = HostMemory(), time.perf_counter()
-    session = Session.prepare(this, job, observed=False)
+    session = PreparedModel.prepare(this, job, observed=False)
     session.context = dataclasses.replace(session.context, timed=True)
     with session.trainer() as trainer:
         trainer.synchronize()
@@ -55,7 +55,7 @@ def time_steps(this: Rank, job: Job, request: TimeSteps) -> Timings:
 
 def profile(this: Rank, job: Job, request: Profile) -> Done:
     """A run of its own, since a profiler slows down what it watches."""
-    session = Session.prepare(this, job, observed=False)
+    session = PreparedModel.prepare(this, job, observed=False)
     session.context = dataclasses.replace(session.context, profile=request.folder, timed=True)
     batches, steps = _batches(session, 1 + _PROFILED_ROUNDS), session.spec.device_iterations
     with session.trainer() as trainer:
@@ -66,7 +66,7 @@ def profile(this: Rank, job: Job, request: Profile) -> Done:
     return Done()
 
 
-def _batches(session: Session, calls: int) -> list[Batch]:
+def _batches(session: PreparedModel, calls: int) -> list[Batch]:
     spec, workload = session.spec.replace(one_shape=True), session.context.workload
     return [workload.batch(spec, index) for index in range(calls * spec.device_iterations)]
 

@@ -28,7 +28,7 @@ _LINKS = ("backward", "loss", "combine", "loop")
 
 
 @dataclass(frozen=True)
-class Request:
+class BackwardCall:
     """A script's call of `backward`, or of `torch.autograd.grad`."""
 
     roots: Sequence[Tensor]
@@ -39,7 +39,7 @@ class Request:
     accumulates: bool = True
 
 
-class Run:
+class RunningPass:
     """One pass while it runs."""
 
     def __init__(self) -> None:
@@ -91,7 +91,7 @@ class Backwards:
     ) -> None:
         self._journal, self._models, self._forwards = journal, models, forwards
         self._edits, self._taping, self._line_of = edits, taping, line_of
-        self.running: Run | None = None
+        self.running: RunningPass | None = None
         self.trained: set[str] = set()
         """The weights that have had a gradient."""
         self.without_optimizer: dict[str, Tensor] = {}
@@ -103,8 +103,8 @@ class Backwards:
             if self.running:
                 self._hook(self.running, roots)
 
-    def run(self, request: Request) -> Any:
-        run, journal, site, roots = Run(), self._journal, lines.site(), request.roots
+    def run(self, request: BackwardCall) -> Any:
+        run, journal, site, roots = RunningPass(), self._journal, lines.site(), request.roots
         mark = ""
         with journal.aside(*_LINKS):
             mark = self._weights_mark()
@@ -132,7 +132,7 @@ class Backwards:
             self._taping.end_pass(() if request.retains else roots)
         return result
 
-    def _take_tape(self, run: Run, roots: Sequence[Tensor], site: str) -> None:
+    def _take_tape(self, run: RunningPass, roots: Sequence[Tensor], site: str) -> None:
         try:
             run.recording = self._taping.take(roots, site)
         except Unsupported as reason:
@@ -149,7 +149,7 @@ class Backwards:
             seen |= later
             waiting += later
 
-    def _hook(self, run: Run, roots: Sequence[Tensor]) -> bool:
+    def _hook(self, run: RunningPass, roots: Sequence[Tensor]) -> bool:
         """Whether a tensor that is no weight gets a gradient too."""
 
         def keeper(name: str) -> Callable[[Sequence[Tensor | None]], None]:
@@ -173,7 +173,7 @@ class Backwards:
                 mark.update(sample(weight).double().numpy().tobytes())
         return mark.hexdigest()[:12]
 
-    def _write(self, run: Run, request: Request, site: str, mark: str) -> None:
+    def _write(self, run: RunningPass, request: BackwardCall, site: str, mark: str) -> None:
         journal, edits, roots = self._journal, self._edits, request.roots
         forwards, random_state, draws, routes = self._forwards.take()
         held = (weight for each in list(self._models.optimizers) for weight in weights_of(each))

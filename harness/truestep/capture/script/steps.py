@@ -25,7 +25,7 @@ from truestep.capture.script.samples import local, sample, type_of
 from truestep.capture.script.trials import ELEMENTWISE, Trial
 from truestep.capture.tape.slots import is_plain, storage_of
 from truestep.errors import Unsupported
-from truestep.protocol.observed import BY_HAND, Held, Step
+from truestep.protocol.observed import BY_HAND, Held, OptimizerCall
 from truestep.stack_view import StackStep
 
 _LINKS = ("loss", "combine", "update", "replicas", "loop")
@@ -39,7 +39,7 @@ class _Call:
     has_closure: bool = False
     is_judged: bool = True
     """Not if it calls another optimizer, which is then the one that is."""
-    record: Step | None = None
+    record: OptimizerCall | None = None
     holdings: dict[str, Holding] = field(default_factory=dict)
     tensors: dict[str, Tensor] = field(default_factory=dict)
     trial: Trial | None = None
@@ -60,7 +60,7 @@ class Steps:
         models: Models,
         edits: Edits,
         holdings: Holdings,
-        ended: Callable[[Step | None, dict[str, Tensor], bool], None],
+        ended: Callable[[OptimizerCall | None, dict[str, Tensor], bool], None],
     ) -> None:
         """`ended` gets each record if there is one, its tensors, and whether a new step begins."""
         self._journal, self._models, self._edits = journal, models, edits
@@ -69,7 +69,7 @@ class Steps:
         self.calls = 0
         self.numbers: Any = WeakIdKeyDictionary()
         self._next_number = itertools.count()
-        self._last: Step | None = None
+        self._last: OptimizerCall | None = None
         self._names_of_last: set[str] = set()
         self._by_hand = _ByHand()
         self._unfinished: _Call | None = None
@@ -158,7 +158,7 @@ class Steps:
         held = {name: self._hold(call, name, stack, factor) for name in call.holdings}
         call.tensors.update(_read(call, "before"))
         scale, growth = self.scaler or (stack.loss_scale if stack else None, None)
-        call.record = Step(
+        call.record = OptimizerCall(
             number=0,
             optimizer=self.numbers[optimizer],
             kind=BY_HAND if is_by_hand else type(optimizer).__name__,
@@ -230,7 +230,7 @@ class Steps:
         with journal.aside(*_LINKS):
             self._ended(record, call.tensors, is_new)
 
-    def _continues(self, record: Step) -> bool:
+    def _continues(self, record: OptimizerCall) -> bool:
         """A stack may call its optimizer once for each part of the weights."""
         last = self._last
         is_same = last and (last.optimizer, last.passes) == (record.optimizer, record.passes)

@@ -164,7 +164,7 @@ class CallLog:
             self._seen += 1
             return None
         cut = cut_to(most, operator, named, size - read) if size > most else None
-        copies = _Copies(self._budget // _MOST_SHARE)
+        copies = _CallBytes(self._budget // _MOST_SHARE)
         inputs = [
             copies.value(t, cut.of_input(t) if cut else (), traits.reads_values) for t in given
         ]
@@ -175,7 +175,7 @@ class CallLog:
             signature, _finished(sample, given, written, result, cut, copies), copies
         )
 
-    def _keep(self, signature: Hashable, sample: Sample, copies: _Copies) -> None:
+    def _keep(self, signature: Hashable, sample: Sample, copies: _CallBytes) -> None:
         with self._lock:
             self._seen += 1
             self._calls[self._seen] = sample
@@ -210,7 +210,7 @@ class CallLog:
                 del self._uses[name]
 
 
-class _Copies:
+class _CallBytes:
     """The bytes of one call's tensors, by their hash."""
 
     def __init__(self, most: int) -> None:
@@ -241,7 +241,7 @@ def _finished(
     written: list[Tensor],
     result: Any,
     cut: Cut | None,
-    copies: _Copies,
+    copies: _CallBytes,
 ) -> Sample:
     own, changed = set(map(id, written)), set(map(storage_of, written))
     inputs, after = list(sample.inputs), []

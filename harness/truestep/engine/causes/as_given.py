@@ -13,7 +13,7 @@ from truestep.engine.causes.evidence import Evidence, relative_error
 from truestep.engine.checks.catalog import CHECKS
 from truestep.engine.checks.steps import clip_shown, shown_gradients
 from truestep.engine.oracles import snapshots
-from truestep.engine.oracles.model import CpuModel, Outcome
+from truestep.engine.oracles.model import CpuModel, StepOutcome
 from truestep.engine.oracles.tape import Replay
 from truestep.findings import Finding
 from truestep.findings.causes import Cause, cause
@@ -85,13 +85,13 @@ def _keeping(cpu: CpuModel, parts: tuple[str, ...]) -> CpuModel:
     return CpuModel(trace, torch.get_num_threads())
 
 
-def explains(evidence: Evidence, outcome: Outcome) -> bool:
+def explains(evidence: Evidence, outcome: StepOutcome) -> bool:
     """Whether the target's result is that one, for most of the findings."""
     findings = evidence.first("gradient") or evidence.first()
     return statistics.mean(_is_explained(evidence, f, outcome) for f in findings) > 0.75
 
 
-def _is_explained(evidence: Evidence, finding: Finding, outcome: Outcome) -> bool:
+def _is_explained(evidence: Evidence, finding: Finding, outcome: StepOutcome) -> bool:
     if finding.kind == "missing":
         return finding.tensor not in outcome.gradients
     if not (finding.limit and finding.error):

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from truestep.engine.checks.steps import clip_shown, shown_gradients
 from truestep.engine.measure.floors import distance, norm
-from truestep.engine.oracles.model import CpuModel, Outcome
+from truestep.engine.oracles.model import CpuModel, StepOutcome
 from truestep.engine.oracles.taped import Oracle
 from truestep.errors import Unsupported
 from truestep.findings import Finding
@@ -51,7 +51,7 @@ class Evidence:
 
     def replay(
         self, batch: Batch | None = None, shares: Sequence[Sequence[float]] | None = None
-    ) -> Outcome:
+    ) -> StepOutcome:
         """The first bad step in float64, on its own batch or on another."""
         if batch is None:
             return self._oracle.outcome(shares=shares)
@@ -65,7 +65,7 @@ class Evidence:
         return Oracle(self.cpu, self.step)
 
     @functools.cached_property
-    def exact(self) -> Outcome:
+    def exact(self) -> StepOutcome:
         """What that step should have given, which most rules ask for."""
         return self.replay()
 

@@ -21,7 +21,7 @@ from truestep.engine.measure.floors import (
     tally,
 )
 from truestep.engine.oracles import snapshots
-from truestep.engine.oracles.model import CpuModel, Outcome
+from truestep.engine.oracles.model import CpuModel, StepOutcome
 from truestep.engine.oracles.taped import Oracle
 from truestep.errors import Unsupported
 from truestep.findings import Finding, Verdict
@@ -117,7 +117,7 @@ def _times(tensor: Tensor, factor: float) -> Tensor:
     return tensor if factor == 1 else tensor * factor
 
 
-def _twin(cpu: CpuModel, step: Step, weights: Mapping[str, Tensor], twin: int) -> Outcome:
+def _twin(cpu: CpuModel, step: Step, weights: Mapping[str, Tensor], twin: int) -> StepOutcome:
     assert step.before is not None
     return cpu.replay(
         weights,
@@ -128,7 +128,7 @@ def _twin(cpu: CpuModel, step: Step, weights: Mapping[str, Tensor], twin: int) -
     )
 
 
-def clip_shown(cpu: CpuModel, outcome: Outcome) -> float:
+def clip_shown(cpu: CpuModel, outcome: StepOutcome) -> float:
     if not cpu.numerics.gradients_clipped:
         return 1.0
     return cpu.optimizer(is_twin=False).clip_factor(outcome.gradients.values())

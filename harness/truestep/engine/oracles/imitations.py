@@ -10,7 +10,7 @@ from torch import Tensor
 
 from truestep.engine.measure.floors import distance
 from truestep.engine.oracles import snapshots
-from truestep.engine.oracles.model import CpuModel, Outcome
+from truestep.engine.oracles.model import CpuModel, StepOutcome
 from truestep.engine.oracles.optimizer import CpuOptimizer
 from truestep.errors import SetupError, unknown
 from truestep.findings.imitated import DIVISORS, Imitation, known
@@ -35,7 +35,7 @@ class ImitatingModel(CpuModel):
         return (step.before, step.after) if step and step.before and step.after else None
 
     @staticmethod
-    def scaled(outcome: Outcome, factor: float) -> Outcome:
+    def scaled(outcome: StepOutcome, factor: float) -> StepOutcome:
         """`outcome` with every gradient multiplied by `factor`."""
         gradients = {name: gradient * factor for name, gradient in outcome.gradients.items()}
         return dataclasses.replace(outcome, gradients=gradients)
@@ -49,7 +49,7 @@ class ImitatingModel(CpuModel):
 
 def _miscounting(divisor: str, power: int) -> type[CpuModel]:
     class Miscounting(ImitatingModel):
-        def replay(self, weights: Weights, batch: Batch, **how: Any) -> Outcome:
+        def replay(self, weights: Weights, batch: Batch, **how: Any) -> StepOutcome:
             count = DIVISORS[divisor](self.spec)
             if divisor == "loss_scale":
                 around = self.states_around(batch)
@@ -97,7 +97,7 @@ def _passes(count: int) -> Iterator[list[int]]:
 class _BuffersTwice(ImitatingModel):
     """In the modules whose count of batches shows it."""
 
-    def replay(self, weights: Weights, batch: Batch, **how: Any) -> Outcome:
+    def replay(self, weights: Weights, batch: Batch, **how: Any) -> StepOutcome:
         outcome = super().replay(weights, batch, **how)
         if (around := self.states_around(batch)) is None:
             return outcome
@@ -127,7 +127,7 @@ class _BuffersTwice(ImitatingModel):
 class _BuffersStill(ImitatingModel):
     """Those that the target left exactly as they were."""
 
-    def replay(self, weights: Weights, batch: Batch, **how: Any) -> Outcome:
+    def replay(self, weights: Weights, batch: Batch, **how: Any) -> StepOutcome:
         outcome = super().replay(weights, batch, **how)
         if around := self.states_around(batch):
             shown = snapshots.tensors(around[1], "weights")

@@ -34,7 +34,7 @@ NUDGES = {"fp32": 2.0**-19, "bf16": 2.0**-8, "fp16": 2.0**-11}
 
 
 @dataclass
-class Outcome:
+class StepOutcome:
     loss: Tensor
     gradients: dict[str, Tensor]
     """Without the tensors that the step did not use."""
@@ -123,7 +123,7 @@ class CpuModel:
         masks: Mapping[str, Tensor] | None = None,
         training: bool = True,
         shares: Sequence[Sequence[float]] | None = None,
-    ) -> Outcome:
+    ) -> StepOutcome:
         """One step's loss, gradients and buffers: exact, by twin 0, or by a nudged twin."""
         if obstacle := self.trace.workload.obstacle:
             raise Unsupported(f"the CPU cannot rebuild {self.spec.workload}, since {obstacle}")
@@ -156,7 +156,7 @@ class CpuModel:
         loss_scale: float,
         masks: Mapping[str, Tensor] | None,
         taped: bool,
-    ) -> Outcome:
+    ) -> StepOutcome:
         model = self._in_float32(weights) if taped else self._load(weights, twin, generator)
         model.train(training)
         buffers: dict[str, Tensor] = {}
@@ -241,7 +241,7 @@ class CpuModel:
         twin: int | None,
         loss_scale: float,
         masks: Mapping[str, Tensor] | None,
-    ) -> Outcome:
+    ) -> StepOutcome:
         """A step from its passes. `one_pass(replica, turn, weight)` gives a loss, and the
         gradients of `weight` times it.
         """
@@ -249,7 +249,7 @@ class CpuModel:
         loss_scale = loss_scale if is_twin else 1.0
         accumulation = DTYPES[self.numerics.accumulation] if is_twin else torch.float64
         reduction = DTYPES[self.numerics.reduction] if is_twin else torch.float64
-        outcome = Outcome(torch.zeros((), dtype=torch.float64), {}, {})
+        outcome = StepOutcome(torch.zeros((), dtype=torch.float64), {}, {})
         for replica, replica_shares in enumerate(shares):
             sums: dict[str, Tensor] = {}
             for turn, share in enumerate(replica_shares):

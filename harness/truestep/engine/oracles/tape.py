@@ -79,7 +79,7 @@ def _default_type(dtype: torch.dtype) -> Iterator[None]:
         torch.set_default_dtype(before)
 
 
-class _Copies(dict):  # type: ignore[type-arg]
+class _ScratchValues(dict):  # type: ignore[type-arg]
     """Values for a trial that must leave the real ones alone."""
 
     def __init__(self, values: Mapping[int, Tensor]) -> None:
@@ -184,7 +184,9 @@ class _Run:
                 if (name := f"span/{number}/to/{slot}") in self.tensors:
                     self.ends.append((self.values[slot].clone(), self.stored(name)))
             with torch.no_grad(), contextlib.suppress(Unsupported, KeyError):
-                self._calls(calls, trial := _Copies(self.values))  # for its whole-number results
+                self._calls(
+                    calls, trial := _ScratchValues(self.values)
+                )  # for its whole-number results
                 self.values.update({k: v for k, v in trial.items() if k not in self.values})
             for slot in span.outputs:
                 self.values[slot] = self.stored(f"span/{number}/value/{slot}")
@@ -201,7 +203,7 @@ class _Run:
 
     def _derive(self, number: int, span: Span, calls: Sequence[Call]) -> None:
         """The derivative of the function's own forward pass, for the gradients that it got."""
-        values = _Copies(self.values)
+        values = _ScratchValues(self.values)
         inputs = {slot: values[slot].requires_grad_() for slot in span.inputs}
         values.update({slot: value.clone() for slot, value in inputs.items()})
         flips = self.found.flips

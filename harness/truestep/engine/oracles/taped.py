@@ -10,7 +10,7 @@ from torch import Tensor
 from truestep.capture.tape.format import Recording
 from truestep.engine.oracles import snapshots
 from truestep.engine.oracles.functions import judge_functions
-from truestep.engine.oracles.model import CpuModel, Outcome, nudged_scale
+from truestep.engine.oracles.model import CpuModel, StepOutcome, nudged_scale
 from truestep.engine.oracles.tape import Replay, Result
 from truestep.errors import Unsupported
 from truestep.findings import Finding, Verdict
@@ -89,7 +89,7 @@ class Oracle:
         twin: int | None = None,
         shares: Sequence[Sequence[float]] | None = None,
         whole_batch: bool = False,
-    ) -> Outcome:
+    ) -> StepOutcome:
         cpu, step = self.cpu, self.step
         assert step.before is not None
         masks = cpu.weight_masks(step.number)

@@ -23,7 +23,7 @@ from truestep.results.nightly import accepting, changes, trends
 from truestep.results.nightly.output import complain, say
 from truestep.results.nightly.passes import Passes
 from truestep.results.report import html, junit, summary, words
-from truestep.results.report.digest import Digest, Status
+from truestep.results.report.digest import Digest, NightStatus
 from truestep.results.storage.files import check_writable, write_whole
 from truestep.results.storage.history import History, Past, Retired, Series, new_name
 from truestep.results.storage.records import JobRecord
@@ -55,7 +55,7 @@ def nightly(parsed: argparse.Namespace) -> int:
             except Exception:
                 # Python's own status, 1, would mean a conformance failure.
                 complain(traceback.format_exc())
-            return Status.BROKEN
+            return NightStatus.BROKEN
 
 
 def _benchmark_flags(parsed: argparse.Namespace) -> list[str]:
@@ -83,7 +83,7 @@ def _finish(parsed: argparse.Namespace, history: History, passes: Passes) -> int
     digest = _digest(history, past, None, parsed.nights)
     say("\ntruestep nightly: the verdict")
     is_whole = _publish(parsed, digest) and is_kept
-    return digest.status if is_whole else Status.worst(digest.status, Status.BROKEN)
+    return digest.status if is_whole else NightStatus.worst(digest.status, NightStatus.BROKEN)
 
 
 def report(parsed: argparse.Namespace) -> int:

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from truestep.errors import SetupError
-from truestep.frontends.commands.trials import PLANTED, Selftest, Trial
+from truestep.frontends.commands.trials import PLANTED, FaultTrial, Selftest
 from truestep.frontends.live import terminal
 from truestep.frontends.pytest_glue.hooks import SESSION
 from truestep.frontends.pytest_glue.outcomes import case_of
@@ -91,7 +91,7 @@ class Command:
         return bool(planted) and all(trial.case and not trial.broken_rules for trial in planted)
 
 
-def _score(planted: Sequence[Trial]) -> str:
+def _score(planted: Sequence[FaultTrial]) -> str:
     missed = [trial.fault.name for trial in planted if not trial.case]
     causes = collections.Counter(trial.diagnosis for trial in planted if trial.case)
     return (

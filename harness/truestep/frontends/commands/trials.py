@@ -27,7 +27,7 @@ _SLOW = (
 
 
 @dataclass
-class Trial:
+class FaultTrial:
     fault: Fault
     case: str | None = None
     """The case that caught it."""
@@ -92,12 +92,14 @@ class Selftest:
             name = self._scopes[0].selection.name
             raise SetupError(f"target {name} cannot run: {problem}")
 
-    def try_fault(self, fault: Fault, only: str | None = None) -> Trial:
+    def try_fault(self, fault: Fault, only: str | None = None) -> FaultTrial:
         lacking = [_lacks(scope, fault) for scope in self._scopes]
         if None not in lacking:
-            return Trial(fault, no_place=not_offered(str(lacking[0])))
+            return FaultTrial(fault, no_place=not_offered(str(lacking[0])))
         if not self._candidates(fault, None) and (models := self._only_in_refused_models(fault)):
-            return Trial(fault, no_place=f"it needs a model such as {models[0]}, which cannot run")
+            return FaultTrial(
+                fault, no_place=f"it needs a model such as {models[0]}, which cannot run"
+            )
         obstacles: dict[Scope, str] = {}
         tried, wrapper = (
             set(),
@@ -117,7 +119,7 @@ class Selftest:
                     if record.outcome == "failed":
                         self.has_failed.add(check_of(item))
                         told = (record.cause or "", record.likely_cause, record.broken_rules)
-                        return Trial(
+                        return FaultTrial(
                             fault, case_id(item), *told, tuple(f.operator for f in record.findings)
                         )
                     loudly = record.reason.partition("\n")[0]
@@ -125,7 +127,7 @@ class Selftest:
         finally:
             self.client.traces.forget(wrapper)
         is_placeless = obstacles and tried <= obstacles.keys()
-        return Trial(fault, no_place=next(iter(obstacles.values())) if is_placeless else "")
+        return FaultTrial(fault, no_place=next(iter(obstacles.values())) if is_placeless else "")
 
     def _only_in_refused_models(self, fault: Fault) -> list[str]:
         """The models in which it would change a case, unless the target can run one of them."""
@@ -138,7 +140,7 @@ class Selftest:
         is_refused = not any(scope.can_run(spec) for scope, spec in places)
         return [spec.workload for _, spec in places] if is_refused else []
 
-    def idle_checks(self, trials: Sequence[Trial]) -> Iterator[str]:
+    def idle_checks(self, trials: Sequence[FaultTrial]) -> Iterator[str]:
         """Those that none of the faults makes fail, now that each has had its turn at them."""
         caught = [trial.fault for trial in trials if trial.case]
         for check in dict.fromkeys(map(check_of, self._items)):

@@ -43,7 +43,7 @@ status:  0 sound, 1 a failure, 3 the script broke or was not judged, 4 bad optio
 _UNFINISHED = "the run was cut short, or is still going, so nothing was judged"
 
 
-class _Parser(argparse.ArgumentParser):
+class _WatchParser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise SetupError(f"{message}; see truestep watch --help")
 
@@ -52,8 +52,8 @@ def _path(word: str) -> Path:
     return Path(os.path.expanduser(word))
 
 
-def _parser() -> _Parser:
-    parser = _Parser(
+def _parser() -> _WatchParser:
+    parser = _WatchParser(
         prog="truestep watch",
         usage="%(prog)s [options] -- COMMAND ...",
         description=_DESCRIPTION,

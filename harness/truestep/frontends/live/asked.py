@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from truestep.results.report.gaps import Asked, Place, Setting
+from truestep.results.report.gaps import Asked, JudgedPlace, Setting
 from truestep.runs.planning.selection import Selection
 from truestep.runs.running.run import Run
 
@@ -39,8 +39,8 @@ class Narrowing:
 
 def asked_of(run: Run, narrowing: Narrowing, is_stopped: bool) -> Asked:
     named = {text.strip().lower().removesuffix(":") for text in run.settings.targets}
-    places = [Place(s.name) for s in run.selections if s.name in named]
-    places += [Place(s.selection.name, s.config.name, s.name in named) for s in run.scopes]
+    places = [JudgedPlace(s.name) for s in run.selections if s.name in named]
+    places += [JudgedPlace(s.selection.name, s.config.name, s.name in named) for s in run.scopes]
     own = run.workloads.own
     return Asked(
         places,

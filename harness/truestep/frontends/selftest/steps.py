@@ -46,7 +46,7 @@ class Misread(Planted):
         return self.inner.evaluate(self._as_misread(batch))
 
 
-class Rows(Planted):
+class RowsChanged(Planted):
     def run(self, batches: Sequence[Batch], after_step: AfterStep) -> None:
         changed = [{n: self._changed(n, t) for n, t in b.inputs.items()} for b in batches]
         super().run([Batch(b.index, i, b.spec) for b, i in zip(batches, changed)], after_step)

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from truestep.errors import SetupError
 from truestep.results.nightly import trends
-from truestep.results.nightly.jobs import Job, jobs_of
+from truestep.results.nightly.jobs import NightlyJob, jobs_of
 from truestep.results.report.changes import CHANGES, change_of
 from truestep.results.report.digest import Change, Digest, MissingTarget, Trend, suite_of
 from truestep.results.storage.history import Night, Past, Series
@@ -43,7 +43,7 @@ def digest(past: Past, name: str | None = None) -> Digest:
     return result
 
 
-def _of_job(past: Past, job: Job, everything: Mapping[Series, Trend]) -> Digest:
+def _of_job(past: Past, job: NightlyJob, everything: Mapping[Series, Trend]) -> Digest:
     tonight, lineage = job.last, job.lineage(past.nights)
     run = past.run_of(tonight)
     own = list(_trends(past, job, lineage, everything))
@@ -77,7 +77,7 @@ def _of_job(past: Past, job: Job, everything: Mapping[Series, Trend]) -> Digest:
 
 
 def _trends(
-    past: Past, job: Job, lineage: Sequence[Night], everything: Mapping[Series, Trend]
+    past: Past, job: NightlyJob, lineage: Sequence[Night], everything: Mapping[Series, Trend]
 ) -> Iterator[Trend]:
     """What the job has measured, and what nobody has measured in its place since it began."""
     measured = {series for night in job.nights for series in night.benchmarks}
@@ -97,7 +97,7 @@ def _trends(
                 yield replace(trend, is_absent=is_absent)
 
 
-def _missing(past: Past, job: Job) -> Iterator[MissingTarget]:
+def _missing(past: Past, job: NightlyJob) -> Iterator[MissingTarget]:
     if not job.last.complete:
         return  # the night is broken, and has not shown that anything is gone
     last_seen = {target: night for night in job.nights for target in night.targets}
@@ -109,7 +109,7 @@ def _missing(past: Past, job: Job) -> Iterator[MissingTarget]:
             yield MissingTarget(target, night.name, night.started, failing)
 
 
-def _unrun(past: Past, job: Job, target: str) -> Iterator[tuple[str, Change]]:
+def _unrun(past: Past, job: NightlyJob, target: str) -> Iterator[tuple[str, Change]]:
     """A case that is no longer run is news for a night, or until it is retired if it failed."""
     tonight = job.last
     if not tonight.complete or target in tonight.stopped:

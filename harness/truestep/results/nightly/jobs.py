@@ -22,7 +22,7 @@ _RHYTHM_NIGHTS = 10
 
 
 @dataclass(eq=False)
-class Job:
+class NightlyJob:
     nights: list[Night]
     name: str = ""
 
@@ -57,21 +57,21 @@ class Job:
         return False
 
 
-def jobs_of(nights: Sequence[Night]) -> list[Job]:
+def jobs_of(nights: Sequence[Night]) -> list[NightlyJob]:
     """The job that ran last comes last."""
-    jobs: list[Job] = []
+    jobs: list[NightlyJob] = []
     for night in nights:
-        job = _continued(jobs, night) or Job([])
+        job = _continued(jobs, night) or NightlyJob([])
         jobs = [other for other in jobs if other is not job]
         if _takes_turns(job, night):
-            jobs.append(Job([job.nights.pop()]))
+            jobs.append(NightlyJob([job.nights.pop()]))
         job.nights.append(night)
         jobs.append(job)
     _name(jobs)
     return jobs
 
 
-def _continued(jobs: Sequence[Job], night: Night) -> Job | None:
+def _continued(jobs: Sequence[NightlyJob], night: Night) -> NightlyJob | None:
     name = night.job.name
     if name and (named := [job for job in jobs if job.last.job.name == name]):
         return named[0]
@@ -101,7 +101,7 @@ def _is_alike(old: TargetRecord, new: TargetRecord) -> bool:
     return not (elsewhere or apart)
 
 
-def _takes_turns(job: Job, night: Night) -> bool:
+def _takes_turns(job: NightlyJob, night: Night) -> bool:
     """Other cases ran between two like nights that are a day apart: that was a second job."""
     if night.job.name or len(job.nights) < 2:
         return False
@@ -113,7 +113,7 @@ def _takes_turns(job: Job, night: Night) -> bool:
     )
 
 
-def _name(jobs: Sequence[Job]) -> None:
+def _name(jobs: Sequence[NightlyJob]) -> None:
     for job in jobs:
         night = job.telling
         parts = "+".join(sorted(night.targets)), night.level, night.job.only

@@ -20,7 +20,7 @@ from truestep.results.storage.records import OUTCOMES, CaseRecord, RunRecord, Sp
 from truestep.results.units import figure
 
 
-class Status(enum.IntEnum):
+class NightStatus(enum.IntEnum):
     """The exit status of `truestep nightly`."""
 
     WELL = 0
@@ -29,7 +29,7 @@ class Status(enum.IntEnum):
     BROKEN = 3
 
     @classmethod
-    def worst(cls, *statuses: Status) -> Status:
+    def worst(cls, *statuses: NightStatus) -> NightStatus:
         return max(statuses, key=(cls.WELL, cls.SLOWER, cls.BROKEN, cls.FAILED).index)
 
 
@@ -230,26 +230,26 @@ class Digest:
         return [trend for trend in self.trends if trend.state == state and not trend.job]
 
     @property
-    def status(self) -> Status:
+    def status(self) -> NightStatus:
         if "failed" in self.totals or self.changes.keys() & {"dropped", "unrun"}:
-            return Status.FAILED
+            return NightStatus.FAILED
         if any(target.failing for target in self.missing):
-            return Status.FAILED
+            return NightStatus.FAILED
         if self.problems or "error" in self.totals or self.missing or self.staleness:
-            return Status.BROKEN
-        return Status.SLOWER if self.having("slower") else Status.WELL
+            return NightStatus.BROKEN
+        return NightStatus.SLOWER if self.having("slower") else NightStatus.WELL
 
     @property
-    def overall(self) -> Status:
+    def overall(self) -> NightStatus:
         """Of the whole history. A night's exit status is its own job's `status`."""
-        return Status.worst(self.status, *(other.status for other in self.others))
+        return NightStatus.worst(self.status, *(other.status for other in self.others))
 
     @property
     def banner(self) -> str:
         """The headline, and whether another job has bad news."""
-        unwell = sum(other.status != Status.WELL for other in self.others)
+        unwell = sum(other.status != NightStatus.WELL for other in self.others)
         jobs = words.count(unwell, "other job needs", "other jobs need")
-        joint = " here, but" if self.status == Status.WELL else ", and"
+        joint = " here, but" if self.status == NightStatus.WELL else ", and"
         return f"{self.headline}{joint} {jobs} attention" if unwell else self.headline
 
     @property

@@ -13,7 +13,7 @@ from truestep.results.storage.records import Gap, LiveCase, RunRecord
 
 
 @dataclass(frozen=True)
-class Place:
+class JudgedPlace:
     """A target, or with `config` one of its configurations."""
 
     target: str
@@ -44,7 +44,7 @@ class Setting:
 
 @dataclass(frozen=True)
 class Asked:
-    places: Sequence[Place]
+    places: Sequence[JudgedPlace]
     workloads: Mapping[str, str] = field(default_factory=dict)
     """Those that the user named: the name in case ids, and the words that the user wrote."""
     settings: Sequence[Setting] = ()
@@ -141,7 +141,7 @@ def _entries(asked: Asked, cases: Sequence[LiveCase]) -> Iterator[_Entry]:
 
 
 def _workloads(
-    asked: Asked, place: Place, own: Sequence[LiveCase], cases: Sequence[LiveCase]
+    asked: Asked, place: JudgedPlace, own: Sequence[LiveCase], cases: Sequence[LiveCase]
 ) -> Iterator[_Entry]:
     chosen = sorted({case.workload for case in own}) if place.is_named else []
     for workload in asked.workloads or chosen:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from truestep.results.report import words
 from truestep.results.report.changes import BAD_CHANGES, CHANGES
-from truestep.results.report.digest import Change, Digest, Status
+from truestep.results.report.digest import Change, Digest, NightStatus
 
 STATES = {
     "slower": "Slower",
@@ -20,7 +20,12 @@ ACCEPTABLE = ("gone", "dropped", "unrun", "slower")
 """The groups that `truestep accept` can clear."""
 ALARMS = (*BAD_CHANGES, *ACCEPTABLE)
 _MOST_LISTED, _MOST_OTHERS = 10, 3
-_MARKS = {Status.WELL: "✅", Status.FAILED: "❌", Status.SLOWER: "🐢", Status.BROKEN: "⚠️"}
+_MARKS = {
+    NightStatus.WELL: "✅",
+    NightStatus.FAILED: "❌",
+    NightStatus.SLOWER: "🐢",
+    NightStatus.BROKEN: "⚠️",
+}
 
 
 class Item(NamedTuple):
@@ -30,7 +35,7 @@ class Item(NamedTuple):
     """The one of its lines that says since when it has been so, and what changed then."""
 
 
-class Group(NamedTuple):
+class SummaryGroup(NamedTuple):
     kind: str
     title: str
     items: list[Item]
@@ -44,23 +49,23 @@ class _Form(NamedTuple):
     plain: Callable[[str], str]
 
 
-def groups(digest: Digest) -> list[Group]:
+def groups(digest: Digest) -> list[SummaryGroup]:
     """All that is news, the worst first."""
     found = {
-        kind: Group(kind, CHANGES[kind], [_item(kind, change) for change in changes])
+        kind: SummaryGroup(kind, CHANGES[kind], [_item(kind, change) for change in changes])
         for kind, changes in digest.changes.items()
     }
     for state, title in STATES.items():
         items = [Item(trend.case.id, digest.story(trend)) for trend in digest.having(state)]
-        found[state] = Group(state, title, items)
+        found[state] = SummaryGroup(state, title, items)
     gone = [Item(f"target {target.name}", [target.story]) for target in digest.missing]
-    found["gone"] = Group("gone", "Missing targets", gone)
+    found["gone"] = SummaryGroup("gone", "Missing targets", gone)
     first = ("gone", *BAD_CHANGES[:-1], "slower", "still", "unrun", "fixed")
     order = dict.fromkeys((*first, *STATES, *CHANGES))
     return [found[kind] for kind in order if kind in found and found[kind].items]
 
 
-def alarms(digest: Digest) -> list[Group]:
+def alarms(digest: Digest) -> list[SummaryGroup]:
     return [group for group in groups(digest) if group.kind in ALARMS]
 
 

@@ -309,7 +309,7 @@ class Device:
 
         `function` is `module:name`, in the package of the target's trainer.
         """
-        return [reply.json for reply in self.ask(spec, requests.Call(function, arguments))]
+        return [reply.json for reply in self.ask(spec, requests.CallFunction(function, arguments))]
 
     def replace_workers(self) -> None:
         """The next request goes to new processes."""

@@ -12,14 +12,14 @@ from pathlib import Path
 from typing import Any
 
 from truestep.errors import SetupError
-from truestep.protocol.feed import Feed, Point
+from truestep.protocol.feed import CurvePoint, Feed
 from truestep.runs.running import notices
 from truestep.runs.running.workdir import Workdir
 
 _POLL_SECONDS = 0.2
 _CALM_SECONDS = 60.0
 
-Listener = Callable[[Sequence[Point]], None]
+Listener = Callable[[Sequence[CurvePoint]], None]
 
 
 @contextlib.contextmanager
@@ -53,7 +53,7 @@ class Bar:
         self._title, self._first_step = "", 0
         self._losses: dict[str, float] = {}
 
-    def __call__(self, points: Sequence[Point]) -> None:
+    def __call__(self, points: Sequence[CurvePoint]) -> None:
         from tqdm import tqdm
 
         now = time.monotonic()
@@ -119,7 +119,7 @@ class WandbLog:
             ) from None
         self.place = self._run.url or str(Path(self._run.dir).parent)
 
-    def __call__(self, points: Sequence[Point]) -> None:
+    def __call__(self, points: Sequence[CurvePoint]) -> None:
         with self._guarded():
             for curve, step, loss in points:
                 if loss is not None and not curve.startswith("CPU"):

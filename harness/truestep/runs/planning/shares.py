@@ -36,7 +36,7 @@ class When(enum.Enum):
 
 
 @dataclass(frozen=True)
-class Share:
+class SharedWork:
     summary: str
     when: tuple[When, ...]
 
@@ -50,43 +50,45 @@ _BUILT = ("everything", "plain", "awkward", "fp16", "bf16", "dropout", "sparse",
 LOTS = tuple(f"lot_{letter}" for letter in "abcdef")
 
 SHARES = {
-    "bert_variants": Share("the target's own settings on BERT", _ON_BERT),
-    "loss_curve": Share("the loss curve of BERT", _ON_BERT),
-    "unobserved": Share("unobserved runs of BERT and the awkward model", _ON_BERT),
-    "resume_bert": Share("saving and resuming BERT", _ON_BERT),
-    "export": Share("the export, and the checkpoint before the first step", _ON_BERT),
-    "recompute_bert": Share("recompute on and off on BERT", _ON_BERT),
-    "later_steps": Share("the run of 22 steps", _ALIKE),
-    "dropout_masks": Share("dropout's masks, on the probe", _ALIKE),
-    "dropout_loss": Share("dropout's effect on the loss, in place of its masks", _ALIKE),
-    "dropout_gradients": Share("gradients under dropout, from a tape", _ALIKE),
-    "kernels": Share("the decoder, the experts and the vision network", _ALIKE),
-    "splits": Share("two splits of one batch", _ALIKE),
-    "evaluation": Share("evaluation of the awkward model", _ALIKE),
-    "evaluation_dropout": Share("evaluation with dropout", _ALIKE),
-    "resume_dropout": Share("saving and resuming with dropout", _ALIKE),
-    "resume_trained": Share("resuming into a trainer that has trained", _ALIKE),
-    "weights_only": Share("loading the awkward model's weights alone", _ALIKE),
-    "latest": Share("choosing the latest checkpoint", _ALIKE),
-    "handover": Share("handing weights to and from the CPU", _ALIKE),
-    "weight_masks": Share("masks on weights", _ALIKE),
-    "momentum_masks": Share("masks on momentum", _ALIKE),
-    "recompute_dropout": Share("recompute on and off with dropout", _ALIKE),
-    "operators": Share("operator calls beyond the awkward model's", (When.QUICK_UNLIKE,)),
-    "bert_pretraining": Share("BERT's losses on real text", (When.QUICK,)),
-    "new_process": Share("resuming in a new process", _NEW_WORKER),
-    "new_process_spare": Share("the same, on a workload that its taker cannot run", _NEW_WORKER),
-    "damage": Share("damaged and foreign checkpoints", _TRIALS),
-    "damage_given": Share("the same, on the models given with `--workload`", _TRIALS),
-    "cut_short": Share("a save that is cut short", _NEW_WORKER),
-    "converge_plain": Share("the long run of the plain GPT in fp32", (When.FULL,)),
-    "converge_unit": Share("the long run of the unit-scaled GPT in fp32", (When.FULL,)),
-    "converge_plain_16": Share("the long run of the plain GPT in 16 bits", (When.FULL,)),
-    "converge_unit_16": Share("the long run of the unit-scaled GPT in 16 bits", (When.FULL,)),
-    "large_benchmarks": Share("timing BERT-base and GPT-2", (When.FULL,)),
+    "bert_variants": SharedWork("the target's own settings on BERT", _ON_BERT),
+    "loss_curve": SharedWork("the loss curve of BERT", _ON_BERT),
+    "unobserved": SharedWork("unobserved runs of BERT and the awkward model", _ON_BERT),
+    "resume_bert": SharedWork("saving and resuming BERT", _ON_BERT),
+    "export": SharedWork("the export, and the checkpoint before the first step", _ON_BERT),
+    "recompute_bert": SharedWork("recompute on and off on BERT", _ON_BERT),
+    "later_steps": SharedWork("the run of 22 steps", _ALIKE),
+    "dropout_masks": SharedWork("dropout's masks, on the probe", _ALIKE),
+    "dropout_loss": SharedWork("dropout's effect on the loss, in place of its masks", _ALIKE),
+    "dropout_gradients": SharedWork("gradients under dropout, from a tape", _ALIKE),
+    "kernels": SharedWork("the decoder, the experts and the vision network", _ALIKE),
+    "splits": SharedWork("two splits of one batch", _ALIKE),
+    "evaluation": SharedWork("evaluation of the awkward model", _ALIKE),
+    "evaluation_dropout": SharedWork("evaluation with dropout", _ALIKE),
+    "resume_dropout": SharedWork("saving and resuming with dropout", _ALIKE),
+    "resume_trained": SharedWork("resuming into a trainer that has trained", _ALIKE),
+    "weights_only": SharedWork("loading the awkward model's weights alone", _ALIKE),
+    "latest": SharedWork("choosing the latest checkpoint", _ALIKE),
+    "handover": SharedWork("handing weights to and from the CPU", _ALIKE),
+    "weight_masks": SharedWork("masks on weights", _ALIKE),
+    "momentum_masks": SharedWork("masks on momentum", _ALIKE),
+    "recompute_dropout": SharedWork("recompute on and off with dropout", _ALIKE),
+    "operators": SharedWork("operator calls beyond the awkward model's", (When.QUICK_UNLIKE,)),
+    "bert_pretraining": SharedWork("BERT's losses on real text", (When.QUICK,)),
+    "new_process": SharedWork("resuming in a new process", _NEW_WORKER),
+    "new_process_spare": SharedWork(
+        "the same, on a workload that its taker cannot run", _NEW_WORKER
+    ),
+    "damage": SharedWork("damaged and foreign checkpoints", _TRIALS),
+    "damage_given": SharedWork("the same, on the models given with `--workload`", _TRIALS),
+    "cut_short": SharedWork("a save that is cut short", _NEW_WORKER),
+    "converge_plain": SharedWork("the long run of the plain GPT in fp32", (When.FULL,)),
+    "converge_unit": SharedWork("the long run of the unit-scaled GPT in fp32", (When.FULL,)),
+    "converge_plain_16": SharedWork("the long run of the plain GPT in 16 bits", (When.FULL,)),
+    "converge_unit_16": SharedWork("the long run of the unit-scaled GPT in 16 bits", (When.FULL,)),
+    "large_benchmarks": SharedWork("timing BERT-base and GPT-2", (When.FULL,)),
     **{
-        f"build_{theme}": Share(f"every check on the theme `{theme}`", (When.QUICK_COMPILES,))
+        f"build_{theme}": SharedWork(f"every check on the theme `{theme}`", (When.QUICK_COMPILES,))
         for theme in _BUILT
     },
-    **{lot: Share("a sixth of each row that is dealt", (When.FULL_ALIKE,)) for lot in LOTS},
+    **{lot: SharedWork("a sixth of each row that is dealt", (When.FULL_ALIKE,)) for lot in LOTS},
 }

@@ -14,7 +14,9 @@ _STACK = re.compile(rf"(?:{_FRAME.pattern}|^  \[Previous line repeated.*\n)+", r
 _HEADING = re.compile(r"Traceback \(most recent|(Stack|Current thread .*) \(most recent")
 _STAGED = re.compile(r".*/runs/[^/]+/(?:[^/]+/code|models/[^/]+/sources)/")
 _LIBRARY = re.compile(r"^<|/(site|dist)-packages/|/lib(64)?/python\d")
-_HARNESS = re.compile(r"(^|/)truestep/(?!workloads/)(\w+/){0,4}\w+\.py$")
+# By its rooms, since a user's files may lie in a clone that is called truestep too.
+_ROOMS = "accelerators|findings|optimizers|protocol|capture|engine|worker|watch|frontends"
+_HARNESS = re.compile(rf"(^|/)truestep/(({_ROOMS})/(\w+/)*)?\w+\.py$")
 _DEEPER_FRAMES = 3
 
 

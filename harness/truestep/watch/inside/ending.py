@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 
 from truestep.capture.script.journal import Journal
 from truestep.protocol.channel import Channel
-from truestep.protocol.observed import Step
+from truestep.protocol.observed import OptimizerCall
 from truestep.protocol.watched import MOST_IDLE_STEPS, MOST_PASSES
 from truestep.watch.writes.saves import END, is_saving, note_parked
 
@@ -35,7 +35,7 @@ class Ending:
         self._has_enough = self._is_asked = False
         self._thread: threading.Thread | None = None
 
-    def count(self, step: Step | None) -> None:
+    def count(self, step: OptimizerCall | None) -> None:
         """By the weights, since a script may build its optimizer anew."""
         journal, wanted = self._journal, self._journal.settings.steps
         if step is None:

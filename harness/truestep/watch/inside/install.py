@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 from torch.utils._python_dispatch import _pop_mode, _push_mode
 from torch.utils.data import dataloader, get_worker_info
 
-from truestep.capture.script.backwards import Request
+from truestep.capture.script.backwards import BackwardCall
 from truestep.capture.script.edits import Hook
 from truestep.capture.script.journal import Journal
 from truestep.capture.script.models import Models, weights_of
@@ -28,7 +28,7 @@ from truestep.codec import decode
 from truestep.imports import resolve
 from truestep.protocol.channel import Channel
 from truestep.protocol.watched import FOLDER_VARIABLE, WatchSettings
-from truestep.watch.inside.session import Mode, Session
+from truestep.watch.inside.session import Mode, ScriptRecorder
 from truestep.watch.writes.imports import after_import
 
 _is_compiling: Callable[[], bool] = getattr(getattr(torch, "compiler", None), "is_compiling", bool)
@@ -41,7 +41,7 @@ class _Watcher(Listener):
         super().__init__()
         self._folder, self.models = folder, Models()
         self.settings = decode(WatchSettings, Channel(folder).get("settings"))
-        self.session = Session(Journal(folder, self.settings), self.models, self)
+        self.session = ScriptRecorder(Journal(folder, self.settings), self.models, self)
         self.patches = listening(self)
 
     def after_fork(self) -> None:
@@ -50,7 +50,7 @@ class _Watcher(Listener):
             if not isinstance(mode, Mode):
                 _push_mode(mode)
         packages = self.session.journal.packages
-        self.session = Session(Journal(self._folder, self.settings), self.models, self)
+        self.session = ScriptRecorder(Journal(self._folder, self.settings), self.models, self)
         self.session.journal.packages = packages
 
     def function(self, kind: type, args: tuple[Any, ...], run: Callable[[], Any]) -> Any:
@@ -105,7 +105,9 @@ def install() -> None:
 
 
 def _models(watcher: _Watcher) -> None:
-    def note(session: Session, real: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> None:
+    def note(
+        session: ScriptRecorder, real: Any, module: nn.Module, /, *args: Any, **kwargs: Any
+    ) -> None:
         real(module, *args, **kwargs)
         session.models.note_module(module)
 
@@ -113,13 +115,17 @@ def _models(watcher: _Watcher) -> None:
     watcher.around(nn.Module, "__setstate__", is_traced=True)(note)
 
     @watcher.around(nn.Module, "__call__", is_traced=True)
-    def call(session: Session, real: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    def call(
+        session: ScriptRecorder, real: Any, module: nn.Module, /, *args: Any, **kwargs: Any
+    ) -> Any:
         return session.call(module, functools.partial(real, module, *args, **kwargs), args, kwargs)
 
     parallel = nn.parallel.DistributedDataParallel
 
     @watcher.around(parallel, "__init__")
-    def replicate(session: Session, real: Any, model: Any, /, *args: Any, **kwargs: Any) -> None:
+    def replicate(
+        session: ScriptRecorder, real: Any, model: Any, /, *args: Any, **kwargs: Any
+    ) -> None:
         real(model, *args, **kwargs)
         session.models.wrappers[model] = None
         ranks = tuple(dist.get_process_group_ranks(model.process_group))
@@ -128,7 +134,7 @@ def _models(watcher: _Watcher) -> None:
                 session.models.note_group(weight, ranks)
 
     @watcher.around(parallel, "register_comm_hook")
-    def register(session: Session, real: Any, model: Any, /, state: Any, hook: Any) -> None:
+    def register(session: ScriptRecorder, real: Any, model: Any, /, state: Any, hook: Any) -> None:
         own = Hook()
 
         @functools.wraps(hook)
@@ -139,17 +145,17 @@ def _models(watcher: _Watcher) -> None:
         session.edits.hooks.append(own)
 
     @watcher.around(parallel, "_register_builtin_comm_hook")
-    def choose(session: Session, real: Any, model: Any, /, comm_hook_type: Any) -> None:
+    def choose(session: ScriptRecorder, real: Any, model: Any, /, comm_hook_type: Any) -> None:
         real(model, comm_hook_type)
         session.edits.hooks.append(Hook(*["float16"] * ("FP16" in str(comm_hook_type))))
 
 
 def _compilers(watcher: _Watcher) -> None:
-    def call(session: Session, real: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def call(session: ScriptRecorder, real: Any, /, *args: Any, **kwargs: Any) -> Any:
         session.journal.calls_compile = True  # a library may compile what is never called
         return session.call(None, functools.partial(real, *args, **kwargs), args, kwargs)
 
-    def optimize(session: Session, real: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def optimize(session: ScriptRecorder, real: Any, /, *args: Any, **kwargs: Any) -> Any:
         compile_ = real(*args, **{**kwargs, "nopython": False})  # the recorder breaks graphs
 
         def decorate(model: Any) -> Any:
@@ -171,13 +177,13 @@ def _compilers(watcher: _Watcher) -> None:
 
 
 def _backwards(watcher: _Watcher) -> None:
-    def request(real: Any, args: Any, kwargs: Any) -> tuple[Request, Any]:
+    def request(real: Any, args: Any, kwargs: Any) -> tuple[BackwardCall, Any]:
         call = inspect.signature(real).bind(*args, **kwargs)
         named = call.arguments
         if isinstance(named.get("inputs"), Iterator):
             named["inputs"] = tuple(named["inputs"])
         inputs = named.get("inputs")
-        return Request(
+        return BackwardCall(
             roots=tensors_in([next(iter(named.values()))]),
             carry_out=functools.partial(real, *call.args, **call.kwargs),
             retains=bool(named.get("retain_graph") or named.get("create_graph")),
@@ -185,12 +191,12 @@ def _backwards(watcher: _Watcher) -> None:
         ), named
 
     @watcher.around(torch.autograd, "backward")
-    def backward(session: Session, real: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def backward(session: ScriptRecorder, real: Any, /, *args: Any, **kwargs: Any) -> Any:
         asked, _ = request(real, args, kwargs)
         return session.backward(asked) if asked.roots else asked.carry_out()
 
     @watcher.around(torch.autograd, "grad")
-    def grad(session: Session, real: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def grad(session: ScriptRecorder, real: Any, /, *args: Any, **kwargs: Any) -> Any:
         asked, named = request(real, args, kwargs)
         if named.get("create_graph"):
             return session.differentiate(asked.carry_out)
@@ -202,7 +208,9 @@ def _backwards(watcher: _Watcher) -> None:
 
 def _optimizers(watcher: _Watcher) -> None:
     @watcher.around(Optimizer, "add_param_group")
-    def add(session: Session, real: Any, optimizer: Any, /, *args: Any, **kwargs: Any) -> None:
+    def add(
+        session: ScriptRecorder, real: Any, optimizer: Any, /, *args: Any, **kwargs: Any
+    ) -> None:
         real(optimizer, *args, **kwargs)
         session.models.note_optimizer(optimizer)
         session.engage()
@@ -235,14 +243,16 @@ def _optimizers(watcher: _Watcher) -> None:
 
 
 def _edits(watcher: _Watcher) -> None:
-    def clear(session: Session, real: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def clear(session: ScriptRecorder, real: Any, /, *args: Any, **kwargs: Any) -> Any:
         return session.edits.whole_call("clear", (), functools.partial(real, *args, **kwargs))
 
     watcher.around(Optimizer, "zero_grad")(clear)
     watcher.around(nn.Module, "zero_grad")(clear)
 
     def clipper(kind: str, word: str) -> Callable[..., Any]:
-        def clip(session: Session, real: Any, parameters: Any, *args: Any, **kwargs: Any) -> Any:
+        def clip(
+            session: ScriptRecorder, real: Any, parameters: Any, *args: Any, **kwargs: Any
+        ) -> Any:
             weights = [parameters] if isinstance(parameters, Tensor) else list(parameters)
             run = functools.partial(real, weights, *args, **kwargs)
             threshold = float(args[0] if args else kwargs[word])
@@ -261,21 +271,21 @@ def _scalers(watcher: _Watcher) -> None:
     kind = getattr(torch.amp, "GradScaler", torch.cuda.amp.GradScaler)
 
     @watcher.around(kind, "scale")
-    def scale(session: Session, real: Any, scaler: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def scale(session: ScriptRecorder, real: Any, scaler: Any, /, *args: Any, **kwargs: Any) -> Any:
         scaled = real(scaler, *args, **kwargs)
         with session.journal.aside("loss", "combine"):
             session.edits.loss_scale = float(scaler.get_scale())
         return scaled
 
     @watcher.around(kind, "unscale_")
-    def unscale(session: Session, real: Any, scaler: Any, /, optimizer: Optimizer) -> Any:
+    def unscale(session: ScriptRecorder, real: Any, scaler: Any, /, optimizer: Optimizer) -> Any:
         run = functools.partial(real, scaler, optimizer)
         weights = weights_of(optimizer)
         return session.edits.whole_call("unscale", weights, run) if scaler.is_enabled() else run()
 
     @watcher.around(kind, "step")
     def step(
-        session: Session, real: Any, scaler: Any, optimizer: Any, *args: Any, **kw: Any
+        session: ScriptRecorder, real: Any, scaler: Any, optimizer: Any, *args: Any, **kw: Any
     ) -> Any:
         if not scaler.is_enabled():
             return real(scaler, optimizer, *args, **kw)
@@ -292,7 +302,7 @@ def _scalers(watcher: _Watcher) -> None:
 
 
 def _files(watcher: _Watcher) -> None:
-    def save(session: Session, real: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def save(session: ScriptRecorder, real: Any, /, *args: Any, **kwargs: Any) -> Any:
         if (journal := session.journal).steps and journal.steps not in journal.saves:
             journal.saves.append(journal.steps)
             journal.write_process()
@@ -303,6 +313,6 @@ def _files(watcher: _Watcher) -> None:
     after_import(package, lambda: watcher.around(sys.modules[package], "serialize_file")(save))
 
     @watcher.around(dataloader._BaseDataLoaderIter, "__next__")
-    def fetch(session: Session, real: Any, batches: Any) -> Any:
+    def fetch(session: ScriptRecorder, real: Any, batches: Any) -> Any:
         session.forwards.epochs += batches._num_yielded == 0
         return real(batches)

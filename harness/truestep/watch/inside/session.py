@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 
 from truestep.capture.script import lines
-from truestep.capture.script.backwards import Backwards, Request
+from truestep.capture.script.backwards import BackwardCall, Backwards
 from truestep.capture.script.edits import Edits, Hook
 from truestep.capture.script.forwards import Evaluations, Forwards
 from truestep.capture.script.holdings import Holdings
@@ -25,7 +25,7 @@ from truestep.capture.tape.arguments import draws, tensors_in, written_by
 from truestep.capture.tape.calls import CallLog
 from truestep.capture.tape.own_backward import Listener
 from truestep.errors import Unsupported
-from truestep.protocol.observed import Opening, Step
+from truestep.protocol.observed import Opening, OptimizerCall
 from truestep.watch.inside.ending import Ending
 from truestep.watch.writes.saves import is_saving, note_training_frames
 
@@ -46,7 +46,7 @@ class _Thread(threading.local):
 class Mode(TorchDispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: ScriptRecorder) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.session = session
 
@@ -54,7 +54,7 @@ class Mode(TorchDispatchMode):
         return self.session.dispatch(func, args, kwargs or {})
 
 
-class Session:
+class ScriptRecorder:
     def __init__(self, journal: Journal, models: Models, listener: Listener) -> None:
         self.journal, self.models = journal, models
         self.forwards, self.evaluations = Forwards(models), Evaluations()
@@ -249,7 +249,7 @@ class Session:
 
     # Backward passes and steps.
 
-    def backward(self, request: Request) -> Any:
+    def backward(self, request: BackwardCall) -> Any:
         if self.backwards.running or is_in_backward():
             self.backwards.nested(request.roots if request.accumulates else ())
             return request.carry_out()
@@ -269,7 +269,9 @@ class Session:
         finally:
             self._is_differentiating = before
 
-    def _step_ended(self, step: Step | None, tensors: dict[str, Tensor], is_new: bool) -> None:
+    def _step_ended(
+        self, step: OptimizerCall | None, tensors: dict[str, Tensor], is_new: bool
+    ) -> None:
         journal, self._files = self.journal, self._files + 1
         self._note_idle_optimizers()
         if is_new:

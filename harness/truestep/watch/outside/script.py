@@ -42,7 +42,7 @@ _QUIET_SECONDS = 15
 _BACKGROUND_SECONDS = 10
 
 
-class Ending(enum.Enum):
+class HowItEnded(enum.Enum):
     PARKED = enum.auto()
     BY_ITSELF = enum.auto()
     TIMED_OUT = enum.auto()
@@ -60,7 +60,7 @@ class Ran:
     """Such as "the command of --resume"."""
     folder: Path
     log: Path
-    ending: Ending
+    ending: HowItEnded
     status: int | None
     """The command's own, if it ended by itself."""
     processes: dict[Path, Process]
@@ -70,7 +70,7 @@ class Ran:
     """The other jobs that its end kept from being judged, in words."""
 
 
-class Script:
+class CommandRunner:
     def __init__(
         self,
         watch: Watch,
@@ -91,11 +91,11 @@ class Script:
         self._channel.put(SETTINGS, writes)
         if is_isolated(command):
             log.touch()
-            return Ran(title, folder, log, Ending.UNWATCHED, None, {})
+            return Ran(title, folder, log, HowItEnded.UNWATCHED, None, {})
         with self._beating(), self._started(title, command, log) as root:
             ending, status = self._wait(title, root, settings, log), root.poll()
             processes = processes_in(folder)
-            left_out = Others(self._tree).left_out(processes) if ending is Ending.PARKED else []
+            left_out = Others(self._tree).left_out(processes) if ending is HowItEnded.PARKED else []
         return Ran(
             title, folder, log, ending, status, processes_in(folder), settings.steps, left_out
         )
@@ -162,7 +162,7 @@ class Script:
 
     def _wait(
         self, title: str, root: subprocess.Popen[bytes], settings: WatchSettings, log: Path
-    ) -> Ending:
+    ) -> HowItEnded:
         began = searched = time.monotonic()
         wait = Wait(self._tell, _QUIET_SECONDS)
         left, others = None, Others(self._tree)
@@ -171,23 +171,23 @@ class Script:
             processes = processes_in(self._channel.folder)
             parked = [process for own, process in processes.items() if has_parked(own)]
             if "refused" in (marks := self._channel.names()):
-                return Ending.REFUSED
+                return HowItEnded.REFUSED
             if REFUSAL in marks:
-                return Ending.FORBIDDEN
+                return HowItEnded.FORBIDDEN
             if parked and not others.are_coming(processes):
-                return Ending.PARKED
+                return HowItEnded.PARKED
             if has_ended:
                 if root.returncode:
-                    return Ending.BY_ITSELF
+                    return HowItEnded.BY_ITSELF
                 left = left or now
                 if not self._goes_on_in_the_background(now - left):
-                    return Ending.BY_ITSELF
+                    return HowItEnded.BY_ITSELF
             if now - began > self._watch.timeout:
-                return Ending.TIMED_OUT
+                return HowItEnded.TIMED_OUT
             if not parked and now - searched > _SEARCH_SECONDS:
                 searched = now
                 if any(map(self._is_unwatched, self._tree.members())):
-                    return Ending.UNWATCHED
+                    return HowItEnded.UNWATCHED
             if wait.is_due():
                 doing = self._doing(list(processes.values()), len(parked), settings.steps)
                 wait.goes_on(f"{title} {doing}", logs.last_lines(log, 1)[:200])

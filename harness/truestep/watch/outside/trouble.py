@@ -11,7 +11,7 @@ from truestep.results.report.words import count
 from truestep.runs.running.logs import quoted
 from truestep.runs.running.postmortem import ending_of
 from truestep.watch.outside import logs
-from truestep.watch.outside.script import Ending, Ran
+from truestep.watch.outside.script import HowItEnded, Ran
 from truestep.watch.writes.saves import REFUSAL
 
 _LINES = 16
@@ -42,22 +42,22 @@ def _what(ran: Ran, timeout: float) -> str:
     marks, processes = Channel(ran.folder).names(), ran.processes.values()
     steps = max((process.steps for process in processes), default=0)
     progress = f"after {count(steps, 'step')}" if steps else "before its first step"
-    if ran.ending is Ending.REFUSED:
+    if ran.ending is HowItEnded.REFUSED:
         python, *lines = _text(ran.folder / "refused").splitlines() or [""]
         return (
             f"was ended, since the recorder cannot start in {python}, where it needs Python 3.8, "
             f"torch 2.0 and numpy:\n{quoted(chr(10).join(lines[-4:]))}"
         )
-    if ran.ending is Ending.UNWATCHED:
+    if ran.ending is HowItEnded.UNWATCHED:
         return f"was ended, since it would train without the recorder\n{_KEEP_THE_PATH}"
-    if ran.ending is Ending.FORBIDDEN:
+    if ran.ending is HowItEnded.FORBIDDEN:
         return (
             f"was ended before it could {_text(ran.folder / REFUSAL)}\n"
             "Nothing was changed. To let all of its writes through, give --allow-writes."
         )
-    if ran.ending is Ending.TIMED_OUT:
+    if ran.ending is HowItEnded.TIMED_OUT:
         return f"ran out of time {progress}; give --timeout more than {timeout:g} seconds"
-    if ran.ending is Ending.BY_ITSELF:
+    if ran.ending is HowItEnded.BY_ITSELF:
         if ran.status:
             return f"crashed {progress}: it {ending_of(ran.status)}"
         # Another of its programs may have failed on purpose, as a test for a GPU does.

@@ -35,7 +35,7 @@ from truestep.watch.outside import text, tree
 from truestep.watch.outside.aside import SetAside, Store
 from truestep.watch.outside.injection import Injection
 from truestep.watch.outside.request import TARGET, Command, Watch, as_line
-from truestep.watch.outside.script import Ending, Ran, Script
+from truestep.watch.outside.script import CommandRunner, HowItEnded, Ran
 from truestep.watch.outside.trackers import Trackers
 from truestep.watch.outside.trouble import how_it_ended, trouble
 from truestep.watch.outside.verdict import Link, Watched, case_id, sort_link, versions_of
@@ -136,7 +136,7 @@ class _Watching:
         for link, title, command, settings in others:
             if problem := self._run(link, title, command, settings):
                 ran = self._runs[link]
-                is_idle = link == "resume" and ran.ending is Ending.BY_ITSELF and not ran.status
+                is_idle = link == "resume" and ran.ending is HowItEnded.BY_ITSELF and not ran.status
                 self._broken[link] = problem.replace("\n", f"; {_OVERLAP}\n", is_idle)
         return ""
 
@@ -147,7 +147,7 @@ class _Watching:
         for other in self._stores.values() if owner not in self._stores else ():
             other.withdraw()
         store = self._stores.setdefault(owner, Store(self._workdir.run, owner))
-        script = Script(self._watch, self._injection, folder, store, self._tell)
+        script = CommandRunner(self._watch, self._injection, folder, store, self._tell)
         log = self._kept / f"{name}.log"
         try:
             ran = self._runs[name] = script.run(title, command, settings, log)
@@ -228,7 +228,7 @@ class _Watching:
             done = done if job.steps else "not judged, since it never stepped"
             yield f"of {len(jobs)} jobs, `{job.title}` is {done}"
         made = max(process.updates for process in self._processes)
-        if 0 < made < steps and ran.ending is Ending.BY_ITSELF:
+        if 0 < made < steps and ran.ending is HowItEnded.BY_ITSELF:
             yield f"the command ended by itself after {made} of the {steps} updates asked for"
         for what in ran.left_out:
             yield f"not judged, since the command was ended first: {what}"

@@ -23,7 +23,7 @@ _GATHERING_SECONDS = 120
 
 
 @dataclass(frozen=True)
-class Place:
+class TaskPlace:
     """What one task is to run."""
 
     ranks: int
@@ -34,7 +34,7 @@ class Place:
     nodes: int
 
 
-def find_place(channel: Channel, ranks: int, nodes: int) -> Place | None:
+def find_place(channel: Channel, ranks: int, nodes: int) -> TaskPlace | None:
     """Meet the launcher's other tasks. None means that this one is not needed."""
     task, tasks = _this_task(channel, nodes)
     if task >= tasks:
@@ -66,7 +66,7 @@ def _this_task(channel: Channel, nodes: int) -> tuple[int, int]:
     return next(n for n in itertools.count() if channel.claim(f"ticket.{n}")), nodes
 
 
-def places(hosts: Sequence[str], ranks: int, nodes: int) -> list[Place | None]:
+def places(hosts: Sequence[str], ranks: int, nodes: int) -> list[TaskPlace | None]:
     """Each task's place, given each task's node."""
     if len(set(hosts)) < nodes:
         raise SetupError(
@@ -79,10 +79,10 @@ def places(hosts: Sequence[str], ranks: int, nodes: int) -> list[Place | None]:
     for task in itertools.islice(itertools.cycle(turns), ranks):
         shares[task] += 1
     working = [task for task, share in enumerate(shares) if share]
-    found: list[Place | None] = [None] * len(hosts)
+    found: list[TaskPlace | None] = [None] * len(hosts)
     for task in working:
         neighbours = [other for other in working if hosts[other] == hosts[task]]
-        found[task] = Place(
+        found[task] = TaskPlace(
             ranks=shares[task],
             tasks=len(working),
             first_on_node=sum(shares[other] for other in neighbours if other < task),

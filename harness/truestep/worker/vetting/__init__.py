@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from truestep.imports import resolve
 from truestep.protocol.messages import Job
-from truestep.protocol.requests import Value, Vet
+from truestep.protocol.requests import Returned, Vet
 from truestep.worker.rank import Rank
 from truestep.worker.vetting.containers import Search
 from truestep.worker.vetting.pickles import Foreign, Refused
 
 
-def vet(this: Rank, job: Job, request: Vet) -> Value:
+def vet(this: Rank, job: Job, request: Vet) -> Returned:
     """The reason to refuse it, or None."""
     if this.rank:
-        return Value(None)
+        return Returned(None)
     trainer = resolve(job.trainer)
     search = Search(trainer.checkpoint_classes)
     files = sorted(file for file in request.folder.rglob("*") if file.is_file())
@@ -24,12 +24,12 @@ def vet(this: Rank, job: Job, request: Vet) -> Value:
             for pickled in trainer.pickles_in(file):
                 search.content(pickled)
     except Foreign as names:
-        return Value(
+        return Returned(
             f"{file.relative_to(request.folder)} would run {names}. If the stack itself saves "
             f"that, and it only holds data, add it to {trainer.__name__}.checkpoint_classes"
         )
     except Refused as why:
-        return Value(f"{file.relative_to(request.folder)} {why}")
+        return Returned(f"{file.relative_to(request.folder)} {why}")
     except Exception as error:  # each kind of archive has errors of its own
-        return Value(f"{file.relative_to(request.folder)} cannot be vetted: {error}")
-    return Value(None)
+        return Returned(f"{file.relative_to(request.folder)} cannot be vetted: {error}")
+    return Returned(None)

@@ -23,7 +23,7 @@ from truestep.errors import SetupError, Unsupported
 from truestep.spec import RunSpec
 from truestep.workloads.base import Layout, Workload
 from truestep.workloads.own.plain import PLAINER, math_attention, own_configs
-from truestep.workloads.own.rows import Rows
+from truestep.workloads.own.rows import OwnRows
 
 _RATE = re.compile(r"(dropout|drop_prob|drop_path|drop_rate|pdrop)(_p|_prob|_rate)?$")
 _SHAPE = "return (model, batches) or (model, batches, loss)"
@@ -147,11 +147,11 @@ class FromFunction(OwnWorkload):
         model, batches, loss = self._call()
         if self._title not in _DATA and not any(p.is_meta for p in model.parameters()):
             with _as_the_user(self._title, self._folder):
-                _DATA[self._title] = Rows(self._title, batches), loss
+                _DATA[self._title] = OwnRows(self._title, batches), loss
         return model
 
     @property
-    def _data(self) -> Rows:
+    def _data(self) -> OwnRows:
         if self._title not in _DATA:
             self.as_given()
         return _DATA[self._title][0]
@@ -188,7 +188,7 @@ class FromFunction(OwnWorkload):
         return loss.reshape(())
 
 
-_DATA: dict[str, tuple[Rows, Any]] = {}
+_DATA: dict[str, tuple[OwnRows, Any]] = {}
 """By title: its rows, and its function for the loss."""
 
 

@@ -14,7 +14,7 @@ _MOST_ROWS, _MOST_BYTES = 512, 256 << 20
 _Named = Dict[str, Tensor]
 
 
-class Rows:
+class OwnRows:
     def __init__(self, title: str, batches: Any) -> None:
         self.kind, self.count, self.has_more = "", 0, False
         by_shape: dict[object, list[_Named]] = collections.defaultdict(list)

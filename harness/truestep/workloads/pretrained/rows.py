@@ -20,7 +20,7 @@ _SPOKEN = 4
 
 
 @dataclass(frozen=True)
-class Rows:
+class ModelRows:
     config: Any
     model_class: Any
     task: str

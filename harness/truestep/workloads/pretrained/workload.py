@@ -21,7 +21,7 @@ from truestep.workloads.hugging_face import HuggingFaceWorkload, hub_answers
 from truestep.workloads.own import OwnWorkload
 from truestep.workloads.pretrained.first_sizes import shrunk_as_at_first
 from truestep.workloads.pretrained.media import Media, arguments_of, candidates
-from truestep.workloads.pretrained.rows import Rows
+from truestep.workloads.pretrained.rows import ModelRows
 from truestep.workloads.pretrained.shrink import LADDER, ROW_LENGTH, shrunk
 from truestep.workloads.pretrained.tasks import FIRST_TASKS, TASKS, parts_of, task_of
 
@@ -31,7 +31,7 @@ _SWITCHED_OFF = re.compile(r"^use_cache$|layerdrop$|^apply_spec_augment$")
 
 
 @dataclass(frozen=True)
-class Fit:
+class FittingSizes:
     """The sizes and inputs with which a model turned out to run."""
 
     sizes: str | None
@@ -51,13 +51,17 @@ class Pretrained(OwnWorkload, HuggingFaceWorkload):
         is_old = fit["sizes"] == _AS_AT_FIRST if fit else bool(found)
         config = _config(name, shrink, None)
         self.task, self.model_class = task_of(name, config, FIRST_TASKS if is_old else TASKS)
-        self._fit = Fit(fit["sizes"], fit["media"] and Media(**fit["media"])) if fit else None
+        self._fit = (
+            FittingSizes(fit["sizes"], fit["media"] and Media(**fit["media"])) if fit else None
+        )
         if is_old:
             sees = self.task == "IMAGE_CLASSIFICATION"
-            self._fit = Fit(_AS_AT_FIRST, next(self._media(_AS_AT_FIRST)) if sees else None)
+            self._fit = FittingSizes(
+                _AS_AT_FIRST, next(self._media(_AS_AT_FIRST)) if sees else None
+            )
 
     @property
-    def fit(self) -> Fit:
+    def fit(self) -> FittingSizes:
         if self._fit is None and self.shrink:
             self._fit = self._first_that_runs(self._shrunk_models(), "cannot be shrunk")
         elif self._fit is None:
@@ -110,9 +114,9 @@ class Pretrained(OwnWorkload, HuggingFaceWorkload):
     def loss(self, forward: Callable[..., Any], inputs: Mapping[str, Tensor]) -> Tensor:
         return self._rows(self.fit).loss(forward, inputs)
 
-    def _rows(self, fit: Fit) -> Rows:
+    def _rows(self, fit: FittingSizes) -> ModelRows:
         config = _config(self.name, self.shrink, fit.sizes)
-        return Rows(config, self.model_class, self.task, self.length, fit.media)
+        return ModelRows(config, self.model_class, self.task, self.length, fit.media)
 
     def _media(self, sizes: str | None) -> Iterator[Media]:
         side = LADDER[sizes].image if sizes and sizes in LADDER else 32 if self.shrink else 64
@@ -131,14 +135,14 @@ class Pretrained(OwnWorkload, HuggingFaceWorkload):
 
     def _first_that_runs(
         self, models: Iterator[tuple[str | None, Callable[[], nn.Module]]], complaint: str
-    ) -> Fit:
+    ) -> FittingSizes:
         """A model that reads text runs on that alone if no image or sound suits it."""
         errors: list[Exception] = []
-        text_only: list[Fit] = []
+        text_only: list[FittingSizes] = []
 
-        def runs(model: nn.Module, fit: Fit) -> Fit | None:
+        def runs(model: nn.Module, fit: FittingSizes) -> FittingSizes | None:
             try:
-                fit = Fit(fit.sizes, fit.media and fit.media.counted(model))
+                fit = FittingSizes(fit.sizes, fit.media and fit.media.counted(model))
                 rows = self._rows(fit)
                 if not (loss := rows.loss(model, rows.draw(2, torch.Generator()))).isfinite():
                     raise ValueError(f"its loss is {float(loss)}")
@@ -155,10 +159,12 @@ class Pretrained(OwnWorkload, HuggingFaceWorkload):
                 except Exception as error:
                     errors.append(error)
                     continue
-                if fit := next(filter(None, (runs(model, Fit(sizes, m)) for m in kinds)), None):
+                if fit := next(
+                    filter(None, (runs(model, FittingSizes(sizes, m)) for m in kinds)), None
+                ):
                     return fit
                 if "input_ids" in arguments_of(self.model_class) and not text_only:
-                    text_only += filter(None, [runs(model, Fit(sizes))])
+                    text_only += filter(None, [runs(model, FittingSizes(sizes))])
                 if text_only and not kinds:
                     break
         if text_only:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from truestep.capture.tape.arguments import is_inexact, is_product
 from truestep.engine.checks.kernels.choices import is_unordered, wrong_choices
-from truestep.engine.checks.kernels.measures import Fault, Measure, Precision, wrong_elements
+from truestep.engine.checks.kernels.measures import Deviation, Measure, Precision, wrong_elements
 from truestep.engine.checks.kernels.rerun import Place, Rerun, Results, Way
 from truestep.engine.measure.floors import BEYOND_REACH, FLOAT32_EPSILON, MOST_TWINS
 from truestep.errors import Unsupported
@@ -35,21 +35,21 @@ _UPDATES = re.compile(r"(_foreach_)?(add|sub|mul|div|addcmul|addcdiv|lerp)_|_fus
 
 
 @dataclass
-class Outcome:
+class CallOutcome:
     exact: Results
-    fault: tuple[Place, Fault] | None = None
+    fault: tuple[Place, Deviation] | None = None
     closest: float = 0.0
     twins: int = 0
     is_blind: bool = False
     is_in_float64: bool = True
 
 
-def judge_call(call: Rerun, numerics: Numerics | None) -> Outcome:
+def judge_call(call: Rerun, numerics: Numerics | None) -> CallOutcome:
     """Without declared `numerics`, torch's own switches at the time of the call count."""
     try:
-        outcome = Outcome(call.run(Way()))
+        outcome = CallOutcome(call.run(Way()))
     except Unsupported:
-        outcome = Outcome(call.run(Way(torch.float32)), is_in_float64=False)
+        outcome = CallOutcome(call.run(Way(torch.float32)), is_in_float64=False)
     if not outcome.exact:
         raise Unsupported("it has no result that can be compared")
     measures: dict[Place, Measure] = {}
@@ -60,10 +60,10 @@ def judge_call(call: Rerun, numerics: Numerics | None) -> Outcome:
                 exact = exact.reshape(actual.shape)  # statistics, which kernels shape as they like
             else:
                 words = f"has shape {list(actual.shape)}, not {list(exact.shape)}"
-                outcome.fault = place, Fault(words)
+                outcome.fault = place, Deviation(words)
                 return outcome
         if place[0] == "input" and place[1] not in call.written:
-            outcome.fault = place, Fault("is changed, though the operator only reads it")
+            outcome.fault = place, Deviation("is changed, though the operator only reads it")
         elif not is_inexact(actual):
             outcome.fault = _whole_numbers(call, place, exact)
         elif not torch.equal(actual, exact.to(actual.dtype)):  # most are the nearest number
@@ -79,7 +79,7 @@ def judge_call(call: Rerun, numerics: Numerics | None) -> Outcome:
     return outcome
 
 
-def _whole_numbers(call: Rerun, place: Place, exact: Tensor) -> tuple[Place, Fault] | None:
+def _whole_numbers(call: Rerun, place: Place, exact: Tensor) -> tuple[Place, Deviation] | None:
     actual = call.actual[place]
     wrong = wrong_choices(call.name, call.named, actual, exact)
     if wrong.any() and any(
@@ -90,7 +90,7 @@ def _whole_numbers(call: Rerun, place: Place, exact: Tensor) -> tuple[Place, Fau
             with contextlib.suppress(Unsupported):
                 wrong &= actual != call.run(way)[place]
     return (
-        (place, Fault(wrong_elements(wrong, actual, exact, call.value(place).cut)))
+        (place, Deviation(wrong_elements(wrong, actual, exact, call.value(place).cut)))
         if wrong.any()
         else None
     )
@@ -101,7 +101,7 @@ def _is_scalar(value: object) -> bool:
 
 
 def _settle(
-    call: Rerun, measures: dict[Place, Measure], precision: Precision, outcome: Outcome
+    call: Rerun, measures: dict[Place, Measure], precision: Precision, outcome: CallOutcome
 ) -> None:
     excesses = {place: measure.excess() for place, measure in measures.items()}
 

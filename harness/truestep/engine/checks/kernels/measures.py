@@ -31,7 +31,7 @@ class Precision:
 
 
 @dataclass(frozen=True)
-class Fault:
+class Deviation:
     what: str
     error: float | None = None
     limit: float | None = None
@@ -162,9 +162,9 @@ class Measure:
     def is_blind(self) -> bool:
         return 0 < self.size <= MARGIN * self.floor
 
-    def fault(self, cut: Steps) -> Fault:
+    def fault(self, cut: Steps) -> Deviation:
         if (broken := self._broken_places()) is not None:
-            return Fault(wrong_elements(broken, self.actual, self.right, cut), math.inf)
+            return Deviation(wrong_elements(broken, self.actual, self.right, cut), math.inf)
         wrong, limit = self._errors.abs() > self._element_limits(), MARGIN * self.floor
         fit = self._factor_of(self._errors)
         rest = self._errors - fit * self._exact
@@ -176,15 +176,15 @@ class Measure:
             ):
                 factor = 1 + fit if self.actual.any() else 0.0
                 words = f"is ×{factor:.6g} of the right one"
-                return Fault(words, abs(fit), self._factor_excess()[1], factor)
+                return Deviation(words, abs(fit), self._factor_excess()[1], factor)
         if self.error > limit and self.size:
             words = (
                 wrong_elements(wrong, self.actual, self.right, cut) if wrong.any() else "differs"
             )
-            return Fault(words, self.error / self.size, limit / self.size)
+            return Deviation(words, self.error / self.size, limit / self.size)
         if wrong.any():
-            return Fault(wrong_elements(wrong, self.actual, self.right, cut))
-        return Fault("leans to one side", abs(fit), self._factor_excess()[1])
+            return Deviation(wrong_elements(wrong, self.actual, self.right, cut))
+        return Deviation("leans to one side", abs(fit), self._factor_excess()[1])
 
 
 def wrong_elements(wrong: Tensor, actual: Tensor, exact: Tensor, cut: Steps) -> str:

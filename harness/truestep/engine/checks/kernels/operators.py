@@ -16,7 +16,7 @@ from truestep.capture.tape.arguments import is_product
 from truestep.capture.tape.places import ON_THE_TOUR
 from truestep.capture.tape.samples import Sample, StoredCalls
 from truestep.engine.checks.kernels.call import judge_call
-from truestep.engine.checks.kernels.measures import Fault
+from truestep.engine.checks.kernels.measures import Deviation
 from truestep.engine.checks.kernels.rerun import Place, Rerun, Results, Way
 from truestep.engine.measure.arithmetic import round_to_tf32
 from truestep.engine.measure.floors import distance
@@ -109,7 +109,7 @@ def _is_sampled(sample: Sample) -> bool:
     return any(value.cut for value in sample.inputs)
 
 
-def _finding(call: Rerun, step: int, place: Place, fault: Fault) -> Finding:
+def _finding(call: Rerun, step: int, place: Place, fault: Deviation) -> Finding:
     sample = call.sample
     where = f"in {sample.where}, " if sample.where else ""
     subject = _subject(call, place) + ", in the sample taken," * _is_sampled(sample)

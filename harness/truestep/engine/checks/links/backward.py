@@ -9,7 +9,7 @@ from torch import Tensor
 
 from truestep.capture.script.samples import sample, sketch
 from truestep.capture.tape.recorder import draws_inside
-from truestep.engine.checks.links.record import Rank, Script, count
+from truestep.engine.checks.links.record import RankRecord, Script, count
 from truestep.engine.checks.links.replays import Replayed
 from truestep.engine.measure.floors import LEAST_FLOOR, Gauge, distance, norm, settle, tally
 from truestep.engine.oracles.functions import judge_functions, not_replayed
@@ -29,7 +29,7 @@ _IDLE = _OVERFLOWED, _UNSEEDED, _NOT_FINITE = (
 
 
 def judge_backward(script: Script, wrong_kernel: Cause | None) -> LinkVerdict:
-    judge = _Judge(script, wrong_kernel)
+    judge = _BackwardJudge(script, wrong_kernel)
     passes = [(rank, own) for rank in script.ranks.values() for own in rank.passes.values()]
     missed: dict[str, list[Backward]] = {}
     replayed: list[Backward] = []
@@ -58,13 +58,13 @@ def judge_backward(script: Script, wrong_kernel: Cause | None) -> LinkVerdict:
     return LinkVerdict(judge.verdict, judge.warnings, summary, gaps=tuple(gaps))
 
 
-class _Judge:
+class _BackwardJudge:
     def __init__(self, script: Script, wrong_kernel: Cause | None) -> None:
         self._script, self._wrong_kernel = script, wrong_kernel
         self.verdict, self.warnings = Verdict(), Verdict()
         self.gaps: dict[str, None] = {}
 
-    def follow(self, rank: Rank, backward: Backward) -> None:
+    def follow(self, rank: RankRecord, backward: Backward) -> None:
         if backward.obstacle or not (rank.folder / f"tape{backward.number}.safetensors").exists():
             raise Unsupported(backward.obstacle or self._script.why_not("backward"))
         given, step = rank.of_pass(backward), rank.step_of(backward)
@@ -112,7 +112,7 @@ class _Judge:
         self._report(own, rank, backward, replayed.replay, is_lost)
 
     def _report(
-        self, own: Verdict, rank: Rank, backward: Backward, replay: Replay, is_lost: bool
+        self, own: Verdict, rank: RankRecord, backward: Backward, replay: Replay, is_lost: bool
     ) -> None:
         found, own.findings = own.findings, []
         for name in (replay.tape.spans[number].name for number in sorted(replay.opaque)):
@@ -143,7 +143,7 @@ def _losses(result: Result) -> Tensor:
     return torch.cat([sample(root).double() for root in result.roots])
 
 
-def _is_scaled(rank: Rank, backward: Backward) -> bool:
+def _is_scaled(rank: RankRecord, backward: Backward) -> bool:
     later = [w.step for w in rank.windows if w.step.passes >= backward.number]
     return backward.loss_scale != 1 or any(step.is_skipped for step in later[:1])
 

@@ -43,7 +43,7 @@ class Combined:
 
 def judge_combine(script: Script) -> Combined:
     script.require("combine")
-    judge = _Judge(script)
+    judge = _CombineJudge(script)
     for place in range(script.steps):
         for window in script.at(place):
             if not window.step.is_skipped:
@@ -65,7 +65,7 @@ def judge_combine(script: Script) -> Combined:
     return Combined(link, judge.mixes, judge.groups)
 
 
-class _Judge:
+class _CombineJudge:
     def __init__(self, script: Script) -> None:
         self.script, self.verdict, self.warnings = script, Verdict(), Verdict()
         self.mixes: list[Mix] = []

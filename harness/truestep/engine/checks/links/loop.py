@@ -12,7 +12,7 @@ from truestep.engine.checks.links.record import Script, Window, count, some
 from truestep.errors import Unsupported
 from truestep.findings import Finding, Verdict
 from truestep.findings.causes import cause
-from truestep.protocol.observed import Backward, Opening, Step
+from truestep.protocol.observed import Backward, Opening, OptimizerCall
 from truestep.protocol.watched import LinkVerdict
 
 
@@ -32,7 +32,7 @@ def judge_loop(script: Script, mixes: Sequence[Mix]) -> LinkVerdict:
         passes = [(mix.window, own) for mix in mine for own in mix.passes[rank.number]]
         _judge_modes(script, warnings, passes)
         _judge_batches(script, verdict, warnings, passes)
-    records: list[Step | Opening] = [
+    records: list[OptimizerCall | Opening] = [
         *(w.step for w in rank.windows),
         *(own for own, _ in rank.openings.values()),
     ]

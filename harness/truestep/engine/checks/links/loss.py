@@ -82,7 +82,7 @@ def judge_loss(script: Script, mixes: Sequence[Mix], combine: Verdict) -> LinkVe
                 f"it is a sum that is divided by {divisor}, a count that is not known"
             )
         return _any_weights("it has no mean and no softmax")
-    judge = _Judge(script, losses, combine)
+    judge = _LossJudge(script, losses, combine)
     for loss in losses:
         judge.follow(loss)
     if not (judge.verdict.judged or script.why_not("loss")):
@@ -137,7 +137,7 @@ def _losses(mix: Mix) -> Iterator[_Loss]:
             yield _Loss(mix, tuple(passes), sum(key(b) == wanted for b in own), sums)
 
 
-class _Judge:
+class _LossJudge:
     def __init__(self, script: Script, losses: Sequence[_Loss], combine: Verdict) -> None:
         self._script, self._losses, self._combine = script, losses, combine
         self.verdict, self.warnings = Verdict(), Verdict()

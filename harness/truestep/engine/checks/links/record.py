@@ -19,7 +19,7 @@ from truestep.errors import Unsupported
 from truestep.findings import Finding, Verdict
 from truestep.findings.causes import Cause
 from truestep.protocol.channel import Channel
-from truestep.protocol.observed import Backward, Edit, Opening, Step
+from truestep.protocol.observed import Backward, Edit, Opening, OptimizerCall
 from truestep.protocol.tensorfile import TensorFile
 from truestep.protocol.watched import Process, WatchSettings, jobs_of, processes_in
 
@@ -31,8 +31,8 @@ Tensors = Mapping[str, Tensor]
 class Window:
     """One rank's step, with what has happened since that optimizer's last."""
 
-    rank: Rank
-    step: Step
+    rank: RankRecord
+    step: OptimizerCall
     tensors: Tensors
     passes: tuple[Backward, ...]
     """Those that gave any of its weights a gradient."""
@@ -55,14 +55,14 @@ class Window:
         return self.step.groups[self.step.held[name].group]
 
 
-class Rank:
+class RankRecord:
     def __init__(self, folder: Path, process: Process) -> None:
         self.folder, self.process, self.number = folder, process, process.rank
         self.passes = {own.number: own for own, _ in self._read("pass", Backward)}
         self.openings = {own.steps: (own, t) for own, t in self._read("opening", Opening)}
         self.windows: list[Window] = []
         edits: list[Edit] = []
-        for step, tensors in _joined(self._read("step", Step)):
+        for step, tensors in _joined(self._read("step", OptimizerCall)):
             edits += step.edits
             self.windows.append(self._window(step, tensors, edits))
 
@@ -72,7 +72,7 @@ class Rank:
             own = decode(record, Channel(self.folder).get(file.name))
             yield own, TensorFile.open(file.with_suffix(".safetensors"))
 
-    def _window(self, step: Step, tensors: Tensors, edits: Sequence[Edit]) -> Window:
+    def _window(self, step: OptimizerCall, tensors: Tensors, edits: Sequence[Edit]) -> Window:
         same = [w for w in self.windows if w.step.optimizer == step.optimizer]
         # An optimizer that is built anew takes over from the last one that had its weights.
         others = [
@@ -100,8 +100,8 @@ class Rank:
         return next(later, len(self.windows) + 1)
 
 
-def _joined(parts: Iterator[tuple[Step, Tensors]]) -> list[tuple[Step, Tensors]]:
-    steps: dict[int, tuple[Step, Tensors]] = {}
+def _joined(parts: Iterator[tuple[OptimizerCall, Tensors]]) -> list[tuple[OptimizerCall, Tensors]]:
+    steps: dict[int, tuple[OptimizerCall, Tensors]] = {}
     for part, tensors in parts:
         if part.number in steps:
             first, earlier = steps[part.number]
@@ -126,7 +126,9 @@ class Script:
         return [cls(job) for job in jobs_of(stepped) or [{}]]
 
     def __init__(self, job: Mapping[Path, Process]) -> None:
-        self.ranks = chosen = {process.rank: Rank(own, process) for own, process in job.items()}
+        self.ranks = chosen = {
+            process.rank: RankRecord(own, process) for own, process in job.items()
+        }
         self.steps = min((len(rank.windows) for rank in chosen.values()), default=0)
         self.size = max((rank.process.ranks for rank in chosen.values()), default=1)
         held = {name for window in self.windows() for name in window.step.held}

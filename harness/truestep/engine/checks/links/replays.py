@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from truestep.capture.tape.format import Recording
-from truestep.engine.checks.links.record import Rank
+from truestep.engine.checks.links.record import RankRecord
 from truestep.engine.measure.arithmetic import twin_kernels
 from truestep.engine.oracles.model import NUDGES
 from truestep.engine.oracles.tape import Replay, Result
@@ -21,7 +21,7 @@ _KINKS = ("relu", "threshold", "abs", "clamp", "max", "min", "hard", "sign", "l1
 
 
 class Replayed:
-    def __init__(self, rank: Rank, backward: Backward) -> None:
+    def __init__(self, rank: RankRecord, backward: Backward) -> None:
         self._folder = rank.folder
         recording = Recording.read(rank.folder / f"tape{backward.number}")
         self.replay, tape = Replay(recording, self._weight), recording.tape

@@ -7,7 +7,7 @@ from typing import Iterator, Mapping
 import torch
 
 from truestep.engine.checks.links.record import (
-    Rank,
+    RankRecord,
     Script,
     Tensors,
     count,
@@ -74,7 +74,7 @@ def judge_replicas(script: Script, groups: Mapping[str, tuple[int, ...]]) -> Lin
     return LinkVerdict(verdict, warnings, f"{what} compared on {script.size} ranks", gaps=gaps)
 
 
-def _moments(one: Rank, other: Rank) -> Iterator[tuple[int, str, Tensors, Tensors]]:
+def _moments(one: RankRecord, other: RankRecord) -> Iterator[tuple[int, str, Tensors, Tensors]]:
     for mine, theirs in zip(one.windows, other.windows):
         number = mine.step.number
         yield number - 1, "before", mine.tensors, theirs.tensors
@@ -100,7 +100,12 @@ def _difference(mine: Tensors, theirs: Tensors, prefix: str, name: str) -> float
 
 
 def _judge_rows(
-    script: Script, verdict: Verdict, warnings: Verdict, one: Rank, other: Rank, is_known: bool
+    script: Script,
+    verdict: Verdict,
+    warnings: Verdict,
+    one: RankRecord,
+    other: RankRecord,
+    is_known: bool,
 ) -> None:
     """`is_known` says that the two are data-parallel, as opposed to only agreeing."""
     mine, theirs = (
@@ -122,7 +127,7 @@ def _judge_rows(
         script.add(verdict if is_wasted else warnings, finding, line, cause("data_not_split"))
 
 
-def _get_equal_gradients(one: Rank, other: Rank) -> bool:
+def _get_equal_gradients(one: RankRecord, other: RankRecord) -> bool:
     """In every backward pass and before any reduction, so that the second rank adds nothing."""
     has_any = False
     for mine, theirs in zip(one.passes.values(), other.passes.values()):

@@ -21,7 +21,7 @@ def judge_resume(first: Script, second: Script) -> LinkVerdict:
     if not second.steps:
         raise Unsupported("the second command took no step")
     sides, resumed = [Side(first, place) for place in range(first.steps)], Side(second, 0)
-    place, judge = _taken_up_at(sides, resumed), _Judge(sides[0])
+    place, judge = _taken_up_at(sides, resumed), _ResumeJudge(sides[0])
     if place == 0:
         where = ("load", 0, "the checkpoint")
         judge.add(Finding.of("not_as_saved", where), cause("nothing_restored"))
@@ -75,7 +75,7 @@ def _taken_up_at(sides: Sequence[Side], resumed: Side) -> int:
     )
 
 
-class _Judge:
+class _ResumeJudge:
     def __init__(self, start: Side) -> None:
         self._start, self.verdict, self.warnings = start, Verdict(), Verdict()
         self._has_parted = False

@@ -32,7 +32,7 @@ def judge_same_as(first: Script, second: Script) -> LinkVerdict:
     ]
     if not all(runs):
         raise Unsupported(f"the {'second' if runs[0] else 'first'} command applied no update")
-    verdict, judge, steps = Verdict(), _Judge(), 0
+    verdict, judge, steps = Verdict(), _SameAsJudge(), 0
     asked = min(len(runs[0]), first.asked_updates)
     gaps: tuple[str, ...] = ()
     for one, other in zip(*runs):
@@ -56,7 +56,7 @@ def judge_same_as(first: Script, second: Script) -> LinkVerdict:
     return LinkVerdict(verdict, summary=summary, gaps=gaps)
 
 
-class _Judge:
+class _SameAsJudge:
     def __init__(self) -> None:
         self._start: dict[str, Tensor] = {}
         self._agreeing: dict[str, Tensor] = {}

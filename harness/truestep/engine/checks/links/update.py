@@ -31,7 +31,7 @@ _MOSTLY = 0.5
 
 def judge_update(script: Script, wrong_kernel: Cause | None) -> LinkVerdict:
     script.require("update")
-    judge = _Judge(script, wrong_kernel)
+    judge = _StepJudge(script, wrong_kernel)
     reasons: dict[str, set[int]] = {}
     for window in script.windows():
         try:
@@ -49,7 +49,7 @@ def judge_update(script: Script, wrong_kernel: Cause | None) -> LinkVerdict:
     return LinkVerdict(judge.verdict, judge.warnings, summary, gaps=tuple(gaps))
 
 
-class _Judge:
+class _StepJudge:
     def __init__(self, script: Script, wrong_kernel: Cause | None) -> None:
         self._script, self._wrong_kernel = script, wrong_kernel
         self.verdict, self.warnings = Verdict(), Verdict()

@@ -25,7 +25,7 @@ from truestep.engine.oracles.model import CpuModel
 from truestep.errors import Unsupported
 from truestep.findings import Finding, Verdict
 from truestep.findings.causes import cause
-from truestep.protocol.feed import Point, announce
+from truestep.protocol.feed import CurvePoint, announce
 from truestep.trace import Step
 from truestep.workloads.text import GptOnText
 
@@ -100,7 +100,7 @@ class CpuRuns:
             if number in self._evaluate_at:
                 outcome = cpu.replay(step.weights, validation, twin=twin, training=False)
                 losses["validation", number] = float(outcome.loss)
-            announce(self._feed, Point(name, number, float(step.loss)))
+            announce(self._feed, CurvePoint(name, number, float(step.loss)))
         if not all(map(math.isfinite, losses.values())):
             raise Unsupported("the CPU's own loss is not finite with these settings")
         return losses

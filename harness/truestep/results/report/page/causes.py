@@ -18,7 +18,7 @@ _LEAST_FOLDED = 3
 
 
 @dataclass(frozen=True)
-class Cause:
+class CauseRow:
     name: str
     """For its link."""
     cases: Sequence[CaseRecord]
@@ -44,7 +44,7 @@ class Folded(NamedTuple):
     cause: str = ""
 
 
-def causes(digest: Digest) -> list[Cause]:
+def causes(digest: Digest) -> list[CauseRow]:
     """Failures before errors, the new before the old, and the rare before the common."""
     broke = {change.case.id for change in digest.changes.get("broke", ())}
     stopped = digest.run.stopped_targets()
@@ -53,7 +53,7 @@ def causes(digest: Digest) -> list[Cause]:
         # Of the cases that a failed preflight stops, only the one that says why can be rerun.
         if case.outcome in ("failed", "error") and (case.rerun or case.target not in stopped):
             found[_name(case)].append(case)
-    made = [Cause(name, own, sum(c.id in broke for c in own)) for name, own in found.items()]
+    made = [CauseRow(name, own, sum(c.id in broke for c in own)) for name, own in found.items()]
     return sorted(made, key=lambda c: (c.cases[0].outcome == "error", not c.new, len(c.cases)))
 
 
@@ -61,13 +61,13 @@ def _name(case: CaseRecord) -> str:
     return anchors.mark(case.target, case.outcome, *grouping.cause_of(case))
 
 
-def in_turns(found: Sequence[Cause]) -> list[CaseRecord]:
+def in_turns(found: Sequence[CauseRow]) -> list[CaseRecord]:
     """The first case of every cause, then each one's second. Only the earliest get details."""
     turns = [(turn, case) for cause in found for turn, case in enumerate(cause.cases)]
     return [case for _, case in sorted(turns, key=lambda entry: entry[0])]
 
 
-def folded(group: summary.Group, found: Sequence[Cause]) -> list[Folded]:
+def folded(group: summary.SummaryGroup, found: Sequence[CauseRow]) -> list[Folded]:
     """A group of changes, with one item for the cases that have the same cause and past."""
     if group.kind not in BAD_CHANGES:
         return [Folded(item) for item in group.items]

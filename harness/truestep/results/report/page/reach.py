@@ -24,7 +24,7 @@ _QUESTIONS = {
 _WATCH = "watch::"
 
 
-class Link(NamedTuple):
+class LinkRow(NamedTuple):
     case: CaseRecord
     name: str
     question: str
@@ -48,13 +48,13 @@ class Operators:
         return sorted(self.calls.keys() | self.wrong, key=lambda n: (n not in self.wrong, n))
 
 
-def scripts(run: RunRecord) -> dict[str, list[Link]]:
+def scripts(run: RunRecord) -> dict[str, list[LinkRow]]:
     """By label, which is empty for the one script of `truestep watch`."""
     gaps, order = {gap.name for gap in run.gaps}, list(_QUESTIONS)
-    found: dict[str, list[Link]] = collections.defaultdict(list)
+    found: dict[str, list[LinkRow]] = collections.defaultdict(list)
     for case in filter(_is_a_link, run.cases):
         name, _, label = case.id.removeprefix(_WATCH).partition("[")
-        link = Link(case, name, _QUESTIONS[name], *_state(case, case.id in gaps))
+        link = LinkRow(case, name, _QUESTIONS[name], *_state(case, case.id in gaps))
         found[label.removesuffix("]")].append(link)
     return {label: sorted(own, key=lambda x: order.index(x.name)) for label, own in found.items()}
 

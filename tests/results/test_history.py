@@ -12,7 +12,7 @@ from nights import BENCHMARK, CHECK, benchmark, case, failure, record, run, stor
 
 from truestep.cli import main
 from truestep.results.nightly import changes
-from truestep.results.report.digest import Status
+from truestep.results.report.digest import NightStatus
 from truestep.results.storage.history import History
 
 STEADY = case("masks::test_steady[npu:default]")
@@ -58,7 +58,7 @@ def test_each_change_of_outcome_is_named_and_dated(tmp_path, words, kind, status
 def test_a_night_with_the_target_down_is_broken_and_hides_nothing_from_the_next(tmp_path):
     down = run(case(outcome="error", rerun="x", reason="no driver"), targets=[target(backend=None)])
     digest = verdict(tmp_path, run(STEADY, case()), down)
-    assert (digest.status, digest.changes) == (Status.BROKEN, {})
+    assert (digest.status, digest.changes) == (NightStatus.BROKEN, {})
     assert digest.problems == ["nothing was judged for npu: no driver"]
     assert list(verdict(tmp_path, run(STEADY, case(outcome="unsupported"))).changes) == ["dropped"]
 
@@ -66,7 +66,7 @@ def test_a_night_with_the_target_down_is_broken_and_hides_nothing_from_the_next(
 def test_a_pass_on_an_emulator_is_not_held_against_the_hardware(tmp_path):
     runs = run(STEADY, case(), targets=[EMULATOR]), run(STEADY, case(outcome="unsupported"))
     digest = verdict(tmp_path, *runs)
-    assert (digest.status, digest.drift) == (Status.WELL, ["npu: backend emulator → chip"])
+    assert (digest.status, digest.drift) == (NightStatus.WELL, ["npu: backend emulator → chip"])
 
 
 def test_a_case_that_is_no_longer_run_is_shown(tmp_path):
@@ -79,7 +79,7 @@ def test_figures_of_another_backend_or_machine_are_another_series(tmp_path, othe
     digest = verdict(tmp_path, *speeds(*[100] * 6), *speeds(*[5] * 6, targets=[other]))
     tonight = {round(t.level): not (t.is_absent or t.job) for t in digest.trends}
     assert tonight == {100: False, 5: True}
-    assert digest.status == Status.WELL
+    assert digest.status == NightStatus.WELL
 
 
 def test_invalid_figures_count_toward_no_level(tmp_path):
@@ -92,7 +92,7 @@ def test_invalid_figures_count_toward_no_level(tmp_path):
 def test_a_slowdown_names_its_night_and_versions_and_lasts_until_accepted(tmp_path, capsys):
     slow = speeds(*[90] * 5, targets=[target(sdk="2.0")])
     digest = verdict(tmp_path, *speeds(*[100] * 9), *slow, *speeds(90, targets=[target(sdk="3.0")]))
-    assert digest.status == Status.SLOWER
+    assert digest.status == NightStatus.SLOWER
     assert digest.story(digest.trends[0]) == [
         "−10.0% since 10 Jan 2026, from 100 to 90.0 samples/s",
         "Changed then: sdk 1.0 → 2.0",
@@ -101,22 +101,22 @@ def test_a_slowdown_names_its_night_and_versions_and_lasts_until_accepted(tmp_pa
     assert BENCHMARK in capsys.readouterr().err
     assert main(["accept", "--history", str(tmp_path), "[npu:*-gpt-", "--note", "safer"]) == 0
     digest = verdict(tmp_path, *speeds(90))
-    assert (digest.status, digest.trends[0].accepted) == (Status.WELL, "safer")
-    assert verdict(tmp_path, *speeds(*[80] * 4)).status == Status.SLOWER
+    assert (digest.status, digest.trends[0].accepted) == (NightStatus.WELL, "safer")
+    assert verdict(tmp_path, *speeds(*[80] * 4)).status == NightStatus.SLOWER
 
 
 def test_one_acceptance_covers_a_slide_of_small_steps(tmp_path):
     slide = speeds(*(speed for speed in (100, 98, 96, 94, 92) for _ in range(12)))
-    assert verdict(tmp_path, *slide).status == Status.SLOWER
+    assert verdict(tmp_path, *slide).status == NightStatus.SLOWER
     assert main(["accept", "--history", str(tmp_path)]) == 0
-    assert verdict(tmp_path).status == Status.WELL
+    assert verdict(tmp_path).status == NightStatus.WELL
 
 
 def test_lost_support_can_be_accepted_once(tmp_path):
     store(tmp_path, *outcomes("passed", "unsupported"))
     assert main(["accept", "--history", str(tmp_path)]) == 0
-    assert verdict(tmp_path, *outcomes("unsupported")).status == Status.WELL
-    assert verdict(tmp_path, *outcomes("passed", "unsupported")).status == Status.FAILED
+    assert verdict(tmp_path, *outcomes("unsupported")).status == NightStatus.WELL
+    assert verdict(tmp_path, *outcomes("passed", "unsupported")).status == NightStatus.FAILED
 
 
 def spoilt(**changes):
@@ -159,7 +159,7 @@ def test_a_damaged_acceptance_accepts_nothing(tmp_path):
     main(["accept", "--history", str(tmp_path)])
     next(tmp_path.glob("accepted/*")).write_text('{"format": 1, "accepted": [7]}')
     digest = verdict(tmp_path)
-    assert digest.status == Status.FAILED
+    assert digest.status == NightStatus.FAILED
     assert "run 'truestep accept' again" in digest.warnings[0]
 
 

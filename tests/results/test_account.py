@@ -7,8 +7,8 @@ import nights
 import pytest
 
 from truestep.results.report import html, junit, summary
-from truestep.results.report.digest import Digest, Status
-from truestep.results.report.gaps import Asked, Place, Setting, balance, merged
+from truestep.results.report.digest import Digest, NightStatus
+from truestep.results.report.gaps import Asked, JudgedPlace, Setting, balance, merged
 from truestep.results.storage.records import Gap, LiveCase, RunRecord
 
 CHECKS = ("gradients", "updates", "resume")
@@ -41,7 +41,9 @@ def random_run(rng, endings=None):
         named = some(rng, "ab", 0.3)
         is_whole = not named or rng.random() < 0.2
         configs = "ab" if is_whole else named
-        places += [Place(target)] * is_whole + [Place(target, c, c in named) for c in configs]
+        places += [JudgedPlace(target)] * is_whole + [
+            JudgedPlace(target, c, c in named) for c in configs
+        ]
         scopes += [(target, config, rng.random() < 0.8) for config in configs]
     workloads = some(rng, "mn", 0.5)
     kept = 1 if endings else rng.choice([1, 1, 0.9, 0.5, 0.1])
@@ -135,12 +137,14 @@ def test_what_truestep_chose_is_listed_and_stays_green():
         case(ending="unsupported", workload="n"),
         case(ending="unsupported", config="b"),
     ]
-    found = balance(Asked([Place("t"), Place("t", "a", False), Place("t", "b", False)]), cases)
+    found = balance(
+        Asked([JudgedPlace("t"), JudgedPlace("t", "a", False), JudgedPlace("t", "b", False)]), cases
+    )
     assert (found.is_green, [gap.name for gap in found.gaps]) == (True, ["t/n", "t:b"])
 
 
 def test_a_workload_is_accepted_by_its_own_name_or_the_users_words():
-    asked = Asked([Place("t")], {"m": "f.py:m", "n": "f.py:N"})
+    asked = Asked([JudgedPlace("t")], {"m": "f.py:m", "n": "f.py:N"})
     cases = [case(), case(ending="unsupported", workload="n"), case("updates", workload="n")]
     assert blocking(asked, cases) == ["t/n"]
     for name, expected in (("n", []), ("f.py:N", []), ("T/n", []), ("t", ["t/n"])):
@@ -148,7 +152,7 @@ def test_a_workload_is_accepted_by_its_own_name_or_the_users_words():
 
 
 def test_a_rerun_needs_no_other_workload_and_last_failed_no_target_that_was_judged():
-    asked = Asked([Place("t"), Place("u")], {"m": "m", "n": "n"}, is_narrowed=True)
+    asked = Asked([JudgedPlace("t"), JudgedPlace("u")], {"m": "m", "n": "n"}, is_narrowed=True)
     assert blocking(asked, [case()]) == ["t/n", "u"]
     assert blocking(dataclasses.replace(asked, is_picked=True), [case()]) == ["u"]
     again = dataclasses.replace(asked, judged_before=frozenset({"u", "t/n"}))
@@ -170,7 +174,7 @@ def test_a_night_keeps_the_gaps_that_neither_pass_closed():
 def test_every_report_shows_a_gap_and_takes_its_status_from_it(accepted):
     gap = {"name": "npu/mine", "target": "npu", "reason": "no way to tell", "accepted": accepted}
     digest = Digest.of_run(nights.record(nights.run(nights.case(), gaps=[gap])))
-    assert digest.status == (Status.WELL if accepted else Status.BROKEN)
+    assert digest.status == (NightStatus.WELL if accepted else NightStatus.BROKEN)
     assert ("judged" in digest.headline) != accepted
     for render in (html.render, summary.markdown, summary.text):
         assert "no way to tell" in render(digest)

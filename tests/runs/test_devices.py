@@ -176,7 +176,8 @@ def test_a_wait_for_one_device_holds_up_nobody_who_wants_another():
 
 
 def test_who_waits_is_told_who_holds_the_device():
-    code = "from truestep.runs.planning.leases import DevicePool as P; P('npu', 'A').lease(1); input(1)"
+    code = "from truestep.runs.planning.leases import DevicePool\n"
+    code += "DevicePool('npu', 'A').lease(1); input(1)"
     with subprocess.Popen([sys.executable, "-c", code], stdin=-1, stdout=-1) as holder:
         holder.stdout.read(1)
         holders = DevicePool("npu", ("A",)).holders()

@@ -14,7 +14,7 @@ import pytest
 from driving import SUITES, environment, run_suites
 
 from truestep import SetupError
-from truestep.protocol.feed import Feed, Point, announce
+from truestep.protocol.feed import CurvePoint, Feed, announce
 from truestep.runs.judging.progress import WandbLog
 from truestep.workloads.corpus import Corpus
 
@@ -191,9 +191,9 @@ def test_a_bare_target_runs_what_it_can_with_a_bar_on_a_terminal(tmp_path):
 
 def test_a_point_waits_for_every_rank_and_for_the_end_of_its_line(tmp_path):
     feed = Feed(tmp_path)
-    announce(tmp_path, Point("train", 1, 2.0), rank=0, ranks=2)
+    announce(tmp_path, CurvePoint("train", 1, 2.0), rank=0, ranks=2)
     (tmp_path / "1.jsonl").write_text('["train", 1, 4')
     assert feed.news() == []
     with (tmp_path / "1.jsonl").open("a") as file:
         file.write(".0, 2]\n")
-    assert (feed.news(), feed.news()) == ([Point("train", 1, 3.0)], [])
+    assert (feed.news(), feed.news()) == ([CurvePoint("train", 1, 3.0)], [])

@@ -185,8 +185,8 @@ def test_a_full_disk_for_some_outputs_loses_no_other_and_no_diagnosis(tmp_path, 
 
 def test_writing_to_a_redirected_stdout_keeps_the_log(tmp_path):
     code = (
-        "import pathlib; from truestep.results.storage.files import write_whole; print('a', flush=True); "
-        "write_whole(pathlib.Path('/dev/stdout'), 'b\\n'); print('c')"
+        "import pathlib; from truestep.results.storage.files import write_whole; "
+        "print('a', flush=True); write_whole(pathlib.Path('/dev/stdout'), 'b\\n'); print('c')"
     )
     with (tmp_path / "log").open("w") as log:
         subprocess.run([sys.executable, "-c", code], stdout=log, env=environment(), check=True)
