@@ -88,7 +88,7 @@ def _kernel(name: str, what: str, operators: str, *needs: str) -> Fault:
     )
 
 
-_GAIN, _ROWS, _SPEC, _MODEL = "steps:Gain", "steps:Rows", "steps:Misread", "models:Altered"
+_GAIN, _ROWS, _SPEC, _MODEL = "steps:Gain", "steps:RowsChanged", "steps:Misread", "models:Altered"
 _UPDATES = ("test_updates", "test_loss_curve", "test_bert_pretraining_losses")
 _RESUME = (
     *("test_resume_continues_the_same_run", "test_resume_into_a_trainer_that_has_trained"),
