@@ -146,6 +146,35 @@ def test_a_shell_script_that_clears_its_folder_first_loses_nothing(tmp_path, out
     assert "checkpoint-9" not in log_of(tmp_path)
 
 
+def test_children_keep_their_words_and_find_what_the_script_wrote(tmp_path):
+    code = """if True:
+        import os, subprocess, sys
+        for name in ("log", "made1.py"):
+            open(name, "w").write("import sys; print('child', sys.argv[1:])")
+        subprocess.run([sys.executable, "made1.py", "made1.py"])
+        subprocess.run(["echo", "log"])
+        subprocess.run(["grep", "-c", "child", "made1.py"])
+        os.environ["PYTHONPATH"] = "src"
+        os.system(f"{sys.executable} -c \\"import json; open('late1', 'w')\\"")
+    """
+    env = variables(PYTHONPYCACHEPREFIX=str(tmp_path.parent / "bytecode"))
+    env.pop("PYTHONDONTWRITEBYTECODE", None)
+    watch(tmp_path, "--", "python", "-c", code, env=env)
+    assert log_of(tmp_path).splitlines() == ["child ['made1.py']", "log", "1"]
+    assert set_aside(tmp_path).keys() == {"log", "made1.py", "late1"}
+
+
+def test_a_python_that_has_not_begun_to_train_gets_no_sigterm_either(tmp_path, out):
+    before = state(out)
+    rotate = "signal.signal(signal.SIGTERM, lambda *_: os.remove('out/last.pt'))"
+    code = f"import os, signal, time; {rotate}; open('ready', 'w').close(); time.sleep(600)"
+    process = start(tmp_path, "--allow-writes", "--", "python", "-c", code)
+    wait_until((tmp_path / "ready").exists)
+    process.send_signal(signal.SIGTERM)
+    assert finish(tmp_path, process).status == 3
+    assert state(out) == before
+
+
 def test_a_real_runs_new_files_stay_even_in_a_folder_that_the_script_made(tmp_path):
     code = "import os, time; os.mkdir('out'); open('out/ready', 'w').close(); time.sleep(600)"
     process = start(tmp_path, "--", "python", "-c", code)

@@ -18,7 +18,7 @@ _ELSEWHERE = "_elsewhere"
 
 @dataclass
 class SetAside:
-    """Each file is named as the script's folder sees it."""
+    """What became of a command's writes. A file in the project has its relative path."""
 
     folder: Path
     saved: list[str] = field(default_factory=list)
@@ -29,7 +29,7 @@ class SetAside:
 
 
 class Store:
-    """It lies in the run's folder, so that it goes with that if the watcher is killed."""
+    """A command's diverted writes. They lie in the run's folder, and go with it after a kill."""
 
     def __init__(self, run: Path, name: str) -> None:
         self.folder = run / f"writes.{name}"

@@ -105,7 +105,7 @@ class Injection:
 
 
 def is_isolated(command: Command) -> bool:
-    """Whether it starts a Python that ignores PYTHONPATH, and so would write where it likes."""
+    """Whether a command starts a Python that ignores PYTHONPATH, and so would write unguarded."""
     return bool(_ISOLATED.search(as_line(command)))
 
 

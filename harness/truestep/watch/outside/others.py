@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 
 from truestep.protocol.watched import Process, exit_status, has_parked, jobs_of, title_of
-from truestep.watch.outside.tree import Tree, has_torch, is_shell, program_of
+from truestep.watch.outside.tree import Tree, has_torch, is_shell, runs_a_script
 
 _STRAGGLER_SECONDS = 60
 _IDLE_SECONDS = 3
@@ -23,7 +23,7 @@ _LOOP = re.compile(r"(^|[\s;])(for|while|until)\s")
 
 
 class Others:
-    """Ask it only once some process has parked."""
+    """A command's other processes, from the moment at which its first job has parked."""
 
     def __init__(self, tree: Tree) -> None:
         self._tree = tree
@@ -78,12 +78,8 @@ class Others:
         """The Pythons that may be about to train a job of their own."""
         family = self._family(processes, descendants=True)
         trainers = {process.pid for process in processes.values() if process.steps}
-        for member in self._tree.members():
-            with contextlib.suppress(psutil.Error):
-                is_python = "python" in program_of(member) and member.pid not in trainers
-                is_helper = "multiprocessing.resource_tracker" in " ".join(member.cmdline())
-                if is_python and not (is_helper or member in family):
-                    yield member
+        others = (member for member in self._tree.members() if member not in family)
+        return (member for member in others if member.pid not in trainers and runs_a_script(member))
 
     def left_out(self, processes: Mapping[Path, Process]) -> list[str]:
         """What ending the command now keeps from being judged, in words."""

@@ -37,7 +37,7 @@ def link_named(word: str) -> str | None:
 
 
 def links_named(words: Iterable[str]) -> tuple[str, ...]:
-    """Each word may hold several, with commas between them."""
+    """The links that words of --truestep-accept-gap name. A word may list several, with commas."""
     parts = [part for word in words for part in word.split(",")]
     if unknown := [part for part in parts if not link_named(part)]:
         links = ", ".join((*LINKS, *COMPARISONS))
@@ -54,7 +54,7 @@ class Watch:
     same_as: Command | None = None
     compiled: bool = False
     timeout: float = DEFAULT_TIMEOUT
-    """In seconds, for each command."""
+    """The seconds that each command may take."""
     memory: int | None = None
     """The bytes that a replay may take. By default, most of what is free."""
     cwd: Path | None = None

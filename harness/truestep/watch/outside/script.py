@@ -194,7 +194,7 @@ class CommandRunner:
             time.sleep(_POLL_SECONDS)
 
     def _goes_on_in_the_background(self, seconds: float) -> bool:
-        """As after `nohup python train.py &`."""
+        """Whether a job outlives its command, as after `nohup python train.py &`."""
         members = self._tree.members()
         is_starting = seconds < _SEARCH_SECONDS or (
             seconds < _BACKGROUND_SECONDS and any("python" in program_of(m) for m in members)

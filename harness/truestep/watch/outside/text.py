@@ -115,7 +115,7 @@ def _paths(names: Sequence[str]) -> str:
 
 
 def notes(watched: Watched) -> list[str]:
-    """What is only stated."""
+    """The remarks that are neither failures nor warnings."""
     links = watched.links.values()
     lines = [f"{link.name}: {note}" for link in links for note in link.verdict.notes]
     if any(process.calls_compile for process in watched.processes):
@@ -137,7 +137,7 @@ def _table(links: Sequence[Link]) -> Iterator[str]:
 
 
 def _findings(name: str, verb: str, findings: Sequence[Finding], link: Link) -> Iterator[str]:
-    """Those of one kind, cause and line are told once, by the first step's worst."""
+    """Word the findings. Those of one kind, cause and line are told once, by the worst."""
     groups: dict[tuple[str, ...], list[Finding]] = collections.defaultdict(list)
     for finding in findings:
         cause = finding.cause or finding.hint

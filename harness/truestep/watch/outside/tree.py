@@ -17,7 +17,7 @@ from pathlib import Path
 import psutil
 
 from truestep.protocol.channel import Channel
-from truestep.protocol.watched import FOLDER_VARIABLE, processes_in
+from truestep.protocol.watched import FOLDER_VARIABLE
 from truestep.watch.outside.aside import Store
 from truestep.watch.writes.saves import END, STILL, WRITER, Writer
 
@@ -32,7 +32,7 @@ class Tree:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._seen: set[psutil.Process] = set()
-        """Kept, since one may clear its variables and then lose its parent."""
+        """The members found so far, since one may clear its variables and lose its parent."""
 
     def adopt(self, pid: int) -> None:
         with contextlib.suppress(psutil.Error):
@@ -91,11 +91,9 @@ class Tree:
                 (self._folder / STILL).touch()
                 writers = self._writers(Channel(self._folder))
                 unfinished += [path for writer in writers for path in writer.unfinished]
-                # A script may save when it gets SIGTERM, and a shell's trap would run, and after
-                # it the rest of its script. A launcher such as srun needs SIGTERM.
-                trainers = {process.pid for process in processes_in(self._folder).values()}
-                _send((member for member in members if member.pid in trainers), signal.SIGKILL)
-            _send(filter(is_shell, members), signal.SIGKILL)
+            # A script may save when it gets SIGTERM. A shell's trap would run, and after it the
+            # rest of its script. A launcher such as srun needs SIGTERM.
+            _send((m for m in members if is_shell(m) or runs_a_script(m)), signal.SIGKILL)
             _send(members, signal.SIGTERM)
             _send(members, signal.SIGCONT)
             self._await_end(lambda: None)
@@ -124,10 +122,18 @@ def has_torch(process: psutil.Process) -> bool:
 
 
 def program_of(process: psutil.Process) -> str:
-    """Not its name, which for a script is that of the script."""
+    """The name of a process's executable. Its own name may be that of its script."""
     with contextlib.suppress(psutil.Error):
         return Path(process.exe()).name
     return ""
+
+
+def runs_a_script(process: psutil.Process) -> bool:
+    """Whether a process is a Python, other than the one that frees the others' shared memory."""
+    with contextlib.suppress(psutil.Error):
+        is_tracker = "multiprocessing.resource_tracker" in " ".join(process.cmdline())
+        return not is_tracker and ("python" in program_of(process) or has_torch(process))
+    return False
 
 
 def is_shell(process: psutil.Process) -> bool:

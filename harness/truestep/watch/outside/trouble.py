@@ -27,7 +27,7 @@ _UNSEEN_FILES = (
 
 
 def trouble(ran: Ran, timeout: float, is_diverted: bool) -> str:
-    """Empty if its steps can be judged. `is_diverted` says that it wrote, and not for real."""
+    """Say why a command cannot be judged, if so. `is_diverted` says that writes were set aside."""
     if not (what := _what(ran, timeout)):
         return ""
     raised = _raised(ran)

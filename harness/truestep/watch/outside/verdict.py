@@ -41,7 +41,7 @@ class Link:
 
     @property
     def is_left_out(self) -> bool:
-        """Whether all of it, or a part, was not judged."""
+        """Whether the link, or a part of it, was not judged."""
         return bool(self.gaps) or (self.applies and self.outcome in ("unsupported", "error"))
 
 
@@ -82,12 +82,12 @@ class Watched:
     seconds: float
     links: Mapping[str, Link]
     processes: Sequence[Process] = ()
-    """Those of the first command."""
+    """The training processes of the first command."""
     logs: Sequence[Path] = ()
     remarks: Sequence[str] = ()
     set_aside: Sequence[SetAside] = ()
     trackers: str = ""
-    """What they were told, in words."""
+    """What the experiment trackers were told, in words."""
     is_complete: bool = True
     """False if truestep itself was stopped."""
 

@@ -18,11 +18,7 @@ from truestep.protocol.watched import (
     LinkVerdict,
     Process,
     WatchSettings,
-    exit_status,
-    has_parked,
-    jobs_of,
 )
-from truestep.results.report.words import count
 from truestep.results.storage.known import KnownFailure
 from truestep.results.storage.records import now
 from truestep.results.storage.secrets import Secrets
@@ -31,13 +27,13 @@ from truestep.runs.running.cleanup import Tenancy, sweep
 from truestep.runs.running.pool import FOR_THE_REFERENCE
 from truestep.runs.running.process import Worker
 from truestep.runs.running.workdir import Workdir, new_run_folder
-from truestep.watch.outside import text, tree
+from truestep.watch.outside import jobs, text, tree
 from truestep.watch.outside.aside import SetAside, Store
 from truestep.watch.outside.injection import Injection
 from truestep.watch.outside.request import TARGET, Command, Watch, as_line
 from truestep.watch.outside.script import CommandRunner, HowItEnded, Ran
 from truestep.watch.outside.trackers import Trackers
-from truestep.watch.outside.trouble import how_it_ended, trouble
+from truestep.watch.outside.trouble import trouble
 from truestep.watch.outside.verdict import Link, Watched, case_id, sort_link, versions_of
 
 _SHARE_OF_MEMORY = 0.8
@@ -54,7 +50,7 @@ class Watcher:
     tell: Callable[[str], None]
     """Shows the user a line at once."""
     secrets: Secrets
-    """It learns those of each command, and of each process that trains."""
+    """The secrets to mask, which gain those of each command and of each process that trains."""
 
     def watch(self, watch: Watch, label: str = "") -> Watched:
         """`label` is that of its cases, for known failures that name it."""
@@ -190,7 +186,7 @@ class _Watching:
     def _link(self, name: str, judged: LinkVerdict | None) -> Link:
         if name in self._broken or judged is None:
             return Link(name, "error", self._broken.get(name, "the reference said nothing of it"))
-        if name == "update" and (missing := tuple(self._missing_updates())):
+        if name == "update" and (missing := tuple(jobs.missing_updates(self._runs["command"]))):
             judged = dataclasses.replace(judged, gaps=(*judged.gaps, *missing))
         link = sort_link(name, judged, self._entries(name), self._watch.strict)
         return dataclasses.replace(link, repeats=list(self._repeats(name, judged.scripts)))
@@ -203,35 +199,8 @@ class _Watching:
             (path := self._kept / f"{link}{number}.py").write_text(program, encoding="utf-8")
             yield shlex.join([self._processes[0].python, str(path)])
 
-    def _missing_updates(self) -> Iterator[str]:
-        """A job that finishes without an error may make fewer than were asked for, but not none."""
-        asked, processes = self._watch.steps, self._runs["command"].processes
-        trained = {own: p for own, p in processes.items() if p.steps or has_parked(own)}
-        for job in (jobs := jobs_of(trained)):
-            short = [(p.updates, own) for own, p in job.items() if p.updates < asked]
-            short = [(made, own) for made, own in short if not made or exit_status(own) != 0]
-            for made, own in sorted(short)[:1]:
-                why = "the process was ended or killed first"
-                if (has_parked(own) and job[own].steps > made) or exit_status(own) == 0:
-                    why = "the other steps were skipped or had a rate of zero"
-                elif exit_status(own):
-                    why = how_it_ended(own)
-                which = f" of `{job[own].title}`" * (len(jobs) > 1)
-                yield f"{asked - made} of the {count(asked, 'update')}{which}, since {why}"
-
     def _remarks(self, links: Mapping[str, Link]) -> Iterator[str]:
-        ran, steps = self._runs["command"], self._watch.steps
-        jobs = [next(iter(job.values())) for job in jobs_of(ran.processes)]
-        jobs = [job for job in jobs if job.passes or job.steps]
-        for job in jobs if len(jobs) > 1 else ():
-            done = f"judged on {count(job.updates, 'update')}"
-            done = done if job.steps else "not judged, since it never stepped"
-            yield f"of {len(jobs)} jobs, `{job.title}` is {done}"
-        made = max(process.updates for process in self._processes)
-        if 0 < made < steps and ran.ending is HowItEnded.BY_ITSELF:
-            yield f"the command ended by itself after {made} of the {steps} updates asked for"
-        for what in ran.left_out:
-            yield f"not judged, since the command was ended first: {what}"
+        yield from jobs.remarks(self._runs["command"])
         met = {entry.origin for link in links.values() for _, entry in link.known}
         passed = (name for name, link in links.items() if link.outcome == "passed")
         idle = {entry.origin: name for name in passed for entry in self._entries(name)}

@@ -29,15 +29,15 @@ _MOST_LINKS = 40
 
 class Entry(NamedTuple):
     path: str
-    """As the script would name it, with links resolved."""
+    """The path as the script would name it, with links resolved."""
     real: str | None
-    """The real path that lies under it."""
+    """The real path that lies under this name."""
     real_mode: int = 0
     layer_mode: int = 0
     is_plain: bool = True
-    """The script's own words for it reach it without the layer."""
+    """The script's own words reach this entry without the layer."""
     is_outside: bool = False
-    """It belongs to the kernel or to truestep, and was not looked up."""
+    """The path belongs to the kernel or to truestep, and was not looked up."""
 
     @property
     def mode(self) -> int:
@@ -62,7 +62,7 @@ class Overlay:
         return path[len(self.layer) :] or os.sep if is_in_layer else path
 
     def find(self, path: str, follow: bool = True) -> Entry:
-        """Only the last name of the absolute `path` may be missing."""
+        """Look up an absolute path, of which only the last name may be missing."""
         if path.startswith(self.run + os.sep) and os.pardir not in path:
             return Entry(path, path, is_outside=True)
         trail = [Entry(os.sep, os.sep, stat.S_IFDIR, _mode(self.layer))]
@@ -104,7 +104,7 @@ class Overlay:
         return Entry(path, real, real_mode, layer_mode)
 
     def actual(self, entry: Entry) -> str:
-        """Where to read it. For what is missing, that is a path which is missing too."""
+        """Where to read an entry. For what is missing, that is a path which is missing too."""
         is_real = stat.S_ISDIR(entry.real_mode) and stat.S_ISDIR(entry.layer_mode)
         if entry.real is None or (entry.layer_mode and not is_real):
             return self.layer + entry.path
@@ -112,7 +112,7 @@ class Overlay:
         return self.layer + entry.path if is_dangling else entry.real
 
     def is_merged(self, folder: Entry) -> bool:
-        """Whether the kernel would list it otherwise than the script must see it."""
+        """Whether the kernel would list a folder otherwise than the script must see it."""
         hides_run = folder.path == os.path.dirname(self.run)
         return bool(folder.layer_mode) or not folder.is_plain or hides_run
 
@@ -130,7 +130,7 @@ class Overlay:
         return [name for name in names if _join(folder.path, name) != self.run]
 
     def is_open(self, entry: Entry) -> bool:
-        """Whether a change to it is really made."""
+        """Whether a change to an entry is really made."""
         if entry.is_outside or (entry.mode and not _is_stored(entry.mode)):
             return entry.is_outside or not entry.layer_mode
         is_diverted = entry.real != entry.path or (entry.layer_mode and not _is_folder(entry))
@@ -231,7 +231,7 @@ class Overlay:
         return entry.path
 
     def _prepared(self, entry: Entry) -> str:
-        """Its path in the layer, unless the real write would be forbidden too."""
+        """Make way for an entry in the layer, unless the real write would be forbidden too."""
         folder = os.path.dirname(entry.path)
         if entry.real == entry.path and _mode(folder) and not entry.mode:
             _check_access(folder)
@@ -325,7 +325,7 @@ def _is_folder(entry: Entry) -> bool:
 
 
 def _is_stored(mode: int) -> bool:
-    """Not a device, a pipe or a socket."""
+    """Whether a mode is that of a file, a folder or a link, as opposed to a device or pipe."""
     return stat.S_ISREG(mode) or stat.S_ISDIR(mode) or stat.S_ISLNK(mode)
 
 

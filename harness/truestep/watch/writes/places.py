@@ -70,7 +70,7 @@ class Places:
             self._note(path)
 
     def is_temporary(self, path: str) -> bool:
-        """Not all of /tmp, where people keep real runs too."""
+        """Whether `tempfile` made a path. People keep real runs in /tmp too."""
         roots = (root for root in self._temporary if path.startswith(root))
         return any(self._is_noted(r + path[len(r) :].partition(os.sep)[0]) for r in roots)
 

@@ -15,7 +15,7 @@ from typing import NoReturn, Sequence
 from truestep.watch.writes.gate import Gate
 
 PROGRAMS = {"rm": "dfrRv", "mv": "fvT", "cp": "afprRvT", "ln": "fnsvT", "tee": "aip"}
-"""Each with the options that are understood."""
+"""The programs that have a stand-in, each with the options that it understands."""
 _LONG = {"force": "f", "recursive": "r", "verbose": "v", "symbolic": "s", "append": "a"}
 
 
@@ -49,7 +49,7 @@ def stand_in(gate: Gate, program: str, words: Sequence[str]) -> NoReturn:
 
 
 def _destinations(words: Sequence[str]) -> list[str]:
-    """With options that are not understood, any folder may be the one that is copied into."""
+    """The paths that a copy with unknown options may change. Any folder may be its target."""
     paths = [word.partition("=")[2] if word.startswith("-") else word for word in words]
     names = [os.path.basename(path.rstrip(os.sep)) for path in paths if path]
     inside = [

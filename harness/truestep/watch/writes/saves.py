@@ -24,9 +24,9 @@ END, STILL, WRITER, REFUSAL = "end", "still", "writer.", "refusal"
 _SAVING = re.compile(r"(^|_)(save|write_data|write_checkpoint)(_|$)", re.IGNORECASE)
 _LOOK_SECONDS = 0.1
 _PAUSE_SECONDS = 1
-"""Between two files of one save, or two pieces of a text."""
+"""The longest pause between two files of one save, or two pieces of a text."""
 _STALL_SECONDS = 30
-"""The same within a binary file, or within a function whose name says that it saves."""
+"""The longest pause within a binary file, or within a function whose name says that it saves."""
 _GRACE_SECONDS = 10
 """After `end`, for how long a log may go on and any function may open another file."""
 _TRAINING_FRAMES: dict[int, FrameType] = {}
@@ -46,7 +46,7 @@ class _OpenFile(NamedTuple):
     changed: float
     thread: int
     is_log: bool
-    """It is a text, or is appended to, so that any beginning of it is of use."""
+    """The file is a text, or is appended to, so that any beginning of it is of use."""
 
     @classmethod
     def of(cls, descriptor: int, thread: int, is_log: bool) -> _OpenFile:
@@ -63,11 +63,11 @@ class Saves:
     def _reset(self) -> None:
         self._lock = _thread.RLock()
         self._files: weakref.WeakKeyDictionary[IO[Any], int] = weakref.WeakKeyDictionary()
-        """Each with the thread that opened it."""
+        """The files that Python has opened for writing, each with the thread that did."""
         self._native: list[str] = []
         """The files that a native call is writing right now."""
         self._held: dict[str, int] = {}
-        """Those that such a call may have left open, each with its thread."""
+        """The files that such a call may have left open, each with its thread."""
         self._began: dict[int, float] = {}
         """By thread, when it last began a write."""
         self._asked: float | None = None

@@ -28,6 +28,8 @@ _CHANGES = {
 }
 """The audit events that can change a file, each with the number of its paths."""
 _EVENTS = frozenset({*_CHANGES, "tempfile.mkdtemp", "os.exec"})
+_TRUSTED = ("truestep.watch.writes.", "importlib._bootstrap", "_frozen_importlib")
+"""The gate's own modules, and those that write Python's bytecode."""
 
 
 def start(folder: str, code: str) -> Gate:
@@ -57,7 +59,7 @@ def _notice(gate: Gate, event: str, arguments: tuple[Any, ...]) -> None:
     elif event == "tempfile.mkdtemp":
         gate.overlay.places.note_temporary(os.fsdecode(arguments[0]))
     elif gate.diverts and (event != "open" or arguments[2] & WRITING):
-        if str(sys._getframe(2).f_globals.get("__name__")).startswith("truestep.watch.writes."):
+        if str(sys._getframe(2).f_globals.get("__name__")).startswith(_TRUSTED):
             return
         for path in filter(is_path, arguments[: _CHANGES[event]]):
             real = gate.real_path(path, follow=event not in ("os.remove", "os.rename"))
@@ -82,19 +84,25 @@ def _follow_children(gate: Gate, code: str) -> None:
 
     def located(word: Any) -> Any:
         with contextlib.suppress(OSError, ValueError):
-            if is_path(word) and stat.S_ISREG((entry := gate.entry(word)).layer_mode):
+            # A bare word may be a subcommand, as in `git log`.
+            is_a_name = is_path(word) and set(os.fsdecode(word)) & set("./")
+            if is_a_name and stat.S_ISREG((entry := gate.entry(word)).layer_mode):
                 return gate.overlay.actual(entry)
         return word
 
     def execute(child: Any, words: Any, *rest: Any, **kwargs: Any) -> Any:
         *before, cwd, env = rest[:6]
-        if cwd is None and not (is_path(words) or gate.overlay.is_empty):
-            words = [located(word) for word in words]
-        elif cwd is not None:
+        if cwd is not None:
             with contextlib.suppress(OSError):
                 cwd = gate.to_work_in(cwd)
-        env = {os.fsdecode(n): v for n, v in (os.environ if env is None else env).items()}
-        env["PYTHONPATH"] = _with(code, env.get("PYTHONPATH", ""))
-        return real(child, words, *before, cwd, {**ours, **env}, *rest[6:], **kwargs)
+        elif not (is_path(words) or gate.overlay.is_empty):
+            words = list(words)
+            # A Python sees the layer by itself, once it has found its script.
+            count = 2 if "python" in os.path.basename(os.fsdecode(words[0])) else len(words)
+            words[:count] = map(located, words[:count])
+        if env is not None or not os.environ.keys() >= {"PYTHONPATH", *ours}:
+            env = {os.fsdecode(n): v for n, v in (os.environ if env is None else env).items()}
+            env = {**ours, **env, "PYTHONPATH": _with(code, env.get("PYTHONPATH", ""))}
+        return real(child, words, *before, cwd, env, *rest[6:], **kwargs)
 
     popen._execute_child = execute
