@@ -68,7 +68,7 @@ def _length(text: str) -> float:
 
 
 def figure(value: float | None) -> str:
-    """Three significant digits, or all those before the point."""
+    """`value` to three significant digits, or with all those before the point."""
     if value is None:
         return NONE
     return f"{value:,.0f}" if 100 <= abs(value) < 1e9 else f"{value:#.3g}".rstrip(".")
@@ -87,7 +87,7 @@ def seconds(value: float | None) -> str:
 
 
 def size(count: float | None) -> str:
-    """Bytes of memory or of disk."""
+    """A count of bytes, of memory or of disk, in MiB or GiB."""
     if count is None:
         return NONE
     return f"{figure(count / 2**30)} GiB" if count >= 2**30 else f"{figure(count / 2**20)} MiB"

@@ -44,5 +44,5 @@ def activity(this: Rank) -> str:
 
 
 def _is_call_in(frame: FrameType, part: str) -> bool:
-    """Importing one of these files is not using it."""
+    """Whether `frame` is a call in a file whose path has `part`. To import it is not to use it."""
     return part in frame.f_code.co_filename and frame.f_code.co_name != "<module>"

@@ -11,7 +11,7 @@ from pathlib import Path
 
 
 def start_task(folder: Path, ranks: int, nodes: int, distributed: bool) -> None:
-    """Return only if this process is itself the worker's one rank."""
+    """Start this task's ranks. Return only if this process is itself the worker's one rank."""
     from truestep.errors import SetupError
     from truestep.protocol.channel import Channel
     from truestep.worker.host.placement import find_place, forget_mpi
@@ -45,7 +45,10 @@ def start_task(folder: Path, ranks: int, nodes: int, distributed: bool) -> None:
 
 
 def threads_here(threads: int, host: str, ranks_in_task: int, ranks_on_node: int) -> int:
-    """pytest's count holds only while the worker shares pytest's cores."""
+    """A rank's threads on this host.
+
+    pytest's count holds only while the worker shares its cores.
+    """
     from truestep.worker.host.limits import threads_for_a_rank
 
     is_elsewhere = host and ("SLURM_STEP_NUM_TASKS" in os.environ or host != socket.gethostname())

@@ -34,7 +34,7 @@ class CallLogger(TorchDispatchMode):
             self._tour_in_forward(model)
 
     def _tour_in_forward(self, model: nn.Module) -> None:
-        """There, whatever a stack sets up around its own kernels is in force."""
+        """Take the tour in forward, where all that a stack sets up for its kernels is in force."""
         kind: Any = type(model)
         plain, types = kind.forward, [DTYPES[name] for name in self._wanted.tour]
 

@@ -56,7 +56,10 @@ def try_load(this: Rank, job: Job, request: TryLoad) -> Attempt:
 
 
 def _generators() -> str:
-    """The host's. A device's own stream shows only in the losses of a model with dropout."""
+    """A hash of the host's random states.
+
+    A device's own stream shows only in the losses of a model with dropout.
+    """
     every = (random.getstate(), numpy.random.get_state(), torch.get_rng_state().numpy())
     with numpy.printoptions(threshold=sys.maxsize):
         return hashlib.sha256(repr(every).encode()).hexdigest()
@@ -79,10 +82,10 @@ def try_save(this: Rank, job: Job, request: TrySave) -> Attempt:
 
 
 def _together(context: Context, name: str, action: Callable[[], Any]) -> tuple[Any, str]:
-    """The result, and what any rank raised. The ranks meet in files, since no collective is safe.
+    """Run `action` on every rank, and return its result and what any rank raised.
 
-    Unless all raise, one that does gives the worker up: the others are stuck in a collective, or
-    have begun one that it never will.
+    The ranks meet in files, since no collective is safe. Unless all raise, one that does gives the
+    worker up: the others are stuck in a collective, or have begun one that it never will.
     """
     result, error = None, None
     try:
@@ -105,7 +108,10 @@ def _together(context: Context, name: str, action: Callable[[], Any]) -> tuple[A
 
 @contextlib.contextmanager
 def _files_limited(most_bytes: int, kill: bool) -> Iterator[None]:
-    """At the limit a write fails, or the kernel kills the process: always at the same byte."""
+    """Limit the size of the files that this process writes.
+
+    At the limit a write fails, or the kernel kills the process: always at the same byte.
+    """
     sys.stdout.flush()
     limits = {
         kind: resource.getrlimit(kind) for kind in (resource.RLIMIT_FSIZE, resource.RLIMIT_CORE)

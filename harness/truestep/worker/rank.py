@@ -21,7 +21,7 @@ class Rank:
     """This process's share of the cores."""
     compile_seconds: float = 0.0
     activities: list[str] = field(default_factory=list)
-    """What it has said that it is doing, the latest last."""
+    """What this process has said that it is doing, the latest last."""
 
     @contextlib.contextmanager
     def doing(self, what: str) -> Iterator[None]:

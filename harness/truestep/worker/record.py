@@ -51,7 +51,7 @@ def record(this: Rank, job: Job, request: Record) -> TraceFile:
 
 @contextlib.contextmanager
 def recording(this: Rank, job: Job, plan: Plan, folder: Path) -> Iterator[TraceWriter]:
-    """A new trainer, and the recorder that drives it."""
+    """A new trainer, within the `TraceWriter` that drives it."""
     began, this.compile_seconds = time.monotonic(), 0.0
     session = PreparedModel.prepare(this, job, plan.observe, plan.start_from)
     weight_masks = session.context.workload.masks(session.model, session.spec.sparsity)

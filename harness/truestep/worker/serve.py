@@ -55,7 +55,7 @@ HANDLERS = {
     requests.FindModule: "truestep.worker.reference:find_module",
     JudgeScript: "truestep.worker.reference:judge_script",
 }
-"""By name, so that a worker imports only what it is asked for."""
+"""Each request's handler, by name, so that a worker imports only what it is asked for."""
 
 
 def ping(this: Rank, request: requests.Ping) -> requests.RankNumber:
@@ -119,7 +119,10 @@ def _log_to(path: Path) -> None:
 
 @functools.lru_cache(maxsize=None)
 def _log_stack() -> None:
-    """Once, and in place of the one at SIGTERM: srun passes that signal on as SIGKILL."""
+    """Log the main thread's stack once, in place of the dump at SIGTERM.
+
+    srun passes that signal on as SIGKILL.
+    """
     faulthandler.unregister(signal.SIGTERM)
     traceback.print_stack(sys._current_frames().get(threading.main_thread().ident or 0))
     sys.stderr.flush()

@@ -32,7 +32,7 @@ from truestep.workloads.threads import use_threads
 
 _ROWS, _ROWS_IF_HEAVY, _MOST_NAMED = 4, 2, 12
 _HEAVY_FROM = 50_000_000
-"""The numbers that a forward pass makes for one row."""
+"""A model is heavy if its forward pass makes more numbers than this for one row."""
 _EMPTY_ROWS = (
     "its loss depends on tokens that may attend to nothing, as after padding on the left. Fused "
     "and eager attention treat those differently, so it is held to the formula of fused attention"
@@ -40,7 +40,7 @@ _EMPTY_ROWS = (
 
 
 def count_parameters(this: Rank, request: CountParameters) -> ParameterCount:
-    """Without the memory for them; None if the model cannot be built so.
+    """Count a model's parameters without the memory for them; None if it cannot be built so.
 
     In a child, since the user's code may keep the hollow model that it built.
     """
@@ -60,13 +60,16 @@ def count_parameters(this: Rank, request: CountParameters) -> ParameterCount:
 
 
 def _counts(model: nn.Module) -> tuple[int, int]:
-    """Of all its parameters, and of the frozen ones."""
+    """The count of all the model's parameters, and of the frozen ones."""
     every = list(model.parameters())
     return sum(p.numel() for p in every), sum(p.numel() for p in every if not p.requires_grad)
 
 
 class _Heavy(BaseException):
-    """No `Exception`, which the model might catch."""
+    """Ends the survey of a model that proves heavy.
+
+    It is no `Exception`, which a model may catch.
+    """
 
 
 class _Operations(TorchDispatchMode):
@@ -191,7 +194,10 @@ def _survey(this: Rank, info: WorkloadInfo, is_heavy: bool) -> WorkloadInfo:
 
 
 def _is_lazy(model: nn.Module) -> bool:
-    """Lazy layers and the observers of quantization take their shapes from the first pass."""
+    """Whether the model has lazy layers or observers of quantization.
+
+    Those take their shapes from the first pass.
+    """
     unset = (nn.parameter.UninitializedParameter, nn.parameter.UninitializedBuffer)
     has_unset = any(isinstance(t, unset) for t in (*model.parameters(), *model.buffers()))
     return has_unset or any(buffer.numel() == 0 for buffer in model.buffers())
@@ -243,7 +249,7 @@ def _loss(model: nn.Module, inputs: Mapping[str, Tensor], seed: int = 0) -> floa
 
 
 def _eager_differs(model: nn.Module, batches: Sequence[Mapping[str, Tensor]]) -> bool:
-    """The model is left with eager attention."""
+    """Whether eager attention gives another loss than fused. The model is left with eager."""
     fused = [_loss(model, inputs) for inputs in batches]
     eager_attention(model)
     return any(

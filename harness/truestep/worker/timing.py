@@ -54,7 +54,7 @@ def time_steps(this: Rank, job: Job, request: TimeSteps) -> Timings:
 
 
 def profile(this: Rank, job: Job, request: Profile) -> Done:
-    """A run of its own, since a profiler slows down what it watches."""
+    """Profile a few steps in a run of their own, since a profiler slows down what it watches."""
     session = PreparedModel.prepare(this, job, observed=False)
     session.context = dataclasses.replace(session.context, profile=request.folder, timed=True)
     batches, steps = _batches(session, 1 + _PROFILED_ROUNDS), session.spec.device_iterations

@@ -44,7 +44,7 @@ _MALFORMED = (AttributeError, LookupError, OSError, RecursionError, TypeError, V
 def judge_again(
     path: Path, workload: str | None, python: str, say: Callable[[str], None], optimizer: str = ""
 ) -> int:
-    """1 if the failure stands, and 0 if this machine finds nothing."""
+    """Judge a bundle again. Return 1 if the failure stands, and 0 if this machine finds nothing."""
     with Bundle(path) as bundle, tempfile.TemporaryDirectory(prefix="truestep-") as temporary:
         workdir = Workdir(new_run_folder(Path(temporary)), "judge")
         try:

@@ -124,7 +124,10 @@ def accept(parsed: argparse.Namespace) -> int:
 
 @contextlib.contextmanager
 def _collector_paused() -> Iterator[None]:
-    """A year is a million small objects without a cycle, which the collector would walk in vain."""
+    """Pause the garbage collector.
+
+    A year of nights is a million small objects without a cycle, which it would walk in vain.
+    """
     gc.disable()
     try:
         yield
@@ -142,7 +145,11 @@ def _read(history: History, nights: int, past: Past | None = None) -> Past:
 
 
 def _read_some(history: History, nights: int | None) -> Past:
-    """By default as many nights as the last one read, so that the verdict is the one it showed."""
+    """Read the last nights of a history, which must have one.
+
+    By default it reads as many as the last night did, so that the verdict is the one that it
+    showed.
+    """
     past = _read(history, nights or DEFAULT_NIGHTS)
     if not nights and past.nights and past.nights[-1].job.nights not in (None, DEFAULT_NIGHTS):
         past = history.read(past.nights[-1].job.nights or DEFAULT_NIGHTS)
@@ -176,7 +183,7 @@ def _check_outputs(parsed: argparse.Namespace, names: list[str], *inputs: Path) 
 
 
 def _publish(parsed: argparse.Namespace, digest: Digest) -> bool:
-    """Whether every form was written. One that fails costs no other."""
+    """Write each form of the report, and say whether all were. One that fails costs no other."""
     say(summary.text(digest))
     written = {
         name: _attempt(functools.partial(_write, path, render, digest))

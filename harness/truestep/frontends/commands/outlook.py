@@ -27,7 +27,7 @@ _STEPS = 3
 
 
 def outlook(settings: Settings, name: str) -> Iterator[str]:
-    """Each line comes as soon as it is known."""
+    """The lines on what a target would do here. Each comes as soon as it is known."""
     run = None
     quick = dataclasses.replace(settings, targets=[name], workloads=[], level="quick")
     try:
@@ -83,7 +83,7 @@ def _machine(run: Run, equipment: Equipment) -> Iterator[str]:
 
 
 def _quick_cases(scopes: Sequence[Scope]) -> dict[str, list[Case]]:
-    """By the name of their test."""
+    """The quick level's cases, by the name of their test."""
     suites = importlib.import_module("truestep_suites")
     cases: dict[str, list[Case]] = collections.defaultdict(list)
     for module in pkgutil.iter_modules(suites.__path__, f"{suites.__name__}."):
@@ -99,7 +99,10 @@ def _why_not(case: Case) -> str | None:
 
 
 def _left_out(cases: Sequence[Case]) -> Iterator[str]:
-    """What a configuration never offers is listed below, with what it would unlock."""
+    """A line for each reason that leaves cases out, but for features that are not offered.
+
+    Those are listed further down the output, with what they would unlock.
+    """
     reasons: dict[str, list[str]] = collections.defaultdict(list)
     for case in cases:
         if (why := _why_not(case)) and not why.startswith(NOT_OFFERED):
@@ -109,7 +112,10 @@ def _left_out(cases: Sequence[Case]) -> Iterator[str]:
 
 
 def _time(run: Run, cases: Sequence[Case], sample: Case, start_seconds: float) -> str:
-    """From one small case, which is run twice so that the second time is a warm worker's."""
+    """The quick level's duration in words, estimated from one small case.
+
+    That case is run twice, so that the second time is a warm worker's.
+    """
     scope, spec, seconds = sample.scope, sample.specs[0], []
     client = run.client(scope)
     graphs = {(case.scope.name, spec.graph()) for case in cases for spec in case.specs}

@@ -18,7 +18,10 @@ from truestep.target import Option, Target
 
 
 class Listing:
-    """A pytest plugin, so that options and the configuration file mean what they do in a run."""
+    """Lists the targets.
+
+    It is a pytest plugin, so that options and the configuration file mean what they do in a run.
+    """
 
     def __init__(self, names: Sequence[str], probes: bool) -> None:
         self._names, self._probes = [name.lower() for name in names], probes

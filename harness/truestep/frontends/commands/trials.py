@@ -30,13 +30,13 @@ _SLOW = (
 class FaultTrial:
     fault: Fault
     case: str | None = None
-    """The case that caught it."""
+    """The case that caught the fault."""
     cause: str = ""
     hint: str = ""
     """The likely cause's id, and its words."""
     broken_rules: tuple[str, ...] = ()
     operators: tuple[str, ...] = ()
-    """Those that the findings name."""
+    """The operators that the findings name."""
     no_place: str = ""
 
     @property
@@ -130,7 +130,7 @@ class Selftest:
         return FaultTrial(fault, no_place=next(iter(obstacles.values())) if is_placeless else "")
 
     def _only_in_refused_models(self, fault: Fault) -> list[str]:
-        """The models in which it would change a case, unless the target can run one of them."""
+        """The models in which the fault would change a case, unless the target can run one."""
         places = [
             (case.scope, spec)
             for case in map(_case, self._items)
@@ -141,7 +141,7 @@ class Selftest:
         return [spec.workload for _, spec in places] if is_refused else []
 
     def idle_checks(self, trials: Sequence[FaultTrial]) -> Iterator[str]:
-        """Those that none of the faults makes fail, now that each has had its turn at them."""
+        """The checks that no fault makes fail, now that each fault has had its turn at them."""
         caught = [trial.fault for trial in trials if trial.case]
         for check in dict.fromkeys(map(check_of, self._items)):
             faults = sorted(caught, key=lambda fault: check not in fault.suspects)

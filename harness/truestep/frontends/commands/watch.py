@@ -165,7 +165,7 @@ def _watch(given: argparse.Namespace, secrets: Secrets) -> int:
 
 
 def _is_replaced(path: Path) -> bool:
-    """Not so a device such as /dev/stdout, which gets the results once."""
+    """Whether a write replaces `path`. A device such as /dev/stdout gets the results only once."""
     return path.is_file() and not os.path.abspath(path).startswith(("/dev/std", "/dev/fd", "/proc"))
 
 

@@ -29,10 +29,10 @@ class Account:
         self.started = now()
         self.records: list[LiveCase] = []
         self.watched: list[RunRecord] = []
-        """One for each script that a test has watched."""
+        """The results of each script that a test has watched."""
         self.backends: dict[str, Backend] = {}
         self.lost_a_worker = False
-        """An xdist worker died, and its case may have no record."""
+        """Whether an xdist worker died, so that its case may have no record."""
         self.balance: Balance | None = None
         """What was asked against what was judged, once the run has ended."""
         self._narrowed: tuple[str, ...] = ()
@@ -53,7 +53,7 @@ class Account:
         return [record for record in self.records if record.target == target]
 
     def caveats(self, target: str) -> dict[str, str]:
-        """For the configurations that ran. Those that share one are named together."""
+        """The caveats of the configurations that ran. Those that share one are named together."""
         ran = {record.config for record in self.of(target) if record.has_verdict}
         configs = (scope.config for scope in self.run.scopes if scope.selection.name == target)
         names: dict[str, list[str]] = {}
@@ -102,7 +102,7 @@ class Account:
         return run
 
     def of_targets(self, complete: bool) -> RunRecord:
-        """Without the watched scripts."""
+        """The run's results without the watched scripts."""
         return RunRecord(
             truestep=truestep.__version__,
             started=self.started,

@@ -21,7 +21,7 @@ class Narrowing:
     """How the user kept a run to some of its cases."""
 
     means: tuple[str, ...] = ()
-    """Each in words, such as `-k`."""
+    """Each means of narrowing in words, such as `-k`."""
     is_picked: bool = False
     judged_before: frozenset[str] = frozenset()
     typed_options: frozenset[str] = frozenset()
@@ -29,7 +29,10 @@ class Narrowing:
     benchmarks_left_out: int = 0
 
     def sets_aside(self, key: str) -> bool:
-        """An option that is typed beside `-k` is meant for this run; a settings file's is not."""
+        """Whether the narrowing excuses the run from using the option `key`.
+
+        An option that is typed beside `-k` is meant for this run; a settings file's is not.
+        """
         if self.is_picked or ("--benchmark-skip" in self.means and key == "profile"):
             return True
         if "--benchmark-only" in self.means and key in ("corpus", "wandb"):

@@ -11,7 +11,7 @@ from truestep.target import Backend
 
 
 class _Cases:
-    """One configuration's."""
+    """The cases of one configuration."""
 
     def __init__(self, records: Sequence[LiveCase]) -> None:
         self._records = records
@@ -102,5 +102,8 @@ def _fits(run: Run, entry: KnownFailure, target: str, backends: Mapping[str, Bac
 
 
 def _should_match(run: Run, entry: KnownFailure, configs: Sequence[_Cases]) -> bool:
-    """A plugin's entry may leave out a whole configuration on purpose."""
+    """Whether a plugin's entry should have matched a case of this run.
+
+    It may leave out a whole configuration on purpose.
+    """
     return run.settings.level == "full" and not all(own.has_exceptions(entry) for own in configs)

@@ -22,7 +22,7 @@ from truestep.runs.running.run import Run
 from truestep.target import Backend
 
 _MOST_NAMES = 4
-"""Of the operators that one reason left unjudged, unless the run is verbose."""
+"""How many operators to name of those that one reason left unjudged, unless the run is verbose."""
 
 
 def header(run: Run) -> list[str]:
@@ -41,7 +41,7 @@ def header(run: Run) -> list[str]:
 
 
 def _ranks(selection: Selection, settings: Settings) -> str:
-    """Where the user could expect another number."""
+    """A line on the target's number of ranks, where the user could expect another."""
     name, count = selection.name, len(selection.pool.ids) if selection.pool else 0
     if not any(config.replicated or config.distributed for config in selection.configs):
         return ""
@@ -88,7 +88,10 @@ def last_lines(account: Account, is_verbose: bool = False) -> Iterator[str]:
 
 
 def _short_remarks(results: RunRecord) -> list[str]:
-    """Models that a target cannot run share a line, since the summary has said why."""
+    """The run's remarks in short.
+
+    Models that a target cannot run share a line, since the summary has said why.
+    """
     outcomes: dict[str, set[str]] = collections.defaultdict(set)
     for case in results.cases:
         for place in (case.target, f"{case.target}:{case.config}"):
@@ -120,7 +123,7 @@ def _places(account: Account, blocking: Sequence[Gap]) -> Iterator[str]:
 def summary(
     account: Account, all_suites: bool, is_verbose: bool = False, had_header: bool = False
 ) -> Iterator[str]:
-    """Paragraphs, with an empty line between them. What the header said is not said again."""
+    """The summary's paragraphs, with an empty line between them, less what the header said."""
     paragraphs = (
         [*_aligned(speeds.rows(account.records)), *speeds.remarks(account.records)],
         list(_table(account)),

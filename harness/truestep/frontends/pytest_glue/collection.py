@@ -33,7 +33,7 @@ class Collection:
     def __init__(self, config: pytest.Config, run: Run) -> None:
         self.config, self.run = config, run
         self.benchmarks_left_out = 0
-        """By xdist's workers, which cannot time them."""
+        """How many benchmarks xdist's workers left out, since they cannot time them."""
         self.has_all_files = False
         self._deselected = False
         self._absent: set[str] = set()

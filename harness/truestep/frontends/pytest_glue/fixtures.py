@@ -20,7 +20,7 @@ def _hidden(name: str) -> str:
 
 
 def offer(plugins: pytest.PytestPluginManager, functions: _Functions) -> None:
-    """Register each under a name of our own, and under its plain name unless a plugin has that."""
+    """Register each fixture under a name of our own, and its plain name if no plugin has it."""
     # A conftest's fixtures come before a plugin's anyway, and may build on ours.
     others = [p for name, p in plugins.list_name_plugin() if p and not name.endswith("conftest.py")]
     taken = {name for plugin in others for name in _fixture_names(plugin)}
@@ -32,7 +32,7 @@ def offer(plugins: pytest.PytestPluginManager, functions: _Functions) -> None:
 
 
 def _copy(function: Callable[..., Any]) -> Callable[..., Any]:
-    """pytest 8 lets a function be only one fixture."""
+    """A copy of `function`, since pytest 8 lets a function be only one fixture."""
     return types.FunctionType(function.__code__, function.__globals__)
 
 
@@ -85,7 +85,10 @@ def claim(metafunc: pytest.Metafunc, functions: _Functions) -> None:
 
 
 def needs_a_case(metafunc: pytest.Metafunc) -> bool:
-    """Not if the fixture that led to a case has since been given values directly."""
+    """Whether a test's fixtures lead to a case.
+
+    They do not if the fixture that led to one has since been given values directly.
+    """
     if "truestep_case" not in metafunc.fixturenames:
         return False
     names, seen = list(metafunc.definition._fixtureinfo.initialnames), set()

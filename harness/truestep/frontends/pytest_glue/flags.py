@@ -63,7 +63,7 @@ def add_full_names(parser: pytest.Parser) -> None:
 
 
 def add_short_names(parser: pytest.Parser) -> None:
-    """Those that are still free."""
+    """Add the short flags and keys that are still free."""
     for flag in free_flags(parser):
         _add_flag(parser, flag, flag, OPTIONS[flag][2])
     for flag in SHORT:
@@ -108,7 +108,10 @@ def others_flags(parser: pytest.Parser) -> list[str]:
 
 
 def release_short_names(parser: pytest.Parser) -> None:
-    """Once the command line is read: a conftest that collection finds may add them too."""
+    """Give our short flags up once the command line is read.
+
+    A conftest that collection finds may add them too.
+    """
     actions = getattr(getattr(parser, "optparser", None), "_option_string_actions", {})
     for flag in SHORT:
         if flag in actions and actions[flag].dest == destination(flag):
@@ -134,7 +137,7 @@ def setting(config: pytest.Config, flag: str, name: str) -> object:
 
 
 def split(words: Sequence[str], flags: Iterable[str] = OPTIONS) -> tuple[list[str], list[str]]:
-    """These flags, each as one word under its full name, and all the other words.
+    """Split `words` into these flags, each as one word under its full name, and all the others.
 
     pytest looks for its settings before it knows our flags, and takes a value that stands alone
     for a path to test.

@@ -61,7 +61,10 @@ class _Reader:
         return number
 
     def path(self, flag: str, text: str) -> Path:
-        """A path in the configuration file is relative to that file."""
+        """The path that a flag's value names.
+
+        One in the configuration file is relative to that file.
+        """
         config = self.config
         typed = self.on_command_line(flag) is not None or not self.in_file(flag)
         base = config.inipath.parent if config.inipath and not typed else None

@@ -33,7 +33,10 @@ CENTRAL_CHECKS = {
     "large::test_loss_gradients_and_update": "gradients",
     "loss_match::test_updates": "updates",
 }
-"""Known by name, since such a case may end before it has asked for its comparison."""
+"""The central check of each test that has one, by the test's name.
+
+Such a case may end before it has asked for its comparison.
+"""
 
 
 class TargetStopped(Exception):
@@ -51,7 +54,7 @@ def suite_of(item: pytest.Item) -> str:
 
 
 def case_id(item: pytest.Item) -> str:
-    """The same wherever the suites are installed and however pytest was started."""
+    """A case's id, the same wherever the suites are installed and however pytest was started."""
     classes = [node.name for node in item.listchain() if isinstance(node, pytest.Class)]
     return "::".join([suite_of(item), *classes, item.name])
 
@@ -151,7 +154,7 @@ def _outcome(
 def _add_reach(
     record: LiveCase, case: Case, device: Device | None, error: BaseException | None
 ) -> None:
-    """What the account needs: how far the case got, and which settings it used."""
+    """Note what the account needs: how far the case got, and which settings it used."""
     check = CENTRAL_CHECKS.get(record.id.partition("[")[0])
     record.central = {check: False} if check else {}
     record.shows_gradients = case.scope.config.has("gradients")
@@ -183,7 +186,10 @@ def _curves(device: Device) -> Curves:
 
 
 def _add_cause(record: LiveCase, device: Device | None) -> None:
-    """From the findings that no known failure expects. Without a device, an assert failed."""
+    """Set a failure's stage and cause from the findings that no known failure expects.
+
+    Without a device, an assert failed.
+    """
     unexpected = in_order(device.referee.unexpected if device else [])
     explained = first_explained(unexpected)
     record.stage = unexpected[0].stage if unexpected else ""

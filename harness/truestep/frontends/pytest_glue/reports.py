@@ -57,7 +57,10 @@ class Reports:
         _add_gaps_to_junit(session.config, run)
 
     def guard_other_outputs(self, session: pytest.Session) -> None:
-        """pytest lets one plugin's full disk end the session, before any failure is printed."""
+        """Keep an output of pytest's or a plugin's that cannot be written from ending the session.
+
+        pytest lets one plugin's full disk do that, before any failure is printed.
+        """
 
         def guarded(write: Callable[..., object], output: str) -> Callable[..., None]:
             def call(*arguments: object) -> None:
@@ -74,7 +77,7 @@ class Reports:
 
     @contextlib.contextmanager
     def _alone(self, output: str) -> Iterator[None]:
-        """An output that cannot be written costs no other, and the run is not green."""
+        """Guard one output. If it cannot be written it costs no other, and the run is not green."""
         try:
             yield
         except (SetupError, OSError) as error:
@@ -110,7 +113,7 @@ def _write_page(path: Path, run: RunRecord) -> None:
 
 
 def _add_gaps_to_junit(config: pytest.Config, run: RunRecord) -> None:
-    """Or a CI that reads only pytest's XML would show a green run."""
+    """Add blocking gaps to pytest's XML, or a CI that reads only that would show a green run."""
     for xml in (p for p in config.pluginmanager.get_plugins() if type(p).__name__ == "LogXML"):
         for gap in (gap for gap in run.gaps if gap.blocks):
             name, place = f"truestep::judged[{gap.name}]", ("truestep", None, gap.name)
@@ -122,7 +125,10 @@ def _add_gaps_to_junit(config: pytest.Config, run: RunRecord) -> None:
 
 
 def mask_report(run: Run, item: pytest.Item, report: pytest.TestReport) -> None:
-    """pytest shows the source of a test, its output and its variables, and JUnit keeps them."""
+    """Mask the secrets in a test's report.
+
+    pytest shows the source of a test, its output and its variables, and JUnit keeps them.
+    """
     is_watching = "truestep_watch" in getattr(item, "fixturenames", ())
     if is_watching or case_of(item):
         secrets = run.secrets if is_watching else run.secrets.without_env()

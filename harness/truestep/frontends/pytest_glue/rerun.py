@@ -49,7 +49,10 @@ def rerun_command(run: Run, item: pytest.Item, case: Case, case_id: str) -> str:
 
 
 def _pytest(config: pytest.Config) -> list[str]:
-    """A bare `pytest` may be another environment's, and does not import from the current folder."""
+    """The words that start pytest again.
+
+    A bare `pytest` may be another environment's, and does not import from the current folder.
+    """
     found = shutil.which("pytest")
     is_same = found and Path(found).parent == Path(sys.executable).parent
     imports_from_here = str(config.invocation_params.dir) in sys.path
@@ -57,7 +60,10 @@ def _pytest(config: pytest.Config) -> list[str]:
 
 
 def _test(run: Run, item: pytest.Item, test: str) -> list[str]:
-    """An installed suite goes by its name, so that pytest still finds the project's conftest."""
+    """The words that name a test to pytest.
+
+    An installed suite goes by its name, so that pytest still finds the project's conftest.
+    """
     module = getattr(getattr(item, "module", None), "__name__", "")
     is_plugins = any(item.path in files for files in run.registry.checks.values())
     is_installed = module.startswith("truestep_suites.") or (is_plugins and "." in module)

@@ -47,12 +47,15 @@ class Session:
         self._crier: Crier | None = None
         self._reports = Reports(config, self.account)
         self._benchmarks: dict[str, dict[str, object]] = {}
-        """By case, what pytest-benchmark will store beside its timings."""
+        """What pytest-benchmark will store beside its timings, by case."""
         config.pluginmanager.register(self.collection)
         config.pluginmanager.register(self._reports)
         config.pluginmanager.register(again.StoppedCases(config))
         self.gives_verdict = not (config.option.collectonly or config.option.setuponly)
-        """False where the cases are only listed, or are run for another purpose."""
+        """Whether the run gives a verdict.
+
+        It gives none where the cases are only listed, or are run for another purpose.
+        """
         self._has_begun = False
         if not (config.option.collectonly or self.run.settings.plan):
             config.add_cleanup(stop_as_on_ctrl_c())
@@ -158,7 +161,7 @@ class Session:
                 self._share_validity()
 
     def _share_validity(self) -> None:
-        """A failure makes other cases' figures invalid in pytest-benchmark's files too."""
+        """Mark the figures that a failure made invalid in pytest-benchmark's files too."""
         for record in self.account.records:
             if (speed := record.throughput) and (info := self._benchmarks.get(record.id)):
                 info.update(valid=speed.valid, invalid_because=speed.invalid_because)
@@ -224,7 +227,10 @@ class Session:
                 again.remember(self.config, balance)
 
     def _owes_an_account(self, exitstatus: int) -> bool:
-        """A run of a project's other tests owes none, whatever its settings file names."""
+        """Whether the run must account for what it was asked to judge.
+
+        A run of a project's other tests need not, whatever its settings file names.
+        """
         if not self.gives_verdict:
             return False
         if self.account.records:

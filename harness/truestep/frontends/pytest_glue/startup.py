@@ -21,7 +21,7 @@ _KEYS = {flags.key(name) for flag in flags.OPTIONS for name in (flag, flags.full
 
 
 def settings_file(here: Path, paths: Sequence[str]) -> Path | None:
-    """The one that pytest takes when it is started in `here` on these paths."""
+    """The settings file that pytest takes when it is started in `here` on these paths."""
     folders = get_dirs_from_args(paths)
     ancestor = get_common_ancestor(here, folders)
     return locate_config(here, [ancestor])[1] or locate_config(here, folders)[1]
@@ -43,7 +43,11 @@ def in_project(words: Sequence[str]) -> list[str]:
 
 
 def look_again(config: pytest.Config, words: Sequence[str], parser: pytest.Parser) -> None:
-    """Once the conftests have had their pick of the flags, and the rest are known to be ours."""
+    """Find the conftests again without our options' values, and check the settings file.
+
+    This comes once the conftests have had their pick of the flags, and the rest are known to be
+    ours.
+    """
     ours, others = flags.split(words, [*flags.free_flags(parser), *_full_names()])
     if not ours and "truestep_suites" not in words:
         return
@@ -68,13 +72,16 @@ def _full_names() -> list[str]:
 
 
 def _has_settings(file: Path | None) -> bool:
-    """Whether it says anything that changes what truestep runs."""
+    """Whether a settings file says anything that changes what truestep runs."""
     keys = locate_config(file.parent, [file.parent])[2] if file else {}
     return bool(keys.keys() & {"addopts", *_KEYS})
 
 
 def refuse_misspelt_keys(config: pytest.Config) -> None:
-    """pytest only warns of them, and another target or level would run and pass."""
+    """Refuse settings keys that are nearly ours.
+
+    pytest only warns of them, and another target or level would run and pass.
+    """
     for key in sorted(config._get_unknown_ini_keys()):
         plain = key.lower().lstrip("-").replace("-", "_")
         if close := difflib.get_close_matches(plain[:100], _KEYS, n=1, cutoff=0.9):

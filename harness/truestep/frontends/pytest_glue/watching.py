@@ -80,7 +80,7 @@ class WatchFixture:
 
 
 def attach(item: pytest.Item, report: pytest.TestReport) -> None:
-    """As plain data, which is all that xdist can serialise."""
+    """Attach watched scripts' results to a report as plain data, all that xdist can serialise."""
     if results := item.stash.get(_UNREPORTED, None):
         report.truestep_watched = plain(results)  # type: ignore[attr-defined]
         results.clear()

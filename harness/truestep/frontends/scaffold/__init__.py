@@ -21,7 +21,7 @@ _PLACES = {
 
 
 def write_plugin(wanted: str, parent: Path, taken: Iterable[str]) -> tuple[str, Path]:
-    """Return the target's name and the new folder."""
+    """Write a new plugin's package, and return the target's name and the new folder."""
     name = re.sub(r"^truestep_", "", wanted.strip().lower().replace("-", "_"))
     if not re.fullmatch(r"[a-z][a-z0-9_]*(?<!_)", name):
         raise SetupError(f"{wanted!r} cannot name a target; use letters, digits and _")

@@ -15,20 +15,22 @@ class Fault:
     name: str
     what: str
     lever: str
-    """`module:Class` under `truestep.frontends.selftest`, which plants it."""
+    """The class that plants the fault, as `module:Class` under `truestep.frontends.selftest`."""
     setting: Any = None
     causes: str = ""
     """The ids of the likely causes that are right, with spaces between them."""
     needs: tuple[str, ...] = ()
-    """Features without which it has no place; also "replicas", "ranks", "one_path" and
-    "dispatcher", which a target that compiles does not go through.
+    """Features without which the fault has no place.
+
+    It may also need "replicas", "ranks", "one_path" and "dispatcher", which a target that compiles
+    does not go through.
     """
     when: Callable[[RunSpec], object] = lambda spec: True
-    """The runs that it changes. Cases without one are not worth running."""
+    """Which runs the fault changes. Cases without one are not worth running."""
     suspects: tuple[str, ...] = field(default=("test_gradients",))
     """The checks to run first."""
     operators: str = ""
-    """For a wrong kernel: how the names begin of which a right cause gives one."""
+    """The starts of the operator names, of which a right cause for a wrong kernel gives one."""
 
 
 def _adam(spec: RunSpec) -> bool:
@@ -40,7 +42,7 @@ def _accumulates(spec: RunSpec) -> bool:
 
 
 def _feels_the_split(spec: RunSpec) -> bool:
-    """The plain GPT gives the very same gradient however its rows are split."""
+    """Whether a run's gradient depends on how its rows are split. The plain GPT's does not."""
     plain = ("gpt", "gpt_log_softmax", "gpt_mini", "gpt_text")
     return _accumulates(spec) and spec.workload not in plain
 
@@ -318,4 +320,4 @@ BEYOND_A_PLUGIN = {
 }
 """Reported faults that have no place in any target, and why."""
 NO_PLACE = "no place for the fault: "
-"""Starts the reason of a run in which a worker found that it could not plant the fault."""
+"""The start of the reason of a run in which a worker could not plant the fault."""

@@ -15,7 +15,7 @@ from truestep.trainer import Context, Trainer
 
 
 def _give_forward(module: Any, forward: Callable[..., Tensor]) -> None:
-    """As a method, so that it follows the module when a stack copies the model."""
+    """Give a module `forward` as a method, so that it follows when a stack copies the model."""
     module.forward = MethodType(forward, module)
 
 
@@ -31,7 +31,7 @@ def _change_output(module: nn.Module, change: Callable[[Tensor], Tensor]) -> Non
 
 
 class Altered(Planted):
-    """The method that the fault names does the altering."""
+    """A trainer whose model is altered by the method that the fault names."""
 
     def build(self, model: nn.Module, spec: RunSpec, context: Context) -> Trainer:
         self.layout = context.workload.layout
@@ -138,7 +138,7 @@ class Altered(Planted):
 
 
 def _as_a_constant_change(block: nn.Module, inputs: Any, output: Any) -> Any:
-    """The gradient passes the block by, as it does a block that ran without autograd."""
+    """A hook that has the gradient pass a block by, as it does one that ran without autograd."""
     hidden = output[0] if isinstance(output, tuple) else output
     passed = _gradient_times(hidden, 0) + (inputs[0] - inputs[0].detach())
     return (passed, *output[1:]) if isinstance(output, tuple) else passed

@@ -32,7 +32,7 @@ def no_place(reason: str) -> Unsupported:
 
 
 class Planted(Trainer):
-    """Healthy until a subclass changes something."""
+    """A trainer around the real one, healthy until a subclass changes something."""
 
     real: ClassVar[type[Trainer]]
     setting: ClassVar[Any]

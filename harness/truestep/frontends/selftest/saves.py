@@ -190,7 +190,7 @@ class TextOrder(Planted):
 
 
 class NamedApart(Planted):
-    """As when the other ranks find rank 0's folder already there, and take the next name."""
+    """Names each other rank's save apart, as if it found rank 0's folder and took the next name."""
 
     def save(self, root: Path, progress: Progress) -> Path:
         path = self.inner.save(root, progress)

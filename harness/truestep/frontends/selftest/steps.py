@@ -18,7 +18,7 @@ _GAIN = "planted_gain"
 
 
 class Misread(Planted):
-    """The stack is set up otherwise than the spec says."""
+    """A trainer whose stack is set up otherwise than the spec says."""
 
     def build(self, model: nn.Module, spec: RunSpec, context: Context) -> Trainer:
         is_last = context.rank == context.ranks - 1
@@ -60,13 +60,13 @@ class RowsChanged(Planted):
 
 
 def _with_gain(loss: Tensor, inputs: Mapping[str, Tensor]) -> Tensor:
-    """The same loss, with its gradient multiplied. In fixed point, which no stack narrows."""
+    """`loss` with its gradient multiplied by the gain, in fixed point, which no stack narrows."""
     gain = inputs[_GAIN].float().mean() / 2**20
     return loss.detach() + (loss - loss.detach()) * gain.to(loss.dtype)
 
 
 class Gain(Planted):
-    """Each micro-batch's gradient is multiplied by a number that comes in with its rows.
+    """A trainer that multiplies each micro-batch's gradient by a number that comes with its rows.
 
     It is part of the graph, so it works where a stack compiles the step or owns the loop.
     """

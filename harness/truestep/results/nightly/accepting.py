@@ -14,11 +14,11 @@ from truestep.results.storage.history import Past, Retired, Series
 
 class Flag(NamedTuple):
     name: str
-    """What a pattern is matched against."""
+    """The name that a pattern is matched against."""
     loss: str
     subject: Series | Retired
     night: str = ""
-    """For a series, the night on which its new state began."""
+    """The night on which the new state began, if the subject is a series."""
 
     def __str__(self) -> str:
         verb = "accepted" if isinstance(self.subject, Series) else "retired"

@@ -19,7 +19,10 @@ _WORST_FIRST = ("failed", "error", "slower", "passed", "known", "unsupported")
 
 
 def digest(past: Past, name: str | None = None) -> Digest:
-    """Of the job `name`, or of the one that ran last, with every other job's in `others`."""
+    """The digest of the job `name`, or of the one that ran last.
+
+    Every other job's is in `others`.
+    """
     jobs = jobs_of(past.nights)
     main = next((job for job in reversed(jobs) if name in (None, job.name)), None)
     if main is None:
@@ -79,7 +82,7 @@ def _of_job(past: Past, job: NightlyJob, everything: Mapping[Series, Trend]) -> 
 def _trends(
     past: Past, job: NightlyJob, lineage: Sequence[Night], everything: Mapping[Series, Trend]
 ) -> Iterator[Trend]:
-    """What the job has measured, and what nobody has measured in its place since it began."""
+    """The trends that the job measured, or that nobody has measured in its place since it began."""
     measured = {series for night in job.nights for series in night.benchmarks}
     places = {Series.of(name, target) for name, target in job.telling.targets.items()}
     tonight = past.nights.index(job.last)
@@ -110,7 +113,10 @@ def _missing(past: Past, job: NightlyJob) -> Iterator[MissingTarget]:
 
 
 def _unrun(past: Past, job: NightlyJob, target: str) -> Iterator[tuple[str, Change]]:
-    """A case that is no longer run is news for a night, or until it is retired if it failed."""
+    """The changes for cases that are no longer run.
+
+    Each is news for a night, or until it is retired if it failed.
+    """
     tonight = job.last
     if not tonight.complete or target in tonight.stopped:
         return

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 Values = NDArray[np.float64]
 
 LEAST_NIGHTS = 3
-"""Nights that a level must have held before anything is judged against it."""
+"""How many nights a level must have held before anything is judged against it."""
 LEAST_CHANGE = 0.03
 # An unconfirmed change must last this many nights, so that a run of outliers makes none.
 _LASTING = 4
@@ -41,7 +41,7 @@ class Level:
     value: float
     earliest: int
     latest: int
-    """The first and the last night on which it may really have begun."""
+    """`earliest` and `latest` are the first and last night on which it may really have begun."""
 
     @property
     def nights(self) -> int:
@@ -55,10 +55,13 @@ class Reading:
     usual: Level
     """The best level that has held since the last acceptance."""
     fell: Level | None
-    """Where the series went below `usual`, if it has stayed there."""
+    """The level at which the series went below `usual`, if it has stayed there."""
 
     def deviation(self, value: float) -> float:
-        """How many standard deviations from the present level; 0 for less than the least change."""
+        """How many standard deviations `value` lies from the present level.
+
+        A distance below the least change gives 0.
+        """
         level = self.levels[-1]
         distance = math.log(value / level.value)
         if abs(distance) < LEAST_CHANGE or level.end < LEAST_NIGHTS:
@@ -88,12 +91,18 @@ class Reading:
 
 
 def night_value(first: float, again: Sequence[float]) -> float:
-    """The first measurement was singled out for being odd, so later ones replace it."""
+    """The throughput that counts for a night.
+
+    The first measurement was singled out for being odd, so later ones replace it.
+    """
     return statistics.median(again) if again else first
 
 
 def read(values: Sequence[float], confirmed: Collection[int] = (), accepted: int = 0) -> Reading:
-    """A change was confirmed on the nights `confirmed`, and an accepted level began on one."""
+    """Find the levels and the noise of a series.
+
+    A change was confirmed on the nights `confirmed`, and an accepted level began on `accepted`.
+    """
     logs = np.log(np.asarray(values, dtype=np.float64))
     cuts = sorted({0, accepted, *confirmed, len(logs)})
     parts = [logs[start:end] for start, end in itertools.pairwise(cuts)]
@@ -190,7 +199,10 @@ def _levels(logs: Values, edges: list[int], noise: float, accepted: int) -> list
 
 
 def _standing(levels: list[Level], noise: float, accepted: int) -> tuple[Level, Level | None]:
-    """Against the best level rather than the last, so that small drops add up."""
+    """The usual level, and the one at which a standing slowdown began.
+
+    Drops are held against the best level rather than the last, so that small ones add up.
+    """
     usual, fell = levels[0], None
     for level in levels[1:]:
         drop = math.log(usual.value / level.value)

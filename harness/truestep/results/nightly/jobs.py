@@ -37,7 +37,7 @@ class NightlyJob:
         return next(started, self.last)
 
     def lineage(self, nights: Sequence[Night]) -> list[Night]:
-        """Its nights, after the nameless ones from before it began."""
+        """The job's nights, after the nameless ones from before it began."""
         earlier = itertools.takewhile(lambda night: night is not self.nights[0], nights)
         return [*(night for night in earlier if not night.job.name), *self.nights]
 
@@ -48,7 +48,7 @@ class NightlyJob:
         return now - starts[-1] > allowed
 
     def is_taken_over(self, nights: Sequence[Night]) -> bool:
-        """Whether later nights have run each of its cases in the same place."""
+        """Whether later nights have run each of the job's cases in the same place."""
         left = _series(self.last)
         for night in itertools.takewhile(lambda n: n is not self.last, reversed(nights)):
             left -= _series(night)
@@ -58,7 +58,7 @@ class NightlyJob:
 
 
 def jobs_of(nights: Sequence[Night]) -> list[NightlyJob]:
-    """The job that ran last comes last."""
+    """The jobs that these nights belong to. The one that ran last comes last."""
     jobs: list[NightlyJob] = []
     for night in nights:
         job = _continued(jobs, night) or NightlyJob([])
@@ -95,14 +95,17 @@ def _fits(old: Night, new: Night) -> bool:
 
 
 def _is_alike(old: TargetRecord, new: TargetRecord) -> bool:
-    """A target that did not start has not said where it is."""
+    """Whether two records may be of one target. One that did not start has not said where it is."""
     elsewhere = old.backend and new.backend and old.machine != new.machine
     apart = old.configs and new.configs and old.configs.keys().isdisjoint(new.configs)
     return not (elsewhere or apart)
 
 
 def _takes_turns(job: NightlyJob, night: Night) -> bool:
-    """Other cases ran between two like nights that are a day apart: that was a second job."""
+    """Whether the job's last night was a second job's.
+
+    It was if it ran other cases between two like nights that are a day apart.
+    """
     if night.job.name or len(job.nights) < 2:
         return False
     before, between = job.nights[-2:]

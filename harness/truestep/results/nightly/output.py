@@ -12,7 +12,7 @@ from truestep.results.report.words import visible
 
 
 def say(text: str, stream: TextIO | None = None) -> None:
-    """A terminal that has hung up, or a log on a full disk, is given up."""
+    """Print `text`. A terminal that has hung up, or a log on a full disk, is given up."""
     stream = stream or sys.stdout
     try:
         print(visible(text), file=stream, flush=True)

@@ -42,7 +42,7 @@ class Passes:
 
     @contextlib.contextmanager
     def stopping_gently(self) -> Iterator[None]:
-        """A time limit, a hang-up or Ctrl-C ends the pass, and the night is recorded as broken."""
+        """Let a time limit, a hang-up or Ctrl-C end the pass, and record the night as broken."""
 
         def stop(number: int, frame: object) -> None:
             if not self._is_stopped:

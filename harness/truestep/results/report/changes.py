@@ -17,9 +17,9 @@ CHANGES = {
     "missing": "No longer run",
 }
 BAD_CHANGES = ("broke", "dropped", "failing", "still")
-"""These fail a night, where a known failure is one that somebody has already seen."""
+"""The changes that fail a night, where a known failure is one that somebody has already seen."""
 LOST_PASSES = ("broke", "dropped", "listed")
-"""These fail a comparison, which asks whether anything that passed is worse."""
+"""The changes that fail a comparison, which asks whether anything that passed is worse."""
 
 
 def change_of(before: Outcome | None, now: Outcome | None) -> str | None:

@@ -24,7 +24,10 @@ class Comparison:
 
     @property
     def is_regression(self) -> bool:
-        """A new run that stopped early, or shares no case with the old, has not shown otherwise."""
+        """Whether a case that passed is worse now, or may be.
+
+        A new run that stopped early, or shares no case with the old, has not shown otherwise.
+        """
         lost = [case for case in self.changes.get("missing", ()) if case.outcome == "passed"]
         cut_short = bool(lost) and not (self.new.complete and self.shared)
         return cut_short or any(change in self.changes for change in LOST_PASSES)

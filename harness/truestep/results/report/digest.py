@@ -36,13 +36,13 @@ class NightStatus(enum.IntEnum):
 @dataclass(frozen=True)
 class Change:
     case: CaseRecord
-    """As it is tonight, or as it last was if it is no longer run."""
+    """The case as it is tonight, or as it last was if it is no longer run."""
     since: datetime.datetime | None = None
     """The first night of this outcome, if that was before tonight."""
     versions: tuple[str, ...] = ()
     """What changed between the last night on which the case passed and the next."""
     night: str = ""
-    """For a failed case that is no longer run: its last night, which is also `since`."""
+    """The last night of a failed case that is no longer run, which is also `since`."""
 
 
 @dataclass(frozen=True)
@@ -63,10 +63,10 @@ class MissingTarget:
 @dataclass(frozen=True)
 class Point:
     night: int
-    """An index into `Digest.nights`."""
+    """The point's night, as an index into `Digest.nights`."""
     value: float
     level: float | None = None
-    """None for an invalid figure, which belongs to no level."""
+    """The value of the point's level. None for an invalid figure, which belongs to no level."""
 
 
 @dataclass(frozen=True)
@@ -84,9 +84,9 @@ class Shift:
 class Trend:
     case: CaseRecord
     target: TargetRecord
-    """Both as on the last night that measured the series."""
+    """The case and the target are as on the last night that measured the series."""
     state: str
-    """slower, suspect, invalid, faster, steady, new, absent, or empty without a history."""
+    """The state: slower, suspect, invalid, faster, steady, new, absent; empty with no history."""
     points: list[Point] = field(default_factory=list)
     shifts: list[Shift] = field(default_factory=list)
     usual: float | None = None
@@ -97,9 +97,9 @@ class Trend:
     """Each change of level that is part of a standing slowdown."""
     accepted: str = ""
     is_absent: bool = False
-    """Tonight did not measure it. A slowdown stands all the same."""
+    """Whether tonight did not measure the series. A slowdown stands all the same."""
     job: str = ""
-    """Set if only another job answers for it."""
+    """The job that answers for the series, set only if that is another job."""
 
     @property
     def throughput(self) -> Speed:
@@ -124,18 +124,18 @@ class Digest:
     changes: dict[str, list[Change]]
     trends: list[Trend]
     nights: list[datetime.datetime] = field(default_factory=list)
-    """Those of every job. Empty for a run that is in no history."""
+    """When each night of every job started. Empty for a run that is in no history."""
     drift: list[str] = field(default_factory=list)
     """How the targets differ from the night before."""
     recent: dict[tuple[str, str], list[str]] = field(default_factory=dict)
-    """For a suite and a target, the worst outcome of each of the last nights."""
+    """The worst outcome of each of the last nights, by suite and target."""
     warnings: list[str] = field(default_factory=list)
     accept: str = "truestep accept"
     job: str = ""
     night: str = ""
-    """Its name in the history."""
+    """The night's name in the history."""
     before: int | None = None
-    """The night that it is compared with, as an index into `nights`."""
+    """The night that this one is compared with, as an index into `nights`."""
     missing: list[MissingTarget] = field(default_factory=list)
     unread: list[str] = field(default_factory=list)
     """Later nights that cannot be read."""
@@ -180,7 +180,7 @@ class Digest:
 
     @functools.cached_property
     def matrix(self) -> dict[str, dict[str, dict[str, int]]]:
-        """Suite, then target, then state."""
+        """The number of cases by suite, then target, then state."""
         cells: dict[tuple[str, str], list[str]] = collections.defaultdict(list)
         for (target, case_id), state in self.states.items():
             cells[suite_of(case_id), target].append(state)
@@ -204,7 +204,7 @@ class Digest:
 
     @property
     def accept_gaps(self) -> str:
-        """The options that would let the gaps pass. One that an error left is to be mended."""
+        """The options that would let the gaps pass. A gap that an error left is to be mended."""
         broken = {case.target for case in self.run.cases if case.outcome == "error"}
         gaps = self.run.gaps if self.run.complete else []
         names = (gap.name for gap in gaps if gap.blocks and gap.target not in broken)
@@ -212,7 +212,7 @@ class Digest:
 
     @property
     def remarks(self) -> list[str]:
-        """What else was not judged."""
+        """Lines on what was not judged, beyond the run's `problems`."""
         only = self.run.job.only if self.run.job else ""
         return [f"this job runs {only} only"] * bool(only) + self.run.remarks()
 
@@ -241,7 +241,7 @@ class Digest:
 
     @property
     def overall(self) -> NightStatus:
-        """Of the whole history. A night's exit status is its own job's `status`."""
+        """The status of the whole history. A night's exit status is its own job's `status`."""
         return NightStatus.worst(self.status, *(other.status for other in self.others))
 
     @property
@@ -350,7 +350,10 @@ def _changed_then(shift: Shift) -> str:
 
 
 def counted(speed: Speed) -> Speed:
-    """The first figure was singled out for being odd, so the median of later ones replaces it."""
+    """The speed that counts for a night.
+
+    The first figure was singled out for being odd, so the median of later ones replaces it.
+    """
     again = [value for value in speed.again or () if 0 < value < math.inf]
     if not again or not speed.samples_per_second:
         return speed

@@ -30,31 +30,31 @@ class JudgedPlace:
 
 @dataclass(frozen=True)
 class Setting:
-    """One that the user gave, and that a run may end without having used."""
+    """A setting that the user gave, and that a run may end without having used."""
 
     target: str
     key: str
     why: str
     """What to say if no case that came to a verdict lists the key as `used`."""
     is_declared: bool = False
-    """The plugin has said that no case judges it."""
+    """Whether the plugin has said that no case judges the setting."""
     is_set_aside: bool = False
-    """The user narrowed the run to cases that have no use for it."""
+    """Whether the user narrowed the run to cases that have no use for the setting."""
 
 
 @dataclass(frozen=True)
 class Asked:
     places: Sequence[JudgedPlace]
     workloads: Mapping[str, str] = field(default_factory=dict)
-    """Those that the user named: the name in case ids, and the words that the user wrote."""
+    """The workloads that the user named: each one's name in case ids, and the user's words."""
     settings: Sequence[Setting] = ()
     cases: Sequence[str] = ()
     accepted: Sequence[str] = ()
     is_narrowed: bool = False
     is_picked: bool = False
-    """The cases were given one by one, as a rerun command gives its case."""
+    """Whether the cases were given one by one, as a rerun command gives its case."""
     judged_before: frozenset[str] = frozenset()
-    """Under `--lf`, the names that the earlier runs judged."""
+    """The names that the earlier runs judged, under `--lf`."""
     is_stopped: bool = False
     benchmarks_left_out: int = 0
 
@@ -97,7 +97,7 @@ def merged(earlier: RunRecord, later: RunRecord) -> list[Gap]:
 
 
 def _names(gap: Gap, asked: Asked) -> set[str]:
-    """A workload's own name accepts it on every target."""
+    """The names that accept a gap. A workload's own name accepts it on every target."""
     workload = gap.name.partition("/")[2] if gap.kind == "workload" else gap.name
     return {name.lower() for name in (gap.name, workload, asked.workloads.get(workload, workload))}
 
@@ -185,7 +185,10 @@ def _gap(asked: Asked, cases: Sequence[LiveCase], gap: Gap) -> Gap | None:
 
 
 def _judged_gradients(case: LiveCase) -> bool:
-    """Updates stand in for them on a configuration that shows nothing else."""
+    """Whether the CPU judged the case's gradients.
+
+    Updates stand in for them on a configuration that shows nothing else.
+    """
     checks = ["gradients"] if case.shows_gradients else ["gradients", "updates"]
     return any(case.central.get(check) for check in checks)
 
@@ -227,7 +230,10 @@ def _setting(asked: Asked, setting: Setting, cases: Sequence[LiveCase]) -> _Entr
 
 
 def _own_backward(asked: Asked, target: str, cases: Sequence[LiveCase]) -> Iterator[_Entry]:
-    """The CPU runs a model's own function as the target does, so to agree with it proves little."""
+    """The gap for a model's own backward functions that were not judged.
+
+    The CPU runs such a function as the target does, so to agree with it proves little.
+    """
     if lacking := [case for case in cases if case.backward_not_judged]:
         name = f"{target}.own_backward"
         why = "; ".join(dict.fromkeys(line for c in lacking for line in c.backward_not_judged))
@@ -236,7 +242,10 @@ def _own_backward(asked: Asked, target: str, cases: Sequence[LiveCase]) -> Itera
 
 
 def _optimizer_state(target: str, cases: Sequence[LiveCase]) -> Iterator[_Entry]:
-    """To claim `optimizer_state` is to ask for it to be judged."""
+    """The gap for optimizer state that was not judged.
+
+    To claim `optimizer_state` is to ask for it to be judged.
+    """
     absent = ", ".join(sorted({slot for case in cases for slot in case.absent_slots}))
     unknown = ", ".join(sorted({slot for case in cases for slot in case.unknown_slots}))
     if not (absent or unknown):

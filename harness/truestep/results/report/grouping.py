@@ -71,7 +71,7 @@ def _rest_of_error(record: CaseRecord) -> str:
 class Group:
     cases: Sequence[LiveCase]
     passing: Sequence[LiveCase]
-    """Of the same target and checks: another check may be blind to the fault."""
+    """The passing cases of the same target and checks: another check may be blind to the fault."""
 
     def lines(self) -> Iterator[str]:
         first, checks = self.cases[0], collections.Counter(map(_check, self.cases))

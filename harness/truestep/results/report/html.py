@@ -76,7 +76,10 @@ def render(digest: Digest) -> str:
 
 
 def _visible(value: object) -> object:
-    """Every text on the page and in its charts passes through here. Markup already has."""
+    """`value` with its control characters escaped.
+
+    Every text on the page and in its charts passes through here. Markup already has.
+    """
     if isinstance(value, dict):
         return {_visible(key): _visible(item) for key, item in value.items()}
     if isinstance(value, list):

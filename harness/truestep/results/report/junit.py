@@ -14,7 +14,7 @@ _COUNTS = {"failure": "failures", "error": "errors", "skipped": "skipped"}
 
 
 def properties(case: CaseRecord, target: TargetRecord) -> list[tuple[str, str]]:
-    """For pytest's own --junitxml too."""
+    """A case's JUnit properties, for pytest's own --junitxml too."""
     pairs: list[tuple[str, str]] = [("outcome", case.outcome), ("ran_on", words.ran_on(target))]
     pairs += [("finding", words.finding(found)) for found in case.worst_first()]
     if case.throughput:
@@ -24,7 +24,7 @@ def properties(case: CaseRecord, target: TargetRecord) -> list[tuple[str, str]]:
 
 
 def render(digest: Digest) -> str:
-    """Whatever fails a night is a failure or an error here."""
+    """The digest as JUnit XML, in which whatever fails a night is a failure or an error."""
     alarms = {
         trend.case.id: f"slower: {'. '.join(digest.story(trend))}"
         for trend in digest.having("slower")

@@ -32,7 +32,7 @@ class Item(NamedTuple):
     case: str
     lines: list[str]
     past: str = ""
-    """The one of its lines that says since when it has been so, and what changed then."""
+    """The line of `lines` that says since when the case has been so, and what changed then."""
 
 
 class SummaryGroup(NamedTuple):
@@ -50,7 +50,7 @@ class _Form(NamedTuple):
 
 
 def groups(digest: Digest) -> list[SummaryGroup]:
-    """All that is news, the worst first."""
+    """The groups of all that is news, the worst first."""
     found = {
         kind: SummaryGroup(kind, CHANGES[kind], [_item(kind, change) for change in changes])
         for kind, changes in digest.changes.items()

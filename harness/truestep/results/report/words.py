@@ -17,7 +17,7 @@ _UNSEEN = re.compile(
 
 
 def visible(text: str) -> str:
-    """With an escape in place of all that a terminal or a browser would obey, but for lines."""
+    """`text` with all that a terminal or a browser would obey escaped, but for its line breaks."""
     return _UNSEEN.sub(lambda match: ascii(match[0])[1:-1], text)
 
 

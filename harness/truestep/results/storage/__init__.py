@@ -1,1 +1,1 @@
-"""Store: every file that outlives a run, each with one schema and a format version."""
+"""Storage: every file that outlives a run, each with one schema and a format version."""

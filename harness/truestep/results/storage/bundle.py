@@ -73,7 +73,7 @@ class FailedCheck:
     imitating: tuple[str, ...] = ()
     """The known faults that the CPU had too."""
     calls: View | None = None
-    """The same run with its operator calls logged, if one of them was wrong."""
+    """The failed run with its operator calls logged, if one of them was wrong."""
 
     def moved(self, place: Callable[[Path], Path]) -> FailedCheck:
         views = tuple(View(place(view.folder), view.steps) for view in self.traces)
@@ -92,7 +92,7 @@ class Manifest:
     rerun: str | None
     findings: tuple[Finding, ...]
     check: FailedCheck | None
-    """None for a check that watches the device itself. Its folders are bare names."""
+    """The failed check, with bare names as folders. None for one that watches the device itself."""
     tensors: bool
     spec: Any = None
     truestep: str = truestep.__version__
@@ -100,7 +100,7 @@ class Manifest:
 
 
 def with_ancestors(folders: Iterable[Path]) -> list[Path]:
-    """These traces, and those that they resume."""
+    """The traces in `folders`, and those that they resume."""
     found = list(dict.fromkeys(folders))
     for folder in found:
         earlier = Trace.read(folder).resumed_from

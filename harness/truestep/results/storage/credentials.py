@@ -12,7 +12,7 @@ class Credential(NamedTuple):
     name: str
     value: str
     before: str = ""
-    """The text that leads up to it, if that is not its name."""
+    """The text that leads up to the credential, if that is not its name."""
 
 
 def _any_of(words: str) -> str:
@@ -79,7 +79,7 @@ def is_secret(name: str, value: str) -> bool:
 
 
 def in_command(command: str | Sequence[object]) -> Iterator[Credential]:
-    """In a line for the shell or in its words, and in any line that one of those words holds."""
+    """The credentials in a shell's line or its words, and in any line that one of those holds."""
     words = _split(command) if isinstance(command, str) else list(map(str, command))
     yield from in_text(command if isinstance(command, str) else shlex.join(words))
     for word, following in zip(words, [*words[1:], ""]):
@@ -105,7 +105,10 @@ def _split(line: str) -> list[str]:
 
 
 def in_text(text: str, is_command: bool = False) -> Iterator[Credential]:
-    """Outside a command, a bare word after a name is more often prose or source than a secret."""
+    """The credentials in a text.
+
+    Outside a command, a bare word after a name is more often prose or source than a secret.
+    """
     for pair in _PAIR.finditer(text):
         name, sign, value = pair["name"], pair["sign"], pair["quoted"] or pair["bare"] or ""
         is_option = name.startswith("--")

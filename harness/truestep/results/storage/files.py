@@ -22,7 +22,7 @@ _USERS_WORK = (
 
 
 def check_writable(path: Path, flag: str, inputs: Iterable[Path] = ()) -> None:
-    """Fail before the run rather than after it.
+    """Check that `path` can be written, to fail before the run rather than after it.
 
     `inputs` are the files that the run reads, and folders in which no file may be replaced.
     """
@@ -44,7 +44,10 @@ def check_writable(path: Path, flag: str, inputs: Iterable[Path] = ()) -> None:
 
 
 def identities(paths: Iterable[Path]) -> set[tuple[int, int]]:
-    """Of those that exist. A file has one, by whatever link or spelling it is named."""
+    """The device and inode of each path that exists.
+
+    A file has one such pair, by whatever link or spelling it is named.
+    """
     found = set()
     for path in paths:
         with contextlib.suppress(OSError, ValueError):
@@ -96,7 +99,10 @@ def take_access(old: Path, new: Path) -> None:
 
 
 def _is_special(path: Path) -> bool:
-    """A link, a pipe or a device such as /dev/stdout, which must be written to, not replaced."""
+    """Whether `path` is a link, a pipe or a device such as /dev/stdout.
+
+    These must be written to, not replaced.
+    """
     return path.is_symlink() or (path.exists() and not path.is_file())
 
 
@@ -126,7 +132,10 @@ def _through(path: Path) -> Iterator[IO[bytes]]:
 
 
 def _open_through(path: Path) -> IO[bytes]:
-    """Opened anew, a /dev/stdout that the shell has sent to a log would wipe that log."""
+    """Open `path` for writing, by its descriptor if it is our stdout or stderr.
+
+    Opened anew, a /dev/stdout that the shell has sent to a log would wipe that log.
+    """
     for descriptor in (1, 2):
         with contextlib.suppress(OSError):
             if os.path.samestat(path.stat(), os.fstat(descriptor)):

@@ -69,12 +69,12 @@ class _AcceptedSeries(Struct, kw_only=True):
 
 
 class Retired(Struct, frozen=True):
-    """Something that is no longer expected, unless it runs again."""
+    """A job, target or case that is no longer expected, unless it runs again."""
 
     night: str
     """The name of the last night that ran it."""
     name: str = ""
-    """A target or a case. Empty for the whole job."""
+    """The name of the retired target or case. Empty for the whole job."""
 
 
 class _AcceptanceFile(Struct, kw_only=True):
@@ -117,7 +117,7 @@ class Night:
 
 
 def _job_of(run: RunRecord) -> JobRecord:
-    """An older night does not say which passes it had."""
+    """Infer the job of an older night, which does not say which passes it had."""
     timed = (case.throughput or case.id.startswith("throughput::") for case in run.cases)
     return JobRecord(only="benchmarks" if run.cases and all(timed) else "")
 
@@ -202,7 +202,7 @@ class History:
 
 
 def new_name() -> str:
-    """Names sort by time."""
+    """A new name for a file of the history. Names sort by time."""
     now = datetime.datetime.now(datetime.timezone.utc)
     return f"{now:%Y-%m-%dT%H%M%S.%f}Z-{secrets.token_hex(3)}"
 

@@ -39,7 +39,10 @@ def check_folders(save_to: Path | None, resume_from: Path | None) -> None:
 
 
 def keep(trace: Path, versions: Mapping[str, str], kept: Path) -> None:
-    """It replaces only what the same versions saved, and only once the copy is whole."""
+    """Copy `trace` to `kept`.
+
+    It replaces only what the same versions saved, and only once the copy is whole.
+    """
     kept = Path(os.path.realpath(kept))
     try:
         _check_replaceable(kept, versions)

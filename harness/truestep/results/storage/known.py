@@ -35,7 +35,7 @@ _Table = TypeVar("_Table", bound=msgspec.Struct)
 class _File(msgspec.Struct):
     format: int | float | str | bool = KNOWN_FORMAT
     failure: list[dict[str, object]] = []
-    """Each is checked on its own, so that an error can give its number."""
+    """The raw entries. Each is checked on its own, so that an error can give its number."""
 
 
 class _Entry(msgspec.Struct):
@@ -82,7 +82,10 @@ def _fits(pieces: Sequence[str], text: str) -> bool:
 
 
 def _matches(patterns: Sequence[str], text: str) -> bool:
-    """Only `*` is special. `fnmatch` would compile each pattern, at 100 times the cost."""
+    """Whether any pattern matches `text`, with only `*` special.
+
+    `fnmatch` would compile each pattern, at 100 times the cost.
+    """
     text = text.lower()
     return any(_fits(_pieces(pattern), text) for pattern in patterns)
 
@@ -108,7 +111,7 @@ class KnownFailure:
 
     @property
     def fault(self) -> str:
-        """The same for the entries that one fault needs at its several stages."""
+        """The fault's identity, shared by the entries that it needs at its several stages."""
         return self.script or self.reason
 
     @property
@@ -133,7 +136,7 @@ class KnownFailure:
             return False
 
     def fits(self, backend: str, options: Mapping[str, str]) -> bool:
-        """Whether it is about a target that runs on this backend, with these options."""
+        """Whether the entry is about a target that runs on this backend, with these options."""
         return _matches(self.backends or ("*",), backend) and all(
             _matches(values, options.get(name, "")) for name, values in self.options.items()
         )
@@ -142,11 +145,11 @@ class KnownFailure:
         return _matches(self.cases, case) and not self.takes_out(case)
 
     def takes_out(self, case: str) -> bool:
-        """A pattern that starts with `!` does."""
+        """Whether a pattern that starts with `!` takes the case out of this entry."""
         return _matches([text[1:] for text in self.cases if text.startswith("!")], case)
 
     def may_cover(self, cases: str) -> bool:
-        """False if it covers none of these ids, which is far quicker than asking about each."""
+        """False if the entry covers none of these ids; far quicker than asking about each."""
         return any(all(piece in cases for piece in _pieces(text)) for text in self.cases)
 
     def expects_exception(self, exception: str) -> bool:
@@ -212,7 +215,7 @@ def read_known_failures(path: Path) -> list[KnownFailure]:
 
 
 def _validated(table: Mapping[str, object], schema: type[_Table]) -> _Table:
-    """Key by key, so that an error can give the cure for that key."""
+    """Validate a table key by key, so that an error can give the cure for that key."""
     lowered = dict(zip(_lower_keys(table), table.values()))
     for key, value in lowered.items():
         if key not in schema.__struct_fields__:

@@ -25,7 +25,7 @@ Curves = dict[str, list[tuple[int | float, float | None]]]
 
 @dataclass(frozen=True)
 class StoredFinding(Finding):
-    """A file may leave out any key."""
+    """A finding as a file holds it, which may leave out any key."""
 
     stage: str = ""
     step: int = 0
@@ -89,24 +89,24 @@ class CaseRecord(Struct, kw_only=True):
     outcome: Outcome
     seconds: float = 0.0
     reason: str = ""
-    """For a person to read. Programs use the fields below."""
+    """The reason for the outcome, for a person to read. Programs use the fields below."""
     stage: str | None = None
     """The stage of the first finding that failed the case."""
     cause: str | None = None
     """The id of a failure's likely cause; empty if it has none, or only a plugin's hint."""
     hint: str | None = None
-    """That cause in words. Older files lack it, so read `likely_cause`."""
+    """The likely cause in words. Older files lack it, so read `likely_cause`."""
     findings: tuple[StoredFinding, ...] = ()
     more_findings: int | None = None
     """How many findings a night left out."""
     warnings: tuple[StoredFinding, ...] | None = None
-    """Those findings in a watched script that may be intended."""
+    """The findings in a watched script that may be intended."""
     judged: int = 0
     not_judged: int = 0
     operators: dict[str, int] | None = None
-    """For each operator, how many of its calls were judged on their own inputs."""
+    """How many calls of each operator were judged on their own inputs."""
     operators_not_judged: dict[str, str] | None = None
-    """For each operator with calls that were not, the reason."""
+    """The reason for each operator with calls that were not judged."""
     closest: float = 0.0
     smallest_caught: dict[str, float] = {}
     steps_unlike_the_twin: int = 0
@@ -129,13 +129,13 @@ class CaseRecord(Struct, kw_only=True):
 
     @property
     def is_the_models_fault(self) -> bool:
-        """Its own backward pass is wrong, which says nothing of the stack."""
+        """Whether the model's own backward pass is wrong, which says nothing of the stack."""
         kinds = {finding.kind for finding in self.findings}
         return bool(kinds) and kinds <= {"not_the_derivative", "unlike_its_forward"}
 
     @property
     def valid_speed(self) -> Speed | None:
-        """The throughput, if it has one that counts."""
+        """The case's throughput, if it has one that counts."""
         speed = self.throughput
         if speed is None or not speed.valid or self.outcome == "failed":
             return None
@@ -153,22 +153,25 @@ class LiveCase(CaseRecord, kw_only=True):
 
     backend: Backend | None = None
     settings: tuple[str, ...] = ()
-    """What it has switched on, in words."""
+    """The settings that the case has switched on, in words."""
     variants: dict[str, str] = {}
     notes: tuple[str, ...] = ()
     graphs: tuple[str, ...] = ()
     known_hit: tuple[str, ...] = ()
-    """The origins of the known failures that it met."""
+    """The origins of the known failures that the case met."""
     broken_rules: tuple[str, ...] = ()
     quiet: bool = False
-    """It did not run, and another case has said why."""
+    """Whether the case did not run, and another case has said why."""
     has_verdict: bool = False
-    """It passed, failed, or found known differences. A known exception is no verdict."""
+    """Whether the case passed, failed or found known differences.
+
+    A known exception is no verdict.
+    """
     central: dict[str, bool] = {}
-    """For `gradients` and `updates`, if the case is about them, whether the CPU judged them."""
+    """Whether the CPU judged `gradients` and `updates`, for those that the case is about."""
     shows_gradients: bool = True
     used: tuple[str, ...] = ()
-    """The settings that it used, of those that a run may leave unused."""
+    """The settings that the case used, of those that a run may leave unused."""
     absent_slots: tuple[str, ...] = ()
     unknown_slots: tuple[str, ...] = ()
     backward_not_judged: tuple[str, ...] = ()
@@ -185,7 +188,7 @@ class Features(Struct):
 class TargetRecord(Struct, kw_only=True):
     name: str
     backend: str | None = None
-    """None if the target did not start."""
+    """The backend's name, or None if the target did not start."""
     hardware: bool = False
     description: str | None = None
     machine: str | None = None
@@ -214,33 +217,33 @@ class JobRecord(Struct, kw_only=True):
     """How `truestep nightly` was started."""
 
     name: str = ""
-    """From `--job`."""
+    """The job's name, from `--job`."""
     only: str = ""
-    """Either "benchmarks" or "conformance", if the other was left out."""
+    """The only pass that ran, "benchmarks" or "conformance", if the other was left out."""
     nights: int | None = None
-    """How many nights its verdict rests on, at most."""
+    """How many nights the job's verdict rests on, at most."""
 
 
 class Gap(Struct):
     """Something that a run was to judge, and did not."""
 
     name: str
-    """What `--truestep-accept-gap` takes."""
+    """The gap's name, which `--truestep-accept-gap` takes."""
     kind: str = ""
-    """target, configuration, workload, setting, case or state."""
+    """What was not judged: a target, configuration, workload, setting, case or state."""
     target: str = ""
     named: bool = True
-    """The user named it. Otherwise truestep chose it."""
+    """Whether the user named the gap's subject. Otherwise truestep chose it."""
     cause: str = ""
-    """no_verdict, central, unused, declared, slots or opaque."""
+    """Why it was not judged: no_verdict, central, unused, declared, slots or opaque."""
     reason: str = ""
     accepted: bool = False
     set_aside: bool = False
-    """The user narrowed the run to other cases on purpose."""
+    """Whether the user narrowed the run to other cases on purpose."""
 
     @property
     def blocks(self) -> bool:
-        """Whether it keeps the run from being green."""
+        """Whether the gap keeps the run from being green."""
         return self.named and not (self.accepted or self.set_aside)
 
     def line(self) -> str:
@@ -262,7 +265,7 @@ class RunRecord(Struct, kw_only=True):
     narrowed: tuple[str, ...] = ()
     """How the user kept the run to some of its cases."""
     judged: tuple[str, ...] = ()
-    """What it was asked to judge and did, named as gaps are."""
+    """What the run was asked to judge and did, named as gaps are."""
     gaps: list[Gap] = []
     targets: list[TargetRecord]
     cases: list[CaseRecord]
@@ -284,7 +287,7 @@ class RunRecord(Struct, kw_only=True):
         return lines + [gap.line() for gap in self.gaps if gap.blocks and gap.target not in stopped]
 
     def remarks(self) -> list[str]:
-        """What else it did not judge."""
+        """Lines on what the run did not judge, beyond its shortfalls."""
         lines = [gap.line() for gap in self.gaps if not (gap.blocks or gap.set_aside)]
         if self.narrowed:
             aside = ", ".join(gap.name for gap in self.gaps if gap.set_aside)
@@ -304,7 +307,7 @@ class RunRecord(Struct, kw_only=True):
 
 
 def now() -> str:
-    """For `RunRecord.started`."""
+    """The present time, in the form of `RunRecord.started`."""
     return datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds")
 
 

@@ -27,12 +27,12 @@ _SPEED_EXTRAS = ("again", "confirmed")
 
 
 def plain(record: object) -> Any:
-    """Only the types of JSON."""
+    """`record` in only the types of JSON."""
     return msgspec.to_builtins(record, enc_hook=_plain_value)
 
 
 def _plain_value(value: object) -> object:
-    """A user's check may give numpy's numbers, or text of its own class."""
+    """A JSON value for a numpy number, or text of its own class, which a user's check may give."""
     if isinstance(value, SupportsFloat) and not isinstance(value, str):
         is_whole = isinstance(value, SupportsIndex) and float(value).is_integer()
         return int(float(value)) if is_whole else float(value)
@@ -49,7 +49,7 @@ def plain_case(case: CaseRecord) -> Any:
 
 
 def plain_head(run: RunRecord) -> Any:
-    """All but the cases."""
+    """The run as plain data, without its cases."""
     data = plain(msgspec.structs.replace(run, cases=[]))
     del data["cases"]
     return data
@@ -112,7 +112,7 @@ def read_run(path: Path) -> RunRecord:
 
 
 def without_secrets(run: RunRecord) -> RunRecord:
-    """For a report of results that may have been stored with their secrets."""
+    """The run masked, for a report of results that may have been stored with their secrets."""
     secrets = Secrets().learn(*{case.rerun for case in run.cases})
     for target in run.targets:
         secrets.learn([f"{name}={value}" for name, value in target.options.items()])

@@ -56,7 +56,7 @@ class Secrets:
 
     def __init__(self) -> None:
         self._known: dict[Credential, bool] = {}
-        """Each is True if it is surely a secret, and False if it was only given in `env=`."""
+        """Each credential, with True if it is surely a secret and False if only given in `env=`."""
         for name, value in os.environ.items():
             self._add(credentials.in_urls(value))
             self._add([Credential(name, value)] if credentials.is_secret(name, value) else [])
@@ -74,13 +74,19 @@ class Secrets:
         return self
 
     def without_env(self) -> Secrets:
-        """For a target's cases, in which the words of a script's `env=` mean something else."""
+        """A copy that knows only the sure secrets.
+
+        It is for a target's cases, in which the words of a script's `env=` mean something else.
+        """
         other = copy.copy(self)
         other._known = {secret: True for secret, is_sure in self._known.items() if is_sure}
         return other
 
     def may_be_in(self, text: str) -> bool:
-        """A quick look, for a text that is too long to mask in vain."""
+        """Whether a known secret may be in `text`.
+
+        This is a quick look, for a text that is too long to mask in vain.
+        """
         return any(re.search(_spelling(secret.value), text) for secret in self._known)
 
     def _add(self, found: Iterable[Credential]) -> None:
@@ -133,7 +139,7 @@ class Secrets:
         return value
 
     def _places(self, text: str, is_command: bool) -> list[_Place]:
-        """In order, and without overlaps."""
+        """The places of the secrets in `text`, in order and without overlaps."""
         known = self._known | dict.fromkeys(credentials.in_text(text), True)
         found = [
             _Place(*span, _variable(secret.name))
@@ -154,7 +160,10 @@ class Secrets:
 
 
 def _key(key: object, field: str) -> str:
-    """The keys of these tables are the user's or a plugin's, and name no field of ours."""
+    """The field name under which a table's value is masked.
+
+    The keys of `options` and `versions` are the user's or a plugin's, and name no field of ours.
+    """
     return f"{field}.{key}" if field in ("options", "versions") else str(key)
 
 
@@ -191,7 +200,10 @@ def _spelling(value: str) -> str:
 
 
 def _cut_short(text: str, value: str) -> Iterator[tuple[int, int]]:
-    """A long line of a log loses its end, and pytest leaves out the middle of a long value."""
+    """The spans of `text` that hold only the start or the end of `value`.
+
+    A long line of a log loses its end, and pytest leaves out the middle of a long value.
+    """
     for match in re.finditer(
         rf"({re.escape(value[:_SHORTEST_PART])}\S*?)(?:\.\.\.|…|$)", text, re.M
     ):

@@ -1,1 +1,1 @@
-"""Judge: what a case does with its traces, from asking the reference to failing."""
+"""Judging: what a case does with its traces, from asking the reference to failing."""

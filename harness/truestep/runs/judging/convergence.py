@@ -21,7 +21,7 @@ __tracebackhide__ = True
 def assert_converges(
     device: Device, spec: RunSpec, *, evaluate_every: int, resume_after: int
 ) -> None:
-    """Over `spec.total_steps` the losses stay in the band of CPU runs, and really fall.
+    """Assert that over `spec.total_steps` the losses stay in the band of CPU runs, and really fall.
 
     After `resume_after` steps the run is saved, and a new trainer with other weights goes on
     from the checkpoint. The workload is `gpt_text` or `gpt_unit_text`.

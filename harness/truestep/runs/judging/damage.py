@@ -28,15 +28,15 @@ TRIALS = {
     "full disk": "atomic_saves",
     "kill in mid-save": "atomic_saves",
 }
-"""Each with the guarantee without which it cannot fail; None where every stack must pass."""
+"""Each trial, with the guarantee without which it cannot fail; None where every stack must pass."""
 # One flip may break the format by luck.
 _FLIP_AT = (0.5, 0.37, 0.71)
 _STEPS_AFTER = 2
-"""The first loss shows the random state, and the second the rate too."""
+"""The steps after a load: the first loss shows the random state, and the second the rate too."""
 
 
 def assert_damage_is_refused(saving: Trace, thorough: bool = False) -> None:
-    """With a file cut short or gone, a load raises, or else gives exactly the saved state.
+    """Assert that a load with a file cut short or gone raises, or gives exactly the saved state.
 
     So does one with a flipped bit, where the target claims `detects_corruption`. `thorough` adds
     more files, and one rank's shard alone, which may cost a new worker.
@@ -51,14 +51,14 @@ def assert_damage_is_refused(saving: Trace, thorough: bool = False) -> None:
 
 
 def assert_foreign_is_refused(ours: Trace, foreign: Trace) -> None:
-    """The model of `ours` does not take the checkpoint of `foreign`, nor its weights alone."""
+    """Assert that the model of `ours` refuses `foreign`'s checkpoint, and its weights alone."""
     trials = _Trials(ours)
     trials.foreign(foreign)
     trials.report(judged=1)
 
 
 def assert_saves_are_atomic(saving: Trace, kill: bool = False) -> None:
-    """A save onto a full disk raises, and a resume still finds a whole checkpoint.
+    """Assert that a save onto a full disk raises, and a resume still finds a whole checkpoint.
 
     With `kill`, also after the process dies in mid-save. Each trial costs a new worker. Any
     target is tried, and one that does not claim `atomic_saves` is then `unsupported`.
@@ -73,7 +73,10 @@ def assert_saves_are_atomic(saving: Trace, kill: bool = False) -> None:
 
 
 class _Trials:
-    """Each load leaves a trace, which the reference holds against that of an unharmed load."""
+    """The trials of one checkpoint.
+
+    Each load leaves a trace, which the reference holds against that of an unharmed load.
+    """
 
     def __init__(self, saving: Trace) -> None:
         self.saving, self.device = saving, device_of(saving)
@@ -128,7 +131,10 @@ class _Trials:
         return self._stands_out(loaded, alike)
 
     def _goes_on_otherwise(self, loaded: Trace) -> bool:
-        """For what no getter shows, such as a device's own random stream or a schedule."""
+        """Whether the losses after this load differ from those after an unharmed one.
+
+        They reveal what no getter shows, such as a device's own random stream or a schedule.
+        """
 
         def alike(ours: Attempt, right: Attempt) -> bool:
             pairs = zip(ours.losses, right.losses)
@@ -137,7 +143,10 @@ class _Trials:
         return self._stands_out(loaded, alike)
 
     def _stands_out(self, loaded: Trace, alike: Callable[[Attempt, Attempt], bool]) -> bool:
-        """It is unlike three unharmed loads, which agree. A stack may never do the same twice."""
+        """Whether `loaded` is unlike three unharmed loads, which agree.
+
+        A stack may never do the same twice.
+        """
         for turn in range(3):
             if turn == len(self._unharmed):
                 with harm.copy_of(self.saving, self._new_folder()) as path:

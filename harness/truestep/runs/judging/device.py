@@ -37,7 +37,7 @@ _UNOBSERVED = (requests.TimeSteps, requests.Profile, requests.Convert)
 
 
 class _Options(dict[str, str]):
-    """Remembers which a check has read, so that one that no check read can be reported."""
+    """Options that remember which a check has read, so that an unread one can be reported."""
 
     def __init__(self, options: Mapping[str, str], used: set[str]) -> None:
         super().__init__(options)
@@ -68,7 +68,7 @@ class Device:
         self.used: set[str] = set()
         self.options: Mapping[str, str] = _Options(scope.selection.options, self.used)
         self.central: dict[tuple[str, str], bool] = {}
-        """For a workload and a central check that was tried on it, whether the CPU judged it."""
+        """Whether the CPU judged a central check, for each workload and check that was tried."""
         assert station.backend is not None
         self.backend = station.backend
         where = place(self.name, self.backend)
@@ -80,7 +80,7 @@ class Device:
         self.notes: list[str] = []
         """Lines for the summary and the results."""
         self.damage: dict[str, dict[str, str]] = {}
-        """For each trial of a damaged checkpoint, what the target does and what it promises."""
+        """What the target does and what it promises, for each trial of a damaged checkpoint."""
         self.keeps_curves = False
         """Whether the results get the verdict's curves even if the case passes."""
         self.throughput: Speed | None = None
@@ -153,7 +153,7 @@ class Device:
         return trace
 
     def _taped(self, trace: Trace) -> Trace:
-        """The same run with its tapes, where a rebuilt model may not be able to follow it."""
+        """The run of `trace` with its tapes, where a rebuilt model may not be able to follow it."""
         workload, plan = trace.workload, self._plans.get(trace.folder)
         is_needed = workload.obstacle or trace.spec.dropout or "routing" in workload.traits
         if not is_needed or plan is None or trace.compiled or not self._scope.shows_calls:
@@ -170,7 +170,7 @@ class Device:
             raise Unsupported(kernels.COMPILES)
 
     def logged(self, trace: Trace, logging: requests.Logging) -> Trace:
-        """The beginning of the same run, with these operator calls kept."""
+        """The beginning of the run of `trace`, with these operator calls kept."""
         self.require_operators()
         if trace.compiled:
             raise Unsupported(kernels.COMPILES)
@@ -300,7 +300,7 @@ class Device:
         return f"{self._scope.name.replace(':', '.')}-{spec.label}"
 
     def ask(self, spec: RunSpec, request: JobRequest[ReplyT]) -> list[ReplyT]:
-        """Each rank's reply."""
+        """Send a request to the target, and return each rank's reply."""
         self._require(spec, [], observed=not isinstance(request, _UNOBSERVED))
         return self._client.ask_target(self._scope, spec, request, self.wrapper)
 
@@ -312,7 +312,7 @@ class Device:
         return [reply.json for reply in self.ask(spec, requests.CallFunction(function, arguments))]
 
     def replace_workers(self) -> None:
-        """The next request goes to new processes."""
+        """Retire the workers, so that the next request goes to new processes."""
         self._client.workers.retire_workers()
 
     def judge(self, what: str, check: str, *traces: Trace, **settings: Any) -> Verdict:
@@ -359,7 +359,7 @@ class Device:
         self.graphs.add((spec.graph(), "observed training" if shows else "training"))
 
     def _require_activity(self, trace: Trace) -> None:
-        """A feature that silently did nothing would make any comparison pass."""
+        """Fail on a feature that silently did nothing, since it would make any comparison pass."""
         __tracebackhide__ = True
         needs = trace.spec.needs()
         expected = {feature: 0 for feature in _PROVEN_BY_ACTIVITY if feature in needs}
@@ -374,13 +374,16 @@ class Device:
 
 
 def _under_a_recorder(error: WorkerError, lack: str) -> Exception:
-    """The same step ran without it, so an exception is the recorder's. A crash or a hang is not."""
+    """The error to raise for a step that failed under a recorder.
+
+    The same step ran without it, so an exception is the recorder's. A crash or a hang is not.
+    """
     first = str(error).partition("\n")[0]
     return Unsupported(f"{lack}: {first}") if error.exception else error
 
 
 def device_of(trace: Trace) -> Device:
-    """The adapter behind the assertions, which take a trace and no device."""
+    """The device that recorded `trace`, for the assertions, which take a trace and no device."""
     if not isinstance(trace.device, Device):
         raise SetupError("this trace belongs to no case; use one that `device.train` gave")
     return trace.device

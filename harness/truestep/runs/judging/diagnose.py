@@ -54,7 +54,10 @@ def diagnosed(
 def _by_a_kernel(
     findings: Sequence[Finding], first: Finding, wrong_calls: Callable[[Finding], Sequence[Finding]]
 ) -> list[Finding]:
-    """A call that is wrong on its own inputs is proof, where the other rules only fit numbers."""
+    """The findings, blamed on a wrong operator call; empty if there is none.
+
+    A call that is wrong on its own inputs is proof, where the other rules only fit numbers.
+    """
     try:
         calls = wrong_calls(first)
     except Unsupported:

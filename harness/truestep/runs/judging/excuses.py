@@ -23,7 +23,7 @@ from truestep.trace import TraceFile
 
 _STEP_BY_STEP = ("gradients", "buffers", "updates")
 _DRIFT = ("over_limit", "not_bit_exact", "should_be_zero", "should_not_move")
-"""The kinds that two runs show once they have parted."""
+"""The kinds of finding that two runs show once they have parted."""
 
 Excused = tuple[Finding, KnownFailure]
 
@@ -81,7 +81,7 @@ class Sorter:
                 result.unexpected.append(finding)
 
     def _match(self, request: Compare, findings: Sequence[Finding]) -> Sorted:
-        """By what the findings say themselves, and then by their diagnosed causes."""
+        """Match findings to known failures by what they say, and then by their diagnosed causes."""
         self._enter(result := Sorted(request), findings)
         # A rule only guesses at a cause that an imitation can prove.
         usable = {(c, s) for c, s in self._named if c not in self._imitated or s in STATE_STAGES}
@@ -116,7 +116,10 @@ class Sorter:
     def _best(
         self, request: Compare, findings: Sequence[Finding], untried: Sequence[Imitation]
     ) -> tuple[Sequence[Imitation], Compare, list[Finding]] | None:
-        """Of the first cause that mends more than it breaks, the form that leaves the least."""
+        """The imitations that fit best, the comparison with them, and what it still finds.
+
+        They are the form that leaves the least, of the first cause that mends more than it breaks.
+        """
         causes = dict.fromkeys(each.cause for each in untried)
         trials = [[[each] for each in untried if each.cause == cause] for cause in causes]
         if len(causes) > 1:  # two faults in the same numbers may each mend too little
@@ -161,7 +164,10 @@ class Sorter:
         return result
 
     def _two_runs(self, result: Sorted) -> Sorted:
-        """Once a known fault has parted two runs, only the CPU can say what else is wrong."""
+        """Sort the findings between two runs.
+
+        Once a known fault has parted them, only the CPU can say what else is wrong.
+        """
         request = result.request
         if self._can_imitate(result.unexpected, "buffer"):
             for view in request.traces:
@@ -199,7 +205,7 @@ class Sorter:
         return is_named and any(finding.stage == stage for finding in findings)
 
     def _own(self, check: str, view: View) -> Sorted:
-        """One of the two runs, against the CPU."""
+        """Judge one of two compared runs against the CPU, and sort its findings."""
         request = Compare(check, (view,))
         try:
             return self.sort(request, self._ask(request).findings)
@@ -220,7 +226,7 @@ def _place(finding: Finding) -> tuple[int, int]:
 
 
 def _mended(findings: Sequence[Finding], rest: Sequence[Finding]) -> list[Finding]:
-    """Those that are gone, come later now, or are less than half as far off."""
+    """The findings that in `rest` are gone, come later, or are less than half as far off."""
     now = {(finding.stage, finding.tensor): finding for finding in reversed(in_order(rest))}
 
     def is_mended(old: Finding) -> bool:

@@ -38,18 +38,18 @@ class Judge:
         self.verdict = Verdict()
         """All that this case's checks have found."""
         self.unexpected: list[Finding] = []
-        """Those of its findings that no known failure excuses."""
+        """The case's findings that no known failure excuses."""
         self.known_hit: list[KnownFailure] = []
         self.failed_check: FailedCheck | None = None
         self.broken_rules: Sequence[str] = ()
-        """What went wrong in the diagnosis of that check."""
+        """What went wrong in the diagnosis of the failed check."""
 
     def aside(self) -> Judge:
-        """One that excuses nothing, and whose findings do not count for the case."""
+        """A judge that excuses nothing, and whose findings do not count for the case."""
         return Judge(self.ask, self._where, ())
 
     def expect(self, known: Sequence[KnownFailure]) -> None:
-        """From now on, excuse these too."""
+        """From now on, excuse these known failures too."""
         self._known = [*self._known, *known]
         self._sorter = Sorter(self.ask, self._known)
 

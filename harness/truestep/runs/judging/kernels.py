@@ -14,7 +14,10 @@ EXPLAINED = ("gradients", "buffers", "updates")
 
 
 def for_the_suite(trace: Trace, tour: bool) -> Logging:
-    """The first step whole, and the second's update too if the optimizer has a state by then."""
+    """What the operator suite logs, apart from a tour: the first step whole.
+
+    It logs the second's update too, if the optimizer has a state by then.
+    """
     first = trace.steps[0].number
     if tour:
         return Logging(tour=tuple(dict.fromkeys(("fp32", trace.spec.precision))))
@@ -29,7 +32,7 @@ def for_a_failure(check: str, first: Finding) -> Logging | None:
 
 
 def plan_with(logging: Logging, trace: Trace, plan: Plan) -> Plan:
-    """The same run as far as the last step that is logged."""
+    """The plan that repeats the run of `trace` as far as the last step that is logged."""
     last = max((*logging.whole, *logging.updates), default=trace.start.step + 1)
     rounds = -(-(last - trace.start.step) // trace.spec.device_iterations)
     steps = min(plan.steps, rounds * trace.spec.device_iterations)

@@ -10,7 +10,10 @@ from truestep.trace import Trace
 
 
 def judge_paths(trace: Trace) -> Verdict:
-    """A load hands rank 0's path to every rank, so the others' must follow from it."""
+    """Judge the paths to which the ranks saved.
+
+    A load hands rank 0's path to every rank, so the others' must follow from it.
+    """
     verdict = Verdict()
     for saved in trace.checkpoints if "path_per_rank" not in trace.features else ():
         first = str(saved.path.relative_to(trace.folder))
@@ -24,7 +27,7 @@ def judge_paths(trace: Trace) -> Verdict:
 
 
 def _is_numbered(own: str, first: str, rank: int) -> bool:
-    """The same path, but for the rank's number where rank 0 has 0."""
+    """Whether `own` is the path `first`, but for the rank's number where rank 0 has 0."""
     ours, theirs = (re.split(r"([0-9]+)", path) for path in (own, first))
     return len(ours) == len(theirs) and all(
         one == other or (index % 2 and (int(one), int(other)) == (rank, 0))

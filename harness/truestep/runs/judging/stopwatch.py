@@ -25,28 +25,31 @@ _AXES = {
 
 @dataclass(frozen=True)
 class Throughput:
-    """Rates come from the median step. With several ranks, the slowest and the fullest count."""
+    """The speed and memory of a timed spec.
+
+    Rates come from the median step. With several ranks, the slowest and the fullest count.
+    """
 
     samples_per_second: float
     tokens_per_second: float | None
-    """Without padding; None for a model that takes no `input_ids`."""
+    """The rate of tokens without padding; None for a model that takes no `input_ids`."""
     spread: float
     """Half the interquartile range of the step times, over their median."""
     step_seconds: float
     rounds: int
     peak_memory: int | None
     memory_of: str
-    """`device`, or `host` where the worker's own CPU does the arithmetic."""
+    """Whose memory it is: `device`, or `host` where the worker's own CPU does the arithmetic."""
     startup_seconds: float
-    """Building the model and the trainer, less compiling."""
+    """The time to build the model and the trainer, less compiling."""
     data_seconds: float
-    """Making one step's batch, which is done before the clock starts."""
+    """The time to make one step's batch, which is done before the clock starts."""
     compile_seconds: float
     warmup_seconds: float
     valid: bool = True
     invalid_because: str | None = None
     sweep: Sweep | None = None
-    """The setting in which this differs from its baseline, and the ratios to that."""
+    """The setting in which this benchmark differs from its baseline, and the ratios to that."""
 
 
 class ReplayClock:

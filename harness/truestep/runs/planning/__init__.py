@@ -1,1 +1,1 @@
-"""Plan: from what the user asked for to targets, configurations and cases."""
+"""Planning: from what the user asked for to targets, configurations and cases."""

@@ -32,7 +32,7 @@ def held_by_workers() -> int:
 
 
 def auto_workers(scopes: Sequence[Scope], cores: int, memory: int) -> int:
-    """As many xdist workers as can all be busy, and all fit."""
+    """The most xdist workers that can all be busy, and all fit in memory."""
     busy: dict[str, int] = {}
     for scope in scopes:
         pool, name = scope.selection.pool, scope.selection.name
@@ -45,7 +45,7 @@ def auto_workers(scopes: Sequence[Scope], cores: int, memory: int) -> int:
 
 
 def _memory_needed(scope: Scope) -> int:
-    """The reference, the ranks, and torchrun beside them."""
+    """The memory for the reference, the ranks, and torchrun beside them."""
     selection = scope.selection
     if selection.launcher and not selection.pool:
         return _PROCESS_BYTES

@@ -23,7 +23,10 @@ _STATES = {"quick": 6, "full": 24}
 
 
 def memory_needed(scope: Scope, info: WorkloadInfo) -> int:
-    """On pytest's machine: the reference, and the ranks unless a launcher sends them away."""
+    """The memory that a model needs on pytest's machine.
+
+    That is the reference's, and the ranks' unless a launcher sends them away.
+    """
     ranks = 0 if scope.selection.launcher else max(1, scope.processes(scope.replicas))
     trained = info.parameters - info.frozen
     shared = info.frozen * _FROZEN_BYTES + info.activations * _ACTIVATION_BYTES

@@ -23,14 +23,14 @@ _POLL_SECONDS = 0.05
 _LISTING_SECONDS = 60
 _MOST_DEVICES = 4096
 _MOST_TURNSTILES = 256
-"""Each is an open file."""
+"""The most turnstiles that a pool takes, since each is an open file."""
 
 
 @dataclass
 class Lease:
     ids: Sequence[str]
     descriptors: list[int]
-    """The worker inherits these, so the lease lasts until it and pytest have both let go."""
+    """The open locks. The worker inherits them, so the lease lasts until it and pytest let go."""
     since: float = field(default_factory=time.monotonic)
 
     def release(self) -> None:
@@ -46,10 +46,10 @@ class DevicePool:
     ids: tuple[str, ...]
     variable: str | None = None
     identities: Mapping[str, str] = field(default_factory=dict, hash=False)
-    """By id, what other runs call the same device. By default that is its id."""
+    """What other runs call each device, by its id here. By default they use that id."""
 
     def lease(self, count: int, waiting: Callable[[], None] = lambda: None) -> Lease:
-        """Call `waiting` until it has `count` devices. The caller must hold no other lease.
+        """Lease `count` devices, and call `waiting` meanwhile. The caller must hold no other lease.
 
         Only who holds the turnstile of each device gathers devices, and all take the turnstiles
         in one order. So nobody waits in a circle, and small cases cannot starve a large one.
@@ -172,7 +172,10 @@ def _among(ids: list[str], visible: list[str] | None, target: str, devices: Devi
 
 
 def _identities(ids: Sequence[str], devices: Devices, listing: str) -> dict[str, str]:
-    """Where the list does not tell them, the devices of two jobs are taken to be different."""
+    """What other runs call each device, by its id here.
+
+    Where the listing does not tell, the devices of two jobs are taken to be different.
+    """
     pairs = re.findall(devices.identities, listing, re.MULTILINE) if devices.identities else ()
     listed = dict(pairs)
     job = os.environ.get("SLURM_JOB_ID")

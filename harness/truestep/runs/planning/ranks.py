@@ -12,7 +12,10 @@ from truestep.target import Config
 
 
 def target_ranks(target: str, settings: Settings, pool: DevicePool | None, is_far: bool) -> int:
-    """`is_far` says that a launcher takes the worker to devices that pytest cannot count."""
+    """The number of ranks for a target.
+
+    `is_far` says that a launcher takes the worker to devices that pytest cannot count.
+    """
     if settings.ranks_rule == "all" and is_far and not pool:
         raise SetupError(
             f"--target-ranks all cannot count the devices behind the launcher of {target}; "
@@ -32,7 +35,7 @@ def config_ranks(config: Config, ranks: int, settings: Settings, pool: DevicePoo
 
 
 def with_what_it_lacks(config: Config, ranks: int, of: int) -> Config:
-    """So that a pass on fewer ranks says so."""
+    """`config` with a caveat or a note if it has few ranks, so that a pass on them says so."""
     if ranks == 1 and (config.replicated or config.distributed) and not config.mesh:
         lone = "there was one rank, so nothing was split or reduced"
         return dataclasses.replace(config, caveat="; ".join(filter(None, (config.caveat, lone))))

@@ -29,7 +29,7 @@ class Registry:
         self.targets: dict[str, Target] = {}
         self.workloads: dict[str, WorkloadInfo] = {info.name: info for info in BUILT_IN}
         self.features = dict(FEATURES)
-        """With one for each optimizer that a plugin adds."""
+        """The features by name, with one for each optimizer that a plugin adds."""
         self.known_failures: list[Path] = []
         self.checks: dict[str, list[Path]] = {}
         self.stack_views: list[str] = []

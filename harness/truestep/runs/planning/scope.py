@@ -39,7 +39,7 @@ class Scope:
     ranks: int
     workloads: Mapping[str, WorkloadInfo]
     chosen_workloads: tuple[str, ...]
-    """Those named with `--workload`; empty if the suites may choose."""
+    """The workloads named with `--workload`; empty if the suites may choose."""
     save_to: Path | None = None
     resume_from: Path | None = None
     """Folders for checkpoints that pass from one release of the stack to another."""
@@ -61,7 +61,7 @@ class Scope:
 
     @property
     def shows_calls(self) -> bool:
-        """Its operators run one by one, so that they can be taped and logged."""
+        """Whether the target's operators run one by one, so that they can be taped and logged."""
         return not (self.compiles or self.config.compiles)
 
     @property
@@ -70,12 +70,15 @@ class Scope:
 
     @property
     def has_shares(self) -> bool:
-        """It declares what it takes, and the configurations that take the rest are in the run."""
+        """Whether this configuration declares its shares, and the rest's takers are in the run."""
         together = self.selection.is_whole and len(self.selection.configs) > 1
         return together and self.config.takes is not None
 
     def takes(self, share: str) -> bool:
-        """Whether this share of the work falls to it. One that nobody declares falls to all."""
+        """Whether this configuration takes a share of the work.
+
+        An undeclared share falls to all.
+        """
         where = (self.selection.target, self.config, self.level)
         if not (any(when.holds(*where) for when in SHARES[share].when) and self.has_shares):
             return True
@@ -91,7 +94,10 @@ class Scope:
         return able[:1] if self.compiles and is_declared and not takers else takers
 
     def dealt(self, specs: Sequence[RunSpec]) -> list[RunSpec]:
-        """The specs are dealt like cards into a fixed number of lots; these are in its own."""
+        """The specs in this configuration's lots.
+
+        All are dealt like cards into a fixed number of lots.
+        """
         return [spec for index, spec in enumerate(specs) if self.takes(LOTS[index % len(LOTS)])]
 
     def siblings(self) -> list[Scope]:
@@ -100,7 +106,7 @@ class Scope:
 
     @functools.cached_property
     def _siblings(self) -> list[Scope]:
-        """The same objects each time, so that a suite can cache what it works out for them."""
+        """The sibling scopes: the same objects each time, so that a suite can cache by them."""
         ranks = self.selection.ranks
         return [
             dataclasses.replace(self, config=config, ranks=ranks.get(config.name, self.ranks))

@@ -46,7 +46,10 @@ COMMON_OPTIONS = (
     ),
     Option("wandb", "a Weights & Biases project, to which the convergence suite logs"),
 )
-"""Every target takes these. The first two pin the batch shape of each case that leaves it open."""
+"""The options that every target takes.
+
+The first two pin the batch shape of each case that leaves it open.
+"""
 
 
 @dataclass(frozen=True)
@@ -61,11 +64,11 @@ class Selection:
     launcher: tuple[str, ...]
     pool: DevicePool | None = None
     is_whole: bool = True
-    """No configuration that the level includes is left out."""
+    """Whether the run has every configuration that the level includes."""
     ranks: Mapping[str, int] = field(default_factory=dict)
     """What `--target-ranks` comes to, by configuration."""
     environment: Mapping[str, str] = field(default_factory=dict)
-    """Variables for its workers."""
+    """Environment variables for the target's workers."""
 
     @property
     def name(self) -> str:
@@ -220,7 +223,7 @@ def _python(given: Given, launcher: Sequence[str]) -> str:
 def _options(
     registry: Registry, targets: Sequence[Target], given: Sequence[Given]
 ) -> dict[str, dict[str, str]]:
-    """For each target, the options that the user set."""
+    """The options that the user set, for each target."""
     offered = {t.name: {o.name: o for o in (*t.options, *COMMON_OPTIONS)} for t in targets}
     values: dict[str, dict[str, str]] = {name: {} for name in offered}
     for text, folder, is_typed in given:
@@ -252,7 +255,7 @@ def _options(
 
 
 def _placed(option: Option, value: str, folder: Path) -> str:
-    """With its paths taken from the settings file's folder."""
+    """An option's value, with its paths taken from the settings file's folder."""
     if not option.path:
         return value
     paths = [part.strip() for part in value.split(",")] if option.path == "several" else [value]
@@ -260,7 +263,10 @@ def _placed(option: Option, value: str, folder: Path) -> str:
 
 
 def _located(reference: str, folder: Path) -> str:
-    """A worker starts in another folder, and would not find the user's module by its name."""
+    """`reference` with the path of the user's module in place of its name, if it is in `folder`.
+
+    A worker starts in another folder, and would not find the module by its name.
+    """
     module, colon, attribute = reference.partition(":")
     path = folder.absolute() / os.path.expanduser(module.removesuffix(".py"))
     is_here = (

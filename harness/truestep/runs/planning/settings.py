@@ -12,7 +12,7 @@ DEFAULT_TARGET = "cpu"
 DEFAULT_RANKS = 2
 MOST_RANKS = 1024
 MOST_LOCAL_RANKS = 64
-"""Processes that one worker may start on pytest's own machine."""
+"""The most processes that one worker may start on pytest's own machine."""
 
 
 class Given(NamedTuple):
@@ -23,7 +23,7 @@ class Given(NamedTuple):
     is_typed: bool
 
     def locate(self, program: str) -> str:
-        """A bare name is left for PATH; a path is relative to where it was written."""
+        """A program's path, relative to where it was written. A bare name is left for PATH."""
         return str(self.folder / os.path.expanduser(program)) if os.sep in program else program
 
 
@@ -40,7 +40,7 @@ class Settings:
     require_hardware: bool
     workloads: list[Given]
     folder: Path
-    """Where pytest was started."""
+    """The folder in which pytest was started."""
     known_failures: list[Path]
     level: str
     seed: int
@@ -56,4 +56,7 @@ class Settings:
     accepted_gaps: tuple[str, ...] = ()
     is_target_named: bool = True
     ranks_rule: Literal["given", "default", "all"] = "given"
-    """Unless they are given, the devices decide, and `ranks` holds where there are none."""
+    """How the number of ranks is chosen.
+
+    Unless it is given, the devices decide, and `ranks` holds where there are none.
+    """

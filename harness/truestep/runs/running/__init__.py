@@ -1,1 +1,1 @@
-"""Run: workers, the requests to them, and the work folder that they share with pytest."""
+"""Running: workers, the requests to them, and the work folder that they share with pytest."""

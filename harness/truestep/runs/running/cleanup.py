@@ -40,7 +40,10 @@ class Tenancy:
     """Marks a run's folder as live, and removes it even if this process is killed."""
 
     def __init__(self, run: Path, first: Sequence[str] = ()) -> None:
-        """If this process is killed, the command `first` is run before the folder goes."""
+        """Mark `run` as live.
+
+        If this process is killed, the command `first` runs before it goes.
+        """
         self._run = run
         self._lock: IO[bytes] = (run / "locking").open("wb")
         # Named only once it is locked. Where locks do not work, no other run will touch it.
@@ -74,5 +77,8 @@ def sweep(runs: Path) -> None:
 
 
 def _lock_name() -> str:
-    """Some shared file systems keep a lock within one host, so each judges only its own runs."""
+    """The name of this host's lock file in a run's folder.
+
+    Some shared file systems keep a lock within one host, so each judges only its own runs.
+    """
     return f"live.{socket.gethostname().replace(os.sep, '_')}"

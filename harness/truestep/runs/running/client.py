@@ -29,7 +29,7 @@ class TargetClient:
         self.problem: Exception | None = None
         """Why the target cannot start, if it cannot."""
         self.stopped: dict[str, Exception] = {}
-        """The same by configuration, for those that found the device and could take no step."""
+        """The error of each configuration that found the device and could take no step."""
         self.traces = TraceCache()
         self._has_stepped = False
 
@@ -89,7 +89,7 @@ class TargetClient:
         request: JobRequest[ReplyT],
         wrapper: TrainerWrapper | None = None,
     ) -> list[ReplyT]:
-        """Each rank's reply."""
+        """Send a request to the target's worker, and return each rank's reply."""
         worker = self._worker(scope, spec)
         job = Job(
             trainer=scope.selection.target.trainer,

@@ -53,11 +53,11 @@ class Launch:
 
     @property
     def status(self) -> int | None:
-        """None while it runs."""
+        """The command's exit status, or None while it runs."""
         return self._process.poll()
 
     def end(self, grace: float) -> None:
-        """Give it `grace` seconds to end by itself, and return once its processes are gone."""
+        """Give the process group `grace` seconds to end by itself, and return once it is gone."""
         try:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._process.wait(grace)

@@ -32,14 +32,14 @@ def tail(path: Path, lines: int) -> str:
 
 
 def last_words(path: Path, lines: int, told: str) -> str:
-    """Without stack traces, and without what the text `told` has already said."""
+    """The last lines of a log, without stack traces or what the text `told` has already said."""
     kept = _STACK.sub("", tail(path, _MOST_BYTES) + "\n").splitlines()
     kept = [line for line in kept if not (_HEADING.match(line) or line.split(": ", 1)[-1] in told)]
     return "\n".join(kept[-lines:])
 
 
 def place(path: Path) -> list[str]:
-    """From the log's last stack trace: the user's own line, and the last calls beneath it."""
+    """The user's own line in the log's last stack trace, and the last calls beneath it."""
     stacks = [found[0] for found in _STACK.finditer(tail(path, _MOST_BYTES) + "\n")]
     frames = list(_FRAME.finditer(stacks[-1])) if stacks else []
     if frames and not frames[0][3]:

@@ -16,7 +16,7 @@ from truestep.runs.running.screen import printable
 
 _POLL_SECONDS = 0.2
 _terminals: dict[Path, int] = {}
-"""By its file of notices, the terminal of each run that this process shows to a person."""
+"""The terminal of each run that this process shows to a person, by its file of notices."""
 _drawn: set[Path] = set()
 
 
@@ -54,7 +54,7 @@ def show_status(file: Path, text: str) -> None:
 
 
 class Crier:
-    """Writes past pytest's capture, which holds standard output while a case runs."""
+    """Shows notices past pytest's capture, which holds standard output while a case runs."""
 
     def __init__(self, file: Path, is_mid_line: Callable[[], bool]) -> None:
         file.touch()

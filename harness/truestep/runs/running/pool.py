@@ -65,7 +65,10 @@ class WorkerPool:
 
     @contextlib.contextmanager
     def on_duty(self) -> Iterator[None]:
-        """Around a case. Outside it the worker is idle, and may have to yield its devices."""
+        """Keep the worker in use for a case.
+
+        At other times it is idle, and may yield its devices.
+        """
         with self._in_use:
             try:
                 yield
@@ -206,7 +209,11 @@ class WorkerPool:
         return worker
 
     def _watch(self, lease: Lease) -> None:
-        """An xdist worker that waits for its next case runs none of our hooks."""
+        """Yield the lease when the worker is idle and someone wants its devices.
+
+        This needs a thread, since an xdist worker that waits for its next case runs none of our
+        hooks.
+        """
         while self._lease is lease:
             time.sleep(_IDLE_SECONDS / 4)
             if self._in_use.acquire(blocking=False):

@@ -27,7 +27,10 @@ class Postmortem:
         self._title, self._ranks, self._channel = title, ranks, channel
 
     def failure(self, replies: Mapping[int, Answer], status: int | None) -> Exception:
-        """`status` is how the worker's command ended, if it has."""
+        """The exception for a failed request.
+
+        `status` is how the worker's command ended, if it has.
+        """
         names = self._channel.names()
         if "refusal" in names:
             return SetupError(self._channel.get("refusal"))
@@ -55,7 +58,7 @@ class Postmortem:
         return failure
 
     def error(self, ranks: Sequence[int], what: str) -> WorkerError:
-        """The exception or ending, then the user's own line, and last a little of the log."""
+        """An error with the exception or ending, the user's own line, and a little of the log."""
         first, *rest = printable(what[:_MOST_CHARACTERS]).splitlines()
         is_cut = len(what) > _MOST_CHARACTERS or len(rest) > _MESSAGE_LINES
         who = f"rank {', '.join(map(str, ranks))} of " if self._ranks > 1 else ""

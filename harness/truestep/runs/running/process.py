@@ -28,7 +28,7 @@ _STOP_SECONDS = 3
 _QUEUE_QUIET_SECONDS = 2
 _QUIET_SECONDS = 8
 _MOST_OUTPUT_BYTES = 256 << 20
-"""For one request, and for its reply."""
+"""The most that a worker may print during one request, and the largest reply."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,10 @@ class Pending(Generic[ReplyT]):
 
 
 class Worker:
-    """Any error ends all of its processes: ranks that disagree cannot be trusted again."""
+    """A worker's processes.
+
+    Any error ends them all: ranks that disagree cannot be trusted again.
+    """
 
     def __init__(
         self,
@@ -86,7 +89,7 @@ class Worker:
     def receive(
         self, pending: Pending[ReplyT], limit: float, compile_limit: float = 0.0
     ) -> list[ReplyT]:
-        """Each rank's reply."""
+        """Wait for a request to be answered, and return each rank's reply."""
         number = pending.number
         try:
             replies = self._wait(pending, limit, compile_limit or limit)
@@ -152,7 +155,7 @@ class Worker:
         return [log.stat().st_size if log.exists() else 0 for log in logs]
 
     def _refuse_flood(self, before: Sequence[int]) -> None:
-        """Before it fills the disk that the other cases need."""
+        """Raise if a log has grown too much, before it fills the disk that the other cases need."""
         growth = [now - then for now, then in zip(self._logged(), before)]
         if max(growth) > _MOST_OUTPUT_BYTES:
             rank = min(growth.index(max(growth)), self.ranks - 1)
@@ -177,9 +180,10 @@ class Worker:
         return TimedOut(str(self._postmortem.error(late, what + waiting)))
 
     def _laggards(self, silent: list[int]) -> list[int]:
-        """In a hung collective every rank is silent. The one at fault has begun the fewest.
+        """The silent ranks that have begun the fewest collectives.
 
-        The roll call also has each rank log where it stands.
+        In a hung collective every rank is silent, and the one at fault has begun the fewest. The
+        roll call also has each rank log where it stands.
         """
         self._channel.put("roll_call", None)
         answers = {rank: f"collectives.{rank}" for rank in silent}
@@ -193,7 +197,7 @@ class Worker:
         return [rank for rank in silent if begun[rank] == min(begun.values())]
 
     def stop(self, force: bool = False) -> None:
-        """Return once the processes are gone, so that their device is free."""
+        """Stop the processes, and return once they are gone, so that their device is free."""
         if not self.alive:
             return
         self.alive = False

@@ -18,7 +18,7 @@ _RETURN = re.compile(r"(^\r)")
 
 
 def printable(text: str) -> str:
-    """With whatever a terminal would obey spelt out, as in `\\x1b`."""
+    """`text` with whatever a terminal would obey spelt out, as in `\\x1b`."""
     lines = text.replace("\r\n", "\n")
     return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), lines)
 

@@ -26,7 +26,10 @@ class DiskFull(SetupError):
 
 @contextlib.contextmanager
 def watching(run: Path, root: Path) -> Iterator[None]:
-    """It tries the disk, since libraries word a failed write in many ways, or die of it."""
+    """Raise an error that comes of a full disk as `DiskFull`.
+
+    It tries the disk, since libraries word a failed write in many ways, or die of it.
+    """
     __tracebackhide__ = True
     try:
         yield

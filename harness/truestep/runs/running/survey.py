@@ -27,7 +27,7 @@ class Surveyor:
         self._scopes, self._workdir, self._client = scopes, workdir, client
 
     def surveyed(self, model: OwnModel) -> WorkloadInfo:
-        """Once to a run, whichever of its processes asks first."""
+        """A user's model as a workload, surveyed once to a run by whichever process asks first."""
         folder = self._workdir.run / "models" / model.name
         folder.mkdir(parents=True, exist_ok=True)
         with (folder / "info.json").open("a+", encoding="utf-8") as file:
@@ -42,7 +42,7 @@ class Surveyor:
             return info
 
     def _survey(self, info: WorkloadInfo) -> WorkloadInfo:
-        """In the first target's interpreter that has the model's libraries."""
+        """Survey a model in the first target's interpreter that has its libraries."""
         reasons = []
         for scope in {scope.selection.name: scope for scope in self._scopes}.values():
             ask: Ask = functools.partial(self._client(scope).ask_reference, scope)

@@ -23,7 +23,10 @@ class TraceCache:
         self._errors: dict[Key, WorkerError] = {}
 
     def find(self, key: Key) -> Trace | None:
-        """Raises what that run raised, since running it again would cost another worker."""
+        """The cached trace of a run, if any.
+
+        If that run raised, this raises the same, since running it again would cost another worker.
+        """
         if key in self._errors:
             raise self._errors[key]
         if key not in self._traces:

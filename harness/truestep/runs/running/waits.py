@@ -29,7 +29,7 @@ _WORK: dict[type, str] = {
 
 
 class Wait:
-    """Silent for the first `quiet` seconds. Then it tells news, and now and then a reminder."""
+    """A long wait: silent for `quiet` seconds, then it tells news, and now and then a reminder."""
 
     def __init__(self, tell: Callable[[str], None], quiet: float) -> None:
         self._tell = tell

@@ -62,7 +62,7 @@ class Workdir:
         notices.tell(self.notices, line)
 
     def watching_space(self) -> contextlib.AbstractContextManager[None]:
-        """Within it, an error that comes of a full disk is raised as `DiskFull`."""
+        """A context in which an error that comes of a full disk is raised as `DiskFull`."""
         return space.watching(self.run, self.root)
 
     def cache(self, target: str) -> Path:
@@ -109,7 +109,7 @@ class Workdir:
         return folder
 
     def first_to_say(self, topic: str) -> bool:
-        """True for one caller among all the processes of the run."""
+        """Whether this caller is the first to raise `topic`, among all the processes of the run."""
         try:
             (self.run / f"said.{topic}").touch(exist_ok=False)
         except FileExistsError:

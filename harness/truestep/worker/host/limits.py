@@ -14,7 +14,7 @@ _MEMBERSHIP, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 def cores() -> int:
-    """Slurm need not confine a job to the cores that it gave it."""
+    """The cores that this process may use. Slurm need not confine a job to those that it gave."""
     counts = [usable_cores(), *_from_slurm("SLURM_CPUS_ON_NODE")]
     for group in _groups("cpu"):
         for names in ("cpu.max",), ("cpu.cfs_quota_us", "cpu.cfs_period_us"):
@@ -32,7 +32,7 @@ def threads_for_a_rank(ranks_in_task: int, ranks_on_node: int) -> int:
 
 
 def memory_left() -> float:
-    """Under the tightest cgroup. Cached files do not count, since they give way."""
+    """The bytes left under the tightest cgroup. Cached files do not count, since they give way."""
     left = [math.inf]
     for group in _groups("memory"):
         for limit, taken in ("memory.max", "anon"), ("memory.limit_in_bytes", "total_rss"):

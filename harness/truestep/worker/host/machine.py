@@ -42,7 +42,7 @@ def share_crowded_cores(ranks_on_node: int) -> None:
 
 
 def release_memory() -> None:
-    """After a large model, so that an idle worker leaves room for the one that works."""
+    """Give memory back after a large model, so that an idle worker leaves room for a busy one."""
     with contextlib.suppress(OSError, AttributeError):
         pages = int(Path("/proc/self/statm").read_text().split()[1])
         if pages * os.sysconf("SC_PAGE_SIZE") > _LARGE_BYTES:

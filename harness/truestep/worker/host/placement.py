@@ -17,7 +17,7 @@ TASK_VARIABLES = {
     "OMPI_COMM_WORLD_SIZE": "OMPI_COMM_WORLD_RANK",
     "PMI_SIZE": "PMI_RANK",
 }
-"""Where launchers say how many tasks they started, and which one this is."""
+"""The variables in which launchers say how many tasks they started, and which one this is."""
 _MPI_PREFIXES = ("OMPI_COMM_WORLD_", "MV2_COMM_WORLD_", "MPI_LOCAL", "PMI_RANK", "PMI_SIZE")
 _GATHERING_SECONDS = 120
 
@@ -53,7 +53,7 @@ def find_place(channel: Channel, ranks: int, nodes: int) -> TaskPlace | None:
 
 
 def forget_mpi() -> None:
-    """Its variables number the tasks, and stacks would take them for the numbers of the ranks."""
+    """Drop MPI's variables. They number the tasks, and stacks would take them for rank numbers."""
     for name in [name for name in os.environ if name.startswith(_MPI_PREFIXES)]:
         del os.environ[name]
 

@@ -11,7 +11,7 @@ from truestep.worker.vetting.pickles import Foreign, Refused
 
 
 def vet(this: Rank, job: Job, request: Vet) -> Returned:
-    """The reason to refuse it, or None."""
+    """The reason to refuse a kept checkpoint, or None."""
     if this.rank:
         return Returned(None)
     trainer = resolve(job.trainer)

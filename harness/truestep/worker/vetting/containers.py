@@ -27,7 +27,7 @@ _TORCH_STORAGE = re.compile(r"[^/]+/data/\d+")
 
 
 class Search:
-    """Raises `Foreign` or `Refused` at the first pickle that is not plain data."""
+    """A search that raises `Foreign` or `Refused` at the first pickle that is not plain data."""
 
     def __init__(self, allowed: Collection[str]) -> None:
         self._allowed, self._depth = allowed, 0
@@ -64,7 +64,7 @@ class Search:
         self._depth -= 1
 
     def _pickles(self, stream: IO[bytes]) -> None:
-        """torch's older format has five in a row."""
+        """Vet each pickle in a stream: torch's older format has five in a row."""
         while DryRun(stream, self._allowed, self.content).is_pickle():
             pass
 
@@ -96,7 +96,7 @@ class Search:
             self._pickles(stream)
 
     def _shards(self, index: Path) -> None:
-        """Each item where torch.distributed.checkpoint's index, which is vetted, says it is."""
+        """Vet each item where torch.distributed.checkpoint's index, itself vetted, says it is."""
         with index.open("rb") as stream:
             if not DryRun(stream, self._allowed, self.content).is_pickle():
                 return

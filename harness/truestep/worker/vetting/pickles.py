@@ -28,15 +28,15 @@ _PLAIN_DATA = re.compile(
     r"|TensorProperties|(Tensor|Bytes|Chunk)StorageMetadata|_MEM_FORMAT_ENCODING))"
     r"|torch\.distributed\._shard\.sharded_tensor\.metadata\.(TensorProperties|MEM_FORMAT_ENCODING)"
 )
-"""What any plugin's checkpoints may name."""
+"""The classes and functions that any plugin's checkpoints may name."""
 
 
 class Refused(Exception):
-    """The message goes on from a file's name."""
+    """A file is refused. The message goes on from the file's name."""
 
 
 class Foreign(Exception):
-    """The message lists what a pickle names and may not."""
+    """A pickle names classes or functions that it may not. The message lists them."""
 
 
 class DryRun(pickle.Unpickler):
@@ -102,7 +102,10 @@ class DryRun(pickle.Unpickler):
         return type("StandIn", (), {**members, "__new__": new})
 
     def _look_at(self, value: object) -> None:
-        """A stack may unpickle the bytes that it finds, and call the functions that it is given."""
+        """Vet the bytes and functions within a value.
+
+        A stack may unpickle the bytes that it finds, and call the functions that it is given.
+        """
         left, seen = [value], set()
         while left:
             if id(item := left.pop()) in seen:
@@ -119,7 +122,7 @@ class DryRun(pickle.Unpickler):
                 raise Refused("hands on a function that can run any code")
 
     def _encode(self, text: str, encoding: str) -> bytes:
-        """As the older protocols write bytes."""
+        """Stand in for `_codecs.encode`, only as the older protocols use it to write bytes."""
         self._has_acted = True
         if encoding != "latin1":
             raise Foreign("_codecs.encode")
@@ -133,7 +136,7 @@ class DryRun(pickle.Unpickler):
         return self._stand_in()()
 
     def _member(self, owner: object, name: str) -> object:
-        """As some releases of Python write the member of an enum."""
+        """Stand in for `getattr`, only as some releases of Python use it for an enum's member."""
         self._has_acted = True
         if not isinstance(owner, type) or name.startswith("_"):
             raise Foreign("builtins.getattr")
@@ -141,6 +144,6 @@ class DryRun(pickle.Unpickler):
 
 
 def _is_installed(name: str) -> bool:
-    """To import a module is to run it."""
+    """Whether the module of `name` is installed. That matters, since to import it is to run it."""
     top = name.partition(".")[0]
     return top.isidentifier() and top != "__main__" and importlib.util.find_spec(top) is not None

@@ -26,7 +26,7 @@ def mark(*parts: object) -> str:
 
 
 def of_trend(trend: Trend) -> str:
-    """One case has a series on each kind of machine."""
+    """The name of a trend's entry, with its place: a case has a series on each kind of machine."""
     return f"{trend.case.id}@{mark(*Series.of('', trend.target))}"
 
 

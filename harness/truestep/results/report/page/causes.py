@@ -20,15 +20,15 @@ _LEAST_FOLDED = 3
 @dataclass(frozen=True)
 class CauseRow:
     name: str
-    """For its link."""
+    """The cause's name in links."""
     cases: Sequence[CaseRecord]
-    """Those that are new tonight first."""
+    """The cause's cases, with those that are new tonight first."""
     new: int
-    """How many of them broke tonight."""
+    """How many of the cases broke tonight."""
 
     @property
     def title(self) -> str:
-        """The commonest wording, since a factor or a tensor may differ from case to case."""
+        """The commonest wording of the cause: a factor or a tensor may differ from case to case."""
         return collections.Counter(map(grouping.title_of, self.cases)).most_common(1)[0][0]
 
     @functools.cached_property
@@ -40,12 +40,12 @@ class CauseRow:
 class Folded(NamedTuple):
     item: summary.Item
     others: int = 0
-    """How many more cases it stands for."""
+    """How many more cases the item stands for."""
     cause: str = ""
 
 
 def causes(digest: Digest) -> list[CauseRow]:
-    """Failures before errors, the new before the old, and the rare before the common."""
+    """A row for each cause: failures before errors, new before old, and rare before common."""
     broke = {change.case.id for change in digest.changes.get("broke", ())}
     stopped = digest.run.stopped_targets()
     found: dict[str, list[CaseRecord]] = collections.defaultdict(list)

@@ -12,7 +12,7 @@ from truestep.results.storage.records import CaseRecord
 
 
 def series(trend: Trend) -> dict[str, object]:
-    """A run that is in no history is one night."""
+    """The data for a trend's chart. A run that is in no history is one night."""
     figure = trend.counted.samples_per_second
     points = trend.points or [Point(0, figure, figure if trend.case.valid_speed else None)]
     levels = [point.level for point in points]
@@ -64,5 +64,5 @@ def curves(case: CaseRecord) -> dict[str, list[dict[str, float | None]]]:
 
 
 def _short(value: float | None, digits: int = 5) -> float | None:
-    """JSON has no NaN, and a chart needs few digits."""
+    """`value` rounded, or None if not finite: JSON has no NaN, and a chart needs few digits."""
     return float(f"{value:.{digits}g}") if value is not None and math.isfinite(value) else None

@@ -30,18 +30,18 @@ class LinkRow(NamedTuple):
     question: str
     state: str
     tone: str
-    """The class that colours it."""
+    """The CSS class that colours the row."""
 
 
 @dataclass
 class Operators:
-    """Of one target."""
+    """The operators of one target, judged or left out."""
 
     calls: collections.Counter[str] = field(default_factory=collections.Counter)
     wrong: set[str] = field(default_factory=set)
-    """Those that failed a case. Known failures have their own list."""
+    """The operators that failed a case. Known failures have their own list."""
     left_out: dict[str, set[str]] = field(default_factory=dict)
-    """By the reason."""
+    """The operators with calls that were not judged, by the reason."""
 
     @property
     def names(self) -> list[str]:
@@ -49,7 +49,7 @@ class Operators:
 
 
 def scripts(run: RunRecord) -> dict[str, list[LinkRow]]:
-    """By label, which is empty for the one script of `truestep watch`."""
+    """The links of each script by its label, which is empty for the script of `truestep watch`."""
     gaps, order = {gap.name for gap in run.gaps}, list(_QUESTIONS)
     found: dict[str, list[LinkRow]] = collections.defaultdict(list)
     for case in filter(_is_a_link, run.cases):
@@ -60,7 +60,10 @@ def scripts(run: RunRecord) -> dict[str, list[LinkRow]]:
 
 
 def _is_a_link(case: CaseRecord) -> bool:
-    """A user's test_watch.py has ids that begin the same."""
+    """Whether a case is a watched script's link.
+
+    A user's test_watch.py has ids that begin alike.
+    """
     name = case.id.removeprefix(_WATCH).partition("[")[0]
     return case.id.startswith(_WATCH) and name in _QUESTIONS
 

@@ -20,11 +20,11 @@ class _Kind(NamedTuple):
     """What many rows share, and so is written once."""
 
     job: str
-    """Empty for the job that the page shows in full."""
+    """The row's job. Empty for the job that the page shows in full."""
     target: str
     outcome: str
     state: str
-    """What the table of suites counts it as."""
+    """The state under which the table of suites counts the row."""
 
 
 class _Row(NamedTuple):
@@ -32,11 +32,11 @@ class _Row(NamedTuple):
     case: str
     note: str
     benchmark: str = ""
-    """For a series that tonight's cases do not lead to."""
+    """The name of a series' entry, if tonight's cases do not lead to it."""
 
 
 def index(digest: Digest) -> dict[str, object]:
-    """For page.js. A row is the end of a case's id, and the number of its note."""
+    """The search index for page.js. A row is the end of a case's id, and the number of its note."""
     notes: dict[str, int] = {}
     groups: dict[tuple[_Kind, str], list[list[str | int]]] = collections.defaultdict(list)
     for kind, case, note, benchmark in _rows(digest):
