@@ -46,7 +46,7 @@ class Taper:
                 self._recorder = None
 
     def write(self, folder: Path, step: int, rank: int) -> None:
-        """The passes since the last call, or else one that says why there are none."""
+        """Write the passes since the last call, or else one that says why there are none."""
         unseen = Recording(Tape(obstacle="it never calls the whole model"), {})
         for turn, recording in enumerate(self._passes or [unseen]):
             recording.write(folder / f"tape{step}.rank{rank}.{turn:04}")

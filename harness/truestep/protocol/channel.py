@@ -24,7 +24,7 @@ class Channel:
         draft.replace(self.folder / name)
 
     def claim(self, name: str) -> bool:
-        """True for the first caller only."""
+        """Claim `name`, and return True to the first caller only."""
         try:
             (self.folder / name).touch(exist_ok=False)
         except FileExistsError:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 class CurvePoint(NamedTuple):
     curve: str
-    """`train`, `validation`, or the name of a CPU run."""
+    """The curve's name: `train`, `validation`, or the name of a CPU run."""
     step: int
     loss: float | None
 
@@ -21,7 +21,7 @@ def announce(folder: Path, point: CurvePoint, rank: int = 0, ranks: int = 1) -> 
 
 
 def mean_loss(losses: list[float | None]) -> float | None:
-    """The mean over the ranks that fetched the loss."""
+    """The mean loss over the ranks that fetched it."""
     fetched = [loss for loss in losses if loss is not None]
     return sum(fetched) / len(fetched) if fetched else None
 

@@ -23,7 +23,7 @@ class WorkerSettings:
     threads: int = 1
     """Each rank's share of the cores of pytest's machine."""
     host: str = ""
-    """That machine, if a launcher may take the worker to where other cores are."""
+    """The name of pytest's machine, if a launcher may take the worker to other cores."""
     environment: Mapping[str, str] = field(default_factory=dict)
     optimizers: tuple[Optimizer, ...] = ()
     """The optimizers that plugins have added."""
@@ -65,7 +65,7 @@ class Request(Generic[ReplyT]):
 
 
 class JobRequest(Request[ReplyT]):
-    """One that comes with a `Job`."""
+    """A request that comes with a `Job`."""
 
 
 class Ask(Protocol):
@@ -77,14 +77,14 @@ class Ask(Protocol):
 @dataclass(frozen=True)
 class Envelope:
     name: str
-    """That of the request's class."""
+    """The name of the request's class."""
     request: Any
     job: Job | None = None
 
 
 @dataclass(frozen=True)
 class Answer:
-    """One rank's. Exactly one field is set."""
+    """One rank's answer to a request. Exactly one field is set."""
 
     result: Any = None
     unsupported: str | None = None

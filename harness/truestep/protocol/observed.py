@@ -11,7 +11,7 @@ from typing import Any, Mapping
 BY_HAND = "a hand-written update"
 """The kind of a step that no optimizer takes."""
 MOST_TAPES = 8
-"""Of one step."""
+"""The most passes of one step that get a tape."""
 SAMPLED = ONLY_THE_FIRST, ONLY_IF_SMALL = (
     f"only the first {MOST_TAPES} passes of a step are replayed",
     "of a large model's micro-batches only the first are replayed",
@@ -27,9 +27,9 @@ class Term:
     """`softmax`; `mean`, of anything else; or `outer`, a mean that has a softmax inside it."""
     line: str
     total: float
-    """The sum of its weights, with the loss scale still in it."""
+    """The sum of the term's weights, with the loss scale still in it."""
     coefficient: float = 1.0
-    """What the script multiplied it by. Divisors are apart."""
+    """What the script multiplied the term by. Divisors are apart."""
     divisors: tuple[float, ...] = ()
     count: int = 0
     """How many of a softmax's `positions` have a weight."""
@@ -37,7 +37,7 @@ class Term:
     is_even: bool = True
     is_signed: bool = False
     has_labels: bool = False
-    """Each position has one right class."""
+    """Whether each position has one right class."""
     epsilon: float = 0.0
 
 
@@ -47,56 +47,59 @@ class Forward:
 
     rows: int
     digest: int
-    """Of its first input. That of a batch is the sum of those of its parts, however padded."""
+    """The first input's digest. A batch's is the sum of those of its parts, however padded."""
     identity: int
-    """Of all its inputs."""
+    """A hash of all the call's inputs."""
     line: str
     is_kept_whole: bool = False
-    """The script holds that input in memory, and gives all of it again and again."""
+    """Whether the script holds the first input in memory, and gives all of it again and again."""
     labels: int | None = None
-    """How many of `labels` are not ignored."""
+    """How many elements of the argument `labels` are not ignored."""
     left_in_evaluation: str = ""
-    """A weight of the module that is, though it has dropout or batch norm."""
+    """A weight's name from a module left in evaluation mode though it has dropout or batch norm."""
 
 
 @dataclass(frozen=True)
 class Backward:
-    """Its tensors are `gradient/NAME`; and, if it has a tape, `sketch/NAME` and `loss/N`."""
+    """One backward pass of a script.
+
+    Its tensors are `gradient/NAME`; and, if it has a tape, `sketch/NAME` and `loss/N`.
+    """
 
     number: int
     site: str
-    """The same for passes that come from the same lines of the script."""
+    """A digest that is the same for passes that come from the same lines of the script."""
     line: str
     types: Mapping[str, str] = field(default_factory=dict)
-    """That of each gradient that it gave; empty for one that is split over ranks."""
+    """The type of each gradient that the pass gave; empty for one that is split over ranks."""
     loss_scale: float = 1.0
     terms: tuple[Term, ...] = ()
     loss_function: str = ""
     """An `autograd.Function` inside which further terms may lie."""
     hides_a_term: bool = False
-    """That function's result goes into the loss with no sum or mean between them."""
+    """Whether the result of `loss_function` goes into the loss with no sum or mean between them."""
     other_divisors: tuple[float, ...] = ()
     """What the script divides its plain sums by, where that is no count of their own."""
     forwards: tuple[Forward, ...] = ()
     random_state: str = ""
-    """As its first forward pass began."""
+    """A digest of the random generators as the first of its forward passes began."""
     draws: bool = False
     routes: bool = False
     gathers: bool = False
-    """Its loss may be over the rows of all ranks, as a contrastive one often is."""
+    """Whether the loss may be over the rows of all ranks, as a contrastive one often is."""
     epochs: int = 0
     """How many times a data loader had begun anew."""
     weights_mark: str = ""
-    """Differs once the weights have changed."""
+    """A digest of the weights, which differs once they have changed."""
     accumulates: bool = True
-    """False for `torch.autograd.grad`."""
+    """Whether the pass adds to `.grad`, which `torch.autograd.grad` does not."""
     is_for_some: bool = False
-    """The script named the tensors that were to get gradients."""
+    """Whether the script named the tensors that were to get gradients."""
     reaches_inputs: bool = False
     communicating: tuple[str, ...] = ()
     """The functions whose own backward pass talked to other ranks."""
     obstacle: str = ""
-    """Why it has no tape."""
+    """Why the pass has no tape."""
     tf32: bool = False
     narrowest: str = ""
     """A 16-bit type, if a model was called under autocast."""
@@ -109,15 +112,15 @@ class Edit:
     kind: str
     """clear, unscale, clip_norm, clip_value, write, or hook for one that does the communication."""
     after: int
-    """The number of the last backward pass before it."""
+    """The number of the last backward pass before the edit."""
     line: str
     names: tuple[str, ...] = ()
     factor: float = 1.0
     threshold: float = 0.0
     types: tuple[str, ...] = ()
-    """Those through which a hook takes the gradients."""
+    """The types through which a hook takes the gradients."""
     is_lossy: bool = False
-    """A hook does more than to scale, cast and add up."""
+    """Whether a hook does more than to scale, cast and add up."""
 
 
 @dataclass(frozen=True)
@@ -125,16 +128,16 @@ class Held:
     """A weight as an optimizer holds it."""
 
     group: int
-    """Its place among the optimizer's parameter groups."""
+    """The place of the weight's group among the optimizer's parameter groups."""
     dtype: str
     ranks: tuple[int, ...] = ()
-    """Those that are known to average its gradient."""
+    """The ranks that are known to average the weight's gradient."""
     squares: float = 0.0
-    """The sum of the squares of this rank's part of its gradient."""
+    """The sum of the squares of this rank's part of the weight's gradient."""
     is_trainable: bool = True
     is_master: bool = False
     is_split: bool = False
-    """Each rank has another part, and which is not known."""
+    """Whether each rank has another part of the weight, and which is not known."""
 
 
 @dataclass(frozen=True)
@@ -147,24 +150,24 @@ class OptimizerCall:
     """
 
     number: int
-    """The same for calls that each update another part of the weights."""
+    """The step's number, shared by calls that each update another part of the weights."""
     optimizer: int
     kind: str
     line: str
     passes: int
-    """The number of the last backward pass before it."""
+    """The number of the last backward pass before the call."""
     last_pass: int = 0
-    """Later than that, if it called a closure again."""
+    """The last backward pass at the call's end: after `passes`, if it called a closure again."""
     held: Mapping[str, Held] = field(default_factory=dict)
     groups: tuple[Mapping[str, Any], ...] = ()
     edits: tuple[Edit, ...] = ()
-    """Those since any optimizer's last call."""
+    """The edits to gradients since any optimizer's last call."""
     is_skipped: bool = False
     rule: str = ""
     """The class of `torch.optim` that moves each element as this one should."""
     is_trial_partial: bool = False
     no_trial: str = ""
-    """Why neither that nor a trial can judge it."""
+    """Why neither `rule` nor a trial can judge the call."""
     is_stacks: bool = False
     is_inside_no_sync: bool = False
     loss_scale: float | None = None
@@ -183,7 +186,7 @@ class Opening:
     steps: int
     buffers: tuple[str, ...] = ()
     idle_models: tuple[str, ...] = ()
-    """Those that have not been called."""
+    """The models that have not been called."""
     resting_models: tuple[str, ...] = ()
-    """Those that are in evaluation mode."""
+    """The models that are in evaluation mode."""
     noisy_evaluations: tuple[str, ...] = ()

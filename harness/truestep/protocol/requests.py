@@ -34,7 +34,7 @@ class RankNumber:
 
 @dataclass(frozen=True)
 class Ping(Request[RankNumber]):
-    """Imports nothing."""
+    """Ask a worker for its rank. This imports nothing."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Describe(Request[Backend]):
 class Equipment:
     cores: int
     compilers: Mapping[str, bool]
-    """Whether each is there."""
+    """Whether each compiler is there."""
     precision: Mapping[str, str]
     """The switches and variables that can narrow float32, as the worker found them."""
 
@@ -93,7 +93,7 @@ class Resume:
     path: Path
     step: int
     trace: str | None
-    """The name of the folder of the trace that saved it."""
+    """The name of the folder of the trace that saved the checkpoint."""
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> Resume:
@@ -105,11 +105,11 @@ class Logging:
     """Which operator calls of a run are kept with their inputs and results."""
 
     whole: tuple[int, ...] = ()
-    """All those of these steps."""
+    """The steps of which all calls are kept."""
     updates: tuple[int, ...] = ()
-    """Of these steps, those outside the forward and backward passes."""
+    """The steps of which the calls outside the forward and backward passes are kept."""
     tour: tuple[str, ...] = ()
-    """Those of a tour of other operators, in each of these precisions."""
+    """The precisions in which a tour of other operators is run and its calls are kept."""
 
 
 @dataclass(frozen=True)
@@ -129,11 +129,11 @@ class Plan:
     """A `torch.save` of the starting weights."""
     new_process: bool = False
     validates: bool = False
-    """Evaluations are on the workload's validation text."""
+    """Whether evaluations are on the workload's validation text."""
     feed: Path | None = None
     """A folder in which each loss is announced as it comes."""
     tape: bool = False
-    """Each forward pass is written down, call by call."""
+    """Whether each forward pass is written down, call by call."""
     calls: Logging | None = None
 
 
@@ -151,12 +151,12 @@ class Attempt:
 
     raised: str = ""
     record: TraceFile | None = None
-    """If it did not. Its final state is what was loaded, or what was saved."""
+    """The trace, if the attempt did not fail. Its final state is what was loaded or saved."""
     saved: Path | None = None
     generators: str = ""
     """A digest of the random generators that truestep can see, after a load."""
     losses: tuple[float | None, ...] = ()
-    """Those of the steps after a load."""
+    """The losses of the steps after a load."""
 
 
 @dataclass(frozen=True)
@@ -168,7 +168,7 @@ class TryLoad(JobRequest[Attempt]):
     weights_only: bool = False
     latest_under: Path | None = None
     steps: int = 0
-    """How many to take after the load."""
+    """How many steps to take after the load."""
 
 
 @dataclass(frozen=True)
@@ -254,7 +254,7 @@ class View:
 @dataclass(frozen=True)
 class Compare(Request[Verdict]):
     check: str
-    """One of `CHECK_IDS`, or a plugin's own `module:function`."""
+    """The check to run: one of `CHECK_IDS`, or a plugin's own `module:function`."""
     traces: tuple[View, ...]
     settings: Mapping[str, Any] = field(default_factory=dict)
     imitating: tuple[str, ...] = ()
@@ -266,7 +266,7 @@ class Diagnosis:
     cause: Cause | None = None
     module: str = ""
     wants_outputs: bool = False
-    """The modules' outputs at the first bad step would tell more."""
+    """Whether the modules' outputs at the first bad step would tell more."""
     broken_rules: tuple[str, ...] = ()
     """Rules that raised, each with its error."""
 
@@ -292,7 +292,7 @@ class Attribute(Request[Attributed]):
 
 @dataclass(frozen=True)
 class WriteRepeats(Request[Done]):
-    """For each finding's wrong call in the trace's logs, a script and its data."""
+    """Write a script and its data for each finding's wrong call in the trace's logs."""
 
     trace: Path
     findings: tuple[Finding, ...]

@@ -37,12 +37,12 @@ _METADATA = "__metadata__"
 
 
 def array_of(tensor: Tensor) -> Any:
-    """Unlike `Tensor.numpy`, it lets the tensor's memory be resized later, as sharding does."""
+    """The tensor as an array. Unlike `Tensor.numpy`, this lets sharding resize its memory later."""
     return numpy.from_dlpack(tensor.detach())
 
 
 def bytes_of(tensor: Tensor) -> Any:
-    """As an array on the CPU."""
+    """The tensor's bytes, as an array on the CPU."""
     flat = tensor.detach().resolve_conj().reshape(-1)
     if type(flat) is not Tensor or not flat.is_cpu or flat.stride() != (1,):
         flat = torch.empty(flat.shape, dtype=flat.dtype, device="cpu").copy_(flat)
@@ -52,7 +52,7 @@ def bytes_of(tensor: Tensor) -> Any:
 def write_tensors(
     path: Path, tensors: Mapping[str, Tensor], elsewhere: Mapping[str, str] | None = None
 ) -> None:
-    """`elsewhere` has more tensors, each with the name of the file beside `path` that holds it."""
+    """Write a tensor file. `elsewhere` maps more tensors to the files beside it that hold them."""
     header: dict[str, object] = {_METADATA: elsewhere} if elsewhere else {}
     offset = 0
     for name, tensor in tensors.items():
@@ -127,7 +127,7 @@ class TensorFile(Mapping[str, Tensor]):
         return TensorFile({k: v for k, v in self._entries.items() if k not in names})
 
     def shape(self, name: str) -> torch.Size:
-        """Without reading the tensor."""
+        """A tensor's shape, found without reading the tensor."""
         return torch.Size(self._entries[name][1]["shape"])
 
     def __getitem__(self, name: str) -> Tensor:

@@ -33,7 +33,7 @@ class WatchSettings:
     memory: int = 0
     """The bytes that a replay may take."""
     compiled: bool = False
-    """Leave `torch.compile` on. No call is then recorded, so this run can only be compared."""
+    """Whether `torch.compile` stays on. No call is then recorded: the run can only be compared."""
     replayed: bool = True
     """Record what the links `kernels` and `backward` need."""
     one_more: bool = False
@@ -44,16 +44,16 @@ class WatchSettings:
 
 @dataclass(frozen=True)
 class Process:
-    """One that has begun to train. It rewrites this after every step."""
+    """A process that has begun to train. It rewrites this record after every step."""
 
     python: str
     host: str
     pid: int
     path: tuple[str, ...] = ()
-    """Its `sys.path`."""
+    """The process's `sys.path`."""
     command: tuple[str, ...] = ()
     launch: str = ""
-    """The same for the ranks that one launcher started."""
+    """A key that is the same for the ranks that one launcher started."""
     rank: int = 0
     ranks: int = 1
     versions: Mapping[str, str] = field(default_factory=dict)
@@ -62,14 +62,14 @@ class Process:
     steps: int = 0
     """Calls of any optimizer, skipped ones too."""
     updates: int = 0
-    """Those that `WatchSettings.steps` counts."""
+    """The optimizer calls that count towards `WatchSettings.steps`."""
     saves: tuple[int, ...] = ()
-    """The steps after which it saved tensors."""
+    """The steps after which the process saved tensors."""
     calls_compile: bool = False
     idle_optimizers: tuple[str, ...] = ()
-    """The classes of those that never stepped."""
+    """The classes of the optimizers that never stepped."""
     unjudged: Mapping[str, str] = field(default_factory=dict)
-    """By link, why the recorder had to leave it out."""
+    """Why the recorder had to leave a link out, by link."""
     format: int = WATCH_FORMAT
 
     @property
@@ -83,7 +83,7 @@ def title_of(command: Sequence[str]) -> str:
 
 
 def processes_in(folder: Path) -> dict[Path, Process]:
-    """By their folders, in the order in which they began to train."""
+    """The processes by their folders, in the order in which they began to train."""
     found = {}
     for name in sorted(Channel(folder).names()):
         own = Channel(folder / name)
@@ -114,7 +114,7 @@ def has_parked(own: Path) -> bool:
 
 
 def exit_status(own: Path) -> int | None:
-    """None while that process runs, or if a signal has killed it."""
+    """The exit status of the process in `own`. None while it runs, or if a signal killed it."""
     said = (own / "exit").read_bytes() if "exit" in Channel(own).names() else b""
     return max(said, default=None)
 
@@ -122,17 +122,17 @@ def exit_status(own: Path) -> int | None:
 @dataclass(frozen=True)
 class LinkVerdict:
     verdict: Verdict = field(default_factory=Verdict)
-    """Its findings are failures, and its notes are only stated."""
+    """The link's findings, which are failures, and its notes, which are only stated."""
     warnings: Verdict = field(default_factory=Verdict)
     """Findings that may be intended."""
     summary: str = ""
     """What was judged, in a few words."""
     unjudged: str = ""
-    """Why nothing was, if so."""
+    """Why nothing was judged, if so."""
     gaps: tuple[str, ...] = ()
     """What was not judged and why, where the rest was."""
     applies: bool = True
-    """False where there is nothing to judge, as with the replicas of one process."""
+    """Whether there is anything to judge. The replicas of one process, for one, give nothing."""
     scripts: tuple[str, ...] = ()
     """For `kernels`, a program that repeats each wrong call. Its data lies in the `folder`."""
 
@@ -144,9 +144,9 @@ class ScriptVerdict:
 
 @dataclass(frozen=True)
 class JudgeScript(Request[ScriptVerdict]):
-    """Each path is a command's folder."""
+    """Judge what was recorded of a script. Each path is a command's folder."""
 
     folder: Path
     resumed: Path | None = None
     other: Path | None = None
-    """The run that `--same-as` or `--compiled` compares it with."""
+    """The run with which `--same-as` or `--compiled` compares the one in `folder`."""

@@ -35,7 +35,7 @@ class BackwardCall:
     carry_out: Callable[[], Any]
     retains: bool
     inputs: Sequence[Tensor] = ()
-    """Those that are to get gradients, if not all."""
+    """The tensors that are to get gradients, if not all."""
     accumulates: bool = True
 
 
@@ -46,7 +46,7 @@ class RunningPass:
         self.tensors: dict[str, Tensor] = {}
         self.types: dict[str, str] = {}
         self.weights: dict[Any, tuple[str, Tensor]] = {}
-        """By the node that accumulates its gradient."""
+        """Each weight with its name, by the node that accumulates its gradient."""
         self.handles: list[Any] = []
         self.recording: Recording | None = None
         self.obstacle = ""
@@ -55,7 +55,10 @@ class RunningPass:
         self.communicating: dict[str, None] = {}
 
     def note_collective(self) -> None:
-        """By the stack, since a sharding stack's hooks run under a function's node too."""
+        """Note which `autograd.Function` runs a collective.
+
+        Python's stack tells, since a sharding stack's hooks run under a function's node too.
+        """
         frame: FrameType | None = sys._getframe(1)
         while frame is not None:
             is_autograds = frame.f_code.co_filename == torch.autograd.function.__file__
@@ -95,10 +98,10 @@ class Backwards:
         self.trained: set[str] = set()
         """The weights that have had a gradient."""
         self.without_optimizer: dict[str, Tensor] = {}
-        """The same, for as long as the script has no optimizer."""
+        """The weights that have had a gradient, for as long as the script has no optimizer."""
 
     def nested(self, roots: Sequence[Tensor]) -> None:
-        """A reentrant recompute runs a backward pass of its own, inside the script's."""
+        """Follow the backward pass that a reentrant recompute runs inside the script's."""
         with self._journal.aside(*_LINKS):
             if self.running:
                 self._hook(self.running, roots)
@@ -150,7 +153,7 @@ class Backwards:
             waiting += later
 
     def _hook(self, run: RunningPass, roots: Sequence[Tensor]) -> bool:
-        """Whether a tensor that is no weight gets a gradient too."""
+        """Hook the weights, and return whether a tensor that is no weight gets a gradient too."""
 
         def keeper(name: str) -> Callable[[Sequence[Tensor | None]], None]:
             def keep(gradients: Sequence[Tensor | None]) -> None:

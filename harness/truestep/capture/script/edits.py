@@ -19,7 +19,7 @@ from truestep.capture.tape.slots import is_plain, storage_of
 from truestep.protocol.observed import Edit
 
 _WITNESSES = 8
-"""Gradients on which a clipping's factor is measured."""
+"""How many gradients a clipping's factor is measured on."""
 _EXACT = re.compile(
     r"(true_)?div(ide)?|mul|add|sub|neg|sum|mean|copy|_to_copy|clone|cat|stack|fill|zero|detach"
     r"|(new_)?(empty|zeros|ones|full).*|lift_fresh|scalar_tensor|_local_scalar_dense|record_stream"
@@ -27,7 +27,7 @@ _EXACT = re.compile(
 
 
 class Hook:
-    """One that does DDP's communication, as its operators show it."""
+    """A hook that does DDP's communication, as its operators show it."""
 
     def __init__(self, *types: str) -> None:
         self.edit = Edit("hook", 0, lines.line(), types=types)
@@ -49,7 +49,7 @@ class Edits:
         self.noted: list[Edit] = []
         self.hooks: list[Hook] = []
         self.loss_scale = 1.0
-        """By which a scaler has just multiplied a loss."""
+        """The factor by which a scaler has just multiplied a loss."""
         self._memory: dict[int, tuple[StorageWeakRef, dict[str, None]]] = {}
         """By storage, the weights whose gradients the last backward passes left there."""
         self._is_explained = False
@@ -85,7 +85,7 @@ class Edits:
 
     @contextlib.contextmanager
     def explained(self) -> Iterator[None]:
-        """Writes in here are those of a call that is noted as a whole."""
+        """Ignore the writes in here, which are those of a call that is noted as a whole."""
         before, self._is_explained = self._is_explained, True
         try:
             yield

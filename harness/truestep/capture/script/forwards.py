@@ -23,7 +23,7 @@ _NORMS = (nn.modules.batchnorm._BatchNorm,)
 
 
 class Forwards:
-    """Those since the last backward pass."""
+    """The forward passes since the last backward pass."""
 
     def __init__(self, models: Models) -> None:
         self._models = models
@@ -65,7 +65,10 @@ class Forwards:
         return taken
 
     def _left_in_evaluation(self, module: nn.Module) -> str:
-        """A norm by itself is often frozen so, on purpose."""
+        """Name a weight of a trained module that has dropout or a norm and is in evaluation mode.
+
+        A norm by itself is often frozen so, on purpose.
+        """
         if module.training:
             return next(filter(None, map(self._left_in_evaluation, module.children())), "")
         trained = next((p for p in module.parameters() if p.requires_grad), None)
@@ -85,7 +88,7 @@ def random_state() -> str:
 
 
 def _tensors(value: Any, name: str = "", depth: int = 0) -> Iterator[tuple[str, Tensor]]:
-    """Those that are data. What a weight went into differs by rounding from run to run."""
+    """The tensors that are data. What a weight went into differs by rounding from run to run."""
     if isinstance(value, Tensor):
         has_data = torch._C._has_storage(value) and value.numel() and not value.is_meta
         if is_plain(value) and value.grad_fn is None and has_data:
@@ -152,7 +155,10 @@ class Evaluations:
                 self._results[storage_of(tensor)] = StorageWeakRef(tensor.untyped_storage())
 
     def settle(self, least: int = 1) -> None:
-        """At a backward pass; or at the end, where only several calls in a row are sure."""
+        """Count as noisy the lines that are still suspect, with `least` calls or more.
+
+        This happens at a backward pass; or at the end, where only several calls in a row are sure.
+        """
         self.noisy += [line for line in self._suspects if self._suspects.count(line) >= least]
         self.noisy = list(dict.fromkeys(self.noisy))
         self._suspects, self._results = [], {}

@@ -49,7 +49,7 @@ class Journal:
 
     @contextlib.contextmanager
     def aside(self, *links: str) -> Iterator[None]:
-        """Nothing sees what is computed in here. An error costs these links, and not the script."""
+        """Hide what is computed in here. An error costs these links, and not the script."""
         try:
             with unseen():
                 yield

@@ -21,7 +21,7 @@ _LIBRARY = re.compile(r".*/(?:site|dist)-packages/")
 
 @functools.lru_cache(maxsize=None)
 def _kind(file: str) -> tuple[str, str]:
-    """Whether it is the user's `own`, a `library`'s or neither, and its short name."""
+    """Whether a file is the user's `own`, a `library`'s or neither, and its short name."""
     if file.startswith((*_UNSEEN, "<frozen")):
         return "", file
     if library := _LIBRARY.match(file):
@@ -52,7 +52,7 @@ def nearest_line() -> str:
 
 
 def line() -> str:
-    """The nearest, and the user's own line if that is a library's."""
+    """The nearest calling line, and the user's own line too if that is a library's."""
     frames = _frames()
     kind, nearest = next(frames, ("own", ""))
     own = next((place for each, place in frames if each == "own"), "") if kind != "own" else ""
@@ -60,6 +60,9 @@ def line() -> str:
 
 
 def site() -> str:
-    """A library may take several ways to one line of the user's, as Lightning does."""
+    """A digest of the nearest calling line and of the user's own lines.
+
+    It leaves out the rest, since a library may take several ways to one line, as Lightning does.
+    """
     own = [place for kind, place in _frames() if kind == "own"]
     return hashlib.sha256(repr([nearest_line(), own]).encode()).hexdigest()[:12]

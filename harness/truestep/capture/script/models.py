@@ -25,10 +25,10 @@ _WRAPPED = {
 class Models:
     def __init__(self) -> None:
         self.modules: Any = WeakIdKeyDictionary()
-        """Each with the names of its own weights, since sharding puts others in their place."""
+        """Each module with its own weights' names, since sharding puts others in their place."""
         self.optimizers: Any = WeakIdKeyDictionary()
         self.wrappers: Any = WeakIdKeyDictionary()
-        """Those of `DistributedDataParallel`."""
+        """The instances of `DistributedDataParallel`."""
         self.views: list[StackView] = []
         self.waiting_views: list[StackView] = []
         self._labels: Any = WeakIdKeyDictionary()
@@ -61,7 +61,7 @@ class Models:
         self._groups[weight._cdata] = _mark(weight), ranks
 
     def name_of(self, tensor: Tensor) -> str | None:
-        """None for a tensor that is no weight."""
+        """A weight's name, or None for a tensor that is no weight."""
         if tensor._cdata not in self._names:
             if not (isinstance(tensor, nn.Parameter) or tensor._cdata in self._loose):
                 return None
@@ -74,7 +74,7 @@ class Models:
         return self._paths.get(id(module)) or type(module).__name__
 
     def roots(self) -> dict[str, nn.Module]:
-        """By label. Those that are trained come first, so that their labels have no number."""
+        """The outermost models by label. Trained ones come first, so theirs have no number."""
         modules = [m for m in list(self.modules) if "_modules" in vars(m)]
         children = {id(child) for module in modules for child in module._modules.values()}
         found = [m for m in modules if id(m) not in children and any(True for _ in _own(m))]
@@ -110,7 +110,7 @@ class Models:
                 yield self.name_of(tensor) or "", tensor
 
     def buffers(self) -> Iterator[tuple[str, Tensor]]:
-        """Those that a checkpoint should hold."""
+        """The buffers that a checkpoint should hold."""
         for label, root in self.roots().items():
             for path, module in root.named_modules():
                 for short, tensor in module._buffers.items():
@@ -125,7 +125,7 @@ class Models:
         return weight, part_of(weight) or Part.whole(weight)
 
     def ranks_of(self, weight: Any) -> tuple[int, ...]:
-        """Those that are known to average its gradient."""
+        """The ranks that are known to average the weight's gradient."""
         if hasattr(weight, "device_mesh"):
             return tuple(weight.device_mesh.mesh.flatten().tolist())
         return self._groups.get(weight._cdata, (None, ()))[1]
@@ -140,7 +140,7 @@ def part_in(share: Share) -> Part:
 
 
 def part_of(weight: Any) -> Part | None:
-    """None where this rank's part is no run of neighbouring elements."""
+    """This rank's part of a weight, or None where that is no run of neighbouring elements."""
     if not hasattr(weight, "placements"):
         return Part.whole(weight)
     own, mesh = local(weight), weight.device_mesh
@@ -155,7 +155,7 @@ def part_of(weight: Any) -> Part | None:
 
 
 def _mark(tensor: Tensor) -> Any:
-    """It keeps the tensor's address from being used again."""
+    """A weak reference that keeps the tensor's address from being used again."""
     return torch._C._WeakTensorRef(tensor)  # type: ignore[attr-defined]
 
 

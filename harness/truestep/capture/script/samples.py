@@ -17,12 +17,12 @@ from truestep.errors import Unsupported
 SAMPLE = 4096
 _ENDS = 32
 _FOLD = 4093
-"""A prime, so that a matrix's rows do not line up."""
+"""The width to which a sketch folds a tensor: a prime, so that a matrix's rows do not line up."""
 
 
 @functools.lru_cache(maxsize=None)
 def places(count: int) -> Tensor:
-    """Both ends of a flat tensor, where kernels go wrong most, and places all over it."""
+    """The places to sample in a flat tensor: both ends, where kernels err most, and all over."""
     if count <= SAMPLE:
         return torch.from_numpy(numpy.arange(count))
     inner = numpy.random.default_rng(count).integers(count, size=SAMPLE - 2 * _ENDS)
@@ -74,7 +74,7 @@ class Part:
         return (places(self.total) >= self.start) & (places(self.total) < self.start + self.count)
 
     def sample(self, holder: Tensor) -> Tensor:
-        """With zeros for the elements that other ranks have."""
+        """A sample of the whole tensor, with zeros for the elements that other ranks have."""
         if self.is_whole:
             return _taken(local(holder), places(self.total) + self.offset)
         owned = self.owned()
@@ -89,7 +89,7 @@ class Part:
 
 
 def sketch(tensor: Tensor) -> Tensor:
-    """Every element goes into it with a random sign, so that an error's norm is kept."""
+    """A short sum of every element, each with a random sign, so that an error's norm is kept."""
     flat = local(tensor).reshape(-1)
     flat = flat.to(torch.promote_types(flat.dtype, torch.float32))
     if (rows := len(flat) // _FOLD) < 2:

@@ -38,7 +38,7 @@ class _Call:
     kwargs: Mapping[str, Any]
     has_closure: bool = False
     is_judged: bool = True
-    """Not if it calls another optimizer, which is then the one that is."""
+    """Whether this call is judged. If it calls another optimizer, that call is judged instead."""
     record: OptimizerCall | None = None
     holdings: dict[str, Holding] = field(default_factory=dict)
     tensors: dict[str, Tensor] = field(default_factory=dict)
@@ -74,7 +74,7 @@ class Steps:
         self._by_hand = _ByHand()
         self._unfinished: _Call | None = None
         self.scaler: tuple[float, int] | None = None
-        """Its scale and its count of good steps, while a scaler steps."""
+        """A scaler's scale and its count of good steps, while it steps."""
 
     def begin(
         self, optimizer: Optimizer, step: Callable[..., Any], args: Any, kwargs: Any
@@ -119,7 +119,7 @@ class Steps:
             self._finish(call)
 
     def skip(self, optimizer: Optimizer) -> None:
-        """Its gradients were thrown away."""
+        """Record a step that was skipped: the optimizer's gradients were thrown away."""
         while isinstance(inner := vars(optimizer).get("optimizer"), Optimizer):
             optimizer = inner
         call = _Call(optimizer, type(optimizer).step, {})
@@ -183,7 +183,7 @@ class Steps:
                 call.trial.has_closure = call.has_closure
 
     def _last_pass(self) -> int:
-        """A script may step from a hook, inside a pass."""
+        """The last backward pass, even a running one, since a script may step from a hook."""
         return self._journal.passes + is_in_backward()
 
     def _hold(self, call: _Call, name: str, stack: StackStep | None, factor: float) -> Held:
@@ -231,7 +231,10 @@ class Steps:
             self._ended(record, call.tensors, is_new)
 
     def _continues(self, record: OptimizerCall) -> bool:
-        """A stack may call its optimizer once for each part of the weights."""
+        """Whether a call goes on with the last step.
+
+        A stack may call its optimizer once for each part of the weights.
+        """
         last = self._last
         is_same = last and (last.optimizer, last.passes) == (record.optimizer, record.passes)
         return bool(is_same) and self._names_of_last.isdisjoint(record.held)
@@ -263,11 +266,14 @@ def _read(call: _Call, when: str) -> Iterator[tuple[str, Tensor]]:
 
 
 _COUNTERS = ("step", "mu_product", "eta", "mu")
-"""One number for a whole tensor, which only its name tells from a lone weight's own state."""
+"""Slots with one number for a whole tensor. Only the name tells that from a lone weight's state."""
 
 
 def _torchs_rule(call: _Call) -> str:
-    """A class of torch's own is held to torch's code, whatever the script has patched into it."""
+    """The name of the class of `torch.optim` that this call is held to, if any.
+
+    A class of torch's own is held to torch's code, whatever the script has patched into it.
+    """
     kind = type(call.optimizer)
     base = next((each for each in kind.__mro__ if each.__module__.startswith("torch.optim")), kind)
     is_own = base is kind or inspect.unwrap(call.step).__module__.startswith("torch.optim")

@@ -21,9 +21,9 @@ from truestep.protocol.observed import MOST_TAPES, ONLY_IF_SMALL, ONLY_THE_FIRST
 from truestep.protocol.tensorfile import write_tensors
 
 _CHEAP_ELEMENTS = 1 << 25
-"""Once a step's tapes hold so many, only a pass from a new place in the script gets one."""
+"""Elements on a step's tapes beyond which only a pass from a new place in the script gets one."""
 _BYTES = {"trained": 28, "frozen": 16, "computed": 14}
-"""What a replay and its twin take for each element."""
+"""The bytes that a replay and its twin take for each element."""
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -51,7 +51,7 @@ class Taping:
         self.current, self._why_not = None, why
 
     def estimate(self) -> None:
-        """Before any weight is written."""
+        """Give up taping, before any weight is written, if disk or memory would not suffice."""
         sizes = {"trained": 0, "frozen": 0}
         for weight in dict(self._models.weights()).values():
             with contextlib.suppress(Unsupported):
@@ -76,7 +76,7 @@ class Taping:
         self.stop(why)
 
     def _file_of(self, tensor: Tensor) -> str | None:
-        """A weight is written once for each value that it has."""
+        """The file that holds a weight, which is written once for each value that it has."""
         with self._journal.aside("backward"):
             if (name := self._models.name_of(tensor)) is None:
                 return None

@@ -28,7 +28,7 @@ _OF_A_SOFTMAX = {"NllLoss", "NllLoss2D"}
 _MASKING = ("Mul", "MaskedFill", "Where")
 _MEAN = 1
 _DEEPEST, _MOST_NODES = 10, 4096
-"""Below a reduction. Further down, a chain of sums is the model's own."""
+"""Limits on the walk below a reduction. Further down, a chain of sums is the model's own."""
 
 
 def _kind(node: Any) -> str:
@@ -36,7 +36,7 @@ def _kind(node: Any) -> str:
 
 
 def _as_a_mean(term: Term, counts: Sequence[float]) -> Term | None:
-    """A sum that is divided by one of its own counts, before anything else."""
+    """The term as a mean, if it is a sum divided by one of its own counts before anything else."""
     near = max(1e-3, 2 * term.epsilon)
     for count in counts if term.divisors else ():
         if count > 1 and math.isclose(term.divisors[-1], count, rel_tol=near):
@@ -45,7 +45,7 @@ def _as_a_mean(term: Term, counts: Sequence[float]) -> Term | None:
 
 
 class Terms:
-    """Build it before the backward pass, and call `found` after it."""
+    """The terms of one loss. Build this before the backward pass, and call `found` after it."""
 
     def __init__(
         self, roots: Sequence[Tensor], journal: Journal, line_of: Callable[[Any], str]
@@ -118,7 +118,7 @@ class Terms:
             self._measured[node] = {"total": float(gradient), "epsilon": epsilon}
 
     def _watch_sum(self, node: Any, chain: Any) -> None:
-        """Find the counts by which a division would make a mean of it."""
+        """Find the counts by which a division would make a mean of this sum."""
         if node in self._chains:
             return
         counts = self._counts[node] = []

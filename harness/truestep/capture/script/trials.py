@@ -70,7 +70,7 @@ class Trial:
     def of(
         cls, optimizer: Optimizer, step: Callable[..., Any], weights: Mapping[str, Tensor]
     ) -> Trial:
-        """Of the smallest tensors, if they are too many."""
+        """A trial of the optimizer, on only its smallest tensors if they are too many."""
         chosen: dict[str, Tensor] = {}
         total = 0
         for name, weight in sorted(weights.items(), key=lambda item: item[1].numel()):
@@ -99,7 +99,7 @@ class Trial:
         self.evaluations.append((shown, _on_cpu(loss) if isinstance(loss, Tensor) else loss))
 
     def results(self) -> dict[str, Tensor]:
-        """Samples, as `RUN/after/NAME` and `RUN/state_after/SLOT/NAME`."""
+        """Samples of each run's results, as `RUN/after/NAME` and `RUN/state_after/SLOT/NAME`."""
         return {f"{run}/{key}": value for run in RUNS for key, value in self._run(run)}
 
     def _run(self, run: str) -> Iterator[tuple[str, Tensor]]:
@@ -138,7 +138,7 @@ class Trial:
                     yield f"state_after/{slot}/{name}", sample(value)
 
     def results_apart(self, file: Path) -> Mapping[str, Tensor]:
-        """From a forked process, where native code can neither crash nor change the script's."""
+        """`results`, from a fork in which native code can neither crash nor change the script."""
         why = file.with_suffix(".txt")
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -184,7 +184,7 @@ def _nudged(gradient: Tensor, generator: torch.Generator, run: str) -> Tensor:
 
 
 def _copied(value: Any, copy: Callable[[Tensor], Tensor], done: dict[int, Any]) -> Any:
-    """Tensors and plain containers. Other objects are shared."""
+    """A copy of the tensors and plain containers in `value`. Other objects are shared."""
     if id(value) in done:
         return done[id(value)]
     if isinstance(value, Tensor):

@@ -33,7 +33,7 @@ def operator_named(name: str) -> Any:
 
 
 def encode_argument(value: Any, number_of: Callable[[Tensor], int]) -> Any:
-    """Tensors go by the numbers that `number_of` gives. Raises `TypeError` for an opaque object."""
+    """An argument as JSON, with tensors by `number_of`. An opaque object raises `TypeError`."""
     if isinstance(value, Tensor):
         return {"tensor": number_of(value)}
     if isinstance(value, (list, tuple)):
@@ -52,7 +52,7 @@ def encode_argument(value: Any, number_of: Callable[[Tensor], int]) -> Any:
 
 
 def decode_argument(data: Any, tensor_at: Callable[[int], Any], widen: bool = False) -> Any:
-    """Every device is the CPU. With `widen`, every floating type is the widest."""
+    """An argument from JSON. Every device is the CPU. `widen` makes floating types the widest."""
     if isinstance(data, list):
         return [decode_argument(item, tensor_at, widen) for item in data]
     if isinstance(data, str) and not _PLAIN_TEXT.fullmatch(data):
@@ -72,7 +72,7 @@ def decode_argument(data: Any, tensor_at: Callable[[int], Any], widen: bool = Fa
 
 
 def numbers_in(data: Any) -> list[int]:
-    """Those of the tensors among encoded arguments."""
+    """The numbers of the tensors among encoded arguments."""
     if isinstance(data, list):
         return [number for item in data for number in numbers_in(item)]
     return [data["tensor"]] if isinstance(data, dict) and "tensor" in data else []
@@ -132,7 +132,7 @@ def _defaults(operator: Any) -> list[tuple[str, Any]]:
 
 
 def results_in(result: Any) -> list[Any]:
-    """Unlike `tensors_in`, it keeps the place of a result that is None."""
+    """A call's results, flat. Unlike `tensors_in`, this keeps the place of one that is None."""
     if isinstance(result, (list, tuple)):
         return [leaf for item in result for leaf in results_in(item)]
     return [result]

@@ -47,7 +47,7 @@ _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class _NotKept(Exception):
-    """Its words end the sentence "it is not judged, since"."""
+    """Why a call is not kept, in words that end the sentence "it is not judged, since"."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,10 +73,11 @@ def _traits(operator: Any) -> _Traits:
 
 
 class CallLog:
-    """Call `call` from a `TorchDispatchMode`. It changes no result and draws no random number.
+    """A log of operator calls, which changes no result and draws no random number.
 
-    It holds at most `budget` bytes between calls. Once it is full, calls that repeat an earlier
-    one's shapes make way, and then those of the operator that holds most.
+    Call `call` from a `TorchDispatchMode`. The log holds at most `budget` bytes between calls. Once
+    it is full, calls that repeat an earlier one's shapes make way, and then those of the operator
+    that holds most.
     """
 
     def __init__(self, budget: int = DEFAULT_BUDGET, where: Callable[[], str] = str) -> None:
@@ -127,7 +128,7 @@ class CallLog:
             self._clear()
 
     def _aside(self, traits: _Traits, work: Callable[..., Any], *arguments: Any) -> Any:
-        """No other mode sees the log's own copying."""
+        """Do `work` where no other mode sees the log's own copying."""
         try:
             with no_dispatch(), torch._C.DisableTorchFunction():
                 return work(*arguments)
@@ -277,7 +278,7 @@ def _require_plain(tensor: Tensor) -> None:
 
 
 def _bytes_of(tensor: Tensor, cut: Steps) -> bytes:
-    """In the order of the indices. On the CPU, no kernel of torch's takes part in the copy."""
+    """A tensor's bytes in index order. On the CPU, no kernel of torch's takes part in the copy."""
     part = tensor.detach()
     if cut:
         part = part[tuple(slice(start, None, step) for start, step in cut)]
@@ -292,7 +293,7 @@ def _size(tensor: Tensor) -> int:
 
 
 def _expected_size(traits: _Traits, given: list[Tensor]) -> int:
-    """Of the results, before there are any. A product's may be far larger than its operands."""
+    """The results' bytes, before there are any. A product's may be far more than its operands'."""
     largest = max(map(_size, given), default=0)
     if traits.name.endswith("mm.default") and len(given) > 1 and given[-2].numel():
         left, right = given[-2:]

@@ -19,9 +19,9 @@ from truestep.capture.tape.arguments import tensors_in
 Axes = Sequence[Optional[Hashable]]
 Steps = Tuple[Tuple[int, int], ...]
 _InputAxes = Callable[[str, int, Tensor], Axes]
-"""Of an argument's name, the tensor's place in it if it is a list, and the tensor."""
+"""An input's axes, from the argument's name, the tensor's place if in a list, and the tensor."""
 _OutputAxes = Callable[[int, Tensor], Optional[Axes]]
-"""Of a result's place. None for one that sums over an axis, so that a sample cannot judge it."""
+"""A result's axes, from its place. None if it sums over an axis, so a sample cannot judge it."""
 
 _ELEMENTWISE = re.compile(
     r"(_to_copy|copy|clone|fill|zero|where|masked_fill|native_dropout(_backward)?|lerp|addc..."
@@ -36,7 +36,7 @@ _BATCHED = re.compile(r"convolution(_backward)?|\w*(pool[23]d|upsample_|_scaled_
 _NOT_BATCHED = ("weight", "bias", "cum_seq_q", "cum_seq_k", "philox_seed", "philox_offset")
 _OPERANDS = {"mm": "self", "bmm": "self", "addmm": "mat1", "baddbmm": "batch1"}
 _STEPS = (1, 3, 7, 13, 31, 61, 127, 251, 509, 1021, 2039, 4093, 8191, 32749, 131071, 524287)
-"""Primes, so that a sample meets every lane of a vector and every place in a tile."""
+"""The steps of a cut: primes, so a sample meets every lane of a vector and place in a tile."""
 
 
 def _from_the_right(tensor: Tensor) -> Axes:
@@ -110,7 +110,7 @@ def _row_axes(count: int, first_only: bool) -> tuple[_InputAxes, _OutputAxes]:
 class Cut:
     steps: Mapping[Hashable, int]
     inputs: Mapping[int, Axes]
-    """By the tensor's `id`."""
+    """The axes of each input, by the tensor's `id`."""
     outputs: _OutputAxes
 
     def of_input(self, tensor: Tensor) -> Steps:
@@ -121,14 +121,17 @@ class Cut:
         return None if axes is None else self._of(tensor, axes)
 
     def _of(self, tensor: Tensor, axes: Axes) -> Steps:
-        """It always takes the last, since tails are where kernels go wrong."""
+        """The start and the step along each dimension.
+
+        They always take the last index, since tails are where kernels go wrong.
+        """
         steps = [self.steps.get(axis, 1) if size else 1 for axis, size in zip(axes, tensor.shape)]
         steps += [1] * (tensor.ndim - len(steps))
         return tuple(((size - 1) % step, step) for size, step in zip(tensor.shape, steps))
 
 
 def cut_to(most: int, operator: Any, named: Mapping[str, object], results: int) -> Cut | None:
-    """One that brings the call under `most` bytes, or as near as it can. None if there is none.
+    """A cut that brings the call under `most` bytes, or as near as it can. None if there is none.
 
     `results` is about how many bytes the whole call returns.
     """

@@ -27,7 +27,7 @@ class EndlessPass(Pass):
         self._made: set[int] = set()
         self._differentiable: set[int] = set()
         self.fresh_elements = 0
-        """Those that have been computed since the last backward pass."""
+        """How many elements have been computed since the last backward pass."""
 
     def _run(self, operator: Any, args: Any, kwargs: Any) -> Any:
         return self._runner(operator, args, kwargs)
@@ -38,7 +38,7 @@ class EndlessPass(Pass):
     def _is_wanted(
         self, operator: Any, given: list[Tensor], written: list[Tensor], no_grad: bool
     ) -> bool:
-        """What no weight goes into is data, and is kept only where it is used."""
+        """Whether to tape a call. What no weight goes into is data, kept only where it is used."""
         if no_grad:
             return super()._is_wanted(operator, given, written, no_grad)
         is_made = any(self.slots.find(tensor) in self._made for tensor in given)
@@ -55,7 +55,7 @@ class EndlessPass(Pass):
         return True
 
     def _join(self, view: Tensor, base: Tensor) -> None:
-        """A view that was taken off the tape, as of a buffer that is then filled row by row."""
+        """Tape a view that was made off the tape, as of a buffer that is filled row by row."""
         offset = view.storage_offset() - base.storage_offset()
         args = [{"tensor": self.slots.input(base)}, list(view.shape), list(view.stride()), offset]
         call = Call("aten.as_strided.default", args, {}, (self.slots.output(view),))
@@ -82,7 +82,10 @@ class EndlessPass(Pass):
         return sum(self.slots.elements[storage] for storage in storages)
 
     def forget(self, spent: Sequence[Tensor]) -> None:
-        """After a backward pass. `spent` are its roots, unless their graph is retained."""
+        """Drop what no live tensor needs after a backward pass.
+
+        `spent` are the pass's roots, unless their graph is retained.
+        """
         slots = self.slots
         self._differentiable.update(s for span in self.spans.values() for s in span.outputs)
         ended = self.needed([slot for slot in map(slots.find, spent) if slot is not None]).slots

@@ -21,7 +21,7 @@ class Call:
     operator: str
     args: Any
     kwargs: Any
-    """Both as `encode_argument` gives them, with slots for tensors."""
+    """`args` and `kwargs` are as `encode_argument` gives them, with slots for tensors."""
     outputs: tuple[int, ...]
     pins: tuple[str | None, ...] = ()
     """For each output that is drawn, or is an index or a mask, the stored tensor that it was."""
@@ -38,11 +38,11 @@ class Span:
     inputs: list[int] = field(default_factory=list)
     outputs: list[int] = field(default_factory=list)
     constants: list[int] = field(default_factory=list)
-    """Outputs that it marks as having no derivative."""
+    """The outputs that the span marks as having no derivative."""
     leaks: bool = False
-    """Values left the dispatcher inside it, so the calls may not be all that it computed."""
+    """Whether values left the dispatcher in the span, so its calls may not be all it computed."""
     opaque: bool = False
-    """The calls are certainly not."""
+    """Whether the span's calls are certainly not all that it computed."""
     line: str = ""
     """Where a function's backward pass is written."""
 
@@ -59,12 +59,12 @@ class Leaf:
 
 @dataclass(frozen=True)
 class Tape:
-    """Beside it lie tensors, by these names:
+    """The calls of one forward pass. Beside it lie tensors, by these names:
 
-    `given/SLOT`, which came from outside; `pin/N`; `input/NAME`, the model's rows; `seed/SLOT`,
-    the gradient that reached a root; `hooked/SLOT`, what a tensor's hook made of its gradient;
-    and for span N, `span/N/value/SLOT`, `span/N/from/SLOT` and `span/N/to/SLOT`: its outputs,
-    their gradients, and those that it gave its inputs.
+    `given/SLOT`, which came from outside; `pin/N`; `input/NAME`, the model's rows; `seed/SLOT`, the
+    gradient that reached a root; `hooked/SLOT`, what a tensor's hook made of its gradient; and for
+    span N, `span/N/value/SLOT`, `span/N/from/SLOT` and `span/N/to/SLOT`: its outputs, their
+    gradients, and those that it gave its inputs.
     """
 
     calls: tuple[Call, ...] = ()
@@ -72,12 +72,12 @@ class Tape:
     roots: tuple[int, ...] = ()
     spans: tuple[Span, ...] = ()
     strides: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
-    """By slot, for what came from outside and was not contiguous."""
+    """The strides, by slot, of the tensors that came from outside and were not contiguous."""
     recomputes: bool = False
     recomputed_functions: tuple[str, ...] = ()
     """Functions inside a reentrant recompute, whose gradients cannot be watched."""
     obstacle: str = ""
-    """Why it cannot be replayed, if it cannot."""
+    """Why the tape cannot be replayed, if it cannot."""
     format: int = TAPE_FORMAT
 
 

@@ -34,7 +34,7 @@ def formula_for(name: str) -> Formula | None:
 
 
 def fused_formula(name: str, table: Mapping[str, Formula]) -> Formula | None:
-    """Those of `fused` serve every overload, and take their arguments by the schema's names."""
+    """A formula from `table`, which serves every overload and takes arguments by schema name."""
     function = table.get(name.rpartition(".")[0])
     return function and functools.partial(_by_names, function, name)
 
@@ -51,7 +51,10 @@ def _grouped_mm(
     bias: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """`offs` ends each group along the dimension that a 2-dimensional operand has in its place."""
+    """A matrix product for each group.
+
+    `offs` ends each group along the dimension that a 2-dimensional operand has in its place.
+    """
     ends = [] if offs is None else offs.tolist()
     groups = [slice(start, end) for start, end in zip([0, *ends], ends)]
     if offs is None:

@@ -41,7 +41,7 @@ def _scores(query: Tensor, key: Tensor, options: Any) -> Tensor:
 
 
 def _odds(scores: Tensor) -> Tensor:
-    """A query that may see no key gets zeros."""
+    """The softmax of attention scores. A query that may see no key gets zeros."""
     is_blind = scores.isneginf().all(-1, keepdim=True)
     return scores.masked_fill(is_blind, 0).softmax(-1).masked_fill(is_blind, 0)
 
@@ -82,7 +82,7 @@ def _batch_norm(exponential_average_factor: float, epsilon: float, **given: Any)
 
 
 def _batch_norm_backward(epsilon: float, **given: Any) -> Results:
-    """Its `save_var` holds the inverse of the deviation, as torch's own kernel has it."""
+    """Batch norm's gradients. `save_var` is the deviation's inverse, as in torch's own kernel."""
     names = "grad_output", "input", "weight", "running_mean", "running_var", "save_mean", "save_var"
     arguments = (given[name] for name in names)
     results: Results = _aten.native_batch_norm_backward(*arguments, True, epsilon, [True] * 3)
@@ -111,7 +111,7 @@ def _softmax(function: Any, /, self: Tensor, dim: int, half_to_float: bool, **gi
 
 
 def _gradients(given: Any) -> list[Tensor]:
-    """As a fused optimizer uses them: none after an overflow. It leaves them unscaled."""
+    """The gradients as a fused optimizer uses them: unscaled in place; none after an overflow."""
     if given["found_inf"] is not None and given["found_inf"] == 1:
         return []
     if given["grad_scale"] is not None:
@@ -184,7 +184,7 @@ ON_DEVICES: dict[str, Callable[..., Any]] = {
     "aten._softmax": functools.partial(_softmax, torch.softmax),
     "aten._log_softmax": functools.partial(_softmax, torch.log_softmax),
 }
-"""The CPU has no kernel for these, or none for all their arguments."""
+"""Formulas for operators of which the CPU has no kernel, or none for all their arguments."""
 
 ON_THE_CPU_TOO: dict[str, Callable[..., Any]] = {
     **_both_ways("flash_attention_for_cpu", shows_sums=True),
@@ -193,4 +193,4 @@ ON_THE_CPU_TOO: dict[str, Callable[..., Any]] = {
     "aten._fused_sgd_": _sgd,
     "aten._amp_foreach_non_finite_check_and_unscale_": _check_and_unscale,
 }
-"""A replay uses the CPU's kernel. The operator check does not, so that it can judge that too."""
+"""Formulas by which the operator check judges the CPU's kernel too. A replay uses the kernel."""

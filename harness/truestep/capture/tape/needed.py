@@ -17,12 +17,12 @@ from truestep.capture.tape.format import Call, Span
 class Needed:
     calls: list[bool]
     spans: dict[int, Span]
-    """By their numbers in the pass, with their places among the needed calls."""
+    """The needed spans by their numbers in the pass, with their places among the needed calls."""
     slots: set[int]
     pins: set[str]
 
     def has(self, name: str) -> bool:
-        """Whether it needs the stored tensor of this name."""
+        """Whether the stored tensor of this name is needed."""
         kind, number = name.split("/")[:2]
         if kind in ("given", "seed", "hooked"):
             return int(number) in self.slots
@@ -36,7 +36,7 @@ def needed_for(
     spans: Mapping[int, Span],
     storages: Mapping[int, int],
 ) -> Needed:
-    """`written` has the storages that each call fills. Views share a storage."""
+    """What leads to `roots`. `written` has the storages that each call fills; views share one."""
     slots, needed = set(roots), {storages[slot] for slot in roots}
     waiting, numbers, kept = list(spans.items()), [], [False] * len(calls)
     pins: set[str] = set()
@@ -65,7 +65,7 @@ def needed_for(
 
 
 class NeededTensors(Mapping[str, Tensor]):
-    """A view, since gradients come in later. Its spans are numbered as on the tape."""
+    """A view of the needed tensors, as gradients come in later. Spans have the tape's numbers."""
 
     def __init__(self, stored: Mapping[str, Tensor], needed: Needed) -> None:
         self._stored, self._needed, self._spans = stored, needed, list(needed.spans)

@@ -27,7 +27,7 @@ class Listener:
 
 
 def is_recompute(kind: type, args: tuple[Any, ...]) -> bool:
-    """As torch's, DeepSpeed's and Megatron's reentrant checkpoints are."""
+    """Whether a function is a reentrant checkpoint, such as torch's, DeepSpeed's or Megatron's."""
     return "checkpoint" in kind.__name__.lower() and bool(args) and callable(args[0])
 
 

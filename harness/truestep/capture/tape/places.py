@@ -19,7 +19,10 @@ def in_backward() -> bool:
 
 
 class Whereabouts:
-    """Call `now` for every operator, views too, so that it knows whose each autograd node is."""
+    """Says which module is at work.
+
+    Call `now` for every operator, views too, so that it knows whose each autograd node is.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         self._names = {id(module): name for name, module in model.named_modules()}

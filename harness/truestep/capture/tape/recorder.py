@@ -31,7 +31,7 @@ _DETACH, _ALIAS = "aten.detach.default", "aten.alias.default"
 
 
 def draws_inside(operator: str) -> bool:
-    """Whether its random numbers are in no result, so that nothing can be pinned."""
+    """Whether an operator's random numbers are in no result, so that nothing can be pinned."""
     is_torchs = operator.startswith("aten.") or formula_for(operator) is not None
     return is_torchs and any(part in operator for part in ("attention", "rrelu", "rnn"))
 
@@ -129,7 +129,7 @@ class Pass:
     def _foreign(
         self, operator: Any, args: Any, kwargs: Any, given: list[Tensor], written: list[Tensor]
     ) -> Any:
-        """Its results are taken as they come, and so are the gradients that it gives."""
+        """Run a call that cannot be replayed, taking its results and gradients as they come."""
         inputs = [t for t in given if t.requires_grad and torch.is_grad_enabled()]
         edges = {self.slots.input(tensor): gradients.edge_of(tensor) for tensor in inputs}
         result = self._run(operator, args, kwargs)
@@ -197,7 +197,7 @@ class Pass:
             self._unhooked = None
 
     def finish(self, roots: Sequence[Tensor]) -> Recording:
-        """What leads to the roots."""
+        """A recording of what leads to the roots."""
         self._hook_last_span()
         slots, obstacle = self.slots, self.obstacle
         if not all(slots.find(root) is not None for root in roots):
@@ -247,7 +247,7 @@ def _unrecorded() -> Any:
 
 
 class Recorder(TorchDispatchMode, Listener):
-    """While it is installed, every call goes through it. It writes down those of a `Pass`."""
+    """A mode that sees every call while it is installed, and writes down those of a `Pass`."""
 
     def __init__(self) -> None:
         TorchDispatchMode.__init__(self)

@@ -29,7 +29,7 @@ class Value:
     offset: int
     device: str
     content: str
-    """The name of its stored bytes, which equal tensors share. Empty if no kernel reads them."""
+    """The name of the stored bytes, which equal tensors share. Empty if no kernel reads them."""
     cut: tuple[tuple[int, int], ...] = ()
     """If only a part was kept, the start and the step along each dimension."""
 
@@ -52,19 +52,19 @@ class Sample:
     operator: str
     args: Any
     kwargs: Any
-    """Both as `encode_argument` gives them, with places in `inputs` for tensors."""
+    """`args` and `kwargs` are as `encode_argument` gives them; a tensor is a place in `inputs`."""
     inputs: tuple[Value, ...]
     after: tuple[str, ...]
     """The content of each input after the call. Empty if it shares memory with a written one."""
     outputs: tuple[Value | None, ...]
-    """None where there is no tensor, or only an input again, or none that the cut can judge."""
+    """Each result; None for no tensor, for an input again, or for one that the cut cannot judge."""
     where: str = ""
     products: str = ""
     """`tf32` or `bf16`, if torch's own switches let this call narrow its float32 operands."""
 
     @property
     def name(self) -> str:
-        """Such as `aten.add`, for any overload."""
+        """The operator's name without its overload, such as `aten.add`."""
         return self.operator.rpartition(".")[0]
 
     def contents(self) -> set[str]:
@@ -86,7 +86,7 @@ class Samples:
 class StoredCalls:
     samples: Samples
     contents: Mapping[str, Tensor]
-    """Bytes, so that a tensor may have any type."""
+    """The tensors' contents as bytes, so that a tensor may have any type."""
 
     def tensor(self, value: Value, content: str | None = None) -> Tensor:
         """A new, contiguous copy of the part that was kept."""
@@ -110,7 +110,7 @@ class StoredCalls:
 
 
 def _sample_of(data: Any) -> Sample:
-    """Without the codec, which takes as long over thousands of calls as judging them does."""
+    """Decode a sample by hand: over thousands of calls, the codec takes as long as judging does."""
     inputs, outputs = (tuple(map(_value_of, data[key])) for key in ("inputs", "outputs"))
     return Sample(**{**data, "inputs": inputs, "outputs": outputs, "after": tuple(data["after"])})
 

@@ -24,7 +24,7 @@ def storage_of(tensor: Tensor) -> int:
 
 
 def is_plain(tensor: Tensor) -> bool:
-    """Whether its values lie in its own memory. A class that only wraps functions is plain too."""
+    """Whether a tensor's values lie in its own memory. A class that only wraps functions counts."""
     own = type(tensor).__torch_dispatch__
     wraps = own is not Tensor.__torch_dispatch__ and type(tensor) is not nn.Parameter
     wraps |= torch._C._functorch.is_functorch_wrapped_tensor(tensor)
@@ -32,13 +32,13 @@ def is_plain(tensor: Tensor) -> bool:
 
 
 class Slots:
-    """It keeps no tensor alive that the pass computes, so a device needs no more memory."""
+    """A pass's slots. They keep no computed tensor alive, so a device needs no more memory."""
 
     def __init__(self, name_of: NameOf) -> None:
         self._name_of = name_of
         self.storages: dict[int, int] = {}
         self.elements: dict[int, int] = {}
-        """By storage."""
+        """The number of elements, by storage."""
         self.stored: dict[str, Tensor] = {}
         self.leaves: list[Leaf] = []
         self.strides: dict[str, tuple[int, ...]] = {}
@@ -62,7 +62,7 @@ class Slots:
         return tensor._cdata in self._slots and storage_of(tensor) not in self._outside
 
     def output(self, tensor: Tensor) -> int:
-        """A tensor that is changed in place keeps its slot."""
+        """The slot of a result. A tensor that is changed in place keeps its slot."""
         if tensor._cdata not in self._slots:
             slot = self._slots[tensor._cdata] = next(self._numbers)
             memory = StorageWeakRef(tensor.untyped_storage()) if is_plain(tensor) else tensor
@@ -96,11 +96,11 @@ class Slots:
             self._detached.setdefault(self.storages[slot], {})[slot] = origin
 
     def changed(self, tensor: Tensor) -> None:
-        """A write can give a detached tensor a history of its own."""
+        """Note a write to a tensor, which can give a detached one a history of its own."""
         self._detached.pop(storage_of(tensor), None)
 
     def changed_unseen(self, tensor: Tensor, weights_too: bool = False) -> None:
-        """What came from outside has been written to off the tape, so its next use is a new one."""
+        """Note an untaped write to a tensor from outside, so that its next use is a new one."""
         if addresses := self._outside.get(storage_of(tensor)):
             named = set() if weights_too else {leaf.slot for leaf in self.leaves}
             for address in addresses:
@@ -108,7 +108,7 @@ class Slots:
                     self._slots.pop(address, None)
 
     def forget(self, tensor: Tensor) -> None:
-        """Its next use takes its values as they then are."""
+        """Forget a tensor's slot, so that its next use takes its values as they then are."""
         self._slots.pop(tensor._cdata, None)
 
     def pin(self, tensor: Tensor) -> str:
@@ -121,7 +121,10 @@ class Slots:
         return [slot for slot in known if slot in among and not self._marks[slot][0].expired()]
 
     def keep_only(self, known: Container[int], used: Container[int], names: Container[str]) -> None:
-        """Any tensor but those `known` counts as new when it is next used."""
+        """Keep only the slots `used` and the stored tensors in `names`.
+
+        Any tensor but those `known` counts as new when it is next used.
+        """
         self._slots = {address: slot for address, slot in self._slots.items() if slot in known}
         self._marks = {slot: mark for slot, mark in self._marks.items() if slot in used}
         self.storages = {slot: self.storages[slot] for slot in self._marks}

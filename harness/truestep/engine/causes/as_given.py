@@ -27,7 +27,7 @@ _PARTS = {
 
 
 def unlike_its_plain_form(evidence: Evidence) -> Cause | None:
-    """The CPU gives the target's result too, once it leaves one part of the model as given."""
+    """Blame a part of the model if the CPU gives the target's result with that part as given."""
     cpu, step = evidence.cpu, evidence.step
     if not isinstance(cpu.workload, OwnWorkload) or cpu.spec.dropout or cpu.trace.workload.obstacle:
         return None
@@ -45,7 +45,7 @@ def unlike_its_plain_form(evidence: Evidence) -> Cause | None:
 
 
 def own_backward_not_run(evidence: Evidence) -> Cause | None:
-    """The target gives the derivative of the forward pass, whatever the model's functions say."""
+    """The cause if the target gives the forward pass's derivative, ignoring custom functions."""
     cpu, step = evidence.cpu, evidence.step
     if not isinstance(cpu.workload, OwnWorkload) or cpu.spec.dropout or cpu.trace.workload.obstacle:
         return None
@@ -69,7 +69,7 @@ def own_backward_not_run(evidence: Evidence) -> Cause | None:
 
 
 def passes_as_given(evidence: Evidence) -> Cause | None:
-    """For a check of losses or buffers: it finds nothing once one part is left as given."""
+    """The cause if a check of losses or buffers finds nothing once one part is left as given."""
     cpu = evidence.cpu
     for why, parts in _PARTS.items() if isinstance(cpu.workload, OwnWorkload) else ():
         if not CHECKS[evidence.check](_keeping(cpu, parts), **evidence.settings).findings:
@@ -86,7 +86,7 @@ def _keeping(cpu: CpuModel, parts: tuple[str, ...]) -> CpuModel:
 
 
 def explains(evidence: Evidence, outcome: StepOutcome) -> bool:
-    """Whether the target's result is that one, for most of the findings."""
+    """Whether the target's result is `outcome`, for most of the findings."""
     findings = evidence.first("gradient") or evidence.first()
     return statistics.mean(_is_explained(evidence, f, outcome) for f in findings) > 0.75
 

@@ -34,7 +34,10 @@ def attribute(request: Attribute, threads: int) -> Attributed:
 
 
 def _fits(finding: Finding, why: Cause, shared: float | None) -> bool:
-    """A rule goes by most of the tensors. One that is off in another way has another cause."""
+    """Whether a cause fits this finding.
+
+    A rule goes by most of the tensors. One that is off in another way has another cause.
+    """
     if finding.kind == "not_finite":
         return False
     if why.id == "gradient_lost":

@@ -24,11 +24,11 @@ from truestep.trainer import Batch
 @dataclass(frozen=True)
 class Evidence:
     check: str
-    """Its id, such as `gradients`."""
+    """The check's id, such as `gradients`."""
     models: list[CpuModel]
     settings: Mapping[str, Any]
     findings: list[Finding]
-    """All of them, in the order of their steps and stages."""
+    """All the check's findings, in the order of their steps and stages."""
 
     @property
     def cpu(self) -> CpuModel:
@@ -66,25 +66,28 @@ class Evidence:
 
     @functools.cached_property
     def exact(self) -> StepOutcome:
-        """What that step should have given, which most rules ask for."""
+        """What the first bad step should have given, which most rules ask for."""
         return self.replay()
 
     def first(self, stage: str | None = None) -> list[Finding]:
-        """Those of the first bad step, at its first bad stage or at the one given."""
+        """The findings of the first bad step, at its first bad stage or at the one given."""
         where = (self.number, stage or self.stage)
         return [finding for finding in self.findings if (finding.step, finding.stage) == where]
 
     @functools.cached_property
     def shown(self) -> Mapping[str, Tensor]:
-        """The target's gradients at that step."""
+        """The target's gradients at the first bad step."""
         return shown_gradients(self.cpu, self.step)[0]
 
     def measured(self) -> list[Finding]:
-        """Those on its gradients that have an error and a limit."""
+        """The findings on the first bad step's gradients that have an error and a limit."""
         return [finding for finding in self.first("gradient") if finding.limit]
 
     def telling(self) -> list[Finding]:
-        """Those on its gradients, less what is off only since a bad one changed the clipping."""
+        """The findings on the first bad step's gradients that tell of the fault.
+
+        What is off only since a bad gradient changed the clipping is left out.
+        """
         over = self.first("gradient")
         if clip_shown(self.cpu, self.exact) == 1:
             return over
@@ -98,7 +101,7 @@ def relative_error(actual: Tensor, expected: Tensor) -> float:
 
 
 def nearest_multiple(actual: Tensor, of: Tensor) -> tuple[float, float]:
-    """The factor, and the relative error that is left."""
+    """The factor that brings `of` nearest to `actual`, and the relative error that is left."""
     factor = float((actual.double() * of.double()).sum()) / (norm(of) ** 2 or 1.0)
     return factor, relative_error(actual, of.double() * factor)
 
@@ -110,5 +113,5 @@ def common_owner(names: Iterable[str]) -> str:
 
 
 def labelled(model: nn.Module, module: str) -> str:
-    """With its class, since a name such as `0` says nothing."""
+    """A module's name with its class, since a name such as `0` says nothing."""
     return f"{module or 'the model'} ({type(model.get_submodule(module)).__name__})"

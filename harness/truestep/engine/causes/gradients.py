@@ -40,7 +40,7 @@ def _other_batches(cpu: CpuModel, index: int) -> Iterator[tuple[Cause, Batch]]:
 
 
 def other_rows(evidence: Evidence) -> Cause | None:
-    """The right answer to another batch."""
+    """The cause if the target gave the right answer to another batch."""
     over, shown, fits = evidence.measured(), evidence.shown, {}
     for why, batch in _other_batches(evidence.cpu, evidence.step.batch) if over else ():
         outcome = evidence.replay(batch)
@@ -58,7 +58,7 @@ def other_rows(evidence: Evidence) -> Cause | None:
 
 
 def loss_alone(evidence: Evidence) -> Cause | None:
-    """An error in the forward pass would reach the gradients."""
+    """The cause if only the loss is off: an error in the forward pass would reach the gradients."""
     loss = evidence.findings[0]
     if {finding.stage for finding in evidence.findings} != {"forward"} or loss.excess < 4:
         return None
@@ -66,7 +66,7 @@ def loss_alone(evidence: Evidence) -> Cause | None:
 
 
 def left_over(evidence: Evidence) -> Cause | None:
-    """The error is a multiple of the last step's gradient."""
+    """The cause if the error is a multiple of the last step's gradient."""
     cpu, over, shown = evidence.cpu, evidence.measured(), evidence.shown
     earlier = next((s for s in cpu.trace.steps if s.number == evidence.number - 1), None)
     if not over or earlier is None or earlier.number == cpu.spec.overflow_step:
@@ -86,7 +86,7 @@ def left_over(evidence: Evidence) -> Cause | None:
 
 
 def few_elements(evidence: Evidence) -> Cause | None:
-    """A kernel's edge: each bad tensor is right but for a few elements."""
+    """The cause if each bad tensor is right but for a few elements, as at a kernel's edge."""
     over, shown, exact = evidence.measured(), evidence.shown, evidence.exact
     clip, places = clip_shown(evidence.cpu, exact), {}
     for finding in over if evidence.stage == "gradient" else ():
@@ -163,7 +163,7 @@ def resized(factor: float, step: int | None = None) -> Cause:
 
 
 def counted(evidence: Evidence, factor: float) -> Cause | None:
-    """The factor is a number by which a stack should divide exactly once."""
+    """The cause if the factor is a number by which a stack should divide exactly once."""
     spec = evidence.cpu.spec
     meanings = {
         spec.first_loss_scale: ("not_divided_by_loss_scale", "divided_twice_by_loss_scale"),

@@ -16,11 +16,11 @@ from torch.utils._pytree import tree_flatten
 class Node:
     operator: str
     module: str
-    """The innermost one that called it."""
+    """The innermost module that called the operator."""
     reach: frozenset[str]
-    """The parameters whose gradients pass through it."""
+    """The parameters whose gradients pass through this node."""
     feeds: list[Node] = field(default_factory=list)
-    """Those to which it hands a gradient."""
+    """The nodes to which this one hands a gradient."""
 
 
 class Graph:
@@ -35,12 +35,12 @@ class Graph:
 
     @property
     def nodes(self) -> list[Node]:
-        """In the order of the forward pass."""
+        """The nodes in the order of the forward pass."""
         return list(self._nodes.values())
 
     @contextlib.contextmanager
     def growing(self) -> Iterator[Graph]:
-        """Each forward pass of the model in here is added."""
+        """Add each forward pass of the model in here to the graph."""
         with contextlib.ExitStack() as hooks:
             for name, module in self._model.named_modules():
                 enter = functools.partial(self._enter, name)
@@ -58,7 +58,7 @@ class Graph:
         self._open.pop()
 
     def _claim(self, values: Any) -> None:
-        """What led to these values, and has no module yet, was called by the innermost open one."""
+        """Give the innermost open module the ownerless nodes that led to these values."""
         tensors = (value for value in tree_flatten(values)[0] if isinstance(value, Tensor))
         waiting: list[Any] = [t.grad_fn for t in tensors if t.grad_fn is not None]
         while waiting:

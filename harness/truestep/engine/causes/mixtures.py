@@ -68,14 +68,14 @@ def micro_batches_mixed(evidence: Evidence) -> Cause | None:
 
 
 def _ends(gradient: Tensor) -> tuple[Tensor, ...]:
-    """Small pieces of it. A shard's edge may cross a tensor, and each side has its own mix."""
+    """Pieces from a gradient's ends. A shard's edge may cross it, and each side has its own mix."""
     flat, half = gradient.flatten(), gradient.numel() // 2
     sizes = (min(len(flat), _PIECE), min(half, _PIECE // 8))
     return tuple(piece.clone() for n in sizes for piece in (flat[:n], flat[len(flat) - n :]))
 
 
 def tensors_mixed(evidence: Evidence) -> Cause | None:
-    """A bad gradient is no mix of its own micro-batches', and is one with another tensor's too."""
+    """The cause if a bad gradient is a mix of its micro-batches' only with another tensor's too."""
     shown, cells = evidence.shown, _cells(evidence)
     over = [finding for finding in evidence.measured() if finding.factor is None]
     over.sort(key=lambda finding: -shown[finding.tensor].numel())
@@ -121,7 +121,7 @@ def _untied(model: nn.Module, aliases: Sequence[str]) -> Iterator[None]:
 
 
 def tie_broken(evidence: Evidence) -> Cause | None:
-    """The gradient of a tied tensor is that of all its uses but one, or of one alone."""
+    """The cause if a tied tensor's gradient is that of all its uses but one, or of one alone."""
     cpu, step = evidence.cpu, evidence.step
     names = {finding.tensor for finding in evidence.telling()}
     tied = {alias: first for alias, first in cpu.aliases.items() if first in names}

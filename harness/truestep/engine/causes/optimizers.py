@@ -66,13 +66,13 @@ def plain_facts(evidence: Evidence) -> Cause | None:
 class _Guess:
     spec: RunSpec
     ahead: int = 0
-    """Steps on zero gradients before the first."""
+    """How many steps on zero gradients come before the first."""
     schedule_ahead: int = 0
     forgets_state: bool = False
     forgets_schedule: bool = False
-    """What starts anew at the resume."""
+    """Whether the schedule starts anew at the resume, as the state does with `forgets_state`."""
     ignores_curve: bool = False
-    """Leaves out the schedule that a stack declares in its numerics."""
+    """Whether the guess leaves out the schedule that a stack declares in its numerics."""
     swaps_eps: bool = False
     algorithm: type[CpuOptimizer] = CpuOptimizer
     counts_overflow: bool = False
@@ -213,7 +213,7 @@ def _best(misfit: Callable[[float], float], low: float, high: float) -> float:
 
 
 def told_apart(found: float, right: float) -> str:
-    """With as many digits as it takes to differ."""
+    """`found` as text, with as many digits as it takes to differ from `right`."""
     digits = next((n for n in range(3, 9) if f"{found:.{n}g}" != f"{right:.{n}g}"), 9)
     return f"{found:.{digits}g}"
 
@@ -254,7 +254,7 @@ def _factor(evidence: Evidence) -> float | None:
 
 
 def undivided(evidence: Evidence) -> Cause | None:
-    """Only SGD passes a gradient's size on to the update."""
+    """The cause if updates are off by a count. Only SGD passes a gradient's size on to them."""
     factor = _factor(evidence)
     is_sgd = evidence.cpu.spec.algorithm.is_plain_sgd and evidence.cpu.spec.schedule == "constant"
     return counted(evidence, factor) if factor and is_sgd else None

@@ -23,7 +23,7 @@ _PLUMBING = {
 
 
 def some_layers(evidence: Evidence) -> Cause | None:
-    """The loss is right, and so are some of the gradients."""
+    """The place of the fault if the loss is right, and so are some of the gradients."""
     over, shown = evidence.telling(), evidence.shown
     if evidence.stage != "gradient" or not over:
         return None
@@ -39,14 +39,14 @@ def some_layers(evidence: Evidence) -> Cause | None:
 
 
 def _with_a_gradient(evidence: Evidence) -> set[str]:
-    """Without those whose gradient is only rounding noise, as that of attention's key bias is."""
+    """The tensors whose gradient is not just rounding noise, as attention's key bias's is."""
     sizes = {name: norm(gradient) for name, gradient in evidence.exact.gradients.items()}
     least = LEAST_FLOOR * statistics.median(sizes.values() or [0.0])
     return {name for name, size in sizes.items() if size > least}
 
 
 def _parting(evidence: Evidence, bad: set[str], right: set[str]) -> Cause | None:
-    """One wrong operator spoils every gradient that passes through it, and no other."""
+    """Find where gradients part: a wrong operator spoils all that pass through it, and no other."""
     cpu, step = evidence.cpu, evidence.step
     with Graph(cpu.exact).growing() as graph:
         cpu.replay(snapshots.tensors(step.before, "weights"), cpu.batch(step.batch))
@@ -78,14 +78,14 @@ def _lies_between(node: Node, ends: Collection[str]) -> bool:
 
 
 def _label(evidence: Evidence, node: Node) -> str:
-    """A layer by its name, and a function that a larger module calls by its own."""
+    """A node's label: a layer's name, or the function's own if a larger module calls it."""
     if not list(evidence.cpu.exact.get_submodule(node.module).children()):
         return labelled(evidence.cpu.exact, node.module)
     return f"{node.operator} in {node.module}" if node.module else node.operator
 
 
 def _own_backward(evidence: Evidence, bad: set[str], right: set[str]) -> Cause | None:
-    """What these layers hand on is right, and what they keep for their own weights is not."""
+    """The cause if layers hand on the right gradient, but give their own weights a wrong one."""
     model, modules = evidence.cpu.exact, set(map(_module_of, bad))
     if len(bad) == 1:
         (name,) = bad

@@ -14,7 +14,7 @@ from truestep.trace import Trace
 
 
 def what_sets_them_apart(evidence: Evidence) -> Cause | None:
-    """The difference begins where one run did something that the other did not."""
+    """The cause if the difference begins where one run did something that the other did not."""
     ours, theirs = (model.trace for model in evidence.models)
     draws, previous = ours.spec.dropout > 0, evidence.number - 1
     in_forward = evidence.stage == "forward"

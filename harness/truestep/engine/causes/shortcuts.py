@@ -16,9 +16,9 @@ from truestep.engine.oracles import snapshots
 from truestep.findings.causes import Cause, cause
 
 _MOST_LEFT = 0.75
-"""Of the error. An unrelated rounding of the same size would leave √2 of it."""
+"""The share of the error that TF32 may leave. An unrelated rounding of that size would leave √2."""
 _MOST_OF_A_NARROW_SUM = 0.4
-"""A larger error is nearer to a factor of two than to rounding."""
+"""The largest error blamed on a narrow sum. More is nearer to a factor of two than to rounding."""
 
 
 class _WithoutLogSoftmax(TorchDispatchMode):
@@ -39,7 +39,7 @@ def log_softmax_left_out(evidence: Evidence) -> Cause | None:
 
 
 def in_tf32(evidence: Evidence) -> Cause | None:
-    """Rounding the products' operands brings the CPU nearer to the target's gradients."""
+    """The cause if rounding the products' operands brings the CPU nearer the target's gradients."""
     cpu, step = evidence.cpu, evidence.step
     over = [finding for finding in evidence.measured() if finding.error]
     if not over or cpu.spec.dropout or cpu.numerics.tf32 or cpu.numerics.compute != "fp32":
@@ -60,7 +60,10 @@ def in_tf32(evidence: Evidence) -> Cause | None:
 
 
 def narrow_bias_sums(evidence: Evidence) -> Cause | None:
-    """A bias's gradient is a long sum of the terms that its weight's gradient is made from."""
+    """The cause if only biases are off, by what a 16-bit sum may lose.
+
+    A bias's gradient is a long sum of the terms that its weight's gradient is made from.
+    """
     over, right = evidence.telling(), evidence.exact.gradients
     if evidence.stage != "gradient" or evidence.cpu.numerics.compute == "fp32" or not over:
         return None

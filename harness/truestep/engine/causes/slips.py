@@ -21,7 +21,7 @@ def renamed(evidence: Evidence) -> Cause | None:
 
 
 def aliased(evidence: Evidence) -> Cause | None:
-    """Every step shows the last one's weights, though the losses show that training went on."""
+    """The cause if every step shows the last one's weights, though the losses show training."""
     if all((f.stage, f.kind) == ("load", "not_its_master") for f in evidence.first()):
         return None  # these two were read at one moment, before any step
     cpu = evidence.cpu

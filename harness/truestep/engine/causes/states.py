@@ -54,7 +54,7 @@ def at_the_start(evidence: Evidence) -> Cause | None:
 
 
 def _only_decayed(cpu: CpuModel, name: str, given: Tensor) -> bool:
-    """By no more than one step's decay, from the weight as given or as it is stored."""
+    """Whether a weight moved by no more than one step's decay, from its given or stored value."""
     built = cpu.trace.built
     working, master = (
         snapshots.tensors(built, "weights")[name],

@@ -36,7 +36,7 @@ CHECKS: dict[str, Callable[..., Verdict]] = {
     "handover": saves.judge_handover,
     "export": saves.judge_export,
 }
-"""Each is called with a `CpuModel` for each trace, and then the request's settings."""
+"""The checks by id. Each gets a `CpuModel` for each trace, and then the request's settings."""
 
 
 def compare(request: Compare, threads: int) -> Verdict:

@@ -11,7 +11,7 @@ from truestep.trace import State
 
 
 def judge_masks(cpu: CpuModel, owner: CpuModel) -> Verdict:
-    """After each step the masks in force are those that `owner`'s run was given."""
+    """Check that after each step the masks in force are those that `owner`'s run was given."""
     verdict = Verdict()
     masks = TensorFile.open(owner.trace.given_file).section("masks")
     on_weights = owner.spec.sparsity is not None

@@ -21,7 +21,7 @@ from truestep.trace import Step
 
 
 def judge_own_backward(verdict: Verdict, cpu: CpuModel, step: Step) -> None:
-    """On the step's first micro-batch, in float32."""
+    """Judge the model's own backward pass on the step's first micro-batch, in float32."""
     weights, micro = (
         snapshots.tensors(step.before, "weights"),
         cpu.batch(step.batch).micro_batches()[0],

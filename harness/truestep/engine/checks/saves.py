@@ -22,7 +22,7 @@ def judge_saves(cpu: CpuModel) -> Verdict:
 
 
 def judge_load(cpu: CpuModel, source: CpuModel, saved_state: str, weights_only: bool) -> Verdict:
-    """The state just after the load equals the state at the save."""
+    """Check that the state just after the load equals the state at the save."""
     verdict = Verdict()
     trace = cpu.trace
     if not states.check_weight_names(verdict, cpu, "load", trace.start):
@@ -45,7 +45,7 @@ def judge_load(cpu: CpuModel, source: CpuModel, saved_state: str, weights_only: 
 
 
 def judge_same_state(cpu: CpuModel, other: CpuModel) -> Verdict:
-    """Two runs end in one state, on every rank."""
+    """Check that two runs end in one state, on every rank."""
     verdict = Verdict()
     ours, theirs = cpu.trace.final, other.trace.final
     states.check_identical(verdict, "load", ours, theirs, _SAVED, "not_as_saved")

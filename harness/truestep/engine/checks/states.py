@@ -25,7 +25,7 @@ def require_equal(
     rank: int | None = None,
     other: str = "",
 ) -> None:
-    """`kind` is that of the finding, whose words may name an `other` tensor."""
+    """Report unequal tensors as a finding of `kind`, whose words may name an `other` tensor."""
     verdict.judged += 1
     if identical(actual, expected):
         return
@@ -74,7 +74,7 @@ def check_weight_names(verdict: Verdict, cpu: CpuModel, stage: str, state: State
 
 
 def check_start(verdict: Verdict, cpu: CpuModel, buffers_only: bool = False) -> None:
-    """The new trainer holds what it was given, up to its declared types."""
+    """Check that the new trainer holds what it was given, up to its declared types."""
     trace, numerics = cpu.trace, cpu.numerics
     given = TensorFile.open(trace.given_file).section("weights")
     weights, masters = tensors(trace.built, "weights"), tensors(trace.built, "masters")
@@ -93,7 +93,7 @@ def check_start(verdict: Verdict, cpu: CpuModel, buffers_only: bool = False) -> 
 
 
 def check_copies(verdict: Verdict, cpu: CpuModel, state: State, stage: str) -> None:
-    """Tied tensors are equal, and each working weight is its master, rounded."""
+    """Check that tied tensors are equal, and that each working weight is its master, rounded."""
     weights, masters = tensors(state, "weights"), tensors(state, "masters")
     for alias, name in cpu.aliases.items():
         if alias in weights:
@@ -126,7 +126,7 @@ def check_identical(
     kind: str,
     rank: int = 0,
 ) -> None:
-    """The sections of two states are equal bit for bit. "progress" stands for the counters."""
+    """Check that two states' sections are equal bit for bit. "progress" means the counters."""
     for section in sections:
         if section == "progress":
             check_progress(verdict, stage, actual, expected)

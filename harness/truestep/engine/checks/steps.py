@@ -31,7 +31,7 @@ from truestep.trace import Evaluation, Step
 
 
 def judge_gradients(cpu: CpuModel, whole_batch: bool = False) -> Verdict:
-    """With `whole_batch`, the exact model sees all of a step's rows at once."""
+    """Judge losses and gradients. With `whole_batch`, the exact model sees all rows at once."""
     verdict = Verdict()
     if not states.check_weight_names(verdict, cpu, "start", cpu.trace.built):
         return verdict
@@ -102,7 +102,7 @@ def _judge_step(verdict: Verdict, cpu: CpuModel, step: Step, whole_batch: bool) 
 
 
 def _require_narrow_arithmetic(verdict: Verdict, cpu: CpuModel, gauges: Sequence[Gauge]) -> None:
-    """A target that ignores the precision passes with ease, and proves nothing about it."""
+    """Report a target that ignores the precision: it passes with ease, and proves nothing of it."""
     if cpu.workload.known_gradient:
         return  # the probe's gradient is its input, which 16 bits hold exactly
     noisy = [
@@ -153,7 +153,7 @@ def shown_gradients(cpu: CpuModel, step: Step) -> tuple[Mapping[str, Tensor], di
 
 
 def judge_buffers(cpu: CpuModel) -> Verdict:
-    """Buffers are those of replica 0, which sees only its own micro-batches."""
+    """Judge the buffers of replica 0, which sees only its own micro-batches."""
     verdict = Verdict()
     if states.check_weight_names(verdict, cpu, "start", cpu.trace.built):
         states.check_start(verdict, cpu, buffers_only=True)

@@ -70,7 +70,7 @@ def _note_slots(verdict: Verdict, shown: Mapping[str, Tensor], kept: Collection[
 
 
 def gradients_for_update(cpu: CpuModel, step: Step) -> Mapping[str, Tensor]:
-    """The target's own where it shows them, less zeros for tensors that the step did not use."""
+    """The gradients for an update: the target's own if shown, less zeros for unused tensors."""
     shown = snapshots.tensors(step.after, "gradients")
     if cpu.shows_gradients:
         zeros = [] if cpu.numerics.unused_get_zeros else [n for n in shown if not shown[n].any()]
@@ -82,7 +82,7 @@ def gradients_for_update(cpu: CpuModel, step: Step) -> Mapping[str, Tensor]:
 
 
 def _norm_with(tensor: Tensor, stride: float) -> float:
-    """Of the elements' sizes, each with `stride` added."""
+    """The norm of the elements' sizes, each with `stride` added."""
     return math.hypot(*(norm(piece.abs().add_(stride)) for piece in pieces(tensor)))
 
 

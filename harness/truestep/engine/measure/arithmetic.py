@@ -56,7 +56,7 @@ class HalfProducts(TorchDispatchMode):
 
 
 class HalfBiases(TorchFunctionMode):
-    """Autocast also narrows a product's bias, and so rounds its gradient, which is only a sum."""
+    """Narrows a product's bias as autocast does, which rounds its gradient, a plain sum."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _WITH_BIAS:
@@ -132,7 +132,7 @@ def _lacks_autocast(numerics: Numerics) -> bool:
 
 @contextlib.contextmanager
 def twin_kernels(numerics: Numerics) -> Iterator[None]:
-    """In force for a twin's forward and backward passes."""
+    """Put a target's declared kernels in force, for a twin's forward and backward passes."""
     with contextlib.ExitStack() as stack:
         if numerics.tf32:
             stack.enter_context(Tf32Products())
@@ -145,7 +145,7 @@ def twin_kernels(numerics: Numerics) -> Iterator[None]:
 
 @contextlib.contextmanager
 def forward_rules(numerics: Numerics, is_twin: bool) -> Iterator[None]:
-    """In force for a forward pass."""
+    """Put a target's declared GELU, and a twin's autocast, in force for a forward pass."""
     with contextlib.ExitStack() as stack:
         if numerics.tanh_gelu:
             stack.enter_context(TanhGelu())

@@ -13,7 +13,7 @@ from truestep.findings import Finding, Layer, Verdict
 
 MARGIN = 4.0
 NOISE_MARGIN = 32.0
-"""For a tensor that is all rounding noise, such as the gradient of attention's key bias."""
+"""The margin for a tensor that is all rounding noise, like the gradient of attention's key bias."""
 LEAST_FLOOR = 2.0**-15
 FLOAT32_EPSILON = 2.0**-23
 MOST_TWINS = 64
@@ -66,7 +66,7 @@ class Gauge:
     fit: tuple[float, float] | None = None
     """The multiple of the right value that is nearest, and how far off that still is."""
     in_doubt: bool = False
-    """It was over its limit when the search for noise was given up, so it is not judged."""
+    """Whether the tensor is not judged: it was over its limit when the search for noise gave up."""
 
     @classmethod
     def measure(
@@ -79,7 +79,10 @@ class Gauge:
         floor: float | None = None,
         slack: Tensor | None = None,
     ) -> Gauge:
-        """`slack` is what each element may be off for free, where it was rounded for storage."""
+        """Hold a tensor against its right value.
+
+        `slack` is what each element may be off for free, where it was rounded for storage.
+        """
         size = norm(exact)
         floor = LEAST_FLOOR * size if floor is None else floor
         if slack is None:

@@ -23,7 +23,7 @@ _Place = Tuple[int, int]
 def judge_functions(
     verdict: Verdict, replay: Replay, step: int, nudge: float, smooth: bool
 ) -> Result:
-    """Report those that differ, and cut the tape at them so that the rest can still be judged.
+    """Report the functions that differ, and cut the tape at them so that the rest can be judged.
 
     Returns the exact replay, with those cuts.
     """

@@ -21,7 +21,10 @@ _SIZE_OF_A_WEIGHT = 0.02
 class OwnCode(UpdateRule):
     spec: RunSpec
     is_right_in_float32: bool
-    """If not, the twin runs in float64 too, or the class's fault would pass as its rounding."""
+    """Whether the class is right in float32.
+
+    If not, the twin runs in float64 too, or the class's fault would pass as its rounding.
+    """
     _optimizer: Any = None
 
     def update(self, weight: Tensor, gradient: Tensor, group: Hyperparameters) -> Tensor:

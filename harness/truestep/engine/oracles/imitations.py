@@ -95,7 +95,7 @@ def _passes(count: int) -> Iterator[list[int]]:
 
 
 class _BuffersTwice(ImitatingModel):
-    """In the modules whose count of batches shows it."""
+    """Updates buffers twice, in the modules whose count of batches shows it."""
 
     def replay(self, weights: Weights, batch: Batch, **how: Any) -> StepOutcome:
         outcome = super().replay(weights, batch, **how)
@@ -125,7 +125,7 @@ class _BuffersTwice(ImitatingModel):
 
 
 class _BuffersStill(ImitatingModel):
-    """Those that the target left exactly as they were."""
+    """Never updates the buffers that the target left exactly as they were."""
 
     def replay(self, weights: Weights, batch: Batch, **how: Any) -> StepOutcome:
         outcome = super().replay(weights, batch, **how)

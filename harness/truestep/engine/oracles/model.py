@@ -37,7 +37,7 @@ NUDGES = {"fp32": 2.0**-19, "bf16": 2.0**-8, "fp16": 2.0**-11}
 class StepOutcome:
     loss: Tensor
     gradients: dict[str, Tensor]
-    """Without the tensors that the step did not use."""
+    """The gradients by name, without the tensors that the step did not use."""
     buffers: dict[str, Tensor]
 
 
@@ -54,7 +54,7 @@ def _skeleton(info: WorkloadInfo, types: tuple[str, str] | None) -> tuple[Worklo
 
 
 def _hollow_out(model: nn.Module) -> None:
-    """Between replays only the shapes of a large model's weights are needed."""
+    """Free a large model's weights, of which only the shapes are needed between replays."""
     for parameter in model.parameters():
         if parameter.numel() >= _WORTH_FREEING:
             parameter.data = parameter.new_zeros(()).expand(parameter.shape)
@@ -197,7 +197,7 @@ class CpuModel:
         micro: Mapping[str, Tensor],
         weight: float,
     ) -> tuple[Tensor, dict[str, Tensor]]:
-        """For a model that does not run in float64: its calls do."""
+        """One pass through a tape, for a model that does not run in float64: its calls do."""
         recording, _ = self._taped(model, micro)
         replay = Replay(recording, lambda name: self._as_worked_with(weights[name]))
         replay.cut = set(range(len(replay.tape.spans)))  # as in every other replay of the model
@@ -269,7 +269,7 @@ class CpuModel:
 
     @contextlib.contextmanager
     def rules(self, is_twin: bool) -> Iterator[None]:
-        """For a tape, which has the casts of autocast on it already."""
+        """Apply the declared arithmetic to a tape, which has autocast's casts on it already."""
         kernels = twin_kernels(self.numerics) if is_twin else contextlib.nullcontext()
         with kernels, forward_rules(self.numerics, is_twin=False):
             yield
@@ -304,7 +304,7 @@ class CpuModel:
         return model
 
     def _as_worked_with(self, weight: Tensor) -> Tensor:
-        """A free-running exact model keeps its own float64 weights unrounded."""
+        """A weight in the working type. A free-running exact model's stay in float64."""
         return weight if weight.dtype == torch.float64 else weight.to(DTYPES[self._working_type])
 
     def _in_float32(self, weights: Mapping[str, Tensor]) -> nn.Module:
@@ -315,12 +315,12 @@ class CpuModel:
 
 
 def nudged_scale(loss_scale: float, generator: torch.Generator) -> float:
-    """Every sum of gradients then rounds anew, as it would with its terms in another order."""
+    """Another loss scale, so that every sum of gradients rounds anew, as if reordered."""
     return loss_scale * (0.5 + 0.5 * float(torch.rand((), generator=generator)))
 
 
 def _gradients(model: nn.Module, loss: Tensor) -> dict[str, Tensor]:
-    """By `backward`, since a reentrant recompute allows nothing else."""
+    """The loss's gradients, by `backward`, since a reentrant recompute allows nothing else."""
     if not loss.requires_grad:
         return {}
     try:

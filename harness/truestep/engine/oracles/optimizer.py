@@ -21,7 +21,7 @@ from truestep.toolkit import DTYPES
 
 
 class CpuOptimizer:
-    """Exact in float64, or a twin that is off as much as a healthy kernel may be."""
+    """An optimizer that is exact in float64, or a twin that is off as a healthy kernel may be."""
 
     def __init__(
         self, spec: RunSpec, numerics: Numerics, momentum_masks: Mapping[str, Tensor], is_twin: bool

@@ -16,10 +16,10 @@ from truestep.toolkit import DTYPES
 
 @dataclass(frozen=True)
 class Hyperparameters:
-    """Those of one parameter group at one step."""
+    """The hyperparameters of one parameter group at one step."""
 
     rate: float
-    """With the schedule applied."""
+    """The learning rate, with the schedule applied."""
     weight_decay: float
     momentum: float
     betas: tuple[float, float]
@@ -36,7 +36,7 @@ class UpdateRule(abc.ABC):
     def __init__(self, numerics: Numerics, is_twin: bool, masks: Mapping[str, Tensor]) -> None:
         self.numerics, self.is_twin = numerics, is_twin
         self.name = ""
-        """That of its tensor."""
+        """The name of the rule's tensor."""
         self.count = 0
         """The number of this update, from 1. A step without a gradient is not counted."""
         self.slots: dict[str, Tensor] = {}
@@ -131,7 +131,7 @@ class Lamb(AdamW):
 
 
 class Muon(AdamW):
-    """Jordan et al., 2024, with Nesterov momentum. What is no matrix is left to AdamW."""
+    """Muon (Jordan et al., 2024), with Nesterov momentum. What is no matrix is left to AdamW."""
 
     def update(self, weight: Tensor, gradient: Tensor, group: Hyperparameters) -> Tensor:
         is_matrix = weight.ndim == 2 or (weight.ndim == 4 and self.numerics.muon_as_published)
@@ -161,7 +161,7 @@ def _orthogonalized(matrix: Tensor) -> Tensor:
 
 
 class Adafactor(UpdateRule):
-    """Shazeer and Stern, 2018, with relative steps that the rate caps, and decoupled decay."""
+    """Adafactor (Shazeer and Stern, 2018), with rate-capped relative steps and decoupled decay."""
 
     def update(self, weight: Tensor, gradient: Tensor, group: Hyperparameters) -> Tensor:
         share, squares = self.count**-0.8, gradient * gradient

@@ -37,7 +37,7 @@ WeightOf = Callable[[str], Tensor]
 class Result:
     roots: list[Tensor]
     gradients: dict[str, Tensor]
-    """By name, for the seeds that were recorded."""
+    """The gradients by name, for the seeds that were recorded."""
     derivatives: dict[tuple[int, int], Tensor] = field(default_factory=dict)
     """By span and slot, the gradient that a function should have given an input."""
     flips: int = 0
@@ -54,12 +54,12 @@ class Replay:
         """Other spans whose recorded results and gradients are to be taken as they are."""
 
     def seeds(self) -> list[Tensor | None]:
-        """None where no gradient reached a root. One stands in for it."""
+        """The gradient that reached each root. None if none did, and ones then stand in."""
         found = (self.tensors.get(f"seed/{root}") for root in self.tape.roots)
         return [seed if seed is not None and seed.any() else None for seed in found]
 
     def run(self, twin: int | None = None, nudge: float = 0.0, derivatives: bool = False) -> Result:
-        """Twins after the first move each weight by up to `nudge` of itself."""
+        """Run the tape. Twins after the first move each weight by up to `nudge` of itself."""
         with torch.enable_grad(), _default_type(torch.float64 if twin is None else torch.float32):
             return _Run(self, twin, nudge, derivatives).result()
 
@@ -120,7 +120,7 @@ class _Run:
         return self.widened(self.tensors[name]).clone()
 
     def _laid_out(self, slot: str, value: Tensor) -> Tensor:
-        """With the recorded order of dimensions, on which the views of it depend."""
+        """The value with the recorded order of dimensions, on which the views of it depend."""
         if not (strides := self.tape.strides.get(slot)):
             return value.contiguous()
         order = sorted(range(value.ndim), key=lambda dim: -strides[dim])
@@ -196,7 +196,10 @@ class _Run:
             self.values[slot] = self.values[slot].detach()
 
     def _has_parameters_inside(self, span: Span, calls: Sequence[Call]) -> bool:
-        """As a reversible network has, whose backward pass gives them their gradients unseen."""
+        """Whether a span reads weights that are not among its inputs.
+
+        A reversible network does, and its backward pass gives them their gradients unseen.
+        """
         read = numbers_in([[call.args, list(call.kwargs.values())] for call in calls])
         trainable = {leaf.slot for leaf in self.tape.leaves if leaf.trainable}
         return not trainable.isdisjoint(set(read) - set(span.inputs))

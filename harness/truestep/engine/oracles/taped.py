@@ -45,7 +45,10 @@ class Oracle:
         return bool(self._passes)
 
     def _read_if_a_tie_fell_otherwise(self, recordings: Sequence[Recording]) -> None:
-        """The rebuilt model also sees a wrong forward pass, so it judges wherever it can."""
+        """Use the tapes only if a tie fell otherwise.
+
+        The rebuilt model also sees a wrong forward pass, so it judges wherever it can.
+        """
         try:
             self._read(recordings)
             has_flips = any(exact.flips for _, exact in self._passes.values())
@@ -121,7 +124,7 @@ class Oracle:
 
 
 def _saw(replay: Replay, micro: dict[str, Tensor]) -> bool:
-    """Whether these were its rows, in any order, and in whatever type the stack gave them."""
+    """Whether a tape saw these rows, in any order, and in whatever type the stack gave them."""
     pairs = []
     for name, right in micro.items():
         seen = replay.tensors.get(f"input/{name}")

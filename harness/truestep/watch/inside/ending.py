@@ -23,7 +23,7 @@ from truestep.watch.writes.saves import END, is_saving, note_parked
 _ORPHAN_SECONDS = 60
 _LOOK_SECONDS = 0.25
 _MOST_WAITED_STEPS = 8
-"""For an optimizer that steps less often than the others, as a generator's may."""
+"""Extra steps to wait for an optimizer that steps less often, as a generator's may."""
 _SAVE_SECONDS = 600
 
 
@@ -36,7 +36,7 @@ class Ending:
         self._thread: threading.Thread | None = None
 
     def count(self, step: OptimizerCall | None) -> None:
-        """By the weights, since a script may build its optimizer anew."""
+        """Count a step by its weights, since a script may build its optimizer anew."""
         journal, wanted = self._journal, self._journal.settings.steps
         if step is None:
             self._updates[frozenset()] += 1
@@ -61,7 +61,7 @@ class Ending:
 
     @property
     def is_overdue(self) -> bool:
-        """It steps on and on, and calls neither a model nor a backward pass."""
+        """Whether the script steps on and on, and calls neither a model nor a backward pass."""
         return self._waited + self._idle > MOST_IDLE_STEPS + _MOST_WAITED_STEPS
 
     def listen(self) -> None:

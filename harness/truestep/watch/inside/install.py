@@ -35,7 +35,7 @@ _is_compiling: Callable[[], bool] = getattr(getattr(torch, "compiler", None), "i
 
 
 class _Watcher(Listener):
-    """What lasts through a fork. A child gets a session of its own, should it train too."""
+    """The state that outlasts a fork. A child gets its own `ScriptRecorder`, should it train."""
 
     def __init__(self, folder: Path) -> None:
         super().__init__()
@@ -61,13 +61,13 @@ class _Watcher(Listener):
             tape.hooked(tensor)
 
     def untraced(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """One that a compiled script calls between its graphs."""
+        """The function, uncompiled, for a compiled script to call between its graphs."""
         return resolve("torch._dynamo:disable")(function) if self.settings.compiled else function
 
     def around(
         self, owner: Any, name: str, is_traced: bool = False
     ) -> Callable[[Callable[..., Any]], None]:
-        """Have a function called in place of `owner.name`, with the session and the real one.
+        """Have a function called in place of `owner.name`, with the recorder and the real one.
 
         What `is_traced` goes into a compiler's graph unseen.
         """

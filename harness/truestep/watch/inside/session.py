@@ -33,7 +33,7 @@ _CALL_BYTES = 96 << 20
 _ROUTING = {"topk", "sort", "argmax", "argsort", "nonzero", "multinomial", "_unique2"}
 _DROPOUT = {"native_dropout", "bernoulli_"}
 _MOST_EVALUATIONS = 8
-"""After its last step, a script of one process may call its model so often without gradients."""
+"""How often a script of one process may call its model without gradients after its last step."""
 
 
 class _Thread(threading.local):
@@ -165,7 +165,7 @@ class ScriptRecorder:
     # Models.
 
     def call(self, module: nn.Module | None, run: Callable[[], Any], args: Any, kwargs: Any) -> Any:
-        """`module` is None for a compiled function."""
+        """Follow a call of a module, or of a compiled function if `module` is None."""
         modules, is_evaluation = self._thread.modules, False
         if not (modules or is_in_backward()) and _has_weights(module):
             if torch.is_grad_enabled() or self._thread.functions:
@@ -200,7 +200,7 @@ class ScriptRecorder:
         return is_trained
 
     def between_steps(self) -> None:
-        """A script calls a model, or goes on with a step. It is ended here if it has had enough."""
+        """End the script if it has shown enough, as it calls a model or goes on with a step."""
         self.steps.end_one_by_hand()
         with self.journal.aside("combine", "update"):
             self.models.attach_views()
@@ -262,7 +262,7 @@ class ScriptRecorder:
             self.edits.loss_scale = 1.0
 
     def differentiate(self, run: Callable[[], Any]) -> Any:
-        """A backward pass that builds a graph is part of the forward pass."""
+        """Run a backward pass that builds a graph, as a part of the forward pass."""
         before, self._is_differentiating = self._is_differentiating, True
         try:
             return run()

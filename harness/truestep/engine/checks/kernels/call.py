@@ -30,7 +30,7 @@ _NEVER_ROUNDS = re.compile(
 _ADDS_IN_PLACE = re.compile(
     r"index_add|index_put|scatter|embedding|put_|(pool|upsample|pad|unfold|sampler).*backward|col2im"
 )
-"""Kernels add these up in the result's own type, so long sums of them may be far off."""
+"""Operators whose kernels add up in the result's own type, so that long sums may be far off."""
 _UPDATES = re.compile(r"(_foreach_)?(add|sub|mul|div|addcmul|addcdiv|lerp)_|_fused_\w+_")
 
 
@@ -45,7 +45,7 @@ class CallOutcome:
 
 
 def judge_call(call: Rerun, numerics: Numerics | None) -> CallOutcome:
-    """Without declared `numerics`, torch's own switches at the time of the call count."""
+    """Judge one call. Without declared `numerics`, torch's switches at that call count."""
     try:
         outcome = CallOutcome(call.run(Way()))
     except Unsupported:

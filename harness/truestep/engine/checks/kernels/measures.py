@@ -23,7 +23,7 @@ class Precision:
     """What a healthy kernel may round to, as fractions of a value."""
 
     epsilon: float
-    """Of the narrowest type that the call touches, or that the target declares for it."""
+    """The epsilon of the narrowest type that the call touches, or the target declares for it."""
     least: float
     """What float32 arithmetic may cost in any order and by any formula."""
     shared: float
@@ -144,7 +144,7 @@ class Measure:
         return min((abs(own - fit) / limit, abs(fit) + limit) for fit, limit in limits)
 
     def excess(self) -> float:
-        """The largest error over its limit, of the three."""
+        """The largest error over its limit: as a whole, by element, or by the fitted factor."""
         if self._broken_places() is not None:
             return math.inf
         if not self.error:
@@ -188,7 +188,7 @@ class Measure:
 
 
 def wrong_elements(wrong: Tensor, actual: Tensor, exact: Tensor, cut: Steps) -> str:
-    """Where they lie in the whole tensor, of which `cut` took a sample."""
+    """Say where the wrong elements lie in the whole tensor, of which `cut` took a sample."""
     places = wrong.nonzero()
     first = tuple(places[0].tolist())
     example = f"{float(actual[first]):.7g}, not {float(exact[first]):.7g}"

@@ -29,7 +29,7 @@ _TORCH_IS_WRONG = "this torch's own CPU kernel is wrong on the tour's inputs too
 
 
 def judge_calls(stems: Sequence[Path], step: int, numerics: Numerics | None = None) -> Verdict:
-    """Each wrong operator gets one finding, for its first wrong call. `stems` are `CallLog`s'.
+    """Judge the `CallLog` files at `stems`. A wrong operator gets one finding, for its first fault.
 
     Without declared `numerics`, a product may use TF32 where torch's own switches allowed it.
     """
@@ -74,7 +74,10 @@ def judge_calls(stems: Sequence[Path], step: int, numerics: Numerics | None = No
 
 
 def _is_torchs_own(call: Rerun, place: Place, numerics: Numerics | None) -> bool:
-    """A fault that plain torch has too says nothing of a stack, unless a real step meets it."""
+    """Whether plain torch has this fault of the tour too.
+
+    Such a fault says nothing of a stack, unless a real step meets it.
+    """
     if not call.sample.where.startswith(ON_THE_TOUR) or call.value(place).device != "cpu":
         return False
     with contextlib.suppress(Unsupported):
@@ -90,7 +93,7 @@ def _is_torchs_own(call: Rerun, place: Place, numerics: Numerics | None) -> bool
 
 
 def _fits_tf32(call: Rerun, place: Place, exact: Results) -> bool:
-    """Most of the error goes once the operands are narrowed. A bias is not one of them."""
+    """Whether most of the error goes once the operands are narrowed. A bias is not one of them."""
     actual = call.actual[place]
     if not is_product(call.sample.operator) or actual.dtype != torch.float32:
         return False

@@ -33,9 +33,9 @@ _FIRST_RESULT_ONLY = (
     *("log_sigmoid_forward", "_embedding_bag", "_embedding_bag_forward_only", "_ctc_loss"),
     *("multilabel_margin_loss_forward", "_weight_norm_interface"),
 )
-"""What else these return is laid out as each kernel likes."""
+"""Operators whose results after the first are laid out as each kernel likes."""
 _OPAQUE = ("rnn", "lstm", "_ctc_loss_backward", "_embedding_bag_backward", "_embedding_bag_dense")
-"""These read such results."""
+"""Operators that read results which are laid out as each kernel likes."""
 
 
 @dataclass(frozen=True)
@@ -43,11 +43,11 @@ class Way:
     """How to make the call. The default is exactly."""
 
     dtype: torch.dtype | None = torch.float64
-    """None for the call's own types."""
+    """The floating type to compute in, or None for the call's own types."""
     scalars: torch.dtype | None = None
-    """Round each scalar argument to this."""
+    """The type to which each scalar argument is rounded."""
     nudge: Callable[[int, Tensor], Tensor] | None = None
-    """Of an input's place and its value."""
+    """A function that gives a nudged input, from the input's place and its value."""
     keeps_strides: bool = False
     """Lay the inputs out as the target had them, if they are whole and small."""
 
@@ -96,7 +96,7 @@ class Rerun:
         return not place or not (self.name in _FIRST_RESULT_ONLY or is_idle_norm or is_unreduced)
 
     def run(self, way: Way) -> Results:
-        """Raises `Unsupported` if the CPU cannot."""
+        """Make the call again in this way. Raises `Unsupported` if the CPU cannot."""
         inputs = [self._input(place, tensor, way) for place, tensor in enumerate(self.inputs)]
         args, kwargs = self._arguments(inputs, way)
         function: Any = self._function or self._operator

@@ -85,7 +85,7 @@ def repeat_script(
 
 
 def _word(text: str) -> str:
-    """A log may be a stranger's, and nothing in it may become code."""
+    """The text as one word, since a log may be a stranger's and nothing in it may become code."""
     return re.sub(r"\W", "_", text, flags=re.ASCII)
 
 
@@ -94,7 +94,10 @@ def _part(value: Value) -> str:
 
 
 def _tensor(number: int, value: Value) -> str:
-    """An offset matters only for alignment, so a view into a large buffer needs no such buffer."""
+    """The script's line that makes an input.
+
+    An offset matters only for alignment, so a view into a large buffer needs no such buffer.
+    """
     layout = (
         f"{list(value.shape)}, {list(value.strides)}, {value.offset % 256}, {str(value.device)!r}"
     )

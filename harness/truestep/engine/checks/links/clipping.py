@@ -11,7 +11,7 @@ from truestep.findings.causes import cause
 from truestep.protocol.observed import Backward, Edit
 
 _SMALLEST_THRESHOLD = 1e-3
-"""One that is smaller once unscaled has not been multiplied by the loss scale."""
+"""A threshold that is below this once unscaled has not been multiplied by the loss scale."""
 
 
 def judge_clipping(
@@ -48,7 +48,7 @@ def judge_clipping(
 
 
 def _clips(window: Window) -> list[Edit]:
-    """With no threshold, a script only asks for the norm."""
+    """The step's clippings of gradients. With no threshold, a script only asks for the norm."""
     found = (edit for edit in window.edits if edit.kind in ("clip_norm", "clip_value"))
     mine = (edit for edit in found if not window.step.held.keys().isdisjoint(edit.names))
     return [edit for edit in mine if math.isfinite(edit.threshold)]

@@ -25,11 +25,11 @@ class Mix:
 
     window: Window
     passes: dict[int, tuple[Backward, ...]]
-    """By rank. The ranks are averaged."""
+    """The backward passes by rank. The ranks are averaged."""
     factor: float | None = 1.0
-    """By which the script then multiplied them, apart from clipping. None if that is not known."""
+    """The factor that the script then put on the gradients, clipping apart. None if unknown."""
     line: str = ""
-    """Where it did."""
+    """The line at which the script changed the gradients."""
     names: tuple[str, ...] = ()
 
 
@@ -72,7 +72,7 @@ class _CombineJudge:
         self.groups: dict[str, tuple[int, ...]] = {}
         self.steps: set[int] = set()
         self.unjudged: dict[str, list[str]] = {}
-        """By reason, the weights whose gradients were not."""
+        """The weights whose gradients were not judged, by reason."""
         self._whole: set[str] = set()
 
     def _leave_out(self, name: str, why: str) -> None:
@@ -269,7 +269,7 @@ def cause_of_factor(factor: float, counts: dict[str, float]) -> Cause | None:
 
 
 def _writers(window: Window, names: Sequence[str]) -> list[str]:
-    """A stack's own writes are what is being judged."""
+    """The lines that write to these gradients, less a stack's own, which are being judged."""
     wanted = set(names)
     return [
         edit.line or "an assignment to .grad"
@@ -279,14 +279,14 @@ def _writers(window: Window, names: Sequence[str]) -> list[str]:
 
 
 def _is_summed_by_a_hook(window: Window, fit: Fit) -> bool:
-    """A hook need not divide by the ranks if the loss has been."""
+    """Whether a hook sums over the ranks. It need not divide by them if the loss has been."""
     has_hook = any(edit.kind == "hook" for edit in window.edits)
     whole = fit.factor * window.weight_of(window.passes)
     return has_hook and fit.factor != 1 and math.isclose(whole, 1, rel_tol=0.02)
 
 
 def _trained_another(window: Window, backward: Backward) -> bool:
-    """Whether another optimizer has stepped on it, before this one's own later passes."""
+    """Whether another optimizer has stepped on this pass, before this optimizer's later passes."""
     return any(
         backward in other.passes and other.step.passes < window.step.passes
         for other in window.rank.windows

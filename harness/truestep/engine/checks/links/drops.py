@@ -10,7 +10,10 @@ from truestep.protocol.observed import Backward, Edit
 
 
 def is_dropped_on_purpose(window: Window, dropped: Backward, kept: Sequence[Backward]) -> bool:
-    """The step must be a whole one without it. A fault leaves a part of one, and in every step."""
+    """Whether the script means to drop this pass.
+
+    The step must be a whole one without it. A fault leaves a part of one, and in every step.
+    """
     between = _clears(window, dropped.number, kept[0].number) if kept else []
     if not between:
         return False
@@ -31,7 +34,7 @@ def is_dropped_on_purpose(window: Window, dropped: Backward, kept: Sequence[Back
 
 
 def _clears(window: Window, first: int, last: int) -> list[Edit]:
-    """Those between the backward passes of these numbers."""
+    """The clearings of gradients between the backward passes of these numbers."""
     return [edit for edit in window.edits if edit.kind == "clear" and first <= edit.after < last]
 
 

@@ -51,12 +51,15 @@ def judge_loop(script: Script, mixes: Sequence[Mix]) -> LinkVerdict:
 
 
 def _is_before_training(window: Window) -> bool:
-    """A stack takes such a step to make the optimizer's state."""
+    """Whether a step precedes every gradient. A stack takes one to make the optimizer's state."""
     return not (window.step.last_pass or any(_has_gradient(window, n) for n in window.step.held))
 
 
 def _has_counted_for_nothing(window: Window) -> bool:
-    """Not so if a checkpoint has since replaced that state, or the stack has reset the count."""
+    """Whether the optimizer's state holds a step count and nothing else.
+
+    It does not if a checkpoint has since replaced that state, or the stack has reset the count.
+    """
     keys = [key for key in window.tensors if key.startswith("state_before/")]
     return {key.split("/")[1] for key in keys if window.tensors[key].any()} == {"step"}
 
@@ -104,7 +107,7 @@ def _has_gradient(window: Window, name: str) -> bool:
 
 
 def _may_be_passed_over(name: str) -> bool:
-    """One of a list, as an expert or a dropped layer is."""
+    """Whether a weight's module is one of a list, as an expert or a dropped layer is."""
     words = name.replace(":", ".").split(".")
     return any(word.isdigit() or "expert" in word for word in words)
 

@@ -44,7 +44,7 @@ class _Sum:
 
     @property
     def token_weights(self) -> tuple[float, float] | None:
-        """The least and the greatest, if each micro-batch's tokens weigh the same."""
+        """The least and greatest token weight, if each micro-batch's tokens weigh the same."""
         if self.term.kind != "softmax" or not all(part.is_even for part in self.parts):
             return None
         weights = [total / part.count for total, part in zip(self.totals, self.parts)]
@@ -66,7 +66,7 @@ class _Loss:
 
 
 def judge_loss(script: Script, mixes: Sequence[Mix], combine: Verdict) -> LinkVerdict:
-    """A factor that the script puts on a loss that was right goes to `combine`."""
+    """Judge the losses' weights. A factor put on a loss that was right is reported to `combine`."""
     mixes = [mix for mix in mixes if mix.window.rank.number == min(mix.passes)]
     losses = [loss for mix in mixes for loss in _losses(mix)]
     if not losses:
@@ -104,7 +104,7 @@ def _any_weights(why: str) -> LinkVerdict:
 
 
 def _unexplained_divisors(mix: Mix) -> Iterator[int]:
-    """Those of plain sums that count something, though neither the passes nor the ranks."""
+    """The divisors of plain sums that count something, though neither the passes nor the ranks."""
     own, ranks = mix.passes[mix.window.rank.number], len(mix.passes)
     usual = {1, 2, len(own), ranks, len(own) * ranks}
     for divisor in (d for backward in own for d in backward.other_divisors if math.isfinite(d)):
@@ -177,7 +177,10 @@ class _LossJudge:
         self._judge_evenness(loss, main)
 
     def _factor(self, loss: _Loss, main: _Sum) -> float | None:
-        """One that changes from step to step is a clipping by hand, or a count of tokens."""
+        """The script's factor on the gradients, or None if it cannot be judged.
+
+        One that changes from step to step is a clipping by hand, or a count of tokens.
+        """
         mix = loss.mix
         if mix.factor is None or mix.factor == 1 or main.near(main.total * mix.factor, 1):
             return mix.factor
@@ -198,7 +201,7 @@ class _LossJudge:
         return mix.factor
 
     def _judge_divisor(self, loss: _Loss, main: _Sum, terms: Sequence[_Sum], factor: float) -> bool:
-        """True if it is another count than that of the tokens."""
+        """Report a divisor that is another count than that of the tokens, and return True if so."""
         if not (main.term.has_labels and (weights := main.token_weights)):
             return False
         alike = [own for own in terms if own.term.line == main.term.line]  # a loss in chunks

@@ -36,7 +36,7 @@ class Side:
         return {name: tensor for name, tensor in found.items() if tensor is not None}
 
     def state(self) -> dict[str, Tensor]:
-        """By slot and name, as the step found it."""
+        """The optimizer's state by slot and name, as the step found it."""
         keys = (key.split("/", 2) for key in self._whole if key.startswith("state_before/"))
         return {f"{k[1]}/{self.script.shown(k[2])}": self._whole["/".join(k)] for k in keys}
 
@@ -52,7 +52,7 @@ class Side:
 
     @property
     def rows(self) -> int:
-        """The same however they are split."""
+        """A digest of the step's rows, which is the same however they are split."""
         passes = (backward for window in self.windows for backward in window.passes)
         return sum(call.digest for backward in passes for call in backward.forwards) % 2**64
 
@@ -85,7 +85,7 @@ def _text(value: object) -> str:
 
 
 class _Noise:
-    """A step's, from twins of one of its passes, scaled to the gradient of the whole step."""
+    """A step's rounding noise, from twins of one pass, scaled to the gradient of the whole step."""
 
     def __init__(self, side: Side) -> None:
         self._script, window = side.script, side.window
@@ -125,7 +125,7 @@ def _joint_norm(tensors: Iterable[Tensor]) -> float:
 
 
 def _cancellation(window: Window) -> float:
-    """Noise adds up over the passes, where their gradients may not."""
+    """The factor by which the passes' gradients cancel. Their noise adds up all the same."""
     total: dict[str, Tensor] = {}
     squares = 0.0
     for backward in window.passes:
@@ -137,7 +137,10 @@ def _cancellation(window: Window) -> float:
 
 
 def compare_gradients(one: Side, other: Side, names: Sequence[str], drift: float = 0.0) -> Verdict:
-    """`drift` is how far their weights have parted, as a share of how far they have moved."""
+    """Compare the gradients of two runs' steps.
+
+    `drift` is how far their weights have parted, as a share of how far they have moved.
+    """
     verdict, gauges = Verdict(), {}
     noises = [_Noise(one), _Noise(other)]
     weights, gradients = one.section("before"), [side.section("gradient") for side in (one, other)]
@@ -174,7 +177,7 @@ def _widen_by_types(gauges: Mapping[str, Gauge], sides: Sequence[Side], size: fl
 
 
 def rounded_to(right: Tensor, found: Tensor) -> str | None:
-    """Empty if they are equal; the type that one has passed through; or None if they differ."""
+    """The type that one of two tensors has passed through; empty if equal; None if they differ."""
     if right.shape != found.shape:
         return None
     if torch.equal(right.double().nan_to_num(), found.double().nan_to_num()):

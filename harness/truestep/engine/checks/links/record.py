@@ -35,7 +35,7 @@ class Window:
     step: OptimizerCall
     tensors: Tensors
     passes: tuple[Backward, ...]
-    """Those that gave any of its weights a gradient."""
+    """The backward passes that gave any of the step's weights a gradient."""
     edits: tuple[Edit, ...]
     previous: Window | None
 
@@ -137,7 +137,7 @@ class Script:
 
     @property
     def asked_updates(self) -> int:
-        """With `--resume`, the first command takes one more."""
+        """The number of updates asked for. With `--resume`, the first command takes one more."""
         folder = next(iter(self.ranks.values())).folder.parent
         return decode(WatchSettings, Channel(folder).get("settings")).steps
 
@@ -162,7 +162,7 @@ class Script:
         return any(is_alike(n, "before") and not is_alike(n - 1, "after") for n in places)
 
     def shown(self, name: str) -> str:
-        """Without its model's class, where only one model is trained."""
+        """A name as findings show it: without its model's class, if only one model is trained."""
         return (
             name.replace(self._only_model, "", name.startswith(self._only_model))
             .replace(":", ".")
@@ -185,7 +185,7 @@ class Script:
         cause: Cause | None = None,
         rank: int | None = None,
     ) -> None:
-        """A tensor is reported once."""
+        """Add a finding with its line, cause and rank. A tensor is reported once."""
         own = rank if len(self.ranks) > 1 else None
         report(verdict, dataclasses.replace(finding, line=line, rank=own).because(cause))
 
@@ -224,7 +224,7 @@ def count(number: int, thing: str, things: str = "") -> str:
 
 
 def gaps_by_reason(names: Mapping[str, Iterable[str]]) -> tuple[str, ...]:
-    """From the tensors that were not judged, under each reason."""
+    """A gap's text for each reason, from the tensors that were not judged for it."""
     return tuple(f"{some(list(dict.fromkeys(own)))}, since {why}" for why, own in names.items())
 
 

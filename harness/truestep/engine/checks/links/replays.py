@@ -49,7 +49,7 @@ class Replayed:
             return self.replay.run(number, self.nudge)
 
     def gradients(self, result: Result, view: Any) -> dict[str, Tensor]:
-        """By the weights' names. One weight may be on the tape with several values."""
+        """The gradients by weight name. One weight may be on the tape with several values."""
         found: dict[str, Tensor] = {}
         for key, gradient in result.gradients.items():
             name, own = next(iter(self._file(key))), view(gradient).to(torch.float64)

@@ -23,7 +23,7 @@ from truestep.protocol.observed import SAMPLED
 from truestep.protocol.watched import LinkVerdict
 
 _ROUNDINGS = 4
-"""A clipping norm that each rank sums in another order moves a weight's last bits."""
+"""Roundings by which ranks may differ: a clipping norm summed in another order moves last bits."""
 _REORDERING = 16
 _UNKNOWN = "which ranks should hold the same weights is not known"
 
@@ -84,7 +84,7 @@ def _moments(one: RankRecord, other: RankRecord) -> Iterator[tuple[int, str, Ten
 
 
 def _difference(mine: Tensors, theirs: Tensors, prefix: str, name: str) -> float | None:
-    """None if they hold no element in common."""
+    """The relative difference of a weight on two ranks. None if they hold no element in common."""
     one, other = mine.get(f"{prefix}/{name}"), theirs.get(f"{prefix}/{name}")
     if one is None or other is None or one.shape != other.shape:
         return None
@@ -107,7 +107,10 @@ def _judge_rows(
     other: RankRecord,
     is_known: bool,
 ) -> None:
-    """`is_known` says that the two are data-parallel, as opposed to only agreeing."""
+    """Report two ranks that train on the same rows.
+
+    `is_known` says that the two are data-parallel, as opposed to only agreeing.
+    """
     mine, theirs = (
         [(call.identity, call.line) for own in rank.passes.values() for call in own.forwards]
         for rank in (one, other)
@@ -128,7 +131,7 @@ def _judge_rows(
 
 
 def _get_equal_gradients(one: RankRecord, other: RankRecord) -> bool:
-    """In every backward pass and before any reduction, so that the second rank adds nothing."""
+    """Whether two ranks get equal unreduced gradients in every pass, so that one adds nothing."""
     has_any = False
     for mine, theirs in zip(one.passes.values(), other.passes.values()):
         first, second = one.of_pass(mine), other.of_pass(theirs)

@@ -158,7 +158,7 @@ class _ResumeJudge:
             self._follow(side, resumed)
 
     def _follow(self, side: Side, resumed: Side) -> None:
-        """Whatever else a script keeps shows in the next gradient or update."""
+        """Compare the next gradient and update, in which whatever else a script keeps shows."""
         names = [name for name in side.holders if name in resumed.holders]
         own = compare_gradients(side, resumed, names)
         gradients, after = resumed.section("gradient"), resumed.section("after")

@@ -20,7 +20,7 @@ from truestep.protocol.watched import LinkVerdict
 _AGREEMENT = 2.0**-9
 """Elements whose gradients have always agreed this well must move alike, under any rule."""
 _WITH_ITS_NEIGHBOURS = 2.0**-5
-"""For a rule that moves an element by its neighbours' gradients too, as Muon does in bf16."""
+"""How far moves may differ if a rule uses the neighbours' gradients too, as Muon does in bf16."""
 _DRIFT_MARGIN = 4
 
 

@@ -68,7 +68,10 @@ def _links_of(script: Script) -> dict[str, LinkVerdict]:
 
 
 def _alone(judge: Callable[[], LinkVerdict], name: str, *scripts: Script) -> LinkVerdict:
-    """No link is called whole if its record is not, nor sound if it has compared nothing."""
+    """Judge one link by itself.
+
+    No link is called whole if its record is not, nor sound if it has compared nothing.
+    """
     try:
         link = judge()
     except Unsupported as reason:

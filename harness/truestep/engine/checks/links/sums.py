@@ -21,9 +21,9 @@ _HALF_SUBNORMAL = 2.0**-24
 @dataclass(frozen=True)
 class Guess:
     ranks: tuple[int, ...]
-    """Those that are averaged."""
+    """The ranks that are averaged."""
     dropped: int = 0
-    """How many of the first passes are not in it."""
+    """How many of the first passes are not in the sum."""
     is_stale: bool = False
 
 
@@ -35,7 +35,7 @@ class Fit:
 
 
 class Sums:
-    """Of one rank's step. `peers` are the same step on the ranks that may go into it."""
+    """The sums of one rank's step. `peers` are the same step on the ranks that may go into it."""
 
     def __init__(self, window: Window, peers: Sequence[Window], is_known: bool) -> None:
         self.window, self._is_known = window, is_known
@@ -79,7 +79,7 @@ class Sums:
         return not (self.given(name).any() or any(t is not None and t.any() for t in terms))
 
     def expected(self, name: str, guess: Guess) -> tuple[Tensor, float]:
-        """And how far rounding may take a sum from it."""
+        """Return the gradient that `guess` predicts, and its rounding limit."""
         window, share = self.window, 1 / len(guess.ranks)
         every = (t for rank in guess.ranks for t in self.terms(rank, name)[guess.dropped :])
         terms = [term * share for term in every if term is not None]
@@ -100,7 +100,7 @@ class Sums:
         return total, MARGIN * floor
 
     def guesses(self) -> Iterator[Guess]:
-        """The most innocent first."""
+        """Every guess at the sum, the most innocent first."""
         own, every = (self.window.rank.number,), tuple(self._peers)
         groups = dict.fromkeys([every, own] if self._is_known else [own, every])
         drops = range(len(self.window.passes) + 1)
@@ -144,12 +144,12 @@ class Sums:
         return max(fits, key=_worth)
 
     def is_masked(self, name: str) -> bool:
-        """Whether it is the innocent sum with some elements set to zero, as pruning leaves it."""
+        """Whether a gradient is the innocent sum with some elements zeroed, as by pruning."""
         given, (total, limit) = self.given(name), self.expected(name, next(self.guesses()))
         return bool(given.any()) and distance(given, total * (given != 0)) <= limit
 
     def nearest(self, names: Sequence[str]) -> Guess:
-        """By direction, for gradients that the script has edited in some way of its own."""
+        """The guess nearest in direction, for gradients that the script edits in its own way."""
 
         def alignment(guess: Guess) -> float:
             pairs = ((self.given(name), self.expected(name, guess)[0]) for name in names)

@@ -56,7 +56,7 @@ class _StepJudge:
         self.steps: dict[int, str] = {}
         self.names: set[str] = set()
         self.unjudged: dict[str, list[str]] = {}
-        """By reason, the weights whose updates were not."""
+        """The weights whose updates were not judged, by reason."""
         self._swallowed: dict[str, tuple[Window, float, float]] = {}
         """For each 16-bit weight at its last step, the squares of its update: lost, and in all."""
 
@@ -203,7 +203,10 @@ def _own(window: Window, name: str, tensor: Tensor) -> Tensor:
 
 
 def _bias_rounding(group: Mapping[str, Any]) -> float:
-    """Kernels take beta to the power in float32, and 1 - beta^t magnifies that rounding."""
+    """The relative rounding of a bias correction.
+
+    Kernels take beta to the power in float32, and 1 - beta^t magnifies that rounding.
+    """
     betas = [beta for beta in group.get("betas") or () if isinstance(beta, float) and beta < 1]
     return FLOAT32_EPSILON / 2 / (1 - max(betas, default=0.0))
 
@@ -233,7 +236,7 @@ def _fitted_rate(window: Window) -> float:
 
 
 def _by_torchs_rule(window: Window) -> Mapping[str, Tensor]:
-    """It moves each element by itself, so it can be run on the samples."""
+    """The results of torch's rule, which moves each element alone and so can run on samples."""
     step, tensors = window.step, window.tensors
     if step.rule not in ELEMENTWISE:
         raise Unsupported(f"{step.rule} is no rule of torch.optim")

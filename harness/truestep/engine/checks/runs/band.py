@@ -34,7 +34,7 @@ _TRAIN_POINTS = 50
 _STAGES = {"train": "forward", "validation": "evaluation"}
 
 Losses = Dict[Tuple[str, int], float]
-"""By curve and step."""
+"""Losses by curve and step."""
 
 
 @dataclass
@@ -112,7 +112,7 @@ def _store(*set_up: object) -> dict[int | None, Losses]:
 
 
 def judge_band(cpu: CpuModel, resumed: CpuModel, feed: str) -> Verdict:
-    """`resumed` goes on from the checkpoint with which the run of `cpu` ends."""
+    """Judge a run against the band. `resumed` goes on from the checkpoint that ends `cpu`'s run."""
     after = len(cpu.trace.steps)
     return judge_points(cpu, [*cpu.trace.points(), *resumed.trace.points(after)], after, feed)
 
@@ -120,7 +120,7 @@ def judge_band(cpu: CpuModel, resumed: CpuModel, feed: str) -> Verdict:
 def judge_points(
     cpu: CpuModel, points: Sequence[Sequence[Any]], resumed_after: int, feed: str
 ) -> Verdict:
-    """`cpu` shows the start, and `points` are the whole run's."""
+    """Judge the whole run's `points` against the band. `cpu` shows the run's start."""
     verdict = Verdict()
     if not states.check_weight_names(verdict, cpu, "start", cpu.trace.built):
         return verdict
@@ -155,7 +155,10 @@ def judge_points(
 
 
 def _marks(losses: Losses, steps: int) -> dict[str, list[Mark]]:
-    """Training losses are averaged over a few steps, which lowers the noise and not a fault."""
+    """The marks of each curve.
+
+    Training losses are averaged over a few steps, which lowers the noise and not a fault.
+    """
     groups: dict[str, dict[int, list[int]]] = {}
     window = math.ceil(steps / _TRAIN_POINTS)
     for curve, step in sorted(losses):
@@ -167,7 +170,10 @@ def _marks(losses: Losses, steps: int) -> dict[str, list[Mark]]:
 
 
 def _widen(curves: dict[str, list[Mark]], twin: Losses) -> None:
-    """A twin may cross the exact curve by chance, so the floor never shrinks along a curve."""
+    """Widen the floors by one twin's losses.
+
+    A twin may cross the exact curve by chance, so the floor never shrinks along a curve.
+    """
     floor = 0.0
     # One floor serves both curves: validation has too few points to measure its own noise.
     for mark in sorted((m for curve in curves.values() for m in curve), key=lambda m: m.steps[-1]):

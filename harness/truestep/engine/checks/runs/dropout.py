@@ -45,13 +45,16 @@ def _equals_the_plain_loss(cpu: CpuModel, step: Step, loss: float) -> bool:
 
 
 def _gradients(cpu: CpuModel, step: Step) -> Tensor:
-    """A row for each of the probe's two layers."""
+    """The target's gradients, with a row for each of the probe's two layers."""
     shown = shown_gradients(cpu, step)[0]
     return torch.stack([shown[name].double().flatten() for name in cpu.parameters])
 
 
 def _slips(cpu: CpuModel, step: Step, earlier: Step | None) -> Iterator[Finding]:
-    """Each element of the probe's gradient is the mean of the rows that dropout kept there."""
+    """A step's dropout faults, from the probe's gradient.
+
+    Each element of that is the mean of the rows that dropout kept there.
+    """
 
     def slip(what: str, kind: str, why: Cause | None, **values: Any) -> Finding:
         return Finding.of(kind, ("dropout", step.number, what), **values).because(why)

@@ -60,7 +60,7 @@ def fetched_losses(cpu: CpuModel) -> list[tuple[int, Step, float]]:
 
 
 def judge_loss_curve(cpu: CpuModel) -> Verdict:
-    """Only losses are compared: the weights of two healthy runs drift apart."""
+    """Compare losses with a free-running CPU's. Only losses, since healthy runs' weights drift."""
     verdict = Verdict()
     if not states.check_weight_names(verdict, cpu, "start", cpu.trace.built):
         return verdict

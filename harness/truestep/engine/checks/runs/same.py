@@ -41,7 +41,7 @@ class _Pair:
 
 
 def judge_same(actual: CpuModel, expected: CpuModel, bit_exact: bool) -> Verdict:
-    """Equal bits pass. Anything else must lie within what rounding does to a free-running CPU."""
+    """Compare two runs. Unequal bits must lie within what rounding does to a free-running CPU."""
     verdict = Verdict()
     ours, theirs = actual.trace, expected.trace
     if not all(
