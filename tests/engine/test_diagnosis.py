@@ -94,7 +94,7 @@ def test_a_rule_that_raises_is_reported_and_the_next_one_is_tried(bench, monkeyp
     monkeypatch.setitem(explain._RULES, "gradients", (brittle, gradients.scaled))
     trace = bench.train(PLAIN, "summed", steps=1)
     findings, broken = diagnosed(
-        lambda request: explain.diagnose(bench.rank, request),
+        lambda request: explain.diagnose(request, threads=1),
         comparison("gradients", trace),
         bench.compare("gradients", trace).findings,
         lambda step: None,

@@ -9,14 +9,13 @@ from driving import ROOT
 from in_process import Bench
 
 from truestep import Finding, RunSpec
-from truestep.engine.causes.attribution import attribute
 from truestep.findings.causes import CAUSES
 from truestep.frontends.selftest.planted import with_fault
 from truestep.protocol.requests import Attribute, Compare, Diagnose, Resume
 from truestep.results.storage.known import read_known_failures
 from truestep.runs.judging.judge import Judge, Mismatch, comparison
 from truestep.trace import TraceFile
-from truestep.worker.reference import compare, diagnose
+from truestep.worker.reference import attribute, compare, diagnose
 from truestep_torch.trainer import TorchTrainer
 
 HANDLERS = {Compare: compare, Diagnose: diagnose, Attribute: attribute}
