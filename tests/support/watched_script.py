@@ -41,6 +41,20 @@ def rows(rank, ranks):
     )
 
 
+def hogwild():
+    model = nn.Linear(6, 2).share_memory()
+
+    def work():
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for inputs, labels in rows(0, 1):
+            nn.functional.cross_entropy(model(inputs), labels).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    for _ in range(2):
+        torch.multiprocessing.get_context("fork").Process(target=work).start()
+
+
 def train(rank=0, ranks=1, store=None):
     if ranks > 1:
         torch.distributed.init_process_group("gloo", store, rank=rank, world_size=ranks)
@@ -94,6 +108,8 @@ if __name__ == "__main__":
         subprocess.Popen(["sleep", "600"], start_new_session=True)
     if "spawn" in WORDS:
         torch.multiprocessing.spawn(train, (2, f"file://{Path('store').resolve()}"), nprocs=2)
+    elif "hogwild" in WORDS:
+        hogwild()
     elif "threaded" in WORDS:
         threading.Thread(target=train).start()
     elif "SLURM_PROCID" in os.environ:

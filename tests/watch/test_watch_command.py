@@ -211,6 +211,13 @@ def test_jobs_that_run_side_by_side_are_all_judged(tmp_path):
 
 
 @pytest.mark.slow
+def test_jobs_that_race_on_shared_weights_have_gaps_and_no_false_failure(tmp_path):
+    run = watch(tmp_path, "--", *TRAIN, "hogwild")
+    assert "NO VERDICT without kernels, backward and update" in run.output
+    assert (run.status, run.verdicts["watch::combine"]) == (3, "passed"), run.output
+
+
+@pytest.mark.slow
 def test_the_script_that_repeats_a_wrong_call_runs_afterwards(tmp_path):
     planted = 'import torch\nown = torch.library.Library("aten", "IMPL")\n'
     planted += 'own.impl("tanh", lambda x: 2.1 * torch.sigmoid(2 * x) - 1, "CPU")\n'

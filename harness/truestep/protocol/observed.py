@@ -136,6 +136,8 @@ class Held:
     """The sum of the squares of this rank's part of the weight's gradient."""
     is_trainable: bool = True
     is_master: bool = False
+    is_shared: bool = False
+    """The weight lies in memory that other processes can write, as in Hogwild training."""
     is_split: bool = False
     """Whether each rank has another part of the weight, and which is not known."""
 

@@ -204,6 +204,7 @@ class Steps:
             squares=squares,
             is_trainable=holding.weight.requires_grad,
             is_master=holder is not holding.weight,
+            is_shared=local(holder).device.type == "cpu" and local(holder).is_shared(),
             is_split=holding.is_split,
         )
 

@@ -22,12 +22,16 @@ from truestep.findings import Verdict
 from truestep.findings.causes import Cause
 from truestep.protocol.watched import LINKS, JudgeScript, LinkVerdict, ScriptVerdict
 
+_RACED = "several processes change the same weights in shared memory, at any moment"
 _NOTHING = "it had nothing to compare that stands out from rounding"
 
 
 def verdict_on(request: JudgeScript) -> ScriptVerdict:
     jobs = Script.all_in(request.folder)
     each = [_links_of(job) for job in jobs]
+    sharing = [own for job, own in zip(jobs, each) if _shares_its_weights(job)]
+    for own in sharing if len(sharing) > 1 else ():
+        own.update(dict.fromkeys(("kernels", "backward", "update"), LinkVerdict(unjudged=_RACED)))
     names = [next((rank.process.title for rank in job.ranks.values()), "") for job in jobs]
     links = {name: _of_all_jobs(names, [own[name] for own in each]) for name in LINKS}
     first = max(reversed(jobs), key=lambda job: job.steps)
@@ -39,6 +43,10 @@ def verdict_on(request: JudgeScript) -> ScriptVerdict:
             second = max(reversed(Script.all_in(folder)), key=lambda job: job.steps)
             links[name] = _alone(functools.partial(judge, first, second), name, first, second)
     return ScriptVerdict(links)
+
+
+def _shares_its_weights(script: Script) -> bool:
+    return any(held.is_shared for window in script.windows() for held in window.step.held.values())
 
 
 def _links_of(script: Script) -> dict[str, LinkVerdict]:
