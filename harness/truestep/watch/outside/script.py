@@ -94,8 +94,8 @@ class CommandRunner:
             return Ran(title, folder, log, HowItEnded.UNWATCHED, None, {})
         with self._beating(), self._started(title, command, log) as root:
             ending, status = self._wait(title, root, settings, log), root.poll()
-            processes = processes_in(folder)
-            left_out = Others(self._tree).left_out(processes) if ending is HowItEnded.PARKED else []
+            has_steps = ending is HowItEnded.PARKED
+            left_out = Others(self._tree).left_out(processes_in(folder)) if has_steps else []
         return Ran(
             title, folder, log, ending, status, processes_in(folder), settings.steps, left_out
         )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import enum
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -66,8 +65,8 @@ def sort_link(name: str, judged: LinkVerdict, known: Sequence[KnownFailure], str
     for note in judged.warnings.notes:
         judged.verdict.note(note)
     summary = judged.unjudged or judged.summary
-    link = Link(name, outcome, summary, failures, warnings, excused, judged.applies, judged.verdict)
-    return dataclasses.replace(link, gaps=judged.gaps)
+    applies, verdict, gaps = judged.applies, judged.verdict, judged.gaps
+    return Link(name, outcome, summary, failures, warnings, excused, applies, verdict, gaps)
 
 
 def case_id(link: str, label: str = "") -> str:

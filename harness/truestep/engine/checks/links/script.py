@@ -34,15 +34,20 @@ def verdict_on(request: JudgeScript) -> ScriptVerdict:
         own.update(dict.fromkeys(("kernels", "backward", "update"), LinkVerdict(unjudged=_RACED)))
     names = [next((rank.process.title for rank in job.ranks.values()), "") for job in jobs]
     links = {name: _of_all_jobs(names, [own[name] for own in each]) for name in LINKS}
-    first = max(reversed(jobs), key=lambda job: job.steps)
+    first = _main_job(jobs)
     for name, folder, judge in (
         ("resume", request.resumed, judge_resume),
         ("same-as", request.other, judge_same_as),
     ):
         if folder:
-            second = max(reversed(Script.all_in(folder)), key=lambda job: job.steps)
+            second = _main_job(Script.all_in(folder))
             links[name] = _alone(functools.partial(judge, first, second), name, first, second)
     return ScriptVerdict(links)
+
+
+def _main_job(jobs: Sequence[Script]) -> Script:
+    """The job that a comparison is about: the last of those with the most steps."""
+    return max(reversed(jobs), key=lambda job: job.steps)
 
 
 def _shares_its_weights(script: Script) -> bool:
