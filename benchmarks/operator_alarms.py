@@ -30,6 +30,7 @@ from truestep import Numerics, RunSpec
 from truestep.capture.tape.arguments import tensors_in
 from truestep.capture.tape.calls import CallLog
 from truestep.engine.checks.kernels.operators import judge_calls
+from truestep.engine.readers.snapshots import call_logs
 from truestep.imports import resolve
 from truestep.toolkit import DTYPES
 from truestep.workloads.catalog import BUILT_IN
@@ -197,7 +198,7 @@ def alarms_in(family, first_seed, calls, folder):
             print(file=recorder.stdin)
             if not (run := recorder.stdout.readline().strip()):
                 raise SystemExit(f"the process that records {family} has died")
-            verdict = judge_calls([folder / "calls"], 1, Numerics(tf32=family == "tf32"))
+            verdict = judge_calls(call_logs([folder / "calls"]), 1, Numerics(tf32=family == "tf32"))
             judged.update(verdict.operators)
             alarms, twins = alarms + len(verdict.findings), twins + verdict.twins
             for finding in verdict.findings:
@@ -250,7 +251,9 @@ def misses(seed, folder):
         log, kernels = CallLog(), TooLarge()
         train(name, "bf16", 2 * seed, lambda log=log, kernels=kernels: under(kernels, log))
         log.write(folder / "calls")
-        named = {finding.operator for finding in judge_calls([folder / "calls"], 1).findings}
+        named = {
+            finding.operator for finding in judge_calls(call_logs([folder / "calls"]), 1).findings
+        }
         tried, missed = tried + len(kernels.planted), missed + sorted(named ^ kernels.planted)
     print(f"×{FACTOR} in bf16: {tried - len(missed)} of {tried} kernels were named", *missed)
     return len(missed)

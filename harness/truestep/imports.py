@@ -3,17 +3,35 @@
 from __future__ import annotations
 
 import importlib
+import inspect
 import os
 import sys
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 from truestep.errors import SetupError
+
+_Base = TypeVar("_Base")
 
 
 def resolve(reference: str) -> Any:
     module, _, attribute = reference.partition(":")
     return getattr(importlib.import_module(module), attribute)
+
+
+def resolve_class(reference: str, base: type[_Base], what: str) -> type[_Base]:
+    """A plugin's class that the reference runs. `what` names it in an error."""
+    try:
+        kind = resolve(reference)
+    except (ImportError, AttributeError) as error:
+        cure = "it must exist, and need only torch and numpy"
+        raise SetupError(f"{what}, {reference}, cannot be imported ({error}); {cure}") from None
+    if not (isinstance(kind, type) and issubclass(kind, base)) or inspect.isabstract(kind):
+        lacking = "".join(
+            f" and define {name}()" for name in getattr(base, "__abstractmethods__", ())
+        )
+        raise SetupError(f"{what}, {reference}, must extend truestep.{base.__name__}{lacking}")
+    return kind
 
 
 def import_users(name: str) -> ModuleType:

@@ -49,7 +49,7 @@ def test_a_tapes_twins_round_their_sums_anew_where_no_nudge_moves_them(bench, mo
     """Or a bias of two elements shows no noise, and a sum in another order is a false alarm."""
     trace, _ = judged(bench, "right_function", tape=True, dropout=0.1)
     monkeypatch.setattr(CpuModel, "nudge", 0.0)
-    oracle = Oracle(CpuModel(trace, 1), trace.steps[0])
+    oracle = Oracle(CpuModel(trace), trace.steps[0])
     first, second = (oracle.outcome(twin).gradients for twin in (0, 1))
     torch.testing.assert_close(first, second)
     assert oracle.is_taped

@@ -18,6 +18,7 @@ from truestep.protocol.requests import Resume
 from truestep.runs.judging.diagnose import diagnosed
 from truestep.runs.judging.judge import comparison
 from truestep.runs.judging.messages import describe_findings
+from truestep.worker import reference
 
 PLAIN, AWKWARD = RunSpec("gpt", accumulation=3), RunSpec("awkward")
 ADAM = RunSpec("probe", optimizer="adamw")
@@ -94,7 +95,7 @@ def test_a_rule_that_raises_is_reported_and_the_next_one_is_tried(bench, monkeyp
     monkeypatch.setitem(explain._RULES, "gradients", (brittle, gradients.scaled))
     trace = bench.train(PLAIN, "summed", steps=1)
     findings, broken = diagnosed(
-        lambda request: explain.diagnose(request, threads=1),
+        lambda request: reference.diagnose(bench.rank, request),
         comparison("gradients", trace),
         bench.compare("gradients", trace).findings,
         lambda step: None,

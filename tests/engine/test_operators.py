@@ -17,6 +17,7 @@ from truestep import Numerics, RunSpec
 from truestep.capture.tape.calls import DEFAULT_BUDGET, CallLog
 from truestep.capture.tape.places import ON_THE_TOUR
 from truestep.engine.checks.kernels.operators import judge_calls
+from truestep.engine.readers.snapshots import call_logs
 from truestep.findings import IN_THE_OPTIMIZER
 from truestep.protocol.requests import Logging
 from truestep.results.storage.known import read_known_failures
@@ -41,7 +42,7 @@ def judge(tmp_path):
         with wrong_kernels(**kernels), Logged(log):
             work()
         log.write(tmp_path / "calls")
-        return judge_calls([tmp_path / "calls"], 1)
+        return judge_calls(call_logs([tmp_path / "calls"]), 1)
 
     torch.manual_seed(0)
     return judge
@@ -144,7 +145,9 @@ def test_declared_tf32_may_cut_an_operand_that_every_element_shares(tmp_path, tf
     with wrong_kernels(mm=lambda real, x, y: real(cut(x), cut(y))):
         log.call(torch.ops.aten.mm.default, (column, number))
     log.write(tmp_path / "calls")
-    assert bool(judge_calls([tmp_path / "calls"], 1, Numerics(tf32=tf32)).findings) != tf32
+    assert (
+        bool(judge_calls(call_logs([tmp_path / "calls"]), 1, Numerics(tf32=tf32)).findings) != tf32
+    )
 
 
 def test_a_scalar_may_be_rounded_to_the_tensors_type(judge):
@@ -204,7 +207,7 @@ def test_a_fault_of_torch_itself_fails_a_real_step_and_not_the_tour(tmp_path, wh
     with wrong_kernels(tanh=lambda real, x: real(x) * (2 if x.dtype == torch.bfloat16 else 1)):
         log.call(torch.ops.aten.tanh.default, (x,))
         log.write(tmp_path / "calls")
-        verdict = judge_calls([tmp_path / "calls"], 1)
+        verdict = judge_calls(call_logs([tmp_path / "calls"]), 1)
     is_told = "own CPU kernel" in verdict.operators_not_judged.get("aten.tanh", "")
     assert (is_told, not verdict.findings) == (where.startswith(ON_THE_TOUR),) * 2
 

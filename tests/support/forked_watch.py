@@ -12,8 +12,9 @@ import torch.distributed as dist
 from truestep.codec import encode
 from truestep.engine.checks.links.script import verdict_on
 from truestep.protocol.channel import Channel
-from truestep.protocol.watched import FOLDER_VARIABLE, JudgeScript, WatchSettings
+from truestep.protocol.watched import FOLDER_VARIABLE, WatchSettings
 from truestep.watch.inside.install import install
+from truestep.worker.reference import scripts_in
 
 _SECONDS = 120
 
@@ -74,7 +75,8 @@ def watch(folder, train, ranks=1, resume=None, same_as=None, other_ranks=None, *
     if second:
         settings["replayed"] = not resume
         second = record(folder / "second", second, other_ranks or ranks, **settings)
-    links = verdict_on(JudgeScript(first, resume and second, same_as and second)).links
+    others = (scripts_in(second) if given else [] for given in (resume, same_as))
+    links = verdict_on(scripts_in(first), *others).links
     broken = [link.unjudged for link in links.values() if "fault of truestep" in repr(link)]
     assert not broken, (broken, links)
     return links

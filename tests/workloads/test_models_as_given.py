@@ -165,7 +165,7 @@ def test_a_type_that_the_model_does_not_take_is_not_laid_on_the_stack(bench, mon
 
 def test_ragged_batches_are_all_drawn_from(bench):
     trace = trained(bench, "ragged", steps=6)
-    batches = [CpuModel(trace, 1).batch(index).inputs for index in range(6)]
+    batches = [CpuModel(trace).batch(index).inputs for index in range(6)]
     lengths = [batch["input_ids"].shape[1] for batch in batches]
     assert (lengths[:3], set(lengths)) == ([5, 12, 3], set(LENGTHS))
     assert "6 shapes" in trace.workload.remarks[0]

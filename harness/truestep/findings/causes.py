@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
+from typing import Mapping
 
 CAUSES = {
     # Loss and gradients.
@@ -228,3 +230,19 @@ class Cause:
 def cause(name: str, /, **values: object) -> Cause:
     """One of `CAUSES`, with `values` in its words."""
     return Cause(name, CAUSES[name].format(**values))
+
+
+def cause_of_factor(
+    factor: float, counts: Mapping[str, float], within: float = 0.02
+) -> Cause | None:
+    """The cause if the factor is one of these numbers, each of which should divide exactly once."""
+    for what, number in counts.items():
+        for way, right in (("not_divided_by", number), ("divided_twice_by", 1 / (number or 1))):
+            if number not in (0, 1) and math.isclose(factor, right, rel_tol=within):
+                return cause(f"{way}_{what}", count=number)
+    return None
+
+
+def resized(factor: float, step: int | None = None) -> Cause:
+    when = f" at step {step}" if step else ""
+    return cause("too_large" if abs(factor) > 1 else "too_small", factor=factor, when=when)

@@ -145,7 +145,3 @@ class TensorFile(Mapping[str, Tensor]):
 
     def __len__(self) -> int:
         return len(self._entries)
-
-
-def shape_in(tensors: Mapping[str, Tensor], name: str) -> torch.Size:
-    return tensors.shape(name) if isinstance(tensors, TensorFile) else tensors[name].shape

@@ -12,9 +12,9 @@ from torch import Tensor
 from truestep.engine.causes.evidence import Evidence, relative_error
 from truestep.engine.checks.catalog import CHECKS
 from truestep.engine.checks.steps import clip_shown, shown_gradients
-from truestep.engine.oracles import snapshots
 from truestep.engine.oracles.model import CpuModel, StepOutcome
 from truestep.engine.oracles.tape import Replay
+from truestep.engine.readers import snapshots
 from truestep.findings import Finding
 from truestep.findings.causes import Cause, cause
 from truestep.workloads.own import OwnWorkload
@@ -33,12 +33,7 @@ def unlike_its_plain_form(evidence: Evidence) -> Cause | None:
         return None
     findings = evidence.first("gradient") or evidence.first()
     for why, parts in _PARTS.items():
-        outcome = _keeping(cpu, parts).replay(
-            snapshots.tensors(step.before, "weights"),
-            cpu.batch(step.batch),
-            masks=cpu.weight_masks(step.number),
-        )
-        if explains(evidence, outcome):
+        if explains(evidence, _keeping(cpu, parts).replay_step(step)):
             is_lost = any(f.kind == "missing" for f in findings) and "recompute" in parts
             return cause("recompute_loses_gradients" if is_lost else why)
     return None
@@ -82,7 +77,7 @@ def _keeping(cpu: CpuModel, parts: tuple[str, ...]) -> CpuModel:
     found = json.loads(info.arguments)
     arguments = json.dumps({**found, "kept": [*found.get("kept", ()), *parts]})
     trace = dataclasses.replace(cpu.trace, workload=dataclasses.replace(info, arguments=arguments))
-    return CpuModel(trace, torch.get_num_threads())
+    return CpuModel(trace)
 
 
 def explains(evidence: Evidence, outcome: StepOutcome) -> bool:

@@ -9,17 +9,14 @@ import math
 from truestep.engine.causes.evidence import Evidence
 from truestep.engine.causes.explain import explain
 from truestep.engine.causes.gradients import common_factor
-from truestep.engine.checks.catalog import open_models
-from truestep.findings import Finding, in_order
+from truestep.findings import Finding
 from truestep.findings.causes import Cause
 from truestep.findings.imitated import STATE_STAGES
-from truestep.protocol.requests import Attribute, Attributed
+from truestep.protocol.requests import Attributed
 
 
-def attribute(request: Attribute, threads: int) -> Attributed:
-    comparison, findings = request.comparison, in_order(request.findings)
-    models = open_models(comparison, threads)
-    whole = Evidence(comparison.check, models, comparison.settings, findings)
+def attribute(whole: Evidence) -> Attributed:
+    findings = whole.findings
     explained: list[Finding] = []
     for (_, stage), alike in itertools.groupby(findings, lambda f: (f.step, f.stage)):
         group, later = list(alike), findings[len(explained) :]

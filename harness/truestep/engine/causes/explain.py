@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import traceback
 from typing import Callable, Mapping, Sequence
 
@@ -17,11 +18,9 @@ from truestep.engine.causes import (
     states,
 )
 from truestep.engine.causes.evidence import Evidence
-from truestep.engine.checks.catalog import open_models
 from truestep.errors import Unsupported
-from truestep.findings import in_order
 from truestep.findings.causes import Cause
-from truestep.protocol.requests import Diagnose, Diagnosis
+from truestep.protocol.requests import Diagnosis
 
 Rule = Callable[[Evidence], "Cause | None"]
 _STEP: tuple[Rule, ...] = (
@@ -54,13 +53,9 @@ _RULES: Mapping[str, Sequence[Rule]] = {
 }
 
 
-def diagnose(request: Diagnose, threads: int) -> Diagnosis:
-    comparison = request.comparison
-    findings = in_order(f for f in request.findings if f.kind not in _SHOWN_BY_A_TAPE)
-    if not findings:
-        return Diagnosis()
-    models = open_models(comparison, threads)
-    return explain(Evidence(comparison.check, models, comparison.settings, findings))
+def diagnose(evidence: Evidence) -> Diagnosis:
+    findings = [finding for finding in evidence.findings if finding.kind not in _SHOWN_BY_A_TAPE]
+    return explain(dataclasses.replace(evidence, findings=findings)) if findings else Diagnosis()
 
 
 def explain(evidence: Evidence, with_slips: bool = True) -> Diagnosis:

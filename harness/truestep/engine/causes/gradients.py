@@ -12,10 +12,11 @@ from torch import nn
 from truestep.engine.causes.evidence import Evidence, nearest_multiple, relative_error
 from truestep.engine.checks.steps import clip_shown, shown_gradients
 from truestep.engine.measure.floors import LEAST_FLOOR, MARGIN, norm
-from truestep.engine.oracles import snapshots
 from truestep.engine.oracles.model import CpuModel
+from truestep.engine.readers import snapshots
 from truestep.findings import Finding
-from truestep.findings.causes import Cause, cause
+from truestep.findings.causes import Cause, cause, cause_of_factor, resized
+from truestep.findings.imitated import DIVISORS
 from truestep.trainer import Batch
 
 
@@ -149,7 +150,7 @@ def too_small_to_clip(evidence: Evidence) -> Cause | None:
         return None
     step = cpu.trace.steps[0]
     assert step.before is not None
-    exact = cpu.replay(snapshots.tensors(step.before, "weights"), cpu.batch(step.batch)).gradients
+    exact = cpu.replay_step(step).gradients
     shown, scale = shown_gradients(cpu, step)[0], step.before.loss_scale
     ours, right = (math.hypot(*map(norm, gradients.values())) for gradients in (shown, exact))
     # Dropout and underflow both move the norm.
@@ -157,29 +158,11 @@ def too_small_to_clip(evidence: Evidence) -> Cause | None:
     return cause("divided_twice_by_loss_scale", count=scale) if fits else None
 
 
-def resized(factor: float, step: int | None = None) -> Cause:
-    when = f" at step {step}" if step else ""
-    return cause("too_large" if abs(factor) > 1 else "too_small", factor=factor, when=when)
-
-
 def counted(evidence: Evidence, factor: float) -> Cause | None:
     """The cause if the factor is a number by which a stack should divide exactly once."""
-    spec = evidence.cpu.spec
-    meanings = {
-        spec.first_loss_scale: ("not_divided_by_loss_scale", "divided_twice_by_loss_scale"),
-        spec.accumulation * spec.replicas: (
-            "not_divided_by_all_micro_batches",
-            "divided_twice_by_all_micro_batches",
-        ),
-        spec.replicas: ("not_divided_by_replicas", "divided_twice_by_replicas"),
-        spec.accumulation: ("not_divided_by_micro_batches", "divided_twice_by_micro_batches"),
-    }
-    for value, (missing, twice) in meanings.items():
-        if value != 1 and math.isclose(factor, value, rel_tol=0.03):
-            return cause(missing, count=value)
-        if value != 1 and math.isclose(factor, 1 / value, rel_tol=0.03):
-            return cause(twice, count=value)
-    return None
+    # Of two equal numbers, the simpler is the likelier.
+    counts = {name: DIVISORS[name](evidence.cpu.spec) for name in reversed(list(DIVISORS))}
+    return cause_of_factor(factor, counts, within=0.03)
 
 
 def padding_row(evidence: Evidence) -> Cause | None:

@@ -9,10 +9,10 @@ from typing import Iterator, Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
-from truestep.engine.causes.evidence import Evidence, nearest_multiple, relative_error
+from truestep.engine.causes.evidence import Evidence, nearest_multiple
 from truestep.engine.checks.steps import clip_shown
-from truestep.engine.measure.floors import distance, norm
-from truestep.engine.oracles import snapshots
+from truestep.engine.measure.floors import distance, nearest_mix, norm
+from truestep.engine.readers import snapshots
 from truestep.findings.causes import Cause, cause
 
 _MOST_MICRO_BATCHES = 32
@@ -38,9 +38,8 @@ def _each_alone(evidence: Evidence) -> Iterator[Mapping[str, Tensor]]:
 
 def _fit(target: Tensor, columns: Sequence[Tensor]) -> tuple[Tensor, float]:
     """The nearest mix of the columns, and the relative error that it leaves."""
-    matrix = torch.stack(list(columns), dim=1).double()
-    mix = torch.linalg.pinv(matrix) @ target.double()
-    return mix, relative_error(matrix @ mix, target)
+    mix, off = nearest_mix(target, torch.stack(list(columns), dim=1))
+    return mix, off / (norm(target) or 1.0)
 
 
 def micro_batches_mixed(evidence: Evidence) -> Cause | None:

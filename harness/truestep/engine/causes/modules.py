@@ -9,21 +9,21 @@ from torch import Tensor
 
 from truestep.capture.outputs import watching
 from truestep.engine.causes.evidence import labelled
+from truestep.engine.measure.exact import identical
 from truestep.engine.measure.floors import Gauge, distance, settle
-from truestep.engine.oracles import snapshots
 from truestep.engine.oracles.model import CpuModel
+from truestep.engine.readers import snapshots
+from truestep.engine.views import Tensors
 from truestep.findings.causes import cause
-from truestep.protocol.requests import Diagnosis, FindModule
-from truestep.protocol.tensorfile import TensorFile
+from truestep.protocol.requests import Diagnosis
 from truestep.toolkit import DTYPES
-from truestep.trace import Trace
 from truestep.trainer import Batch
 
 
-def first_to_differ(request: FindModule, threads: int) -> Diagnosis:
-    cpu, number = CpuModel(Trace.read(request.trace), threads), request.number
+def first_to_differ(cpu: CpuModel, number: int, shown: Tensors) -> Diagnosis:
+    """`shown` are the outputs of the target's modules at that step."""
     (step,) = cpu.trace.only([number]).steps
-    shown, weights = TensorFile.open(request.file), snapshots.tensors(step.before, "weights")
+    weights = snapshots.tensors(step.before, "weights")
     spec = dataclasses.replace(cpu.spec, accumulation=1, replicas=1)
     batch = Batch(step.batch, cpu.batch(step.batch).micro_batches()[0], spec)
 
@@ -49,6 +49,6 @@ def first_to_differ(request: FindModule, threads: int) -> Diagnosis:
         return Diagnosis()
     why = cause("forward_in_module", module=labelled(cpu.exact, name))
     for narrow in ("fp16", "bf16") if cpu.numerics.compute == "fp32" else ():
-        if snapshots.identical(shown[name], shown[name].to(DTYPES[narrow])):
+        if identical(shown[name], shown[name].to(DTYPES[narrow])):
             why = cause("output_narrowed", module=labelled(cpu.exact, name), narrow=narrow)
     return Diagnosis(why, name)

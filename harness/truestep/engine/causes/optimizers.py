@@ -12,14 +12,14 @@ from torch import Tensor
 
 from truestep.engine.causes.algorithms import other_algorithms
 from truestep.engine.causes.evidence import Evidence
-from truestep.engine.causes.gradients import common_factor, counted, resized
-from truestep.engine.causes.states import rounded_to
-from truestep.engine.checks.updates import gradients_for_update, history
+from truestep.engine.causes.gradients import common_factor, counted
+from truestep.engine.checks.updates import gradients_for_update
+from truestep.engine.measure.exact import identical, rounded_to
 from truestep.engine.measure.floors import distance, forgiven_norm, norm
-from truestep.engine.oracles import snapshots
 from truestep.engine.oracles.optimizer import CpuOptimizer
+from truestep.engine.readers import snapshots
 from truestep.errors import Unsupported
-from truestep.findings.causes import Cause, cause
+from truestep.findings.causes import Cause, cause, resized
 from truestep.optimizers import ADAMW, LAMB
 from truestep.spec import RunSpec
 
@@ -48,12 +48,12 @@ def plain_facts(evidence: Evidence) -> Cause | None:
         snapshots.updated_weights(s) for s in (evidence.step.before, evidence.step.after)
     )
     weights = [finding.tensor for finding in over if finding.tensor in after]
-    still = [name for name in weights if snapshots.identical(before[name], after[name])]
+    still = [name for name in weights if identical(before[name], after[name])]
     if still and len(still) == len(over) < len(evidence.cpu.trainable) / 2:
         return cause("not_in_optimizer", tensor=still[0])
     precision = trace.spec.precision
     new = [after[name] for name in weights if after[name].element_size() > 2]
-    if precision != "fp32" and new and rounded_to((tensor, tensor) for tensor in new) == precision:
+    if precision != "fp32" and new and rounded_to([(own, own) for own in new]) == precision:
         return cause("masters_rounded", narrow=precision)
     moments = snapshots.tensors(trace.start, "optimizer")
     is_fresh = trace.start.name == "loaded" and not trace.resumed_from
@@ -84,7 +84,7 @@ class _Bench:
 
     def __init__(self, evidence: Evidence) -> None:
         self.cpu = cpu = evidence.cpu
-        self.steps = [s for s in history(cpu.trace) if s.number != cpu.spec.overflow_step]
+        self.steps = [s for s in snapshots.history(cpu.trace) if s.number != cpu.spec.overflow_step]
         if not self.steps or not all(step.before and step.after for step in self.steps):
             raise Unsupported("not every step was observed")
         gradients = [dict(gradients_for_update(cpu, step)) for step in self.steps]

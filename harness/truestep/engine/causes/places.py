@@ -10,8 +10,8 @@ import torch
 from truestep.engine.causes.evidence import Evidence, common_owner, labelled
 from truestep.engine.causes.graph import Graph, Node
 from truestep.engine.measure.floors import LEAST_FLOOR, norm
-from truestep.engine.oracles import snapshots
 from truestep.findings.causes import Cause, cause
+from truestep.findings.phrases import listed
 
 _CLEAR_EXCESS = 30
 _MOST_NAMED = 5
@@ -49,7 +49,7 @@ def _parting(evidence: Evidence, bad: set[str], right: set[str]) -> Cause | None
     """Find where gradients part: a wrong operator spoils all that pass through it, and no other."""
     cpu, step = evidence.cpu, evidence.step
     with Graph(cpu.exact).growing() as graph:
-        cpu.replay(snapshots.tensors(step.before, "weights"), cpu.batch(step.batch))
+        cpu.replay_step(step)
     reach = min((node.reach for node in graph.nodes if bad <= node.reach), key=len, default=None)
     if reach is None or len(reach & right) > len(bad) / 3:
         return None
@@ -124,7 +124,4 @@ def _owners(evidence: Evidence, names: Collection[str]) -> list[str]:
 
 
 def _listed(words: Iterable[str]) -> str:
-    named = list(dict.fromkeys(words))
-    if len(named) > _MOST_NAMED:
-        named[_MOST_NAMED - 1 :] = [f"{len(named) - _MOST_NAMED + 1} more"]
-    return " and ".join(filter(None, (", ".join(named[:-1]), *named[-1:])))
+    return listed(list(dict.fromkeys(words)), _MOST_NAMED)

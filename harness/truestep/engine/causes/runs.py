@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Mapping
-
-from torch import Tensor
-
 from truestep.engine.causes.evidence import Evidence
-from truestep.engine.oracles import snapshots
+from truestep.engine.measure.exact import identical
+from truestep.engine.readers import snapshots
 from truestep.findings.causes import Cause, cause
-from truestep.protocol.tensorfile import TensorFile
 from truestep.trace import Trace
 
 
@@ -38,23 +34,22 @@ def what_sets_them_apart(evidence: Evidence) -> Cause | None:
     return None
 
 
-def _given(trace: Trace) -> Mapping[str, Tensor]:
-    return TensorFile.open(trace.given_file).section("masks")
-
-
 def whose_mask(evidence: Evidence) -> Cause | None:
     trace, name = evidence.cpu.trace, evidence.findings[0].tensor
-    shown, own = snapshots.tensors(evidence.step.after, "masks").get(name), _given(trace)
+    shown, own = (
+        snapshots.tensors(evidence.step.after, "masks").get(name),
+        snapshots.given(trace, "masks"),
+    )
     if trace.resumed_from and shown is not None:
-        saved = _given(Trace.read(trace.resumed_from))
-        if name in saved and snapshots.identical(shown, saved[name]):
+        saved = snapshots.given(Trace.read(trace.resumed_from), "masks")
+        if name in saved and identical(shown, saved[name]):
             is_momentum = evidence.models[1].spec.sparsity is None
             return cause("saved_mask_wins") if is_momentum else None
         if name in own and not (shown & ~own[name]).any():
             return cause("mask_not_restored")
     if evidence.models[1].spec.sparsity is None:
         return None
-    if (mask := _given(evidence.models[1].trace).get(name)) is None:
+    if (mask := snapshots.given(evidence.models[1].trace, "masks").get(name)) is None:
         return None
     later = [step.after for step in trace.steps if step.number >= evidence.number]
     leaks = [bool(snapshots.tensors(state, "weights")[name][~mask].any()) for state in later]

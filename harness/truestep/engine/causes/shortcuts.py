@@ -12,7 +12,6 @@ from truestep.engine.causes.as_given import explains
 from truestep.engine.causes.evidence import Evidence, relative_error
 from truestep.engine.checks.steps import clip_shown
 from truestep.engine.measure.arithmetic import Tf32Products
-from truestep.engine.oracles import snapshots
 from truestep.findings.causes import Cause, cause
 
 _MOST_LEFT = 0.75
@@ -32,9 +31,8 @@ def log_softmax_left_out(evidence: Evidence) -> Cause | None:
     cpu, step = evidence.cpu, evidence.step
     if evidence.stage != "gradient" or cpu.spec.dropout:
         return None
-    weights, masks = snapshots.tensors(step.before, "weights"), cpu.weight_masks(step.number)
     with _WithoutLogSoftmax():  # type: ignore[no-untyped-call]
-        outcome = cpu.replay(weights, cpu.batch(step.batch), masks=masks)
+        outcome = cpu.replay_step(step)
     return cause("log_softmax_left_out") if explains(evidence, outcome) else None
 
 
@@ -44,10 +42,9 @@ def in_tf32(evidence: Evidence) -> Cause | None:
     over = [finding for finding in evidence.measured() if finding.error]
     if not over or cpu.spec.dropout or cpu.numerics.tf32 or cpu.numerics.compute != "fp32":
         return None
-    weights, masks = snapshots.tensors(step.before, "weights"), cpu.weight_masks(step.number)
     for cuts in (False, True):
         with Tf32Products(cuts):
-            twin = cpu.replay(weights, cpu.batch(step.batch), twin=0, masks=masks)
+            twin = cpu.replay_step(step, twin=0)
         clip, zero = clip_shown(cpu, twin), torch.zeros(())
         left = (
             relative_error(evidence.shown[f.tensor], twin.gradients.get(f.tensor, zero) * clip)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from truestep.engine.causes.evidence import Evidence
-from truestep.engine.oracles import snapshots
+from truestep.engine.measure.exact import identical
+from truestep.engine.readers import snapshots
 from truestep.findings.causes import Cause, cause
 
 
@@ -29,8 +30,8 @@ def aliased(evidence: Evidence) -> Cause | None:
     if len(shown) < 2 or not all(name in state for state in shown for name in cpu.trainable):
         return None
     start = snapshots.tensors(cpu.trace.steps[0].before, "weights")
-    moved = [name for name in cpu.trainable if not snapshots.identical(shown[0][name], start[name])]
-    if not moved or any(not snapshots.identical(shown[0][n], shown[-1][n]) for n in moved):
+    moved = [name for name in cpu.trainable if not identical(shown[0][name], start[name])]
+    if not moved or any(not identical(shown[0][n], shown[-1][n]) for n in moved):
         return None
     return cause("weights_aliased")
 

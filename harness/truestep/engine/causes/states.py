@@ -2,31 +2,21 @@
 
 from __future__ import annotations
 
-from typing import Iterable, Mapping
+from typing import Iterable
 
 import torch
 from torch import Tensor
 
 from truestep.engine.causes.evidence import Evidence, common_owner, nearest_multiple
-from truestep.engine.oracles import snapshots
+from truestep.engine.measure.exact import identical, rounded_to
 from truestep.engine.oracles.model import CpuModel
+from truestep.engine.readers import snapshots
 from truestep.findings.causes import Cause, cause
 from truestep.optimizers import LAMB
-from truestep.protocol.tensorfile import TensorFile
-from truestep.toolkit import DTYPES
 from truestep.trace import State
 
 Pairs = Iterable["tuple[Tensor, Tensor]"]
 _COUNTERS = ("step", "data position", "loss scale")
-
-
-def rounded_to(pairs: Pairs) -> str | None:
-    """The 16-bit type through which each right value became the one shown."""
-    pairs = list(pairs)
-    for name in ("bf16", "fp16"):
-        if all(snapshots.identical(shown, right.to(DTYPES[name])) for shown, right in pairs):
-            return name
-    return None
 
 
 def _how_changed(pairs: Pairs) -> Cause | None:
@@ -34,18 +24,17 @@ def _how_changed(pairs: Pairs) -> Cause | None:
     if not pairs:
         return None
     if narrow := rounded_to(pairs):
-        return cause("through_bf16" if narrow == "bf16" else "through_fp16")
-    if all(snapshots.identical(*(t.flatten().sort().values for t in pair)) for pair in pairs):
+        return cause(f"through_{narrow}")
+    if all(identical(*(t.flatten().sort().values for t in pair)) for pair in pairs):
         return cause("strides_ignored")
     return None
 
 
-def _given(cpu: CpuModel) -> Mapping[str, Tensor]:
-    return TensorFile.open(cpu.trace.given_file).section("weights")
-
-
 def at_the_start(evidence: Evidence) -> Cause | None:
-    given, built = _given(evidence.cpu), snapshots.updated_weights(evidence.cpu.trace.built)
+    given, built = (
+        snapshots.given(evidence.cpu.trace),
+        snapshots.updated_weights(evidence.cpu.trace.built),
+    )
     names = [finding.tensor.rpartition(" ")[2] for finding in evidence.first()]
     names = [name for name in names if name in built and name in given]
     if names and all(_only_decayed(evidence.cpu, name, given[name]) for name in names):
@@ -65,9 +54,7 @@ def _only_decayed(cpu: CpuModel, name: str, given: Tensor) -> bool:
     fits = (nearest_multiple(master, start) for start in (given, given.to(working.dtype)))
     is_decayed = any(0 < 1 - factor <= most and left < 1e-6 for factor, left in fits)
     # The hidden step may or may not reach the working copy.
-    return is_decayed and any(
-        snapshots.identical(working, t.to(working.dtype)) for t in (master, given)
-    )
+    return is_decayed and any(identical(working, t.to(working.dtype)) for t in (master, given))
 
 
 def _saved(evidence: Evidence) -> State:
@@ -76,13 +63,13 @@ def _saved(evidence: Evidence) -> State:
 
 
 def changed_on_the_way(evidence: Evidence) -> Cause | None:
-    given, held = _given(evidence.cpu), snapshots.updated_weights(_saved(evidence))
+    given, held = snapshots.given(evidence.cpu.trace), snapshots.updated_weights(_saved(evidence))
     names = [finding.tensor for finding in evidence.first()]
     if why := _how_changed((given[name], held[name]) for name in names):
         return why
     source = evidence.models[1]
     other = source.workload.build(source.spec.with_other_weights()).state_dict()
-    if all(snapshots.identical(given[name], other[name]) for name in names):
+    if all(identical(given[name], other[name]) for name in names):
         return cause("weights_reset", owner=common_owner(names) or "the model")
     return None
 
@@ -99,7 +86,7 @@ def _holds(actual: State, expected: State, names: Iterable[str]) -> bool:
         if ours is None or theirs is None:
             if any(tensor is not None and tensor.any() for tensor in (ours, theirs)):
                 return False
-        elif not snapshots.identical(ours, theirs):
+        elif not identical(ours, theirs):
             return False
     return True
 
@@ -163,7 +150,7 @@ def stale_export(evidence: Evidence) -> Cause | None:
     start = snapshots.updated_weights(cpu.trace.start)
     names = [finding.tensor for finding in evidence.first() if finding.tensor in start]
     opened = cpu.workload.open_export(cpu.trace.export_folder)[0].state_dict() if names else {}
-    is_stale = names and all(snapshots.identical(opened[name], start[name]) for name in names)
+    is_stale = names and all(identical(opened[name], start[name]) for name in names)
     return cause("stale_export") if is_stale else None
 
 
@@ -171,9 +158,9 @@ def buffers_twice(evidence: Evidence) -> Cause | None:
     cpu, step = evidence.cpu, evidence.step
     before, after = (snapshots.tensors(state, "weights") for state in (step.before, step.after))
     names = [finding.tensor for finding in evidence.first()]
-    if all(snapshots.identical(before[name], after[name]) for name in names):
+    if all(identical(before[name], after[name]) for name in names):
         return cause("buffers_never_updated")
-    right = cpu.replay(before, cpu.batch(step.batch)).buffers
+    right = cpu.replay_step(step).buffers
     counters = [name for name in names if not right[name].is_floating_point()]
     twice = (torch.equal(after[n] - before[n], 2 * (right[n] - before[n])) for n in counters)
     return cause("buffers_updated_twice") if counters and all(twice) else None

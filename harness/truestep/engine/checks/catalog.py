@@ -8,13 +8,7 @@ from truestep.engine.checks import masks, saves, states, updates
 from truestep.engine.checks import steps as replay
 from truestep.engine.checks.kernels.traces import judge_operators
 from truestep.engine.checks.runs import band, dropout, free_run, same
-from truestep.engine.oracles.imitations import imitating
-from truestep.engine.oracles.model import CpuModel
-from truestep.errors import unknown
 from truestep.findings import Verdict
-from truestep.imports import resolve
-from truestep.protocol.requests import Compare
-from truestep.trace import Trace
 
 CHECKS: dict[str, Callable[..., Verdict]] = {
     "gradients": replay.judge_gradients,
@@ -37,15 +31,3 @@ CHECKS: dict[str, Callable[..., Verdict]] = {
     "export": saves.judge_export,
 }
 """The checks by id. Each gets a `CpuModel` for each trace, and then the request's settings."""
-
-
-def compare(request: Compare, threads: int) -> Verdict:
-    if request.check not in CHECKS and ":" not in request.check:
-        raise unknown("check", request.check, CHECKS)
-    check = CHECKS.get(request.check) or resolve(request.check)
-    return check(*open_models(request, threads), **request.settings)
-
-
-def open_models(request: Compare, threads: int) -> list[CpuModel]:
-    views = [Trace.read(view.folder).only(list(view.steps)) for view in request.traces]
-    return [imitating(request.imitating)(view, threads) for view in views]

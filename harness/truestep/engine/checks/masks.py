@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+from truestep.engine.measure.exact import identical
 from truestep.engine.measure.floors import report
-from truestep.engine.oracles import snapshots
 from truestep.engine.oracles.model import CpuModel
+from truestep.engine.readers import snapshots
+from truestep.engine.views import Tensors
 from truestep.findings import Finding, Verdict
-from truestep.protocol.tensorfile import TensorFile
 from truestep.trace import State
 
 
 def judge_masks(cpu: CpuModel, owner: CpuModel) -> Verdict:
     """Check that after each step the masks in force are those that `owner`'s run was given."""
     verdict = Verdict()
-    masks = TensorFile.open(owner.trace.given_file).section("masks")
+    masks = snapshots.given(owner.trace, "masks")
     on_weights = owner.spec.sparsity is not None
     for step in cpu.trace.steps:
         assert step.after is not None
@@ -22,7 +23,7 @@ def judge_masks(cpu: CpuModel, owner: CpuModel) -> Verdict:
         shown = snapshots.tensors(step.after, "masks")
         for name in shown:
             verdict.judged += 1
-            if name not in masks or not snapshots.identical(shown[name], masks[name]):
+            if name not in masks or not identical(shown[name], masks[name]):
                 kind = "other_mask" if name in masks else "mask_not_given"
                 report(verdict, Finding.of(kind, ("mask", step.number, name)))
         if masks:
@@ -32,12 +33,12 @@ def judge_masks(cpu: CpuModel, owner: CpuModel) -> Verdict:
     return verdict
 
 
-def _momentum(state: State, cpu: CpuModel) -> TensorFile:
+def _momentum(state: State, cpu: CpuModel) -> Tensors:
     return snapshots.tensors(state, f"optimizer/{cpu.spec.algorithm.momentum_slot}")
 
 
 def _check_zeros(
-    verdict: Verdict, state: State, cpu: CpuModel, masks: TensorFile, on_weights: bool
+    verdict: Verdict, state: State, cpu: CpuModel, masks: Tensors, on_weights: bool
 ) -> None:
     masked = snapshots.tensors(state, "weights") if on_weights else _momentum(state, cpu)
     what = "weight" if on_weights else "momentum"

@@ -10,10 +10,10 @@ import dataclasses
 import torch
 
 from truestep.engine.measure.floors import Gauge, distance, report, settle
-from truestep.engine.oracles import snapshots
 from truestep.engine.oracles.functions import judge_functions
 from truestep.engine.oracles.model import NUDGES, CpuModel
 from truestep.engine.oracles.tape import Replay, Result
+from truestep.engine.readers import snapshots
 from truestep.errors import Unsupported
 from truestep.findings import Finding, Verdict
 from truestep.findings.causes import cause

@@ -5,10 +5,10 @@ from __future__ import annotations
 import dataclasses
 
 from truestep.engine.checks import states
-from truestep.engine.oracles import snapshots
+from truestep.engine.measure.exact import identical
 from truestep.engine.oracles.model import CpuModel
+from truestep.engine.readers import snapshots
 from truestep.findings import Finding, Verdict
-from truestep.protocol.tensorfile import TensorFile
 
 _SAVED = ("weights", "masters", "optimizer", "progress")
 
@@ -29,7 +29,7 @@ def judge_load(cpu: CpuModel, source: CpuModel, saved_state: str, weights_only: 
         return verdict
     saved = next(c.before for c in source.trace.checkpoints if c.before.name == saved_state)
     built, at_save = snapshots.tensors(trace.built, "weights"), snapshots.tensors(saved, "weights")
-    if all(name in at_save and snapshots.identical(built[name], at_save[name]) for name in built):
+    if all(name in at_save and identical(built[name], at_save[name]) for name in built):
         verdict.findings.append(
             Finding.of("equal_before_load", ("activity", saved.step, "weights"))
         )
@@ -57,7 +57,7 @@ def judge_same_state(cpu: CpuModel, other: CpuModel) -> Verdict:
 def judge_handover(cpu: CpuModel, source: CpuModel, saved_state: str) -> Verdict:
     verdict = Verdict(compared={"load": len(cpu.parameters) + len(cpu.buffers)})
     saved = next(c.before for c in source.trace.checkpoints if c.before.name == saved_state)
-    given = TensorFile.open(cpu.trace.given_file).section("weights")
+    given = snapshots.given(cpu.trace)
     held = snapshots.updated_weights(saved)
     for name in (*cpu.parameters, *cpu.buffers):
         where = ("load", saved.step, name)
@@ -79,7 +79,7 @@ def judge_export(cpu: CpuModel) -> Verdict:
     masters = snapshots.tensors(final, "masters")
     for name in (*cpu.parameters, *cpu.aliases):
         where, first_name = ("save", final.step, name), cpu.aliases.get(name, name)
-        is_master = first_name in masters and snapshots.identical(opened[name], masters[first_name])
+        is_master = first_name in masters and identical(opened[name], masters[first_name])
         trained = (masters if is_master else weights)[first_name]
         states.require_equal(verdict, where, opened[name], trained, "differs_in_export")
     return verdict

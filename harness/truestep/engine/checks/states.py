@@ -2,48 +2,24 @@
 
 from __future__ import annotations
 
-from typing import Iterable, Mapping, Sequence
+from typing import Any, Iterable, Mapping, Sequence
 
-import torch
 from torch import Tensor
 
-from truestep.engine.measure.floors import distance, norm, report, spacing
+from truestep.engine.measure.exact import Where, identical, unequal
+from truestep.engine.measure.floors import report, spacing
 from truestep.engine.oracles.model import CpuModel
-from truestep.engine.oracles.snapshots import identical, tensors
+from truestep.engine.readers.snapshots import given, shape_in, tensors
 from truestep.findings import Finding, Verdict
-from truestep.protocol.tensorfile import TensorFile, shape_in
 from truestep.toolkit import DTYPES
 from truestep.trace import State
 
 
 def require_equal(
-    verdict: Verdict,
-    where: tuple[str, int, str],
-    actual: Tensor,
-    expected: Tensor,
-    kind: str,
-    rank: int | None = None,
-    other: str = "",
+    verdict: Verdict, where: Where, actual: Tensor, expected: Tensor, kind: str, **more: Any
 ) -> None:
-    """Report unequal tensors as a finding of `kind`, whose words may name an `other` tensor."""
     verdict.judged += 1
-    if identical(actual, expected):
-        return
-    if actual.shape != expected.shape:
-        report(verdict, _misshapen(where, actual, expected, rank))
-    elif not bool(torch.isfinite(actual.double()).all()):
-        report(verdict, Finding.of("not_finite", where, rank=rank))
-    else:
-        size = norm(expected.double())
-        error = distance(actual, expected) / size if size else None
-        report(verdict, Finding.of(kind, where, error=error, limit=0.0, rank=rank, other=other))
-
-
-def _misshapen(
-    where: tuple[str, int, str], actual: Tensor, expected: Tensor, rank: int | None = None
-) -> Finding:
-    found, right = tuple(actual.shape), tuple(expected.shape)
-    return Finding.of("wrong_shape", where, rank=rank, found=found, right=right)
+    report(verdict, unequal(where, actual, expected, kind, **more))
 
 
 def check_names(
@@ -60,8 +36,10 @@ def check_names(
     for name, tensor in required.items():
         if name not in shown:
             problems.append(Finding.of("missing", (stage, step, name)))
-        elif shape_in(shown, name) != tensor.shape:
-            problems.append(_misshapen((stage, step, name), shown[name], tensor))
+        elif (found := shape_in(shown, name)) != (right := tuple(tensor.shape)):
+            problems.append(
+                Finding.of("wrong_shape", (stage, step, name), found=found, right=right)
+            )
     for problem in sorted(problems, key=lambda finding: finding.tensor):
         report(verdict, problem)
     return not problems
@@ -76,10 +54,10 @@ def check_weight_names(verdict: Verdict, cpu: CpuModel, stage: str, state: State
 def check_start(verdict: Verdict, cpu: CpuModel, buffers_only: bool = False) -> None:
     """Check that the new trainer holds what it was given, up to its declared types."""
     trace, numerics = cpu.trace, cpu.numerics
-    given = TensorFile.open(trace.given_file).section("weights")
+    start = given(trace)
     weights, masters = tensors(trace.built, "weights"), tensors(trace.built, "masters")
     for name in cpu.buffers if buffers_only else (*cpu.parameters, *cpu.buffers):
-        expected = given[name]
+        expected = start[name]
         is_frozen = name in cpu.parameters and name not in cpu.trainable
         # A stack may narrow only the tensors that it trains.
         if expected.is_floating_point() and not (is_frozen and identical(weights[name], expected)):
@@ -87,7 +65,7 @@ def check_start(verdict: Verdict, cpu: CpuModel, buffers_only: bool = False) -> 
             expected = expected.to(DTYPES[declared])
         require_equal(verdict, ("start", 0, name), weights[name], expected, "not_as_given")
         # A master may be the weight as given, or a wide copy of the rounded one.
-        if name in masters and not identical(masters[name], given[name]):
+        if name in masters and not identical(masters[name], start[name]):
             where = ("start", 0, f"master {name}")
             require_equal(verdict, where, masters[name], expected, "not_as_given")
 
@@ -114,7 +92,7 @@ def check_replicas(verdict: Verdict, cpu: CpuModel, state: State) -> None:
         other = tensors(state, "weights", rank)
         for name in cpu.parameters:
             where = ("replica", state.step, name)
-            require_equal(verdict, where, other[name], first[name], "unlike_rank_0", rank)
+            require_equal(verdict, where, other[name], first[name], "unlike_rank_0", rank=rank)
 
 
 def check_identical(
@@ -137,7 +115,7 @@ def check_identical(
         for name in sorted({*ours, *theirs}):
             where = (stage, expected.step, prefix + name)
             if name in ours and name in theirs:
-                require_equal(verdict, where, ours[name], theirs[name], kind, rank or None)
+                require_equal(verdict, where, ours[name], theirs[name], kind, rank=rank or None)
             # Some optimizers make their state when built and others at the first step.
             elif section != "optimizer" or (ours if name in ours else theirs)[name].any():
                 report(verdict, Finding.of("new" if name in ours else "missing", where))

@@ -10,6 +10,7 @@ from torch import Tensor
 from truestep.engine.checks import states
 from truestep.engine.checks.own_backward import judge_own_backward
 from truestep.engine.measure.arithmetic import RoundedSoftmaxSums
+from truestep.engine.measure.exact import identical
 from truestep.engine.measure.floors import (
     LEAST_FLOOR,
     Gauge,
@@ -20,13 +21,12 @@ from truestep.engine.measure.floors import (
     spacing,
     tally,
 )
-from truestep.engine.oracles import snapshots
 from truestep.engine.oracles.model import CpuModel, StepOutcome
 from truestep.engine.oracles.taped import Oracle
+from truestep.engine.readers import snapshots
 from truestep.errors import Unsupported
 from truestep.findings import Finding, Verdict
 from truestep.findings.causes import cause
-from truestep.protocol.tensorfile import shape_in
 from truestep.trace import Evaluation, Step
 
 
@@ -43,7 +43,6 @@ def judge_gradients(cpu: CpuModel, whole_batch: bool = False) -> Verdict:
 
 
 def _judge_step(verdict: Verdict, cpu: CpuModel, step: Step, whole_batch: bool) -> None:
-    assert step.before is not None
     oracle = Oracle(cpu, step)
     exact = oracle.outcome(whole_batch=whole_batch)
     verdict.curves.setdefault("CPU, from the same weights", []).append(
@@ -58,7 +57,7 @@ def _judge_step(verdict: Verdict, cpu: CpuModel, step: Step, whole_batch: bool) 
         shown, slack = shown_gradients(cpu, step)
         states.check_names(verdict, "gradient", step.number, shown, exact.gradients, cpu.parameters)
         for name, parameter in cpu.parameters.items():
-            if name in shown and shape_in(shown, name) == parameter.shape:
+            if name in shown and snapshots.shape_in(shown, name) == parameter.shape:
                 right = _times(
                     exact.gradients.get(name, torch.zeros(()).expand(parameter.shape)), clip
                 )
@@ -70,7 +69,7 @@ def _judge_step(verdict: Verdict, cpu: CpuModel, step: Step, whole_batch: bool) 
         twin_clip = clip_shown(cpu, outcome)
         if twin == 0 and step.number != cpu.spec.overflow_step:
             verdict.steps_unlike_the_twin += any(
-                name in shown and not snapshots.identical(shown[name], _times(gradient, twin_clip))
+                name in shown and not identical(shown[name], _times(gradient, twin_clip))
                 for name, gradient in outcome.gradients.items()
             )
         for gauge in gauges:
@@ -117,17 +116,6 @@ def _times(tensor: Tensor, factor: float) -> Tensor:
     return tensor if factor == 1 else tensor * factor
 
 
-def _twin(cpu: CpuModel, step: Step, weights: Mapping[str, Tensor], twin: int) -> StepOutcome:
-    assert step.before is not None
-    return cpu.replay(
-        weights,
-        cpu.batch(step.batch),
-        twin=twin,
-        loss_scale=step.before.loss_scale,
-        masks=cpu.weight_masks(step.number),
-    )
-
-
 def clip_shown(cpu: CpuModel, outcome: StepOutcome) -> float:
     if not cpu.numerics.gradients_clipped:
         return 1.0
@@ -164,19 +152,18 @@ def judge_buffers(cpu: CpuModel) -> Verdict:
 
 
 def _judge_buffers(verdict: Verdict, cpu: CpuModel, step: Step) -> None:
-    before, after = (snapshots.tensors(state, "weights") for state in (step.before, step.after))
-    exact = cpu.replay(before, cpu.batch(step.batch)).buffers
+    after, exact = snapshots.tensors(step.after, "weights"), cpu.replay_step(step).buffers
     gauges = []
     for name, right in exact.items():
         where = ("buffer", step.number, name)
         if right.is_floating_point():
             gauges.append(Gauge.measure(*where, after[name], right))
-        elif not snapshots.identical(after[name], right):
+        elif not identical(after[name], right):
             kind = "other_count" if right.numel() == 1 else "differs"
             report(verdict, Finding.of(kind, where, found=after[name], right=right))
 
     def run_twin(twin: int) -> None:
-        buffers = _twin(cpu, step, before, twin).buffers
+        buffers = cpu.replay_step(step, twin).buffers
         for gauge in gauges:
             gauge.widen(distance(buffers[gauge.name], exact[gauge.name]))
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Callable, Collection, Sequence
+from typing import Callable, Collection, Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -33,10 +33,20 @@ def norm(tensor: Tensor) -> float:
     return float(torch.linalg.vector_norm(tensor, dtype=torch.float64))
 
 
+def joint_norm(tensors: Iterable[Tensor]) -> float:
+    return math.sqrt(sum(norm(tensor) ** 2 for tensor in tensors))
+
+
 def distance(one: Tensor, other: Tensor) -> float:
     if one.numel() > _PIECE and one.shape == other.shape:
         return math.hypot(*map(distance, pieces(one), pieces(other)))
     return norm(one.double() - other.double())
+
+
+def nearest_mix(target: Tensor, matrix: Tensor) -> tuple[Tensor, float]:
+    """The mix of a matrix's columns that is nearest to `target`, and how far off that is."""
+    mix = torch.linalg.pinv(matrix.double()) @ target.double()
+    return mix, distance(matrix.double() @ mix, target)
 
 
 def spacing(tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -206,7 +216,7 @@ def _first_bad_layers(gauges: Collection[Gauge]) -> list[Layer]:
     ]
 
 
-def report(verdict: Verdict, finding: Finding) -> None:
+def report(verdict: Verdict, finding: Finding | None) -> None:
     """Add a finding that no gauge measures, unless that tensor has its like at that stage."""
-    if all(other.subject != finding.subject for other in verdict.findings):
+    if finding and all(other.subject != finding.subject for other in verdict.findings):
         verdict.findings.append(finding)

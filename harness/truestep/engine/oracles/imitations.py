@@ -8,14 +8,14 @@ from typing import Any, Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from truestep.engine.measure.exact import identical
 from truestep.engine.measure.floors import distance
-from truestep.engine.oracles import snapshots
 from truestep.engine.oracles.model import CpuModel, StepOutcome
 from truestep.engine.oracles.optimizer import CpuOptimizer
-from truestep.errors import SetupError, unknown
+from truestep.engine.readers import snapshots
+from truestep.errors import unknown
 from truestep.findings.imitated import DIVISORS, Imitation, known
-from truestep.imports import resolve
-from truestep.protocol.tensorfile import TensorFile
+from truestep.imports import resolve_class
 from truestep.toolkit import DTYPES
 from truestep.trace import State
 from truestep.trainer import Batch
@@ -63,7 +63,7 @@ def _miscounting(divisor: str, power: int) -> type[CpuModel]:
 
 class _AdamAhead(ImitatingModel):
     def optimizer(self, is_twin: bool) -> CpuOptimizer:
-        given = TensorFile.open(self.origin().trace.given_file).section("weights")
+        given = snapshots.given(self.origin().trace)
         storage, stepped = DTYPES[self.numerics.storage], set()
 
         class Ahead(CpuOptimizer):
@@ -113,7 +113,7 @@ class _BuffersTwice(ImitatingModel):
 
         exact = [(order, after(order, None)) for order in _passes(len(micro_batches))]
         for counter, right in outcome.buffers.items():
-            if right.is_floating_point() or snapshots.identical(shown[counter], right):
+            if right.is_floating_point() or identical(shown[counter], right):
                 continue
             owner = counter.rpartition(".")[0]
             names = [name for name in self.buffers if name.rpartition(".")[0] == owner]
@@ -131,9 +131,7 @@ class _BuffersStill(ImitatingModel):
         outcome = super().replay(weights, batch, **how)
         if around := self.states_around(batch):
             shown = snapshots.tensors(around[1], "weights")
-            still = [
-                name for name in self.buffers if snapshots.identical(shown[name], weights[name])
-            ]
+            still = [name for name in self.buffers if identical(shown[name], weights[name])]
             outcome.buffers.update({name: weights[name] for name in still})
         return outcome
 
@@ -150,16 +148,7 @@ MODELS: Mapping[str, type[CpuModel]] = {
 def _model_of(imitation: Imitation) -> type[CpuModel]:
     if not imitation.model:
         return MODELS[imitation.name]
-    what = f"the model of {imitation.name}, {imitation.model},"
-    try:
-        kind = resolve(imitation.model)
-    except (ImportError, AttributeError) as error:
-        raise SetupError(
-            f"{what} cannot be imported ({error}); it must exist, and need only torch and numpy"
-        ) from None
-    if not (isinstance(kind, type) and issubclass(kind, ImitatingModel)):
-        raise SetupError(f"{what} must extend truestep.ImitatingModel")
-    return kind
+    return resolve_class(imitation.model, ImitatingModel, f"the model of {imitation.name}")
 
 
 def imitating(names: Sequence[str]) -> type[CpuModel]:

@@ -16,16 +16,16 @@ from truestep.capture.tape.recorder import Recorder, names_in
 from truestep.engine.measure.arithmetic import forward_rules, twin_kernels
 from truestep.engine.oracles.optimizer import CpuOptimizer
 from truestep.engine.oracles.tape import Replay
+from truestep.engine.readers import snapshots
 from truestep.errors import Unsupported
 from truestep.protocol.tensorfile import TensorFile
 from truestep.spec import RunSpec
 from truestep.target import WorkloadInfo
 from truestep.toolkit import DTYPES
-from truestep.trace import Trace
+from truestep.trace import Step, Trace
 from truestep.trainer import Batch
 from truestep.workloads.base import Workload, derive_seed, open_workload
 from truestep.workloads.own import OwnWorkload
-from truestep.workloads.threads import use_threads
 
 _WORTH_FREEING = 1 << 16
 _NARROW: set[WorkloadInfo] = set()
@@ -63,11 +63,10 @@ def _hollow_out(model: nn.Module) -> None:
 class CpuModel:
     """Replays the steps of one trace. Dropout is always off: a device's stream is its own."""
 
-    def __init__(self, trace: Trace, threads: int) -> None:
+    def __init__(self, trace: Trace) -> None:
         self.trace, self.spec, self.numerics = trace, trace.spec, trace.numerics
         self.workload, self.exact = _skeleton(trace.workload, None)
-        self._threads, self._listener = threads, Listener()
-        use_threads(self.exact, threads)
+        self._listener = Listener()
         self.parameters = dict(self.exact.named_parameters())
         self.trainable = [name for name, p in self.parameters.items() if p.requires_grad]
         state = self.exact.state_dict(keep_vars=True)
@@ -79,12 +78,12 @@ class CpuModel:
         self.shows_gradients = "gradients" in trace.features
         # A resume keeps its own momentum masks, and takes the checkpoint's weight masks.
         owner = self.origin().trace if self.spec.sparsity is not None else trace
-        self._masks = TensorFile.open(owner.given_file).section("masks")
+        self._masks = snapshots.given(owner, "masks")
 
     def origin(self) -> CpuModel:
         """The model of the run that this one continues, or else this one."""
         earlier = self.trace.resumed_from
-        return CpuModel(Trace.read(earlier), self._threads).origin() if earlier else self
+        return CpuModel(Trace.read(earlier)).origin() if earlier else self
 
     def weight_masks(self, step: int) -> Mapping[str, Tensor]:
         in_force = self.spec.sparsity is not None and step > self.spec.prune_after
@@ -144,6 +143,13 @@ class CpuModel:
                 if not isinstance(self.workload, OwnWorkload) or all(finite):
                     return outcome
         return replay(*arguments, taped=twin is None)
+
+    def replay_step(self, step: Step, twin: int | None = None) -> StepOutcome:
+        """`replay` of one of the trace's steps, from the weights with which the target began it."""
+        assert step.before is not None
+        weights, batch = snapshots.tensors(step.before, "weights"), self.batch(step.batch)
+        masks, scale = self.weight_masks(step.number), step.before.loss_scale
+        return self.replay(weights, batch, twin=twin, loss_scale=scale, masks=masks)
 
     def _replay(
         self,

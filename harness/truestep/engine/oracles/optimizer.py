@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import math
-from inspect import isabstract
 from typing import Iterable, Mapping
 
 import torch
 from torch import Tensor
 
 from truestep import optimizers
-from truestep.engine.measure.floors import norm
+from truestep.engine.measure.floors import joint_norm, norm
 from truestep.engine.oracles import given
 from truestep.engine.oracles.rules import Hyperparameters, UpdateRule
 from truestep.errors import SetupError
-from truestep.imports import resolve
+from truestep.imports import resolve_class
 from truestep.numerics import Numerics
 from truestep.spec import RunSpec
 from truestep.toolkit import DTYPES
@@ -40,16 +38,7 @@ class CpuOptimizer:
         algorithm = self.spec.algorithm
         if algorithm is optimizers.GIVEN:
             return given.rule_for(self.spec)
-        what = f"the rule of {algorithm.name}, {algorithm.rule},"
-        try:
-            kind = resolve(algorithm.rule)
-        except (ImportError, AttributeError) as error:
-            raise SetupError(
-                f"{what} cannot be imported ({error}); it must exist, and need only torch and numpy"
-            ) from None
-        if not (isinstance(kind, type) and issubclass(kind, UpdateRule)) or isabstract(kind):
-            raise SetupError(f"{what} must extend truestep.UpdateRule and define update()")
-        return kind
+        return resolve_class(algorithm.rule, UpdateRule, f"the rule of {algorithm.name}")  # type: ignore[type-abstract]
 
     def anew(self) -> CpuOptimizer:
         return CpuOptimizer(self.spec, self.numerics, self.momentum_masks, self.is_twin)
@@ -57,7 +46,7 @@ class CpuOptimizer:
     def clip_factor(self, gradients: Iterable[Tensor]) -> float:
         if self.spec.clip is None:
             return 1.0
-        return self.clip_factor_for(math.sqrt(sum(norm(gradient) ** 2 for gradient in gradients)))
+        return self.clip_factor_for(joint_norm(gradients))
 
     def clip_factor_for(self, total: float) -> float:
         if self.spec.clip is None or total + self.numerics.clip_eps <= self.spec.clip:

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from truestep.capture.tape.format import Recording
-from truestep.engine.oracles import snapshots
 from truestep.engine.oracles.functions import judge_functions
 from truestep.engine.oracles.model import CpuModel, StepOutcome, nudged_scale
 from truestep.engine.oracles.tape import Replay, Result
+from truestep.engine.readers import snapshots
 from truestep.errors import Unsupported
 from truestep.findings import Finding, Verdict
 from truestep.findings.causes import cause

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from truestep.findings.phrases import listed
 from truestep.results.report import words
 from truestep.results.report.changes import BAD_CHANGES
 from truestep.results.storage.records import OUTCOMES, CaseRecord, RunRecord, Speed, TargetRecord
@@ -287,7 +288,7 @@ class Digest:
             parts = [part[0].lower() + part[1:] for part in parts]
             parts.insert(0, "A newer night cannot be read" if self.unread else "The job is overdue")
         if parts:
-            return " and ".join(filter(None, (", ".join(parts[:-1]), parts[-1])))
+            return listed(parts)
         if self.before is None:
             return "Nothing failed"
         is_judged = any(

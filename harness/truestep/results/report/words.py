@@ -6,6 +6,7 @@ import datetime
 import re
 
 from truestep.findings import Finding
+from truestep.findings.phrases import count as count
 from truestep.results.storage.records import CaseRecord, Speed, TargetRecord
 from truestep.results.units import percent
 
@@ -23,10 +24,6 @@ def visible(text: str) -> str:
 
 def one_line(text: str) -> str:
     return visible(text).replace("\n", "\\n")
-
-
-def count(number: int, one: str, several: str | None = None) -> str:
-    return f"{number:,} {one if number == 1 else several or one + 's'}"
 
 
 def change(ratio: float) -> str:

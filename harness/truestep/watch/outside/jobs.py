@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from truestep.findings.phrases import count
 from truestep.protocol.watched import exit_status, has_parked, jobs_of
-from truestep.results.report.words import count
 from truestep.watch.outside.script import HowItEnded, Ran
 from truestep.watch.outside.trouble import how_it_ended
 

@@ -16,6 +16,7 @@ import psutil
 
 from truestep.codec import encode
 from truestep.errors import SetupError
+from truestep.findings.phrases import count
 from truestep.protocol.channel import Channel
 from truestep.protocol.watched import (
     FOLDER_VARIABLE,
@@ -24,7 +25,6 @@ from truestep.protocol.watched import (
     has_parked,
     processes_in,
 )
-from truestep.results.report.words import count
 from truestep.runs.running.waits import Wait
 from truestep.watch.outside import logs
 from truestep.watch.outside.aside import Store

@@ -7,13 +7,13 @@ import os
 from collections.abc import Iterator, Sequence
 
 from truestep.findings import Finding
-from truestep.results.report.words import count
+from truestep.findings.phrases import count, listed
 from truestep.runs.judging.messages import describe_finding
 from truestep.watch.outside.aside import SetAside
 from truestep.watch.outside.verdict import Link, Status, Watched
 
 _MOST_GROUPS = 8
-_MOST_NAMED = 3
+_MOST_NAMED = 4
 _MOST_FILES = 20
 _STATES = {"passed": "sound", "failed": "FAILED", "known": "known", "error": "not judged"}
 
@@ -44,13 +44,13 @@ def headline(watched: Watched) -> str:
     left_out = [link.name for link in links if link.is_left_out]
     verdict = "SOUND"
     if watched.status is Status.FAILED:
-        verdict = f"FAILED in {_listed(failed)}"
+        verdict = f"FAILED in {listed(failed)}"
     elif watched.status is Status.BROKEN:
-        verdict = f"NO VERDICT without {_listed(watched.lacking)}"
+        verdict = f"NO VERDICT without {listed(watched.lacking)}"
     elif left_out:
-        verdict += f" where judged, with an accepted gap in {_listed(left_out)}"
-    verdict += f", with a warning in {_listed(warned)}" * bool(warned)
-    verdict += f", with a known failure in {_listed(known)}" * bool(known)
+        verdict += f" where judged, with an accepted gap in {listed(left_out)}"
+    verdict += f", with a warning in {listed(warned)}" * bool(warned)
+    verdict += f", with a known failure in {listed(known)}" * bool(known)
     judged = sum(link.applies for link in links) - len(left_out)
     return f"{verdict}: {count(judged, 'link')} judged, {len(left_out)} not judged"
 
@@ -110,8 +110,7 @@ def _paths(names: Sequence[str]) -> str:
     if len(names) > _MOST_FILES:
         folders = collections.Counter(os.path.dirname(name) or os.curdir for name in names)
         names = [f"{count(number, 'file')} in {folder}" for folder, number in folders.items()]
-    more = len(names) - _MOST_FILES
-    return _listed([*names[:_MOST_FILES], f"{more} more folders"] if more > 1 else names)
+    return listed(names, _MOST_FILES + 1, "more folders")
 
 
 def notes(watched: Watched) -> list[str]:
@@ -166,20 +165,13 @@ def _alike(first: Finding, others: Sequence[Finding]) -> str:
     tensors = list(dict.fromkeys(f.tensor for f in others if f.tensor != first.tensor))
     ranks = sorted({f.rank for f in others if f.rank not in (None, first.rank)}, key=str)
     steps = sorted({f.step for f in others} - {first.step})
-    parts = [_some(tensors)] if tensors else []
+    parts = [listed(tensors, _MOST_NAMED)] if tensors else []
     for word, numbers in (("on rank", ranks), ("at step", steps)):
         if numbers:
-            parts.append(f"{word}{'s' * (len(numbers) > 1)} {_some(list(map(str, numbers)))}")
+            parts.append(
+                f"{word}{'s' * (len(numbers) > 1)} {listed(list(map(str, numbers)), _MOST_NAMED)}"
+            )
     return "; ".join(parts)
-
-
-def _some(names: Sequence[str]) -> str:
-    more = len(names) - _MOST_NAMED
-    return _listed([*names[:_MOST_NAMED], f"{more} more"] if more > 1 else names)
-
-
-def _listed(names: Sequence[str]) -> str:
-    return " and ".join(filter(None, (", ".join(names[:-1]), *names[-1:])))
 
 
 def _known(link: Link) -> Iterator[str]:

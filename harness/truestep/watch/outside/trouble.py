@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
+from truestep.findings.phrases import count
 from truestep.protocol.channel import Channel
 from truestep.protocol.watched import MOST_PASSES, exit_status, jobs_of
-from truestep.results.report.words import count
 from truestep.runs.running.logs import quoted
 from truestep.runs.running.postmortem import ending_of
 from truestep.watch.outside import logs

@@ -7,8 +7,7 @@ import copy
 import dataclasses
 import functools
 import math
-from pathlib import Path
-from typing import Any, Sequence
+from typing import Any, Mapping
 
 import torch
 
@@ -28,15 +27,16 @@ from truestep.numerics import Numerics
 _TORCH_IS_WRONG = "this torch's own CPU kernel is wrong on the tour's inputs too"
 
 
-def judge_calls(stems: Sequence[Path], step: int, numerics: Numerics | None = None) -> Verdict:
-    """Judge the `CallLog` files at `stems`. A wrong operator gets one finding, for its first fault.
+def judge_calls(
+    logs: Mapping[str, StoredCalls], step: int, numerics: Numerics | None = None
+) -> Verdict:
+    """Judge logs of calls, by name. A wrong operator gets one finding, for its first fault.
 
     Without declared `numerics`, a product may use TF32 where torch's own switches allowed it.
     """
     verdict, sampled, left_out = Verdict(), 0, 0
     declared = numerics or Numerics()
-    for stem in stems:
-        stored = StoredCalls.read(stem)
+    for log, stored in logs.items():
         verdict.operators_not_judged.update(stored.samples.not_kept)
         left_out += stored.samples.left_out
         for number, sample in enumerate(stored.samples.calls):
@@ -65,7 +65,7 @@ def judge_calls(stems: Sequence[Path], step: int, numerics: Numerics | None = No
                 finding = _finding(call, step, *outcome.fault)
                 if _fits_tf32(call, outcome.fault[0], outcome.exact):
                     finding = finding.because(cause("undeclared_tf32", where=f" in {sample.name}"))
-                verdict.findings.append(dataclasses.replace(finding, call=f"{stem.name}#{number}"))
+                verdict.findings.append(dataclasses.replace(finding, call=f"{log}#{number}"))
     if sampled:
         verdict.note("large operator calls were judged on a sample of their rows")
     if left_out:

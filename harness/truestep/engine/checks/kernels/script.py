@@ -5,8 +5,7 @@ from __future__ import annotations
 import json
 import math
 import re
-from pathlib import Path
-from typing import Any, Sequence
+from typing import Any
 
 import torch
 
@@ -14,7 +13,6 @@ from truestep.capture.tape.arguments import decode_argument
 from truestep.capture.tape.samples import StoredCalls, Value
 from truestep.engine.checks.kernels.call import judge_call
 from truestep.engine.checks.kernels.rerun import Rerun
-from truestep.errors import SetupError
 from truestep.findings import Finding
 from truestep.numerics import Numerics
 
@@ -43,23 +41,15 @@ sys.exit(int(off.norm() > {tolerated:.3g}))  # half of what was recorded
 
 
 def repeat_script(
-    stems: Sequence[Path], finding: Finding, data: Path, numerics: Numerics | None = None
-) -> str:
-    """The text of the script, which exits with 1 while the fault is there.
-
-    It reads the inputs and the right result from `data`, which this writes. Keep the two together.
-    """
-    name, _, number = finding.call.rpartition("#")
-    if (stem := next((stem for stem in stems if stem.name == name), None)) is None:
-        raise SetupError(f"the finding on {finding.tensor} is of no call in these logs")
-    stored = StoredCalls.read(stem)
-    sample = stored.samples.calls[int(number)]
+    stored: StoredCalls, finding: Finding, data: str, numerics: Numerics | None = None
+) -> tuple[str, object]:
+    """The script's text, and the inputs and right result to save beside it as `data`."""
+    sample = stored.samples.calls[int(finding.call.rpartition("#")[2])]
     call = Rerun(stored, sample, numerics or Numerics())
     outcome = judge_call(call, numerics)
     kind, place = outcome.fault[0] if outcome.fault else next(iter(outcome.exact))
     right, actual = outcome.exact[kind, place], call.actual[kind, place]
     right = right if right.is_complex() else right.double()
-    torch.save((call.inputs, right), data)
     error = torch.zeros(())
     if actual.numel() == right.numel():
         error = (actual.to(right.dtype).view_as(right) - right).abs()
@@ -74,14 +64,15 @@ def repeat_script(
     tolerated = float(error) / 2
     if outcome.fault and outcome.fault[1].error == math.inf:
         tolerated = max(tolerated, float(right.abs().nan_to_num(0, 0, 0).norm()))
-    return _SCRIPT.format(
+    text = _SCRIPT.format(
         operator=".".join(map(_word, sample.operator.split("."))),
-        data=data.name,
+        data=data,
         tensors="\n".join(_tensor(number, own) for number, own in enumerate(sample.inputs)),
         arguments=", ".join([*map(_source, sample.args), *named]),
         actual=(f"t{place}" if kind == "input" else one) + f"[{_part(value)}]" * bool(value.cut),
         tolerated=tolerated,
     )
+    return text, (call.inputs, right)
 
 
 def _word(text: str) -> str:

@@ -9,14 +9,16 @@ from torch import Tensor
 
 from truestep.capture.script.samples import sample, sketch
 from truestep.capture.tape.recorder import draws_inside
-from truestep.engine.checks.links.record import RankRecord, Script, count
+from truestep.engine.checks.links.record import Script
 from truestep.engine.checks.links.replays import Replayed
 from truestep.engine.measure.floors import LEAST_FLOOR, Gauge, distance, norm, settle, tally
 from truestep.engine.oracles.functions import judge_functions, not_replayed
 from truestep.engine.oracles.tape import Replay, Result
+from truestep.engine.views import RankRecord
 from truestep.errors import Unsupported
 from truestep.findings import Verdict
 from truestep.findings.causes import Cause, cause
+from truestep.findings.phrases import count
 from truestep.protocol.observed import SAMPLED, Backward
 from truestep.protocol.watched import LinkVerdict
 
@@ -65,9 +67,9 @@ class _BackwardJudge:
         self.gaps: dict[str, None] = {}
 
     def follow(self, rank: RankRecord, backward: Backward) -> None:
-        if backward.obstacle or not (rank.folder / f"tape{backward.number}.safetensors").exists():
+        if backward.obstacle or backward.number not in rank.tapes:
             raise Unsupported(backward.obstacle or self._script.why_not("backward"))
-        given, step = rank.of_pass(backward), rank.step_of(backward)
+        given, step = rank.of_pass[backward.number], rank.step_of(backward)
         has_overflowed = not all(torch.isfinite(given[key]).all() for key in given)
         # Where the steps are not on record, nothing tells whether a stack scaled the loss.
         if has_overflowed and (self._script.why_not("combine") or _is_scaled(rank, backward)):
@@ -144,7 +146,7 @@ def _losses(result: Result) -> Tensor:
 
 
 def _is_scaled(rank: RankRecord, backward: Backward) -> bool:
-    later = [w.step for w in rank.windows if w.step.passes >= backward.number]
+    later = [w.step for w in rank.views if w.step.passes >= backward.number]
     return backward.loss_scale != 1 or any(step.is_skipped for step in later[:1])
 
 

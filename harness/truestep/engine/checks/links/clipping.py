@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from typing import Mapping, Sequence
 
-from truestep.engine.checks.links.record import Script, Window
+from truestep.engine.checks.links.record import Script
+from truestep.engine.views import StepView
 from truestep.findings import Finding, Verdict
 from truestep.findings.causes import cause
 from truestep.protocol.observed import Backward, Edit
@@ -19,15 +20,15 @@ def judge_clipping(
     verdict: Verdict,
     warnings: Verdict,
     passes: Mapping[int, Sequence[Backward]],
-    window: Window,
-    peers: Sequence[Window],
+    view: StepView,
+    peers: Sequence[StepView],
 ) -> None:
-    own = passes[window.rank.number]
-    for clip in _clips(window) if own else ():
+    own = passes[view.rank]
+    for clip in _clips(view) if own else ():
         if clip.after < own[0].number:
             continue
         when, why = "", cause("clipped_while_incomplete")
-        earlier = window.edits[: window.edits.index(clip)]
+        earlier = view.edits[: view.edits.index(clip)]
         is_unscaled = any(e.kind == "unscale" and e.after >= own[-1].number for e in earlier)
         scale = 1.0 if is_unscaled else own[-1].loss_scale
         factors = [e.factor for peer in peers for e in _clips(peer) if _is_same(e, clip)]
@@ -40,17 +41,17 @@ def judge_clipping(
         how = "norm" if clip.kind == "clip_norm" else "value"
         if when:
             bites = clip.factor < 1 - 1e-3 or (how == "value" and scale > 1)
-            where = ("combine", window.step.number, "the gradient")
+            where = ("combine", view.step.number, "the gradient")
             finding = Finding.of("clipped_early", where, when=when)
-            script.add(verdict if bites else warnings, finding, clip.line, why, window.rank.number)
+            script.add(verdict if bites else warnings, finding, clip.line, why, view.rank)
         else:
             verdict.note(f"gradients are clipped to a {how} of {clip.threshold:g}, at {clip.line}")
 
 
-def _clips(window: Window) -> list[Edit]:
+def _clips(view: StepView) -> list[Edit]:
     """The step's clippings of gradients. With no threshold, a script only asks for the norm."""
-    found = (edit for edit in window.edits if edit.kind in ("clip_norm", "clip_value"))
-    mine = (edit for edit in found if not window.step.held.keys().isdisjoint(edit.names))
+    found = (edit for edit in view.edits if edit.kind in ("clip_norm", "clip_value"))
+    mine = (edit for edit in found if not view.step.held.keys().isdisjoint(edit.names))
     return [edit for edit in mine if math.isfinite(edit.threshold)]
 
 

@@ -10,11 +10,13 @@ import torch
 
 from truestep.engine.checks.links.clipping import judge_clipping
 from truestep.engine.checks.links.drops import is_dropped_on_purpose
-from truestep.engine.checks.links.record import Script, Window, count, gaps_by_reason, some
+from truestep.engine.checks.links.record import Script, gaps_by_reason, some
 from truestep.engine.checks.links.sums import Fit, Sums
 from truestep.engine.measure.floors import distance, norm
+from truestep.engine.views import StepView
 from truestep.findings import Finding, Verdict
-from truestep.findings.causes import Cause, cause
+from truestep.findings.causes import Cause, cause, cause_of_factor
+from truestep.findings.phrases import count
 from truestep.protocol.observed import Backward
 from truestep.protocol.watched import LinkVerdict
 
@@ -23,7 +25,7 @@ from truestep.protocol.watched import LinkVerdict
 class Mix:
     """What went into one optimizer's step, for the links that follow."""
 
-    window: Window
+    view: StepView
     passes: dict[int, tuple[Backward, ...]]
     """The backward passes by rank. The ranks are averaged."""
     factor: float | None = 1.0
@@ -45,9 +47,9 @@ def judge_combine(script: Script) -> Combined:
     script.require("combine")
     judge = _CombineJudge(script)
     for place in range(script.steps):
-        for window in script.at(place):
-            if not window.step.is_skipped:
-                judge.follow(window, script.at(place))
+        for view in script.at(place):
+            if not view.step.is_skipped:
+                judge.follow(view, script.at(place))
     verdict = judge.verdict
     if not (verdict.judged or verdict.findings):
         idle = "every step was skipped" if not judge.steps else "no backward pass gave a gradient"
@@ -55,9 +57,9 @@ def judge_combine(script: Script) -> Combined:
         return Combined(LinkVerdict(unjudged=why), judge.mixes, judge.groups)
     if skipped := sum(script.at(place)[0].step.is_skipped for place in range(script.steps)):
         verdict.note(f"{count(skipped, 'step was', 'steps were')} skipped after an overflow")
-    most = max((len(mix.passes[mix.window.rank.number]) for mix in judge.mixes), default=0)
+    most = max((len(mix.passes[mix.view.rank]) for mix in judge.mixes), default=0)
     if verdict.findings:
-        most = max(len(window.passes) for window in script.windows())
+        most = max(len(view.passes) for view in script.views())
     ranks = max((len(mix.passes) for mix in judge.mixes), default=1)
     summary = f"{count(len(judge.steps), 'step')} of {count(most, 'pass', 'passes')}"
     summary += f" on each of {ranks} ranks" * (ranks > 1)
@@ -78,14 +80,14 @@ class _CombineJudge:
     def _leave_out(self, name: str, why: str) -> None:
         self.unjudged.setdefault(why, []).append(self.script.shown(name))
 
-    def follow(self, window: Window, everyone: Sequence[Window]) -> None:
-        self.steps.add(window.step.number)
+    def follow(self, view: StepView, everyone: Sequence[StepView]) -> None:
+        self.steps.add(view.step.number)
         by_group: dict[tuple[tuple[int, ...], bool], list[str]] = {}
-        for name, held in window.step.held.items():
-            has_it = tuple(w.rank.number for w in everyone if name in w.step.held)
-            if not held.is_trainable and f"gradient/{name}" not in window.tensors:
+        for name, held in view.step.held.items():
+            has_it = tuple(w.rank for w in everyone if name in w.step.held)
+            if not held.is_trainable and name not in view.gradients:
                 continue
-            if held.is_split or (held.ranks and _is_tensor_parallel(window, name)):
+            if held.is_split or (held.ranks and _is_tensor_parallel(view, name)):
                 self._leave_out(name, "tensor parallelism splits these weights")
             elif not self.script.ranks.keys() >= set(held.ranks):
                 self._leave_out(name, "some of the ranks that share them left no record")
@@ -93,37 +95,37 @@ class _CombineJudge:
                 by_group.setdefault((held.ranks or has_it, bool(held.ranks)), []).append(name)
         mixes = []
         for (ranks, is_known), names in by_group.items():
-            peers = [w for w in everyone if w.rank.number in ranks]
-            sums = Sums(window, peers, is_known)
+            peers = [w for w in everyone if w.rank in ranks]
+            sums = Sums(view, peers, is_known)
             self.groups.update(dict.fromkeys(names, ranks) if is_known else {})
             if names := [name for name in names if not sums.is_silent(name)]:
                 mixes.append(self._explain(sums, peers, names, is_known))
         if mixes:
             self.mixes.append(mix := max(mixes, key=lambda mix: len(mix.names)))
-            peers = [w for w in everyone if w.rank.number in mix.passes]
-            judge_clipping(self.script, self.verdict, self.warnings, mix.passes, window, peers)
+            peers = [w for w in everyone if w.rank in mix.passes]
+            judge_clipping(self.script, self.verdict, self.warnings, mix.passes, view, peers)
 
     def _explain(
-        self, sums: Sums, peers: Sequence[Window], names: list[str], is_known: bool
+        self, sums: Sums, peers: Sequence[StepView], names: list[str], is_known: bool
     ) -> Mix:
-        window = sums.window
+        view = sums.view
         fits, rest = sums.explain(names)
         is_reduced = is_known or any(len(fit.guess.ranks) > 1 for fit in fits)
         for fit in fits:
             self.verdict.judged += len(fit.names)
-            self._judge_passes(window, fit, is_all=len(fit.names) > len(names) / 2)
-            self._judge_ranks(peers, window, fit, is_known, is_reduced)
-            self._judge_factor(peers, window, fit, is_known)
+            self._judge_passes(view, fit, is_all=len(fit.names) > len(names) / 2)
+            self._judge_ranks(peers, view, fit, is_known, is_reduced)
+            self._judge_factor(peers, view, fit, is_known)
         if rest:
             self._judge_rest(sums, rest, is_doubtful=len(peers) > 1 and not is_known)
         is_plain = bool(fits) and len(fits[0].names) > len(names) / 2
         guess = fits[0].guess if is_plain else sums.nearest(names)
-        passes = {w.rank.number: w.passes[guess.dropped :] for w in peers}
-        mix = Mix(window, {rank: passes[rank] for rank in guess.ranks}, names=tuple(names))
-        mix.line = next(iter(_writers(window, names)), "")
+        passes = {w.rank: w.passes[guess.dropped :] for w in peers}
+        mix = Mix(view, {rank: passes[rank] for rank in guess.ranks}, names=tuple(names))
+        mix.line = next(iter(_writers(view, names)), "")
         if (
             mix.line
-            or (is_plain and _is_summed_by_a_hook(window, fits[0]))
+            or (is_plain and _is_summed_by_a_hook(view, fits[0]))
             or (len(guess.ranks) > 1 and not is_known)
         ):
             mix.factor = fits[0].factor if is_plain else None
@@ -132,7 +134,7 @@ class _CombineJudge:
     def _add(
         self,
         verdict: Verdict,
-        window: Window,
+        view: StepView,
         names: Sequence[str],
         kind: str,
         why: Cause | None,
@@ -140,22 +142,20 @@ class _CombineJudge:
         **values: float,
     ) -> None:
         for name in names:
-            where = ("combine", window.step.number, self.script.shown(name))
+            where = ("combine", view.step.number, self.script.shown(name))
             finding = Finding.of(kind, where, **values)  # type: ignore[arg-type]
-            self.script.add(verdict, finding, line or window.step.line, why, window.rank.number)
+            self.script.add(verdict, finding, line or view.step.line, why, view.rank)
 
-    def _judge_passes(self, window: Window, fit: Fit, is_all: bool) -> None:
+    def _judge_passes(self, view: StepView, fit: Fit, is_all: bool) -> None:
         if fit.guess.is_stale:
-            self._add(self.verdict, window, fit.names, "stale", cause("never_cleared"))
-        dropped, kept = window.passes[: fit.guess.dropped], window.passes[fit.guess.dropped :]
-        if lost := [own for own in dropped if not self._is_excused(window, own, kept)]:
-            clears = (
-                e.line for e in window.edits if e.kind == "clear" and e.after >= lost[0].number
-            )
-            if not is_all and (writers := _writers(window, fit.names)):
+            self._add(self.verdict, view, fit.names, "stale", cause("never_cleared"))
+        dropped, kept = view.passes[: fit.guess.dropped], view.passes[fit.guess.dropped :]
+        if lost := [own for own in dropped if not self._is_excused(view, own, kept)]:
+            clears = (e.line for e in view.edits if e.kind == "clear" and e.after >= lost[0].number)
+            if not is_all and (writers := _writers(view, fit.names)):
                 self.verdict.note(f"the script zeroes some gradients, at {writers[0]}")
                 return
-            has_none = not any(f"gradient/{name}" in window.tensors for name in fit.names)
+            has_none = not any(name in view.gradients for name in fit.names)
             line = next(clears, "")
             if has_none and not (is_all or line):
                 shown = some([self.script.shown(name) for name in fit.names])
@@ -165,28 +165,30 @@ class _CombineJudge:
             verdict = self.verdict if is_all and is_alike else self.warnings
             why = cause("cleared_too_soon")
             counts = {"lost": len(lost), "count": len(lost) + len(kept)}
-            self._add(verdict, window, fit.names, "dropped", why, line, **counts)
-        theirs = [own for own in kept if _trained_another(window, own)]
+            self._add(verdict, view, fit.names, "dropped", why, line, **counts)
+        theirs = [own for own in kept if _trained_another(view, own)]
         mine = {own.site for own in kept if own not in theirs}
         if mine and (leaked := [own for own in theirs if own.site not in mine]):
             why = cause("cleared_too_late")
-            self._add(self.warnings, window, fit.names, "leaked", why, leaked[0].line)
+            self._add(self.warnings, view, fit.names, "leaked", why, leaked[0].line)
 
-    def _is_excused(self, window: Window, dropped: Backward, kept: Sequence[Backward]) -> bool:
-        if _trained_another(window, dropped):
+    def _is_excused(self, view: StepView, dropped: Backward, kept: Sequence[Backward]) -> bool:
+        if _trained_another(view, dropped):
             return True
-        given = window.rank.of_pass(dropped)
+        given = view.of_pass[dropped.number]
         is_elsewhere = bool(kept) and all(dropped.site != own.site for own in kept)
         excuses = {
             "they were not finite": not all(torch.isfinite(given[key]).all() for key in given),
             "the weights then changed": kept and dropped.weights_mark != kept[-1].weights_mark,
             "that pass was for its inputs' gradients": is_elsewhere and dropped.reaches_inputs,
             "that pass came before the training": is_elsewhere
-            and window.previous is None
-            and sum(own.site == dropped.site for own in window.rank.passes.values())
-            == sum(own.site == dropped.site for own in window.passes)
+            and view.previous is None
+            and sum(
+                own.site == dropped.site for own in self.script.ranks[view.rank].passes.values()
+            )
+            == sum(own.site == dropped.site for own in view.passes)
             and self.script.steps > 1,
-            "the script drops that batch": is_dropped_on_purpose(window, dropped, kept),
+            "the script drops that batch": is_dropped_on_purpose(view, dropped, kept),
         }
         why = next((words for words, holds in excuses.items() if holds), "")
         if why:
@@ -194,61 +196,61 @@ class _CombineJudge:
         return bool(why)
 
     def _judge_ranks(
-        self, peers: Sequence[Window], window: Window, fit: Fit, is_known: bool, is_reduced: bool
+        self, peers: Sequence[StepView], view: StepView, fit: Fit, is_known: bool, is_reduced: bool
     ) -> None:
         if len(fit.guess.ranks) > 1:
             self.groups.update(dict.fromkeys(fit.names, fit.guess.ranks))
         elif self.script.averages_weights:
             self.verdict.note("each rank steps by itself, and the script averages their weights")
-        elif len(peers) > 1 and fit.guess.dropped < len(window.passes):
-            line, names = window.passes[-1].line, list(fit.names)
+        elif len(peers) > 1 and fit.guess.dropped < len(view.passes):
+            line, names = view.passes[-1].line, list(fit.names)
             if not is_known:
                 # Tensor parallelism leaves a norm's weight whole, with one gradient on all ranks.
                 alike = [name for name in names if _began_alike(peers, name)]
                 whole = [name for name in alike if _get_one_gradient(peers, name)]
-                self.groups.update(dict.fromkeys(whole, tuple(w.rank.number for w in peers)))
+                self.groups.update(dict.fromkeys(whole, tuple(w.rank for w in peers)))
                 self._whole.update(whole)
                 names = [n for n in alike if n not in self._whole and _are_given_others(peers, n)]
             why = cause("wrapper_bypassed" if is_known else "never_reduced")
             verdict = self.verdict if is_reduced else self.warnings
-            if window.step.is_inside_no_sync:
+            if view.step.is_inside_no_sync:
                 verdict, why = self.warnings, cause("stepped_inside_no_sync")
-            self._add(verdict, window, names, "unreduced", why, line)
+            self._add(verdict, view, names, "unreduced", why, line)
 
     def _judge_factor(
-        self, peers: Sequence[Window], window: Window, fit: Fit, is_known: bool
+        self, peers: Sequence[StepView], view: StepView, fit: Fit, is_known: bool
     ) -> None:
         is_summed = not is_known and math.isclose(fit.factor, len(fit.guess.ranks), rel_tol=0.02)
-        if fit.factor == 1 or is_summed or _is_summed_by_a_hook(window, fit):
+        if fit.factor == 1 or is_summed or _is_summed_by_a_hook(view, fit):
             return
-        if writers := _writers(window, fit.names):
+        if writers := _writers(view, fit.names):
             self.verdict.note(f"the script scales its gradients, at {writers[0]}")
-        elif fit.factor < 1 and _has_the_stacks_norm(window, peers):
-            self.verdict.note(f"the stack clips the gradients to a norm of {window.step.clip:g}")
+        elif fit.factor < 1 and _has_the_stacks_norm(view, peers):
+            self.verdict.note(f"the stack clips the gradients to a norm of {view.step.clip:g}")
         else:
             counts = {
-                "loss_scale": window.scale_of(window.passes[-1]) if window.passes else 1,
+                "loss_scale": view.scale_of(view.passes[-1]) if view.passes else 1,
                 "replicas": len(fit.guess.ranks),
-                "micro_batches": len(window.passes),
+                "micro_batches": len(view.passes),
             }
             why = cause_of_factor(fit.factor, counts)
             values = {"times": fit.factor, "factor": fit.factor}
-            line = next((edit.line for edit in window.edits if edit.kind == "hook"), "")
-            self._add(self.verdict, window, fit.names, "stray_factor", why, line, **values)
+            line = next((edit.line for edit in view.edits if edit.kind == "hook"), "")
+            self._add(self.verdict, view, fit.names, "stray_factor", why, line, **values)
 
     def _judge_rest(self, sums: Sums, names: list[str], is_doubtful: bool) -> None:
-        window = sums.window
+        view = sums.view
         grave = [name for name in names if not torch.isfinite(sums.given(name)).all()]
-        self._add(self.verdict, window, grave, "not_finite", None)
+        self._add(self.verdict, view, grave, "not_finite", None)
         for name in (name for name in names if name not in grave):
-            if (writers := _writers(window, [name])) and sums.is_masked(name):
+            if (writers := _writers(view, [name])) and sums.is_masked(name):
                 self.verdict.judged += 1
                 self.verdict.note(f"the script zeroes some gradients, at {writers[0]}")
             elif writers:
                 self._leave_out(name, f"the script sets gradients in its own way, at {writers[0]}")
             elif is_doubtful:
                 self._leave_out(name, "which ranks share these weights is not known")
-        if is_doubtful or not (wrong := [n for n in names if not _writers(window, [n])]):
+        if is_doubtful or not (wrong := [n for n in names if not _writers(view, [n])]):
             return
         weights = sums.weights_of_passes(wrong)
         figures = ", ".join(f"{round(weight, 4) + 0:.3g}" for weight in weights or ())
@@ -257,40 +259,32 @@ class _CombineJudge:
             right, limit = sums.expected(name, next(sums.guesses()))
             size = norm(right) or norm(sums.given(name))
             values = {"error": distance(sums.given(name), right) / size, "limit": limit / size}
-            self._add(self.verdict, window, [name], "unexplained", why, "", **values)
+            self._add(self.verdict, view, [name], "unexplained", why, "", **values)
 
 
-def cause_of_factor(factor: float, counts: dict[str, float]) -> Cause | None:
-    for what, number in counts.items():
-        for way, right in (("not_divided_by", number), ("divided_twice_by", 1 / (number or 1))):
-            if number > 1 and math.isclose(factor, right, rel_tol=0.02):
-                return cause(f"{way}_{what}", count=number)
-    return None
-
-
-def _writers(window: Window, names: Sequence[str]) -> list[str]:
+def _writers(view: StepView, names: Sequence[str]) -> list[str]:
     """The lines that write to these gradients, less a stack's own, which are being judged."""
     wanted = set(names)
     return [
         edit.line or "an assignment to .grad"
-        for edit in (() if window.step.is_stacks else window.edits)
+        for edit in (() if view.step.is_stacks else view.edits)
         if edit.is_lossy or (edit.kind == "write" and not wanted.isdisjoint(edit.names))
     ]
 
 
-def _is_summed_by_a_hook(window: Window, fit: Fit) -> bool:
+def _is_summed_by_a_hook(view: StepView, fit: Fit) -> bool:
     """Whether a hook sums over the ranks. It need not divide by them if the loss has been."""
-    has_hook = any(edit.kind == "hook" for edit in window.edits)
-    whole = fit.factor * window.weight_of(window.passes)
+    has_hook = any(edit.kind == "hook" for edit in view.edits)
+    whole = fit.factor * view.weight_of(view.passes)
     return has_hook and fit.factor != 1 and math.isclose(whole, 1, rel_tol=0.02)
 
 
-def _trained_another(window: Window, backward: Backward) -> bool:
+def _trained_another(view: StepView, backward: Backward) -> bool:
     """Whether another optimizer has stepped on this pass, before this optimizer's later passes."""
     return any(
-        backward in other.passes and other.step.passes < window.step.passes
-        for other in window.rank.windows
-        if other.step.optimizer != window.step.optimizer
+        backward in other.passes and other.step.passes < view.step.passes
+        for other in view.neighbours
+        if other.step.optimizer != view.step.optimizer
     )
 
 
@@ -299,18 +293,18 @@ def _is_alike(one: Backward, other: Backward) -> bool:
     return one.site == other.site or (bool(lines[0]) and lines[0] == lines[1])
 
 
-def _began_alike(peers: Sequence[Window], name: str) -> bool:
-    starts = (next(w for w in p.rank.windows if name in w.step.held) for p in peers)
-    return _are_equal([start.tensors[f"before/{name}"] for start in starts])
+def _began_alike(peers: Sequence[StepView], name: str) -> bool:
+    starts = (next(w for w in p.neighbours if name in w.step.held) for p in peers)
+    return _are_equal([start.before[name] for start in starts])
 
 
-def _get_one_gradient(peers: Sequence[Window], name: str) -> bool:
-    lasts = [p.rank.of_pass(p.passes[-1]).get(f"gradient/{name}") for p in peers if p.passes]
+def _get_one_gradient(peers: Sequence[StepView], name: str) -> bool:
+    lasts = [p.of_pass[p.passes[-1].number].get(f"gradient/{name}") for p in peers if p.passes]
     return len(lasts) == len(peers) and _are_equal(lasts)
 
 
-def _are_given_others(peers: Sequence[Window], name: str) -> bool:
-    return not _are_equal([peer.tensors.get(f"gradient/{name}") for peer in peers])
+def _are_given_others(peers: Sequence[StepView], name: str) -> bool:
+    return not _are_equal([peer.gradients.get(name) for peer in peers])
 
 
 def _are_equal(tensors: Sequence[torch.Tensor | None]) -> bool:
@@ -318,15 +312,15 @@ def _are_equal(tensors: Sequence[torch.Tensor | None]) -> bool:
     return first is not None and all(t is not None and torch.equal(first, t) for t in tensors)
 
 
-def _is_tensor_parallel(window: Window, name: str) -> bool:
-    return any(own.types.get(name) == "" for own in window.passes)
+def _is_tensor_parallel(view: StepView, name: str) -> bool:
+    return any(own.types.get(name) == "" for own in view.passes)
 
 
-def _has_the_stacks_norm(window: Window, peers: Sequence[Window]) -> bool:
+def _has_the_stacks_norm(view: StepView, peers: Sequence[StepView]) -> bool:
     squares: dict[str, float] = {}
     for peer in peers:
         for name, held in peer.step.held.items():
-            is_part = f"owned/{name}" in peer.tensors
+            is_part = name in peer.owned
             squares[name] = held.squares + squares.get(name, 0.0) * is_part
     total = math.sqrt(sum(squares.values()))
-    return bool(window.step.clip) and math.isclose(total, window.step.clip or 0, rel_tol=0.02)
+    return bool(view.step.clip) and math.isclose(total, view.step.clip or 0, rel_tol=0.02)

@@ -5,27 +5,27 @@ from __future__ import annotations
 import math
 from typing import Sequence
 
-from truestep.engine.checks.links.record import Window
+from truestep.engine.views import StepView
 from truestep.protocol.observed import Backward, Edit
 
 
-def is_dropped_on_purpose(window: Window, dropped: Backward, kept: Sequence[Backward]) -> bool:
+def is_dropped_on_purpose(view: StepView, dropped: Backward, kept: Sequence[Backward]) -> bool:
     """Whether the script means to drop this pass.
 
     The step must be a whole one without it. A fault leaves a part of one, and in every step.
     """
-    between = _clears(window, dropped.number, kept[0].number) if kept else []
+    between = _clears(view, dropped.number, kept[0].number) if kept else []
     if not between:
         return False
-    weight = window.weight_of(kept)
-    if math.isclose(weight * len(window.passes), len(kept), rel_tol=0.02):
+    weight = view.weight_of(kept)
+    if math.isclose(weight * len(view.passes), len(kept), rel_tol=0.02):
         return False  # the loss is divided by all of the passes, so all were meant to count
-    others = [w for w in window.rank.windows if w.step.optimizer == window.step.optimizer]
+    others = [w for w in view.neighbours if w.step.optimizer == view.step.optimizer]
     whole = [w for w in others if len(w.passes) == len(kept) and not _drops(w)]
     # `if i % 4 == 0` gives a first step of one pass, so only a later one shows what is usual.
     if any(other.previous for other in whole):
         return True
-    clips = (edit for edit in window.edits if edit.kind == "clip_norm")
+    clips = (edit for edit in view.edits if edit.kind == "clip_norm")
     has_looked = any(dropped.number <= edit.after < kept[0].number for edit in clips)
     usual = {edit.line for other in others for edit in _opening_clears(other)}
     has_own_line = bool(usual) and usual.isdisjoint(edit.line for edit in between)
@@ -33,15 +33,15 @@ def is_dropped_on_purpose(window: Window, dropped: Backward, kept: Sequence[Back
     return (has_own_line or has_looked) and not is_regular
 
 
-def _clears(window: Window, first: int, last: int) -> list[Edit]:
+def _clears(view: StepView, first: int, last: int) -> list[Edit]:
     """The clearings of gradients between the backward passes of these numbers."""
-    return [edit for edit in window.edits if edit.kind == "clear" and first <= edit.after < last]
+    return [edit for edit in view.edits if edit.kind == "clear" and first <= edit.after < last]
 
 
-def _opening_clears(window: Window) -> list[Edit]:
-    return _clears(window, 0, window.passes[0].number) if window.passes else []
+def _opening_clears(view: StepView) -> list[Edit]:
+    return _clears(view, 0, view.passes[0].number) if view.passes else []
 
 
-def _drops(window: Window) -> bool:
-    passes = window.passes
-    return bool(passes and _clears(window, passes[0].number, passes[-1].number))
+def _drops(view: StepView) -> bool:
+    passes = view.passes
+    return bool(passes and _clears(view, passes[0].number, passes[-1].number))

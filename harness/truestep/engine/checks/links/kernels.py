@@ -6,24 +6,25 @@ import dataclasses
 
 from truestep.engine.checks.kernels.operators import judge_calls
 from truestep.engine.checks.kernels.script import repeat_script
-from truestep.engine.checks.links.record import Script, count
+from truestep.engine.checks.links.record import Script
 from truestep.errors import Unsupported
 from truestep.findings import Verdict
+from truestep.findings.phrases import count
 from truestep.protocol.watched import LinkVerdict
 
 
 def judge_kernels(script: Script) -> LinkVerdict:
     verdict, scripts = Verdict(), []
     for rank in script.ranks.values():
-        stems = [file.with_suffix("") for file in rank.folder.glob("calls*.json")]
-        for stem in sorted(stems, key=lambda stem: int(stem.name.partition("_")[2])):
-            own = judge_calls([stem], int(stem.name[len("calls") :].partition("_")[0]))
-            found, own.findings = own.findings, []
-            verdict.absorb(own)
-            for finding in found:
+        for step, name, fetch in rank.logs:
+            own = judge_calls({name: (log := fetch())}, step)
+            verdict.absorb(dataclasses.replace(own, findings=[]))
+            for finding in own.findings:
                 if all(finding.tensor != other.tensor for other in verdict.findings):
-                    data = rank.folder.parent / f"{finding.tensor}.{rank.process.pid}.pt"
-                    scripts.append(repeat_script([stem], finding, data))
+                    file = f"{finding.tensor}.{rank.process.pid}.pt"
+                    text, data = repeat_script(log, finding, file)
+                    script.keep(file, data)
+                    scripts.append(text)
                     place = dataclasses.replace(finding, module="")
                     script.add(verdict, place, rank=rank.number)
     if not verdict.judged:

@@ -8,10 +8,12 @@ from typing import Sequence
 import torch
 
 from truestep.engine.checks.links.combine import Mix
-from truestep.engine.checks.links.record import Script, Window, count, some
+from truestep.engine.checks.links.record import Script, some
+from truestep.engine.views import StepView
 from truestep.errors import Unsupported
 from truestep.findings import Finding, Verdict
 from truestep.findings.causes import cause
+from truestep.findings.phrases import count
 from truestep.protocol.observed import Backward, Opening, OptimizerCall
 from truestep.protocol.watched import LinkVerdict
 
@@ -20,25 +22,25 @@ def judge_loop(script: Script, mixes: Sequence[Mix]) -> LinkVerdict:
     script.require("loop")
     verdict, warnings = Verdict(), Verdict()
     rank = next(iter(script.ranks.values()))
-    applied = [window for window in rank.windows if not window.step.is_skipped]
-    for number in dict.fromkeys(window.step.optimizer for window in applied):
-        own = [window for window in applied if window.step.optimizer == number]
+    applied = [view for view in rank.views if not view.step.is_skipped]
+    for number in dict.fromkeys(view.step.optimizer for view in applied):
+        own = [view for view in applied if view.step.optimizer == number]
         trained = list(itertools.dropwhile(_is_before_training, own)) or own
         if trained[0] is not own[0] and _has_counted_for_nothing(trained[0]):
             where = ("loop", own[0].step.number, own[0].step.kind)
             script.add(warnings, Finding.of("steps_too_soon", where), own[0].step.line)
         _judge_weights(script, verdict, warnings, trained)
-        mine = [m for m in mixes if m.window.rank is rank and m.window.step.optimizer == number]
-        passes = [(mix.window, own) for mix in mine for own in mix.passes[rank.number]]
+        mine = [m for m in mixes if m.view.rank == rank.number and m.view.step.optimizer == number]
+        passes = [(mix.view, own) for mix in mine for own in mix.passes[rank.number]]
         _judge_modes(script, warnings, passes)
         _judge_batches(script, verdict, warnings, passes)
     records: list[OptimizerCall | Opening] = [
-        *(w.step for w in rank.windows),
+        *(w.step for w in rank.views),
         *(own for own, _ in rank.openings.values()),
     ]
     for line in dict.fromkeys(line for own in records for line in own.noisy_evaluations):
-        step = next((w.step.number for w in rank.windows if line in w.step.noisy_evaluations), 0)
-        where = ("loop", step or len(rank.windows), "a call without gradients")
+        step = next((w.step.number for w in rank.views if line in w.step.noisy_evaluations), 0)
+        where = ("loop", step or len(rank.views), "a call without gradients")
         script.add(warnings, Finding.of("noisy_evaluation", where), line, cause("eval_not_called"))
     for kind in rank.process.idle_optimizers:
         verdict.note(f"an optimizer of the class {kind} never stepped")
@@ -50,28 +52,27 @@ def judge_loop(script: Script, mixes: Sequence[Mix]) -> LinkVerdict:
     )
 
 
-def _is_before_training(window: Window) -> bool:
+def _is_before_training(view: StepView) -> bool:
     """Whether a step precedes every gradient. A stack takes one to make the optimizer's state."""
-    return not (window.step.last_pass or any(_has_gradient(window, n) for n in window.step.held))
+    return not (view.step.last_pass or any(_has_gradient(view, n) for n in view.step.held))
 
 
-def _has_counted_for_nothing(window: Window) -> bool:
+def _has_counted_for_nothing(view: StepView) -> bool:
     """Whether the optimizer's state holds a step count and nothing else.
 
     It does not if a checkpoint has since replaced that state, or the stack has reset the count.
     """
-    keys = [key for key in window.tensors if key.startswith("state_before/")]
-    return {key.split("/")[1] for key in keys if window.tensors[key].any()} == {"step"}
+    return {key.split("/")[0] for key, own in view.state_before.items() if own.any()} == {"step"}
 
 
 def _judge_weights(
-    script: Script, verdict: Verdict, warnings: Verdict, windows: Sequence[Window]
+    script: Script, verdict: Verdict, warnings: Verdict, views: Sequence[StepView]
 ) -> None:
-    first, last = windows[0], windows[-1]
-    routes = any(backward.routes or backward.draws for w in windows for backward in w.passes)
+    first, last = views[0], views[-1]
+    routes = any(backward.routes or backward.draws for w in views for backward in w.passes)
     never = []
-    for name in (name for window in windows[:1] for name in window.step.held):
-        own = [window for window in windows if name in window.step.held]
+    for name in (name for view in views[:1] for name in view.step.held):
+        own = [view for view in views if name in view.step.held]
         has = [any(name in b.types for b in w.passes) or _has_gradient(w, name) for w in own]
         is_dropped = name not in last.step.held
         is_frozen = first.step.held[name].is_trainable > own[-1].step.held[name].is_trainable
@@ -84,7 +85,7 @@ def _judge_weights(
             at = own[len(has) - has[::-1].index(True)]
             how = "is frozen" if is_frozen else "no longer gets a gradient"
         elif len(own) > 1 and all(map(_is_undone, own, own[1:], [name] * len(own))):
-            if len(own[0].tensors[f"before/{name}"]) > 1:
+            if len(own[0].before[name]) > 1:
                 how = "is put back after each update"
             else:  # as CLIP's logit scale is
                 verdict.note(f"the script holds {script.shown(name)} at a bound")
@@ -96,14 +97,14 @@ def _judge_weights(
     resting = [
         script.shown(name)
         for name in last.step.held
-        if all(w.hyperparameters(name).get("lr") == 0 for w in windows if name in w.step.held)
+        if all(w.hyperparameters(name).get("lr") == 0 for w in views if name in w.step.held)
     ]
     if resting:
         verdict.note(f"the rate is zero for {some(resting)}")
 
 
-def _has_gradient(window: Window, name: str) -> bool:
-    return window.step.held[name].squares > 0
+def _has_gradient(view: StepView, name: str) -> bool:
+    return view.step.held[name].squares > 0
 
 
 def _may_be_passed_over(name: str) -> bool:
@@ -112,36 +113,36 @@ def _may_be_passed_over(name: str) -> bool:
     return any(word.isdigit() or "expert" in word for word in words)
 
 
-def _is_undone(window: Window, later: Window, name: str) -> bool:
-    before, after = window.tensors[f"before/{name}"], window.tensors[f"after/{name}"]
-    return not torch.equal(before, after) and torch.equal(before, later.tensors[f"before/{name}"])
+def _is_undone(view: StepView, later: StepView, name: str) -> bool:
+    before, after = view.before[name], view.after[name]
+    return not torch.equal(before, after) and torch.equal(before, later.before[name])
 
 
 def _judge_modes(
-    script: Script, warnings: Verdict, passes: Sequence[tuple[Window, Backward]]
+    script: Script, warnings: Verdict, passes: Sequence[tuple[StepView, Backward]]
 ) -> None:
-    for window, backward in passes:
+    for view, backward in passes:
         for forward in backward.forwards:
-            if (name := forward.left_in_evaluation) in window.step.held:
-                where = ("loop", window.step.number, script.shown(name))
+            if (name := forward.left_in_evaluation) in view.step.held:
+                where = ("loop", view.step.number, script.shown(name))
                 finding = Finding.of("left_in_evaluation", where)
                 script.add(warnings, finding, forward.line, cause("train_not_called"))
 
 
 def _judge_batches(
-    script: Script, verdict: Verdict, warnings: Verdict, passes: Sequence[tuple[Window, Backward]]
+    script: Script, verdict: Verdict, warnings: Verdict, passes: Sequence[tuple[StepView, Backward]]
 ) -> None:
-    seen: dict[object, tuple[Window, Backward]] = {}
-    for window, backward in passes:
+    seen: dict[object, tuple[StepView, Backward]] = {}
+    for view, backward in passes:
         batch = backward.site, tuple(forward.identity for forward in backward.forwards)
         if backward.forwards and batch in seen:
             then, first = seen[batch]
             # Without a loader nothing tells where an epoch ends, and a short one is common.
-            is_soon = backward.epochs > 0 or window is then or window.previous is then
+            is_soon = backward.epochs > 0 or view is then or view.previous is then
             if backward.forwards[0].is_kept_whole:
                 verdict.note("it trains on one tensor again and again, as on a whole data set")
             elif backward.epochs == first.epochs and is_soon:
-                where = ("loop", window.step.number, "the batch")
+                where = ("loop", view.step.number, "the batch")
                 finding = Finding.of("batch_repeats", where, earlier=then.step.number)
                 script.add(warnings, finding, backward.forwards[0].line)
-        seen[batch] = window, backward
+        seen[batch] = view, backward

@@ -10,11 +10,12 @@ import math
 from dataclasses import dataclass
 from typing import Iterator, Sequence
 
-from truestep.engine.checks.links.combine import Mix, cause_of_factor
-from truestep.engine.checks.links.record import Script, count
+from truestep.engine.checks.links.combine import Mix
+from truestep.engine.checks.links.record import Script
 from truestep.errors import Unsupported
 from truestep.findings import Finding, Verdict
-from truestep.findings.causes import Cause, cause
+from truestep.findings.causes import Cause, cause, cause_of_factor
+from truestep.findings.phrases import count
 from truestep.protocol.observed import Backward, Term
 from truestep.protocol.watched import LinkVerdict
 
@@ -67,7 +68,7 @@ class _Loss:
 
 def judge_loss(script: Script, mixes: Sequence[Mix], combine: Verdict) -> LinkVerdict:
     """Judge the losses' weights. A factor put on a loss that was right is reported to `combine`."""
-    mixes = [mix for mix in mixes if mix.window.rank.number == min(mix.passes)]
+    mixes = [mix for mix in mixes if mix.view.rank == min(mix.passes)]
     losses = [loss for mix in mixes for loss in _losses(mix)]
     if not losses:
         if why := script.why_not("loss"):
@@ -105,7 +106,7 @@ def _any_weights(why: str) -> LinkVerdict:
 
 def _unexplained_divisors(mix: Mix) -> Iterator[int]:
     """The divisors of plain sums that count something, though neither the passes nor the ranks."""
-    own, ranks = mix.passes[mix.window.rank.number], len(mix.passes)
+    own, ranks = mix.passes[mix.view.rank], len(mix.passes)
     usual = {1, 2, len(own), ranks, len(own) * ranks}
     for divisor in (d for backward in own for d in backward.other_divisors if math.isfinite(d)):
         if math.isclose(divisor, round(divisor), rel_tol=1e-5) and round(divisor) not in usual:
@@ -113,7 +114,7 @@ def _unexplained_divisors(mix: Mix) -> Iterator[int]:
 
 
 def _losses(mix: Mix) -> Iterator[_Loss]:
-    own = mix.passes[mix.window.rank.number]
+    own = mix.passes[mix.view.rank]
     sites = [backward.site for backward in own]
     # A loop may end its window on another line, as one with `no_sync` does.
     is_loop = len(set(sites)) < len(sites)
@@ -126,7 +127,7 @@ def _losses(mix: Mix) -> Iterator[_Loss]:
         passes = [b for each in mix.passes.values() for b in each if key(b) == wanted]
         parts: dict[tuple[str, str, int], list[tuple[Term, float]]] = {}
         for backward in passes:
-            share = 1 / len(mix.passes) / mix.window.scale_of(backward)
+            share = 1 / len(mix.passes) / mix.view.scale_of(backward)
             seen: list[tuple[str, str]] = []
             for term in backward.terms:
                 seen.append((term.kind, term.line))
@@ -152,7 +153,7 @@ class _LossJudge:
         line: str,
         **values: float,
     ) -> None:
-        where = ("loss", loss.mix.window.step.number, "the loss")
+        where = ("loss", loss.mix.view.step.number, "the loss")
         self._script.add(verdict, Finding.of(kind, where, **values), line, why)  # type: ignore[arg-type]
 
     def follow(self, loss: _Loss) -> None:
@@ -184,9 +185,7 @@ class _LossJudge:
         mix = loss.mix
         if mix.factor is None or mix.factor == 1 or main.near(main.total * mix.factor, 1):
             return mix.factor
-        same = (
-            o.mix for o in self._losses if o.mix.window.step.optimizer == mix.window.step.optimizer
-        )
+        same = (o.mix for o in self._losses if o.mix.view.step.optimizer == mix.view.step.optimizer)
         is_constant = all(
             math.isclose(other.factor or 0, mix.factor, rel_tol=1e-3) for other in same
         )
@@ -194,7 +193,7 @@ class _LossJudge:
         if not (is_constant and is_round):
             return None
         if main.near(main.total, 1) and not cause_of_factor(mix.factor, _counts(loss)):
-            where = ("combine", mix.window.step.number, "the gradient")
+            where = ("combine", mix.view.step.number, "the gradient")
             stray = Finding.of("stray_factor", where, times=mix.factor, factor=mix.factor)
             self._script.add(self._combine, stray, mix.line, cause("multiplied_by_hand"))
             return 1.0
@@ -230,7 +229,7 @@ class _LossJudge:
         fitting = {
             k: n for k, n in counts.items() if main.near(total, n) or main.near(total, 1 / n)
         }
-        step = loss.mix.window.step
+        step = loss.mix.view.step
         if step.is_stacks and (scale := step.loss_scale or 1) > 1 and main.near(total * scale, 1):
             fitting["loss_scale"] = scale  # the stack takes out a scale that it never put in
         stated = self._innocent_reading(loss, main, terms, total)
@@ -253,7 +252,7 @@ class _LossJudge:
             self.warnings if is_doubtful or (is_short and factor == 1) else self.verdict,
             loss,
             "weights_sum",
-            cause_of_factor(total, dict(fitting)),
+            cause_of_factor(total, fitting),
             line or loss.passes[-1].line,
             total=total,
             factor=total,

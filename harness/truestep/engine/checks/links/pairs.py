@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 
 from truestep.capture.script.samples import sample
-from truestep.engine.checks.links.record import Script, Window, epsilon
+from truestep.engine.checks.links.record import Script, epsilon
 from truestep.engine.checks.links.replays import Replayed
-from truestep.engine.measure.floors import Gauge, distance, norm, settle, tally
+from truestep.engine.measure.exact import rounded_to
+from truestep.engine.measure.floors import Gauge, distance, joint_norm, norm, settle, tally
+from truestep.engine.views import Owned, StepView, Tensors
 from truestep.errors import Unsupported
 from truestep.findings import Finding, Verdict
 
@@ -23,42 +25,45 @@ class Side:
     """A run's step on all its ranks, with its tensors under the names that they are shown by."""
 
     def __init__(self, script: Script, place: int) -> None:
-        self.script, self.windows = script, script.at(place)
-        self.window, self.step = self.windows[0], self.windows[0].step
-        self._whole = script.whole(place)
-        self.holders = {script.shown(n): (w, n) for w in self.windows for n in w.step.held}
-
-    def get(self, kind: str, name: str) -> Tensor | None:
-        return self._whole.get(f"{kind}/{self.holders[name][1]}")
-
-    def section(self, kind: str) -> dict[str, Tensor]:
-        found = {name: self.get(kind, name) for name in self.holders}
-        return {name: tensor for name, tensor in found.items() if tensor is not None}
-
-    def state(self) -> dict[str, Tensor]:
+        self.script, self.views = script, script.at(place)
+        self.view, self.step = self.views[0], self.views[0].step
+        self.rank = script.ranks[self.view.rank]
+        self.holders = {script.shown(n): (w, n) for w in self.views for n in w.step.held}
+        self.before = self._whole((view.before, view.owned) for view in self.views)
+        self.after = self._whole((view.after, view.owned) for view in self.views)
+        self.gradients = self._whole((view.gradients, view.owned) for view in self.views)
+        self.state = self._whole(((v.state_before, v.owned) for v in self.views), has_slots=True)
         """The optimizer's state by slot and name, as the step found it."""
-        keys = (key.split("/", 2) for key in self._whole if key.startswith("state_before/"))
-        return {f"{k[1]}/{self.script.shown(k[2])}": self._whole["/".join(k)] for k in keys}
 
-    def opening(self) -> dict[str, Tensor]:
-        found = self.script.opening(self.step.number - 1)
-        return {self.script.shown(name): tensor for name, tensor in found.items()}
+    def opening(self) -> Tensors:
+        ranks = self.script.ranks.values()
+        return self._whole(rank.between_steps(self.step.number - 1) for rank in ranks)
+
+    def _whole(self, parts: Iterable[Owned], has_slots: bool = False) -> Tensors:
+        """Samples put together from each rank's values and the elements that it owns."""
+        found: dict[str, Tensor] = {}
+        for values, masks in parts:
+            for key, value in values.items():
+                slot, slash, name = key.partition("/") if has_slots else ("", "", key)
+                key, owned = slot + slash + self.script.shown(name), masks.get(name)
+                if key in found and owned is not None and owned.shape == value.shape:
+                    found[key] = torch.where(owned, value, found[key])
+                found.setdefault(key, value)
+        return found
 
     def settings(self, name: str) -> dict[str, object]:
-        window, own = self.holders[name]
-        return {
-            key: value for key, value in window.hyperparameters(own).items() if key in _SETTINGS
-        }
+        view, own = self.holders[name]
+        return {key: value for key, value in view.hyperparameters(own).items() if key in _SETTINGS}
 
     @property
     def rows(self) -> int:
         """A digest of the step's rows, which is the same however they are split."""
-        passes = (backward for window in self.windows for backward in window.passes)
+        passes = (backward for view in self.views for backward in view.passes)
         return sum(call.digest for backward in passes for call in backward.forwards) % 2**64
 
     @property
     def draws(self) -> tuple[str, ...]:
-        return tuple(b.random_state for window in self.windows for b in window.passes if b.draws)
+        return tuple(b.random_state for view in self.views for b in view.passes if b.draws)
 
 
 def other_settings(one: Side, other: Side, stage: str) -> Iterator[Finding]:
@@ -88,17 +93,17 @@ class _Noise:
     """A step's rounding noise, from twins of one pass, scaled to the gradient of the whole step."""
 
     def __init__(self, side: Side) -> None:
-        self._script, window = side.script, side.window
-        self.size = _joint_norm(side.section("gradient").values())
-        types = [kind for backward in window.passes for kind in backward.types.values()]
-        turns = math.sqrt(len(window.passes) * len(side.windows))
-        self.of_sums = epsilon(*types, window.step.reduced_in) / 2 * turns
+        self._script, view = side.script, side.view
+        self.size = joint_norm(side.gradients.values())
+        types = [kind for backward in view.passes for kind in backward.types.values()]
+        turns = math.sqrt(len(view.passes) * len(side.views))
+        self.of_sums = epsilon(*types, view.step.reduced_in) / 2 * turns
         self._replayed: Replayed | None = None
         self._exact: dict[str, Tensor] | None = None
-        self._scale = self.size * _cancellation(window) * math.sqrt(len(side.windows))
-        for backward in window.passes:
-            if (window.rank.folder / f"tape{backward.number}.json").exists():
-                self._replayed = Replayed(window.rank, backward)
+        self._scale = self.size * _cancellation(view) * math.sqrt(len(side.views))
+        for backward in view.passes:
+            if backward.number in side.rank.tapes:
+                self._replayed = Replayed(side.rank, backward)
                 break
 
     @property
@@ -114,26 +119,22 @@ class _Noise:
         except Unsupported:
             self._replayed = None
             return None
-        scale = self._scale / (_joint_norm(self._exact.values()) or math.inf)
+        scale = self._scale / (joint_norm(self._exact.values()) or math.inf)
         return {
             self._script.shown(n): scale * distance(g, self._exact[n]) for n, g in noisy.items()
         }
 
 
-def _joint_norm(tensors: Iterable[Tensor]) -> float:
-    return math.sqrt(sum(norm(tensor) ** 2 for tensor in tensors))
-
-
-def _cancellation(window: Window) -> float:
+def _cancellation(view: StepView) -> float:
     """The factor by which the passes' gradients cancel. Their noise adds up all the same."""
     total: dict[str, Tensor] = {}
     squares = 0.0
-    for backward in window.passes:
-        own = window.rank.of_pass(backward)
+    for backward in view.passes:
+        own = view.of_pass[backward.number]
         for key in (key for key in own if key.startswith("gradient/")):
             squares += norm(own[key]) ** 2
             total[key] = total[key] + own[key] if key in total else own[key]
-    return max(1.0, math.sqrt(squares) / (_joint_norm(total.values()) or math.inf))
+    return max(1.0, math.sqrt(squares) / (joint_norm(total.values()) or math.inf))
 
 
 def compare_gradients(one: Side, other: Side, names: Sequence[str], drift: float = 0.0) -> Verdict:
@@ -143,9 +144,8 @@ def compare_gradients(one: Side, other: Side, names: Sequence[str], drift: float
     """
     verdict, gauges = Verdict(), {}
     noises = [_Noise(one), _Noise(other)]
-    weights, gradients = one.section("before"), [side.section("gradient") for side in (one, other)]
     for name in names:
-        right, found = (own.get(name, 0 * weights[name]) for own in gradients)
+        right, found = (side.gradients.get(name, 0 * one.before[name]) for side in (one, other))
         gauges[name] = gauge = Gauge.measure("gradient", one.step.number, name, found, right)
         gauge.widen(math.hypot(*(noise.of_sums for noise in noises)) * gauge.size)
         gauge.widen(drift * max(gauge.size, noises[0].size / len(names)))
@@ -169,22 +169,19 @@ def compare_gradients(one: Side, other: Side, names: Sequence[str], drift: float
 
 
 def _widen_by_types(gauges: Mapping[str, Gauge], sides: Sequence[Side], size: float) -> None:
-    passes = [backward for side in sides for backward in side.window.passes]
+    passes = [backward for side in sides for backward in side.view.passes]
     coarsest = max(epsilon(*own.types.values(), own.narrowest) for own in passes) if passes else 0
     share = min(2.0**-4, max(_ROUNDINGS_WITHOUT_A_TAPE * coarsest, 2.0**-10))
     for gauge in gauges.values():
         gauge.widen(share * max(gauge.size, size / len(gauges)))
 
 
-def rounded_to(right: Tensor, found: Tensor) -> str | None:
+def rounding_between(right: Tensor, found: Tensor) -> str | None:
     """The type that one of two tensors has passed through; empty if equal; None if they differ."""
     if right.shape != found.shape:
         return None
     if torch.equal(right.double().nan_to_num(), found.double().nan_to_num()):
         return ""
-    kinds = {"bf16": torch.bfloat16, "fp16": torch.float16} if right.is_floating_point() else {}
-    for word, kind in kinds.items():
-        for wide, narrow in ((right, found), (found, right)):
-            if torch.equal(wide.to(kind).double(), narrow.double()):
-                return word
-    return None
+    if not right.is_floating_point():
+        return None
+    return rounded_to([(found, right)]) or rounded_to([(right, found)])

@@ -8,22 +8,19 @@ from typing import Any, Iterator
 import torch
 from torch import Tensor
 
-from truestep.capture.tape.format import Recording
-from truestep.engine.checks.links.record import RankRecord
 from truestep.engine.measure.arithmetic import twin_kernels
 from truestep.engine.oracles.model import NUDGES
 from truestep.engine.oracles.tape import Replay, Result
+from truestep.engine.views import RankRecord
 from truestep.numerics import Numerics
 from truestep.protocol.observed import Backward
-from truestep.protocol.tensorfile import TensorFile
 
 _KINKS = ("relu", "threshold", "abs", "clamp", "max", "min", "hard", "sign", "l1", "margin")
 
 
 class Replayed:
     def __init__(self, rank: RankRecord, backward: Backward) -> None:
-        self._folder = rank.folder
-        recording = Recording.read(rank.folder / f"tape{backward.number}")
+        self._weights, recording = rank.taped_weights, rank.tapes[backward.number]()
         self.replay, tape = Replay(recording, self._weight), recording.tape
         words = {leaf.dtype for leaf in tape.leaves}
         words.update(word for call in tape.calls for word in _types_in(call.kwargs))
@@ -33,11 +30,8 @@ class Replayed:
         operators = {call.operator.split(".")[1].replace("softmax", "") for call in tape.calls}
         self.is_smooth = not any(kink in name for name in operators for kink in _KINKS)
 
-    def _file(self, key: str) -> TensorFile:
-        return TensorFile.open(self._folder / f"{key}.safetensors")
-
     def _weight(self, key: str) -> Tensor:
-        return next(iter(self._file(key).values()))
+        return next(iter(self._weights[key]().values()))
 
     @contextlib.contextmanager
     def as_twin(self) -> Iterator[None]:
@@ -52,7 +46,7 @@ class Replayed:
         """The gradients by weight name. One weight may be on the tape with several values."""
         found: dict[str, Tensor] = {}
         for key, gradient in result.gradients.items():
-            name, own = next(iter(self._file(key))), view(gradient).to(torch.float64)
+            name, own = next(iter(self._weights[key]())), view(gradient).to(torch.float64)
             found[name] = found[name] + own if name in found else own
         return found
 

@@ -6,19 +6,13 @@ from typing import Iterator, Mapping
 
 import torch
 
-from truestep.engine.checks.links.record import (
-    RankRecord,
-    Script,
-    Tensors,
-    count,
-    epsilon,
-    gaps_by_reason,
-    some,
-)
+from truestep.engine.checks.links.record import Script, epsilon, gaps_by_reason, some
 from truestep.engine.measure.floors import distance, forgiven_norm, norm, spacing
+from truestep.engine.views import Owned, RankRecord
 from truestep.errors import Unsupported
 from truestep.findings import Finding, Verdict
 from truestep.findings.causes import cause
+from truestep.findings.phrases import count
 from truestep.protocol.observed import SAMPLED
 from truestep.protocol.watched import LinkVerdict
 
@@ -35,9 +29,9 @@ def judge_replicas(script: Script, groups: Mapping[str, tuple[int, ...]]) -> Lin
     if script.averages_weights:
         summary = "the ranks hold the same weights once the script averages them"
         return LinkVerdict(Verdict(judged=1), summary=summary)
-    if any(window.step.is_inside_no_sync for window in script.windows()):
+    if any(view.step.is_inside_no_sync for view in script.views()):
         raise Unsupported("the ranks step inside no_sync, so they may be meant to differ")
-    held = (item for window in script.windows() for item in window.step.held.items())
+    held = (item for view in script.views() for item in view.step.held.items())
     known = {name: own.ranks for name, own in held if own.ranks and not own.is_split}
     pairs: dict[tuple[int, int], list[str]] = {}
     for name, ranks in {**groups, **known}.items():
@@ -49,23 +43,23 @@ def judge_replicas(script: Script, groups: Mapping[str, tuple[int, ...]]) -> Lin
     verdict, warnings, compared = Verdict(), Verdict(), set()
     for (first, second), names in pairs.items():
         one, other = script.ranks[first], script.ranks[second]
-        for step, prefix, mine, theirs in _moments(one, other):
+        for step, mine, theirs in _moments(one, other):
             for name in names:
-                if (error := _difference(mine, theirs, prefix, name)) is not None:
+                if (error := _difference(mine, theirs, name)) is not None:
                     compared.add(name)
                     verdict.judged += 1
                     if error:
                         where = ("replica", step, script.shown(name))
                         finding = Finding.of("unlike_rank_0", where, error=error)
                         script.add(verdict, finding, rank=second)
-        trained = {n for w in one.windows for n, held in w.step.held.items() if held.squares}
+        trained = {n for w in one.views for n, held in w.step.held.items() if held.squares}
         if trained <= set(names):  # ranks that split a model's layers do share their rows
             _judge_rows(script, verdict, warnings, one, other, trained <= known.keys())
     what = f"{count(len(compared), 'tensor')}" if compared else "each holds its own shard; the rows"
     unknown = [
         script.shown(name)
-        for window in script.windows()
-        for name, own in window.step.held.items()
+        for view in script.views()
+        for name, own in view.step.held.items()
         if own.squares and name not in known and name not in groups
     ]
     gaps = gaps_by_reason({_UNKNOWN: unknown} if unknown else {})
@@ -74,23 +68,23 @@ def judge_replicas(script: Script, groups: Mapping[str, tuple[int, ...]]) -> Lin
     return LinkVerdict(verdict, warnings, f"{what} compared on {script.size} ranks", gaps=gaps)
 
 
-def _moments(one: RankRecord, other: RankRecord) -> Iterator[tuple[int, str, Tensors, Tensors]]:
-    for mine, theirs in zip(one.windows, other.windows):
+def _moments(one: RankRecord, other: RankRecord) -> Iterator[tuple[int, Owned, Owned]]:
+    for mine, theirs in zip(one.views, other.views):
         number = mine.step.number
-        yield number - 1, "before", mine.tensors, theirs.tensors
-        yield number, "after", mine.tensors, theirs.tensors
+        yield number - 1, (mine.before, mine.owned), (theirs.before, theirs.owned)
+        yield number, (mine.after, mine.owned), (theirs.after, theirs.owned)
         if number in one.openings and number in other.openings:
-            yield number, "value", one.openings[number][1], other.openings[number][1]
+            yield number, one.between_steps(number), other.between_steps(number)
 
 
-def _difference(mine: Tensors, theirs: Tensors, prefix: str, name: str) -> float | None:
+def _difference(mine: Owned, theirs: Owned, name: str) -> float | None:
     """The relative difference of a weight on two ranks. None if they hold no element in common."""
-    one, other = mine.get(f"{prefix}/{name}"), theirs.get(f"{prefix}/{name}")
+    one, other = mine[0].get(name), theirs[0].get(name)
     if one is None or other is None or one.shape != other.shape:
         return None
     both = torch.isfinite(one)
-    for tensors in (mine, theirs):
-        both &= tensors.get(f"owned/{name}", both)
+    for _, owned in (mine, theirs):
+        both &= owned.get(name, both)
     if not both.any():
         return None
     one, other = one[both], other[both]
@@ -134,7 +128,7 @@ def _get_equal_gradients(one: RankRecord, other: RankRecord) -> bool:
     """Whether two ranks get equal unreduced gradients in every pass, so that one adds nothing."""
     has_any = False
     for mine, theirs in zip(one.passes.values(), other.passes.values()):
-        first, second = one.of_pass(mine), other.of_pass(theirs)
+        first, second = one.of_pass[mine.number], other.of_pass[theirs.number]
         for key in (f"gradient/{name}" for name in {**mine.types, **theirs.types}):
             if key not in first or key not in second or first[key].shape != second[key].shape:
                 return False

@@ -7,12 +7,18 @@ from typing import Iterator, Mapping, Sequence
 
 from torch import Tensor
 
-from truestep.engine.checks.links.pairs import Side, compare_gradients, other_settings, rounded_to
-from truestep.engine.checks.links.record import Script, count
+from truestep.engine.checks.links.pairs import (
+    Side,
+    compare_gradients,
+    other_settings,
+    rounding_between,
+)
+from truestep.engine.checks.links.record import Script
 from truestep.engine.measure.floors import distance, norm
 from truestep.errors import Unsupported
 from truestep.findings import Finding, Verdict
 from truestep.findings.causes import Cause, cause
+from truestep.findings.phrases import count
 from truestep.protocol.watched import LinkVerdict
 
 
@@ -35,30 +41,30 @@ def judge_resume(first: Script, second: Script) -> LinkVerdict:
 
 
 def _share_equal(right: Mapping[str, Tensor], found: Mapping[str, Tensor]) -> float:
-    ways = [rounded_to(own, found[key]) for key, own in right.items() if key in found]
+    ways = [rounding_between(own, found[key]) for key, own in right.items() if key in found]
     return (ways.count("") + 0.5 * sum(map(bool, ways))) / max(1, len(right))
 
 
 def _taken_up_at(sides: Sequence[Side], resumed: Side) -> int:
-    weights, state = resumed.section("before"), resumed.state()
+    weights, state = resumed.before, resumed.state
     if weights.keys().isdisjoint(name for side in sides for name in side.holders):
         raise Unsupported("the two commands train weights of other names")
-    start = {n: w for side in reversed(sides) for n, w in side.section("before").items()}
+    start = {n: w for side in reversed(sides) for n, w in side.before.items()}
     moved = {
         name
         for side in sides
-        for name, own in side.section("after").items()
-        if rounded_to(start[name], own) != ""
+        for name, own in side.after.items()
+        if rounding_between(start[name], own) != ""
     }
 
     def likeness(place: int) -> tuple[float, ...]:
         side = sides[place]
-        own = {name: w for name, w in side.section("before").items() if name in moved}
+        own = {name: w for name, w in side.before.items() if name in moved}
         has_settings = not any(other_settings(side, resumed, "load"))
         # What is back at its start is what was lost, so it says nothing of the place.
         back = {name: w for name, w in weights.items() if name in start and name in moved}
-        kept = {n: w for n, w in back.items() if rounded_to(start[n], w) is None}
-        counted = _share_equal(own, kept) + _share_equal(side.state(), state)
+        kept = {n: w for n, w in back.items() if rounding_between(start[n], w) is None}
+        counted = _share_equal(own, kept) + _share_equal(side.state, state)
         return counted, _share_equal(own, weights), side.rows == resumed.rows, has_settings
 
     scores = [likeness(place) for place in range(len(sides))]
@@ -91,47 +97,43 @@ class _ResumeJudge:
             self.verdict.judged += 1
             if name not in found:
                 yield Finding.of("missing", ("load", step, name)), None
-            elif (way := rounded_to(own, found[name])) != "":
+            elif (way := rounding_between(own, found[name])) != "":
                 is_alike = own.shape == found[name].shape and norm(own.double()) > 0
                 error = distance(found[name], own) / norm(own.double()) if is_alike else None
                 finding = Finding.of("not_as_saved", ("load", step, name), error=error)
                 yield finding, cause(f"through_{way}") if way else None
 
     def state(self, side: Side, resumed: Side) -> None:
-        step, weights, found = (
-            side.step.number - 1,
-            side.section("before"),
-            resumed.section("before"),
-        )
+        step, weights, found = side.step.number - 1, side.before, resumed.before
         opening = resumed.opening()
         # A script may call its model once before it loads the checkpoint.
         is_outdated = any(
-            rounded_to(w, opening[n]) is None for n, w in found.items() if n in opening
+            rounding_between(w, opening[n]) is None for n, w in found.items() if n in opening
         )
         others = {n: w for n, w in side.opening().items() if n in opening and n not in weights}
-        start = {**self._start.opening(), **self._start.section("before")}
-        idle = [label for own, _ in side.window.rank.openings.values() for label in own.idle_models]
+        start = {**self._start.opening(), **self._start.before}
+        idle = [label for own, _ in side.rank.openings.values() for label in own.idle_models]
         right, found = {**weights, **({} if is_outdated else others)}, {**opening, **found}
         for finding, why in self._lost(step, right, found):
             name = finding.tensor
             is_initial = (
-                name in start and name in found and rounded_to(start[name], found[name]) == ""
+                name in start and name in found and rounding_between(start[name], found[name]) == ""
             )
             why = why or (cause("weights_not_loaded") if is_initial else None)
-            is_unused = idle.count(name.partition(".")[0]) >= len(side.window.rank.openings) - 1 > 0
+            is_unused = idle.count(name.partition(".")[0]) >= len(side.rank.openings) - 1 > 0
             # A copy that never moves, as of the best model so far, is no part of the training.
-            is_still = name in start and rounded_to(start[name], right[name]) == ""
+            is_still = name in start and rounding_between(start[name], right[name]) == ""
             self.add(finding, why, is_doubtful=is_unused and is_still)
-        state = resumed.state()
+        state = resumed.state
         has_weights = not self.verdict.findings
-        for finding, why in self._lost(step, side.state(), state):
+        for finding, why in self._lost(step, side.state, state):
             slot = finding.tensor.partition("/")[0]
             is_empty = not any(own.any() for own in state.values())
             if is_empty:
                 why = cause("optimizer_not_loaded" if has_weights else "optimizer_reset")
             elif slot == "step" and not why:
                 why = cause("step_count_lost")
-            if finding.kind != "missing" or side.state()[finding.tensor].any():
+            if finding.kind != "missing" or side.state[finding.tensor].any():
                 self.add(dataclasses.replace(finding, stage="optimizer"), why)
 
     def step(self, side: Side, resumed: Side) -> None:
@@ -161,14 +163,11 @@ class _ResumeJudge:
         """Compare the next gradient and update, in which whatever else a script keeps shows."""
         names = [name for name in side.holders if name in resumed.holders]
         own = compare_gradients(side, resumed, names)
-        gradients, after = resumed.section("gradient"), resumed.section("after")
-        is_exact = _share_equal(side.section("gradient"), gradients) == 1
-        found, own.findings = own.findings, []
-        self.verdict.absorb(own)
-        for finding in found:
-            self.add(finding, cause("something_else_lost"))
+        is_exact = _share_equal(side.gradients, resumed.gradients) == 1
+        side.script.absorb(self.verdict, own, "", cause("something_else_lost"))
+        self._has_parted |= bool(own.findings)
         for finding, _ in self._lost(
-            side.step.number, side.section("after") if is_exact else {}, after
+            side.step.number, side.after if is_exact else {}, resumed.after
         ):
             self.add(dataclasses.replace(finding, stage="update"), cause("something_else_lost"))
         self._has_parted |= not is_exact  # by rounding, which later steps would magnify

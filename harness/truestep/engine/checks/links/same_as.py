@@ -8,13 +8,18 @@ from typing import Mapping
 import torch
 from torch import Tensor
 
-from truestep.engine.checks.links.combine import cause_of_factor
-from truestep.engine.checks.links.pairs import Side, compare_gradients, other_settings, rounded_to
-from truestep.engine.checks.links.record import Script, count, some
+from truestep.engine.checks.links.pairs import (
+    Side,
+    compare_gradients,
+    other_settings,
+    rounding_between,
+)
+from truestep.engine.checks.links.record import Script, some
 from truestep.engine.measure.floors import Gauge, distance, spacing, tally
 from truestep.errors import Unsupported
 from truestep.findings import Finding, Verdict
-from truestep.findings.causes import cause
+from truestep.findings.causes import cause_of_factor, resized
+from truestep.findings.phrases import count
 from truestep.protocol.watched import LinkVerdict
 
 _AGREEMENT = 2.0**-9
@@ -43,12 +48,9 @@ def judge_same_as(first: Script, second: Script) -> LinkVerdict:
                 raise
             gaps = (f"step {one.step.number} and later ones, since {reason}",)
             break
-        found, own.findings = own.findings, []
-        verdict.absorb(own)
-        for finding in found:
-            first.add(verdict, finding)
+        first.absorb(verdict, own)
         steps += 1
-        if found:
+        if own.findings:
             break
     if not (gaps or verdict.findings) and steps < asked:
         gaps = (f"{count(asked - steps, 'step')}, since the second command took fewer",)
@@ -62,7 +64,7 @@ class _SameAsJudge:
         self._agreeing: dict[str, Tensor] = {}
 
     def follow(self, one: Side, other: Side) -> Verdict:
-        weights, theirs = one.section("before"), other.section("before")
+        weights, theirs = one.before, other.before
         names = [n for n, own in weights.items() if n in theirs and own.shape == theirs[n].shape]
         if not names:
             raise Unsupported("the two commands train weights of other names or shapes")
@@ -80,7 +82,7 @@ class _SameAsJudge:
             verdict.findings = [_explained(finding, one, other) for finding in verdict.findings]
             return verdict
         for mine, others, kind in ((one, other, "missing"), (other, one, "extra")):
-            for name, gradient in mine.section("gradient").items():
+            for name, gradient in mine.gradients.items():
                 if name not in others.holders and gradient.any():
                     verdict.findings.append(Finding.of(kind, ("gradient", one.step.number, name)))
         verdict.findings += other_settings(one, other, "update")
@@ -90,11 +92,8 @@ class _SameAsJudge:
 
     def _update(self, one: Side, other: Side, name: str) -> Gauge:
         (old, new, right), (their_old, their_new, found) = (
-            [side.get(kind, name) for kind in ("before", "after", "gradient")]
-            for side in (one, other)
+            (side.before[name], side.after[name], side.gradients.get(name)) for side in (one, other)
         )
-        assert old is not None and new is not None  # noqa: PT018
-        assert their_old is not None and their_new is not None  # noqa: PT018
         agrees = self._agreeing.setdefault(name, torch.ones_like(old, dtype=torch.bool))
         if right is not None and found is not None:
             agrees &= (found.double() - right.double()).abs() <= _AGREEMENT * right.abs()
@@ -111,7 +110,9 @@ class _SameAsJudge:
 
 def _require_same_start(weights: Mapping[str, Tensor], theirs: Mapping[str, Tensor]) -> None:
     shared = (name for name in weights if name in theirs)
-    if differing := [name for name in shared if rounded_to(weights[name], theirs[name]) is None]:
+    if differing := [
+        name for name in shared if rounding_between(weights[name], theirs[name]) is None
+    ]:
         raise Unsupported(
             f"the two commands start from other weights, in {some(differing)}; give both one seed"
         )
@@ -134,10 +135,8 @@ def _explained(finding: Finding, one: Side, other: Side) -> Finding:
     if finding.factor is None:
         return finding
     for side, factor in ((other, finding.factor), (one, 1 / (finding.factor or math.inf))):
-        passes, ranks = len(side.window.passes), len(side.windows)
+        passes, ranks = len(side.view.passes), len(side.views)
         counts = {"micro_batches": passes, "replicas": ranks, "all_micro_batches": passes * ranks}
-        if why := cause_of_factor(factor, dict(counts)):
+        if why := cause_of_factor(factor, counts):
             return finding.because(why)
-    return finding.because(
-        cause("too_large" if finding.factor > 1 else "too_small", factor=finding.factor, when="")
-    )
+    return finding.because(resized(finding.factor))

@@ -20,14 +20,16 @@ from truestep.engine.checks.links.update import judge_update
 from truestep.errors import Unsupported
 from truestep.findings import Verdict
 from truestep.findings.causes import Cause
-from truestep.protocol.watched import LINKS, JudgeScript, LinkVerdict, ScriptVerdict
+from truestep.protocol.watched import LINKS, LinkVerdict, ScriptVerdict
 
 _RACED = "several processes change the same weights in shared memory, at any moment"
 _NOTHING = "it had nothing to compare that stands out from rounding"
 
 
-def verdict_on(request: JudgeScript) -> ScriptVerdict:
-    jobs = Script.all_in(request.folder)
+def verdict_on(
+    jobs: Sequence[Script], resumed: Sequence[Script] = (), other: Sequence[Script] = ()
+) -> ScriptVerdict:
+    """Judge a command's jobs, and compare them with those of a resume or of another command."""
     each = [_links_of(job) for job in jobs]
     sharing = [own for job, own in zip(jobs, each) if _shares_its_weights(job)]
     for own in sharing if len(sharing) > 1 else ():
@@ -35,12 +37,12 @@ def verdict_on(request: JudgeScript) -> ScriptVerdict:
     names = [next((rank.process.title for rank in job.ranks.values()), "") for job in jobs]
     links = {name: _of_all_jobs(names, [own[name] for own in each]) for name in LINKS}
     first = _main_job(jobs)
-    for name, folder, judge in (
-        ("resume", request.resumed, judge_resume),
-        ("same-as", request.other, judge_same_as),
+    for name, theirs, judge in (
+        ("resume", resumed, judge_resume),
+        ("same-as", other, judge_same_as),
     ):
-        if folder:
-            second = _main_job(Script.all_in(folder))
+        if theirs:
+            second = _main_job(theirs)
             links[name] = _alone(functools.partial(judge, first, second), name, first, second)
     return ScriptVerdict(links)
 
@@ -51,7 +53,7 @@ def _main_job(jobs: Sequence[Script]) -> Script:
 
 
 def _shares_its_weights(script: Script) -> bool:
-    return any(held.is_shared for window in script.windows() for held in window.step.held.values())
+    return any(held.is_shared for view in script.views() for held in view.step.held.values())
 
 
 def _links_of(script: Script) -> dict[str, LinkVerdict]:

@@ -11,8 +11,9 @@ from typing import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from truestep.engine.checks.links.record import Window, epsilon
-from truestep.engine.measure.floors import LEAST_FLOOR, MARGIN, distance, norm
+from truestep.engine.checks.links.record import epsilon
+from truestep.engine.measure.floors import LEAST_FLOOR, MARGIN, distance, nearest_mix, norm
+from truestep.engine.views import StepView
 
 _MOST_FITS = 8
 _HALF_SUBNORMAL = 2.0**-24
@@ -37,18 +38,17 @@ class Fit:
 class Sums:
     """The sums of one rank's step. `peers` are the same step on the ranks that may go into it."""
 
-    def __init__(self, window: Window, peers: Sequence[Window], is_known: bool) -> None:
-        self.window, self._is_known = window, is_known
-        self._peers = {peer.rank.number: peer for peer in peers}
+    def __init__(self, view: StepView, peers: Sequence[StepView], is_known: bool) -> None:
+        self.view, self._is_known = view, is_known
+        self._peers = {peer.rank: peer for peer in peers}
         self._terms: dict[tuple[int, str], list[Tensor | None]] = {}
 
     def given(self, name: str) -> Tensor:
-        window = self.window
-        own = window.tensors.get(f"gradient/{name}", 0 * window.tensors[f"before/{name}"])
-        return own.double()[window.owned(name)]
+        view = self.view
+        return view.own(name, view.gradients.get(name, 0 * view.before[name]).double())
 
-    def _clipping(self, peer: Window, name: str, since: int) -> float:
-        edits = (self.window if self._is_known else peer).edits
+    def _clipping(self, peer: StepView, name: str, since: int) -> float:
+        edits = (self.view if self._is_known else peer).edits
         clips = (e for e in edits if e.kind == "clip_norm" and e.after >= since)
         return math.prod(edit.factor for edit in clips if name in edit.names)
 
@@ -58,21 +58,21 @@ class Sums:
             peer = self._peers[rank]
             found: list[Tensor | None] = []
             for backward in peer.passes:
-                own = peer.rank.of_pass(backward).get(f"gradient/{name}")
-                if own is not None and own.shape == self.window.tensors[f"before/{name}"].shape:
+                own = peer.of_pass[backward.number].get(f"gradient/{name}")
+                if own is not None and own.shape == self.view.before[name].shape:
                     factor = self._clipping(peer, name, backward.number) / peer.scale_of(backward)
-                    found.append(own.double()[self.window.owned(name)] * factor)
+                    found.append(self.view.own(name, own.double()) * factor)
                 else:
                     found.append(None)
             self._terms[rank, name] = found
         return self._terms[rank, name]
 
     def _left_over(self, name: str) -> Tensor | None:
-        previous = self.window.previous
-        own = previous.tensors.get(f"gradient/{name}") if previous else None
+        previous = self.view.previous
+        own = previous.gradients.get(name) if previous else None
         if own is None:
             return None
-        return own.double()[self.window.owned(name)] * self._clipping(self.window, name, 0)
+        return self.view.own(name, own.double()) * self._clipping(self.view, name, 0)
 
     def is_silent(self, name: str) -> bool:
         terms = (term for rank in self._peers for term in self.terms(rank, name))
@@ -80,31 +80,31 @@ class Sums:
 
     def expected(self, name: str, guess: Guess) -> tuple[Tensor, float]:
         """Return the gradient that `guess` predicts, and its rounding limit."""
-        window, share = self.window, 1 / len(guess.ranks)
+        view, share = self.view, 1 / len(guess.ranks)
         every = (t for rank in guess.ranks for t in self.terms(rank, name)[guess.dropped :])
         terms = [term * share for term in every if term is not None]
         if guess.is_stale and (stale := self._left_over(name)) is not None:
             terms.append(stale)
         total = torch.stack(terms).sum(0) if terms else torch.zeros_like(self.given(name))
-        types = {b.types.get(name, "") for b in window.passes}
-        types |= {window.step.held[name].dtype, window.step.reduced_in}
-        types.update(kind for edit in window.edits for kind in edit.types)
+        types = {b.types.get(name, "") for b in view.passes}
+        types |= {view.step.held[name].dtype, view.step.reduced_in}
+        types.update(kind for edit in view.edits for kind in edit.types)
         bulk = max(sum(map(norm, terms)), math.sqrt(len(terms)) * norm(total))
         floor = max(LEAST_FLOOR, epsilon(*types) / 2) * bulk
-        if "float16" in types and window.passes:
-            tiny = _HALF_SUBNORMAL / window.scale_of(window.passes[-1])
+        if "float16" in types and view.passes:
+            tiny = _HALF_SUBNORMAL / view.scale_of(view.passes[-1])
             floor += tiny * math.sqrt(len(total) * (1 + len(terms)))
-        for edit in window.edits:
+        for edit in view.edits:
             if edit.kind == "clip_value" and name in edit.names:
                 total = total.clamp(-edit.threshold, edit.threshold)
         return total, MARGIN * floor
 
     def guesses(self) -> Iterator[Guess]:
         """Every guess at the sum, the most innocent first."""
-        own, every = (self.window.rank.number,), tuple(self._peers)
+        own, every = (self.view.rank,), tuple(self._peers)
         groups = dict.fromkeys([every, own] if self._is_known else [own, every])
-        drops = range(len(self.window.passes) + 1)
-        staleness = (False, True) if self.window.previous else (False,)
+        drops = range(len(self.view.passes) + 1)
+        staleness = (False, True) if self.view.previous else (False,)
         for is_stale, dropped, ranks in itertools.product(staleness, drops, groups):
             yield Guess(ranks, dropped, is_stale)
 
@@ -170,10 +170,8 @@ class Sums:
                 targets.append(given / limit)
         if not blocks or sum(map(len, targets)) < 4 * blocks[0].shape[1]:
             return None
-        matrix, target = torch.cat(blocks), torch.cat(targets)
-        solution = torch.linalg.pinv(matrix) @ target
-        is_exact = distance(matrix @ solution, target) <= math.sqrt(len(blocks))
-        return (solution * len(self._peers)).tolist() if is_exact else None
+        mix, off = nearest_mix(torch.cat(targets), torch.cat(blocks))
+        return (mix * len(self._peers)).tolist() if off <= math.sqrt(len(blocks)) else None
 
 
 def _worth(fit: Fit) -> tuple[int, bool]:

@@ -6,8 +6,7 @@ import functools
 import hashlib
 import math
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Dict, Sequence, Tuple
+from typing import Any, Callable, Dict, Sequence, Tuple
 
 import torch
 
@@ -20,12 +19,11 @@ from truestep.engine.measure.floors import (
     TWINS_TO_BE_SURE,
     run_twins,
 )
-from truestep.engine.oracles import snapshots
 from truestep.engine.oracles.model import CpuModel
+from truestep.engine.readers import snapshots
 from truestep.errors import Unsupported
 from truestep.findings import Finding, Verdict
 from truestep.findings.causes import cause
-from truestep.protocol.feed import CurvePoint, announce
 from truestep.trace import Step
 from truestep.workloads.text import GptOnText
 
@@ -35,6 +33,8 @@ _STAGES = {"train": "forward", "validation": "evaluation"}
 
 Losses = Dict[Tuple[str, int], float]
 """Losses by curve and step."""
+Feed = Callable[[str, int, float], None]
+"""Is told each loss of a CPU run as it comes, with the run's name and the step."""
 
 
 @dataclass
@@ -65,7 +65,7 @@ class Mark:
 class CpuRuns:
     """The exact run and the twins of one set-up, each made when it is first asked for."""
 
-    def __init__(self, cpu: CpuModel, evaluate_at: Sequence[int], feed: Path) -> None:
+    def __init__(self, cpu: CpuModel, evaluate_at: Sequence[int], feed: Feed) -> None:
         assert isinstance(cpu.workload, GptOnText)
         self.cpu, self.workload, self._feed = cpu, cpu.workload, feed
         self._evaluate_at = evaluate_at
@@ -100,7 +100,7 @@ class CpuRuns:
             if number in self._evaluate_at:
                 outcome = cpu.replay(step.weights, validation, twin=twin, training=False)
                 losses["validation", number] = float(outcome.loss)
-            announce(self._feed, CurvePoint(name, number, float(step.loss)))
+            self._feed(name, number, float(step.loss))
         if not all(map(math.isfinite, losses.values())):
             raise Unsupported("the CPU's own loss is not finite with these settings")
         return losses
@@ -111,14 +111,14 @@ def _store(*set_up: object) -> dict[int | None, Losses]:
     return {}
 
 
-def judge_band(cpu: CpuModel, resumed: CpuModel, feed: str) -> Verdict:
+def judge_band(cpu: CpuModel, resumed: CpuModel, feed: Feed) -> Verdict:
     """Judge a run against the band. `resumed` goes on from the checkpoint that ends `cpu`'s run."""
     after = len(cpu.trace.steps)
     return judge_points(cpu, [*cpu.trace.points(), *resumed.trace.points(after)], after, feed)
 
 
 def judge_points(
-    cpu: CpuModel, points: Sequence[Sequence[Any]], resumed_after: int, feed: str
+    cpu: CpuModel, points: Sequence[Sequence[Any]], resumed_after: int, feed: Feed
 ) -> Verdict:
     """Judge the whole run's `points` against the band. `cpu` shows the run's start."""
     verdict = Verdict()
@@ -126,7 +126,7 @@ def judge_points(
         return verdict
     losses = {(curve, step): loss for curve, step, loss in points if loss is not None}
     curves = _marks(losses, cpu.spec.total_steps)
-    runs = CpuRuns(cpu, [m.steps[0] for m in curves.get("validation", ())], Path(feed))
+    runs = CpuRuns(cpu, [m.steps[0] for m in curves.get("validation", ())], feed)
     marks = [mark for curve in curves.values() for mark in curve]
     for mark in marks:
         is_finite = all(math.isfinite(losses[mark.curve, step]) for step in mark.steps)

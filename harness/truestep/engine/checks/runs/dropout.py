@@ -12,8 +12,8 @@ from truestep.engine.checks import states
 from truestep.engine.checks.runs.free_run import fetched_losses
 from truestep.engine.checks.steps import shown_gradients
 from truestep.engine.measure.floors import LEAST_FLOOR, MARGIN, norm, report
-from truestep.engine.oracles import snapshots
 from truestep.engine.oracles.model import CpuModel
+from truestep.engine.readers import snapshots
 from truestep.findings import Finding, Verdict
 from truestep.findings.causes import Cause, cause
 from truestep.trace import Step
@@ -40,8 +40,7 @@ def judge_dropout(cpu: CpuModel) -> Verdict:
 
 
 def _equals_the_plain_loss(cpu: CpuModel, step: Step, loss: float) -> bool:
-    plain = cpu.replay(snapshots.tensors(step.before, "weights"), cpu.batch(step.batch)).loss
-    return math.isclose(loss, plain, rel_tol=MARGIN * LEAST_FLOOR)
+    return math.isclose(loss, cpu.replay_step(step).loss, rel_tol=MARGIN * LEAST_FLOOR)
 
 
 def _gradients(cpu: CpuModel, step: Step) -> Tensor:

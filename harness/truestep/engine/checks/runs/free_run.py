@@ -11,8 +11,8 @@ from torch import Tensor
 from truestep.engine.checks import states
 from truestep.engine.measure.arithmetic import round_for_storage
 from truestep.engine.measure.floors import Gauge, distance, settle, tally
-from truestep.engine.oracles import snapshots
 from truestep.engine.oracles.model import CpuModel
+from truestep.engine.readers import snapshots
 from truestep.errors import Unsupported
 from truestep.findings import Finding, Verdict
 from truestep.trace import Step

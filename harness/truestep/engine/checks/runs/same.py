@@ -10,7 +10,8 @@ from torch import Tensor
 
 from truestep.engine.checks import states
 from truestep.engine.checks.runs.free_run import FreeStep, free_run
-from truestep.engine.checks.updates import history, judge_updates
+from truestep.engine.checks.updates import judge_updates
+from truestep.engine.measure.exact import identical
 from truestep.engine.measure.floors import (
     FLOAT32_EPSILON,
     Gauge,
@@ -20,8 +21,8 @@ from truestep.engine.measure.floors import (
     settle,
     tally,
 )
-from truestep.engine.oracles import snapshots
 from truestep.engine.oracles.model import CpuModel
+from truestep.engine.readers import snapshots
 from truestep.findings import Finding, Verdict
 from truestep.trace import State, Trace
 
@@ -66,7 +67,7 @@ def judge_same(actual: CpuModel, expected: CpuModel, bit_exact: bool) -> Verdict
     verdict.bit_exact = True
     for pair in _pairs(actual, expected):
         verdict.judged += 1
-        if not snapshots.identical(pair.actual, pair.expected):
+        if not identical(pair.actual, pair.expected):
             verdict.bit_exact = False
             if bit_exact:
                 where = (pair.stage, pair.step, pair.name)
@@ -113,7 +114,7 @@ def _pairs(actual: CpuModel, expected: CpuModel) -> Iterator[_Pair]:
 
 
 def _judge_within_noise(verdict: Verdict, actual: CpuModel, expected: CpuModel) -> None:
-    steps = history(expected.trace)
+    steps = snapshots.history(expected.trace)
     origin = expected.origin()
     exact = {s.number: free for s, free in zip(steps, free_run(origin, steps, None))}
     first = snapshots.updated_weights(expected.trace.steps[0].before or expected.trace.start)

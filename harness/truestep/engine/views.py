@@ -1,0 +1,169 @@
+"""A step as the checks see it: records and mappings of tensors, from files or from memory."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import math
+from dataclasses import dataclass, field
+from typing import Any, Callable, Iterable, Iterator, Mapping, Sequence, Tuple
+
+from torch import Tensor
+
+from truestep.capture.tape.format import Recording
+from truestep.capture.tape.samples import StoredCalls
+from truestep.protocol.observed import Backward, Edit, Opening, OptimizerCall
+from truestep.protocol.watched import Process
+
+Tensors = Mapping[str, Tensor]
+Owned = Tuple[Tensors, Tensors]
+"""Samples of weights, and which of their elements a rank has."""
+
+
+class Section(Tensors):
+    """The tensors that are named `name/...`, without that prefix. It copies and loads none."""
+
+    def __init__(self, tensors: Tensors, name: str) -> None:
+        self._tensors, self._prefix = tensors, f"{name}/"
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._tensors[self._prefix + name]
+
+    def __contains__(self, name: object) -> bool:
+        return f"{self._prefix}{name}" in self._tensors
+
+    def __iter__(self) -> Iterator[str]:
+        return (key[len(self._prefix) :] for key in self._tensors if key.startswith(self._prefix))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+
+@dataclass(frozen=True, eq=False)
+class StepView:
+    """One rank's call of an optimizer, with what has happened since that optimizer's last.
+
+    A trace gives whole tensors, and a script samples of them. State is named `SLOT/NAME`.
+    """
+
+    step: OptimizerCall
+    before: Tensors
+    after: Tensors
+    gradients: Tensors
+    state_before: Tensors
+    state_after: Tensors
+    owned: Tensors = field(default_factory=dict)
+    """Which elements of a sample this rank has, for the weights of which it has a part."""
+    tried: Tensors = field(default_factory=dict)
+    """The results of a `Trial` of the optimizer's own class."""
+    rank: int = 0
+    passes: tuple[Backward, ...] = ()
+    """The backward passes that gave any of the step's weights a gradient."""
+    of_pass: Mapping[int, Tensors] = field(default_factory=dict)
+    """Each pass's tensors, by its number."""
+    edits: tuple[Edit, ...] = ()
+    previous: StepView | None = None
+    neighbours: Sequence[StepView] = ()
+    """All the steps of this rank that are on record, which show what is usual."""
+
+    def own(self, name: str, tensor: Tensor) -> Tensor:
+        """This rank's elements of a tensor that goes with the weight `name`."""
+        owned = self.owned.get(name)
+        return tensor[owned] if owned is not None and owned.shape == tensor.shape else tensor
+
+    def scale_of(self, backward: Backward) -> float:
+        return backward.loss_scale * ((self.step.is_stacks and self.step.loss_scale) or 1.0)
+
+    def weight_of(self, passes: Sequence[Backward]) -> float:
+        """What the main terms of these passes' losses weigh together, which is 1 for a mean."""
+        mains = ((own, max((abs(t.total) for t in own.terms), default=0.0)) for own in passes)
+        return math.fsum(total / self.scale_of(own) for own, total in mains)
+
+    def hyperparameters(self, name: str) -> Mapping[str, Any]:
+        return self.step.groups[self.step.held[name].group]
+
+
+class RankRecord:
+    """A stretch of one process's training, from what its recorder gave `Journal.write`."""
+
+    def __init__(self, process: Process, records: Iterable[tuple[object, Tensors]]) -> None:
+        self.process, self.number = process, process.rank
+        self.logs: list[tuple[int, str, Callable[[], StoredCalls]]] = []
+        """Each log of operator calls, with its step and its name."""
+        self.tapes: dict[int, Callable[[], Recording]] = {}
+        self.taped_weights: dict[str, Callable[[], Tensors]] = {}
+        """The tapes by pass, and their weights by key. Each is fetched only when it is needed."""
+        self.passes: dict[int, Backward] = {}
+        self.of_pass: dict[int, Tensors] = {}
+        self.openings: dict[int, tuple[Opening, Tensors]] = {}
+        calls: dict[int, tuple[OptimizerCall, Tensors]] = {}
+        for record, tensors in records:
+            if isinstance(record, Backward):
+                self.passes[record.number], self.of_pass[record.number] = record, tensors
+            elif isinstance(record, Opening):
+                self.openings[record.steps] = record, tensors
+            elif isinstance(record, OptimizerCall):
+                earlier = calls.get(record.number)
+                calls[record.number] = (
+                    _joined(*earlier, record, tensors) if earlier else (record, tensors)
+                )
+        self.views: list[StepView] = []
+        edits: list[Edit] = []
+        for step, tensors in calls.values():
+            edits += step.edits
+            self.views.append(self._view(step, tensors, edits))
+
+    def _view(self, step: OptimizerCall, tensors: Tensors, edits: Sequence[Edit]) -> StepView:
+        same = [view for view in self.views if view.step.optimizer == step.optimizer]
+        # An optimizer that is built anew takes over from the last one that had its weights.
+        earlier = (view for view in self.views if view.step.passes < step.passes)
+        others = [view for view in earlier if not view.step.held.keys().isdisjoint(step.held)]
+        previous = next(reversed(same or others), None)
+        since = previous.step.last_pass if previous else 0
+        passes = [
+            own
+            for number, own in self.passes.items()
+            if since < number <= step.passes and not own.types.keys().isdisjoint(step.held)
+        ]
+        # `torch.autograd.grad` is often asked only for a figure, beside the real backward pass.
+        passes = [own for own in passes if own.accumulates] or passes
+        mine = tuple(dict.fromkeys(e for e in edits if e.after > since or e in step.edits))
+        return StepView(
+            step,
+            before=Section(tensors, "before"),
+            after=Section(tensors, "after"),
+            gradients=Section(tensors, "gradient"),
+            state_before=Section(tensors, "state_before"),
+            state_after=Section(tensors, "state_after"),
+            owned=Section(tensors, "owned"),
+            tried=Section(tensors, "own_rule"),
+            rank=self.number,
+            passes=tuple(passes),
+            of_pass=self.of_pass,
+            edits=mine,
+            previous=previous,
+            neighbours=self.views,
+        )
+
+    def between_steps(self, steps: int) -> Owned:
+        """Every model's tensors after so many steps; none if that moment is not on record."""
+        tensors = self.openings[steps][1] if steps in self.openings else {}
+        return Section(tensors, "value"), Section(tensors, "owned")
+
+    def step_of(self, backward: Backward) -> int:
+        later = (view.step.number for view in self.views if view.step.last_pass >= backward.number)
+        return next(later, len(self.views) + 1)
+
+
+def _joined(
+    first: OptimizerCall, earlier: Tensors, part: OptimizerCall, tensors: Tensors
+) -> tuple[OptimizerCall, Tensors]:
+    """One step from two calls that each update a part of the weights."""
+    moved = {
+        name: dataclasses.replace(held, group=held.group + len(first.groups))
+        for name, held in part.held.items()
+    }
+    step = dataclasses.replace(
+        first, held={**first.held, **moved}, groups=first.groups + part.groups
+    )
+    return step, collections.ChainMap(earlier, tensors)  # type: ignore[arg-type]
