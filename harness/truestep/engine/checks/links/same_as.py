@@ -55,13 +55,15 @@ def judge_same_as(first: Script, second: Script) -> LinkVerdict:
     if not (gaps or verdict.findings) and steps < asked:
         gaps = (f"{count(asked - steps, 'step')}, since the second command took fewer",)
     summary = f"gradients and updates of {count(steps, 'step')} compared"
-    return LinkVerdict(verdict, summary=summary, gaps=gaps)
+    return LinkVerdict(verdict, judge.warnings, summary, gaps=gaps)
 
 
 class _SameAsJudge:
     def __init__(self) -> None:
         self._start: dict[str, Tensor] = {}
         self._agreeing: dict[str, Tensor] = {}
+        self._split_alike = True
+        self.warnings = Verdict()
 
     def follow(self, one: Side, other: Side) -> Verdict:
         weights, theirs = one.before, other.before
@@ -72,6 +74,7 @@ class _SameAsJudge:
         rest = {} if self._start else one.opening()
         _require_same_start({**rest, **new}, {**other.opening(), **theirs})
         self._start.update(new)
+        self._compare_counters(one, other)
         apart, moved = (
             math.sqrt(sum(distance(weights[name], own[name]) ** 2 for name in names))
             for own in (theirs, self._start)
@@ -89,6 +92,20 @@ class _SameAsJudge:
         if not verdict.findings:
             tally(verdict, [self._update(one, other, name) for name in names])
         return verdict
+
+    def _compare_counters(self, one: Side, other: Side) -> None:
+        """Buffers such as BatchNorm's count of batches, while both runs make as many passes."""
+        theirs = other.opening()
+        for name, right in one.opening().items() if self._split_alike else ():
+            found, where = theirs.get(name, right), ("buffer", one.step.number - 1, name)
+            if (
+                found.numel() == right.numel() == 1
+                and not right.is_floating_point()
+                and found != right
+            ):
+                finding = Finding.of("other_count", where, found=found.item(), right=right.item())
+                one.script.add(self.warnings, finding)
+        self._split_alike &= len(one.view.passes) == len(other.view.passes)
 
     def _update(self, one: Side, other: Side, name: str) -> Gauge:
         (old, new, right), (their_old, their_new, found) = (

@@ -90,7 +90,7 @@ def _alone(judge: Callable[[], LinkVerdict], name: str, *scripts: Script) -> Lin
     try:
         link = judge()
     except Unsupported as reason:
-        return LinkVerdict(unjudged=str(reason))
+        return LinkVerdict(unjudged=str(reason) or _NOTHING)
     except Exception as error:
         traceback.print_exc()
         return LinkVerdict(unjudged=f"its judge broke, which is a fault of truestep: {error!r}")
