@@ -42,7 +42,7 @@ IN_A_STEP = {
     "reused_layer": (AWKWARD, "gradients", "same-as"),
     "same_rows": (GPT, "gradients", "loop"),
     "whole_batch": (AWKWARD.replace(accumulation=3), "gradients", "same-as"),
-    "padding_attended": (RunSpec("bert"), "gradients", "same-as"),
+    "padding_attended": (RunSpec("bert"), "gradients", "-same-as"),
     "equal_shares": (RunSpec("gpt2", accumulation=3, weighting="tokens"), "gradients", "loss"),
     "unclipped": (CLIPPED, "updates", "same-as"),
     "shard_norm": (CLIPPED, "updates", "same-as"),

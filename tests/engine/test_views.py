@@ -1,4 +1,4 @@
-"""The links on records that never touch a file, and the checks that a script has from the suites."""
+"""The links on records that never touch a file, and the checks that they share with the suites."""
 
 import functools
 import re

@@ -210,7 +210,8 @@ class _LossJudge:
         padded = sum(part.positions for own in alike for part in own.parts)
         is_one_divisor = main.near(*weights) and not main.near(divisor, tokens)
         is_sequence = padded > loss.rows > 0
-        if is_one_divisor and is_sequence and main.near(divisor, shifted):
+        # A shift only loses tokens. More tokens than labels are those of two losses on one line.
+        if is_one_divisor and is_sequence and shifted > tokens and main.near(divisor, shifted):
             verdict, why, divisor = self.verdict, cause("divided_by_labels"), shifted
         elif padded > tokens and main.near(padded * main.total * factor / main.tokens, 1):
             verdict, why, divisor = self.warnings, cause("divided_by_padded_length"), padded
