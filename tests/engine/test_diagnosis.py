@@ -118,9 +118,12 @@ def test_judging_writes_nothing_into_a_trace(bench):
 def test_every_id_is_in_use_and_every_use_has_an_id():
     texts, called = set(), {"cause": set(), "of": set()}
     for path in (*ROOT.glob("harness/**/*.py"), *ROOT.glob("suites/**/*.py")):
-        if path.parent.name in ("findings", "selftest"):
+        parts = ast.parse(path.read_text()).body
+        if path.match("findings/causes.py"):  # its table is no use of an id, but its functions are
+            parts = [part for part in parts if isinstance(part, ast.FunctionDef)]
+        elif path.parent.name in ("findings", "selftest"):
             continue
-        for node in ast.walk(ast.parse(path.read_text())):
+        for node in (node for part in parts for node in ast.walk(part)):
             if isinstance(node, ast.Constant):
                 texts.add(node.value)
             if isinstance(node, ast.Call) and ast.unparse(node.func) in ("cause", "Finding.of"):

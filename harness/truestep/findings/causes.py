@@ -236,10 +236,19 @@ def cause_of_factor(
     factor: float, counts: Mapping[str, float], within: float = 0.02
 ) -> Cause | None:
     """The cause if the factor is one of these numbers, each of which should divide exactly once."""
+    ids = {
+        "loss_scale": ("not_divided_by_loss_scale", "divided_twice_by_loss_scale"),
+        "replicas": ("not_divided_by_replicas", "divided_twice_by_replicas"),
+        "micro_batches": ("not_divided_by_micro_batches", "divided_twice_by_micro_batches"),
+        "all_micro_batches": (
+            "not_divided_by_all_micro_batches",
+            "divided_twice_by_all_micro_batches",
+        ),
+    }
     for what, number in counts.items():
-        for way, right in (("not_divided_by", number), ("divided_twice_by", 1 / (number or 1))):
+        for name, right in zip(ids[what], (number, 1 / (number or 1))):
             if number not in (0, 1) and math.isclose(factor, right, rel_tol=within):
-                return cause(f"{way}_{what}", count=number)
+                return cause(name, count=number)
     return None
 
 

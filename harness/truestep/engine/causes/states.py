@@ -24,7 +24,7 @@ def _how_changed(pairs: Pairs) -> Cause | None:
     if not pairs:
         return None
     if narrow := rounded_to(pairs):
-        return cause(f"through_{narrow}")
+        return cause("through_bf16" if narrow == "bf16" else "through_fp16")
     if all(identical(*(t.flatten().sort().values for t in pair)) for pair in pairs):
         return cause("strides_ignored")
     return None
