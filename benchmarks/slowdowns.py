@@ -13,6 +13,7 @@ from __future__ import annotations
 import argparse
 import math
 import random
+import statistics
 import sys
 from dataclasses import dataclass
 
@@ -72,7 +73,7 @@ class Series:
                 again.append(self.measure(level))
             if is_confirmed:
                 self.confirmed.append(len(self.values))
-        self.values.append(detect.night_value(first, again))
+        self.values.append(statistics.median(again or [first]))  # as digest.counted does
         self.reading = detect.read(self.values, self.confirmed)
         return self.reading.fell
 

@@ -71,11 +71,12 @@ def pytest_xdist_auto_num_workers(config: pytest.Config) -> int | None:
         return None
     from truestep.runs.planning import capacity
     from truestep.runs.running.run import Run
+    from truestep.worker.host import limits
 
     with _as_usage_error():
         run = Run(options.read_settings(config), {})
         try:
-            return capacity.auto_workers(run.scopes, capacity.cores(), capacity.free_memory())
+            return capacity.auto_workers(run.scopes, limits.cores(), capacity.free_memory())
         finally:
             run.retire()
             run.close_workdir()

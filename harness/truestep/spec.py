@@ -11,7 +11,6 @@ from truestep import optimizers
 from truestep.errors import SetupError
 
 PRECISIONS = ("fp32", "bf16", "fp16")
-OPTIMIZERS = tuple(optimizer.name for optimizer in optimizers.BUILT_IN)
 _CHOICES = {
     "precision": PRECISIONS,
     "schedule": ("constant", "cosine"),

@@ -14,12 +14,13 @@ from nights import record
 from truestep import RunSpec, SetupError
 from truestep.codec import decode, encode
 from truestep.engine.measure.floors import Gauge
+from truestep.optimizers import BUILT_IN as OPTIMIZERS
 from truestep.results.report.compare import Comparison
 from truestep.results.storage.bundle import Bundle
 from truestep.results.storage.known import read_known_failures
 from truestep.results.storage.records import OUTCOMES
 from truestep.results.storage.results import read_results
-from truestep.spec import OPTIMIZERS, PRECISIONS
+from truestep.spec import PRECISIONS
 from truestep.userfiles import read_user_file
 from truestep_deepspeed.user_config import read_user_config
 
@@ -43,7 +44,7 @@ SPECS = st.builds(
     RunSpec,
     workload=st.sampled_from(["gpt", "gpt_unit"]),
     precision=st.sampled_from(PRECISIONS),
-    optimizer=st.sampled_from(OPTIMIZERS),
+    optimizer=st.sampled_from([optimizer.name for optimizer in OPTIMIZERS]),
     schedule=st.sampled_from(["constant", "cosine"]),
     clip=st.sampled_from([None, 0.05, 1000.0]),
     loss_scaling=st.sampled_from(["none", "static", "dynamic"]),

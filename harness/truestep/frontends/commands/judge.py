@@ -23,7 +23,6 @@ from truestep.protocol.requests import Compare, Survey
 from truestep.results.storage.bundle import OUTPUTS_FILE, Bundle, FailedCheck
 from truestep.runs.judging.diagnose import diagnosed
 from truestep.runs.judging.messages import describe_findings, place
-from truestep.runs.planning import capacity
 from truestep.runs.planning.own_models import Catalog, OwnModel, as_stored
 from truestep.runs.planning.registry import Registry
 from truestep.runs.running.process import Worker
@@ -31,6 +30,7 @@ from truestep.runs.running.screen import printable
 from truestep.runs.running.workdir import Workdir, new_run_folder
 from truestep.target import WorkloadInfo
 from truestep.trace import Trace, TraceFile
+from truestep.worker.host import limits
 from truestep.workloads.catalog import BUILT_IN
 
 _NAME = re.compile(r"\w+", re.ASCII)
@@ -163,7 +163,7 @@ def _reference(
     references += [imitation.model for imitation in imitated.added()]
     boot = workdir.stage(map(top_package, references))
     settings = WorkerSettings(
-        threads=capacity.cores(),
+        threads=limits.cores(),
         environment={**NO_GPUS, **({"HF_HUB_OFFLINE": "1"} if offline else {})},
         optimizers=optimizers.added(),
         imitations=imitated.added(),

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from truestep.errors import SetupError
-from truestep.results.storage.files import check_writable, write_whole
+from truestep.results.storage.files import check_outputs, write_whole
 from truestep.results.storage.known import read_known_failures
 from truestep.results.storage.records import RunRecord
 from truestep.results.storage.results import write_results
@@ -127,11 +127,7 @@ def _request(given: argparse.Namespace) -> Watch:
 def _watch(given: argparse.Namespace, secrets: Secrets) -> int:
     watch, json, html = _request(given), given.truestep_json, given.truestep_html
     inputs = [*given.known_failures, *map(Path, filter(os.path.isfile, given.command))]
-    for flag, path in (("--truestep-json", json), ("--truestep-html", html)):
-        if path:
-            check_writable(path, flag, inputs)
-    if json and html and json.resolve() == html.resolve():
-        raise SetupError("--truestep-html and --truestep-json name one file; give two")
+    check_outputs(json, html, inputs)
     if given.truestep_plugin:
         sys.path.append(os.getcwd())
     registry = Registry(given.truestep_plugin)

@@ -14,7 +14,7 @@ from truestep.frontends.live.account import Account
 from truestep.frontends.pytest_glue.outcomes import case_of, record_of
 from truestep.results.report import junit
 from truestep.results.report.digest import Digest
-from truestep.results.storage.files import check_writable, write_whole
+from truestep.results.storage.files import check_outputs, write_whole
 from truestep.results.storage.kept import kept_in
 from truestep.results.storage.records import RunRecord, TargetRecord
 from truestep.results.storage.results import write_results
@@ -35,13 +35,7 @@ class Reports:
         self._json, self._html = (None, None) if is_idle else (settings.json, settings.html)
         self._said: list[str] = []
         self._secrets = account.run.secrets
-        inputs = list(_inputs(config, account.run))
-        if self._json:
-            check_writable(self._json, "--truestep-json", inputs)
-        if self._html:
-            check_writable(self._html, "--truestep-html", inputs)
-            if self._json and self._html.resolve() == self._json.resolve():
-                raise SetupError("--truestep-html and --truestep-json name one file; give two")
+        check_outputs(self._json, self._html, list(_inputs(config, account.run)))
 
     def write(self, session: pytest.Session, run: RunRecord) -> None:
         # Each case was masked as it ended, in the process that knew its secrets.

@@ -90,14 +90,6 @@ class Reading:
         return side * self.deviation(statistics.median(again)) > _CONFIRMED
 
 
-def night_value(first: float, again: Sequence[float]) -> float:
-    """The throughput that counts for a night.
-
-    The first measurement was singled out for being odd, so later ones replace it.
-    """
-    return statistics.median(again) if again else first
-
-
 def read(values: Sequence[float], confirmed: Collection[int] = (), accepted: int = 0) -> Reading:
     """Find the levels and the noise of a series.
 

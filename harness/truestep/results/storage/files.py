@@ -8,7 +8,7 @@ import secrets
 import shutil
 import stat
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO
 
@@ -19,6 +19,15 @@ _USERS_WORK = (
     *(".py", ".ipynb", ".sh", ".sbatch", ".toml", ".ini", ".cfg", ".yaml", ".yml", ".zip"),
     *(".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".pkl", ".npy", ".npz", ".h5", ".mdl"),
 )
+
+
+def check_outputs(json: Path | None, html: Path | None, inputs: Sequence[Path]) -> None:
+    """Refuse, before a run, the files for its results and its page that it could not write."""
+    for flag, path in (("--truestep-json", json), ("--truestep-html", html)):
+        if path:
+            check_writable(path, flag, inputs)
+    if json and html and json.resolve() == html.resolve():
+        raise SetupError("--truestep-html and --truestep-json name one file; give two")
 
 
 def check_writable(path: Path, flag: str, inputs: Iterable[Path] = ()) -> None:

@@ -174,6 +174,17 @@ class KnownFailure:
         )
 
 
+Excused = tuple[Finding, KnownFailure]
+
+
+def sort_out(
+    findings: Sequence[Finding], entries: Sequence[KnownFailure]
+) -> tuple[list[Finding], list[Excused]]:
+    """The findings that no entry expects, and the others, each with the first entry that does."""
+    pairs = [(f, next((entry for entry in entries if entry.expects(f)), None)) for f in findings]
+    return [f for f, entry in pairs if not entry], [(f, entry) for f, entry in pairs if entry]
+
+
 class CaseIndex:
     """Finds a case's entries. Most are ruled out by a search for their pattern's rarest piece."""
 

@@ -18,14 +18,12 @@ from truestep.findings.causes import Cause
 from truestep.findings.imitated import STATE_STAGES, Imitation
 from truestep.protocol.messages import Ask
 from truestep.protocol.requests import Attribute, Compare, View
-from truestep.results.storage.known import KnownFailure
+from truestep.results.storage.known import Excused, KnownFailure, sort_out
 from truestep.trace import TraceFile
 
 _STEP_BY_STEP = ("gradients", "buffers", "updates")
 _DRIFT = ("over_limit", "not_bit_exact", "should_be_zero", "should_not_move")
 """The kinds of finding that two runs show once they have parted."""
-
-Excused = tuple[Finding, KnownFailure]
 
 
 @dataclass
@@ -43,9 +41,6 @@ class Sorter:
         self._ask, self._entries = ask, entries
         self._named = {(e.cause, stage) for e in entries if e.cause for stage in e.stages}
         self._imitated = {imitation.cause for imitation in imitated.known()}
-
-    def entry_for(self, finding: Finding) -> KnownFailure | None:
-        return next((entry for entry in self._entries if entry.expects(finding)), None)
 
     def sort(self, request: Compare, findings: Sequence[Finding]) -> Sorted:
         if not (findings and self._entries):
@@ -65,20 +60,20 @@ class Sorter:
     def after_a_kernel(self, diagnosed: Sequence[Finding]) -> tuple[list[Finding], list[Excused]]:
         """The unexpected and the known findings, once another run has shown a kernel wrong."""
         first = in_order(diagnosed)[0]
-        if first.cause != "wrong_kernel" or not self.entry_for(first):
+        if first.cause != "wrong_kernel" or not self._expects(first):
             return list(diagnosed), []
         told = {finding: finding.because(Cause(first.cause, first.hint)) for finding in diagnosed}
-        entries = {finding: self.entry_for(told[finding]) for finding in diagnosed}
-        unexpected = [finding for finding, entry in entries.items() if not entry]
-        return unexpected, [(told[finding], entry) for finding, entry in entries.items() if entry]
+        _, known = sort_out(list(told.values()), self._entries)
+        return [finding for finding in told if not self._expects(told[finding])], known
+
+    def _expects(self, finding: Finding) -> bool:
+        return any(entry.expects(finding) for entry in self._entries)
 
     def _enter(self, result: Sorted, findings: Sequence[Finding]) -> None:
-        for finding in findings:
-            if entry := self.entry_for(finding):
-                result.known.append((finding, entry))
-                result.beside.append(finding)
-            else:
-                result.unexpected.append(finding)
+        unexpected, known = sort_out(findings, self._entries)
+        result.unexpected += unexpected
+        result.known += known
+        result.beside += [finding for finding, _ in known]
 
     def _match(self, request: Compare, findings: Sequence[Finding]) -> Sorted:
         """Match findings to known failures by what they say, and then by their diagnosed causes."""
@@ -90,7 +85,7 @@ class Sorter:
             return result
         asked, result.unexpected = in_order(result.unexpected), []
         for plain, told in zip(asked, self._ask(Attribute(request, tuple(asked))).findings):
-            if (told.cause, told.stage) in usable and self.entry_for(told):
+            if (told.cause, told.stage) in usable and self._expects(told):
                 self._enter(result, [told])
             else:
                 result.unexpected.append(plain)

@@ -11,7 +11,7 @@ from truestep.findings import Finding, Verdict
 from truestep.protocol.messages import Ask
 from truestep.protocol.requests import Compare, View
 from truestep.results.storage.bundle import FailedCheck
-from truestep.results.storage.known import KnownFailure
+from truestep.results.storage.known import Excused, KnownFailure, sort_out
 from truestep.runs.judging.diagnose import diagnosed
 from truestep.runs.judging.excuses import Sorter
 from truestep.runs.judging.messages import describe_findings
@@ -94,7 +94,7 @@ class Judge:
                 if (logged := log_calls(first)) is None:
                     return []
                 calls = comparison("operators", logged)
-                wrong = [f for f in self.ask(calls).findings if not self._sorter.entry_for(f)]
+                wrong, _ = sort_out(self.ask(calls).findings, self._known)
                 if wrong:
                     self.failed_check = dataclasses.replace(failed, calls=calls.traces[0])
                 wrong_operators.update(finding.operator for finding in wrong)
@@ -107,7 +107,7 @@ class Judge:
                 unexpected, known = self._sorter.after_a_kernel(unexpected)
                 found.known += known
         verdict.findings = [*unexpected, *(finding for finding, _ in found.known)]
-        self._conclude(what, subject, verdict, unexpected, [entry for _, entry in found.known])
+        self._conclude(what, subject, verdict, unexpected, found.known)
         if not verdict.findings and verdict.judged <= verdict.blind:
             raise Unsupported(
                 "too little could be judged: for most tensors, rounding noise is as large as "
@@ -117,9 +117,7 @@ class Judge:
 
     def report(self, what: str, subject: Trace | RunSpec, verdict: Verdict) -> None:
         """Fail unless every finding is a known failure; the case then goes on."""
-        entries = [self._sorter.entry_for(finding) for finding in verdict.findings]
-        unexpected = [finding for finding, entry in zip(verdict.findings, entries) if not entry]
-        self._conclude(what, subject, verdict, unexpected, [entry for entry in entries if entry])
+        self._conclude(what, subject, verdict, *sort_out(verdict.findings, self._known))
 
     def _conclude(
         self,
@@ -127,11 +125,11 @@ class Judge:
         subject: Trace | RunSpec,
         verdict: Verdict,
         unexpected: list[Finding],
-        entries: Sequence[KnownFailure],
+        known: Sequence[Excused],
     ) -> None:
         self.verdict.absorb(verdict)
         self.unexpected += unexpected
-        hit = {entry.origin: entry for entry in (*self.known_hit, *entries)}
+        hit = {entry.origin: entry for entry in (*self.known_hit, *(e for _, e in known))}
         self.known_hit[:] = hit.values()
         if unexpected:
             shown = dataclasses.replace(verdict, findings=unexpected)

@@ -1,4 +1,4 @@
-"""How much this machine can carry: cores, memory, and from them the number for `-n auto`."""
+"""How much this machine can carry: its memory, and the number for `-n auto`."""
 
 from __future__ import annotations
 
@@ -14,10 +14,6 @@ from truestep.worker.host import limits
 # A process with torch and transformers loaded; a device's runtime adds to that.
 _PROCESS_BYTES, _DEVICE_PROCESS_BYTES = 700 << 20, 2 << 30
 _MOST_ALLOCATIONS = 4
-
-
-def cores() -> int:
-    return limits.cores()
 
 
 def free_memory() -> int:

@@ -1,13 +1,16 @@
-"""The end of a worker's log, fit to be shown."""
+"""The end of the log of a worker or a watched command, fit to be shown."""
 
 from __future__ import annotations
 
 import re
 from pathlib import Path
 
-_MOST_BYTES = 1 << 16
-_CONTROL = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-_CLUTTER = re.compile(r"^ *[~^]+\n|^Extension modules: .*\n|^\n", re.MULTILINE)
+END = "truestep watch ends the command here."
+"""What a launcher says after this line is about the signal, and no fault of the script."""
+_MOST_BYTES = 1 << 17
+_MESSAGE_LINES = 3
+_CONTROL = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
+_CLUTTER = re.compile(r"(\[rank\d+\]:)?[ ~^]*|Extension modules: .*")
 # As a traceback writes a frame, or faulthandler, which has no comma and no source.
 _FRAME = re.compile(r'^  File "(.*)", line (\d+)(,?) in (.*)\n((?:    .*\n)*)', re.MULTILINE)
 _STACK = re.compile(rf"(?:{_FRAME.pattern}|^  \[Previous line repeated.*\n)+", re.MULTILINE)
@@ -20,15 +23,21 @@ _HARNESS = re.compile(rf"(^|/)truestep/(({_ROOMS})/(\w+/)*)?\w+\.py$")
 _DEEPER_FRAMES = 3
 
 
-def tail(path: Path, lines: int) -> str:
+def tail(path: Path, most: int, exception: str = "") -> str:
+    """The last lines, or those up to the `exception`, where a launcher's long report follows it."""
     try:
         with path.open("rb") as file:
             file.seek(max(0, path.stat().st_size - _MOST_BYTES))
-            text = file.read(_MOST_BYTES).decode(errors="replace")
+            text = file.read(_MOST_BYTES).decode(errors="replace").partition(END)[0]
     except OSError:
         return ""
-    kept = _CLUTTER.sub("", _CONTROL.sub("", text) + "\n").splitlines()
-    return "\n".join(line[:300] for line in kept[-lines:])
+    # Of a progress bar, only what a terminal would still show.
+    lines = [line.rstrip().rpartition("\r")[2] for line in _CONTROL.sub("", text).split("\n")]
+    lines = [line for line in lines if not _CLUTTER.fullmatch(line)]
+    places = [n for n, line in enumerate(lines) if exception and exception.rstrip(": ") in line]
+    if places and len(lines) - places[-1] > most // 2:
+        lines = lines[: places[-1] + 1 + _MESSAGE_LINES]
+    return "\n".join(line[:300] for line in lines[-most:])
 
 
 def last_words(path: Path, lines: int, told: str) -> str:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,9 +18,8 @@ from truestep.runs.running.launch import Launch
 from truestep.runs.running.logs import tail
 from truestep.runs.running.notices import say
 from truestep.runs.running.postmortem import Postmortem, TimedOut
-from truestep.runs.running.waits import Wait, doing
+from truestep.runs.running.waits import Wait, doing, heartbeat
 
-_HEARTBEAT_SECONDS = 5
 _STRAGGLER_SECONDS = 2
 _ROLL_CALL_SECONDS = 3
 _STOP_SECONDS = 3
@@ -65,19 +63,11 @@ class Worker:
         self._channel = Channel(folder)
         self._channel.put("settings", encode(settings))
         self._numbers = itertools.count()
-        self._stopped = threading.Event()
         self._postmortem = Postmortem(title, self.ranks, self._channel)
         self._tell, self._queue = tell, Wait(tell, _QUEUE_QUIET_SECONDS)
         log = folder / "launcher.log"
         self._launch = Launch([*command, str(folder)], log, held, at_launch or {})
-        threading.Thread(target=self._beat, daemon=True).start()
-
-    def _beat(self) -> None:
-        for beat in itertools.count():
-            with contextlib.suppress(OSError):
-                self._channel.put("heartbeat", beat)
-            if self._stopped.wait(_HEARTBEAT_SECONDS):
-                return
+        self._stopped = heartbeat(self._channel)
 
     def send(self, request: Request[ReplyT], job: Job | None = None) -> Pending[ReplyT]:
         """Queue a request without waiting for it."""

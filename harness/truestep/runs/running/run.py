@@ -8,7 +8,6 @@ from pathlib import Path
 
 from truestep.results.storage.known import CaseIndex, KnownFailure, read_known_failures
 from truestep.results.storage.secrets import Secrets
-from truestep.runs.planning import capacity
 from truestep.runs.planning.own_models import Catalog
 from truestep.runs.planning.registry import Registry
 from truestep.runs.planning.scope import Scope
@@ -19,6 +18,7 @@ from truestep.runs.running.client import TargetClient
 from truestep.runs.running.pool import WorkerPool
 from truestep.runs.running.survey import Surveyor
 from truestep.runs.running.workdir import Workdir, new_run_folder
+from truestep.worker.host import limits
 
 
 class Run:
@@ -94,7 +94,7 @@ class Run:
     def client(self, scope: Scope) -> TargetClient:
         name = scope.selection.name
         if name not in self.clients:
-            share = max(1, capacity.cores() // int(self._xdist.get("workercount", 1)))
+            share = max(1, limits.cores() // int(self._xdist.get("workercount", 1)))
             trainers = [s.selection.target.trainer for s in (scope, self.cpu) if s]
             workers = WorkerPool(
                 scope.selection, self.settings, self.workdir, share, trainers, self._give_up_leases

@@ -1,8 +1,10 @@
-"""Saying what a long wait is for, without saying it too often."""
+"""A long wait: saying now and then what it is for, and showing that this process still waits."""
 
 from __future__ import annotations
 
 import contextlib
+import itertools
+import threading
 import time
 from collections.abc import Callable
 
@@ -11,6 +13,7 @@ from truestep.protocol.channel import Channel, pause
 from truestep.protocol.watched import JudgeScript
 from truestep.runs.running.logs import tail
 
+_HEARTBEAT_SECONDS = 5
 _LOOK_SECONDS = 2
 _REMINDER_SECONDS = 300
 _ANSWER_SECONDS = 1.5
@@ -54,6 +57,21 @@ class Wait:
         if self._said is not None:
             self._said = None
             self._tell(f"{what} after {time.monotonic() - self._began:.0f} s")
+
+
+def heartbeat(channel: Channel) -> threading.Event:
+    """Show the processes on `channel` that this one is still there, until the event is set."""
+    stopped = threading.Event()
+
+    def beat() -> None:
+        for number in itertools.count():
+            with contextlib.suppress(OSError):
+                channel.put("heartbeat", number)
+            if stopped.wait(_HEARTBEAT_SECONDS):
+                return
+
+    threading.Thread(target=beat, daemon=True).start()
+    return stopped
 
 
 def doing(channel: Channel, ranks: int, request: object) -> tuple[str, str]:

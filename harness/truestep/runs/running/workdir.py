@@ -15,6 +15,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from truestep.errors import SetupError
+from truestep.protocol.channel import Channel
 from truestep.runs.running import notices, space
 
 
@@ -110,11 +111,7 @@ class Workdir:
 
     def first_to_say(self, topic: str) -> bool:
         """Whether this caller is the first to raise `topic`, among all the processes of the run."""
-        try:
-            (self.run / f"said.{topic}").touch(exist_ok=False)
-        except FileExistsError:
-            return False
-        return True
+        return Channel(self.run).claim(f"said.{topic}")
 
 
 def _link(source: str, destination: str) -> None:

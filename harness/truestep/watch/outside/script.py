@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import enum
-import itertools
 import subprocess
-import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -25,8 +23,8 @@ from truestep.protocol.watched import (
     has_parked,
     processes_in,
 )
-from truestep.runs.running.waits import Wait
-from truestep.watch.outside import logs
+from truestep.runs.running.logs import END, tail
+from truestep.runs.running.waits import Wait, heartbeat
 from truestep.watch.outside.aside import Store
 from truestep.watch.outside.injection import Injection, is_isolated
 from truestep.watch.outside.others import Others
@@ -35,7 +33,6 @@ from truestep.watch.outside.tree import Tree, has_torch, program_of
 from truestep.watch.writes.saves import REFUSAL
 from truestep.watch.writes.start import SETTINGS
 
-_HEARTBEAT_SECONDS = 5
 _POLL_SECONDS = 0.05
 _SEARCH_SECONDS = 1
 _QUIET_SECONDS = 15
@@ -92,31 +89,15 @@ class CommandRunner:
         if is_isolated(command):
             log.touch()
             return Ran(title, folder, log, HowItEnded.UNWATCHED, None, {})
-        with self._beating(), self._started(title, command, log) as root:
+        with contextlib.ExitStack() as stack:
+            stack.callback(heartbeat(self._channel).set)
+            root = stack.enter_context(self._started(title, command, log))
             ending, status = self._wait(title, root, settings, log), root.poll()
             has_steps = ending is HowItEnded.PARKED
             left_out = Others(self._tree).left_out(processes_in(folder)) if has_steps else []
         return Ran(
             title, folder, log, ending, status, processes_in(folder), settings.steps, left_out
         )
-
-    @contextlib.contextmanager
-    def _beating(self) -> Iterator[None]:
-        stopped = threading.Event()
-
-        def beat() -> None:
-            for number in itertools.count(1):
-                if stopped.wait(_HEARTBEAT_SECONDS):
-                    return
-                with contextlib.suppress(OSError):
-                    self._channel.put("heartbeat", number)
-
-        self._channel.put("heartbeat", 0)
-        threading.Thread(target=beat, daemon=True).start()
-        try:
-            yield
-        finally:
-            stopped.set()
 
     @contextlib.contextmanager
     def _started(
@@ -157,7 +138,8 @@ class CommandRunner:
             self._tree.park(waiting)
         finally:
             if self._tree.members():
-                logs.mark_end(log)
+                with contextlib.suppress(OSError), log.open("a", encoding="utf-8") as file:
+                    file.write(f"\n{END}\n")
             self._store.drop(self._tree.end())
 
     def _wait(
@@ -190,7 +172,7 @@ class CommandRunner:
                     return HowItEnded.UNWATCHED
             if wait.is_due():
                 doing = self._doing(list(processes.values()), len(parked), settings.steps)
-                wait.goes_on(f"{title} {doing}", logs.last_lines(log, 1)[:200])
+                wait.goes_on(f"{title} {doing}", tail(log, 1)[:200])
             time.sleep(_POLL_SECONDS)
 
     def _goes_on_in_the_background(self, seconds: float) -> bool:

@@ -8,9 +8,8 @@ from pathlib import Path
 from truestep.findings.phrases import count
 from truestep.protocol.channel import Channel
 from truestep.protocol.watched import MOST_PASSES, exit_status, jobs_of
-from truestep.runs.running.logs import quoted
+from truestep.runs.running.logs import quoted, tail
 from truestep.runs.running.postmortem import ending_of
-from truestep.watch.outside import logs
 from truestep.watch.outside.script import HowItEnded, Ran
 from truestep.watch.writes.saves import REFUSAL
 
@@ -31,7 +30,7 @@ def trouble(ran: Ran, timeout: float, is_diverted: bool) -> str:
     if not (what := _what(ran, timeout)):
         return ""
     raised = _raised(ran)
-    said = logs.last_lines(ran.log, _LINES, _text(raised[0]) if raised else "")
+    said = tail(ran.log, _LINES, _text(raised[0]) if raised else "")
     last = f"its last lines:\n{quoted(said)}" if said else "it printed nothing"
     if re.search("No such file|FileNotFound", said) and is_diverted:
         last += f"\n{_UNSEEN_FILES}"

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from truestep.findings import Finding, Verdict, in_order
 from truestep.protocol.watched import LinkVerdict, Process
-from truestep.results.storage.known import KnownFailure
+from truestep.results.storage.known import Excused, KnownFailure, sort_out
 from truestep.results.storage.records import Outcome, now
 from truestep.watch.outside.aside import SetAside
 from truestep.watch.outside.request import TARGET, Watch
@@ -30,7 +30,7 @@ class Link:
     """What was judged, or why nothing was."""
     failures: Sequence[Finding] = ()
     warnings: Sequence[Finding] = ()
-    known: Sequence[tuple[Finding, KnownFailure]] = ()
+    known: Sequence[Excused] = ()
     applies: bool = True
     verdict: Verdict = field(default_factory=Verdict)
     gaps: Sequence[str] = ()
@@ -46,17 +46,9 @@ class Link:
 
 def sort_link(name: str, judged: LinkVerdict, known: Sequence[KnownFailure], strict: bool) -> Link:
     """`known` are the entries for this link."""
-    excused: list[tuple[Finding, KnownFailure]] = []
-
-    def unexpected(verdict: Verdict) -> list[Finding]:
-        pairs = [
-            (finding, next((entry for entry in known if entry.expects(finding)), None))
-            for finding in in_order(verdict.findings)
-        ]
-        excused.extend((finding, entry) for finding, entry in pairs if entry)
-        return [finding for finding, entry in pairs if not entry]
-
-    failures, warnings = unexpected(judged.verdict), unexpected(judged.warnings)
+    failures, excused = sort_out(in_order(judged.verdict.findings), known)
+    warnings, also_excused = sort_out(in_order(judged.warnings.findings), known)
+    excused += also_excused
     outcome: Outcome = "known" if excused else "passed"
     if failures or (strict and warnings):
         outcome = "failed"

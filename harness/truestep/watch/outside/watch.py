@@ -35,6 +35,7 @@ from truestep.watch.outside.script import CommandRunner, HowItEnded, Ran
 from truestep.watch.outside.trackers import Trackers
 from truestep.watch.outside.trouble import trouble
 from truestep.watch.outside.verdict import Link, Watched, case_id, sort_link, versions_of
+from truestep.worker.host import limits
 
 _SHARE_OF_MEMORY = 0.8
 _JUDGING_SECONDS = 24 * 3600.0
@@ -163,7 +164,7 @@ class _Watching:
     def _judge(self) -> Mapping[str, LinkVerdict]:
         folders = {name: ran.folder for name, ran in self._runs.items() if name not in self._broken}
         request = JudgeScript(folders["command"], folders.get("resume"), folders.get("same-as"))
-        settings = WorkerSettings(threads=capacity.cores(), environment=FOR_THE_REFERENCE)
+        settings = WorkerSettings(threads=limits.cores(), environment=FOR_THE_REFERENCE)
         command = [*_interpreter(self._processes[0]), str(self._injection.boot)]
         folder, tell = self._workdir.new("workers"), self._watcher.tell
         worker = Worker("the reference", command, folder, settings, tell)

@@ -24,6 +24,7 @@ from truestep.spec import RunSpec
 from truestep.workloads.base import Layout, Workload
 from truestep.workloads.own.plain import PLAINER, math_attention, own_configs
 from truestep.workloads.own.rows import OwnRows
+from truestep.workloads.own.trials import seed_everything
 
 _RATE = re.compile(r"(dropout|drop_prob|drop_path|drop_rate|pdrop)(_p|_prob|_rate)?$")
 _SHAPE = "return (model, batches) or (model, batches, loss)"
@@ -200,8 +201,7 @@ def _as_the_user(title: str, folder: str) -> Iterator[None]:
         os.chdir(folder)
     try:
         with torch.random.fork_rng(devices=[]), explained(title):
-            for seed in (torch.default_generator.manual_seed, random.seed, numpy.random.seed):
-                seed(0)
+            seed_everything(0)
             yield
     finally:
         os.chdir(here)
