@@ -1,60 +1,86 @@
-"""What `truestep watch` costs on real models, against the bare arithmetic, side by side.
+"""What `truestep watch` costs, against the script's own three steps, side by side.
 
-    python benchmarks/watch_cost.py [lora] [full]
+    python benchmarks/watch_cost.py [full] [lora] [long] [vision] [depth]
 
-`lora` fine-tunes SmolLM2-135M with adapters, and `full` all of GPT-2; both are downloaded. The bare
-arithmetic is the script's own three steps, and for each a float64 replay and a float32 twin, in one
-process. The exit status is 1 above twice its CPU time, above 12 GB, or if a link is not judged.
+Every process counts. `full` trains a Llama of 135 million weights, and `lora` adapters on one of
+1.1 billion. `long` is the latter with 4 layers and 2,048 tokens, and `vision` is ResNet-50. `depth`
+compares the memory that truestep adds to a Llama of 4 layers and to one of 40. The exit status is 1
+if a goal is missed, or a link is not judged.
 """
 
 from __future__ import annotations
 
-import copy
 import os
 import sys
 
-from cost import cost_of
+from cost import Cost, cost_of
 
-MODELS = {"lora": "HuggingFaceTB/SmolLM2-135M-Instruct", "full": "openai-community/gpt2"}
-STEPS, ROWS, LENGTH = 3, 4, 128
-MOST_RATIO, MOST_BYTES = 2.0, 12e9
+SMALL = {"hidden_size": 576, "intermediate_size": 1536, "vocab_size": 49152}
+SMALL.update(num_attention_heads=9, num_key_value_heads=3, tie_word_embeddings=True)
+LARGE = {"hidden_size": 2048, "intermediate_size": 5632, "vocab_size": 32000}
+LARGE.update(num_attention_heads=32, num_key_value_heads=4)
+# The sizes, the layers and the shape of a batch.
+LLAMAS = {
+    "full": (SMALL, 30, (2, 128)),
+    "lora": (LARGE, 22, (2, 128)),
+    "long": (LARGE, 4, (1, 2048)),
+    "shallow": (SMALL, 4, (2, 128)),
+    "deep": (SMALL, 40, (2, 128)),
+}
+# The most CPU time and memory, as ratios.
+GOALS = {"full": (2, 1.3), "lora": (1.5, 1.2), "long": (2, 1.3), "vision": (2, 1.3)}
+MOST_DISK, MOST_GROWTH = 1e9, 1.2
 
 
-def train(kind: str, is_bare: bool) -> None:
-    import peft
+def train(job: str) -> None:
     import torch
     import transformers
 
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_pretrained(MODELS[kind], dtype=torch.float32)
-    if kind == "lora":
-        model = peft.get_peft_model(model, peft.LoraConfig(r=8, target_modules="all-linear"))
+    if job == "vision":
+        model = transformers.ResNetForImageClassification(transformers.ResNetConfig(num_labels=100))
+        batches = [(torch.randn(16, 3, 224, 224), torch.randint(100, (16,))) for _ in range(3)]
+    else:
+        sizes, layers, shape = LLAMAS[job]
+        config = transformers.LlamaConfig(use_cache=False, num_hidden_layers=layers, **sizes)
+        model = transformers.LlamaForCausalLM(config)
+        batches = [(ids, ids) for ids in torch.randint(32000, (3, *shape))]
+        if sizes is LARGE:
+            import peft
+
+            model = peft.get_peft_model(model, peft.LoraConfig(r=8, init_lora_weights=False))
     optimizer = torch.optim.AdamW([p for p in model.train().parameters() if p.requires_grad], 1e-4)
-    for ids in torch.randint(1000, 20000, (STEPS if is_bare else 100, ROWS, LENGTH)):
-        for dtype in (torch.float64, torch.float32) if is_bare else ():
-            copy.deepcopy(model).to(dtype)(input_ids=ids, labels=ids).loss.backward()
-        model(input_ids=ids, labels=ids).loss.backward()
+    for inputs, labels in batches:
+        model(inputs, labels=labels).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
 
 
-def main(kinds: list[str]) -> int:
-    is_met = True
-    for kind in kinds or MODELS:
-        script = sys.executable, os.path.abspath(__file__), "--train", kind
-        bare = cost_of(*script, "--bare").cpu_seconds
-        watched = cost_of(sys.executable, "-m", "truestep", "watch", "--", *script)
-        seconds, peak, said = watched.cpu_seconds, watched.memory, watched.output
-        print(said[said.find("SOUND") :])
-        print(
-            f"{kind}: {seconds:.0f} CPU s, ×{seconds / bare:.2f} of {bare:.0f}; {peak / 1e9:.1f} GB"
-        )
-        is_met &= seconds <= MOST_RATIO * bare and peak <= MOST_BYTES and ", 0 not judged" in said
-    return int(not is_met)
+def costs(job: str) -> tuple[Cost, Cost]:
+    script = sys.executable, os.path.abspath(__file__), "--train", job
+    # Threads that spin while Python works would count as work.
+    fair = {"OMP_WAIT_POLICY": "passive"}
+    watch = sys.executable, "-m", "truestep", "watch", "--"
+    bare, watched = cost_of(*script, **fair), cost_of(*watch, *script, **fair)
+    print(f"{job}: alone {bare}\n{job}: watched {watched}")
+    print(*(line for line in watched.output.splitlines() if line.startswith("  ")), sep="\n")
+    return bare, watched
+
+
+def is_met(job: str) -> bool:
+    if job == "depth":
+        pairs = map(costs, ("shallow", "deep"))
+        shallow, deep = (watched.memory - bare.memory for bare, watched in pairs)
+        print(f"depth: truestep adds {shallow / 1e6:.0f} MB to 4 layers, {deep / 1e6:.0f} to 40")
+        return deep <= MOST_GROWTH * shallow
+    bare, watched = costs(job)
+    time, memory = watched.cpu_seconds / bare.cpu_seconds, watched.memory / bare.memory
+    print(f"{job}: ×{time:.2f} of the CPU time, ×{memory:.2f} of the memory")
+    return time <= GOALS[job][0] and memory <= GOALS[job][1] and watched.disk < MOST_DISK
 
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--train"]:
-        train(sys.argv[2], "--bare" in sys.argv)
+        train(sys.argv[2])
     else:
-        sys.exit(main(sys.argv[1:]))
+        sys.exit(int(not all(list(map(is_met, sys.argv[1:] or [*GOALS, "depth"])))))

@@ -42,7 +42,8 @@ def test_a_sound_backward_passes(bench, name, dropout):
     _, verdict = judged(bench, name, tape=bool(dropout), dropout=dropout)
     assert (verdict.findings, verdict.judged) == ([], 14)
     unjudged = {"through_numpy": "Tanh", "scaled_by_an_item": "Times"}.get(name)
-    assert [note.split()[4] for note in verdict.notes] == [unjudged] * bool(unjudged)
+    # The CPU's own pass is judged by calling, and a target's tape can only be replayed.
+    assert [note.split()[4] for note in verdict.notes] == [unjudged] * bool(unjudged and dropout)
 
 
 def test_a_tapes_twins_round_their_sums_anew_where_no_nudge_moves_them(bench, monkeypatch):

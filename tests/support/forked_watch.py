@@ -70,10 +70,17 @@ def _unhook(kind):
 
 def watch(folder, train, ranks=1, resume=None, same_as=None, other_ranks=None, **settings):
     """The verdict on each link."""
-    first = record(folder / "first", train, ranks, one_more=bool(resume), **settings)
+    first = record(
+        folder / "first",
+        train,
+        ranks,
+        one_more=bool(resume),
+        compared=bool(resume or same_as),
+        **settings,
+    )
     second = resume or same_as
     if second:
-        settings["replayed"] = not resume
+        settings.update(replayed=False, compared=not resume)
         second = record(folder / "second", second, other_ranks or ranks, **settings)
     others = (scripts_in(second) if given else [] for given in (resume, same_as))
     links = verdict_on(scripts_in(first), *others).links

@@ -20,6 +20,7 @@ SOUND = [
     *("summed_squares", "squares_by_row", "masked_squares"),
     *(
         "in_place",
+        "opaque",
         "mean_by_hand",
         "one_taken_away",
         "clip_in_two_calls",
@@ -43,8 +44,7 @@ ODD = {
     "undivided preference": "loss:weights_sum",
     "undivided fp16": "loss:weights_sum",
     "hidden": "-loss",
-    "hidden_beside": "~backward ~loss",
-    "opaque": "~backward",
+    "hidden_beside": "~loss",
     "squares_by_a_count": "-loss",
     "undivided masked_squares": "loss:weights_sum",
     "undivided squares_by_row": "loss:weights_sum",
@@ -145,7 +145,7 @@ def test_other_ways_to_train(tmp_path, loop, flags, right):
         ("optimizer_of_the_old_head", 1, "?update:in_no_optimizer"),
         *((name, 2, "") for name in ("sharded_optimizer", "compressed", "partly_unused")),
         *((name, 2, "") for name in ("sharded_in_bf16", "contrastive")),
-        ("tensor_parallel", 2, "-backward -loss -combine ~replicas"),
+        ("tensor_parallel", 2, "-loss -combine ~replicas"),
         *((name, 2, "") for name in ("averaging_hook", "narrowing_hook")),
         ("summing_hook_on_a_divided_loss", 2, ""),
         ("sparsifying_hook", 2, "-combine"),
@@ -194,7 +194,7 @@ def test_a_finding_names_its_line_and_its_cause(tmp_path):
     assert (finding.tensor, finding.cause) == ("embed.weight", "cleared_too_soon")
 
 
-def test_a_wrong_kernel_is_named_and_explains_the_backward_pass(tmp_path):
+def test_a_wrong_kernel_is_named(tmp_path):
     def train():
         library = torch.library.Library("aten", "IMPL")
         library.impl("tanh_backward", lambda gradient, y: gradient * (1 - y), "CPU")
@@ -204,7 +204,6 @@ def test_a_wrong_kernel_is_named_and_explains_the_backward_pass(tmp_path):
     assert [finding.tensor for finding in links["kernels"].verdict.findings] == [
         "aten.tanh_backward"
     ]
-    assert {finding.cause for finding in links["backward"].verdict.findings} == {"wrong_kernel"}
     assert "tanh_backward" in links["kernels"].scripts[0]
 
 
@@ -239,13 +238,6 @@ def test_the_recorder_changes_no_result_and_no_random_stream(tmp_path):
     watched, alone = (torch.load(tmp_path / name) for name in ("watched", "alone"))
     assert torch.equal(watched["random"], alone["random"])
     torch.testing.assert_close(watched["model"], alone["model"], rtol=0, atol=0)
-
-
-def test_a_replay_that_does_not_fit_is_left_out_and_the_rest_is_judged(tmp_path):
-    links = watch(tmp_path, script(language_model, "stale"), memory=1000)
-    assert outcome(links) == "-backward combine:stale"
-    assert "would take" in links["backward"].unjudged
-    assert not list(tmp_path.glob("*/*/weight*"))
 
 
 @pytest.mark.slow

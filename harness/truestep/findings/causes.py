@@ -69,6 +69,14 @@ CAUSES = {
     "CPU too",
     "grouped_experts_differ": "the model's grouped experts differ from eager ones, on the CPU too",
     "recompute_differs": "the model's own recompute differs from its forward pass",
+    "saved_tensor_changed": "a tensor that was saved for the backward pass has changed by {off}, "
+    "through `.data` or outside torch, where autograd does not notice",
+    "saved_tensor_hook": "a hook for saved tensors gives back one that is off by {off}",
+    "handed_to_another": "a gradient is handed to another tensor than the one that it was taken "
+    "for: the second forward pass differs from the first by {off}",
+    "torchs_backward": "the device's kernel or formula for the gradient of {operator} is wrong",
+    "detached": "a `detach` or `.data` lies between it and the loss",
+    "compiled_wrongly": "{graph} gives other {way} than its uncompiled form{when}",
     "recompute_loses_gradients": "the model's own reentrant recompute loses gradients, since no "
     "input of the block needs one",
     "other_rows": "the trainer feeds the model other rows than it was given",

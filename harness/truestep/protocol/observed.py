@@ -8,15 +8,10 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, Mapping
 
+from truestep.findings import Verdict
+
 BY_HAND = "a hand-written update"
 """The kind of a step that no optimizer takes."""
-MOST_TAPES = 8
-"""The most passes of one step that get a tape."""
-SAMPLED = ONLY_THE_FIRST, ONLY_IF_SMALL = (
-    f"only the first {MOST_TAPES} passes of a step are replayed",
-    "of a large model's micro-batches only the first are replayed",
-)
-"""Why a pass has no tape, though nothing stood in the way."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +37,15 @@ class Term:
 
 
 @dataclass(frozen=True)
+class PlainSum:
+    """A sum in a loss that is divided by no count of its own, though it may be by the step's."""
+
+    term: Term
+    counts: tuple[int, ...]
+    """Its elements, its rows, and those elements that a mask keeps."""
+
+
+@dataclass(frozen=True)
 class Forward:
     """A call of a model, not from inside another, with gradients on."""
 
@@ -59,12 +63,34 @@ class Forward:
     """A weight's name from a module left in evaluation mode though it has dropout or batch norm."""
 
 
+@dataclass
+class Pieces:
+    """What a process has judged of its own passes, since the last one ended."""
+
+    verdict: Verdict = field(default_factory=Verdict)
+    warnings: Verdict = field(default_factory=Verdict)
+    judged: dict[str, dict[str, int]] = field(default_factory=dict)
+    """How many pieces of each name were `replayed`, `called`, or `compiled` and compared."""
+    compared: int = 0
+    """How many saved or recomputed tensors were compared with those of the forward pass."""
+    gaps: dict[str, str] = field(default_factory=dict)
+    """By name, why a piece could not be judged."""
+
+
+@dataclass(frozen=True)
+class Lost:
+    """A trained weight that a loss depends on, and that the backward pass gave no gradient."""
+
+    name: str
+    follows_a_trained_one: bool
+    """Whether a weight that the forward pass used earlier did get one."""
+    is_in_a_recompute: bool
+    """Whether it lies in a reentrant recompute that autograd never runs again."""
+
+
 @dataclass(frozen=True)
 class Backward:
-    """One backward pass of a script.
-
-    Its tensors are `gradient/NAME`; and, if it has a tape, `sketch/NAME` and `loss/N`.
-    """
+    """One backward pass of a script. Its tensors are `gradient/NAME`."""
 
     number: int
     site: str
@@ -78,8 +104,8 @@ class Backward:
     """An `autograd.Function` inside which further terms may lie."""
     hides_a_term: bool = False
     """Whether the result of `loss_function` goes into the loss with no sum or mean between them."""
-    other_divisors: tuple[float, ...] = ()
-    """What the script divides its plain sums by, where that is no count of their own."""
+    sums: tuple[PlainSum, ...] = ()
+    """The sums of a loss that has no term."""
     forwards: tuple[Forward, ...] = ()
     random_state: str = ""
     """A digest of the random generators as the first of its forward passes began."""
@@ -93,13 +119,13 @@ class Backward:
     """A digest of the weights, which differs once they have changed."""
     accumulates: bool = True
     """Whether the pass adds to `.grad`, which `torch.autograd.grad` does not."""
-    is_for_some: bool = False
-    """Whether the script named the tensors that were to get gradients."""
     reaches_inputs: bool = False
-    communicating: tuple[str, ...] = ()
-    """The functions whose own backward pass talked to other ranks."""
-    obstacle: str = ""
-    """Why the pass has no tape."""
+    pieces: Pieces = field(default_factory=Pieces, compare=False)
+    lost: tuple[Lost, ...] = ()
+    owed: Mapping[str, int] = field(default_factory=dict)
+    """By name, the calls so far that no judged piece stands for."""
+    splits: bool = False
+    """Whether its forward pass computed with tensors that are distributed over the ranks."""
     tf32: bool = False
     narrowest: str = ""
     """A 16-bit type, if a model was called under autocast."""

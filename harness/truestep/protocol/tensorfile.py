@@ -30,6 +30,12 @@ _CODES = {
     torch.uint8: "U8",
     torch.bool: "BOOL",
 }
+_NEWER = {
+    **{"uint16": "U16", "uint32": "U32", "uint64": "U64", "complex32": "C32"},
+    **{"float8_e4m3fn": "F8_E4M3", "float8_e5m2": "F8_E5M2", "float8_e8m0fnu": "F8_E8M0"},
+    **{"float8_e4m3fnuz": "F8_E4M3FNUZ", "float8_e5m2fnuz": "F8_E5M2FNUZ"},
+}
+_CODES.update((getattr(torch, name), code) for name, code in _NEWER.items() if hasattr(torch, name))
 _DTYPES = {code: dtype for dtype, code in _CODES.items()}
 _LENGTH = struct.Struct("<Q")
 _SMALL_BYTES = 1 << 20

@@ -30,12 +30,14 @@ MOST_PASSES = 1024
 @dataclass(frozen=True)
 class WatchSettings:
     steps: int = 3
-    memory: int = 0
-    """The bytes that a replay may take."""
-    compiled: bool = False
-    """Whether `torch.compile` stays on. No call is then recorded: the run can only be compared."""
+    memory: int = 1 << 33
+    """The bytes that judging may take in each process."""
+    compiles: bool = True
+    """Whether `torch.compile` stays on."""
     replayed: bool = True
-    """Record what the links `kernels` and `backward` need."""
+    """Follow what the links `kernels` and `backward` need."""
+    compared: bool = False
+    """Keep what a comparison with another run needs."""
     one_more: bool = False
     """Take one more step and end before anything saves it, so that a resume overlaps."""
     stacks: tuple[str, ...] = ()

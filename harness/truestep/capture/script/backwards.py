@@ -4,25 +4,26 @@ from __future__ import annotations
 
 import hashlib
 import itertools
-import sys
 from dataclasses import dataclass
-from types import FrameType
 from typing import Any, Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from truestep.capture.script import lines
+from truestep.capture import lines
+from truestep.capture.pieces.follower import Follower
+from truestep.capture.pieces.graphs import Graphs
+from truestep.capture.pieces.nodes import nodes_below
+from truestep.capture.pieces.setting import arithmetic_of
+from truestep.capture.samples import local, sample, type_of
 from truestep.capture.script.edits import Edits
 from truestep.capture.script.forwards import Forwards
+from truestep.capture.script.fused_losses import FusedLosses
 from truestep.capture.script.journal import Journal
 from truestep.capture.script.models import Models, weights_of
-from truestep.capture.script.samples import local, sample, sketch, type_of
 from truestep.capture.script.taping import Taping
 from truestep.capture.script.terms import Terms
-from truestep.capture.tape.format import Recording
-from truestep.errors import Unsupported
-from truestep.protocol.observed import Backward
+from truestep.protocol.observed import Backward, Pieces
 
 _LINKS = ("backward", "loss", "combine", "loop")
 
@@ -39,6 +40,15 @@ class BackwardCall:
     accumulates: bool = True
 
 
+@dataclass(frozen=True)
+class ScriptPieces:
+    """The followers of a script's pieces, and where their verdict is to be had."""
+
+    follower: Follower
+    graphs: Graphs
+    take: Callable[[], Pieces]
+
+
 class RunningPass:
     """One pass while it runs."""
 
@@ -48,24 +58,8 @@ class RunningPass:
         self.weights: dict[Any, tuple[str, Tensor]] = {}
         """Each weight with its name, by the node that accumulates its gradient."""
         self.handles: list[Any] = []
-        self.recording: Recording | None = None
-        self.obstacle = ""
         self.terms: Terms | None = None
         self.reaches_inputs = False
-        self.communicating: dict[str, None] = {}
-
-    def note_collective(self) -> None:
-        """Note which `autograd.Function` runs a collective.
-
-        Python's stack tells, since a sharding stack's hooks run under a function's node too.
-        """
-        frame: FrameType | None = sys._getframe(1)
-        while frame is not None:
-            is_autograds = frame.f_code.co_filename == torch.autograd.function.__file__
-            if is_autograds and (kind := getattr(frame.f_locals.get("self"), "_forward_cls", None)):
-                self.communicating[kind.__name__] = None
-                return
-            frame = frame.f_back
 
     def add(self, name: str, gradient: Tensor | None) -> None:
         if gradient is None:
@@ -74,12 +68,9 @@ class RunningPass:
             self.types[name] = ""
             return
         self.types[name] = type_of(local(gradient))
-        views = {"gradient": sample, "sketch": sketch} if self.recording else {"gradient": sample}
-        for kind, view in views.items():
-            own = view(gradient)
-            own = own.to(torch.promote_types(own.dtype, torch.float32))
-            earlier = self.tensors.get(f"{kind}/{name}")
-            self.tensors[f"{kind}/{name}"] = own if earlier is None else earlier + own
+        own, key = sample(gradient), f"gradient/{name}"
+        own = own.to(torch.promote_types(own.dtype, torch.float32))
+        self.tensors[key] = self.tensors[key] + own if key in self.tensors else own
 
 
 class Backwards:
@@ -90,10 +81,12 @@ class Backwards:
         forwards: Forwards,
         edits: Edits,
         taping: Taping,
+        pieces: ScriptPieces,
         line_of: Callable[[Any], str],
     ) -> None:
         self._journal, self._models, self._forwards = journal, models, forwards
         self._edits, self._taping, self._line_of = edits, taping, line_of
+        self._pieces, self._fused = pieces, FusedLosses()
         self.running: RunningPass | None = None
         self.trained: set[str] = set()
         """The weights that have had a gradient."""
@@ -108,17 +101,20 @@ class Backwards:
 
     def run(self, request: BackwardCall) -> Any:
         run, journal, site, roots = RunningPass(), self._journal, lines.site(), request.roots
-        mark = ""
+        mark, recording, behind = "", None, 0
+        with journal.aside():
+            recording = self._taping.take(roots)
         with journal.aside(*_LINKS):
             mark = self._weights_mark()
-            self._take_tape(run, roots, site)
+            behind = self._pieces.follower.flow.behind(roots)
             if request.accumulates:
                 run.reaches_inputs = self._hook(run, roots)
-        with journal.aside("loss"):
-            run.terms = Terms(roots, journal, self._line_of)
+        run.terms = Terms(journal, self._line_of, self._fused, self._pieces.follower.paused)
+        run.terms.follow(roots)
         self.running = run
         try:
             result = request.carry_out()
+            self._pieces.graphs.end_pass()
         finally:
             self.running = None
             for handle in run.handles:
@@ -126,31 +122,17 @@ class Backwards:
         journal.passes += 1
         with journal.aside(*_LINKS):
             for weight, gradient in () if request.accumulates else zip(request.inputs, result):
-                if name := self._models.name_of(weight):
+                if name := self._models.name_behind(weight):
                     run.add(name, gradient)
-            self._write(run, request, site, mark)
-        with journal.aside("backward"):
-            if run.recording:
-                self._taping.write(run.recording, journal.passes)
-            self._taping.end_pass(() if request.retains else roots)
+            self._write(run, request, site, mark, behind)
+        with journal.aside():
+            self._taping.end_pass(recording, () if request.retains else roots)
         return result
 
-    def _take_tape(self, run: RunningPass, roots: Sequence[Tensor], site: str) -> None:
-        try:
-            run.recording = self._taping.take(roots, site)
-        except Unsupported as reason:
-            run.obstacle = str(reason)
-
     def _leaves(self, roots: Sequence[Tensor]) -> Iterator[tuple[Any, str | None]]:
-        waiting = [root.grad_fn for root in roots if root.grad_fn is not None]
-        seen = set(waiting)
-        while waiting:
-            node = waiting.pop()
+        for node in nodes_below(roots):
             if type(node).__name__ == "AccumulateGrad":
-                yield node, self._models.name_of(node.variable)  # type: ignore[attr-defined]
-            later = {each for each, _ in node.next_functions if each is not None} - seen
-            seen |= later
-            waiting += later
+                yield node, self._models.name_of(node.variable)
 
     def _hook(self, run: RunningPass, roots: Sequence[Tensor]) -> bool:
         """Hook the weights, and return whether a tensor that is no weight gets a gradient too."""
@@ -176,7 +158,9 @@ class Backwards:
                 mark.update(sample(weight).double().numpy().tobytes())
         return mark.hexdigest()[:12]
 
-    def _write(self, run: RunningPass, request: BackwardCall, site: str, mark: str) -> None:
+    def _write(
+        self, run: RunningPass, request: BackwardCall, site: str, mark: str, behind: int
+    ) -> None:
         journal, edits, roots = self._journal, self._edits, request.roots
         forwards, random_state, draws, routes = self._forwards.take()
         held = (weight for each in list(self._models.optimizers) for weight in weights_of(each))
@@ -187,7 +171,8 @@ class Backwards:
         if self._models.has_had_optimizer:
             self.without_optimizer.clear()
         journal.devices.update(root.device.type for root in roots)
-        terms, other_divisors = run.terms.found() if run.terms else ((), ())
+        terms, sums = run.terms.found() if run.terms else ((), ())
+        follower = self._pieces.follower
         record = Backward(
             number=journal.passes,
             site=site,
@@ -195,7 +180,7 @@ class Backwards:
             types=run.types,
             loss_scale=edits.loss_scale,
             terms=terms,
-            other_divisors=other_divisors,
+            sums=sums,
             hides_a_term=bool(run.terms and run.terms.hides_a_term),
             loss_function=run.terms.function if run.terms else "",
             forwards=forwards,
@@ -206,22 +191,12 @@ class Backwards:
             epochs=self._forwards.epochs,
             weights_mark=mark,
             accumulates=request.accumulates,
-            is_for_some=bool(request.inputs),
             reaches_inputs=run.reaches_inputs,
-            communicating=tuple(run.communicating),
-            obstacle=run.obstacle,
+            owed=follower.end_pass(),
+            pieces=self._pieces.take(),
+            lost=() if request.inputs else tuple(follower.flow.lost(behind, run.types)),
+            splits=self._forwards.splits,
             narrowest=self._forwards.narrowest,
-            tf32=any(map(_may_narrow_products, roots)),
+            tf32=arithmetic_of(map(local, roots)).tf32,
         )
-        losses = {f"loss/{place}": sample(root) for place, root in enumerate(roots)}
-        journal.write(f"pass{journal.passes}", record, {**run.tensors, **losses})
-
-
-def _may_narrow_products(root: Tensor) -> bool:
-    backends: Any = torch.backends
-    if not hasattr(backends, "fp32_precision"):  # before torch 2.9
-        is_narrow = torch.get_float32_matmul_precision() != "highest"
-        return is_narrow or (root.is_cuda and backends.cudnn.allow_tf32)
-    cuda = (backends.cuda.matmul, backends.cudnn.conv)
-    owners = cuda if root.is_cuda else (backends.mkldnn.matmul, backends.mkldnn.conv)
-    return any(owner.fp32_precision in ("tf32", "bf16") for owner in owners)
+        journal.write(f"pass{journal.passes}", record, run.tensors)

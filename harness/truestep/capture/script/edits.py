@@ -10,10 +10,10 @@ from typing import Any, Callable, Iterable, Iterator, Sequence
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from truestep.capture.script import lines
+from truestep.capture import lines
+from truestep.capture.samples import sample, type_of
 from truestep.capture.script.journal import Journal
 from truestep.capture.script.models import Models
-from truestep.capture.script.samples import sample, type_of
 from truestep.capture.tape.arguments import tensors_in
 from truestep.capture.tape.slots import is_plain, storage_of
 from truestep.protocol.observed import Edit

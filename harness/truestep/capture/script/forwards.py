@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from truestep.capture.script import lines
+from truestep.capture import lines
+from truestep.capture.pieces.setting import generators
 from truestep.capture.script.models import Models
 from truestep.capture.tape.slots import is_plain, storage_of
 from truestep.protocol.observed import Forward
@@ -30,7 +31,7 @@ class Forwards:
         self._wholes: dict[int, StorageWeakRef] = {}
         self._calls: list[Forward] = []
         self.random_state = ""
-        self.draws = self.routes = self.gathers = False
+        self.draws = self.routes = self.gathers = self.splits = False
         self.epochs = 0
         self.narrowest = ""
 
@@ -78,12 +79,7 @@ class Forwards:
 
 
 def random_state() -> str:
-    states = [torch.get_rng_state()]
-    vendors = getattr(torch._C, "_get_privateuse1_backend_name", str)()  # from torch 2.1
-    for name in ("cuda", "xpu", vendors):
-        device = getattr(torch, name, None)
-        if hasattr(device, "get_rng_state") and getattr(device, "is_initialized", bool)():
-            states.append(device.get_rng_state())  # type: ignore[union-attr]
+    states = [owner.get_rng_state() for owner in generators()]
     return hashlib.sha256(b"".join(state.numpy().tobytes() for state in states)).hexdigest()[:12]
 
 

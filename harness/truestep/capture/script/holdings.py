@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from truestep.capture.samples import Part, sample
 from truestep.capture.script.models import Models, part_in, part_of, weights_of
-from truestep.capture.script.samples import Part, sample
 from truestep.errors import Unsupported
 from truestep.stack_view import StackStep
 

@@ -10,13 +10,13 @@ import time
 import traceback
 import uuid
 from pathlib import Path
-from typing import Iterator, Mapping
+from typing import Iterator, Mapping, Sequence
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.utils._mode_utils import no_dispatch
 
+from truestep.capture.tape.aside import unseen
 from truestep.codec import encode
 from truestep.errors import Unsupported
 from truestep.protocol.channel import Channel
@@ -54,15 +54,18 @@ class Journal:
             with unseen():
                 yield
         except Exception as error:
-            why = str(error)
-            if isinstance(error, OSError):
-                why = f"the record cannot be written ({error.strerror})"
-            elif not isinstance(error, Unsupported):
-                why = f"the recorder broke, which is a fault of truestep: {error!r}"
-                if not self.unjudged.keys() >= set(links):
-                    traceback.print_exc()
-            for link in links:
-                self.unjudged.setdefault(link, why)
+            self.broke(links, error)
+
+    def broke(self, links: Sequence[str], error: Exception) -> None:
+        why = str(error)
+        if isinstance(error, OSError):
+            why = f"the record cannot be written ({error.strerror})"
+        elif not isinstance(error, Unsupported):
+            why = f"the recorder broke, which is a fault of truestep: {error!r}"
+            if not self.unjudged.keys() >= set(links):
+                traceback.print_exception(type(error), error, error.__traceback__)
+        for link in links:
+            self.unjudged.setdefault(link, why)
 
     def write(self, name: str, record: object, tensors: Mapping[str, Tensor]) -> None:
         write_tensors(self.folder / f"{name}.safetensors", tensors)
@@ -93,20 +96,6 @@ class Journal:
         )
         with contextlib.suppress(OSError):  # a full disk must not end the script
             Channel(self.folder).put("process", encode(process))
-
-
-@contextlib.contextmanager
-def unseen() -> Iterator[None]:
-    was_enabled = torch.is_grad_enabled()
-    # Before torch 2.1 these are no context managers.
-    guards = torch._C._DisableAutocast(), torch._C._DisableFuncTorch()
-    try:
-        with no_dispatch(), torch._C.DisableTorchFunction():
-            torch._C._set_grad_enabled(False)
-            yield
-    finally:
-        torch._C._set_grad_enabled(was_enabled)
-        del guards
 
 
 def is_in_backward() -> bool:

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
-from truestep.capture.script.samples import Part, local
+from truestep.capture.samples import Part, local, unwrapped
+from truestep.capture.tape.slots import is_plain, storage_of
 from truestep.stack_view import Share, StackView
 
 _WRAPPED = {
@@ -69,6 +70,15 @@ class Models:
         if tensor._cdata not in self._names:
             self._names[tensor._cdata] = _mark(tensor), f":{self._numbered('tensor')}"
         return self._names[tensor._cdata][1]
+
+    def name_behind(self, tensor: Tensor) -> str | None:
+        """A weight's name, also for the detached alias of one that `torch.func.grad` is given."""
+        if (inner := unwrapped(tensor)) is tensor or not is_plain(inner):
+            return self.name_of(tensor)
+        where = storage_of(inner), inner.storage_offset(), inner.shape
+        plain = ((name, weight) for name, weight in self.weights() if is_plain(weight))
+        alike = (n for n, w in plain if (storage_of(w), w.storage_offset(), w.shape) == where)
+        return None if inner.requires_grad else next(alike, None)
 
     def path_of(self, module: nn.Module) -> str:
         return self._paths.get(id(module)) or type(module).__name__

@@ -16,12 +16,12 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
-from truestep.capture.script import lines
+from truestep.capture import lines
+from truestep.capture.samples import local, sample, type_of
 from truestep.capture.script.edits import Edits
 from truestep.capture.script.holdings import Holding, Holdings
 from truestep.capture.script.journal import Journal, is_in_backward
 from truestep.capture.script.models import Models
-from truestep.capture.script.samples import local, sample, type_of
 from truestep.capture.script.trials import ELEMENTWISE, Trial
 from truestep.capture.tape.slots import is_plain, storage_of
 from truestep.errors import Unsupported

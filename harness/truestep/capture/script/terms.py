@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, ContextManager, Sequence
 
 import torch
 from torch import Tensor
 
+from truestep.capture.pieces.functions import FunctionMark
+from truestep.capture.pieces.graphs import GraphMark
+from truestep.capture.pieces.nodes import mark_of
+from truestep.capture.samples import local
+from truestep.capture.script.fused_losses import FusedLosses, token_weights
 from truestep.capture.script.journal import Journal
-from truestep.capture.script.samples import local
-from truestep.protocol.observed import Term
+from truestep.protocol.observed import PlainSum, Term
 
 _LINEAR = {
     *("Add", "Sub", "Rsub", "Mul", "Div", "Neg", "Sum", "Mean", "NllLoss", "NllLoss2D", "Nansum"),
@@ -19,6 +24,7 @@ _LINEAR = {
     *("Gather", "Index", "MaskedFill", "MaskedSelect", "Where", "Slice", "Select", "Diagonal"),
     *("ToCopy", "Clone", "Alias", "Expand", "Stack", "Cat", "Unbind", "Split", "Dot"),
     *("_DDPSink", "PreBackwardFunctionForModule", "PostBackwardFunctionModule"),
+    *("_ToTorchTensor", "_FromTorchTensor", "Redistribute"),
 }
 _REDUCING = {
     *("NllLoss", "NllLoss2D", "MseLoss", "BinaryCrossEntropy", "BinaryCrossEntropyWithLogits"),
@@ -45,12 +51,16 @@ def _as_a_mean(term: Term, counts: Sequence[float]) -> Term | None:
 
 
 class Terms:
-    """The terms of one loss. Build this before the backward pass, and call `found` after it."""
+    """The terms of one loss. Call `follow` before the backward pass, and `found` after it."""
 
     def __init__(
-        self, roots: Sequence[Tensor], journal: Journal, line_of: Callable[[Any], str]
+        self,
+        journal: Journal,
+        line_of: Callable[[Any], str],
+        fused: FusedLosses,
+        paused: Callable[[], ContextManager[None]],
     ) -> None:
-        self._journal, self._line_of = journal, line_of
+        self._journal, self._line_of, self._fused, self._paused = journal, line_of, fused, paused
         self._handles: list[Any] = []
         self._ratios: dict[tuple[Any, int], float] = {}
         self._measured: dict[Any, dict[str, Any]] = {}
@@ -62,14 +72,21 @@ class Terms:
         self.function = ""
         """An `autograd.Function` whose result goes straight into the loss."""
         self.hides_a_term = False
-        for root in roots:
-            if root.grad_fn is not None:
-                self._walk(root.grad_fn)
 
-    def _walk(self, root: Any) -> None:
-        waiting: list[Any] = [(root, (), None, 0)]
+    def follow(self, roots: Sequence[Tensor], chain: Any = (), depth: int = 0) -> None:
+        """Find the terms below these roots, which lie behind `chain` if they are a graph's."""
+        # Not unseen, since a fused loss may have to be called.
+        with self._paused(), torch.no_grad():
+            try:
+                self._walk(
+                    [(t.grad_fn, t.output_nr, chain, None, depth) for t in roots if t.grad_fn]
+                )
+            except Exception as error:
+                self._journal.broke(["loss"], error)
+
+    def _walk(self, waiting: list[Any]) -> None:
         while waiting and len(self._seen) < _MOST_NODES:
-            node, chain, mean, depth = waiting.pop()
+            node, result, chain, mean, depth = waiting.pop()
             if (node, mean) in self._seen:
                 continue
             self._seen.add((node, mean))
@@ -82,22 +99,57 @@ class Terms:
                 self._watch(mean := node, chain, self._measure_mean)
             elif (kind == "Sum" or kind in _REDUCING - _OF_A_SOFTMAX) and mean is None:
                 self._watch_sum(node, chain)
+            elif (mark := mark_of(node)) and self._looks_inside(
+                mark, node, result, chain, mean, depth
+            ):
+                continue
             elif hasattr(node, "_forward_cls") and kind not in _LINEAR:
                 self.function = self.function if self.hides_a_term else kind
                 self.hides_a_term |= not depth
             if kind in ("Mul", "Div"):
                 self._watch_ratio(node)
             depth += bool(depth) or kind in ("Sum", "Mean", *_REDUCING)
-            for place, (later, _) in enumerate(node.next_functions if kind in _LINEAR else ()):
+            for place, (later, number) in enumerate(node.next_functions if kind in _LINEAR else ()):
                 if later is not None and depth < _DEEPEST:
                     step = ((node, place),) if kind in ("Mul", "Div") else ()
-                    waiting.append((later, (*chain, *step), mean, depth))
+                    waiting.append((later, number, (*chain, *step), mean, depth))
 
-    def _watch(self, node: Any, chain: Any, measure: Callable[[Any, Tensor], None]) -> None:
+    def _looks_inside(
+        self, mark: Any, node: Any, result: int, chain: Any, mean: Any, depth: int
+    ) -> bool:
+        """Follow the terms inside a compiled graph or a fused loss, if that can be done."""
+        if isinstance(mark, GraphMark):
+            inside = functools.partial(self.follow, chain=chain, depth=depth)
+            return mean is not None or mark.show_uncompiled(inside)
+        if not isinstance(mark, FunctionMark) or result not in mark.results:
+            return False
+        if mark.results[result].numel() == 1:
+
+            def as_one(node: Any, gradient: Tensor) -> None:
+                self._measured[node] = self._fused.measure(mark, gradient)
+
+            if is_known := self._fused.learn(mark, result):
+                self._watch(node, chain, as_one, result)
+            return is_known
+        if token_weights(mark, result, mark.results[result]) is None:
+            return False
+
+        def by_token(node: Any, gradient: Tensor) -> None:
+            weights = token_weights(mark, result, gradient)
+            assert weights is not None
+            self._measure_tokens(node, weights, gradient.dtype, kind="softmax", has_labels=True)
+
+        self._outer.add(mean)
+        self._watch(node, chain, by_token, result)
+        return True
+
+    def _watch(
+        self, node: Any, chain: Any, measure: Callable[[Any, Tensor], None], result: int = 0
+    ) -> None:
         def hook(gradients: Sequence[Tensor | None]) -> None:
             with self._journal.aside("loss"):
-                if gradients[0] is not None:
-                    measure(node, local(gradients[0]))
+                if (gradient := gradients[result]) is not None:
+                    measure(node, local(gradient))
 
         if node not in self._chains:
             self._chains[node] = chain
@@ -142,21 +194,25 @@ class Terms:
         dim = node._saved_dim - (2**64 if node._saved_dim >= 2**63 else 0)
         weights = -gradient.sum(dim, dtype=torch.float32).flatten().cpu().double()
         live = weights[weights != 0]
-        if len(live):
-            epsilon = torch.finfo(gradient.dtype).eps
-            largest = -gradient.amin(dim).flatten().cpu().double()[weights != 0]
+        largest = -gradient.amin(dim).flatten().cpu().double()[weights != 0]
+        has_labels = bool(((largest > 0.75 * live) & (largest < 1.01 * live)).all())
+        self._measure_tokens(node, weights, gradient.dtype, kind="softmax", has_labels=has_labels)
+
+    def _measure_tokens(self, node: Any, weights: Tensor, dtype: torch.dtype, **more: Any) -> None:
+        if len(live := weights[weights != 0]):
+            epsilon = torch.finfo(dtype).eps
             self._measured[node] = {
                 "total": float(live.sum()),
                 "count": len(live),
                 "positions": len(weights),
                 "is_even": bool(live.max() - live.min() <= (1e-3 + 2 * epsilon) * live.max()),
                 "is_signed": bool((live < 0).any()),
-                "has_labels": bool(((largest > 0.75 * live) & (largest < 1.01 * live)).all()),
                 "epsilon": epsilon,
+                **more,
             }
 
-    def found(self) -> tuple[tuple[Term, ...], tuple[float, ...]]:
-        """The terms, and if there are none, what each plain sum is divided by."""
+    def found(self) -> tuple[tuple[Term, ...], tuple[PlainSum, ...]]:
+        """The terms, and if there are none, the plain sums."""
         for handle in self._handles:
             handle.remove()
         terms = {node: self._term(node) for node in self._chains if node in self._measured}
@@ -164,15 +220,15 @@ class Terms:
         means = (_as_a_mean(term, self._counts[node]) for node, term in sums.items())
         if found := tuple(terms.values()) or tuple(filter(None, means)):
             return found, ()
-        return (), tuple(math.prod(term.divisors) for term in sums.values())
+        counts = ([round(n) for n in self._counts[node] if math.isfinite(n)] for node in sums)
+        return (), tuple(PlainSum(term, tuple(own)) for term, own in zip(sums.values(), counts))
 
     def _term(self, node: Any) -> Term:
         ratios = [(_kind(at[0]), self._ratios.get(at, 1.0)) for at in self._chains[node]]
         inside = "outer" if node in self._outer else "mean"
         return Term(
-            "softmax" if _kind(node) == "LogSoftmax" else inside,
-            self._line_of(node),
+            line=self._line_of(node),
             coefficient=math.prod(ratio for kind, ratio in ratios if kind == "Mul"),
             divisors=tuple(1 / ratio for kind, ratio in ratios if kind == "Div" and ratio),
-            **self._measured[node],
+            **{"kind": inside, **self._measured[node]},
         )

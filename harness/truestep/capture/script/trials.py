@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from truestep.capture.script.samples import local, sample
+from truestep.capture.samples import local, sample
 from truestep.capture.tape.arguments import draws, wide_type
 from truestep.errors import Unsupported
 from truestep.protocol.channel import pause

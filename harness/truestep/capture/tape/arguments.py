@@ -14,6 +14,7 @@ from truestep.errors import Unsupported
 _NAMED = (torch.dtype, torch.layout, torch.memory_format)
 _OPERATOR = re.compile(r"aten\.(\w+)\.(\w+)", re.ASCII)
 _PLAIN_TEXT = re.compile(r"[\w ,>.-]{0,100}", re.ASCII)
+_KINK = re.compile(r"relu|threshold|abs|clamp|(?<!soft)m(ax|in)|hard|sign|l1|margin|topk")
 _PRODUCT = re.compile(r"mm|mv\b|dot\b|conv(?!ert)|attention|(?<![bt]i)linear|addr|rnn")
 
 
@@ -141,3 +142,8 @@ def results_in(result: Any) -> list[Any]:
 def is_product(name: str) -> bool:
     """Whether this operator multiplies matrices, as those do that TF32 narrows."""
     return _PRODUCT.search(name) is not None
+
+
+def has_a_kink(name: str) -> bool:
+    """Whether rounding may tip this operator's gradient from one side to the other."""
+    return _KINK.search(name) is not None

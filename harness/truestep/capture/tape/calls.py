@@ -165,11 +165,12 @@ class CallLog:
             self._seen += 1
             return None
         cut = cut_to(most, operator, named, size - read) if size > most else None
-        copies = _CallBytes(self._budget // _MOST_SHARE)
+        # Attention cannot be cut below one group of heads, which grows with the length.
+        copies = _CallBytes(self._budget // (2 if "attention" in traits.name else _MOST_SHARE))
         inputs = [
             copies.value(t, cut.of_input(t) if cut else (), traits.reads_values) for t in given
         ]
-        products = _narrowing(traits.name, given[0]) if traits.is_product and given else ""
+        products = narrowing(traits.name, given[0]) if traits.is_product and given else ""
         sample = Sample(traits.name, *encoded, tuple(inputs), (), (), self._where(), products)
         written = written_by(operator, args, kwargs)
         return lambda result: self._keep(
@@ -219,7 +220,7 @@ class _CallBytes:
         self.size, self._most = 0, most
 
     def value(self, tensor: Tensor, cut: Steps, is_read: bool = True) -> Value:
-        cut = cut if any(step > 1 for _, step in cut) else ()
+        cut = cut if any(start or step > 1 for start, step in cut) else ()
         layout = tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
         value = Value(str(tensor.dtype)[len("torch.") :], *layout, tensor.device.type, "", cut)
         if self.size + math.prod(value.kept_shape) * tensor.element_size() > self._most:
@@ -305,7 +306,8 @@ def _crosses_devices(named: Mapping[str, object], given: list[Tensor]) -> bool:
     return len({named.get("device") or given[0].device, *(t.device for t in given)}) > 1
 
 
-def _narrowing(name: str, tensor: Tensor) -> str:
+def narrowing(name: str, tensor: Tensor) -> str:
+    """`tf32` or `bf16`, if torch's switches let this product narrow its float32 operands."""
     is_convolution, backends = "conv" in name or "rnn" in name, torch.backends
     if tensor.is_cuda:
         owner: Any = backends.cudnn if is_convolution else backends.cuda.matmul

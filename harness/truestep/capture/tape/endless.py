@@ -77,10 +77,6 @@ class EndlessPass(Pass):
                 if not _is_trained(tensor):
                     self._changed_unseen(tensor)
 
-    def elements_for(self, roots: Sequence[int]) -> int:
-        storages = {self.slots.storages[slot] for slot in self.needed(roots).slots}
-        return sum(self.slots.elements[storage] for storage in storages)
-
     def forget(self, spent: Sequence[Tensor]) -> None:
         """Drop what no live tensor needs after a backward pass.
 

@@ -73,9 +73,6 @@ class Tape:
     spans: tuple[Span, ...] = ()
     strides: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     """The strides, by slot, of the tensors that came from outside and were not contiguous."""
-    recomputes: bool = False
-    recomputed_functions: tuple[str, ...] = ()
-    """Functions inside a reentrant recompute, whose gradients cannot be watched."""
     obstacle: str = ""
     """Why the tape cannot be replayed, if it cannot."""
     format: int = TAPE_FORMAT

@@ -11,8 +11,10 @@ from typing import Any, Callable, Optional, Sequence
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 _aten = torch.ops.aten
+_MOST_SCORES = 1 << 20
 Results = Sequence[Optional[Tensor]]
 
 
@@ -28,16 +30,22 @@ def _scale(query: Tensor, options: Any) -> float:
     return float(query.shape[-1] ** -0.5 if options.get("scale") is None else options["scale"])
 
 
-def _scores(query: Tensor, key: Tensor, options: Any) -> Tensor:
-    scores = _wide(query) @ _for_each_head(key, query).mT * _scale(query, options)
+def _scores(query: Tensor, keys: Tensor, rows: slice, options: Any) -> Tensor:
+    """The scores of these rows of the queries. `keys` has one for each of their heads."""
+    scores = _wide(query[..., rows, :]) @ keys.mT * _scale(query, options)
     if (bias := options.get("attn_mask", options.get("attn_bias"))) is not None:
-        scores = scores + bias
+        scores = scores + (bias[..., rows, :] if bias.shape[-2] > 1 else bias)
     if options["is_causal"]:
-        rows, columns = scores.shape[-2:]
-        shift = columns - rows if options.get("ends_aligned") else 0
-        hidden = torch.ones(rows, columns, dtype=torch.bool).triu(1 + shift)
+        shift = keys.shape[-2] - query.shape[-2] if options.get("ends_aligned") else 0
+        hidden = torch.ones(scores.shape[-2:], dtype=torch.bool).triu(1 + shift + rows.start)
         scores = scores.masked_fill(hidden, -torch.inf)
     return scores
+
+
+def _chunks(query: Tensor, key: Tensor) -> list[slice]:
+    """Runs of queries whose scores are small, so that memory grows only linearly with length."""
+    length = max(1, _MOST_SCORES // max(1, query.shape[:-2].numel() * key.shape[-2]))
+    return [slice(start, start + length) for start in range(0, max(1, query.shape[-2]), length)]
 
 
 def _odds(scores: Tensor) -> Tensor:
@@ -47,31 +55,51 @@ def _odds(scores: Tensor) -> Tensor:
 
 
 def _attention(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Results:
-    scores = _scores(query, key, options)
-    odds = _wide(_odds(scores).to(query.dtype))  # as kernels narrow them for the second product
-    output = (odds @ _for_each_head(value, query)).to(query.dtype)
+    keys, values = _for_each_head(key, query), _for_each_head(value, query)
+
+    def attend(rows: slice) -> tuple[Tensor, Tensor]:
+        scores = _scores(query, keys, rows, options)
+        odds = _wide(_odds(scores).to(query.dtype))  # as kernels narrow them for the second product
+        return (odds @ values).to(query.dtype), scores.detach().logsumexp(-1)
+
+    chunks = _chunks(query, key)
+    if len(chunks) > 1 and torch.is_grad_enabled():
+        how = {"use_reentrant": False, "preserve_rng_state": False}
+        outputs, sums = zip(*(checkpoint(attend, rows, **how) for rows in chunks))
+    else:
+        outputs, sums = zip(*map(attend, chunks))
     if not options.get("shows_sums"):
-        return [output]
-    return output, scores.logsumexp(-1).nan_to_num(torch.nan, torch.inf, torch.nan)
+        return [torch.cat(outputs, -2)]
+    return torch.cat(outputs, -2), torch.cat(sums, -1).nan_to_num(torch.nan, torch.inf, torch.nan)
 
 
 def _attention_backward(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Results:
-    gradient = _wide(options["grad_out" if "grad_out" in options else "grad_out_"])
-    scores = _scores(query, key, options)
-    if options.get("shows_sums"):
-        odds = (scores - options["logsumexp"][..., None]).exp().masked_fill(scores.isneginf(), 0)
-    else:  # each vendor pads and scales its sums in its own way
-        odds = _odds(scores)
-    mean = (gradient * options["out"]).sum(-1, keepdim=True)
-    to_scores = odds * (gradient @ _for_each_head(value, query).mT - mean)
-    odds, to_scores = (_wide(tensor.to(query.dtype)) for tensor in (odds, to_scores))
-    scale, groups = _scale(query, options), (key.shape[-3], -1)
-    to_query = to_scores @ _for_each_head(key, query) * scale
-    to_key = (to_scores.mT @ _wide(query) * scale).unflatten(-3, groups).sum(-3)
-    to_value = (odds.mT @ gradient).unflatten(-3, groups).sum(-3)
-    bias = options.get("attn_bias")
-    to_bias = None if bias is None else to_scores.sum_to_size(bias.shape)
-    return to_query, to_key, to_value, to_bias
+    whole = _wide(options["grad_out" if "grad_out" in options else "grad_out_"])
+    keys, values = _for_each_head(key, query), _for_each_head(value, query)
+    scale, bias = _scale(query, options), options.get("attn_bias")
+    wants_bias = bias is not None and all(options.get("grad_input_mask", ())[3:])
+    to_queries, to_biases, to_key, to_value = [], [], 0 * keys, 0 * values
+    for rows in _chunks(query, key):
+        scores, gradient = _scores(query, keys, rows, options), whole[..., rows, :]
+        if options.get("shows_sums"):
+            odds = (scores - options["logsumexp"][..., rows, None]).exp()
+            odds = odds.masked_fill(scores.isneginf(), 0)
+        else:  # each vendor pads and scales its sums in its own way
+            odds = _odds(scores)
+        mean = (gradient * options["out"][..., rows, :]).sum(-1, keepdim=True)
+        to_scores = odds * (gradient @ values.mT - mean)
+        odds, to_scores = (_wide(tensor.to(query.dtype)) for tensor in (odds, to_scores))
+        to_queries.append(to_scores @ keys * scale)
+        to_key = to_key + to_scores.mT @ _wide(query[..., rows, :]) * scale
+        to_value = to_value + odds.mT @ gradient
+        to_biases += [to_scores] * wants_bias
+    shared = (own.unflatten(-3, (key.shape[-3], -1)).sum(-3) for own in (to_key, to_value))
+    to_bias = (
+        torch.cat(to_biases, -2).sum_to_size(bias.shape)
+        if bias is not None and wants_bias
+        else None
+    )
+    return torch.cat(to_queries, -2), *shared, to_bias
 
 
 def _batch_norm(exponential_average_factor: float, epsilon: float, **given: Any) -> Results:

@@ -32,7 +32,9 @@ def is_recompute(kind: type, args: tuple[Any, ...]) -> bool:
 
 
 @contextlib.contextmanager
-def listening(listener: Listener) -> Iterator[None]:
+def listening(listener: Listener, wrap: Callable[[Any], Any] = lambda own: own) -> Iterator[None]:
+    """`wrap` is applied to each function that is put into torch."""
+
     # Below `Function.apply`, since models bind that to a name of their own as they are imported.
     def apply(kind: Any, *args: Any, **kwargs: Any) -> Any:
         run = super(_SingleLevelFunction, kind).apply
@@ -45,27 +47,28 @@ def listening(listener: Listener) -> Iterator[None]:
         listener.no_grad_depth += by
 
     with contextlib.ExitStack() as stack:
-        stack.enter_context(_replaced(_SingleLevelFunction, "apply", classmethod(apply)))
-        stack.enter_context(_before(saved_tensors_hooks, "__enter__", hooks_saved_tensors))
-        stack.enter_context(_before(torch.no_grad, "__enter__", functools.partial(deepen, 1)))
-        stack.enter_context(_before(torch.no_grad, "__exit__", functools.partial(deepen, -1)))
-        stack.enter_context(_before(torch.Tensor, "register_hook", listener.hooked))
+        stack.enter_context(replaced(_SingleLevelFunction, "apply", classmethod(wrap(apply))))
+        for owner, name, notice in (
+            (saved_tensors_hooks, "__enter__", hooks_saved_tensors),
+            (torch.no_grad, "__enter__", functools.partial(deepen, 1)),
+            (torch.no_grad, "__exit__", functools.partial(deepen, -1)),
+            (torch.Tensor, "register_hook", listener.hooked),
+        ):
+            stack.enter_context(replaced(owner, name, wrap(_before(getattr(owner, name), notice))))
         yield
 
 
-def _before(owner: type, name: str, notice: Callable[..., None]) -> Any:
-    real = getattr(owner, name)
-
+def _before(real: Any, notice: Callable[..., None]) -> Any:
     @functools.wraps(real)
     def method(*args: Any, **kwargs: Any) -> Any:
         notice(*args)
         return real(*args, **kwargs)
 
-    return _replaced(owner, name, method)
+    return method
 
 
 @contextlib.contextmanager
-def _replaced(owner: type, name: str, value: object) -> Iterator[None]:
+def replaced(owner: object, name: str, value: object) -> Iterator[None]:
     own = vars(owner).get(name)
     setattr(owner, name, value)
     try:

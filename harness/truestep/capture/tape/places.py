@@ -29,6 +29,10 @@ class Whereabouts:
         self._owners: dict[int, str] = {}
         """By the number that autograd gives each node, the module that made it."""
 
+    def module(self) -> str:
+        """The path of the innermost module that is at work."""
+        return self._names.get(id(_innermost(sys._getframe(1))), "")
+
     def now(self) -> str:
         owner = _innermost(sys._getframe(1))
         if isinstance(owner, nn.Module):

@@ -27,6 +27,7 @@ from truestep.capture.tape.needed import Needed, NeededTensors, needed_for
 from truestep.capture.tape.own_backward import Listener, is_recompute, listening
 from truestep.capture.tape.slots import NameOf, Slots, copy_of, is_plain, storage_of
 
+_IN_A_RECOMPUTE = "it calls {}, which cannot be replayed, inside a reentrant recompute"
 _DETACH, _ALIAS = "aten.detach.default", "aten.alias.default"
 
 
@@ -49,7 +50,6 @@ class Pass:
         self._open: Span | None = None
         self._recompute_depth: int | None = None
         """Inside a reentrant recompute, how many `no_grad` blocks are its own or outside it."""
-        self._recomputed: list[str] = []
         self._unhooked: Callable[[], None] | None = None
 
     def _is_differentiated(self) -> bool:
@@ -112,7 +112,7 @@ class Pass:
         if self._open and _leaves_the_dispatcher(name, given):
             self._open.leaks = True
         pins = tuple(
-            self.slots.pin(output) if _is_pinned(operator, output, given, is_random) else None
+            self.slots.pin(output) if is_pinned(operator, output, given, is_random) else None
             for output in outputs
         )
         slots = tuple(map(self.slots.output, outputs))
@@ -137,6 +137,8 @@ class Pass:
             self._changed_unseen(tensor)
         if self._open:
             self._open.opaque |= bool(given)
+        elif self._recompute_depth is not None and any(map(self.slots.is_computed, given)):
+            self.obstacle = _IN_A_RECOMPUTE.format(operator)
         elif inputs and tensors_in(result):
             span = Span(str(operator), len(self.calls), inputs=list(edges), opaque=True)
             outputs = self._close(span, tensors_in(result))
@@ -170,7 +172,10 @@ class Pass:
         finally:
             self._open = None
         if self._recompute_depth is not None:
-            self._recomputed.append(span.name)
+            # Its gradients cannot be watched in there, so its calls must be all that it computes.
+            fills = ("empty" in call.operator for call in self.calls[span.first :])
+            if span.opaque or span.leaks or any(fills):
+                self.obstacle = _IN_A_RECOMPUTE.format(span.name)
         elif inputs:
             with _unrecorded():
                 self._hook(span, self._close(span, tensors_in(result)), edges)
@@ -197,7 +202,19 @@ class Pass:
             self._unhooked = None
 
     def finish(self, roots: Sequence[Tensor]) -> Recording:
-        """A recording of what leads to the roots."""
+        """A recording of what leads to the roots, which their backward pass will complete."""
+        recording, slots = self.recording(roots), self.slots
+        if not recording.tape.obstacle:
+            needed = self.needed(recording.tape.roots).slots
+            for slot, tensor in list(slots.hookable.items()):
+                if slot in needed:
+                    gradients.watch_hooks(tensor, slots.stored, f"hooked/{slot}")
+            for slot, root in zip(recording.tape.roots, roots):
+                gradients.watch_seed(root, slots.stored, f"seed/{slot}")
+        return recording
+
+    def recording(self, roots: Sequence[Tensor], from_outside_too: bool = False) -> Recording:
+        """`from_outside_too` takes a tensor that was computed before the pass as a constant."""
         self._hook_last_span()
         slots, obstacle = self.slots, self.obstacle
         if not all(slots.find(root) is not None for root in roots):
@@ -206,22 +223,15 @@ class Pass:
             return Recording(Tape(obstacle=obstacle), {})
         ends = tuple(map(slots.input, roots))
         needed = self.needed(ends)
-        if not needed.slots.isdisjoint(slots.with_history):
+        if not (from_outside_too or needed.slots.isdisjoint(slots.with_history)):
             obstacle = "it starts from a tensor that was computed before it"
             return Recording(Tape(obstacle=obstacle), {})
-        for slot, tensor in list(slots.hookable.items()):
-            if slot in needed.slots:
-                gradients.watch_hooks(tensor, slots.stored, f"hooked/{slot}")
-        for slot, root in zip(ends, roots):
-            gradients.watch_seed(root, slots.stored, f"seed/{slot}")
         tape = Tape(
             calls=tuple(itertools.compress(self.calls, needed.calls)),
             leaves=tuple(leaf for leaf in slots.leaves if leaf.slot in needed.slots),
             roots=ends,
             spans=tuple(needed.spans.values()),
             strides=slots.strides,
-            recomputes=self._listener.recomputes,
-            recomputed_functions=tuple(dict.fromkeys(self._recomputed)),
         )
         return Recording(tape, NeededTensors(slots.stored, needed))
 
@@ -229,7 +239,7 @@ class Pass:
         return needed_for(roots, self.calls, self._written, self.spans, self.slots.storages)
 
 
-def _is_pinned(operator: Any, output: Tensor, given: Sequence[Tensor], is_random: bool) -> bool:
+def is_pinned(operator: Any, output: Tensor, given: Sequence[Tensor], is_random: bool) -> bool:
     if is_inexact(output):
         return is_random and str(operator) != "aten.native_dropout.default"
     # Whole numbers that come from whole numbers are the same everywhere.

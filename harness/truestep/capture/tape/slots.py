@@ -20,7 +20,10 @@ def copy_of(tensor: Tensor) -> Tensor:
 
 
 def storage_of(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
+    try:
+        return tensor.untyped_storage()._cdata
+    except NotImplementedError:  # a sparse tensor, or a wrapper of `torch.func`
+        return id(tensor)
 
 
 def is_plain(tensor: Tensor) -> bool:

@@ -5,71 +5,60 @@ The rebuilt model repeats a wrong custom function or recompute, and so would agr
 
 from __future__ import annotations
 
-import dataclasses
+import sys
 
-import torch
-
-from truestep.engine.measure.floors import Gauge, distance, report, settle
-from truestep.engine.oracles.functions import judge_functions
-from truestep.engine.oracles.model import NUDGES, CpuModel
-from truestep.engine.oracles.tape import Replay, Result
+from truestep.capture.lines import nearest_line
+from truestep.capture.pieces.context import Host
+from truestep.capture.pieces.follower import Follower
+from truestep.capture.pieces.patches import following
+from truestep.capture.pieces.piece import Place
+from truestep.capture.tape.places import Whereabouts
+from truestep.capture.tape.recorder import names_in
+from truestep.engine.checks.backward.invariants import judge_lost
+from truestep.engine.checks.backward.judge import PieceJudge
+from truestep.engine.measure.floors import report
+from truestep.engine.oracles.model import CpuModel
 from truestep.engine.readers import snapshots
-from truestep.errors import Unsupported
-from truestep.findings import Finding, Verdict
+from truestep.findings import Verdict
 from truestep.findings.causes import cause
 from truestep.trace import Step
 
 
 def judge_own_backward(verdict: Verdict, cpu: CpuModel, step: Step) -> None:
-    """Judge the model's own backward pass on the step's first micro-batch, in float32."""
-    weights, micro = (
+    """Judge the pieces of the model's own pass on the step's first micro-batch, in float32."""
+    weights, judge = (
         snapshots.tensors(step.before, "weights"),
-        cpu.batch(step.batch).micro_batches()[0],
+        PieceJudge(sys.maxsize, step.number.__int__),
     )
-    recording, given = cpu.own_tape(weights, micro)
-    try:
-        replay = Replay(recording, weights.__getitem__)
-        exact = judge_functions(verdict, replay, step.number, NUDGES["fp32"], cpu.workload.smooth)
-        if replay.tape.recomputes:
-            _judge_recompute(verdict, cpu, step, replay, exact, given)
-    except Unsupported as reason:
-        line = f"the model's own backward pass is not held to its forward pass: {reason}"
-        verdict.note(line)
-        verdict.backward_not_judged.append(line)
-
-
-def _judge_recompute(
-    verdict: Verdict,
-    cpu: CpuModel,
-    step: Step,
-    replay: Replay,
-    exact: Result,
-    given: dict[str, torch.Tensor],
-) -> None:
-    gauges = [
-        Gauge.measure(
-            "gradient", step.number, name, given.get(name, torch.zeros_like(right)), right
+    with cpu.in_float32(weights, cpu.batch(step.batch).micro_batches()[0]) as (model, inputs):
+        where, name_of = Whereabouts(model), names_in(model)
+        host = Host(
+            judge,
+            name_of,
+            lambda: Place(where.module(), nearest_line()),
+            sys.maxsize,
+            judges_operators=False,  # the rebuilt model covers those
         )
-        for name, right in exact.gradients.items()
-    ]
-
-    def run_twin(twin: int) -> None:
-        noisy = replay.run(twin, NUDGES["fp32"]).gradients
-        for gauge in gauges:
-            gauge.widen(distance(noisy[gauge.name], exact.gradients[gauge.name]))
-
-    if any(gauge.over for gauge in gauges):
-        verdict.twins += settle(gauges, run_twin, cpu.workload.smooth)
-    over = [gauge for gauge in gauges if gauge.over and not gauge.in_doubt]
-    lost = [gauge.name for gauge in over if gauge.name not in given]
-    if over and not lost and (functions := replay.tape.recomputed_functions):
-        for name in functions:  # one of them, or the recompute around them
-            finding = Finding.of("not_the_derivative", ("gradient", step.number, name))
-            report(verdict, finding.because(cause("own_backward", function=name)))
-        return
-    why = cause("recompute_loses_gradients") if lost else cause("recompute_differs")
-    for gauge in over:
-        measured = gauge.finding()
-        finding = Finding.of("unlike_its_forward", ("gradient", step.number, gauge.name))
-        finding = dataclasses.replace(finding, error=measured.error, limit=measured.limit)
-        report(verdict, finding.because(why))
+        follower, owed = Follower(host), {}
+        for _ in range(2):  # the second pass is for calls that stood out in the first
+            with following(follower):
+                loss = model(inputs)
+                behind = follower.flow.behind([loss])
+                if loss.requires_grad:
+                    loss.backward()
+            if not (owed := follower.end_pass()):
+                break
+        trained = {name for name, weight in model.named_parameters() if weight.grad is not None}
+    found = judge.take()
+    lost = judge_lost(follower.flow.lost(behind, trained), trained, step.number)
+    # A suite has no warnings, so a function that differs on purpose needs a known failure.
+    sure = [finding for finding, may_be_meant in lost if not may_be_meant]
+    for finding in (*found.verdict.findings, *found.warnings.findings, *sure):
+        is_passed_on = finding.cause == "passes_gradient_through"
+        own = cause("own_backward", function=finding.tensor) if is_passed_on else None
+        report(verdict, finding.because(own))
+    for line in found.verdict.notes:
+        verdict.note(line)
+    for name, why in {**dict.fromkeys(owed, "it has too many forms"), **found.gaps}.items():
+        verdict.note(line := f"the backward pass of {name} is not judged, since {why}")
+        verdict.backward_not_judged.append(line)

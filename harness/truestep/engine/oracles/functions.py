@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from typing import Mapping, Tuple
+from typing import Sequence
 
 import torch
+from torch import Tensor
 
 from truestep.capture.tape.recorder import draws_inside
 from truestep.engine.measure.floors import BEYOND_REACH, Gauge, distance, norm, report, settle
@@ -16,8 +17,11 @@ from truestep.findings.causes import cause
 
 _HOOKS = ("BackwardHookFunction",)
 """How torch runs a module's backward hooks, which change gradients on purpose."""
-_Place = Tuple[int, int]
-"""A span, and the slot of one of its inputs."""
+CANCELS = (
+    "the backward pass of {} is not the derivative of its forward pass, but it only moves "
+    "gradients between copies of one value"
+)
+_MOST_COPIES = 8
 
 
 def judge_functions(
@@ -45,19 +49,17 @@ def judge_functions(
         # Each by itself: that one function is plainly wrong says nothing of another.
         verdict.twins += settle(list(gauges.values()), run_twin, smooth, gives_up=False)
     wrong = {place: gauge for place, gauge in gauges.items() if gauge.over}
-    harmless = _cancelled(replay, wrong, differences)
     for (number, _), gauge in wrong.items():
+        own = [place for place in wrong if place[0] == number]
+        errors = [(exact.points[at], differences[at], wrong[at].limit) for at in own]
         if spans[number].leaks:
             replay.opaque.add(number)
-        elif gauge.name in harmless:
-            verdict.note(
-                f"the backward pass of {gauge.name} is not the derivative of its forward pass, but "
-                "the difference cancels before it reaches a parameter"
-            )
+        elif cancels(errors):
+            verdict.note(CANCELS.format(gauge.name))
         else:
             replay.cut.add(number)
             if gauge.name not in _HOOKS:
-                report(verdict, _finding(gauge))
+                report(verdict, not_the_derivative(gauge.finding()))
     for name in dict.fromkeys(spans[number].name for number in sorted(replay.opaque)):
         verdict.note(not_replayed(name))
         verdict.backward_not_judged += [not_replayed(name)] * (not draws_inside(name))
@@ -68,34 +70,24 @@ def not_replayed(name: str) -> str:
     return f"the backward pass of {name} is not judged, since its forward pass cannot be replayed"
 
 
-def _cancelled(
-    replay: Replay, wrong: Mapping[_Place, Gauge], differences: Mapping[_Place, torch.Tensor]
-) -> set[str]:
-    """Functions whose error moves no parameter's gradient more than their rounding may.
+def cancels(errors: Sequence[tuple[Tensor, Tensor, float]]) -> bool:
+    """Whether a function's errors add up to nothing over the copies of each value of its inputs.
 
-    Reformer's swaps the gradients of two halves, which are copies of one tensor.
+    Each input comes with its error and its limit. Reformer's function swaps the gradients of two
+    halves, which are copies of one tensor.
     """
-    generator, names = torch.Generator().manual_seed(0), set()
-    for name in {gauge.name for gauge in wrong.values()}.difference(_HOOKS):
-        own = {place: gauge for place, gauge in wrong.items() if gauge.name == name}
-        if not all(math.inf > gauge.error > BEYOND_REACH * gauge.limit for gauge in own.values()):
-            continue
-        errors, rounding = {place: differences[place] for place in own}, {}
-        for place, error in errors.items():
-            signs = 2 * torch.randint(2, error.shape, generator=generator) - 1
-            rounding[place] = error * signs * own[place].limit / own[place].error
-        done, allowed = replay.effect_of(errors), replay.effect_of(rounding)
-        if any(map(norm, allowed.values())) and all(
-            norm(done[n]) <= norm(allowed[n]) for n in done
-        ):
-            names.add(name)
-    return names
+    values, off = (torch.cat([own[n].flatten().cpu().double() for own in errors]) for n in (0, 1))
+    limit = math.hypot(*(limit for *_, limit in errors))
+    distinct, groups = values.unique(return_inverse=True)
+    if len(values) > _MOST_COPIES * len(distinct) and len(distinct) < 256:
+        return False  # errors may cancel by chance, as over a tensor of zeros
+    return math.inf > norm(off) > BEYOND_REACH * limit and norm(groups.bincount(off)) <= limit
 
 
-def _finding(gauge: Gauge) -> Finding:
-    measured = gauge.finding()
-    finding = Finding.of("not_the_derivative", (gauge.stage, gauge.step, gauge.name))
+def not_the_derivative(measured: Finding) -> Finding:
+    """A gauge's finding, as that of a function."""
+    finding = Finding.of("not_the_derivative", (measured.stage, measured.step, measured.tensor))
     finding = dataclasses.replace(
         finding, error=measured.error, limit=measured.limit, factor=measured.factor
     )
-    return finding.because(cause("own_backward", function=gauge.name))
+    return finding.because(cause("own_backward", function=measured.tensor))

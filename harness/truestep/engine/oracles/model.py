@@ -219,20 +219,32 @@ class CpuModel:
             loss = model(inputs)
             recording = recorder.finish([loss])
             self._listener.has_functions |= bool(recording.tape.spans)
-            self._listener.recomputes |= recording.tape.recomputes
+            self._listener.recomputes |= recorder.recomputes
             return recording, _gradients(model, loss)
 
     def own_tape(
         self, weights: Mapping[str, Tensor], micro: Mapping[str, Tensor]
     ) -> tuple[Recording, dict[str, Tensor]]:
         """A pass of the model in float32, and the gradients that its own backward pass gives."""
+        with self.in_float32(weights, micro) as (model, inputs):
+            return self._taped(model, inputs)
+
+    @contextlib.contextmanager
+    def in_float32(
+        self, weights: Mapping[str, Tensor], micro: Mapping[str, Tensor]
+    ) -> Iterator[tuple[nn.Module, dict[str, Tensor]]]:
+        """The model in float32 and in training mode, with a micro-batch in that type."""
         model = self._in_float32(weights).train()
         for name in self.buffers:
             model.get_buffer(name).copy_(weights[name])
         try:
-            with self.workload.plain_kernels():
-                return self._taped(model, micro)
+            with self.workload.plain_kernels(), forward_rules(self.numerics, is_twin=False):
+                yield (
+                    model,
+                    {n: t.float() if t.is_floating_point() else t for n, t in micro.items()},
+                )
         finally:
+            model.zero_grad(set_to_none=True)
             _hollow_out(model)
 
     @property

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from truestep.capture.tape.arguments import (
     decode_argument,
+    has_a_kink,
     is_inexact,
     named_argument,
     numbers_in,
@@ -40,6 +41,8 @@ class Result:
     """The gradients by name, for the seeds that were recorded."""
     derivatives: dict[tuple[int, int], Tensor] = field(default_factory=dict)
     """By span and slot, the gradient that a function should have given an input."""
+    points: dict[tuple[int, int], Tensor] = field(default_factory=dict)
+    """The values of those inputs."""
     flips: int = 0
     """How many calls would have picked other elements here."""
 
@@ -52,6 +55,14 @@ class Replay:
         self.opaque = {number for number, span in enumerate(self.tape.spans) if span.opaque}
         self.cut: set[int] = set()
         """Other spans whose recorded results and gradients are to be taken as they are."""
+        self.only_seeded = False
+        """Whether to leave out a root that no gradient reached, rather than start from ones."""
+        self.overwrites = False
+        """Whether the calls may overwrite leaves and saved tensors, as inside a function."""
+
+    @functools.cached_property
+    def is_smooth(self) -> bool:
+        return not any(has_a_kink(call.operator) for call in self.tape.calls)
 
     def seeds(self) -> list[Tensor | None]:
         """The gradient that reached each root. None if none did, and ones then stand in."""
@@ -60,13 +71,10 @@ class Replay:
 
     def run(self, twin: int | None = None, nudge: float = 0.0, derivatives: bool = False) -> Result:
         """Run the tape. Twins after the first move each weight by up to `nudge` of itself."""
-        with torch.enable_grad(), _default_type(torch.float64 if twin is None else torch.float32):
+        default = _default_type(torch.float64 if twin is None else torch.float32)
+        copying = _copying_what_is_saved() if self.overwrites else contextlib.nullcontext()
+        with torch.enable_grad(), default, copying:
             return _Run(self, twin, nudge, derivatives).result()
-
-    def effect_of(self, gradients: Mapping[tuple[int, int], Tensor]) -> dict[str, Tensor]:
-        """What the parameters get from these gradients alone, by span and slot of its input."""
-        with torch.enable_grad(), _default_type(torch.float64):
-            return _Run(self, None, 0.0, False).effect_of(gradients)
 
 
 @contextlib.contextmanager
@@ -111,7 +119,8 @@ class _Run:
             value = self.widened(value.to(decode_argument({"torch": leaf.dtype}, int)))
             value = self._laid_out(str(leaf.slot), value).requires_grad_(leaf.trainable)
             self.leaves += [(leaf.name, value)] * leaf.trainable
-            self.values[leaf.slot] = self._hooked(leaf.slot, value)
+            value = self._hooked(leaf.slot, value)
+            self.values[leaf.slot] = value.clone() if replay.overwrites else value
 
     def widened(self, tensor: Tensor) -> Tensor:
         return tensor.detach().to(wide_type(tensor.dtype) if self.is_exact else tensor.dtype)
@@ -131,45 +140,25 @@ class _Run:
             value.register_hook(lambda gradient: self.stored(name).to(gradient.dtype))
         return value
 
-    def _spans(self) -> Iterator[tuple[int, Span]]:
-        """Runs the whole tape, and pauses ahead of each span."""
+    def result(self) -> Result:
         done = 0
         for number, span in enumerate(self.tape.spans):
             self._calls(self.tape.calls[done : span.first], self.values)
-            yield number, span
             # A function's own forward pass may overwrite what autograd would have to keep.
-            with torch.autograd.graph.saved_tensors_hooks(_copied, lambda tensor: tensor):
+            with _copying_what_is_saved():
                 self._span(number, span)
             done = span.end
         self._calls(self.tape.calls[done:], self.values)
-
-    def effect_of(self, gradients: Mapping[tuple[int, int], Tensor]) -> dict[str, Tensor]:
-        return self._reaching_the_leaves(
-            [
-                (self.values[slot].clone(), gradients[number, slot])
-                for number, span in self._spans()
-                for slot in span.inputs
-                if (number, slot) in gradients
-            ]
-        )
-
-    def result(self) -> Result:
-        for _ in self._spans():
-            pass
         for root, seed in zip(self.tape.roots, self.replay.seeds()):
             value = self.values[root]
             self.found.roots.append(value.detach())
-            self.ends.append((value, torch.ones_like(value) if seed is None else seed))
-        self.found.gradients = self._reaching_the_leaves(self.ends)
-        return self.found
-
-    def _reaching_the_leaves(self, ends: Sequence[tuple[Tensor, Tensor]]) -> dict[str, Tensor]:
-        leaves = [value for _, value in self.leaves]
-        found: dict[str, Tensor] = {}
-        for (name, _), gradient in zip(self.leaves, _gradients(ends, leaves)):
+            if seed is not None or not self.replay.only_seeded:
+                self.ends.append((value, torch.ones_like(value) if seed is None else seed))
+        found, leaves = self.found.gradients, [value for _, value in self.leaves]
+        for (name, _), gradient in zip(self.leaves, _gradients(self.ends, leaves)):
             if gradient is not None:
                 found[name] = found[name] + gradient if name in found else gradient
-        return found
+        return self.found
 
     def _span(self, number: int, span: Span) -> None:
         replay, calls = self.replay, self.tape.calls[span.first : span.end]
@@ -226,6 +215,7 @@ class _Run:
             if self.is_exact and not torch.isfinite(gradient).all():
                 raise Unsupported("its calls have no finite derivative")
             self.found.derivatives[number, slot] = gradient
+            self.found.points[number, slot] = value.detach()
 
     def _calls(self, calls: Sequence[Call], values: dict[int, Tensor]) -> None:
         decode = functools.partial(
@@ -267,6 +257,9 @@ class _Run:
         outputs = _listed(operator(*args, **kwargs))
         if name in _UNFILLED:
             outputs[0].zero_()
+        if len(pins) == 2 and "max_pool" in name:  # of tied elements, the one that was picked
+            dim = -3 if "3d" in name else -2
+            outputs[0] = args[0].flatten(dim).gather(-1, pins[1].flatten(dim)).view(pins[1].shape)
         if pins and name in CHOICES:
             chosen = pins[-1]
             self.found.flips += not torch.equal(outputs[-1], chosen)
@@ -277,8 +270,8 @@ class _Run:
         return [output if pin is None else pin for output, pin in zip(outputs, pins)] or outputs
 
 
-def _copied(tensor: Tensor) -> Tensor:
-    return tensor.detach().clone()
+def _copying_what_is_saved() -> Any:
+    return torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach().clone(), lambda t: t)
 
 
 def _listed(result: Any) -> list[Any]:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
-import importlib
 import inspect
 import os
 import sys
@@ -18,6 +18,8 @@ from torch.optim import Optimizer
 from torch.utils._python_dispatch import _pop_mode, _push_mode
 from torch.utils.data import dataloader, get_worker_info
 
+from truestep.capture.pieces.patches import following_hooks, told_of
+from truestep.capture.samples import unwrapped
 from truestep.capture.script.backwards import BackwardCall
 from truestep.capture.script.edits import Hook
 from truestep.capture.script.journal import Journal
@@ -28,10 +30,9 @@ from truestep.codec import decode
 from truestep.imports import resolve
 from truestep.protocol.channel import Channel
 from truestep.protocol.watched import FOLDER_VARIABLE, WatchSettings
+from truestep.watch.inside.compiled import follow_dynamo, is_compiling, skipped, untraced
 from truestep.watch.inside.session import Mode, ScriptRecorder
 from truestep.watch.writes.imports import after_import
-
-_is_compiling: Callable[[], bool] = getattr(getattr(torch, "compiler", None), "is_compiling", bool)
 
 
 class _Watcher(Listener):
@@ -42,7 +43,7 @@ class _Watcher(Listener):
         self._folder, self.models = folder, Models()
         self.settings = decode(WatchSettings, Channel(folder).get("settings"))
         self.session = ScriptRecorder(Journal(folder, self.settings), self.models, self)
-        self.patches = listening(self)
+        self.patches = contextlib.ExitStack()
 
     def after_fork(self) -> None:
         modes = [_pop_mode() for _ in range(torch._C._len_torch_dispatch_stack())]
@@ -60,10 +61,6 @@ class _Watcher(Listener):
         if tape := self.session.taping.current:
             tape.hooked(tensor)
 
-    def untraced(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """The function, uncompiled, for a compiled script to call between its graphs."""
-        return resolve("torch._dynamo:disable")(function) if self.settings.compiled else function
-
     def around(
         self, owner: Any, name: str, is_traced: bool = False
     ) -> Callable[[Callable[..., Any]], None]:
@@ -73,15 +70,19 @@ class _Watcher(Listener):
         """
 
         def patch(function: Callable[..., Any]) -> None:
-            own = self.wrapped(getattr(owner, name), function)
-            setattr(owner, name, own if is_traced else self.untraced(own))
+            own = self.wrapped(getattr(owner, name), function, is_traced)
+            setattr(owner, name, skipped(own) if is_traced else untraced(own))
 
         return patch
 
-    def wrapped(self, real: Any, function: Callable[..., Any]) -> Callable[..., Any]:
+    def wrapped(
+        self, real: Any, function: Callable[..., Any], is_traced: bool
+    ) -> Callable[..., Any]:
         @functools.wraps(real)
         def call(*args: Any, **kwargs: Any) -> Any:
-            if _is_compiling() or get_worker_info() is not None:
+            if is_compiling() or (is_traced and self.session.thread.graphs is not None):
+                return real(*args, **kwargs)
+            if self.session.follower.thread.is_paused or get_worker_info() is not None:
                 return real(*args, **kwargs)
             return function(self.session, real, *args, **kwargs)
 
@@ -94,9 +95,18 @@ def install() -> None:
         return  # a process that has outlived its run
     watcher = _Watcher(folder)
     os.register_at_fork(after_in_child=watcher.after_fork)
-    if not watcher.settings.compiled:
-        watcher.patches.__enter__()
-    for follow in (_models, _compilers, _backwards, _optimizers, _edits, _scalers, _files):
+    watcher.patches.enter_context(listening(watcher, untraced))
+    watcher.patches.enter_context(following_hooks(lambda: watcher.session.follower, untraced))
+    for follow in (
+        _models,
+        _compilers,
+        _graph_captures,
+        _backwards,
+        _optimizers,
+        _edits,
+        _scalers,
+        _files,
+    ):
         follow(watcher)
     for reference in watcher.settings.stacks:
         view = resolve(reference)(lambda optimizer: watcher.session.steps.skip(optimizer))
@@ -141,7 +151,7 @@ def _models(watcher: _Watcher) -> None:
         def communicate(state: Any, bucket: Any) -> Any:
             return session.communicate(own, functools.partial(hook, state, bucket))
 
-        real(model, state, hook if watcher.settings.compiled else communicate)
+        real(model, state, communicate)
         session.edits.hooks.append(own)
 
     @watcher.around(parallel, "_register_builtin_comm_hook")
@@ -151,29 +161,30 @@ def _models(watcher: _Watcher) -> None:
 
 
 def _compilers(watcher: _Watcher) -> None:
-    def call(session: ScriptRecorder, real: Any, /, *args: Any, **kwargs: Any) -> Any:
-        session.journal.calls_compile = True  # a library may compile what is never called
-        return session.call(None, functools.partial(real, *args, **kwargs), args, kwargs)
+    is_on = watcher.settings.compiles
+    after_import("torch._dynamo", lambda: follow_dynamo(lambda: watcher.session, is_on))
 
-    def optimize(session: ScriptRecorder, real: Any, /, *args: Any, **kwargs: Any) -> Any:
-        compile_ = real(*args, **{**kwargs, "nopython": False})  # the recorder breaks graphs
 
-        def decorate(model: Any) -> Any:
-            compiled = compile_(model)
-            session.journal.calls_compile |= isinstance(compiled, nn.Module)
-            return watcher.wrapped(compiled, call) if inspect.isfunction(compiled) else compiled
+def _graph_captures(watcher: _Watcher) -> None:
+    """Nothing may be copied to the host while a CUDA graph is captured."""
+    capturing = contextlib.ExitStack()
 
-        return compile_ if kwargs.get("disable") else decorate
+    @watcher.around(torch.cuda.CUDAGraph, "capture_begin")
+    def begin(session: ScriptRecorder, real: Any, /, *args: Any, **kwargs: Any) -> None:
+        session.follower.settle()
+        real(*args, **kwargs)
+        session.is_capturing = True
+        capturing.enter_context(session.follower.paused())
 
-    def follow() -> None:
-        dynamo = sys.modules["torch._dynamo"]
-        watcher.around(dynamo, "optimize", is_traced=True)(optimize)
-        dynamo.config.disable |= not watcher.settings.compiled
+    real_end = torch.cuda.CUDAGraph.capture_end
 
-    after_import("torch._dynamo", follow)
-    if watcher.settings.compiled:
-        config: Any = importlib.import_module("torch._inductor.config")
-        config.fallback_random = True  # so the draws are eager's
+    @functools.wraps(real_end)
+    def end(graph: Any) -> None:
+        watcher.session.is_capturing = False
+        capturing.close()
+        real_end(graph)
+
+    torch.cuda.CUDAGraph.capture_end = end  # type: ignore[method-assign, assignment]
 
 
 def _backwards(watcher: _Watcher) -> None:
@@ -182,10 +193,11 @@ def _backwards(watcher: _Watcher) -> None:
         named = call.arguments
         if isinstance(named.get("inputs"), Iterator):
             named["inputs"] = tuple(named["inputs"])
-        inputs = named.get("inputs")
+        inputs, session = named.get("inputs"), watcher.session
+        told = functools.partial(told_of, session.follower, real) if session.is_following else real
         return BackwardCall(
             roots=tensors_in([next(iter(named.values()))]),
-            carry_out=functools.partial(real, *call.args, **call.kwargs),
+            carry_out=functools.partial(told, *call.args, **call.kwargs),
             retains=bool(named.get("retain_graph") or named.get("create_graph")),
             inputs=tensors_in([list(inputs.values()) if isinstance(inputs, dict) else inputs]),
         ), named
@@ -198,10 +210,13 @@ def _backwards(watcher: _Watcher) -> None:
     @watcher.around(torch.autograd, "grad")
     def grad(session: ScriptRecorder, real: Any, /, *args: Any, **kwargs: Any) -> Any:
         asked, named = request(real, args, kwargs)
-        if named.get("create_graph"):
+        # `torch.func.grad` always builds a graph, which is of no use for detached weights.
+        is_functional = all(unwrapped(own) is not own for own in asked.inputs)
+        is_for_weights = any(map(session.models.name_behind, asked.inputs))
+        if named.get("create_graph") and not (is_functional and is_for_weights):
             return session.differentiate(asked.carry_out)
         is_plain = not (named.get("is_grads_batched") or isinstance(named["inputs"], dict))
-        if is_plain and asked.roots and any(map(session.models.name_of, asked.inputs)):
+        if is_plain and asked.roots and is_for_weights:
             return session.backward(dataclasses.replace(asked, accumulates=False))
         return asked.carry_out()
 
@@ -215,17 +230,19 @@ def _optimizers(watcher: _Watcher) -> None:
         session.models.note_optimizer(optimizer)
         session.engage()
 
-    @watcher.untraced
+    @untraced
     def begin(optimizer: Optimizer, real: Any, args: Any, kwargs: Any) -> Any:
         if watcher.session.ending.is_overdue:
             watcher.session.between_steps()
         return watcher.session.steps.begin(optimizer, real, args, kwargs)
 
-    end = watcher.untraced(lambda has_raised: watcher.session.steps.end(has_raised))
+    end = untraced(lambda has_raised: watcher.session.steps.end(has_raised))
 
     def watched(real: Any) -> Any:
         @functools.wraps(real)
         def step(optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
+            if not is_compiling() and watcher.session.is_capturing:
+                return real(optimizer, *args, **kwargs)
             args, kwargs = begin(optimizer, real, args, kwargs)
             has_raised = True
             try:

@@ -4,16 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import sys
 import threading
-from typing import Any, Callable
+from typing import Any, Callable, Iterator
 
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 
-from truestep.capture.script import lines
-from truestep.capture.script.backwards import BackwardCall, Backwards
+from truestep.capture import lines
+from truestep.capture.pieces.context import Host
+from truestep.capture.pieces.follower import Follower
+from truestep.capture.pieces.graphs import Graphs
+from truestep.capture.pieces.piece import Place
+from truestep.capture.pieces.setting import Setting
+from truestep.capture.pieces.uncompiled import Graph
+from truestep.capture.script.backwards import BackwardCall, Backwards, ScriptPieces
 from truestep.capture.script.edits import Edits, Hook
 from truestep.capture.script.forwards import Evaluations, Forwards
 from truestep.capture.script.holdings import Holdings
@@ -24,12 +31,13 @@ from truestep.capture.script.taping import Taping
 from truestep.capture.tape.arguments import draws, tensors_in, written_by
 from truestep.capture.tape.calls import CallLog
 from truestep.capture.tape.own_backward import Listener
+from truestep.engine.checks.backward.judge import PieceJudge
 from truestep.errors import Unsupported
 from truestep.protocol.observed import Opening, OptimizerCall
 from truestep.watch.inside.ending import Ending
 from truestep.watch.writes.saves import is_saving, note_training_frames
 
-_CALL_BYTES = 96 << 20
+_CALL_BYTES, _LEAST_CALL_BYTES = 96 << 20, 1 << 20
 _ROUTING = {"topk", "sort", "argmax", "argsort", "nonzero", "multinomial", "_unique2"}
 _DROPOUT = {"native_dropout", "bernoulli_"}
 _MOST_EVALUATIONS = 8
@@ -41,6 +49,8 @@ class _Thread(threading.local):
         self.modules: list[nn.Module | None] = []
         self.functions = 0
         self.hook: Hook | None = None
+        self.graphs: list[Graph] | None = None
+        """Inside a compiled function, the graphs that it has run."""
 
 
 class Mode(TorchDispatchMode):
@@ -60,51 +70,83 @@ class ScriptRecorder:
         self.forwards, self.evaluations = Forwards(models), Evaluations()
         self.edits, self.ending = Edits(journal, models), Ending(journal)
         self.taping = Taping(journal, models, listener, self._run)
-        parts = self.forwards, self.edits, self.taping
+        judge = PieceJudge(journal.settings.memory, lambda: journal.steps + 1)
+        broke = functools.partial(journal.broke, ["backward"])
+        host = Host(judge, models.name_of, self._place, journal.settings.memory, broke)
+        self.follower = Follower(host)
+        self._graphs = Graphs(self.follower, self.observing)
+        pieces = ScriptPieces(self.follower, self._graphs, judge.take)
+        parts = self.forwards, self.edits, self.taping, pieces
         self.backwards = Backwards(journal, models, *parts, self._line_of)
         holdings = Holdings(models, self.backwards.trained)
         self.steps = Steps(journal, models, self.edits, holdings, self._step_ended)
-        self._thread = _Thread()
+        self.thread = _Thread()
         self._log: CallLog | None = None
-        self._origins: dict[int, tuple[nn.Module | None, str]] = {}
+        self._origins: dict[int, Place] = {}
         """By the number of its node, the module and the line of each differentiated call."""
         self._called: set[int] = set()
         self._stepped: set[int] = set()
         self._opened_at: int | None = None
         self._files = self._evaluations_left = 0
-        self._is_differentiating = False
+        self._is_differentiating = self.is_capturing = False
+
+    def _put_mode(self, is_on: bool) -> bool:
+        """Put the mode under any others, which the script will pop again, or take it away.
+
+        Return whether it was there.
+        """
+        modes = [_pop_mode() for _ in range(torch._C._len_torch_dispatch_stack())]
+        others = [mode for mode in modes if not isinstance(mode, Mode)]
+        for mode in [*others, *[Mode(self)] * is_on][::-1]:
+            _push_mode(mode)
+        return len(others) < len(modes)
+
+    @contextlib.contextmanager
+    def observing(self, is_on: bool) -> Iterator[None]:
+        was_on = self._put_mode(is_on)
+        try:
+            yield
+        finally:
+            self._put_mode(was_on)
 
     def engage(self) -> None:
-        """Put the mode under any others, which the script will pop again."""
-        others = []
-        if not self.journal.settings.compiled and not is_in_backward():
-            others = [_pop_mode() for _ in range(torch._C._len_torch_dispatch_stack())]
-            is_there = any(isinstance(mode, Mode) for mode in others)
-            for mode in [*others, *([] if is_there else [Mode(self)])][::-1]:
-                _push_mode(mode)
-        if self._opened_at is None and not self.journal.settings.compiled:
+        if self.thread.graphs is None and not is_in_backward():
+            self._put_mode(True)
+        if self._opened_at is None:
             self.taping.begin_step()
+
+    @property
+    def is_following(self) -> bool:
+        is_over = self.ending.has_enough or self.follower.thread.is_paused
+        return self.journal.settings.replayed and not is_over
 
     # Operators.
 
     def dispatch(self, operator: Any, args: Any, kwargs: Any) -> Any:
-        if self.ending.has_enough and not self.evaluations.is_open:
+        is_over = self.ending.has_enough and not self.evaluations.is_open
+        if is_over or self.is_capturing or self.follower.thread.is_paused:
             return operator(*args, **kwargs)
-        tape, is_backward = self.taping.current, is_in_backward()
         if not isinstance(operator, torch._ops.OpOverload):
-            if tape:
+            if tape := self.taping.current:
                 tape.obstacle = f"it calls {operator}, which holds other operators"
             return operator(*args, **kwargs)
-        if self.backwards.running and "c10d" in operator.namespace:
-            self.backwards.running.note_collective()
-        if hook := self._thread.hook:
+        if hook := self.thread.hook:
             hook.note(operator, result := self._run(operator, args, kwargs))
             return result
-        if self.backwards.running or (is_backward and not self._is_differentiating):
-            return self._run(operator, args, kwargs)
-        self._notice(operator, args, kwargs)
-        result = tape.call(operator, args, kwargs) if tape else self._run(operator, args, kwargs)
-        self.taping.check_size()
+        is_backward = self.backwards.running or (is_in_backward() and not self._is_differentiating)
+        if not is_backward or self.follower.thread.place:
+            self._notice(operator, args, kwargs)
+        run = self._run if is_backward else self._run_forward
+        if self.is_following:
+            return self.follower.operator(operator, args, kwargs, run)
+        return run(operator, args, kwargs)
+
+    def _run_forward(self, operator: Any, args: Any, kwargs: Any) -> Any:
+        if tape := self.taping.current:
+            result = tape.call(operator, args, kwargs)
+            self.taping.check_size()
+        else:
+            result = self._run(operator, args, kwargs)
         if self.evaluations.is_following:
             self.evaluations.follow(tensors_in([args, list(kwargs.values())]), tensors_in(result))
         return result
@@ -115,7 +157,7 @@ class ScriptRecorder:
         return self._log.call(operator, args, kwargs)
 
     def _notice(self, operator: Any, args: Any, kwargs: Any) -> None:
-        name, modules = operator.overloadpacket.__name__, self._thread.modules
+        name, modules = operator.overloadpacket.__name__, self.thread.modules
         if operator._schema.is_mutable:
             self.edits.note_writes(name, written := written_by(operator, args, kwargs))
             if not (modules or self.models.has_had_optimizer):
@@ -129,46 +171,95 @@ class ScriptRecorder:
         elif modules:
             self.forwards.routes |= name in _ROUTING
             self.forwards.draws |= draws(operator, args, kwargs)
-        if _next_node and torch.is_grad_enabled() and self._opened_at is not None:
-            origin = modules[-1] if modules else None, lines.nearest_line()
-            self._origins.setdefault(_next_node() - 1, origin)
+        if torch.is_grad_enabled() and self._opened_at is not None:
+            self.forwards.splits |= bool(modules and args) and hasattr(args[0], "placements")
+            if _next_node:
+                self._origins.setdefault(_next_node() - 1, self.follower.place())
 
-    def _origin(self, node: Any) -> tuple[nn.Module | None, str]:
-        return self._origins.get(node._sequence_nr(), (None, "")) if _next_node else (None, "")
+    def _place(self) -> Place:
+        module = self.thread.modules[-1] if self.thread.modules else None
+        return Place("" if module is None else self.models.path_of(module), lines.nearest_line())
+
+    def _origin(self, node: Any) -> Place:
+        return self._origins.get(node._sequence_nr(), Place()) if _next_node else Place()
 
     def _line_of(self, node: Any) -> str:
-        return self._origin(node)[1]
+        return self._origin(node).line
 
     def _where(self) -> str:
-        module, line = (self._thread.modules or [None])[-1], lines.nearest_line()
+        place = self.follower.place()
         node = torch._C._current_autograd_node() if is_in_backward() else None
-        if node is not None and module is None:
-            module, line = self._origin(node)
-        place = line if module is None else f"{self.models.path_of(module)} ({line})"
-        return place if node is None else f"the backward pass of {place or node.name()}"
+        if node is None or self.follower.thread.place:
+            return str(place)
+        place = place if self.thread.modules else self._origin(node)
+        return f"the backward pass of {str(place) or node.name()}"
 
     def function(self, kind: type, args: tuple[Any, ...], run: Callable[[], Any]) -> Any:
-        tape = None if is_in_backward() or self.ending.has_enough else self.taping.current
-        self._thread.functions += 1
+        is_traced = self.thread.graphs is not None and torch._guards.TracingContext.try_get()
+        if is_traced or self.follower.thread.is_paused:
+            return run()
+        if (tape := self.taping.current) and not (is_in_backward() or self.ending.has_enough):
+            run = functools.partial(tape.function, kind, args, run)
+        if _next_node:  # a function may call no operator at all
+            self._origins.setdefault(_next_node(), self.follower.place())
+        self.thread.functions += 1
         try:
-            return tape.function(kind, args, run) if tape else run()
+            with contextlib.nullcontext() if self.thread.graphs is None else self.observing(True):
+                return self.follower.function(kind, args, run) if self.is_following else run()
         finally:
-            self._thread.functions -= 1
+            self.thread.functions -= 1
+
+    # What is compiled. Dynamo gives up under a dispatch mode, so the mode is off in there.
+
+    def compiled(self, plain: Any, compiled: Any, args: Any, kwargs: Any) -> Any:
+        def run() -> Any:
+            before, self.thread.graphs = Setting(tensors_in(args)), []
+            try:
+                with self.observing(False):
+                    results = compiled(*args, **kwargs)
+            finally:
+                graphs, self.thread.graphs = self.thread.graphs, None
+            if self.is_following and len(graphs) == 1 and graphs[0].takes_gradients:
+                again = functools.partial(plain, *args, **kwargs)
+                return self._graphs.in_place_of(graphs[0], again, results, before)
+            return results
+
+        self.journal.calls_compile = True  # a library may compile what is never called
+        if self.thread.graphs is not None or not self.journal.settings.compiles:
+            return compiled(*args, **kwargs)
+        model = next((arg for arg in args if isinstance(arg, nn.Module)), None)
+        is_inner = self.thread.modules or self.follower.thread.is_paused or self.steps.open
+        return run() if is_inner else self.call(model, run, args, kwargs)
+
+    def graph(self, graph: Graph, compiled: Callable[..., Any], args: Any) -> Any:
+        if self.thread.graphs is not None:
+            self.thread.graphs.append(graph)
+        tensors = [tensor for tensor in tensors_in(args) if not tensor.is_inference()]
+        versions = [tensor._version for tensor in tensors]
+        if self.is_following:
+            results = self._graphs.call(graph, compiled, args)
+        else:
+            with self.follower.paused():
+                results = compiled(*args)
+        written = [t for t, version in zip(tensors, versions) if t._version != version]
+        if written and not self.steps.open:
+            self.edits.note_writes("", written)
+        return results
 
     def communicate(self, hook: Hook, run: Callable[[], Any]) -> Any:
-        self._thread.hook = hook
+        self.thread.hook = hook
         try:
             return run()
         finally:
-            self._thread.hook = None
+            self.thread.hook = None
 
     # Models.
 
     def call(self, module: nn.Module | None, run: Callable[[], Any], args: Any, kwargs: Any) -> Any:
         """Follow a call of a module, or of a compiled function if `module` is None."""
-        modules, is_evaluation = self._thread.modules, False
+        modules, is_evaluation = self.thread.modules, False
         if not (modules or is_in_backward()) and _has_weights(module):
-            if torch.is_grad_enabled() or self._thread.functions:
+            if torch.is_grad_enabled() or self.thread.functions:
                 self._begin_forward(module, args, kwargs)
             else:
                 is_evaluation = self._begin_evaluation(module)
@@ -222,10 +313,11 @@ class ScriptRecorder:
         if is_first:
             self.journal.write_process()
             self.ending.listen()
-            with self.journal.aside("backward"):
+            with self.journal.aside():
                 self.taping.estimate()
-            is_logged = self.journal.settings.replayed and not self.journal.settings.compiled
-            self._log = CallLog(_CALL_BYTES, self._where) if is_logged else None
+            if self.journal.settings.replayed:
+                budget = max(_LEAST_CALL_BYTES, self.journal.settings.memory // 2)
+                self._log = CallLog(min(_CALL_BYTES, budget), self._where)
         self._write_opening()
 
     def _write_opening(self) -> None:
@@ -257,7 +349,8 @@ class ScriptRecorder:
         note_training_frames()
         self.evaluations.settle()
         try:
-            return self.backwards.run(request)
+            with self.observing(True):
+                return self.backwards.run(request)
         finally:
             self.edits.loss_scale = 1.0
 
@@ -284,8 +377,9 @@ class ScriptRecorder:
                 self._log.write(journal.folder / f"calls{journal.steps}_{self._files}")
         self._origins.clear()
         self._evaluations_left = _MOST_EVALUATIONS
-        if not journal.settings.compiled:
-            self.taping.begin_step()
+        self.taping.begin_step()
+        self.follower.begin_step()
+        self._graphs.begin_step()
         journal.write_process()
         if journal.settings.one_more and self.ending.has_enough:
             self.ending.park()

@@ -15,6 +15,7 @@ from truestep.watch.outside.verdict import Link, Status, Watched
 _MOST_GROUPS = 8
 _MOST_NAMED = 4
 _MOST_FILES = 20
+_WITHOUT_GRAPHS = (("2", "0"), ("2", "1"), ("2", "2"))
 _STATES = {"passed": "sound", "failed": "FAILED", "known": "known", "error": "not judged"}
 
 
@@ -117,9 +118,9 @@ def notes(watched: Watched) -> list[str]:
     """The remarks that are neither failures nor warnings."""
     links = watched.links.values()
     lines = [f"{link.name}: {note}" for link in links for note in link.verdict.notes]
-    if any(process.calls_compile for process in watched.processes):
-        cure = "" if watched.watch.compiled else "; --compiled compares it with the compiled run"
-        lines.append(f"the script calls torch.compile, and was judged uncompiled{cure}")
+    is_old = tuple(watched.versions.get("torch", "").split(".")[:2]) in _WITHOUT_GRAPHS
+    if is_old and any(process.calls_compile for process in watched.processes):
+        lines.append("the script was judged uncompiled, since its torch is older than 2.3")
     return [*lines, *watched.remarks]
 
 
@@ -150,7 +151,8 @@ def _findings(name: str, verb: str, findings: Sequence[Finding], link: Link) -> 
         if alike := _alike(first, others):
             yield f"  likewise: {alike}"
         if first.module:
-            yield f"  first module that differs: {first.module}"
+            is_first = first.kind != "not_the_derivative"
+            yield f"  {'first module that differs:' if is_first else 'in'} {first.module}"
         if first.hint:
             yield f"  likely cause: {first.hint}"
         if first.line:

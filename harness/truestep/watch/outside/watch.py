@@ -115,21 +115,24 @@ class _Watching:
         """Return what went wrong with the first. Where another fails, only its link is lost."""
         watch = self._watch
         memory = watch.memory or _SHARE_OF_MEMORY * capacity.free_memory()
-        usual = WatchSettings(watch.steps, int(memory), stacks=tuple(self._watcher.stacks))
-        first = dataclasses.replace(usual, one_more=watch.resume is not None)
+        stacks, is_compared = tuple(self._watcher.stacks), bool(watch.comparisons)
+        usual = WatchSettings(watch.steps, int(memory), compared=is_compared, stacks=stacks)
+        first = dataclasses.replace(
+            usual, compiles=not watch.compiled, one_more=watch.resume is not None
+        )
+        usual = dataclasses.replace(usual, replayed=False)  # only the first command has links
         if problem := self._run("command", "the command", watch.command, first):
             return problem
         others: list[tuple[str, str, Command, WatchSettings]] = []
         if watch.resume is not None:
-            resumed = dataclasses.replace(usual, replayed=False)
+            resumed = dataclasses.replace(usual, compared=False)
             others.append(("resume", "the command of --resume", watch.resume, resumed))
         if watch.same_as is not None:
             others.append(("same-as", "the command of --same-as", watch.same_as, usual))
         if watch.compiled and not any(process.calls_compile for process in self._processes):
             self._broken["same-as"] = "the script compiles nothing; switch its torch.compile on"
         elif watch.compiled:
-            compiled = dataclasses.replace(usual, compiled=True)
-            others.append(("same-as", "the compiled run", watch.command, compiled))
+            others.append(("same-as", "the compiled run", watch.command, usual))
         for link, title, command, settings in others:
             if problem := self._run(link, title, command, settings):
                 ran = self._runs[link]

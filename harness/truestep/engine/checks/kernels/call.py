@@ -130,8 +130,9 @@ def _settle(
     widen(Way(None), gross)
     if precision.epsilon > FLOAT32_EPSILON:
         widen(Way(torch.float32), gross)
-    if not call.name.startswith("_fused_"):
-        widen(Way(exactly, scalars=_narrowest(call)))
+    # A fused optimizer does its arithmetic in float32, whatever its tensors' type.
+    is_fused = call.name.startswith("_fused_")
+    widen(Way(exactly, scalars=torch.float32 if is_fused else _narrowest(call)))
     for twins in range(MOST_TWINS):
         worst = max(excesses.values(), default=0)
         if worst <= 1 or (worst > BEYOND_REACH and twins >= _TWINS_TO_BE_SURE):

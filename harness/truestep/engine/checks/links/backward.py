@@ -1,176 +1,85 @@
-"""The link `backward`: each pass's gradients against the derivative of its forward pass."""
+"""The link `backward`, gathered from the verdicts that each rank has reached on its own pieces."""
 
 from __future__ import annotations
 
+import collections
 import dataclasses
+from typing import Iterable, Mapping
 
-import torch
-from torch import Tensor
-
-from truestep.capture.script.samples import sample, sketch
-from truestep.capture.tape.recorder import draws_inside
+from truestep.engine.checks.backward.invariants import judge_lost
 from truestep.engine.checks.links.record import Script
-from truestep.engine.checks.links.replays import Replayed
-from truestep.engine.measure.floors import LEAST_FLOOR, Gauge, distance, norm, settle, tally
-from truestep.engine.oracles.functions import judge_functions, not_replayed
-from truestep.engine.oracles.tape import Replay, Result
 from truestep.engine.views import RankRecord
 from truestep.errors import Unsupported
-from truestep.findings import Verdict
-from truestep.findings.causes import Cause, cause
+from truestep.findings import Finding, Verdict
+from truestep.findings.causes import Cause
 from truestep.findings.phrases import count
-from truestep.protocol.observed import SAMPLED, Backward
 from truestep.protocol.watched import LinkVerdict
 
-_LOSS_MARGIN = 16
-_IDLE = _OVERFLOWED, _UNSEEDED, _NOT_FINITE = (
-    "their scaled gradients overflowed",
-    "no gradient reached their loss",
-    "their gradients are not finite in float64 either",
-)
+_WAYS = {
+    "replayed": ("piece", "replayed in float64"),
+    "called": ("piece", "judged by calling"),
+    "compiled": ("compiled call", "compared"),
+}
 
 
 def judge_backward(script: Script, wrong_kernel: Cause | None) -> LinkVerdict:
-    judge = _BackwardJudge(script, wrong_kernel)
+    verdict, warnings, gaps = Verdict(), Verdict(), {}
+    ways: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
     passes = [(rank, own) for rank in script.ranks.values() for own in rank.passes.values()]
-    missed: dict[str, list[Backward]] = {}
-    replayed: list[Backward] = []
+    if not passes:
+        raise Unsupported(script.why_not("backward") or "no backward pass ran")
+
+    def add(to: Verdict, finding: Finding, rank: RankRecord, line: str) -> None:
+        finding = dataclasses.replace(finding, tensor=script.shown(finding.tensor))
+        why = wrong_kernel if finding.cause in ("", "torchs_backward") else None
+        script.add(to, finding, finding.line or line, why, rank.number)
+
     for rank, backward in sorted(passes, key=lambda pair: pair[1].number):
-        try:
-            judge.follow(rank, backward)
-            replayed.append(backward)
-        except Unsupported as reason:
-            missed.setdefault(str(reason), []).append(backward)
-        if judge.verdict.findings:
-            break  # the later ones would say the same, and a failure's twins are slow
-    if not replayed:
-        why = script.why_not("backward") or next(iter(missed), "no backward pass ran")
-        raise Unsupported(why)
-    gaps = list(judge.gaps)
-    covered = {name for own in replayed for name in own.types}
-    for why, own in missed.items():
-        # Others of their kind stand for these, or they have moved no weight.
-        if why in (*SAMPLED, *_IDLE) and all(covered.issuperset(each.types) for each in own):
-            judge.verdict.note(f"some passes are not replayed: {why}")
-        else:
-            gaps.append(f"{count(len(own), 'pass', 'passes')}, since {why}")
-    every = count(len(passes), "backward pass", "backward passes")
-    summary = every if len(replayed) == len(passes) else f"{len(replayed)} of {every}"
-    summary += " replayed in float64"
-    return LinkVerdict(judge.verdict, judge.warnings, summary, gaps=tuple(gaps))
+        pieces = backward.pieces
+        verdict.absorb(dataclasses.replace(pieces.verdict, findings=[]))
+        for to, own in ((verdict, pieces.verdict), (warnings, pieces.warnings)):
+            for finding in own.findings:
+                add(to, finding, rank, backward.line)
+        for way, counts in pieces.judged.items():
+            ways[way].update(counts)
+        gaps.update(pieces.gaps)
+    for rank in script.ranks.values():
+        for finding, may_be_meant, line in _lost(rank):
+            add(warnings if may_be_meant else verdict, finding, rank, line)
+        for name, calls in rank.passes[max(rank.passes)].owed.items() if rank.passes else ():
+            why = f"{count(calls, 'call')} of it ran other code than the rest; raise --steps"
+            gaps.setdefault(name, why)
+    _note(verdict, ways["called"])
+    summary = _summary(ways, sum(own.pieces.compared for _, own in passes))
+    summary += f", in {count(len(passes), 'pass', 'passes')}"
+    left_out = tuple(f"{name}, since {why}" for name, why in gaps.items())
+    return LinkVerdict(verdict, warnings, summary, gaps=left_out)
 
 
-class _BackwardJudge:
-    def __init__(self, script: Script, wrong_kernel: Cause | None) -> None:
-        self._script, self._wrong_kernel = script, wrong_kernel
-        self.verdict, self.warnings = Verdict(), Verdict()
-        self.gaps: dict[str, None] = {}
-
-    def follow(self, rank: RankRecord, backward: Backward) -> None:
-        if backward.obstacle or backward.number not in rank.tapes:
-            raise Unsupported(backward.obstacle or self._script.why_not("backward"))
-        given, step = rank.of_pass[backward.number], rank.step_of(backward)
-        has_overflowed = not all(torch.isfinite(given[key]).all() for key in given)
-        # Where the steps are not on record, nothing tells whether a stack scaled the loss.
-        if has_overflowed and (self._script.why_not("combine") or _is_scaled(rank, backward)):
-            raise Unsupported(_OVERFLOWED)
-        replayed, own = Replayed(rank, backward), Verdict()
-        if None in replayed.replay.seeds():
-            raise Unsupported(_UNSEEDED)
-        with replayed.as_twin():
-            exact = judge_functions(own, replayed.replay, step, replayed.nudge, replayed.is_smooth)
-        right = replayed.gradients(exact, sketch)
-        seen = {name: given[f"sketch/{name}"] for name in backward.types}
-        if not all(torch.isfinite(gradient).all() for gradient in right.values()):
-            raise Unsupported(_NOT_FINITE)
-        gauges = {
-            name: Gauge.measure(
-                "gradient",
-                step,
-                self._script.shown(name),
-                seen.get(name, 0 * right.get(name, _NONE)),
-                right.get(name, 0 * seen.get(name, _NONE).nan_to_num()),
-            )
-            for name in (seen if backward.is_for_some else {**right, **seen})
-        }
-        losses = [0.0]
-
-        def run_twin(number: int) -> None:
-            twin = replayed.twin(number)
-            losses.append(distance(_losses(twin), _losses(exact)))
-            for name, noisy in replayed.gradients(twin, sketch).items():
-                if name in gauges and name in right:
-                    gauges[name].widen(distance(noisy, right[name]))
-
-        if any(gauge.over for gauge in gauges.values()):
-            own.twins += settle(list(gauges.values()), run_twin, replayed.is_smooth)
-        if any(gauge.over for gauge in gauges.values()) and not self._wrong_kernel:
-            real = torch.cat([given[f"loss/{place}"].double() for place in range(len(exact.roots))])
-            floor = max(*losses, LEAST_FLOOR * norm(real))
-            if distance(real, _losses(exact)) > _LOSS_MARGIN * floor:
-                raise Unsupported("their calls give another loss here than they did in the script")
-        tally(own, list(gauges.values()))
-        is_lost = any(g.over and name not in seen for name, g in gauges.items())
-        self._report(own, rank, backward, replayed.replay, is_lost)
-
-    def _report(
-        self, own: Verdict, rank: RankRecord, backward: Backward, replay: Replay, is_lost: bool
-    ) -> None:
-        found, own.findings = own.findings, []
-        for name in (replay.tape.spans[number].name for number in sorted(replay.opaque)):
-            if not draws_inside(name):
-                own.notes = [line for line in own.notes if line != not_replayed(name)]
-                self.gaps[f"{name}, since its forward pass cannot be replayed"] = None
-        self.verdict.absorb(own)
-        why = self._wrong_kernel or _cause(replay, is_lost)
-        for finding in found:
-            verdict, because = self.verdict, None if finding.cause else why
-            spans = [n for n in replay.cut if replay.tape.spans[n].name == finding.tensor]
-            if spans and finding.tensor in backward.communicating:
-                self.gaps[f"{finding.tensor}, since its backward pass has a collective"] = None
-                continue
-            if spans and all(_is_meant(replay, number) for number in spans):
-                verdict = self.warnings
-                because = cause("passes_gradient_through", function=finding.tensor)
-            elif finding.kind == "over_limit":
-                finding = dataclasses.replace(finding, kind="unlike_its_forward")
-            line = next((replay.tape.spans[n].line for n in spans), "") or backward.line
-            self._script.add(verdict, finding, line, because, rank.number)
+def _lost(rank: RankRecord) -> Iterable[tuple[Finding, bool, str]]:
+    """A weight counts only if no pass at all gives it a gradient, and an optimizer wants one."""
+    trained = {name for own in rank.passes.values() for name in own.types}
+    held = {name: own for view in rank.views for name, own in view.step.held.items()}
+    trained.update(n for view in rank.views for n, own in view.step.held.items() if own.squares)
+    for backward in rank.passes.values():
+        lost = [own for own in backward.lost if own.name in held or own.is_in_a_recompute]
+        for finding, may_be_meant in judge_lost(lost, trained, rank.step_of(backward)):
+            yield finding, may_be_meant, backward.line
 
 
-_NONE = torch.zeros(())
+def _note(verdict: Verdict, called: Mapping[str, int]) -> None:
+    if called:
+        names = ", ".join(sorted(called))
+        verdict.note(f"held to their own forward pass, which itself is not judged: {names}")
+    for name, why in verdict.operators_not_judged.items():
+        verdict.note(f"a call of {name} is left to `kernels`, since {why}")
+    verdict.operators_not_judged.clear()
 
 
-def _losses(result: Result) -> Tensor:
-    return torch.cat([sample(root).double() for root in result.roots])
-
-
-def _is_scaled(rank: RankRecord, backward: Backward) -> bool:
-    later = [w.step for w in rank.views if w.step.passes >= backward.number]
-    return backward.loss_scale != 1 or any(step.is_skipped for step in later[:1])
-
-
-def _cause(replay: Replay, is_lost: bool) -> Cause | None:
-    if functions := replay.tape.recomputed_functions:
-        return cause("own_backward", function=" or ".join(functions) + ", or the recompute,")
-    if replay.tape.recomputes:
-        return cause("recompute_loses_gradients" if is_lost else "recompute_differs")
-    return None
-
-
-def _is_meant(replay: Replay, number: int) -> bool:
-    """Whether a function hands on the gradient that it gets: all of it, some, or a multiple."""
-    tensors = replay.tensors
-    got, gave = (
-        [tensors[name].double() for name in tensors if name.startswith(f"span/{number}/{way}/")]
-        for way in ("from", "to")
-    )
-    pairs = [(one, other) for one in got for other in gave if one.shape == other.shape]
-    return any(_is_multiple(one[other != 0], other[other != 0]) for one, other in pairs)
-
-
-def _is_multiple(got: Tensor, gave: Tensor) -> bool:
-    if not got.any():
-        return False
-    factor = float(got @ gave) / float(got @ got)
-    return distance(gave, factor * got) <= 2.0**-7 * norm(gave)
+def _summary(ways: Mapping[str, Mapping[str, int]], compared: int) -> str:
+    parts = [
+        f"{count(sum(ways[way].values()), thing)} {how}"
+        for way, (thing, how) in _WAYS.items()
+        if ways.get(way)
+    ]
+    return ", ".join([*parts, f"{count(compared, 'saved tensor')} checked"])

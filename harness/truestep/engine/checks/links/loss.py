@@ -6,6 +6,7 @@ step's own, or has a divisor that is provably another count, is a failure.
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from dataclasses import dataclass
 from typing import Iterator, Sequence
@@ -108,9 +109,33 @@ def _unexplained_divisors(mix: Mix) -> Iterator[int]:
     """The divisors of plain sums that count something, though neither the passes nor the ranks."""
     own, ranks = mix.passes[mix.view.rank], len(mix.passes)
     usual = {1, 2, len(own), ranks, len(own) * ranks}
-    for divisor in (d for backward in own for d in backward.other_divisors if math.isfinite(d)):
+    divisors = (math.prod(each.term.divisors) for backward in own for each in backward.sums)
+    for divisor in filter(math.isfinite, divisors):
         if math.isclose(divisor, round(divisor), rel_tol=1e-5) and round(divisor) not in usual:
             yield round(divisor)
+
+
+def _means_over_the_step(passes: Sequence[Backward], ranks: int) -> dict[int, tuple[Term, ...]]:
+    """By each pass's `id`, its plain sums that are divided by their count over all the passes."""
+    found: dict[int, tuple[Term, ...]] = {id(own): () for own in passes}
+    for sums in zip(*(own.sums for own in passes)):
+        for counts in zip(*(each.counts for each in sums)):
+            wholes = sum(counts), sum(counts) / ranks, sum(counts) / len(counts)
+            if sum(counts) > len(counts) and all(
+                any(
+                    math.isclose(d, whole, rel_tol=1e-3)
+                    for d in each.term.divisors
+                    for whole in wholes
+                )
+                for each in sums
+            ):
+                for own, each, number in zip(passes, sums, counts):
+                    total = each.term.total * number
+                    found[id(own)] += (
+                        dataclasses.replace(each.term, total=total, positions=number),
+                    )
+                break
+    return found
 
 
 def _losses(mix: Mix) -> Iterator[_Loss]:
@@ -126,10 +151,11 @@ def _losses(mix: Mix) -> Iterator[_Loss]:
     for wanted in dict.fromkeys(map(key, own)):
         passes = [b for each in mix.passes.values() for b in each if key(b) == wanted]
         parts: dict[tuple[str, str, int], list[tuple[Term, float]]] = {}
+        means = _means_over_the_step(passes, len(mix.passes))
         for backward in passes:
             share = 1 / len(mix.passes) / mix.view.scale_of(backward)
             seen: list[tuple[str, str]] = []
-            for term in backward.terms:
+            for term in backward.terms or means[id(backward)]:
                 seen.append((term.kind, term.line))
                 place = (term.kind, term.line, seen.count(seen[-1]))
                 parts.setdefault(place, []).append((term, term.total * share))

@@ -8,7 +8,7 @@ from typing import Iterable, Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from truestep.capture.script.samples import sample
+from truestep.capture.samples import sample
 from truestep.engine.checks.links.record import Script, epsilon
 from truestep.engine.checks.links.replays import Replayed
 from truestep.engine.measure.exact import rounded_to

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from typing import Any, Iterator
 
 import torch
@@ -15,8 +14,6 @@ from truestep.engine.views import RankRecord
 from truestep.numerics import Numerics
 from truestep.protocol.observed import Backward
 
-_KINKS = ("relu", "threshold", "abs", "clamp", "max", "min", "hard", "sign", "l1", "margin")
-
 
 class Replayed:
     def __init__(self, rank: RankRecord, backward: Backward) -> None:
@@ -27,19 +24,13 @@ class Replayed:
         compute = "bf16" if "bfloat16" in words else "fp16" if "float16" in words else "fp32"
         self._numerics = Numerics(compute=compute, tf32=backward.tf32)
         self.nudge = NUDGES["fp16" if backward.tf32 and compute == "fp32" else compute]
-        operators = {call.operator.split(".")[1].replace("softmax", "") for call in tape.calls}
-        self.is_smooth = not any(kink in name for name in operators for kink in _KINKS)
+        self.is_smooth = self.replay.is_smooth
 
     def _weight(self, key: str) -> Tensor:
         return next(iter(self._weights[key]().values()))
 
-    @contextlib.contextmanager
-    def as_twin(self) -> Iterator[None]:
-        with twin_kernels(self._numerics):
-            yield
-
     def twin(self, number: int) -> Result:
-        with self.as_twin():
+        with twin_kernels(self._numerics):
             return self.replay.run(number, self.nudge)
 
     def gradients(self, result: Result, view: Any) -> dict[str, Tensor]:

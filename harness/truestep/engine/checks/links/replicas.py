@@ -13,7 +13,6 @@ from truestep.errors import Unsupported
 from truestep.findings import Finding, Verdict
 from truestep.findings.causes import cause
 from truestep.findings.phrases import count
-from truestep.protocol.observed import SAMPLED
 from truestep.protocol.watched import LinkVerdict
 
 _ROUNDINGS = 4
@@ -111,7 +110,7 @@ def _judge_rows(
     )
     passes, has_same_rows = list(one.passes.values()), bool(mine) and mine == theirs
     # What is trained behind a tensor-parallel model, or behind gathered rows, is alike by design.
-    is_split = not is_known and any(own.obstacle not in ("", *SAMPLED) for own in passes)
+    is_split = not is_known and any(own.splits for own in passes)
     may_agree = is_split or (any(own.gathers for own in passes) and not has_same_rows)
     is_wasted = not may_agree and _get_equal_gradients(one, other)
     verdict.judged += bool(passes)

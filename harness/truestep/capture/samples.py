@@ -16,6 +16,8 @@ from truestep.errors import Unsupported
 
 SAMPLE = 4096
 _ENDS = 32
+_ROWS_AT_ONCE = 256
+_HUGE = 1e30
 _FOLD = 4093
 """The width to which a sketch folds a tensor: a prime, so that a matrix's rows do not line up."""
 
@@ -29,9 +31,16 @@ def places(count: int) -> Tensor:
     return torch.from_numpy(numpy.unique([*range(_ENDS), *inner, *range(count - _ENDS, count)]))
 
 
+def unwrapped(tensor: Tensor) -> Tensor:
+    """The tensor inside the one with which `torch.func.grad` tracks gradients."""
+    functorch = torch._C._functorch
+    return functorch.get_unwrapped(tensor) if functorch.is_gradtrackingtensor(tensor) else tensor
+
+
 def local(tensor: Any) -> Tensor:
     """This rank's values of a tensor that may be distributed or sparse."""
-    own: Tensor = getattr(tensor, "_local_tensor", tensor)
+    own: Tensor = unwrapped(getattr(tensor, "_local_tensor", tensor))
+    own = own.trigger_wait() if hasattr(own, "trigger_wait") else own
     if isinstance(own, (torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer)):
         raise Unsupported("it has tensors that hold no data")
     own = own.to_dense() if own.is_sparse else own
@@ -91,12 +100,26 @@ class Part:
 def sketch(tensor: Tensor) -> Tensor:
     """A short sum of every element, each with a random sign, so that an error's norm is kept."""
     flat = local(tensor).reshape(-1)
-    flat = flat.to(torch.promote_types(flat.dtype, torch.float32))
+    wide = torch.promote_types(flat.dtype, torch.float32)
     if (rows := len(flat) // _FOLD) < 2:
-        return flat.to("cpu", copy=True)
-    signs = torch.from_numpy(numpy.random.default_rng(rows).choice([-1.0, 1.0], rows)).to(flat)
-    folded = flat[: rows * _FOLD].view(rows, _FOLD).T.mv(signs)
-    return torch.cat([folded, flat[rows * _FOLD :]]).cpu()
+        return flat.to("cpu", wide, copy=True)
+    signs = numpy.random.default_rng(rows).choice([-1.0, 1.0], rows)
+    blocks = zip(
+        flat[: rows * _FOLD].view(rows, _FOLD).split(_ROWS_AT_ONCE),
+        torch.from_numpy(signs).to(flat.device, wide).split(_ROWS_AT_ONCE),
+    )
+    # Not a matrix product, which TF32 may narrow.
+    folded = torch.stack([(block * own[:, None]).sum(0) for block, own in blocks]).sum(0)
+    return torch.cat([folded, flat[rows * _FOLD :].to(wide)]).cpu()
+
+
+def outline(tensor: Tensor) -> Tensor:
+    """A sketch of the ordinary elements. A mask's huge or infinite ones would drown the rest."""
+    own = local(tensor)
+    own = own.float() if own.element_size() == 1 else own
+    if not bool((short := sketch(own)).abs().lt(_HUGE).all()):
+        short = sketch(own.masked_fill(~(own.abs() < _HUGE), 0))
+    return short
 
 
 def type_of(tensor: Tensor) -> str:

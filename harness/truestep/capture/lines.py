@@ -8,7 +8,7 @@ import os
 import re
 import sys
 from types import FrameType
-from typing import Iterator
+from typing import Iterable, Iterator
 
 import torch
 
@@ -22,7 +22,7 @@ _LIBRARY = re.compile(r".*/(?:site|dist)-packages/")
 @functools.lru_cache(maxsize=None)
 def _kind(file: str) -> tuple[str, str]:
     """Whether a file is the user's `own`, a `library`'s or neither, and its short name."""
-    if file.startswith((*_UNSEEN, "<frozen")):
+    if file.startswith((*_UNSEEN, "<frozen", "<eval_with_key")):
         return "", file
     if library := _LIBRARY.match(file):
         return "library", file[library.end() :]
@@ -49,6 +49,14 @@ def _frames() -> Iterator[tuple[str, str]]:
 
 def nearest_line() -> str:
     return next(_frames(), ("", ""))[1]
+
+
+def nearest_among(frames: Iterable[tuple[str, str]]) -> str:
+    """The first of these files and line numbers that is the user's or a library's."""
+    places = (
+        f"{short}:{number}" for file, number in frames for kind, short in [_kind(file)] if kind
+    )
+    return next(places, "")
 
 
 def line() -> str:

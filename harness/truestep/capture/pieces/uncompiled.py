@@ -1,0 +1,140 @@
+"""The uncompiled form of a graph that dynamo has made, and ways to run it."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import re
+from typing import Any, Callable, Sequence
+
+import torch
+from torch import Tensor, fx
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
+
+from truestep.capture import lines
+from truestep.capture.pieces.context import Context
+from truestep.capture.pieces.piece import Place
+from truestep.capture.samples import outline
+from truestep.capture.tape.arguments import draws, has_a_kink, is_product, tensors_in
+from truestep.capture.tape.slots import is_plain
+
+_FRAME = re.compile(r'File "(.*)", line (\d+)')
+_PATH = re.compile(r"^[LG]\['\w+'\]|\._modules|\['|'\]")
+_ROUNDS = re.compile(r"norm|softmax|sum|mean|var|exp|log|tanh|sigmoid|[gs][ei]lu|sqrt|sin|cos|pow")
+_MOST_NODES, _MOST_ELEMENTS = 256, 1 << 26
+
+
+def place_of(node: fx.Node) -> Place:
+    paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+    module = _PATH.sub(lambda part: "." * (part[0] == "['"), paths[-1]).strip(".") if paths else ""
+    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    return Place(module, lines.nearest_among(frames[::-1]))
+
+
+class _Interpreter(fx.Interpreter):
+    """It tells the follower at which node it is."""
+
+    def __init__(self, module: fx.GraphModule, context: Context) -> None:
+        super().__init__(module)
+        self._context, self.extra_traceback = context, False
+
+    def run_node(self, node: fx.Node) -> Any:
+        thread = self._context.thread
+        if "truestep" not in node.meta:
+            node.meta["truestep"] = place_of(node)
+        outer, thread.place = thread.place, node.meta["truestep"]
+        try:
+            return super().run_node(node)
+        finally:
+            thread.place = outer
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if getattr(target, "__name__", "") != "tag_activation_checkpoint":
+            return super().call_function(target, args, kwargs)
+        # Outside a compiler, torch's own form of this does not repeat its draws.
+        inner = _Interpreter(args[0], self._context)
+        return checkpoint(inner.run, *args[1:], use_reentrant=False)
+
+
+class OtherRounding(TorchDispatchMode):
+    """Moves each result that a compiler may round otherwise by up to `nudge` of itself."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, nudge: float = 0.0, seed: int = 0) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._nudge, self._generator = nudge, torch.Generator().manual_seed(seed)
+        self.is_smooth, self.draws = True, False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, name = func(*args, **(kwargs or {})), str(func)
+        if not isinstance(func, torch._ops.OpOverload):
+            return result
+        self.is_smooth &= not has_a_kink(name)
+        self.draws |= draws(func, args, kwargs or {})
+        if self._nudge and not func.is_view and (is_product(name) or _ROUNDS.search(name)):
+            for own in tensors_in(result)[: None if "backward" in name else 1]:
+                own = getattr(own, "_local_tensor", own)
+                if own.is_floating_point() and is_plain(own) and 0 not in own.stride():
+                    noise = torch.rand(own.shape, generator=self._generator, device="cpu")
+                    own.mul_(noise.to(own.device).mul_(2 * self._nudge).add_(1 - self._nudge))
+        return result
+
+
+class Graph:
+    """A graph as it stood before a compiler changed it."""
+
+    def __init__(self, module: fx.GraphModule, backend: Any, name: str, is_recompile: bool) -> None:
+        self._module = fx.GraphModule(module, copy.deepcopy(module.graph))
+        self._backend, self.name, self.is_recompile = backend, name, is_recompile
+        targets = [str(node.target) for node in self._module.graph.nodes]
+        self.takes_gradients = any("_grad_increment_nesting" in target for target in targets)
+        """Whether it holds a transform of `torch.func`, which dynamo has rewritten by itself."""
+        self.communicates = any("c10d" in target for target in targets)
+        placed = (place_of(node) for node in self._module.graph.nodes if node.op != "placeholder")
+        self.place = Place("", next((place.line for place in placed if place.line), ""))
+        self.shapes: set[object] = set()
+        """The shapes of the calls that have been compared."""
+        self.has_had_its_turn = self.holds_a_loss = False
+
+    def weights(self) -> list[Tensor]:
+        """Those that are no inputs, as before torch 2.5."""
+        return list(self._module.parameters())
+
+    def buffers(self) -> list[Tensor]:
+        return list(self._module.buffers())
+
+    def run(self, context: Context, args: Sequence[Any]) -> Sequence[Any]:
+        results: Sequence[Any] = _Interpreter(self._module, context).run(*args)
+        return results
+
+    def first_to_differ(self, call: Callable[[Any], Any], limit: float, is_dynamic: bool) -> str:
+        """Compile the graph with its nodes' results shown, and name the first that is off.
+
+        `call` calls a function on the graph's inputs. Showing a result may undo a wrong fusion.
+        """
+        graph, left = copy.deepcopy(self._module.graph), _MOST_ELEMENTS
+        shown = [node for node in graph.nodes if node.op.startswith("call") and _size(node)]
+        step = max(-(-len(shown) // _MOST_NODES), -(-sum(map(_size, shown)) // left), 1)
+        shown = shown[step - 1 :: step]
+        next(node for node in graph.nodes if node.op == "output").args = (tuple(shown),)
+        plain = fx.GraphModule(self._module, graph)
+        rights = [outline(own) for own in call(plain)]
+        compiled = torch.compile(plain, backend=self._backend, dynamic=is_dynamic)
+        for node, right, own in zip(shown, rights, call(compiled)):
+            if (outline(own) - right).norm() > limit * right.norm():
+                what = getattr(node.target, "__name__", node.target)
+                return " in ".join(filter(None, (f"the node {what}", str(place_of(node)))))
+        return ""
+
+
+def _size(node: fx.Node) -> int:
+    """The elements of a floating result when the graph was made, and 0 for any other."""
+    value = node.meta.get("example_value")
+    if not (isinstance(value, Tensor) and value.is_floating_point()):
+        return 0
+    hints = (
+        size.node.hint or 1 if isinstance(size, torch.SymInt) else size for size in value.shape
+    )
+    return functools.reduce(int.__mul__, map(int, hints), 1)

@@ -1,0 +1,101 @@
+"""The judge of a pass's pieces. It runs wherever the pass does, and keeps nothing of a piece."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Callable, Sequence
+
+import torch
+
+from truestep.capture.pieces.piece import GraphCall, Piece, Repeat
+from truestep.engine.checks.backward.graphs import explained, judge_graph
+from truestep.engine.checks.backward.invariants import judge_repeats
+from truestep.engine.checks.backward.pieces import is_meant, judge_piece
+from truestep.engine.measure.floors import report
+from truestep.engine.oracles.functions import CANCELS, not_the_derivative
+from truestep.errors import Unsupported
+from truestep.findings import Finding
+from truestep.findings.causes import cause
+from truestep.protocol.observed import Pieces
+
+
+class PieceJudge:
+    def __init__(self, memory: int, step: Callable[[], int]) -> None:
+        self._memory, self._step = memory, step
+        self._found = Pieces()
+        self._failed: set[str] = set()
+        """What has been found wrong. It would fail again, and a failure's twins are slow."""
+
+    def take(self) -> Pieces:
+        """What was judged since the last call."""
+        found, self._found = self._found, Pieces()
+        return found
+
+    def left_out(self, name: str, why: str) -> None:
+        self._found.gaps.setdefault(name, why)
+
+    def _add(self, finding: Finding, may_be_meant: bool = False) -> None:
+        report(self._found.warnings if may_be_meant else self._found.verdict, finding)
+
+    def _count(self, way: str, name: str) -> None:
+        counts = self._found.judged.setdefault(way, {})
+        counts[name] = counts.get(name, 0) + 1
+
+    def piece(self, piece: Piece) -> None:
+        is_torchs = piece.name.startswith("aten.")
+        if piece.name in self._failed or piece.is_idle or not piece.given:
+            return
+        # A scaler provokes overflows, and `kernels` sees those of torch's own operators.
+        may_overflow = is_torchs or piece.arithmetic.narrowest == torch.float16
+        if may_overflow and not all(own.isfinite().all() for own in piece.given.values()):
+            return
+        try:
+            outcome = judge_piece(piece, self._step(), self._memory)
+        except Unsupported as reason:
+            if is_torchs:
+                self._found.verdict.operators_not_judged.setdefault(piece.name, str(reason))
+            else:
+                self.left_out(piece.name, str(reason))
+            return
+        findings, outcome.verdict.findings = outcome.verdict.findings, []
+        self._found.verdict.absorb(outcome.verdict)
+        if findings and piece.communicates:
+            self.left_out(piece.name, "its backward pass has a collective")
+            return
+        self._count("called" if outcome.was_called else "replayed", piece.name)
+        if findings and outcome.is_harmless:
+            self._found.verdict.note(CANCELS.format(piece.name))
+        elif findings:
+            self._report(piece, findings[0], is_torchs)
+
+    def _report(self, piece: Piece, measured: Finding, is_torchs: bool) -> None:
+        finding, may_be_meant = not_the_derivative(measured), False
+        if is_torchs:
+            why = cause("torchs_backward", operator=piece.name)
+            finding = (measured if measured.stage == "forward" else finding).because(why)
+        elif may_be_meant := is_meant(piece):
+            finding = finding.because(cause("passes_gradient_through", function=piece.name))
+        if not may_be_meant:
+            self._failed.add(piece.name)
+        line = piece.backward_line or piece.place.line
+        self._add(dataclasses.replace(finding, module=piece.place.module, line=line), may_be_meant)
+
+    def graph(self, call: GraphCall) -> None:
+        if call.name in self._failed:
+            return
+        verdict = judge_graph(call, self._step())
+        if call.opaque and any(finding.stage == "forward" for finding in verdict.findings):
+            self.piece(call.opaque())  # its compiler has drawn other numbers
+            return
+        self._count("compiled", call.name)
+        self._failed.update([call.name] * bool(verdict.findings))
+        self._found.verdict.absorb(explained(verdict, call))
+
+    def repeats(self, repeats: Sequence[Repeat], compared: int) -> None:
+        self._found.compared += compared
+        found = list(judge_repeats(repeats, self._step()))
+        if found:  # every piece that read such a tensor is off too, and is not to blame
+            own = self._found.verdict
+            own.findings = [f for f in own.findings if f.kind != "not_the_derivative"]
+        for finding, may_be_meant in found:
+            self._add(finding, may_be_meant)

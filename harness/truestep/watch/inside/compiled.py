@@ -1,0 +1,102 @@
+"""Following what `torch.compile` makes of a script, while the script runs compiled."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import inspect
+import sys
+from typing import Any, Callable
+
+import torch
+
+from truestep.capture.pieces.uncompiled import Graph
+from truestep.watch.inside.session import ScriptRecorder
+
+is_compiling: Callable[[], bool] = getattr(getattr(torch, "compiler", None), "is_compiling", bool)
+CAN_FOLLOW = is_compiling is not bool  # from torch 2.3
+
+
+def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The function, uncompiled, for a compiled script to call between its graphs."""
+    if not CAN_FOLLOW:
+        return function
+    disabled = torch._disable_dynamo(function)  # type: ignore[attr-defined]
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        # That would import dynamo, which takes a second.
+        return (disabled if "torch._dynamo" in sys.modules else function)(*args, **kwargs)
+
+    return skipped(call)
+
+
+_SKIPPED: list[Any] = []
+
+
+def skipped(function: Any) -> Any:
+    """Keep dynamo from taking this function's frame for one of the script's."""
+    if function.__code__ not in _SKIPPED:
+        _SKIPPED.append(function.__code__)
+        if "torch._dynamo.eval_frame" in sys.modules:
+            sys.modules["torch._dynamo.eval_frame"].skip_code(function.__code__)
+    return function
+
+
+def follow_dynamo(session: Callable[[], ScriptRecorder], is_on: bool) -> None:
+    """Call it once dynamo is imported. Unless `is_on`, the script runs uncompiled."""
+    dynamo: Any = sys.modules["torch._dynamo"]
+    dynamo.config.disable |= not (is_on and CAN_FOLLOW)
+    for code in _SKIPPED:
+        dynamo.eval_frame.skip_code(code)
+    _follow_functions(dynamo, session)
+    if is_on and CAN_FOLLOW:
+        _follow_graphs(importlib.import_module("torch._dynamo.output_graph").OutputGraph, session)
+
+
+def _follow_functions(dynamo: Any, session: Callable[[], ScriptRecorder]) -> None:
+    optimize, context = dynamo.optimize, dynamo.eval_frame.OptimizeContext
+    decorate = context.__call__
+
+    @functools.wraps(optimize)
+    def breakable(*args: Any, **kwargs: Any) -> Any:
+        """The recorder breaks a graph at a backward pass or an optimizer's step."""
+        return optimize(*args, **{**kwargs, "nopython": False})
+
+    def decorated(self: Any, plain: Any) -> Any:
+        compiled = decorate(self, plain)
+        if not inspect.isfunction(compiled):
+            return compiled  # a module, whose `forward` has come through here
+
+        @functools.wraps(compiled)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if is_compiling():
+                return compiled(*args, **kwargs)
+            return enter(plain, compiled, args, kwargs)
+
+        return skipped(call)
+
+    enter = untraced(lambda *call: session().compiled(*call))
+    dynamo.optimize, context.__call__ = breakable, decorated
+
+
+def _follow_graphs(builder: Any, session: Callable[[], ScriptRecorder]) -> None:
+    real = builder.call_user_compiler
+
+    def compile_(self: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
+        own, code = session(), self.root_tx.f_code
+        config: Any = importlib.import_module("torch._inductor.config")
+        config.fallback_random = True  # so that it draws what the uncompiled form draws
+        graph = None
+        with own.follower.aside():
+            number = torch._guards.CompileContext.current_compile_id()
+            name = getattr(code, "co_qualname", code.co_name).replace("torch_dynamo_resume_in_", "")
+            is_recompile = bool(number and number.frame_compile_id)
+            graph = Graph(module, self.compiler_fn, f"the compiled {name}", is_recompile)
+        with own.follower.paused():
+            compiled = real(self, module, *args, **kwargs)
+        if graph is None or self.export:
+            return compiled
+        return lambda *inputs: session().graph(graph, compiled, inputs)
+
+    builder.call_user_compiler = compile_
