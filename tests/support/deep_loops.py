@@ -241,8 +241,9 @@ def _sigmoid_only(gradient, x):
     return gradient * x.sigmoid()
 
 
-def _other_uniform(tensor, share):
-    return (torch.rand(tensor.shape[::-1]).permute(*range(tensor.ndim)[::-1]) < share).to(tensor)
+def _other_dropout(tensor, rate, _):
+    kept = torch.rand(tensor.shape).flip(0) > rate
+    return tensor * kept / (1 - rate), kept
 
 
 def short_backward(node):
@@ -251,14 +252,14 @@ def short_backward(node):
 
 
 def gelu_when_sizes_vary(node):
-    if node.target is torch.ops.aten.silu.default:
-        if any(isinstance(size, torch.SymInt) for size in node.meta["val"].shape):
-            node.target = torch.ops.aten.gelu.default
+    is_silu = node.target is torch.ops.aten.silu.default
+    if is_silu and any(isinstance(size, torch.SymInt) for size in node.meta["val"].shape):
+        node.target = torch.ops.aten.gelu.default
 
 
 def own_masks(node):
-    if node.target is torch.ops.aten.bernoulli.p:
-        node.target = _other_uniform
+    if node.target is torch.ops.aten.native_dropout.default:
+        node.target = _other_dropout
 
 
 def own_masks_and_short_backward(node):

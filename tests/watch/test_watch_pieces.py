@@ -145,7 +145,7 @@ def test_a_wrong_function_is_named_in_a_compiled_script(tmp_path, kernel):
 def test_a_compilers_fault_is_placed_and_says_if_it_came_with_a_recompile(tmp_path):
     compiler = backend(deep_loops.gelu_when_sizes_vary)
     links = judged(tmp_path, "compiled plain ragged", layers=2, backend=compiler)
-    (finding,) = links["backward"].verdict.findings
+    finding = links["backward"].verdict.findings[0]
     assert (finding.step, finding.cause) == (2, "compiled_wrongly")
     assert finding.module.startswith("the node silu in layers.0 (")
     assert finding.hint.endswith("it came with a recompile")

@@ -32,6 +32,8 @@ class _Thread(threading.local):
         self.is_paused = self.is_unpacking = False
         self.place: Place | None = None
         """The node of a graph that is being interpreted."""
+        self.traced_function = ""
+        """The name of the function for which that node stands."""
         self.pending: Callable[[], None] | None = None
         """What is left to do once autograd has given the last call's results their node."""
         self.functions = 0

@@ -158,6 +158,9 @@ class Follower(Context):
         """Follow a call of `Function.apply`, which `run` carries out."""
         thread, tensors = self.thread, [arg for arg in args if isinstance(arg, Tensor)]
         self.settle()
+        if thread.traced_function:  # dynamo makes a class of its own for each call
+            kind.__name__ = kind.__qualname__ = thread.traced_function
+            thread.traced_function = ""
         is_wrapped = any(map(torch._C._functorch.is_functorch_wrapped_tensor, tensors))
         if thread.functions or is_wrapped or nodes.is_torchs_plumbing(kind):
             return run()

@@ -47,7 +47,7 @@ def settings_in(values: Any) -> Hashable:
     is_plain_value = isinstance(values, (bool, float, str)) or (
         isinstance(values, int) and abs(values) < 1 << 16
     )
-    return repr(values) if is_plain_value else getattr(values, "__code__", type(values))
+    return repr(values) if is_plain_value else getattr(values, "__code__", type(values).__name__)
 
 
 def kind_of(kind: type, args: Sequence[Any]) -> Hashable:

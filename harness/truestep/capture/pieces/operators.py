@@ -79,7 +79,8 @@ class OperatorCall:
         self._setting = Setting(wholes.values(), has_autocast=False)
         self._is_taped = operator.namespace == "aten" or bool(formula_for(str(operator)))
         self._is_taped &= not (self._is_random and draws_inside(str(operator)))
-        named, self._parts = by_name(operator, args, kwargs), []
+        self._parts: list[_Part] = []
+        named = by_name(operator, args, kwargs)
         for name, tensor in self.tensors.items():
             if tensor.requires_grad:
                 own = wholes[id(tensor)]

@@ -71,10 +71,14 @@ def _layout(tensor: Tensor) -> tuple[object, ...]:
     return storage_of(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
 
 
+def _saved_names(node: Any) -> list[str]:
+    """The attributes that hold a node's saved tensors."""
+    return ["saved_tensors"] if hasattr(node, "_forward_cls") else _saved_by(node.__class__)
+
+
 @functools.lru_cache(maxsize=None)
-def _saved_names(kind: type) -> list[str]:
-    names = (name[len("_raw") :] for name in dir(kind) if name.startswith("_raw_saved_"))
-    return ["saved_tensors" if name == "_saved_tensors" else name for name in names]
+def _saved_by(kind: Any) -> list[str]:
+    return [name[len("_raw") :] for name in dir(kind) if name.startswith("_raw_saved_")]
 
 
 class Repeats:
@@ -132,12 +136,12 @@ class Repeats:
 
     @staticmethod
     def saves(node: Any) -> bool:
-        return bool(_saved_names(type(node)))
+        return bool(_saved_names(node))
 
     def compare_saved(self, node: Any, samples: Sequence[Sampled]) -> None:
         """Compare what a node has saved with the samples of its call's tensors."""
         firsts = {own.layout: own for own in samples}
-        for name in _saved_names(type(node)):
+        for name in _saved_names(node):
             with contextlib.suppress(RuntimeError):  # which autograd will raise by itself
                 saved = getattr(node, name)
                 for tensor in saved if isinstance(saved, tuple) else [saved]:

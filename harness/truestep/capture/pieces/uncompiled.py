@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import copy
+import dis
 import functools
+import inspect
 import re
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor, fx
@@ -32,6 +34,36 @@ def place_of(node: fx.Node) -> Place:
     return Place(module, lines.nearest_among(frames[::-1]))
 
 
+def _functions(kind: Any = torch.autograd.Function) -> Iterator[type]:
+    for each in kind.__subclasses__():
+        yield each
+        yield from _functions(each)
+
+
+def _function_in(forward: fx.GraphModule) -> str:
+    """The name of the `autograd.Function` from whose forward pass this graph was traced."""
+    if "truestep" not in forward.meta:
+        trace = next(
+            filter(
+                None,
+                (
+                    node.meta.get("stack_trace")
+                    for node in forward.graph.nodes
+                    if node.op.startswith("call")
+                ),
+            ),
+            "",
+        )
+        frames = {(file, int(line)) for file, line in _FRAME.findall(trace)}
+        forward.meta["truestep"] = ""
+        for kind in _functions():
+            code = getattr(vars(kind).get("forward"), "__func__", None)
+            code = getattr(inspect.unwrap(code), "__code__", None) if code else None
+            if code and any((code.co_filename, n) in frames for _, n in dis.findlinestarts(code)):
+                forward.meta["truestep"] = kind.__name__
+    return str(forward.meta["truestep"])
+
+
 class _Interpreter(fx.Interpreter):
     """It tells the follower at which node it is."""
 
@@ -50,7 +82,10 @@ class _Interpreter(fx.Interpreter):
             thread.place = outer
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
-        if getattr(target, "__name__", "") != "tag_activation_checkpoint":
+        name = getattr(target, "__name__", "")
+        if name == "autograd_function_apply":
+            self._context.thread.traced_function = _function_in(args[0])
+        if name != "tag_activation_checkpoint":
             return super().call_function(target, args, kwargs)
         # Outside a compiler, torch's own form of this does not repeat its draws.
         inner = _Interpreter(args[0], self._context)

@@ -64,7 +64,7 @@ def _attention(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Res
 
     chunks = _chunks(query, key)
     if len(chunks) > 1 and torch.is_grad_enabled():
-        how = {"use_reentrant": False, "preserve_rng_state": False}
+        how: Any = {"use_reentrant": False, "preserve_rng_state": False}
         outputs, sums = zip(*(checkpoint(attend, rows, **how) for rows in chunks))
     else:
         outputs, sums = zip(*map(attend, chunks))

@@ -31,7 +31,7 @@ class Whereabouts:
 
     def module(self) -> str:
         """The path of the innermost module that is at work."""
-        return self._names.get(id(_innermost(sys._getframe(1))), "")
+        return str(self._names.get(id(_innermost(sys._getframe(1))), ""))
 
     def now(self) -> str:
         owner = _innermost(sys._getframe(1))

@@ -21,7 +21,7 @@ def copy_of(tensor: Tensor) -> Tensor:
 
 def storage_of(tensor: Tensor) -> int:
     try:
-        return tensor.untyped_storage()._cdata
+        return int(tensor.untyped_storage()._cdata)
     except NotImplementedError:  # a sparse tensor, or a wrapper of `torch.func`
         return id(tensor)
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import math
+import statistics
 from dataclasses import dataclass
 from typing import Iterator, Mapping, Sequence, Tuple
 
@@ -24,7 +25,7 @@ _WIDE_REACHES = (2.0**-8, 2.0**-10, 2.0**-6, 2.0**-12, 2.0**-4, 2.0**-14)
 _NARROW_FLOOR, _WIDE_FLOOR = 2.0**-8, 2.0**-10
 _ACROSS = 8
 """How much larger the floor is for a random direction, whose terms mostly cancel."""
-_DIRECTIONS, _MARGIN = 6, 4.0
+_DIRECTIONS, _MARGIN, _DEVIATIONS = 6, 4.0, 6.0
 _SIZE_OF_A_ZERO = 2.0**-4
 _CHUNK, _MOST_MOVED = 1 << 20, 1 << 18
 _Move = Tuple[slice, Tensor]
@@ -49,6 +50,8 @@ class _Trial:
     error: float
     bend: float
     """How much the two halves of the step disagree, which at a kink does not shrink with it."""
+    grain: float
+    """What the rounding of the results alone may do, which other directions need not show."""
 
 
 def _chunks(*tensors: Tensor) -> Iterator[Sequence[Tensor]]:
@@ -63,17 +66,32 @@ def _rms(values: Sequence[float]) -> float:
     return math.inf if math.isnan(size) else size
 
 
+def _mean_size(values: Sequence[float]) -> float:
+    mean = abs(sum(values)) / len(values)
+    return math.inf if math.isnan(mean) else mean
+
+
 class Differences:
     def __init__(self, piece: Piece, results: Sequence[Tensor]) -> None:
         """`results` are those of the call when it is made again with the same inputs."""
         self._piece, self._middle = piece, results
         self._is_narrow = piece.arithmetic.epsilon > 2.0**-20
         self._reaches = _NARROW_REACHES if self._is_narrow else _WIDE_REACHES
-        self._bulk = math.fsum(
-            float((result * gradient).abs().nansum())
-            for place, incoming in piece.incoming.items()
-            for result, gradient in _chunks(results[place], incoming)
-        )
+        narrowest = piece.arithmetic.narrowest
+        self._least = 2 * torch.finfo(narrowest).eps
+        self._bulk = self._spread = self._grain = 0.0
+        """Of the terms in <results, gradient>: their sizes summed, their norm, its rounding."""
+        for place, incoming in piece.incoming.items():
+            for result, gradient in _chunks(results[place], incoming):
+                terms = (result * gradient).nan_to_num(0, 0, 0)
+                spread, is_narrow = (
+                    float(terms.norm()),
+                    torch.equal(result, result.to(narrowest).to(result)),
+                )
+                epsilon = torch.finfo(narrowest if is_narrow else results[place].dtype).eps
+                self._bulk += float(terms.abs().sum())
+                self._spread = math.hypot(self._spread, spread)
+                self._grain = math.hypot(self._grain, spread * epsilon / 3)
 
     def slope(self, names: Sequence[str]) -> Slope:
         """Judge these inputs' gradients together.
@@ -89,7 +107,7 @@ class Differences:
         floor = _NARROW_FLOOR if self._is_narrow else _WIDE_FLOOR
         # The signs of a gradient that is mostly rounding noise follow that noise.
         bias = (self._piece.arithmetic.epsilon * self._bulk / claim) ** 2 if claim else 0.0
-        along = self._along(names, True, floor + bias)
+        along = self._along(names, True, floor + bias) if claim else Slope(0.0, math.inf)
         if along.is_over:
             return along
         across = self._along(names, False, _ACROSS * floor + math.sqrt(bias))
@@ -110,9 +128,10 @@ class Differences:
         for seed in range(_DIRECTIONS):
             for reach, own in trials.items():
                 own.append(trial(seed, reach))
-            if seed and not (slope := _agreed(trials, floor, is_signed)).is_over:
-                break
-        return slope
+            least = min(_rms([each.error for each in own]) for own in trials.values())
+            if seed and least <= floor:
+                return Slope(least, floor)
+        return _agreed(trials, floor, is_signed)
 
     def _trial(self, names: Sequence[str], is_signed: bool, seed: int, reach: float) -> _Trial:
         piece, ups, downs = self._piece, {}, {}
@@ -124,13 +143,13 @@ class Differences:
         try:
             rise, fall = (self._change(moves) for moves in (ups, downs))
         except (RuntimeError, ValueError, AssertionError):  # as for a step out of its domain
-            return _Trial(math.nan, math.nan)
-        measured = rise - fall
+            return _Trial(math.nan, math.nan, math.nan)
         size = claimed if is_signed else math.sqrt(squares)
-        if not size:  # it gives no gradient, which is right only if nothing moves
-            is_still = abs(measured) <= piece.arithmetic.epsilon * self._bulk * 2.0**-6
-            return _Trial(math.nan if is_still else 1.0, abs(rise + fall) / (abs(measured) or 1))
-        return _Trial((measured - claimed) / size, abs(rise + fall) / size)
+        if not is_signed and not any(piece.given[name].any() for name in names):
+            size = self._spread * math.sqrt(reach * max(reach, self._least))  # nothing should move
+        if not size:
+            return _Trial(math.nan, math.nan, math.nan)
+        return _Trial((rise - fall - claimed) / size, (rise + fall) / size, self._grain / size)
 
     def _moved(
         self, name: str, is_signed: bool, generator: torch.Generator, reach: float
@@ -144,8 +163,7 @@ class Differences:
         where = slice(generator.initial_seed() % stride, None, stride)
         own, gradient = (t.reshape(-1)[where].cpu().double() for t in (value, given))
         # A step below the type's spacing is a whole one on fewer elements.
-        least = 2 * torch.finfo(self._piece.arithmetic.narrowest).eps
-        share, reach = min(1.0, reach / least), max(reach, least)
+        share, reach = min(1.0, reach / self._least), max(reach, self._least)
         sizes, picks, signs = torch.rand(3, len(own), generator=generator, device="cpu")
         signs = gradient.sign() if is_signed else (signs - 0.5).sign()
         scale = own.abs().nan_to_num(0, 0, 0) if own.any() else _SIZE_OF_A_ZERO
@@ -170,26 +188,34 @@ class Differences:
         )
 
 
-def _agreed(trials: dict[float, list[_Trial]], floor: float, is_signed: bool) -> Slope:
+def _agreed(trials: Mapping[float, Sequence[_Trial]], floor: float, is_signed: bool) -> Slope:
     """The error by the two neighbouring step sizes that agree best."""
-    reaches = sorted(trials)
-    errors = {reach: _rms([trial.error for trial in own]) for reach, own in trials.items()}
-    slopes = []
+    reaches, slopes = sorted(trials), []
+    # Signed directions all see one error, so their noise averages out.
+    size = _mean_size if is_signed else _rms
+    errors = {reach: size([trial.error for trial in own]) for reach, own in trials.items()}
     for small, large in zip(reaches, reaches[1:]):
-        noise = _rms([a.error - b.error for a, b in zip(trials[small], trials[large])])
-        limit = max(floor, _MARGIN * noise) + _kink(trials[small], trials[large], large / small)
+        apart = [one.error - other.error for one, other in zip(trials[small], trials[large])]
+        limit = _MARGIN * _rms(apart)
+        if is_signed and math.isfinite(limit):
+            chance = _DEVIATIONS * statistics.stdev(apart) / math.sqrt(len(apart))
+            limit = 2 * _mean_size(apart) + chance
+        grain = _mean_size([trial.grain for trial in trials[small]])
+        limit = (
+            floor + max(limit, _MARGIN * grain) + _kink(trials[small], trials[large], large / small)
+        )
         best = min(small, large, key=errors.__getitem__)
         ratio = 1 + math.fsum(trial.error for trial in trials[best]) / len(trials[best])
         slopes.append(Slope(errors[best], limit, 1 / ratio if is_signed and ratio else None))
     slope = min(slopes, key=lambda own: own.limit)
     # Steps that an inner rounding swallows agree too, and a size that does better overrules them.
-    if (least := min(errors.values())) <= floor:
-        return Slope(least, floor)
-    return slope if least > slope.error / 2 else Slope(least, max(slope.limit, 2 * least))
+    least = min(_rms([trial.error for trial in own]) for own in trials.values())
+    return slope if least > slope.error / 3 else Slope(least, max(slope.limit, 3 * least))
 
 
 def _kink(small: Sequence[_Trial], large: Sequence[_Trial], ratio: float) -> float:
     """The part of the bend that is left at a step of zero. There a slope has two right values."""
-    bends = [_rms([trial.bend for trial in trials]) for trials in (small, large)]
-    left = (ratio * bends[0] - bends[1]) / (ratio - 1)
-    return math.inf if math.isnan(left) else max(0.0, left)
+    left = _mean_size(
+        [(ratio * one.bend - other.bend) / (ratio - 1) for one, other in zip(small, large)]
+    )
+    return min(left, _mean_size([trial.bend for trial in small]))

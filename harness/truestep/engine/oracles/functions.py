@@ -76,8 +76,9 @@ def cancels(errors: Sequence[tuple[Tensor, Tensor, float]]) -> bool:
     Each input comes with its error and its limit. Reformer's function swaps the gradients of two
     halves, which are copies of one tensor.
     """
-    values, off = (torch.cat([own[n].flatten().cpu().double() for own in errors]) for n in (0, 1))
-    limit = math.hypot(*(limit for *_, limit in errors))
+    *columns, limits = zip(*errors)
+    values, off = (torch.cat([t.flatten().cpu().double() for t in own]) for own in columns)
+    limit = math.hypot(*limits)
     distinct, groups = values.unique(return_inverse=True)
     if len(values) > _MOST_COPIES * len(distinct) and len(distinct) < 256:
         return False  # errors may cancel by chance, as over a tensor of zeros

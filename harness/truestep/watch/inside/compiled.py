@@ -34,7 +34,7 @@ def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
 _SKIPPED: list[Any] = []
 
 
-def skipped(function: Any) -> Any:
+def skipped(function: Callable[..., Any]) -> Callable[..., Any]:
     """Keep dynamo from taking this function's frame for one of the script's."""
     if function.__code__ not in _SKIPPED:
         _SKIPPED.append(function.__code__)

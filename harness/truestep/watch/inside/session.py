@@ -264,7 +264,7 @@ class ScriptRecorder:
             else:
                 is_evaluation = self._begin_evaluation(module)
             self._called.update(map(id, () if module is None else module.modules()))
-        elif not modules:
+        elif not (modules or is_in_backward()):
             return run()
         modules.append(module)
         self.forwards.note_autocast()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 
 from truestep.capture.pieces.piece import RESULT, GraphCall
-from truestep.engine.measure.floors import Gauge, distance, settle, tally
+from truestep.engine.measure.floors import LEAST_FLOOR, MARGIN, Gauge, distance, settle, tally
 from truestep.findings import Verdict
 from truestep.findings.causes import cause
 from truestep.findings.kinds import KINDS
@@ -41,15 +41,18 @@ def explained(verdict: Verdict, call: GraphCall) -> Verdict:
     if not verdict.findings:
         return verdict
     forward = [finding for finding in verdict.findings if finding.stage == "forward"]
-    least = min((finding.limit or 0 for finding in forward), default=0.0)
-    node = call.first_to_differ(least) if forward else ""
+    # A loss hides much, so a wrong forward pass may show only in the gradients.
+    limits = [finding.limit for finding in verdict.findings if finding.limit]
+    node = call.first_to_differ(
+        max(MARGIN * LEAST_FLOOR, MARGIN * call.arithmetic.epsilon, min(limits, default=0))
+    )
     # Gradients come in the order of the backward pass, so the first wrong one is nearest the fault.
     weights = [f.tensor for f in verdict.findings if not f.tensor.startswith((RESULT, "input "))]
     module = node or ("" if forward or not weights else _at_or_after(weights[0]))
     why = cause(
         "compiled_wrongly",
         graph=call.name,
-        way="results" if forward else "gradients",
+        way="results" if forward or node else "gradients",
         when="; it came with a recompile" if call.is_recompile else "",
     )
     findings = [

@@ -183,7 +183,7 @@ def _judge_factors(
                 run_twin(number)
             if abs(off) > limit(name):
                 where = gauge.stage, gauge.step, gauge.name
-                figures = {"error": abs(off), "limit": limit(name), "factor": 1 + off}
+                figures: Any = {"error": abs(off), "limit": limit(name), "factor": 1 + off}
                 verdict.findings[:] = [Finding.of("over_limit", where, **figures)]
 
 

@@ -239,7 +239,9 @@ class _LossJudge:
         # A shift only loses tokens. More tokens than labels are those of two losses on one line.
         if is_one_divisor and is_sequence and shifted > tokens and main.near(divisor, shifted):
             verdict, why, divisor = self.verdict, cause("divided_by_labels"), shifted
-        elif padded > tokens and main.near(padded * main.total * factor / main.tokens, 1):
+        elif not main.near(padded, tokens) and main.near(
+            padded * main.total * factor / main.tokens, 1
+        ):
             verdict, why, divisor = self.warnings, cause("divided_by_padded_length"), padded
         else:
             return False
