@@ -59,7 +59,7 @@ def judged_from_memory(file, clears):
     torch.save((train(judge, clears=clears), outcomes), file)
 
 
-@pytest.mark.parametrize(("clears", "found"), [(True, ""), (False, " combine:stale")])
+@pytest.mark.parametrize(("clears", "found"), [(True, ""), (False, "combine:stale")])
 def test_judging_between_steps_leaves_the_training_bit_identical(tmp_path, clears, found):
     file = tmp_path / "result"
     record(tmp_path / "record", functools.partial(judged_from_memory, file, clears), steps=9)
@@ -67,7 +67,7 @@ def test_judging_between_steps_leaves_the_training_bit_identical(tmp_path, clear
     with torch.random.fork_rng():
         torch.testing.assert_close(judged, train(clears=clears), rtol=0, atol=0)
     # This host hands over no tapes.
-    assert outcomes == ["-backward", f"-backward{found}", f"-backward{found}"]
+    assert outcomes == ["", found, found]
 
 
 def test_no_check_opens_a_file_or_sets_what_belongs_to_the_process():

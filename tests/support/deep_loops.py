@@ -175,13 +175,16 @@ def train(*words, layers=6, odd=3, factor=1.0, width=WIDTH, rows=4, turns=1, see
     for layer in model.layers if "compiled_layers" in flags else ():
         layer.compile(**compiler)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
+    update = (
+        torch.compile(optimizer.step, **compiler) if "compiled_step" in flags else optimizer.step
+    )
     for step in range(10):
         for _ in range(turns):
             ids = torch.randint(WORDS, (rows, 8 + step * ("ragged" in flags)))
             with torch.autocast("cpu", enabled="bf16" in flags):
                 own = loss(model, ids, flags, turns)
             own.backward()
-        optimizer.step()
+        update()
         optimizer.zero_grad()
 
 

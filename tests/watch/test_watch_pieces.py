@@ -116,7 +116,7 @@ def test_the_weights_of_a_loss_are_judged_behind_a_fused_one(tmp_path, form):
     [
         ("compiled plain dropout bf16", "inductor", ""),
         ("compiled plain recompute dropout ragged", "aot_eager", ""),
-        ("compiled plain", "eager", ""),
+        ("compiled plain compiled_step", "eager", ""),
         ("compiled plain undivided", "aot_eager", "loss:weights_sum"),
         ("compiled opaque", "aot_eager", ""),
         ("compiled_layers plain reentrant dropout", "aot_eager", ""),

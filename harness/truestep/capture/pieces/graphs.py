@@ -79,7 +79,12 @@ class Graphs:
         shapes = tuple(tensor.shape for tensor in tensors)
         is_shared = graph.communicates or any(hasattr(t, "placements") for t in tensors)
         is_new = shapes not in graph.shapes and not is_shared and len(graph.shapes) < 8
-        if graph.takes_gradients or (graph.has_had_its_turn and not (is_new or graph.holds_a_loss)):
+        is_an_update = graph.written and not torch.is_grad_enabled()  # which `update` judges
+        if (
+            graph.takes_gradients
+            or is_an_update
+            or (graph.has_had_its_turn and not (is_new or graph.holds_a_loss))
+        ):
             return False
         graph.has_had_its_turn, graph.communicates = True, is_shared
         graph.shapes.add(shapes)
@@ -169,7 +174,11 @@ class _Call:
             for place, name in self._names.items()
         }
         with torch.no_grad():
-            self._args = [_kept(arg) for arg in args]
+            self._args = [_kept(arg, place in graph.written) for place, arg in enumerate(args)]
+        self._scripts = [
+            arg for arg, own in zip(args, self._args) if arg is own and isinstance(arg, Tensor)
+        ]
+        self._scripts += graph.weights()
         self._versions = [t._version for t in tensors_in(self._args) if not t.is_inference()]
         self._seen: dict[str, Tensor] = {}
         self._incoming: dict[int, Tensor] = {}
@@ -225,14 +234,14 @@ class _Call:
                 t._version for t in tensors_in(self._args) if not t.is_inference()
             ]:
                 self._judge()
-            elif self._incoming:  # an optimizer's graph has none, and `update` judges it
+            elif self._incoming:
                 follower.host.judge.left_out(
                     graph.name, "its inputs changed before it was compared"
                 )
-        self._args, self._incoming, self._mark.listeners = [], {}, None
+        self._args, self._scripts, self._incoming, self._mark.listeners = [], [], {}, None
 
     def _judge(self) -> None:
-        follower, graph, looks = self._follower, self._graph, OtherRounding()
+        follower, graph, looks = self._follower, self._graph, OtherRounding(kept=self._scripts)
         outer = follower.thread.is_paused, follower.thread.called
         try:
             follower.thread.is_paused, follower.thread.called = not self._incoming, None
@@ -272,7 +281,7 @@ class _Call:
 
     def _inputs(self) -> list[Any]:
         return [
-            _kept(arg).detach().requires_grad_(place in self._names)
+            _kept(arg, place in self._graph.written).detach().requires_grad_(place in self._names)
             if isinstance(arg, Tensor)
             else arg
             for place, arg in enumerate(self._args)
@@ -352,7 +361,11 @@ class _Call:
         return piece
 
 
-def _kept(arg: Any) -> Any:
-    """A copy of what is small, since a graph may change its inputs, as it does running means."""
+def _kept(arg: Any, is_written: bool) -> Any:
+    """A copy of what is small, too, since batch norm changes running means and does not say so."""
     is_small = isinstance(arg, Tensor) and arg.numel() <= CHEAP_ELEMENTS
-    return arg.detach().clone() if is_small and not isinstance(arg, nn.Parameter) else arg
+    return (
+        arg.detach().clone()
+        if is_written or (is_small and not isinstance(arg, nn.Parameter))
+        else arg
+    )

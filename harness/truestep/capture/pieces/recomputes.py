@@ -79,6 +79,10 @@ class Recomputes:
 
         @functools.wraps(pack)
         def packing(tensor: Tensor) -> tuple[Any, Sampled | None]:
+            # In compiled code nothing tells a kernel's bookkeeping from the operands of products.
+            is_unseen = thread.is_paused or not torch._C._len_torch_dispatch_stack()
+            if is_unseen and not (tensor.ndim in (2, 4) and tensor.is_floating_point()):
+                return pack(tensor), None
             first = None
             with self._context.aside():
                 own = arithmetic_of([tensor])

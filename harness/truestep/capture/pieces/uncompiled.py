@@ -18,8 +18,9 @@ from truestep.capture import lines
 from truestep.capture.pieces.context import Context
 from truestep.capture.pieces.piece import Place
 from truestep.capture.samples import outline
-from truestep.capture.tape.arguments import draws, has_a_kink, is_product, tensors_in
-from truestep.capture.tape.slots import is_plain
+from truestep.capture.tape.arguments import draws, has_a_kink, is_product, tensors_in, written_by
+from truestep.capture.tape.slots import is_plain, storage_of
+from truestep.errors import Unsupported
 
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 _PATH = re.compile(r"^[LG]\['\w+'\]|\._modules|\['|'\]")
@@ -93,19 +94,25 @@ class _Interpreter(fx.Interpreter):
 
 
 class OtherRounding(TorchDispatchMode):
-    """Moves each result that a compiler may round otherwise by up to `nudge` of itself."""
+    """Moves each result that a compiler may round otherwise by up to `nudge` of itself.
+
+    It refuses to write to the tensors `kept`, which are the script's own.
+    """
 
     supports_higher_order_operators = True
 
-    def __init__(self, nudge: float = 0.0, seed: int = 0) -> None:
+    def __init__(self, nudge: float = 0.0, seed: int = 0, kept: Sequence[Tensor] = ()) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._nudge, self._generator = nudge, torch.Generator().manual_seed(seed)
+        self._kept = set(map(storage_of, kept))
         self.is_smooth, self.draws = True, False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, name = func(*args, **(kwargs or {})), str(func)
         if not isinstance(func, torch._ops.OpOverload):
-            return result
+            return func(*args, **(kwargs or {}))
+        if not self._kept.isdisjoint(map(storage_of, written_by(func, args, kwargs or {}))):
+            raise Unsupported("it would change the script's own tensors")
+        result, name = func(*args, **(kwargs or {})), str(func)
         self.is_smooth &= not has_a_kink(name)
         self.draws |= draws(func, args, kwargs or {})
         if self._nudge and not func.is_view and (is_product(name) or _ROUNDS.search(name)):
@@ -129,6 +136,9 @@ class Graph:
         self.communicates = any("c10d" in target for target in targets)
         placed = (place_of(node) for node in self._module.graph.nodes if node.op != "placeholder")
         self.place = Place("", next((place.line for place in placed if place.line), ""))
+        inputs = (n.meta.get("example_value") for n in module.graph.nodes if n.op == "placeholder")
+        self.written = {place for place, own in enumerate(inputs) if getattr(own, "_version", 0)}
+        """The places of the inputs that it may change."""
         self.shapes: set[object] = set()
         """The shapes of the calls that have been compared."""
         self.has_had_its_turn = self.holds_a_loss = False

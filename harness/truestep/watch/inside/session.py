@@ -225,7 +225,7 @@ class ScriptRecorder:
             return results
 
         self.journal.calls_compile = True  # a library may compile what is never called
-        if self.thread.graphs is not None or not self.journal.settings.compiles:
+        if self.thread.graphs is not None or sys.modules["torch._dynamo"].config.disable:
             return compiled(*args, **kwargs)
         model = next((arg for arg in args if isinstance(arg, nn.Module)), None)
         is_inner = self.thread.modules or self.follower.thread.is_paused or self.steps.open
@@ -234,17 +234,12 @@ class ScriptRecorder:
     def graph(self, graph: Graph, compiled: Callable[..., Any], args: Any) -> Any:
         if self.thread.graphs is not None:
             self.thread.graphs.append(graph)
-        tensors = [tensor for tensor in tensors_in(args) if not tensor.is_inference()]
-        versions = [tensor._version for tensor in tensors]
-        if self.is_following:
-            results = self._graphs.call(graph, compiled, args)
-        else:
-            with self.follower.paused():
-                results = compiled(*args)
-        written = [t for t, version in zip(tensors, versions) if t._version != version]
-        if written and not self.steps.open:
-            self.edits.note_writes("", written)
-        return results
+        if graph.written and not self.steps.open:
+            self.edits.note_writes("", [args[place] for place in graph.written])
+        if self.is_following and not self.steps.open:
+            return self._graphs.call(graph, compiled, args)
+        with self.follower.paused():
+            return compiled(*args)
 
     def communicate(self, hook: Hook, run: Callable[[], Any]) -> Any:
         self.thread.hook = hook

@@ -41,7 +41,7 @@ def _error(repeat: Repeat, trims: bool) -> float:
     if not repeat.first.is_floating_point() and not repeat.first.is_complex():
         off, first = off.clamp(max=1), torch.ones_like(first)
     off = off.sort().values[: len(off) - trims * math.ceil(_TIPPED * len(off))]
-    return norm(off) / (norm(first.nan_to_num(0, 0, 0)) or norm(again) or 1.0)
+    return norm(off) / (norm(first.nan_to_num(0, 0, 0)) or norm(again.nan_to_num(0, 0, 0)) or 1.0)
 
 
 def judge_repeats(repeats: Sequence[Repeat], step: int) -> Iterator[tuple[Finding, bool]]:
