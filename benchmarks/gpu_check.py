@@ -22,7 +22,10 @@ TURN_SECONDS, WINDING_UP_SECONDS = 430, 30
 RUN, FULL = "truestep run --require-hardware", "--truestep-level=full"
 HEALTHY = f"pytest {shlex.quote(str(HERE / 'healthy'))} --require-hardware --truestep-seed=70000"
 WATCH = f"truestep watch -- {shlex.join([sys.executable, str(HERE / 'gpu_script.py')])} cuda"
+JOB = WATCH.replace("gpu_script.py", "gpu_jobs.py")
 PIECES = {
+    **{f"watch_{job}": f"{JOB} {job}" for job in ("trainer", "flash", "compiled", "triton")},
+    "watch_largest": f"{JOB} largest",
     "deepspeed": f"{RUN} --target=deepspeed --benchmark-skip",
     "operators": f"{RUN} --target=gpu:eager {FULL} --target-option=deterministic=off -k operators",
     "tape": f"{RUN} --target=gpu:eager --target=gpu:ddp -k 'dropout or kernel_'",

@@ -31,7 +31,7 @@ MOST_PASSES = 1024
 class WatchSettings:
     steps: int = 3
     memory: int = 1 << 33
-    """The bytes that judging may take in each process."""
+    """The bytes that judging may take on a machine."""
     compiles: bool = True
     """Whether `torch.compile` stays on."""
     replayed: bool = True

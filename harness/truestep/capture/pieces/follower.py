@@ -124,12 +124,14 @@ class Follower(Context):
         key = operator, *((t.dtype, t.shape[-1:], t.ndim, t.requires_grad) for t in given[:8])
         is_simple = not written or (len(written) == 1 and written[0]._base is None)
         call, edges = None, {}
-        kind, number = self.turns.count(key, str(operator))
+        kind, number = self.turns.count(key, str(operator.overloadpacket))
         is_wanted = self.host.judges_operators or operator.namespace != "aten"
         if is_wanted and is_simple and self.turns.takes_operator(kind, number):
-            with contextlib.suppress(Unsupported):
-                call = OperatorCall(operator, args, kwargs, self.place())
+            try:
+                call = OperatorCall(operator, args, kwargs, self.place(), self.host.memory)
                 edges = {name: nodes.edge_of(t) for name, t in call.tensors.items()}
+            except Unsupported as reason:
+                self.host.judge.left_out(kind.name, str(reason))
 
         def ran(results: list[Tensor]) -> None:
             samples = []
@@ -197,8 +199,11 @@ class Follower(Context):
         kind, number = self.turns.count(key, name_of_function(function))
         edges = {}
         if self.turns.takes_function(kind, number, sum(map(Tensor.numel, tensors))):
-            self.thread.function = call = FunctionCall(function, args, place, self.host.memory)
-            edges = {call.names[id(t)]: nodes.edge_of(t) for t in tensors if t.requires_grad}
+            try:
+                self.thread.function = call = FunctionCall(function, args, place, self.host.memory)
+                edges = {call.names[id(t)]: nodes.edge_of(t) for t in tensors if t.requires_grad}
+            except Unsupported as reason:
+                self.host.judge.left_out(kind.name, str(reason))
 
         def ran(results: list[Tensor]) -> None:
             if (node := next((t.grad_fn for t in results if t.grad_fn), None)) is None:

@@ -11,7 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from truestep.capture import lines
-from truestep.capture.pieces.piece import BYTES_TO_REPLAY, CHEAP_ELEMENTS, Piece, Place
+from truestep.capture.pieces.nodes import arrived
+from truestep.capture.pieces.piece import (
+    BYTES_TO_REPLAY,
+    CHEAP_ELEMENTS,
+    Piece,
+    Place,
+    require_room,
+)
 from truestep.capture.pieces.setting import Setting, arithmetic_of
 from truestep.capture.samples import outline
 from truestep.capture.tape.arguments import is_inexact, tensors_in, written_by
@@ -116,12 +123,13 @@ class FunctionCall:
         self.names = {id(t): f"input {n}" for n, t in enumerate(args) if isinstance(t, Tensor)}
         self._real = {self.names[id(t)]: t for t in args if isinstance(t, Tensor)}
         tensors = list(self._real.values())
+        require_room((tensor for tensor in tensors if tensor.requires_grad), memory)
         self._setting = Setting(tensors)
         self._made: set[int] = set(map(storage_of, filter(is_plain, tensors)))
         self.inside: dict[str, Tensor] = {}
         """The trained weights that the call reads, though they are not among its arguments."""
         with unseen():
-            inputs = {name: _kept(tensor) for name, tensor in self._real.items()}
+            inputs = {name: _kept(arrived(tensor)) for name, tensor in self._real.items()}
         again = functools.partial(
             _again, kind, [self.names.get(id(arg)) for arg in args], _hollow(args), self._setting
         )

@@ -35,7 +35,11 @@ class _Hooks:
 
     def _incoming(self, received: Gradients) -> dict[int, Tensor]:
         there = ((self._places.get(place), gradient) for place, gradient in enumerate(received))
-        return {place: own for place, own in there if place is not None and own is not None}
+        return {
+            place: nodes.arrived(own)
+            for place, own in there
+            if place is not None and own is not None
+        }
 
 
 class OperatorHooks(_Hooks):

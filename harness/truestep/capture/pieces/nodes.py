@@ -24,11 +24,18 @@ def edges_from(node: Any) -> list[Edge]:
     return [(id(getattr(later, "variable", later)), place) for later, place in node.next_functions]
 
 
+def arrived(tensor: Any) -> Tensor:
+    """The result of a collective, which torch may have left under way; or else the tensor."""
+    own: Tensor = tensor.trigger_wait() if hasattr(tensor, "trigger_wait") else tensor
+    return own
+
+
 def by_name(names: Sequence[str | None], gradients: Gradients) -> dict[str, Tensor]:
     """A node's gradients by input. One that a call takes twice gets their sum."""
     found: dict[str, Tensor] = {}
     for name, gradient in zip(names, gradients):
         if name is not None and gradient is not None:
+            gradient = arrived(gradient)
             found[name] = found[name] + gradient if name in found else gradient
     return found
 

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
-from truestep.capture.pieces.piece import Piece, Place
+from truestep.capture.pieces.nodes import arrived
+from truestep.capture.pieces.piece import Piece, Place, require_room
 from truestep.capture.pieces.setting import Setting, arithmetic_of
 from truestep.capture.samples import outline, type_of
 from truestep.capture.tape.arguments import (
@@ -39,12 +40,16 @@ def whole(tensor: Any) -> Tensor:
             raise Unsupported("its input can be summed over the ranks only once")
         with torch.no_grad():
             tensor = tensor.full_tensor()
-    own: Tensor = tensor.trigger_wait() if hasattr(tensor, "trigger_wait") else tensor
+    own = arrived(tensor)
     return own.to_dense() if own.is_sparse else own
 
 
+def _cut(tensor: Tensor, steps: Steps) -> Tensor:
+    return tensor.detach()[tuple(slice(start, None, step) for start, step in steps)]
+
+
 def _part(tensor: Tensor, steps: Steps) -> Tensor:
-    return tensor.detach()[tuple(slice(start, None, step) for start, step in steps)].clone()
+    return _cut(tensor, steps).clone()
 
 
 @dataclasses.dataclass
@@ -62,8 +67,8 @@ class _Part:
 class OperatorCall:
     """Build it before the call, tell it the results, and take its pieces after its backward."""
 
-    def __init__(self, operator: Any, args: Any, kwargs: Any, place: Place) -> None:
-        self._operator, self._place, self._factor = operator, place, 1.0
+    def __init__(self, operator: Any, args: Any, kwargs: Any, place: Place, memory: int) -> None:
+        self._operator, self._place, self._memory, self._factor = operator, place, memory, 1.0
         real = {id(t): t for t in tensors_in([args, list(kwargs.values())])}
         self.tensors = {f"input {number}": t for number, t in enumerate(real.values())}
         self.is_distributed = any(hasattr(t, "placements") for t in real.values())
@@ -94,6 +99,7 @@ class OperatorCall:
         if same := next((part for part in self._parts if part.steps == steps), None):
             same.names.append(name)
         else:
+            require_room((_cut(tensor, steps[key]) for key, tensor in inputs.items()), self._memory)
             copies = {key: _part(tensor, steps[key]) for key, tensor in inputs.items()}
             self._parts.append(_Part(cut, [name], copies, steps))
 

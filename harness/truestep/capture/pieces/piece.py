@@ -3,17 +3,25 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Callable, Mapping, NamedTuple, Protocol, Sequence
+from typing import Callable, Iterable, Mapping, NamedTuple, Protocol, Sequence
 
 import torch
 from torch import Tensor
 
 from truestep.capture.tape.format import Recording
+from truestep.errors import Unsupported
 
 CHEAP_ELEMENTS = 1 << 21
 """The size up to which judging a call costs next to nothing."""
 BYTES_TO_REPLAY = 24
 """The memory that a replay takes for each element that it reads or computes."""
+_COPIES_TO_CALL = 6
+
+
+def require_room(tensors: Iterable[Tensor], memory: int) -> None:
+    """Refuse a call on these tensors that could not even be judged by calling it."""
+    if (need := _COPIES_TO_CALL * sum(t.numel() * t.element_size() for t in tensors)) > memory:
+        raise Unsupported(f"it would take {need / 2**30:.3g} GiB, which is more than --memory")
 
 
 class Place(NamedTuple):

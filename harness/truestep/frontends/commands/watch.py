@@ -68,13 +68,13 @@ def _parser() -> _WatchParser:
     add("--strict", action="store_true", help="fail on a warning too")
     add("--resume", metavar='"CMD"', help="a command that should go on from its checkpoint")
     add("--same-as", metavar='"CMD"', help="a command that should train alike")
-    add("--compiled", action="store_true", help="run it again, with torch.compile on, and compare")
+    add(
+        "--compiled", action="store_true", help="run it without and with torch.compile, and compare"
+    )
     add("--allow-writes", action="store_true", help="let the script really change your files")
     timeout = "for each command, such as 10m (default: 1h)"
     add("--timeout", default=DEFAULT_TIMEOUT, metavar="TIME", help=timeout)
-    add(
-        "--memory", metavar="SIZE", help="for a replay, such as 12G (default: most of what is free)"
-    )
+    add("--memory", metavar="SIZE", help="for judging, such as 12G (default: most of what is free)")
     gap = "pass though this link was not judged whole; repeatable"
     add("--truestep-accept-gap", action="append", default=[], metavar="LINK", help=gap)
     known = "findings that are expected"

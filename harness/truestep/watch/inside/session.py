@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import os
 import sys
 import threading
 from typing import Any, Callable, Iterator
@@ -70,9 +71,13 @@ class ScriptRecorder:
         self.forwards, self.evaluations = Forwards(models), Evaluations()
         self.edits, self.ending = Edits(journal, models), Ending(journal)
         self.taping = Taping(journal, models, listener, self._run)
-        judge = PieceJudge(journal.settings.memory, lambda: journal.steps + 1)
+        ranks_here = os.environ.get("LOCAL_WORLD_SIZE", "")
+        self._memory = journal.settings.memory // max(
+            1, int(ranks_here) if ranks_here.isdigit() else 1
+        )
+        judge = PieceJudge(self._memory, lambda: journal.steps + 1)
         broke = functools.partial(journal.broke, ["backward"])
-        host = Host(judge, models.name_of, self._place, journal.settings.memory, broke)
+        host = Host(judge, models.name_of, self._place, self._memory, broke)
         self.follower = Follower(host)
         self._graphs = Graphs(self.follower, self.observing)
         pieces = ScriptPieces(self.follower, self._graphs, judge.take)
@@ -311,8 +316,10 @@ class ScriptRecorder:
             with self.journal.aside():
                 self.taping.estimate()
             if self.journal.settings.replayed:
-                budget = max(_LEAST_CALL_BYTES, self.journal.settings.memory // 2)
-                self._log = CallLog(min(_CALL_BYTES, budget), self._where)
+                # The ranks after the first share one log's worth, so that the disk does not fill.
+                share = _CALL_BYTES // (self.journal.ranks - 1 if self.journal.rank else 1)
+                budget = max(_LEAST_CALL_BYTES, min(share, self._memory // 2))
+                self._log = CallLog(budget, self._where)
         self._write_opening()
 
     def _write_opening(self) -> None:

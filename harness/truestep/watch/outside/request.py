@@ -56,7 +56,7 @@ class Watch:
     timeout: float = DEFAULT_TIMEOUT
     """The seconds that each command may take."""
     memory: int | None = None
-    """The bytes that a replay may take. By default, most of what is free."""
+    """The bytes that judging may take on a machine. By default, most of what is free."""
     cwd: Path | None = None
     env: Mapping[str, str] | None = None
     """Added to this process's own variables."""

@@ -19,6 +19,10 @@ from truestep.findings.causes import cause
 from truestep.protocol.observed import Pieces
 
 
+def _is_torchs(name: str) -> bool:
+    return name.startswith("aten.")
+
+
 class PieceJudge:
     def __init__(self, memory: int, step: Callable[[], int]) -> None:
         self._memory, self._step = memory, step
@@ -32,7 +36,9 @@ class PieceJudge:
         return found
 
     def left_out(self, name: str, why: str) -> None:
-        self._found.gaps.setdefault(name, why)
+        # torch's own formulas are right, and `kernels` judges the operators that they call.
+        own = self._found.verdict.operators_not_judged if _is_torchs(name) else self._found.gaps
+        own.setdefault(name, why)
 
     def _add(self, finding: Finding, may_be_meant: bool = False) -> None:
         report(self._found.warnings if may_be_meant else self._found.verdict, finding)
@@ -42,7 +48,7 @@ class PieceJudge:
         counts[name] = counts.get(name, 0) + 1
 
     def piece(self, piece: Piece) -> None:
-        is_torchs = piece.name.startswith("aten.")
+        is_torchs = _is_torchs(piece.name)
         if piece.name in self._failed or piece.is_idle or not piece.given:
             return
         # A scaler provokes overflows, and `kernels` sees those of torch's own operators.
@@ -52,10 +58,7 @@ class PieceJudge:
         try:
             outcome = judge_piece(piece, self._step(), self._memory)
         except Unsupported as reason:
-            if is_torchs:
-                self._found.verdict.operators_not_judged.setdefault(piece.name, str(reason))
-            else:
-                self.left_out(piece.name, str(reason))
+            self.left_out(piece.name, str(reason))
             return
         findings, outcome.verdict.findings = outcome.verdict.findings, []
         self._found.verdict.absorb(outcome.verdict)

@@ -10,7 +10,7 @@ from typing import Any, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from truestep.capture.pieces.piece import BYTES_TO_REPLAY, Arithmetic, Piece
+from truestep.capture.pieces.piece import BYTES_TO_REPLAY, Arithmetic, Piece, require_room
 from truestep.capture.samples import outline
 from truestep.capture.tape.aside import unseen
 from truestep.capture.tape.format import Recording
@@ -35,8 +35,6 @@ from truestep.numerics import Numerics
 
 _MOST_OF_AN_OPERATOR = 1 << 24
 """Beyond so many elements, an operator that cannot be cut is called on its device instead."""
-_BYTES_TO_CALL = 6
-"""The memory that finite differences take, in copies of a call's inputs and results."""
 _MOST_GROUPS = 6
 _ELEMENTS_FOR_A_FACTOR = 256
 _SAME_RESULT = 8
@@ -64,9 +62,7 @@ def judge_piece(piece: Piece, step: int, memory: int) -> PieceOutcome:
                 return _replayed(piece, piece.recording, step)
         except Unsupported:
             pass
-    need = _BYTES_TO_CALL * sum(tensor.numel() * tensor.element_size() for tensor in tensors)
-    if need > memory:
-        raise Unsupported(f"it would take {need / 2**30:.3g} GiB, which is more than --memory")
+    require_room(piece.incoming.values(), memory)
     return _called(piece, step)
 
 
