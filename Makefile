@@ -94,7 +94,7 @@ verify: test-verify released-faults selftest
 	$(BIN)/python benchmarks/warm_workers.py --sample 15
 	$(BIN)/python benchmarks/operator_alarms.py --first-seed 200
 	for script in false_alarms leaks timing_overhead slowdowns report_size known_failures \
-		convergence large_models model_sweep traincheck_faults watch_cost speed; \
+		convergence large_models model_sweep traincheck_faults piece_alarms watch_cost speed; \
 		do $(BIN)/python benchmarks/$$script.py || exit; done
 
 # Workers run a copy of the code, so bytecode that they wrote would be lost with it.

@@ -60,6 +60,8 @@ def costs(job: str) -> tuple[Cost, Cost]:
     script = sys.executable, os.path.abspath(__file__), "--train", job
     # Threads that spin while Python works would count as work.
     fair = {"OMP_WAIT_POLICY": "passive"}
+    if job not in GOALS:  # what malloc keeps for reuse varies by more than truestep adds
+        fair["MALLOC_MMAP_THRESHOLD_"] = str(1 << 17)
     watch = sys.executable, "-m", "truestep", "watch", "--"
     bare, watched = cost_of(*script, **fair), cost_of(*watch, *script, **fair)
     print(f"{job}: alone {bare}\n{job}: watched {watched}")

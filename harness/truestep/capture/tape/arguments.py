@@ -90,9 +90,15 @@ def is_inexact(tensor: Tensor) -> bool:
 
 
 def tensors_in(value: Any) -> list[Tensor]:
-    if isinstance(value, (list, tuple)):
-        return [tensor for item in value for tensor in tensors_in(item)]
-    return [value] if isinstance(value, Tensor) else []
+    if not isinstance(value, (list, tuple)):
+        return [value] if isinstance(value, Tensor) else []
+    found = []
+    for item in value:
+        if isinstance(item, (list, tuple)):
+            found += tensors_in(item)
+        elif type(item) not in (int, float, bool) and isinstance(item, Tensor):  # which is slow
+            found.append(item)
+    return found
 
 
 def written_by(operator: Any, args: Any, kwargs: Any) -> list[Tensor]:

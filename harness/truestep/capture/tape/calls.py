@@ -142,10 +142,18 @@ class CallLog:
             raise _NotKept("it is a collective")
         if traits.is_foreign:
             raise _NotKept("it is not one of torch's operators, and has no formula")
-        named, given = by_name(operator, args, kwargs), tensors_in([args, list(kwargs.values())])
+        given = tensors_in([args, list(kwargs.values())])
         given = list({id(tensor): tensor for tensor in given}.values())
         for tensor in given:
             _require_plain(tensor)
+        signature = traits.name, *((t.dtype, t.shape, t.stride()) for t in given)
+        read = sum(map(_size, given))
+        size = read + _expected_size(traits, given)
+        most = self._budget // _WHOLE_SHARE
+        if signature in self._signatures and self.bytes_held + min(size, most) > self._budget:
+            self._seen += 1
+            return None
+        named = by_name(operator, args, kwargs)
         is_random = draws(operator, args, kwargs) or named.get("dropout_p")
         if is_random and traits.name != "aten.native_dropout.default":
             raise _NotKept("it draws random numbers")
@@ -157,13 +165,6 @@ class CallLog:
             encoded = encode(args), {key: encode(value) for key, value in kwargs.items()}
         except TypeError as error:
             raise _NotKept(str(error)) from None
-        signature = traits.name, *((t.dtype, t.shape, t.stride()) for t in given)
-        read = sum(map(_size, given))
-        size = read + _expected_size(traits, given)
-        most = self._budget // _WHOLE_SHARE
-        if signature in self._signatures and self.bytes_held + min(size, most) > self._budget:
-            self._seen += 1
-            return None
         cut = cut_to(most, operator, named, size - read) if size > most else None
         # Attention cannot be cut below one group of heads, which grows with the length.
         copies = _CallBytes(self._budget // (2 if "attention" in traits.name else _MOST_SHARE))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import dataclasses
 import functools
 import os
@@ -39,6 +40,7 @@ from truestep.watch.inside.ending import Ending
 from truestep.watch.writes.saves import is_saving, note_training_frames
 
 _CALL_BYTES, _LEAST_CALL_BYTES = 96 << 20, 1 << 20
+_LIBC = ctypes.CDLL(None)
 _ROUTING = {"topk", "sort", "argmax", "argsort", "nonzero", "multinomial", "_unique2"}
 _DROPOUT = {"native_dropout", "bernoulli_"}
 _MOST_EVALUATIONS = 8
@@ -321,6 +323,8 @@ class ScriptRecorder:
                 budget = max(_LEAST_CALL_BYTES, min(share, self._memory // 2))
                 self._log = CallLog(budget, self._where)
         self._write_opening()
+        # Samples outlive the large tensors that they lie between, and keep those from merging.
+        _LIBC.malloc_trim(0)
 
     def _write_opening(self) -> None:
         models, tensors = self.models, {}
