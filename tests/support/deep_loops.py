@@ -50,6 +50,17 @@ class Silu(torch.autograd.Function):
         return (right * how.factor).to(x.dtype), None
 
 
+class Scale(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, how):
+        ctx.how = how
+        return x
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.how.factor, None
+
+
 class How:
     def __init__(self, flags, is_odd, factor):
         self.is_opaque, self.varies = "opaque" in flags, "varies" in flags
@@ -94,6 +105,13 @@ class Layer(nn.Module):
         if "forgets" in odd and torch._C._current_graph_task_id() != -1:
             h = h * 1.05
         y = self.down(F.dropout(h, 0.1 * ("dropout" in flags)))
+        if "without_gradients" in odd:
+            with torch.no_grad():
+                y = self.down(h)
+        if "all_detached" in odd:
+            return (x + y).detach()
+        if "scaled" in odd:
+            return Scale.apply(x + y, self.how)
         if "overwrites" in odd:
             h.data.mul_(0.5)
         return x + (y.detach() if "detached" in odd else y)

@@ -29,7 +29,14 @@ def test_a_kernel_is_judged_wherever_it_runs(tmp_path, kernel, around):
 
 
 @pytest.mark.parametrize(
-    ("flags", "factor"), [("bf16", 1.01), ("", 1.0005), ("opaque", 1.002), ("opaque bf16", 1.02)]
+    ("flags", "factor"),
+    [
+        ("bf16", 1.01),
+        ("plain scaled bf16", 1.01),
+        ("", 1.0005),
+        ("opaque", 1.002),
+        ("opaque bf16", 1.02),
+    ],
 )
 def test_the_smallest_errors_that_are_caught(tmp_path, flags, factor):
     assert outcome(judged(tmp_path, flags, steps=1, factor=factor, rows=16)) == WRONG
@@ -71,6 +78,7 @@ def test_a_layer_that_still_waits_for_its_turn_is_a_gap(tmp_path):
         ("reentrant forgets", UNLIKE, "recompute_differs"),
         ("overwrites", UNLIKE, "saved_tensor_changed"),
         ("detached", "backward:cut_off", "detached"),
+        ("without_gradients", "backward:cut_off", "detached"),
     ],
 )
 def test_what_must_always_hold_is_checked_in_every_layer(tmp_path, flags, right, cause, odd):
@@ -80,8 +88,16 @@ def test_what_must_always_hold_is_checked_in_every_layer(tmp_path, flags, right,
     assert finding.tensor.startswith(f"layers.{odd}.")
 
 
-def test_a_backbone_that_is_frozen_by_a_detach_is_only_stated(tmp_path):
-    assert outcome(judged(tmp_path, "plain frozen_by_detach", steps=1)) == ""
+@pytest.mark.parametrize(
+    ("flags", "right"),
+    [
+        ("frozen_by_detach", ""),
+        ("all_detached", "?backward:cut_off"),
+        ("scaled", "?backward:not_the_derivative"),
+    ],
+)
+def test_what_may_be_meant_is_no_failure(tmp_path, flags, right):
+    assert outcome(judged(tmp_path, f"plain {flags}", steps=1, factor=0.1)) == right
 
 
 @pytest.mark.parametrize("form", ["dot", "seed"])

@@ -84,6 +84,8 @@ class Lost:
     name: str
     follows_a_trained_one: bool
     """Whether a weight that the forward pass used earlier did get one."""
+    is_detached: bool
+    """Whether it was read with gradients on, as opposed to under `torch.no_grad`."""
     is_in_a_recompute: bool
     """Whether it lies in a reentrant recompute that autograd never runs again."""
 

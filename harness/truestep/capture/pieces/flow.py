@@ -21,6 +21,8 @@ class Flow:
         self._bits: dict[str, int] = {}
         self._sets: dict[int, int] = {}
         """By storage, the weights that went into it."""
+        self.with_gradients = 0
+        """The weights that have been read while gradients were on."""
         self.cut_off = 0
         """The weights inside a reentrant recompute that autograd will never run again."""
 
@@ -53,7 +55,9 @@ class Flow:
             if name in given:
                 has_earlier = True
             else:
-                found.append(Lost(name, has_earlier, bool(self._bits[name] & self.cut_off)))
+                bit = self._bits[name]
+                is_detached, is_cut_off = bool(bit & self.with_gradients), bool(bit & self.cut_off)
+                found.append(Lost(name, has_earlier, is_detached, is_cut_off))
         return found
 
     def clear(self) -> None:

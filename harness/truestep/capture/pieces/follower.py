@@ -108,7 +108,8 @@ class Follower(Context):
                     self.repeats.note_leaf(tensor)
         weights = own | self.flow.behind(given)
         if not is_forward:
-            return WITHOUT_GRADIENTS * bool(weights)
+            return weights and weights | WITHOUT_GRADIENTS
+        self.flow.with_gradients |= own
         self.recomputes.read |= own
         for stretch in (*self.thread.stretches, *self.thread.hooked):
             stretch.weights |= own

@@ -175,7 +175,7 @@ class Repeats:
         return bool(self._stand_ins)
 
     def note_leaf(self, leaf: Tensor) -> None:
-        is_stand_in = self._flow.behind([leaf]) == WITHOUT_GRADIENTS and leaf.ndim
+        is_stand_in = self._flow.behind([leaf]) & WITHOUT_GRADIENTS and leaf.ndim
         if is_stand_in and len(self._stand_ins) < _MOST_LEAVES and _spread(leaf) is not None:
             self._stand_ins[leaf._cdata] = leaf
 

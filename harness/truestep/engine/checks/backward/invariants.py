@@ -79,21 +79,21 @@ def judge_lost(
 ) -> Iterator[tuple[Finding, bool]]:
     """The weights that a loss depends on and never trains, and whether that may be meant.
 
-    Cutting off all that comes before some point is how a backbone is frozen, and is passed over.
-    One layer among trained ones of its kind is never meant.
+    A whole part that is cut off at its end or under `torch.no_grad` is taken to be frozen so. One
+    layer among trained ones of its kind is never meant.
     """
 
     def kind(name: str) -> str:
         return re.sub(r"\b\d+\b", "", name)
 
     lost = [own for own in lost if own.name not in trained]
-    balance = collections.Counter(map(kind, trained))
-    balance.subtract(kind(own.name) for own in lost)
+    kinds = collections.Counter(map(kind, trained))
+    lost_kinds = collections.Counter(kind(own.name) for own in lost)
     for own in lost:
-        where = "gradient", step, own.name
+        where, others = ("gradient", step, own.name), kinds[kind(own.name)]
+        is_sure = own.follows_a_trained_one and others > lost_kinds[kind(own.name)]
         if own.is_in_a_recompute:
             finding = Finding.of("unlike_its_forward", where)
             yield finding.because(cause("recompute_loses_gradients")), False
-        elif own.follows_a_trained_one:
-            finding = Finding.of("cut_off", where).because(cause("detached"))
-            yield finding, balance[kind(own.name)] <= 0
+        elif is_sure or (own.is_detached and (own.follows_a_trained_one or others)):
+            yield Finding.of("cut_off", where).because(cause("detached")), not is_sure

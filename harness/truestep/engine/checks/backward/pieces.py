@@ -234,4 +234,6 @@ def _is_multiple(got: Tensor, gave: Tensor) -> bool:
     if not got.any():
         return False
     factor = float(got @ gave) / float(got @ got)
+    if 2.0**-12 < abs(factor - 1) < 0.1:
+        return False  # nobody scales a gradient by so little on purpose
     return distance(gave, factor * got) <= 2.0**-7 * norm(gave)
