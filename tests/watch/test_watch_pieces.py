@@ -51,7 +51,9 @@ LARGE = {"width": 64, "rows": 2100, "layers": 5}
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("flags", "odd", "step"), [("only_one", 3, 1), ("", 3, 2), ("", 0, 1)])
+@pytest.mark.parametrize(
+    ("flags", "odd", "step"), [("only_one", 3, 1), ("", 3, 2), ("destroys", 4, 2)]
+)
 def test_a_layer_that_is_too_large_to_be_judged_for_nothing_gets_its_turn(
     tmp_path, flags, odd, step
 ):
@@ -160,7 +162,7 @@ def test_a_wrong_function_is_named_in_a_compiled_script(tmp_path, kernel):
 @pytest.mark.slow
 def test_a_compilers_fault_is_placed_and_says_if_it_came_with_a_recompile(tmp_path):
     compiler = backend(deep_loops.gelu_when_sizes_vary)
-    links = judged(tmp_path, "compiled plain ragged", layers=2, backend=compiler)
+    links = judged(tmp_path, "compiled plain ragged dropout", layers=2, backend=compiler)
     finding = links["backward"].verdict.findings[0]
     assert (finding.step, finding.cause) == (2, "compiled_wrongly")
     assert finding.module.startswith("the node silu in layers.0 (")

@@ -196,7 +196,8 @@ class Follower(Context):
     def _function_node(
         self, function: type, args: tuple[Any, ...], tensors: list[Tensor]
     ) -> Callable[[list[Tensor]], None]:
-        place, call, key = self.place(), None, (kind_of(function, args), self._factors(tensors))
+        place, call = self.place(), None
+        key = kind_of(function, args), self._factors(tensors), place.line
         kind, number = self.turns.count(key, name_of_function(function))
         edges = {}
         if self.turns.takes_function(kind, number, sum(map(Tensor.numel, tensors))):

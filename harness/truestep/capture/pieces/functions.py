@@ -57,6 +57,17 @@ def settings_in(values: Any) -> Hashable:
     return repr(values) if is_plain_value else getattr(values, "__code__", type(values).__name__)
 
 
+def numbers_kept(owner: object, depth: int = 2) -> Hashable:
+    """The switches and factors that a function keeps for its backward pass, which may be opaque."""
+    found = []
+    for name, value in getattr(owner, "__dict__", {}).items():
+        if isinstance(value, (bool, float)):
+            found.append((name, repr(value)))
+        elif depth > 1 and hasattr(value, "__dict__") and not isinstance(value, (Tensor, type)):
+            found.append((name, repr(numbers_kept(value, depth - 1))))
+    return tuple(found)
+
+
 def kind_of(kind: type, args: Sequence[Any]) -> Hashable:
     """What two calls share if they run the same code. Some libraries make a class for each call."""
     return kind.__qualname__, _backward_code(kind), settings_in(list(args))

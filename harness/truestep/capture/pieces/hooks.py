@@ -10,7 +10,7 @@ from torch import Tensor
 
 from truestep.capture.pieces import nodes
 from truestep.capture.pieces.context import Context
-from truestep.capture.pieces.functions import FunctionCall
+from truestep.capture.pieces.functions import FunctionCall, numbers_kept
 from truestep.capture.pieces.nodes import Gradients
 from truestep.capture.pieces.operators import OperatorCall
 from truestep.capture.pieces.piece import Piece
@@ -74,7 +74,7 @@ class FunctionHooks(_Hooks):
         results: Sequence[Tensor],
     ) -> None:
         self._match(node, edges, results)
-        self._call = call
+        self._call, self._kept = call, numbers_kept(node)
         self._outer: set[tuple[Any, ...]] | None = None
         self._handles: list[Any] = []
         node.register_prehook(self._begin)
@@ -99,7 +99,7 @@ class FunctionHooks(_Hooks):
     def _end(self, given: Gradients, _: Gradients) -> None:
         context, kind, call, self._call = self._context, self._kind, self._call, None
         called, context.thread.called = context.thread.called or set(), self._outer
-        kind.backwards[self._number] = frozenset(called)
+        kind.backwards[self._number] = frozenset(called), self._kept
         if call is None:
             return
         kind.shown.add(self._number)

@@ -75,6 +75,9 @@ class OperatorCall:
         wholes = {key: whole(tensor) for key, tensor in real.items()}
         if not all(map(is_plain, wholes.values())):
             raise Unsupported("its tensors are of another class")
+        for key, tensor in wholes.items() if "attention" in str(operator) else ():
+            if tensor.ndim == 4 and not (real[key].requires_grad or tensor.stride(1)):
+                wholes[key] = tensor[:, :1]  # one mask for all the heads
         names = {id(wholes[id(t)]): name for name, t in self.tensors.items()}
         args, kwargs = tree_map(lambda value: wholes.get(id(value), value), (args, kwargs))
         self._call = tree_map(

@@ -43,6 +43,11 @@ class Arithmetic:
     def epsilon(self) -> float:
         return max(torch.finfo(self.narrowest).eps, 2.0**-10 * self.tf32)
 
+    @property
+    def nudge(self) -> float:
+        """How far a twin moves each number, as a share of it."""
+        return max(self.epsilon / 2, 2.0**-19)
+
 
 @dataclass
 class Piece:
@@ -77,6 +82,14 @@ class Piece:
         )
 
 
+class Divergence(NamedTuple):
+    """Where a compiled graph first parts from its uncompiled form."""
+
+    node: str = ""
+    may_be_a_draw: bool = True
+    """Whether other random numbers may be all that sets the two apart."""
+
+
 @dataclass(frozen=True)
 class GraphCall:
     """One call of a compiled graph. Its tensors are sketches of its results and gradients."""
@@ -90,8 +103,8 @@ class GraphCall:
     twin: Callable[[int], Mapping[str, Tensor]]
     """Runs the uncompiled form again, with other rounding for each number."""
     is_smooth: bool
-    first_to_differ: Callable[[float], str]
-    """Names the first node whose compiled result is off by more than this share, if it can."""
+    first_to_differ: Callable[[float], Divergence] = lambda _: Divergence()
+    """Looks for the first node whose compiled result is off by more than this share."""
     opaque: Callable[[], Piece] | None = None
     """For a graph that draws random numbers, the call as a piece without any uncompiled form."""
 

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 from truestep.capture import lines
 from truestep.capture.pieces.context import Context
-from truestep.capture.pieces.piece import Place
+from truestep.capture.pieces.piece import Divergence, Place
 from truestep.capture.samples import outline
 from truestep.capture.tape.arguments import draws, has_a_kink, is_product, tensors_in, written_by
 from truestep.capture.tape.slots import is_plain, storage_of
@@ -105,7 +105,7 @@ class OtherRounding(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self._nudge, self._generator = nudge, torch.Generator().manual_seed(seed)
         self._kept = set(map(storage_of, kept))
-        self.is_smooth, self.draws = True, False
+        self.is_smooth, self.draws = True, 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not isinstance(func, torch._ops.OpOverload):
@@ -114,7 +114,7 @@ class OtherRounding(TorchDispatchMode):
             raise Unsupported("it would change the script's own tensors")
         result, name = func(*args, **(kwargs or {})), str(func)
         self.is_smooth &= not has_a_kink(name)
-        self.draws |= draws(func, args, kwargs or {})
+        self.draws += draws(func, args, kwargs or {})
         if self._nudge and not func.is_view and (is_product(name) or _ROUNDS.search(name)):
             for own in tensors_in(result)[: None if "backward" in name else 1]:
                 own = getattr(own, "_local_tensor", own)
@@ -141,7 +141,7 @@ class Graph:
         """The places of the inputs that it may change."""
         self.shapes: set[object] = set()
         """The shapes of the calls that have been compared."""
-        self.has_had_its_turn = self.holds_a_loss = False
+        self.has_had_its_turn = self.was_compared = self.holds_a_loss = False
 
     def weights(self) -> list[Tensor]:
         """Those that are no inputs, as before torch 2.5."""
@@ -154,24 +154,44 @@ class Graph:
         results: Sequence[Any] = _Interpreter(self._module, context).run(*args)
         return results
 
-    def first_to_differ(self, call: Callable[[Any], Any], limit: float, is_dynamic: bool) -> str:
-        """Compile the graph with its nodes' results shown, and name the first that is off.
+    def first_to_differ(
+        self, call: Callable[[Any], Any], limit: float, is_dynamic: bool
+    ) -> Divergence:
+        """Compile the graph with its nodes' results shown, and find the first that is off.
 
         `call` calls a function on the graph's inputs. Showing a result may undo a wrong fusion.
         """
-        graph, left = copy.deepcopy(self._module.graph), _MOST_ELEMENTS
-        shown = [node for node in graph.nodes if node.op.startswith("call") and _size(node)]
-        step = max(-(-len(shown) // _MOST_NODES), -(-sum(map(_size, shown)) // left), 1)
-        shown = shown[step - 1 :: step]
+        graph = copy.deepcopy(self._module.graph)
+        drawing = _DrawingNodes(fx.GraphModule(self._module, graph))
+        call(drawing.run)
+        able = [node for node in graph.nodes if node.op.startswith("call") and _size(node)]
+        step = max(-(-len(able) // _MOST_NODES), -(-sum(map(_size, able)) // _MOST_ELEMENTS), 1)
+        shown = [node for n, node in enumerate(able, 1) if not n % step or node in drawing.nodes]
         next(node for node in graph.nodes if node.op == "output").args = (tuple(shown),)
         plain = fx.GraphModule(self._module, graph)
-        rights = [outline(own) for own in call(plain)]
+        rights = dict(zip(shown, map(outline, call(plain))))
         compiled = torch.compile(plain, backend=self._backend, dynamic=is_dynamic)
-        for node, right, own in zip(shown, rights, call(compiled)):
-            if (outline(own) - right).norm() > limit * right.norm():
+        found = dict(zip(shown, map(outline, call(compiled))))
+        is_after_an_unseen_draw = False
+        for node in graph.nodes:
+            is_after_an_unseen_draw |= node in drawing.nodes and node not in found
+            if node in found and (found[node] - rights[node]).norm() > limit * rights[node].norm():
                 what = getattr(node.target, "__name__", node.target)
-                return " in ".join(filter(None, (f"the node {what}", str(place_of(node)))))
-        return ""
+                name = " in ".join(filter(None, (f"the node {what}", str(place_of(node)))))
+                return Divergence(name, node in drawing.nodes or is_after_an_unseen_draw)
+        return Divergence("", is_after_an_unseen_draw)
+
+
+class _DrawingNodes(fx.Interpreter):
+    def __init__(self, module: fx.GraphModule) -> None:
+        super().__init__(module)
+        self.nodes: set[fx.Node] = set()
+
+    def run_node(self, node: fx.Node) -> Any:
+        with OtherRounding() as looks:
+            result = super().run_node(node)
+        self.nodes.update([node] * bool(looks.draws))
+        return result
 
 
 def _size(node: fx.Node) -> int:

@@ -9,8 +9,11 @@ import sys
 from typing import Any, Callable
 
 import torch
+from torch import nn
 
+from truestep.capture.pieces.setting import Setting
 from truestep.capture.pieces.uncompiled import Graph
+from truestep.capture.tape.arguments import tensors_in
 from truestep.watch.inside.session import ScriptRecorder
 
 is_compiling: Callable[[], bool] = getattr(getattr(torch, "compiler", None), "is_compiling", bool)
@@ -76,7 +79,7 @@ def _follow_functions(dynamo: Any, session: Callable[[], ScriptRecorder]) -> Non
 
         return skipped(call)
 
-    enter = untraced(lambda *call: session().compiled(*call))
+    enter = untraced(lambda *call: _run_compiled(session(), *call))
     dynamo.optimize, context.__call__ = breakable, decorated
 
 
@@ -97,6 +100,44 @@ def _follow_graphs(builder: Any, session: Callable[[], ScriptRecorder]) -> None:
             compiled = real(self, module, *args, **kwargs)
         if graph is None or self.export:
             return compiled
-        return lambda *inputs: session().graph(graph, compiled, inputs)
+        return lambda *inputs: _run_graph(session(), graph, compiled, inputs)
 
     builder.call_user_compiler = compile_
+
+
+def _run_compiled(
+    session: ScriptRecorder, plain: Any, compiled: Any, args: Any, kwargs: Any
+) -> Any:
+    """Dynamo gives up under a dispatch mode, so the recorder's is off in a compiled function."""
+
+    def run() -> Any:
+        before, session.thread.graphs = Setting(tensors_in(args)), []
+        try:
+            with session.observing(False):
+                results = compiled(*args, **kwargs)
+        finally:
+            graphs, session.thread.graphs = session.thread.graphs, None
+        if session.is_following and len(graphs) == 1 and graphs[0].takes_gradients:
+            again = functools.partial(plain, *args, **kwargs)
+            return session.graphs.in_place_of(graphs[0], again, results, before)
+        return results
+
+    session.journal.calls_compile = True  # a library may compile what is never called
+    if session.thread.graphs is not None or sys.modules["torch._dynamo"].config.disable:
+        return compiled(*args, **kwargs)
+    model = next((arg for arg in args if isinstance(arg, nn.Module)), None)
+    is_inner = session.thread.modules or session.follower.thread.is_paused or session.steps.open
+    return run() if is_inner else session.call(model, run, args, kwargs)
+
+
+def _run_graph(
+    session: ScriptRecorder, graph: Graph, compiled: Callable[..., Any], args: Any
+) -> Any:
+    if session.thread.graphs is not None:
+        session.thread.graphs.append(graph)
+    if graph.written and not session.steps.open:
+        session.edits.note_writes("", [args[place] for place in graph.written])
+    if session.is_following and not session.steps.open:
+        return session.graphs.call(graph, compiled, args)
+    with session.follower.paused():
+        return compiled(*args)

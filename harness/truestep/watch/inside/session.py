@@ -20,7 +20,6 @@ from truestep.capture.pieces.context import Host
 from truestep.capture.pieces.follower import Follower
 from truestep.capture.pieces.graphs import Graphs
 from truestep.capture.pieces.piece import Place
-from truestep.capture.pieces.setting import Setting
 from truestep.capture.pieces.uncompiled import Graph
 from truestep.capture.script.backwards import BackwardCall, Backwards, ScriptPieces
 from truestep.capture.script.edits import Edits, Hook
@@ -81,8 +80,8 @@ class ScriptRecorder:
         broke = functools.partial(journal.broke, ["backward"])
         host = Host(judge, models.name_of, self._place, self._memory, broke)
         self.follower = Follower(host)
-        self._graphs = Graphs(self.follower, self.observing)
-        pieces = ScriptPieces(self.follower, self._graphs, judge.take)
+        self.graphs = Graphs(self.follower, self.observing)
+        pieces = ScriptPieces(self.follower, self.graphs, judge.take)
         parts = self.forwards, self.edits, self.taping, pieces
         self.backwards = Backwards(journal, models, *parts, self._line_of)
         holdings = Holdings(models, self.backwards.trained)
@@ -215,38 +214,6 @@ class ScriptRecorder:
                 return self.follower.function(kind, args, run) if self.is_following else run()
         finally:
             self.thread.functions -= 1
-
-    # What is compiled. Dynamo gives up under a dispatch mode, so the mode is off in there.
-
-    def compiled(self, plain: Any, compiled: Any, args: Any, kwargs: Any) -> Any:
-        def run() -> Any:
-            before, self.thread.graphs = Setting(tensors_in(args)), []
-            try:
-                with self.observing(False):
-                    results = compiled(*args, **kwargs)
-            finally:
-                graphs, self.thread.graphs = self.thread.graphs, None
-            if self.is_following and len(graphs) == 1 and graphs[0].takes_gradients:
-                again = functools.partial(plain, *args, **kwargs)
-                return self._graphs.in_place_of(graphs[0], again, results, before)
-            return results
-
-        self.journal.calls_compile = True  # a library may compile what is never called
-        if self.thread.graphs is not None or sys.modules["torch._dynamo"].config.disable:
-            return compiled(*args, **kwargs)
-        model = next((arg for arg in args if isinstance(arg, nn.Module)), None)
-        is_inner = self.thread.modules or self.follower.thread.is_paused or self.steps.open
-        return run() if is_inner else self.call(model, run, args, kwargs)
-
-    def graph(self, graph: Graph, compiled: Callable[..., Any], args: Any) -> Any:
-        if self.thread.graphs is not None:
-            self.thread.graphs.append(graph)
-        if graph.written and not self.steps.open:
-            self.edits.note_writes("", [args[place] for place in graph.written])
-        if self.is_following and not self.steps.open:
-            return self._graphs.call(graph, compiled, args)
-        with self.follower.paused():
-            return compiled(*args)
 
     def communicate(self, hook: Hook, run: Callable[[], Any]) -> Any:
         self.thread.hook = hook
@@ -385,7 +352,7 @@ class ScriptRecorder:
         self._evaluations_left = _MOST_EVALUATIONS
         self.taping.begin_step()
         self.follower.begin_step()
-        self._graphs.begin_step()
+        self.graphs.begin_step()
         journal.write_process()
         if journal.settings.one_more and self.ending.has_enough:
             self.ending.park()

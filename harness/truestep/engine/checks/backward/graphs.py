@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 
-from truestep.capture.pieces.piece import RESULT, GraphCall
+from truestep.capture.pieces.piece import RESULT, Divergence, GraphCall
 from truestep.engine.measure.floors import LEAST_FLOOR, MARGIN, Gauge, distance, settle, tally
 from truestep.findings import Verdict
 from truestep.findings.causes import cause
@@ -36,16 +36,16 @@ def judge_graph(call: GraphCall, step: int) -> Verdict:
     return verdict
 
 
-def explained(verdict: Verdict, call: GraphCall) -> Verdict:
-    """The verdict with each finding placed: at the first node that differs, or by its weights."""
-    if not verdict.findings:
-        return verdict
-    forward = [finding for finding in verdict.findings if finding.stage == "forward"]
-    # A loss hides much, so a wrong forward pass may show only in the gradients.
+def divergence(verdict: Verdict, call: GraphCall) -> Divergence:
+    """A loss hides much, so the forward pass is searched even if only gradients are off."""
     limits = [finding.limit for finding in verdict.findings if finding.limit]
-    node = call.first_to_differ(
-        max(MARGIN * LEAST_FLOOR, MARGIN * call.arithmetic.epsilon, min(limits, default=0))
-    )
+    least = MARGIN * max(LEAST_FLOOR, call.arithmetic.epsilon)
+    return call.first_to_differ(max(least, min(limits, default=0)))
+
+
+def explained(verdict: Verdict, call: GraphCall, node: str) -> Verdict:
+    """The verdict with each finding placed: at the first node that differs, or by its weights."""
+    forward = [finding for finding in verdict.findings if finding.stage == "forward"]
     # Gradients come in the order of the backward pass, so the first wrong one is nearest the fault.
     weights = [f.tensor for f in verdict.findings if not f.tensor.startswith((RESULT, "input "))]
     module = node or ("" if forward or not weights else _at_or_after(weights[0]))

@@ -8,7 +8,7 @@ from typing import Callable, Sequence
 import torch
 
 from truestep.capture.pieces.piece import GraphCall, Piece, Repeat
-from truestep.engine.checks.backward.graphs import explained, judge_graph
+from truestep.engine.checks.backward.graphs import divergence, explained, judge_graph
 from truestep.engine.checks.backward.invariants import judge_repeats
 from truestep.engine.checks.backward.pieces import is_meant, judge_piece
 from truestep.engine.measure.floors import report
@@ -87,12 +87,15 @@ class PieceJudge:
         if call.name in self._failed:
             return
         verdict = judge_graph(call, self._step())
-        if call.opaque and any(finding.stage == "forward" for finding in verdict.findings):
-            self.piece(call.opaque())  # its compiler has drawn other numbers
-            return
+        if verdict.findings:
+            node, may_be_a_draw = divergence(verdict, call)
+            if call.opaque and may_be_a_draw:
+                self.piece(call.opaque())
+                return
+            self._failed.add(call.name)
+            verdict = explained(verdict, call, node)
         self._count("compiled", call.name)
-        self._failed.update([call.name] * bool(verdict.findings))
-        self._found.verdict.absorb(explained(verdict, call))
+        self._found.verdict.absorb(verdict)
 
     def repeats(self, repeats: Sequence[Repeat], compared: int) -> None:
         self._found.compared += compared

@@ -27,7 +27,6 @@ from truestep.engine.measure.floors import (
 )
 from truestep.engine.oracles.differences import Differences
 from truestep.engine.oracles.functions import cancels
-from truestep.engine.oracles.model import NUDGES
 from truestep.engine.oracles.tape import Replay, Result
 from truestep.errors import Unsupported
 from truestep.findings import Finding, Verdict
@@ -56,7 +55,11 @@ def judge_piece(piece: Piece, step: int, memory: int) -> PieceOutcome:
         raise Unsupported("its tensors are not dense ones of torch's own class")
     elements = sum(tensor.numel() for tensor in (*piece.inputs.values(), *piece.incoming.values()))
     fits = elements * BYTES_TO_REPLAY <= memory
-    if piece.recording and fits and (piece.backward_line or elements <= _MOST_OF_AN_OPERATOR):
+    if (
+        piece.recording
+        and fits
+        and (piece.backward_line or piece.judges_results or elements <= _MOST_OF_AN_OPERATOR)
+    ):
         try:
             with unseen():
                 return _replayed(piece, piece.recording, step)
@@ -64,10 +67,6 @@ def judge_piece(piece: Piece, step: int, memory: int) -> PieceOutcome:
             pass
     require_room(piece.incoming.values(), memory)
     return _called(piece, step)
-
-
-def nudge_for(arithmetic: Arithmetic) -> float:
-    return NUDGES["fp16" if arithmetic.tf32 and _word(arithmetic) == "fp32" else _word(arithmetic)]
 
 
 def _word(arithmetic: Arithmetic) -> Any:
@@ -110,7 +109,7 @@ def _replayed(piece: Piece, recording: Recording, step: int) -> PieceOutcome:
 
     def run_twin(number: int) -> None:
         with twin_kernels(Numerics(compute=_word(piece.arithmetic), tf32=piece.arithmetic.tf32)):
-            twin = replay.run(number, nudge_for(piece.arithmetic))
+            twin = replay.run(number, piece.arithmetic.nudge)
         for name in twin.gradients.keys() & gauges.keys():
             gauges[name].widen(distance(twin.gradients[name], right[name]))
             factors[name].append(_factor_off(twin.gradients[name], right[name]))
