@@ -56,6 +56,8 @@ class StackView(abc.ABC):
     def __init__(self, skipped: Callable[[Optimizer], None]) -> None:
         self.skipped = skipped
         """Call it when the stack throws a step's gradients away, as after an overflow."""
+        self.between_steps: Callable[[], None] = lambda: None
+        """Call it as a pipeline begins a step, so that all of its ranks can be ended there."""
 
     @abc.abstractmethod
     def attach(self) -> None:
@@ -70,4 +72,8 @@ class StackView(abc.ABC):
 
     def held(self, weight: nn.Parameter) -> Share | None:
         """Where this rank keeps a model's weight between steps, if not in the weight itself."""
+        return None
+
+    def stage(self) -> tuple[int, int] | None:
+        """During a pipeline's backward pass, the index of its stage and the number of stages."""
         return None

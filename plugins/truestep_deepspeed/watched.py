@@ -26,6 +26,7 @@ class DeepSpeedView(StackView):
         self._engine: Any = None
         """The one that is taking its step."""
         self._loss_scale = 1.0
+        self._stage: tuple[int, int] | None = None
 
     def attach(self) -> None:
         kind = sys.modules["deepspeed"].DeepSpeedEngine
@@ -45,6 +46,29 @@ class DeepSpeedView(StackView):
             return result
 
         kind._take_model_step = watched_step
+        self._attach_to_pipelines(sys.modules["deepspeed"].PipelineEngine)
+
+    def _attach_to_pipelines(self, kind: Any) -> None:
+        train_batch, table = kind.train_batch, kind._INSTRUCTION_MAP
+        key = next(key for key in table if key.__name__ == "BackwardPass")
+        run_backward = table[key]
+
+        def watched_backward(engine: Any, *args: Any, **kwargs: Any) -> Any:
+            self._stage = engine.stage_id, engine.num_stages
+            try:
+                return run_backward(engine, *args, **kwargs)
+            finally:
+                self._stage = None
+
+        @functools.wraps(train_batch)
+        def watched_batch(engine: Any, *args: Any, **kwargs: Any) -> Any:
+            self.between_steps()
+            return train_batch(engine, *args, **kwargs)
+
+        kind.train_batch, table[key] = watched_batch, watched_backward
+
+    def stage(self) -> tuple[int, int] | None:
+        return self._stage
 
     def step(self, optimizer: Optimizer, kwargs: Mapping[str, Any]) -> StackStep | None:
         engine = self._engine
@@ -65,7 +89,11 @@ class DeepSpeedView(StackView):
         ]
         return StackStep(
             shares,
-            ranks=tuple(range(dist.get_world_size())),
+            ranks=tuple(
+                engine.grid.dp_group
+                if engine.pipeline_parallelism
+                else range(dist.get_world_size())
+            ),
             loss_scale=self._loss_scale,
             clip=float(engine.gradient_clipping()) or None,
             # At ZeRO 3, DeepSpeed's CPU Adam unscales and clips as it reads.
@@ -102,7 +130,10 @@ def _reduced_in(engine: Any) -> str:
 
 def _rule(optimizer: Any) -> str:
     is_plain = all(group.get("bias_correction") for group in optimizer.param_groups)
-    if type(optimizer).__name__ not in _NATIVE_ADAMS or not is_plain:
+    name = type(optimizer).__name__
+    # FusedAdam counts the steps of a group on its last tensor, and torch those of each tensor.
+    is_shared = name == "FusedAdam" and any(len(g["params"]) > 1 for g in optimizer.param_groups)
+    if name not in _NATIVE_ADAMS or is_shared or not is_plain:
         return ""
     return "AdamW" if optimizer.adam_w_mode else "Adam"
 
@@ -110,10 +141,12 @@ def _rule(optimizer: Any) -> str:
 def _unsupported(engine: Any, optimizer: Optimizer, kwargs: Mapping[str, Any]) -> Iterator[str]:
     wrapper, zero, name = engine.optimizer, engine._config.zero_config, type(optimizer).__name__
     devices = [getattr(part, "device", "") for part in (zero.offload_optimizer, zero.offload_param)]
-    is_split = engine.mp_world_size > 1 or getattr(engine, "sequence_parallel_size", 1) > 1
+    is_piped = engine.pipeline_parallelism
+    slices = engine.grid.get_slice_parallel_world_size() if is_piped else engine.mp_world_size
+    is_split = slices > 1 or getattr(engine, "sequence_parallel_size", 1) > 1
     scalers = (engine, "torch_autocast_z0_gradscaler"), (wrapper, "torch_autocast_gradscaler")
     settings = {
-        "a pipeline": engine.pipeline_parallelism,
+        "weights that are tied across stages": is_piped and engine.module.tied_comms,
         "offload to NVMe": "nvme" in devices,
         "a part of the optimizer offloaded": getattr(zero.offload_optimizer, "ratio", 1) < 1,
         "its own layers of experts": engine.has_moe_layers,

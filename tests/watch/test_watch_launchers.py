@@ -8,7 +8,7 @@ import sys
 import pytest
 from driving import SUPPORT, command, environment
 from environments import private_slurm, python38
-from watching import SCRIPT, assert_nothing_is_left, watch
+from watching import SCRIPT, assert_nothing_is_left, variables, watch
 
 TORCHRUN = ("torchrun", "--standalone", "--nproc-per-node=2")
 BF16 = {"bf16": {"enabled": True}}
@@ -94,6 +94,46 @@ def test_deepspeeds_launcher(tmp_path, name):
     assert run.status == 0, run.output
     assert "2 ranks" in run.output
     assert_nothing_is_left(tmp_path)
+
+
+# As ssh does, it starts each node's command with no variable of ours. It has only this machine,
+# and so it must not pass on the launcher's `pkill`.
+PDSH = """#!/bin/bash
+shift 5
+case "$*" in *pkill*) exit ;; esac
+for node in 0 1; do
+    line="$*"
+    env -i PATH=/usr/bin:/bin DS_ACCELERATOR=cpu OMP_NUM_THREADS=1 bash -c "${line//%n/$node}" &
+done
+wait
+"""
+
+
+@pytest.mark.slow
+def test_deepspeeds_launcher_over_pdsh_hands_on_only_pythonpath(tmp_path):
+    (tmp_path / "hosts").write_text("one slots=1\ntwo slots=1\n")
+    (pdsh := tmp_path / "pdsh").write_text(PDSH)
+    pdsh.chmod(0o755)
+    env = variables()
+    env["PATH"] = f"{tmp_path}:{env['PATH']}"
+    launch = ("deepspeed", "--hostfile=hosts", "--no_ssh_check", "--master_addr=127.0.0.1")
+    run = watch(tmp_path, "--", *launch, f"--master_port={free_port()}", SCRIPT, env=env)
+    assert_two_ranks_are_sound(run, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("fault", "status"),
+    [
+        pytest.param("", 0, marks=pytest.mark.slow),
+        pytest.param("halved", 1, marks=pytest.mark.verify),
+    ],
+)
+def test_deepspeeds_pipeline(tmp_path, fault, status):
+    script = (SUPPORT / "watched_engine.py", json.dumps({"stages": 2, **zero(1)}), fault)
+    run = watch(tmp_path, "--", *TORCHRUN, *script)
+    assert (run.status, run.verdicts["watch::loss"] == "failed") == (status, bool(fault)), (
+        run.output
+    )
 
 
 @pytest.mark.slow

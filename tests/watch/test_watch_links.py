@@ -145,7 +145,7 @@ def test_other_ways_to_train(tmp_path, loop, flags, right):
         ("optimizer_of_the_old_head", 1, "?update:in_no_optimizer"),
         *((name, 2, "") for name in ("sharded_optimizer", "compressed", "partly_unused")),
         *((name, 2, "") for name in ("sharded_in_bf16", "contrastive")),
-        ("tensor_parallel", 2, "-loss -combine ~replicas"),
+        ("tensor_parallel", 2, ""),
         *((name, 2, "") for name in ("averaging_hook", "narrowing_hook")),
         ("summing_hook_on_a_divided_loss", 2, ""),
         ("sparsifying_hook", 2, "-combine"),

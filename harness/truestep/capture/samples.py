@@ -79,15 +79,21 @@ class Part:
     def is_whole(self) -> bool:
         return self.count == self.total
 
+    def _located(self) -> tuple[Tensor, Tensor]:
+        """Which of a sample's places this rank has, and where in the holder those lie."""
+        within = places(self.total) - self.start
+        owned = (within >= 0) & (within < self.count)
+        return owned, within[owned] + self.offset
+
     def owned(self) -> Tensor:
-        return (places(self.total) >= self.start) & (places(self.total) < self.start + self.count)
+        return self._located()[0]
 
     def sample(self, holder: Tensor) -> Tensor:
         """A sample of the whole tensor, with zeros for the elements that other ranks have."""
         if self.is_whole:
             return _taken(local(holder), places(self.total) + self.offset)
-        owned = self.owned()
-        taken = _taken(local(holder), places(self.total)[owned] - self.start + self.offset)
+        owned, where = self._located()
+        taken = _taken(local(holder), where)
         return taken.new_zeros(len(owned)).masked_scatter_(owned, taken)
 
     def squares(self, holder: Tensor) -> float:
@@ -95,6 +101,23 @@ class Part:
         wide = torch.promote_types(own.dtype, torch.float32)
         pieces = (torch.linalg.vector_norm(piece, dtype=wide) for piece in own.split(1 << 20))
         return math.fsum(float(piece) ** 2 for piece in pieces)
+
+
+@dataclass(frozen=True, eq=False)
+class Grid(Part):
+    """The elements of a tensor of this `shape` that have a `kept` index in every dimension."""
+
+    shape: tuple[int, ...] = ()
+    kept: tuple[Any, ...] = ()
+
+    def _located(self) -> tuple[Tensor, Tensor]:
+        flat = places(self.total).numpy()
+        owned, where = numpy.ones(len(flat), bool), numpy.zeros_like(flat)
+        indices = numpy.unravel_index(flat, self.shape) if self.shape else ()
+        for index, kept in zip(indices, self.kept):
+            owned &= numpy.isin(index, kept)
+            where = where * len(kept) + numpy.searchsorted(kept, index)
+        return torch.from_numpy(owned), torch.from_numpy(where[owned])
 
 
 def sketch(tensor: Tensor) -> Tensor:

@@ -6,8 +6,20 @@ import collections
 import dataclasses
 import math
 from dataclasses import dataclass, field
-from typing import Any, Callable, Iterable, Iterator, Mapping, Sequence, Tuple
+from typing import (
+    Any,
+    Callable,
+    Collection,
+    Iterable,
+    Iterator,
+    Mapping,
+    MutableMapping,
+    NamedTuple,
+    Sequence,
+    Tuple,
+)
 
+import torch
 from torch import Tensor
 
 from truestep.capture.tape.format import Recording
@@ -72,7 +84,14 @@ class StepView:
         return tensor[owned] if owned is not None and owned.shape == tensor.shape else tensor
 
     def scale_of(self, backward: Backward) -> float:
-        return backward.loss_scale * ((self.step.is_stacks and self.step.loss_scale) or 1.0)
+        """What the pass's gradients are divided by on their way to the optimizer."""
+        scale = backward.loss_scale * ((self.step.is_stacks and self.step.loss_scale) or 1.0)
+        return scale / self.division(backward.types, backward.number)
+
+    def division(self, names: Collection[str], since: int = 0) -> float:
+        """The factor that a pipeline has put on these gradients, since the pass of that number."""
+        edits = (edit for edit in self.edits if edit.kind == "divide" and edit.after >= since)
+        return math.prod(e.factor for e in edits if any(name in names for name in e.names))
 
     def weight_of(self, passes: Sequence[Backward]) -> float:
         """What the main terms of these passes' losses weigh together, which is 1 for a mean."""
@@ -81,6 +100,12 @@ class StepView:
 
     def hyperparameters(self, name: str) -> Mapping[str, Any]:
         return self.step.groups[self.step.held[name].group]
+
+
+class Summand(NamedTuple):
+    stored: Tensors
+    ranks: tuple[int, ...]
+    sums: MutableMapping[str, Tensor]
 
 
 class RankRecord:
@@ -97,7 +122,15 @@ class RankRecord:
         self.of_pass: dict[int, Tensors] = {}
         self.openings: dict[int, tuple[Opening, Tensors]] = {}
         calls: dict[int, tuple[OptimizerCall, Tensors]] = {}
-        for record, tensors in records:
+        self.summands: dict[tuple[type, int, str], Summand] = {}
+        """By kind and number of record, and by key. `add_up` puts the sums in their place."""
+        for record, stored in records:
+            tensors = stored
+            if isinstance(record, (Backward, OptimizerCall)) and record.summands:
+                tensors = collections.ChainMap({}, stored)  # type: ignore[arg-type]
+                for key, ranks in record.summands.items():
+                    own = Summand(stored, ranks, tensors.maps[0])
+                    self.summands[type(record), record.number, key] = own
             if isinstance(record, Backward):
                 self.passes[record.number], self.of_pass[record.number] = record, tensors
             elif isinstance(record, Opening):
@@ -107,6 +140,10 @@ class RankRecord:
                 calls[record.number] = (
                     _joined(*earlier, record, tensors) if earlier else (record, tensors)
                 )
+        passes = self.passes.values()
+        self.team = tuple(sorted({self.number}.union(*(own.team for own in passes))))
+        """The ranks with which this one computes its passes, as in tensor parallelism."""
+        self.stages = frozenset(own.stage for own in passes if own.stage)
         self.views: list[StepView] = []
         edits: list[Edit] = []
         for step, tensors in calls.values():
@@ -153,6 +190,21 @@ class RankRecord:
     def step_of(self, backward: Backward) -> int:
         later = (view.step.number for view in self.views if view.step.last_pass >= backward.number)
         return next(later, len(self.views) + 1)
+
+
+def add_up(ranks: Mapping[int, RankRecord]) -> bool:
+    """Put whole samples in the place of their summands, and return whether all were there."""
+    is_whole, sums = True, {}
+    for rank in ranks.values():
+        for place, own in rank.summands.items():
+            key, parts = place[2], [ranks[n].summands.get(place) for n in own.ranks if n in ranks]
+            if len(found := [part for part in parts if part]) < len(own.ranks):
+                is_whole = False
+                continue
+            if (place, own.ranks) not in sums:
+                sums[place, own.ranks] = torch.stack([part.stored[key] for part in found]).sum(0)
+            own.sums[key] = sums[place, own.ranks]
+    return is_whole
 
 
 def _joined(

@@ -91,15 +91,30 @@ class Lost:
 
 
 @dataclass(frozen=True)
+class Stage:
+    """A stage of a pipeline."""
+
+    index: int
+    count: int
+
+    @property
+    def is_last(self) -> bool:
+        return self.index == self.count - 1
+
+
+@dataclass(frozen=True)
 class Backward:
-    """One backward pass of a script. Its tensors are `gradient/NAME`."""
+    """One backward pass of a script. Its tensors are `gradient/NAME`.
+
+    In a pipeline, `taken` is the gradient that it began with, and `handed/N` are its inputs'.
+    """
 
     number: int
     site: str
     """A digest that is the same for passes that come from the same lines of the script."""
     line: str
     types: Mapping[str, str] = field(default_factory=dict)
-    """The type of each gradient that the pass gave; empty for one that is split over ranks."""
+    """The type of each gradient that the pass gave."""
     loss_scale: float = 1.0
     terms: tuple[Term, ...] = ()
     loss_function: str = ""
@@ -128,6 +143,11 @@ class Backward:
     """By name, the calls so far that no judged piece stands for."""
     splits: bool = False
     """Whether its forward pass computed with tensors that are distributed over the ranks."""
+    summands: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    """For each tensor that is only a summand of a sample, the ranks that hold its summands."""
+    team: tuple[int, ...] = ()
+    """The ranks that compute this one pass together, as in tensor parallelism."""
+    stage: Stage | None = None
     tf32: bool = False
     narrowest: str = ""
     """A 16-bit type, if a model was called under autocast."""
@@ -138,7 +158,7 @@ class Edit:
     """Something that the script did to gradients, outside a backward pass."""
 
     kind: str
-    """clear, unscale, clip_norm, clip_value, write, or hook for one that does the communication."""
+    """clear, unscale, clip_norm, clip_value, write, a pipeline's divide, or DDP's hook."""
     after: int
     """The number of the last backward pass before the edit."""
     line: str
@@ -166,8 +186,6 @@ class Held:
     is_master: bool = False
     is_shared: bool = False
     """The weight lies in memory that other processes can write, as in Hogwild training."""
-    is_split: bool = False
-    """Whether each rank has another part of the weight, and which is not known."""
 
 
 @dataclass(frozen=True)
@@ -205,6 +223,8 @@ class OptimizerCall:
     """How many steps the scaler has counted towards its next rise."""
     clip: float | None = None
     reduced_in: str = ""
+    summands: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    """As for a backward pass. A gradient may reach an optimizer before it is summed."""
     noisy_evaluations: tuple[str, ...] = ()
     """The lines at which a model drew dropout, without gradients and for no loss."""
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import hashlib
 import itertools
 from dataclasses import dataclass
@@ -11,6 +13,7 @@ import torch
 from torch import Tensor
 
 from truestep.capture import lines
+from truestep.capture.meshes import layout_of, ranks_in, summand
 from truestep.capture.pieces.follower import Follower
 from truestep.capture.pieces.graphs import Graphs
 from truestep.capture.pieces.nodes import nodes_below
@@ -23,7 +26,7 @@ from truestep.capture.script.journal import Journal
 from truestep.capture.script.models import Models, weights_of
 from truestep.capture.script.taping import Taping
 from truestep.capture.script.terms import Terms
-from truestep.protocol.observed import Backward, Pieces
+from truestep.protocol.observed import Backward, Pieces, Stage
 
 _LINKS = ("backward", "loss", "combine", "loop")
 
@@ -52,8 +55,12 @@ class ScriptPieces:
 class RunningPass:
     """One pass while it runs."""
 
-    def __init__(self) -> None:
+    def __init__(self, models: Models) -> None:
+        self._models = models
         self.tensors: dict[str, Tensor] = {}
+        self.summands: dict[str, tuple[int, ...]] = {}
+        self.team: set[int] = set()
+        self.stage: Stage | None = None
         self.types: dict[str, str] = {}
         self.weights: dict[Any, tuple[str, Tensor]] = {}
         """Each weight with its name, by the node that accumulates its gradient."""
@@ -61,14 +68,22 @@ class RunningPass:
         self.terms: Terms | None = None
         self.reaches_inputs = False
 
-    def add(self, name: str, gradient: Tensor | None) -> None:
+    def add(self, name: str, weight: Tensor, gradient: Tensor | None) -> None:
         if gradient is None:
             return
-        if hasattr(gradient, "placements"):
-            self.types[name] = ""
-            return
-        self.types[name] = type_of(local(gradient))
-        own, key = sample(gradient), f"gradient/{name}"
+        if members := self._models.members(weight):
+            found = {n: m.whole.sample(gradient) for n, m in members.items() if m.is_trainable}
+        elif layout := layout_of(gradient) or layout_of(weight):
+            own, self.summands[f"gradient/{name}"] = summand(gradient, layout)
+            self.team.update(ranks_in(layout))
+            found = {name: own}
+        else:
+            found = {name: sample(gradient)}
+        for each, own in found.items():
+            self.types[each] = type_of(local(gradient))
+            self.keep(f"gradient/{each}", own)
+
+    def keep(self, key: str, own: Tensor) -> None:
         own = own.to(torch.promote_types(own.dtype, torch.float32))
         self.tensors[key] = self.tensors[key] + own if key in self.tensors else own
 
@@ -88,10 +103,19 @@ class Backwards:
         self._edits, self._taping, self._line_of = edits, taping, line_of
         self._pieces, self._fused = pieces, FusedLosses()
         self.running: RunningPass | None = None
+        self._stage: Stage | None = None
         self.trained: set[str] = set()
         """The weights that have had a gradient."""
         self.without_optimizer: dict[str, Tensor] = {}
         """The weights that have had a gradient, for as long as the script has no optimizer."""
+
+    @contextlib.contextmanager
+    def of_stage(self, stage: Stage) -> Iterator[None]:
+        self._stage = stage
+        try:
+            yield
+        finally:
+            self._stage = None
 
     def nested(self, roots: Sequence[Tensor]) -> None:
         """Follow the backward pass that a reentrant recompute runs inside the script's."""
@@ -100,8 +124,15 @@ class Backwards:
                 self._hook(self.running, roots)
 
     def run(self, request: BackwardCall) -> Any:
-        run, journal, site, roots = RunningPass(), self._journal, lines.site(), request.roots
+        run, journal, site, roots = (
+            RunningPass(self._models),
+            self._journal,
+            lines.site(),
+            request.roots,
+        )
         mark, recording, behind = "", None, 0
+        stages = (Stage(*own) for view in self._models.views if (own := view.stage()))
+        stage = run.stage = self._stage or next(stages, None)
         with journal.aside():
             recording = self._taping.take(roots)
         with journal.aside(*_LINKS):
@@ -109,8 +140,10 @@ class Backwards:
             behind = self._pieces.follower.flow.behind(roots)
             if request.accumulates:
                 run.reaches_inputs = self._hook(run, roots)
+            if stage:
+                self._hook_ends(run, roots)
         run.terms = Terms(journal, self._line_of, self._fused, self._pieces.follower.paused)
-        run.terms.follow(roots)
+        run.terms.follow(roots if stage is None or stage.is_last else ())
         self.running = run
         try:
             result = request.carry_out()
@@ -123,7 +156,7 @@ class Backwards:
         with journal.aside(*_LINKS):
             for weight, gradient in () if request.accumulates else zip(request.inputs, result):
                 if name := self._models.name_behind(weight):
-                    run.add(name, gradient)
+                    run.add(name, weight, gradient)
             self._write(run, request, site, mark, behind)
         with journal.aside():
             self._taping.end_pass(recording, () if request.retains else roots)
@@ -137,10 +170,10 @@ class Backwards:
     def _hook(self, run: RunningPass, roots: Sequence[Tensor]) -> bool:
         """Hook the weights, and return whether a tensor that is no weight gets a gradient too."""
 
-        def keeper(name: str) -> Callable[[Sequence[Tensor | None]], None]:
+        def keeper(name: str, weight: Tensor) -> Callable[[Sequence[Tensor | None]], None]:
             def keep(gradients: Sequence[Tensor | None]) -> None:
                 with self._journal.aside(*_LINKS):
-                    run.add(name, gradients[0])
+                    run.add(name, weight, gradients[0])
 
             return keep
 
@@ -148,8 +181,23 @@ class Backwards:
         for node, name in leaves:
             if name and node not in run.weights:
                 run.weights[node] = name, node.variable
-                run.handles.append(node.register_prehook(keeper(name)))
+                run.handles.append(node.register_prehook(keeper(name, node.variable)))
         return any(name is None for _, name in leaves)
+
+    def _hook_ends(self, run: RunningPass, roots: Sequence[Tensor]) -> None:
+        """Keep the gradient that a stage takes from the next one, and those that it hands back."""
+
+        def keep(key: str, place: int, gradients: Sequence[Tensor | None]) -> None:
+            with self._journal.aside("combine"):
+                if (gradient := gradients[place]) is not None:
+                    run.keep(key, sample(gradient))
+
+        inputs = (node for node, name in self._leaves(roots) if name is None)
+        ends = [(node, f"handed/{number}", 0) for number, node in enumerate(inputs)]
+        if len(roots) == 1 and roots[0].grad_fn:  # one result may go into another
+            ends.append((roots[0].grad_fn, "taken", roots[0].output_nr))
+        for node, key, place in ends:
+            run.handles.append(node.register_prehook(functools.partial(keep, key, place)))
 
     def _weights_mark(self) -> str:
         mark = hashlib.sha256()
@@ -164,8 +212,8 @@ class Backwards:
         journal, edits, roots = self._journal, self._edits, request.roots
         forwards, random_state, draws, routes = self._forwards.take()
         held = (weight for each in list(self._models.optimizers) for weight in weights_of(each))
-        named = ((self._models.name_of(weight) or "", weight) for weight in held if weight.is_leaf)
-        edits.after_backward([*run.weights.values(), *named])
+        given = (weight for _, weight in run.weights.values())
+        edits.after_backward(self._models.named([*given, *(own for own in held if own.is_leaf)]))
         self.trained.update(run.types)
         self.without_optimizer.update(run.weights.values())
         if self._models.has_had_optimizer:
@@ -195,6 +243,9 @@ class Backwards:
             owed=follower.end_pass(),
             pieces=self._pieces.take(),
             lost=() if request.inputs else tuple(follower.flow.lost(behind, run.types)),
+            summands=run.summands,
+            team=tuple(sorted(run.team)),
+            stage=run.stage,
             splits=self._forwards.splits,
             narrowest=self._forwards.narrowest,
             tf32=arithmetic_of(map(local, roots)).tf32,

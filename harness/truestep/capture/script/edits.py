@@ -53,6 +53,8 @@ class Edits:
         self._memory: dict[int, tuple[StorageWeakRef, dict[str, None]]] = {}
         """By storage, the weights whose gradients the last backward passes left there."""
         self._is_explained = False
+        self.written: set[int] | None = None
+        """While it is a set, it gathers the storages that operators write to."""
 
     def after_backward(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         self._memory = {at: kept for at, kept in self._memory.items() if not kept[0].expired()}
@@ -62,6 +64,8 @@ class Edits:
                 self._memory.setdefault(storage_of(gradient), (mark, {}))[1][name] = None
 
     def note_writes(self, operator: str, tensors: Sequence[Tensor]) -> None:
+        if self.written is not None:
+            self.written.update(storage_of(t) for t in map(_dense, tensors) if t is not None)
         if self._is_explained:
             return
         found = (_dense(tensor) for tensor in tensors)
@@ -108,7 +112,7 @@ class Edits:
         with self._journal.aside("combine"):
             along = sum(float(sample(w.grad).double() @ before) for w, before in witnesses)
             size = sum(float(before @ before) for _, before in witnesses)
-            names = [name for weight in weights if (name := self._models.name_of(weight))]
+            names = [name for name, _ in self._models.named(weights)]
             self.note(kind, names, factor=along / size if size else 1.0, threshold=threshold)
         return result
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 from typing import Any, Iterator, Mapping
 
@@ -30,8 +31,9 @@ class Forwards:
         self._models = models
         self._wholes: dict[int, StorageWeakRef] = {}
         self._calls: list[Forward] = []
+        self._set_aside: dict[object, tuple[tuple[Forward, ...], str, bool, bool]] = {}
         self.random_state = ""
-        self.draws = self.routes = self.gathers = self.splits = False
+        self.draws = self.routes = self.gathers = self.splits = self._is_taken_up = False
         self.epochs = 0
         self.narrowest = ""
 
@@ -60,10 +62,23 @@ class Forwards:
         self._calls.append(forward)
 
     def take(self) -> tuple[tuple[Forward, ...], str, bool, bool]:
-        draws = self.draws or self.random_state not in ("", random_state())
+        draws = self.draws or not (self._is_taken_up or self.random_state in ("", random_state()))
+        self._is_taken_up = False
         taken = tuple(self._calls), self.random_state, draws, self.routes
         self._calls, self.random_state, self.draws, self.routes = [], "", False, False
         return taken
+
+    @contextlib.contextmanager
+    def set_aside(self, key: object) -> Iterator[None]:
+        """Keep the calls in here for their own backward pass, which a pipeline runs later."""
+        self.take()
+        yield
+        self._set_aside[key] = self.take()
+
+    def take_up(self, key: object) -> None:
+        if key in self._set_aside:
+            calls, self.random_state, self.draws, self.routes = self._set_aside.pop(key)
+            self._calls, self._is_taken_up = list(calls), True
 
     def _left_in_evaluation(self, module: nn.Module) -> str:
         """Name a weight of a trained module that has dropout or a norm and is in evaluation mode.

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from truestep.capture.meshes import part_of
 from truestep.capture.samples import Part, sample
-from truestep.capture.script.models import Models, part_in, part_of, weights_of
+from truestep.capture.script.models import Models, part_in, weights_of
 from truestep.errors import Unsupported
 from truestep.stack_view import StackStep
 
@@ -22,7 +23,6 @@ class Holding:
     """The optimizer's tensor: the weight itself, its master, or a flat run of several."""
     part: Part
     group: int
-    is_split: bool = False
 
 
 class Holdings:
@@ -34,17 +34,23 @@ class Holdings:
     def of(self, optimizer: Optimizer, stack: StackStep | None) -> dict[str, Holding]:
         groups = optimizer.param_groups
         places = {id(holder): n for n, group in enumerate(groups) for holder in group["params"]}
-        found = []
+        found, name_of = {}, self._models.name_of
         for share in stack.shares if stack else ():
-            place = places.get(id(share.holder), 0)
-            found.append(Holding(share.weight, share.holder, part_in(share), place))
+            own = Holding(
+                share.weight, share.holder, part_in(share), places.get(id(share.holder), 0)
+            )
+            found[name_of(share.weight) or ""] = own
         for holder in () if stack else weights_of(optimizer):
-            if hasattr(holder, "_fsdp_flattened") or type(holder).__name__ == "FlatParameter":
-                raise Unsupported("the flat shards of the first FSDP are not followed")
-            part = part_of(holder)
-            weight, own = self._weight_for(holder), part or Part.whole(holder)
-            found.append(Holding(weight, holder, own, places[id(holder)], is_split=part is None))
-        return {self._models.name_of(each.weight) or "": each for each in found}
+            if members := self._models.members(holder):
+                for name, member in members.items():
+                    found[name] = Holding(holder, holder, member.part, places[id(holder)])
+            elif hasattr(holder, "_fsdp_flattened") or type(holder).__name__ == "FlatParameter":
+                raise Unsupported("the flat shards of this FSDP are not followed")
+            else:
+                weight = self._weight_for(holder)
+                own = Holding(weight, holder, part_of(holder), places[id(holder)])
+                found[name_of(weight) or ""] = own
+        return found
 
     def _weight_for(self, holder: Tensor) -> Tensor:
         name = self._models.name_of(holder) or ""

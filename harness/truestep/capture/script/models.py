@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import collections
-import importlib
+import contextlib
 import math
 import sys
-from typing import Any, Iterator
+from typing import Any, Iterable, Iterator
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
-from truestep.capture.samples import Part, local, unwrapped
+from truestep.capture.meshes import layout_of, part_of, ranks_in
+from truestep.capture.samples import Part, unwrapped
+from truestep.capture.script.flats import Flats, Member
 from truestep.capture.tape.slots import is_plain, storage_of
+from truestep.errors import Unsupported
 from truestep.stack_view import Share, StackView
 
 _WRAPPED = {
@@ -30,6 +33,7 @@ class Models:
         self.optimizers: Any = WeakIdKeyDictionary()
         self.wrappers: Any = WeakIdKeyDictionary()
         """The instances of `DistributedDataParallel`."""
+        self.flats = Flats()
         self.views: list[StackView] = []
         self.waiting_views: list[StackView] = []
         self._labels: Any = WeakIdKeyDictionary()
@@ -37,6 +41,8 @@ class Models:
         self._names: dict[int, tuple[Any, str]] = {}
         self._taken: set[str] = set()
         self._paths: dict[int, str] = {}
+        self._prefixes: dict[int, str] = {}
+        """By module, how the names of its weights begin."""
         self._groups: dict[int, tuple[Any, tuple[int, ...]]] = {}
         self._loose: dict[int, Any] = {}
         """The tensors that optimizers were given, which need not be parameters."""
@@ -80,6 +86,21 @@ class Models:
         alike = (n for n, w in plain if (storage_of(w), w.storage_offset(), w.shape) == where)
         return None if inner.requires_grad else next(alike, None)
 
+    def members(self, tensor: Tensor) -> dict[str, Member]:
+        """By name, the weights inside a tensor of the first FSDP. Any other has none."""
+        return {self.name_of_member(own): own for own in self.flats.members.get(tensor, ())}
+
+    def name_of_member(self, member: Member) -> str:
+        if member.module not in self._prefixes:
+            self._scan()
+        return self._prefixes[member.module] + member.short
+
+    def named(self, tensors: Iterable[Tensor]) -> Iterator[tuple[str, Tensor]]:
+        """Each weight's name with its tensor, which for a flat parameter is that of several."""
+        for tensor in tensors:
+            names = self.members(tensor) or filter(None, [self.name_of(tensor)])
+            yield from ((name, tensor) for name in names)
+
     def path_of(self, module: nn.Module) -> str:
         return self._paths.get(id(module)) or type(module).__name__
 
@@ -101,7 +122,9 @@ class Models:
 
     def _scan(self) -> None:
         for label, root in self.roots().items():
-            self._paths.update((id(m), _plain(path)) for path, m in root.named_modules())
+            for path, module in root.named_modules():
+                self._paths[id(module)] = own = _plain(path)
+                self._prefixes[id(module)] = f"{label}:{own}{'.' * bool(own)}"
             for module, short, path, tensor in _own(root):
                 places = self.modules.setdefault(module, {})
                 if tensor._cdata in self._names:
@@ -132,13 +155,21 @@ class Models:
         for view in self.views:
             if share := view.held(weight):
                 return share.holder, part_in(share)
-        return weight, part_of(weight) or Part.whole(weight)
+        return weight, part_of(weight)
+
+    def parts_between_steps(self) -> Iterator[tuple[str, Tensor, Part]]:
+        """The same for every weight and buffer that holds data, by name."""
+        shards = {self.name_of_member(m): (own, m.part) for m, own in self.flats.shards()}
+        yield from ((name, *held) for name, held in shards.items())
+        for name, tensor in {**dict(self.weights()), **dict(self.buffers())}.items():
+            with contextlib.suppress(Unsupported):
+                if name not in shards and tensor not in self.flats.members:
+                    yield (name, *self.part_between_steps(tensor))
 
     def ranks_of(self, weight: Any) -> tuple[int, ...]:
         """The ranks that are known to average the weight's gradient."""
-        if hasattr(weight, "device_mesh"):
-            return tuple(weight.device_mesh.mesh.flatten().tolist())
-        return self._groups.get(weight._cdata, (None, ()))[1]
+        noted, layout = self._groups.get(weight._cdata, (None, ()))[1], layout_of(weight)
+        return noted or (ranks_in(layout) if layout else ())
 
 
 def weights_of(optimizer: Optimizer) -> list[Tensor]:
@@ -147,21 +178,6 @@ def weights_of(optimizer: Optimizer) -> list[Tensor]:
 
 def part_in(share: Share) -> Part:
     return Part(math.prod(share.shape), share.start, share.count, share.offset)
-
-
-def part_of(weight: Any) -> Part | None:
-    """This rank's part of a weight, or None where that is no run of neighbouring elements."""
-    if not hasattr(weight, "placements"):
-        return Part.whole(weight)
-    own, mesh = local(weight), weight.device_mesh
-    kinds = {type(placement).__name__ for placement in weight.placements}
-    if not kinds <= {"Shard", "Replicate"} or any(getattr(p, "dim", 0) for p in weight.placements):
-        return None
-    package = type(weight.placements[0]).__module__.rpartition(".")[0]  # it moved in torch 2.5
-    utilities = importlib.import_module(f"{package}._utils")
-    offsets = utilities.compute_local_shape_and_global_offset(weight.shape, mesh, weight.placements)
-    start = offsets[1][0] * weight.shape[1:].numel() if own.numel() and weight.ndim else 0
-    return Part(weight.shape.numel(), start, own.numel())
 
 
 def _mark(tensor: Tensor) -> Any:

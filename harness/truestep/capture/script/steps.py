@@ -17,12 +17,13 @@ from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from truestep.capture import lines
+from truestep.capture.meshes import layout_of, summand
 from truestep.capture.samples import local, sample, type_of
 from truestep.capture.script.edits import Edits
 from truestep.capture.script.holdings import Holding, Holdings
 from truestep.capture.script.journal import Journal, is_in_backward
 from truestep.capture.script.models import Models
-from truestep.capture.script.trials import ELEMENTWISE, Trial
+from truestep.capture.script.trials import COUNTERS, ELEMENTWISE, Trial
 from truestep.capture.tape.slots import is_plain, storage_of
 from truestep.errors import Unsupported
 from truestep.protocol.observed import BY_HAND, Held, OptimizerCall
@@ -42,6 +43,7 @@ class _Call:
     record: OptimizerCall | None = None
     holdings: dict[str, Holding] = field(default_factory=dict)
     tensors: dict[str, Tensor] = field(default_factory=dict)
+    summands: dict[str, tuple[int, ...]] = field(default_factory=dict)
     trial: Trial | None = None
     evaluations: int = 0
 
@@ -174,13 +176,15 @@ class Steps:
             loss_scale=scale,
             scale_growth=growth,
             clip=stack.clip if stack else None,
-            reduced_in=stack.reduced_in if stack else "",
+            reduced_in=stack.reduced_in if stack else self._models.flats.reduced_in,
         )
         if not (call.record.rule or is_skipped):
             with self._trying(call):
                 holders = {name: each.holder for name, each in call.holdings.items()}
                 call.trial = Trial.of(optimizer, inspect.unwrap(call.step), holders)
                 call.trial.has_closure = call.has_closure
+                call.trial.parts = {name: each.part for name, each in call.holdings.items()}
+                self._edits.written = set()
 
     def _last_pass(self) -> int:
         """The last backward pass, even a running one, since a script may step from a hook."""
@@ -192,7 +196,7 @@ class Steps:
         if not part.is_whole:
             call.tensors[f"owned/{name}"] = part.owned()
         if holder.grad is not None:
-            gradient = part.sample(holder.grad)
+            gradient = _sample(call, f"gradient/{name}", holding, holder.grad)
             call.tensors[f"gradient/{name}"] = gradient * factor if factor != 1 else gradient
             squares = part.squares(holder.grad) * factor**2
             if not (stack or is_in_backward()):
@@ -205,7 +209,6 @@ class Steps:
             is_trainable=holding.weight.requires_grad,
             is_master=holder is not holding.weight,
             is_shared=local(holder).device.type == "cpu" and local(holder).is_shared(),
-            is_split=holding.is_split,
         )
 
     @contextlib.contextmanager
@@ -226,6 +229,7 @@ class Steps:
                 call.tensors.update(_read(call, "after"))
                 self._try(call, f"trial{journal.steps}.{len(self._names_of_last)}")
                 numbers = {"number": journal.steps, "last_pass": self._last_pass()}
+                call.record = dataclasses.replace(call.record, summands=call.summands)
                 self._last = record = dataclasses.replace(call.record, **numbers)  # type: ignore[arg-type]
                 self._names_of_last = {*record.held, *(() if is_new else self._names_of_last)}
         with journal.aside(*_LINKS):
@@ -241,14 +245,31 @@ class Steps:
         return bool(is_same) and self._names_of_last.isdisjoint(record.held)
 
     def _try(self, call: _Call, file: str) -> None:
+        written, self._edits.written = self._edits.written, None
         with self._trying(call):
             if call.trial and call.record:
-                results = call.trial.results_apart(self._journal.folder / file)
+                moved = (
+                    own.holder for own in call.holdings.values() if own.holder.grad is not None
+                )
+                is_in_operators = type(call.optimizer).__module__.startswith("torch.optim") or (
+                    {storage_of(local(holder)) for holder in moved} <= (written or set())
+                )
+                results = call.trial.results_safely(self._journal.folder / file, is_in_operators)
                 call.tensors.update((f"own_rule/{key}", own) for key, own in results.items())
                 is_whole = len(call.trial.names) == len(call.holdings) and all(
-                    each.part.is_whole and not each.is_split for each in call.holdings.values()
+                    each.part.is_whole for each in call.holdings.values()
                 )
+                is_whole &= not call.summands
                 call.record = dataclasses.replace(call.record, is_trial_partial=not is_whole)
+
+
+def _sample(call: _Call, key: str, holding: Holding, tensor: Tensor) -> Tensor:
+    """A sample of a gradient or of state, which need not be placed as its weight is."""
+    own, weights = layout_of(tensor), layout_of(holding.holder)
+    if own is None or (weights and own.placements == weights.placements):
+        return holding.part.sample(tensor)
+    found, call.summands[key] = summand(tensor)
+    return found
 
 
 def _read(call: _Call, when: str) -> Iterator[tuple[str, Tensor]]:
@@ -261,13 +282,9 @@ def _read(call: _Call, when: str) -> Iterator[tuple[str, Tensor]]:
                 yield key, torch.tensor(float(value), dtype=torch.float64, device="cpu")
             elif isinstance(value, Tensor):
                 with contextlib.suppress(Unsupported):
-                    is_alike = value.shape == holder.shape and slot not in _COUNTERS
-                    own = holding.part.sample(value) if is_alike else sample(value)
+                    is_alike = value.shape == holder.shape and slot not in COUNTERS
+                    own = _sample(call, key, holding, value) if is_alike else sample(value)
                     yield key, own if is_alike or value.ndim else own.reshape(())
-
-
-_COUNTERS = ("step", "mu_product", "eta", "mu")
-"""Slots with one number for a whole tensor. Only the name tells that from a lone weight's state."""
 
 
 def _torchs_rule(call: _Call) -> str:

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import numbers
 import os
+import re
 import signal
 import time
 import warnings
 from pathlib import Path
+from types import FunctionType
 from typing import Any, Callable, Iterator, Mapping, Sequence
 
 import torch
@@ -16,7 +19,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from truestep.capture.samples import local, sample
+from truestep.capture.pieces.setting import Setting
+from truestep.capture.samples import Part, local, sample
 from truestep.capture.tape.arguments import draws, wide_type
 from truestep.errors import Unsupported
 from truestep.protocol.channel import pause
@@ -28,6 +32,10 @@ ELEMENTWISE = (
     *("Adadelta", "Adagrad", "ASGD", "RMSprop", "Rprop"),
 )
 PLAINEST = {"foreach": False, "fused": False, "capturable": False}
+COUNTERS = ("step", "mu_product", "eta", "mu")
+"""Slots with one number for a whole tensor. Only the name tells that from a lone weight's state."""
+_NO_FORK = re.compile(r"fork|initialization error")
+_UNCHANGING = (type(None), numbers.Number, str, Tensor, torch.dtype, torch.device, FunctionType)
 _ENOUGH_ELEMENTS, _MOST_ELEMENTS = 1 << 21, 1 << 24
 _SECONDS = 120
 _NUDGE = 2.0**-22
@@ -65,6 +73,8 @@ class Trial:
         self.evaluations: list[tuple[Gradients, Any]] = []
         """The gradients and the loss that each call of a closure gave, or the only gradients."""
         self.has_closure = False
+        self.parts: Mapping[str, Part] = {}
+        """Where each weight's elements lie in its tensor, if they are not all of it."""
 
     @classmethod
     def of(
@@ -74,7 +84,7 @@ class Trial:
         chosen: dict[str, Tensor] = {}
         total = 0
         for name, weight in sorted(weights.items(), key=lambda item: item[1].numel()):
-            total += weight.numel()
+            total += 0 if any(weight is own for own in chosen.values()) else weight.numel()
             if total <= (_ENOUGH_ELEMENTS if chosen else _MOST_ELEMENTS):
                 chosen[name] = weight
         if not chosen:
@@ -132,12 +142,33 @@ class Trial:
         if waiting:
             raise Unsupported("it calls its closure less often in another precision")
         for name, weight in weights.items():
-            yield f"after/{name}", sample(weight)
+            part = self.parts.get(name) or Part.whole(weight)
+            yield f"after/{name}", part.sample(weight)[part.owned()]
             for slot, value in optimizer.state.get(weight, {}).items():
                 if isinstance(value, Tensor):
-                    yield f"state_after/{slot}/{name}", sample(value)
+                    is_alike = value.shape == weight.shape and slot not in COUNTERS
+                    found = part.sample(value)[part.owned()] if is_alike else sample(value)
+                    yield f"state_after/{slot}/{name}", found
 
-    def results_apart(self, file: Path) -> Mapping[str, Tensor]:
+    def results_safely(self, file: Path, is_in_operators: bool) -> Mapping[str, Tensor]:
+        """`results`, from a fork, or from this process if a device's library refuses forks.
+
+        That is safe only for a step that `is_in_operators` of torch, and shares no object.
+        """
+        try:
+            return self._results_apart(file)
+        except (Unsupported, OSError) as refusal:
+            is_refused = isinstance(refusal, OSError) or _NO_FORK.search(str(refusal))
+            if not (is_refused and is_in_operators and _is_all_copied(self._attributes)):
+                raise
+        try:
+            with Setting((), has_autocast=False).restored(), warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                return self.results()
+        except Exception as error:
+            raise Unsupported(_why(error)) from None
+
+    def _results_apart(self, file: Path) -> Mapping[str, Tensor]:
         """`results`, from a fork in which native code can neither crash nor change the script."""
         why = file.with_suffix(".txt")
         with warnings.catch_warnings():
@@ -149,8 +180,7 @@ class Trial:
                 write_tensors(file.with_suffix(".draft"), self.results())
                 file.with_suffix(".draft").rename(file)
             except BaseException as error:
-                said = str(error).partition("\n")[0][:200]
-                why.write_text(said if isinstance(error, Unsupported) else f"it raises: {said}")
+                why.write_text(_why(error))
             finally:
                 os._exit(0)
         began = time.monotonic()
@@ -162,6 +192,18 @@ class Trial:
         if not file.exists():
             raise Unsupported(why.read_text() if why.exists() else "it crashes, or takes too long")
         return TensorFile.open(file)
+
+
+def _why(error: BaseException) -> str:
+    said = str(error).partition("\n")[0][:200]
+    return said if isinstance(error, Unsupported) else f"it raises: {said}"
+
+
+def _is_all_copied(value: Any) -> bool:
+    if type(value) in (dict, collections.defaultdict, collections.OrderedDict):
+        return all(map(_is_all_copied, value.values()))
+    is_list = type(value) in (list, tuple)
+    return all(map(_is_all_copied, value)) if is_list else isinstance(value, _UNCHANGING)
 
 
 def _go_quiet() -> None:

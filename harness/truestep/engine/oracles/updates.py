@@ -16,6 +16,7 @@ from torch import Tensor
 from truestep.capture.script.trials import ELEMENTWISE, PLAINEST, RUNS, Trial
 from truestep.engine.measure.floors import (
     FLOAT32_EPSILON,
+    MARGIN,
     distance,
     forgiven_norm,
     joint_norm,
@@ -139,7 +140,7 @@ class ByClass:
     """Runs one step of an optimizer's class from the state that was observed."""
 
     def __init__(self, view: StepView) -> None:
-        self._view = view
+        self._view, self.rule = view, view.step.rule
         self._results = {} if view.step.is_skipped else _results(view)
         self.tried = set(Section(self._results, "exact/after"))
         self.moves: dict[str, Tensor] = {}
@@ -171,7 +172,10 @@ class ByClass:
             exact, *twins = self._runs(f"state_after/{key}")
             if _is_fit(exact, own := view.own(key.partition("/")[2], view.state_after[key])):
                 slack = spacing(own, own.dtype) if own.is_floating_point() else None
+                # A kernel that takes a beta in float32 also takes 1 - beta from that.
+                beta = _bias_rounding(view.hyperparameters(key.partition("/")[2]))
                 noises = [distance(twin, exact) for twin in twins]
+                noises.append(beta / MARGIN * norm(exact))
                 yield key, Expected(exact.view(own.shape), noises, None, slack)
 
 
@@ -195,8 +199,6 @@ def _results(view: StepView) -> Tensors:
         return _by_torchs_rule(view)
     if view.step.no_trial:
         raise Unsupported(view.step.no_trial)
-    if view.owned:  # a part was sampled at other places than the whole
-        raise Unsupported("each rank has only a part of its tensors")
     return view.tried
 
 

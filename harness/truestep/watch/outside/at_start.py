@@ -13,7 +13,21 @@ if TYPE_CHECKING:
     from typing import Any
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
-_FOLDER = os.environ.get("TRUESTEP_WATCH", "")
+
+
+def _folder() -> str:
+    """A launcher may hand on only PYTHONPATH, as DeepSpeed's does over pdsh."""
+    if "TRUESTEP_WATCH" not in os.environ and __name__ == "sitecustomize":
+        try:
+            with open(os.path.join(_HERE, ".variables"), "rb") as file:
+                for pair in os.fsdecode(file.read()).split("\0"):
+                    os.environ.setdefault(*pair.split("=", 1))
+        except (OSError, TypeError):
+            pass  # the watcher has gone
+    return os.environ.get("TRUESTEP_WATCH", "")
+
+
+_FOLDER = _folder()
 
 
 def _mark(name: str, text: str = "") -> None:

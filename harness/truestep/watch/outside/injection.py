@@ -47,9 +47,14 @@ _SETS_PATH = re.compile(r"(?<![^\s;&|(])PYTHONPATH=(?=\S)")
 
 class Injection:
     def __init__(
-        self, workdir: Workdir, stacks: Sequence[str], added: Mapping[str, str], diverts: bool
+        self,
+        workdir: Workdir,
+        stacks: Sequence[str],
+        given: Mapping[str, str],
+        ours: Mapping[str, str],
+        diverts: bool,
     ) -> None:
-        """`stacks` names the plugins' views, and `added` holds variables for the commands."""
+        """`stacks` names the plugins' views. The commands get the user's variables, and `ours`."""
         if os.pathsep in str(workdir.run):
             raise SetupError(
                 f"the work folder {workdir.root} has a {os.pathsep!r} in its path, which "
@@ -57,7 +62,7 @@ class Injection:
             )
         self.boot = workdir.stage(map(top_package, stacks))
         self.code = self.boot.parents[2]
-        self._variables = {**os.environ, **added}
+        self._variables, self._ours = {**os.environ, **given}, ours
         self._path = self._variables.get("PATH", os.defpath)
         self._shims = self.code / ".shims"
         self._stand_ins = self.code / ".programs"
@@ -75,10 +80,13 @@ class Injection:
                 _write_program(self._stand_ins / program, text)
 
     def environment(self, folder: Path) -> dict[str, str]:
+        """A command's variables. Ours are also left for a Python that gets only PYTHONPATH."""
+        ours = {**self._ours, FOLDER_VARIABLE: str(folder), _CODE_VARIABLE: str(self.code)}
+        pairs = (os.fsencode(f"{name}={value}") for name, value in ours.items())
+        (self.code / ".variables").write_bytes(b"\0".join(pairs))
         return {
             **self._variables,
-            FOLDER_VARIABLE: str(folder),
-            _CODE_VARIABLE: str(self.code),
+            **ours,
             "PYTHONPATH": self._first_in(self._variables.get("PYTHONPATH", "")),
             "PATH": os.pathsep.join(map(str, (self._shims, self._stand_ins, self._path))),
         }

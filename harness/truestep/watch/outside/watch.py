@@ -72,8 +72,8 @@ class _Watching:
         self._watcher, self._watch, self._workdir, self._label = watcher, watch, workdir, label
         given = watch.env or {}
         self._trackers = Trackers({**os.environ, **given}, " ".join(map(as_line, watch.commands)))
-        added = {**given, **self._trackers.variables}
-        self._injection = Injection(workdir, watcher.stacks, added, not watch.allow_writes)
+        ours = self._trackers.variables
+        self._injection = Injection(workdir, watcher.stacks, given, ours, not watch.allow_writes)
         self._kept = workdir.root / "watch" / f"{time.strftime('%Y%m%d-%H%M%S')}-{workdir.run.name}"
         self._kept.mkdir(parents=True)
         self._runs: dict[str, Ran] = {}

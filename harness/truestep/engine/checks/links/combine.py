@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import math
 from dataclasses import dataclass, field
 from typing import Sequence
@@ -10,10 +11,11 @@ import torch
 
 from truestep.engine.checks.links.clipping import judge_clipping
 from truestep.engine.checks.links.drops import is_dropped_on_purpose
-from truestep.engine.checks.links.record import Script, gaps_by_reason, some
+from truestep.engine.checks.links.record import Script, epsilon, gaps_by_reason, some
+from truestep.engine.checks.links.stages import judge_stages
 from truestep.engine.checks.links.sums import Fit, Sums
 from truestep.engine.measure.floors import distance, norm
-from truestep.engine.views import StepView
+from truestep.engine.views import RankRecord, StepView
 from truestep.findings import Finding, Verdict
 from truestep.findings.causes import Cause, cause, cause_of_factor
 from truestep.findings.phrases import count
@@ -39,8 +41,8 @@ class Mix:
 class Combined:
     link: LinkVerdict
     mixes: list[Mix] = field(default_factory=list)
-    groups: dict[str, tuple[int, ...]] = field(default_factory=dict)
-    """For each weight, the ranks that are known or were seen to average its gradient."""
+    groups: dict[tuple[int, ...], set[str]] = field(default_factory=dict)
+    """The weights by the ranks that are known or were seen to share their gradients."""
 
 
 def judge_combine(script: Script) -> Combined:
@@ -71,7 +73,7 @@ class _CombineJudge:
     def __init__(self, script: Script) -> None:
         self.script, self.verdict, self.warnings = script, Verdict(), Verdict()
         self.mixes: list[Mix] = []
-        self.groups: dict[str, tuple[int, ...]] = {}
+        self.groups: dict[tuple[int, ...], set[str]] = collections.defaultdict(set)
         self.steps: set[int] = set()
         self.unjudged: dict[str, list[str]] = {}
         """The weights whose gradients were not judged, by reason."""
@@ -82,28 +84,52 @@ class _CombineJudge:
 
     def follow(self, view: StepView, everyone: Sequence[StepView]) -> None:
         self.steps.add(view.step.number)
+        judge_stages(self.script, self.verdict, self.warnings, view, everyone)
         by_group: dict[tuple[tuple[int, ...], bool], list[str]] = {}
         for name, held in view.step.held.items():
-            has_it = tuple(w.rank for w in everyone if name in w.step.held)
             if not held.is_trainable and name not in view.gradients:
                 continue
-            if held.is_split or (held.ranks and _is_tensor_parallel(view, name)):
-                self._leave_out(name, "tensor parallelism splits these weights")
-            elif not self.script.ranks.keys() >= set(held.ranks):
+            if not self.script.ranks.keys() >= set(held.ranks):
                 self._leave_out(name, "some of the ranks that share them left no record")
             else:
-                by_group.setdefault((held.ranks or has_it, bool(held.ranks)), []).append(name)
+                by_group.setdefault(self._averaged_over(view, everyone, name), []).append(name)
         mixes = []
         for (ranks, is_known), names in by_group.items():
             peers = [w for w in everyone if w.rank in ranks]
             sums = Sums(view, peers, is_known)
-            self.groups.update(dict.fromkeys(names, ranks) if is_known else {})
+            self.groups[ranks].update(names if is_known or self._is_alone(view, ranks) else ())
             if names := [name for name in names if not sums.is_silent(name)]:
                 mixes.append(self._explain(sums, peers, names, is_known))
         if mixes:
             self.mixes.append(mix := max(mixes, key=lambda mix: len(mix.names)))
             peers = [w for w in everyone if w.rank in mix.passes]
             judge_clipping(self.script, self.verdict, self.warnings, mix.passes, view, peers)
+
+    def _is_alone(self, view: StepView, ranks: Sequence[int]) -> bool:
+        return len(ranks) == 1 and bool(self.script.ranks[view.rank].stages)
+
+    def _averaged_over(
+        self, view: StepView, everyone: Sequence[StepView], name: str
+    ) -> tuple[tuple[int, ...], bool]:
+        """The ranks whose passes may go into a weight's gradient, and whether they are known to."""
+        records, ranks = self.script.ranks, view.step.held[name].ranks
+        own = records[view.rank]
+        alike = [
+            w for w in everyone if name in w.step.held and records[w.rank].stages == own.stages
+        ]
+        has_it, team = tuple(w.rank for w in alike), [w for w in alike if w.rank in own.team]
+        if len(team) < 2:
+            return ranks or has_it, bool(ranks)
+        is_known = not set(ranks) <= set(own.team)
+        if _get_nearly_one_gradient(team, name):
+            # A team's passes are one, so each member stands for the whole team.
+            is_plain = not any(f"gradient/{name}" in each.summands for each in view.passes)
+            self.groups[own.team].update([name] * (not is_plain or _began_alike(team, name)))
+            return self.script.lane(view.rank, ranks if is_known else has_it), is_known
+        is_apart = is_known and not set(own.team) <= set(ranks)
+        if is_apart and _began_alike(team, name) and _are_given_others(team, name):
+            self._add(self.warnings, view, [name], "unreduced", cause("never_reduced"))
+        return ranks if is_known else has_it, is_known
 
     def _explain(
         self, sums: Sums, peers: Sequence[StepView], names: list[str], is_known: bool
@@ -199,7 +225,7 @@ class _CombineJudge:
         self, peers: Sequence[StepView], view: StepView, fit: Fit, is_known: bool, is_reduced: bool
     ) -> None:
         if len(fit.guess.ranks) > 1:
-            self.groups.update(dict.fromkeys(fit.names, fit.guess.ranks))
+            self.groups[fit.guess.ranks].update(fit.names)
         elif self.script.averages_weights:
             self.verdict.note("each rank steps by itself, and the script averages their weights")
         elif len(peers) > 1 and fit.guess.dropped < len(view.passes):
@@ -208,7 +234,7 @@ class _CombineJudge:
                 # Tensor parallelism leaves a norm's weight whole, with one gradient on all ranks.
                 alike = [name for name in names if _began_alike(peers, name)]
                 whole = [name for name in alike if _get_one_gradient(peers, name)]
-                self.groups.update(dict.fromkeys(whole, tuple(w.rank for w in peers)))
+                self.groups[tuple(w.rank for w in peers)].update(whole)
                 self._whole.update(whole)
                 names = [n for n in alike if n not in self._whole and _are_given_others(peers, n)]
             why = cause("wrapper_bypassed" if is_known else "never_reduced")
@@ -223,9 +249,12 @@ class _CombineJudge:
         is_summed = not is_known and math.isclose(fit.factor, len(fit.guess.ranks), rel_tol=0.02)
         if fit.factor == 1 or is_summed or _is_summed_by_a_hook(view, fit):
             return
+        team = [self.script.ranks[rank] for rank in self.script.ranks[view.rank].team]
+        if math.isclose(fit.factor * len(team), 1, rel_tol=0.02) and _have_own_rows(team):
+            return  # experts get the gradients of the whole team's losses, which are averaged
         if writers := _writers(view, fit.names):
             self.verdict.note(f"the script scales its gradients, at {writers[0]}")
-        elif fit.factor < 1 and _has_the_stacks_norm(view, peers):
+        elif fit.factor < 1 and _has_the_stacks_norm(self.script, view, peers):
             self.verdict.note(f"the stack clips the gradients to a norm of {view.step.clip:g}")
         else:
             counts = {
@@ -312,15 +341,34 @@ def _are_equal(tensors: Sequence[torch.Tensor | None]) -> bool:
     return first is not None and all(t is not None and torch.equal(first, t) for t in tensors)
 
 
-def _is_tensor_parallel(view: StepView, name: str) -> bool:
-    return any(own.types.get(name) == "" for own in view.passes)
+def _get_nearly_one_gradient(team: Sequence[StepView], name: str) -> bool:
+    """A GPU adds up in another order on each rank."""
+    key, first = f"gradient/{name}", team[0]
+    for backward in (own for own in first.passes if name in own.types):
+        one, near = (
+            first.of_pass[backward.number][key],
+            epsilon(backward.types[name], backward.narrowest),
+        )
+        for other in (peer.of_pass.get(backward.number, {}).get(key) for peer in team[1:]):
+            if other is None or other.shape != one.shape:
+                return False
+            if distance(one, other) > max(1e-3, 2 * near) * norm(one):
+                return False
+    return True
 
 
-def _has_the_stacks_norm(view: StepView, peers: Sequence[StepView]) -> bool:
-    squares: dict[str, float] = {}
+def _have_own_rows(ranks: Sequence[RankRecord]) -> bool:
+    rows = ([call.identity for own in r.passes.values() for call in own.forwards] for r in ranks)
+    return len(set(map(tuple, rows))) > 1
+
+
+def _has_the_stacks_norm(script: Script, view: StepView, peers: Sequence[StepView]) -> bool:
+    squares: dict[object, float] = {}
+    if script.ranks[view.rank].stages:  # a pipeline clips by the norm of all its stages
+        peers = [own for own in script.views() if own.step.number == view.step.number]
     for peer in peers:
         for name, held in peer.step.held.items():
-            is_part = name in peer.owned
-            squares[name] = held.squares + squares.get(name, 0.0) * is_part
+            key, is_part = (script.ranks[peer.rank].stages, name), name in peer.owned
+            squares[key] = held.squares + squares.get(key, 0.0) * is_part
     total = math.sqrt(sum(squares.values()))
     return bool(view.step.clip) and math.isclose(total, view.step.clip or 0, rel_tol=0.02)

@@ -9,7 +9,7 @@ import torch
 
 from truestep.engine.checks.links.combine import Mix
 from truestep.engine.checks.links.record import Script, some
-from truestep.engine.views import StepView
+from truestep.engine.views import RankRecord, StepView
 from truestep.errors import Unsupported
 from truestep.findings import Finding, Verdict
 from truestep.findings.causes import cause
@@ -21,7 +21,21 @@ from truestep.protocol.watched import LinkVerdict
 def judge_loop(script: Script, mixes: Sequence[Mix]) -> LinkVerdict:
     script.require("loop")
     verdict, warnings = Verdict(), Verdict()
-    rank = next(iter(script.ranks.values()))
+    applied = max(
+        _judge_rank(script, verdict, warnings, own, mixes) for own in script.one_of_each_stage()
+    )
+    if not applied:
+        raise Unsupported("every step was skipped")
+    verdict.judged = applied
+    return LinkVerdict(
+        verdict, warnings, f"modes, batches and weights over {count(applied, 'step')}"
+    )
+
+
+def _judge_rank(
+    script: Script, verdict: Verdict, warnings: Verdict, rank: RankRecord, mixes: Sequence[Mix]
+) -> int:
+    """Return how many steps the rank has applied."""
     applied = [view for view in rank.views if not view.step.is_skipped]
     for number in dict.fromkeys(view.step.optimizer for view in applied):
         own = [view for view in applied if view.step.optimizer == number]
@@ -44,12 +58,7 @@ def judge_loop(script: Script, mixes: Sequence[Mix]) -> LinkVerdict:
         script.add(warnings, Finding.of("noisy_evaluation", where), line, cause("eval_not_called"))
     for kind in rank.process.idle_optimizers:
         verdict.note(f"an optimizer of the class {kind} never stepped")
-    if not applied:
-        raise Unsupported("every step was skipped")
-    verdict.judged = len(applied)
-    return LinkVerdict(
-        verdict, warnings, f"modes, batches and weights over {count(len(applied), 'step')}"
-    )
+    return len(applied)
 
 
 def _is_before_training(view: StepView) -> bool:

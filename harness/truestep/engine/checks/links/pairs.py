@@ -16,6 +16,7 @@ from truestep.engine.measure.floors import Gauge, distance, joint_norm, norm, se
 from truestep.engine.views import Owned, StepView, Tensors
 from truestep.errors import Unsupported
 from truestep.findings import Finding, Verdict
+from truestep.protocol.observed import Backward
 
 _SETTINGS = ("lr", "weight_decay", "betas", "eps", "momentum", "dampening", "nesterov", "amsgrad")
 _ROUNDINGS_WITHOUT_A_TAPE = 64
@@ -58,12 +59,18 @@ class Side:
     @property
     def rows(self) -> int:
         """A digest of the step's rows, which is the same however they are split."""
-        passes = (backward for view in self.views for backward in view.passes)
+        passes = (own for own in self._passes if not (own.stage and own.stage.index))
         return sum(call.digest for backward in passes for call in backward.forwards) % 2**64
 
     @property
     def draws(self) -> tuple[str, ...]:
-        return tuple(b.random_state for view in self.views for b in view.passes if b.draws)
+        return tuple(b.random_state for b in self._passes if b.draws)
+
+    @property
+    def _passes(self) -> list[Backward]:
+        """Those of all ranks, with a team's counted once."""
+        leaders = (view for view in self.views if self.script.ranks[view.rank].team[0] == view.rank)
+        return [backward for view in leaders for backward in view.passes]
 
 
 def other_settings(one: Side, other: Side, stage: str) -> Iterator[Finding]:

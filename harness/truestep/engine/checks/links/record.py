@@ -9,7 +9,7 @@ from typing import Any, Callable, Iterable, Iterator, Mapping, Sequence
 import torch
 
 from truestep.engine.measure.floors import report
-from truestep.engine.views import RankRecord, StepView
+from truestep.engine.views import RankRecord, StepView, add_up
 from truestep.errors import Unsupported
 from truestep.findings import Finding, Verdict
 from truestep.findings.causes import Cause
@@ -28,6 +28,7 @@ class Script:
     ) -> None:
         self.ranks = chosen = {rank.number: rank for rank in ranks}
         self.asked_updates, self.keep = asked_updates, keep
+        self._is_whole = add_up(chosen)
         self.steps = min((len(rank.views) for rank in chosen.values()), default=0)
         self.size = max((rank.process.ranks for rank in chosen.values()), default=1)
         held = {name for view in self.views() for name in view.step.held}
@@ -40,6 +41,20 @@ class Script:
 
     def views(self) -> Iterator[StepView]:
         return (view for place in range(self.steps) for view in self.at(place))
+
+    def lane(self, rank: int, others: Iterable[int]) -> tuple[int, ...]:
+        """Those of the `others` that do the same part of the work as `rank`, on their own rows."""
+
+        def role(own: RankRecord) -> object:
+            return own.stages, own.team.index(own.number)
+
+        return tuple(n for n in others if role(self.ranks[n]) == role(self.ranks[rank]))
+
+    def one_of_each_stage(self) -> list[RankRecord]:
+        firsts: dict[object, RankRecord] = {}
+        for rank in self.ranks.values():
+            firsts.setdefault(rank.stages, rank)
+        return list(firsts.values())
 
     @functools.cached_property
     def averages_weights(self) -> bool:
@@ -64,6 +79,8 @@ class Script:
     def require(self, link: str) -> None:
         if not self.steps:
             raise Unsupported(self.why_not(link) or "no optimizer took a step")
+        if not self._is_whole:
+            raise Unsupported("some of the ranks that hold parts of its tensors left no record")
 
     def why_not(self, link: str) -> str:
         reasons = (rank.process.unjudged.get(link, "") for rank in self.ranks.values())

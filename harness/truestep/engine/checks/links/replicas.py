@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Iterator, Mapping
+from typing import Collection, Iterator, Mapping
 
 import torch
 
@@ -21,7 +21,9 @@ _REORDERING = 16
 _UNKNOWN = "which ranks should hold the same weights is not known"
 
 
-def judge_replicas(script: Script, groups: Mapping[str, tuple[int, ...]]) -> LinkVerdict:
+def judge_replicas(
+    script: Script, groups: Mapping[tuple[int, ...], Collection[str]]
+) -> LinkVerdict:
     if script.size == 1:
         return LinkVerdict(unjudged="there is one process", applies=False)
     script.require("replicas")
@@ -30,20 +32,22 @@ def judge_replicas(script: Script, groups: Mapping[str, tuple[int, ...]]) -> Lin
         return LinkVerdict(Verdict(judged=1), summary=summary)
     if any(view.step.is_inside_no_sync for view in script.views()):
         raise Unsupported("the ranks step inside no_sync, so they may be meant to differ")
-    held = (item for view in script.views() for item in view.step.held.items())
-    known = {name: own.ranks for name, own in held if own.ranks and not own.is_split}
-    pairs: dict[tuple[int, int], list[str]] = {}
-    for name, ranks in {**groups, **known}.items():
-        there = [rank for rank in ranks if rank in script.ranks]
-        for second in there[1:]:
-            pairs.setdefault((there[0], second), []).append(name)
-    if not pairs:
+    shared = {ranks: set(names) for ranks, names in groups.items()}
+    known: dict[int, set[str]] = {number: set() for number in script.ranks}
+    for view in script.views():
+        for name, held in view.step.held.items():
+            if held.ranks:
+                shared.setdefault(held.ranks, set()).add(name)
+                known[view.rank].add(name)
+    if not (pairs := _pairs(script, shared)):
+        if len(script.one_of_each_stage()) == script.size:
+            return LinkVerdict(unjudged="each rank holds its own stages", applies=False)
         raise Unsupported(_UNKNOWN)
     verdict, warnings, compared = Verdict(), Verdict(), set()
     for (first, second), names in pairs.items():
         one, other = script.ranks[first], script.ranks[second]
         for step, mine, theirs in _moments(one, other):
-            for name in names:
+            for name in sorted(names):
                 if (error := _difference(mine, theirs, name)) is not None:
                     compared.add(name)
                     verdict.judged += 1
@@ -52,19 +56,41 @@ def judge_replicas(script: Script, groups: Mapping[str, tuple[int, ...]]) -> Lin
                         finding = Finding.of("unlike_rank_0", where, error=error)
                         script.add(verdict, finding, rank=second)
         trained = {n for w in one.views for n, held in w.step.held.items() if held.squares}
-        if trained <= set(names):  # ranks that split a model's layers do share their rows
-            _judge_rows(script, verdict, warnings, one, other, trained <= known.keys())
+        # Ranks that split a model's layers do share their rows.
+        if second in one.team:
+            verdict.judged += 1
+        elif trained <= names and script.lane(first, [second]):
+            _judge_rows(script, verdict, warnings, one, other, trained <= known[first])
     what = f"{count(len(compared), 'tensor')}" if compared else "each holds its own shard; the rows"
+    sharing = {n: [ranks for ranks in shared if n in ranks] for n in script.ranks}
     unknown = [
         script.shown(name)
         for view in script.views()
         for name, own in view.step.held.items()
-        if own.squares and name not in known and name not in groups
+        if own.squares and not any(name in shared[ranks] for ranks in sharing[view.rank])
     ]
     gaps = gaps_by_reason({_UNKNOWN: unknown} if unknown else {})
     if silent := sorted(set(range(script.size)) - script.ranks.keys()):
         gaps += (f"rank {some(list(map(str, silent)))}, since no step is on record there",)
     return LinkVerdict(verdict, warnings, f"{what} compared on {script.size} ranks", gaps=gaps)
+
+
+def _pairs(
+    script: Script, shared: Mapping[tuple[int, ...], set[str]]
+) -> dict[tuple[int, int], set[str]]:
+    """The weights to compare: with a group's first rank, and its first with the same elements."""
+    pairs: dict[tuple[int, int], set[str]] = {}
+    for ranks, names in shared.items():
+        there = [script.ranks[rank] for rank in ranks if rank in script.ranks]
+        for name in names:
+            firsts: dict[bytes, int] = {}
+            for rank in there:
+                masks = (view.owned[name] for view in rank.views if name in view.owned)
+                elements = next((mask.numpy().tobytes() for mask in masks), b"")
+                for first in {there[0].number, firsts.setdefault(elements, rank.number)}:
+                    if first != rank.number:
+                        pairs.setdefault((first, rank.number), set()).add(name)
+    return dict(sorted(pairs.items()))
 
 
 def _moments(one: RankRecord, other: RankRecord) -> Iterator[tuple[int, Owned, Owned]]:
@@ -109,8 +135,8 @@ def _judge_rows(
         for rank in (one, other)
     )
     passes, has_same_rows = list(one.passes.values()), bool(mine) and mine == theirs
-    # What is trained behind a tensor-parallel model, or behind gathered rows, is alike by design.
-    is_split = not is_known and any(own.splits for own in passes)
+    # What is trained behind a frozen tensor-parallel model, or gathered rows, is alike by design.
+    is_split = not is_known and any(own.splits and not own.team for own in passes)
     may_agree = is_split or (any(own.gathers for own in passes) and not has_same_rows)
     is_wasted = not may_agree and _get_equal_gradients(one, other)
     verdict.judged += bool(passes)

@@ -72,7 +72,11 @@ class Sums:
         own = previous.gradients.get(name) if previous else None
         if own is None:
             return None
-        return self.view.own(name, own.double()) * self._clipping(self.view, name, 0)
+        return (
+            self.view.own(name, own.double())
+            * self._clipping(self.view, name, 0)
+            * self.view.division([name])
+        )
 
     def is_silent(self, name: str) -> bool:
         terms = (term for rank in self._peers for term in self.terms(rank, name))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 
 import torch
@@ -9,8 +10,9 @@ import torch
 from truestep.engine.checks.links.record import Script, gaps_by_reason
 from truestep.engine.checks.updates import judge_step, wrong_scale
 from truestep.engine.measure.floors import distance, forgiven_norm, norm, spacing
+from truestep.engine.oracles.natives import readings
 from truestep.engine.oracles.updates import ByClass
-from truestep.engine.views import StepView
+from truestep.engine.views import RankRecord, StepView
 from truestep.errors import Unsupported
 from truestep.findings import Finding, Verdict
 from truestep.findings.causes import Cause, cause
@@ -62,10 +64,10 @@ class _StepJudge:
         return "update", view.step.number, self._script.shown(name)
 
     def follow(self, view: StepView) -> None:
-        step, own, doubts = view.step, Verdict(), Verdict()
+        step = view.step
         self._judge_masters(view)
         self._judge_scale(view)
-        judge_step(own, doubts, view, oracle := ByClass(view), self._script.shown)
+        oracle, own, doubts = self._by_a_known_rule(view) or self._judged(view)
         self._script.absorb(self.warnings, doubts, step.line, None, view.rank)
         if step.is_skipped:
             return self._script.absorb(self.verdict, own, step.line, None, view.rank)
@@ -77,7 +79,7 @@ class _StepJudge:
                 self._swallowed[name] = view, norm(move[stood]) ** 2, norm(move) ** 2
         if own.findings and step.kind == BY_HAND:
             raise Unsupported("it is not plain SGD, and no other rule is known")
-        if own.findings and step.is_trial_partial:
+        if own.findings and step.is_trial_partial and not oracle.rule:
             raise Unsupported("it moves a tensor by what other tensors or ranks hold")
         for name in (name for name in view.gradients if name not in oracle.tried):
             self._leave_out(name, f"{step.kind} is tried only on the smallest tensors")
@@ -85,8 +87,34 @@ class _StepJudge:
         if view.gradients:
             self.steps[step.number] = step.kind
             self.names |= oracle.tried
-        if not (step.rule or hasattr(torch.optim, step.kind)):
+        if not (oracle.rule or hasattr(torch.optim, step.kind)):
             self.verdict.note(f"{step.kind} is held to its own code, run in float64")
+
+    def _judged(self, view: StepView) -> tuple[ByClass, Verdict, Verdict]:
+        oracle, own, doubts = ByClass(view), Verdict(), Verdict()
+        judge_step(own, doubts, view, oracle, self._script.shown)
+        return oracle, own, doubts
+
+    def _by_a_known_rule(self, view: StepView) -> tuple[ByClass, Verdict, Verdict] | None:
+        """Judge a step whose own code could not be tried on all of its tensors."""
+        step, claimed = view.step, []
+        if step.rule or step.is_skipped or not (step.no_trial or step.is_trial_partial):
+            return None
+        for reading in readings(view):
+            with contextlib.suppress(Unsupported):
+                oracle, own, _ = found = self._judged(reading.view)
+                if not (own.findings or oracle.unfit):
+                    is_fitted = not all("lr" in group for group in step.groups)
+                    how = ", with settings that were fitted to its first step" * is_fitted
+                    self.verdict.note(f"{step.kind} is held to torch's {oracle.rule}{how}")
+                    return found
+                claimed += [found] * reading.is_claimed
+        if step.no_trial and not claimed:
+            raise Unsupported(f"{step.no_trial}; nor does it follow a rule of torch's")
+        if not step.no_trial:
+            return None
+        self.verdict.note(f"{step.kind} is held to the rule that its name and its settings state")
+        return min(claimed, key=lambda found: (len(found[0].unfit), len(found[1].findings)))
 
     def _judge_scale(self, view: StepView) -> None:
         """torch's scaler lowers the scale after each overflow. A stack's own may wait for more."""
@@ -133,11 +161,11 @@ class _StepJudge:
                 )
                 why = cause("optimizer_holds_others") if is_only else None
                 self._add(self.verdict if is_only else self.warnings, own[0], finding, why)
-        if views:
-            self._judge_strays(views)
+        for rank in self._script.one_of_each_stage():
+            alike = [w for w in views if self._script.ranks[w.rank].stages == rank.stages]
+            self._judge_strays(rank, alike)
 
-    def _judge_strays(self, views: list[StepView]) -> None:
-        rank = self._script.ranks[views[0].rank]
+    def _judge_strays(self, rank: RankRecord, views: list[StepView]) -> None:
         held = {name for view in views for name in view.step.held}
         if self._script.why_not("update") or not rank.openings:
             return
