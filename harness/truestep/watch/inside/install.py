@@ -32,6 +32,7 @@ from truestep.protocol.channel import Channel
 from truestep.protocol.watched import FOLDER_VARIABLE, WatchSettings
 from truestep.watch.inside.compiled import follow_dynamo, is_compiling, skipped, untraced
 from truestep.watch.inside.session import Mode, ScriptRecorder
+from truestep.watch.inside.splits import follow_splits
 from truestep.watch.writes.imports import after_import
 
 
@@ -108,8 +109,10 @@ def install() -> None:
         _files,
     ):
         follow(watcher)
+    follow_splits(watcher.around)
     for reference in watcher.settings.stacks:
         view = resolve(reference)(lambda optimizer: watcher.session.steps.skip(optimizer))
+        view.between_steps = lambda: watcher.session.between_steps()
         watcher.session.journal.packages.append(view.package)
         watcher.models.waiting_views.append(view)
 

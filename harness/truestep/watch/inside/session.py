@@ -297,9 +297,8 @@ class ScriptRecorder:
         models, tensors = self.models, {}
         with self.journal.aside("resume"):
             buffers = dict(models.buffers())
-            for name, tensor in {**dict(models.weights()), **buffers}.items():
+            for name, holder, part in models.parts_between_steps():
                 with contextlib.suppress(Unsupported):
-                    holder, part = models.part_between_steps(tensor)
                     tensors[f"value/{name}"] = part.sample(holder)
                     tensors.update({} if part.is_whole else {f"owned/{name}": part.owned()})
             idle = [
