@@ -13,6 +13,7 @@ from typing import Any, Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
+from truestep.capture.meshes import is_half_of_a_loss
 from truestep.capture.pieces import nodes
 from truestep.capture.pieces.context import Context, Host
 from truestep.capture.pieces.flow import WITHOUT_GRADIENTS
@@ -127,6 +128,7 @@ class Follower(Context):
         call, edges = None, {}
         kind, number = self.turns.count(key, str(operator.overloadpacket))
         is_wanted = self.host.judges_operators or operator.namespace != "aten"
+        is_wanted &= not is_half_of_a_loss(operator, given)
         if is_wanted and is_simple and self.turns.takes_operator(kind, number):
             try:
                 call = OperatorCall(operator, args, kwargs, self.place(), self.host.memory)

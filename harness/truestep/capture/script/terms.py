@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from truestep.capture.pieces.compiled_call import GraphMark
+from truestep.capture.meshes import for_all_rows, is_loss_parallel, label_weights
 from truestep.capture.pieces.functions import FunctionMark
 from truestep.capture.pieces.nodes import mark_of
 from truestep.capture.samples import local
@@ -69,6 +70,7 @@ class Terms:
         """For each plain sum, its elements, its rows, and those elements that a mask keeps."""
         self._outer: set[Any] = set()
         self._seen: set[Any] = set()
+        self._by_labels: dict[Any, Tensor] = {}
         self.function = ""
         """An `autograd.Function` whose result goes straight into the loss."""
         self.hides_a_term = False
@@ -106,6 +108,8 @@ class Terms:
             elif hasattr(node, "_forward_cls") and kind not in _LINEAR:
                 self.function = self.function if self.hides_a_term else kind
                 self.hides_a_term |= not depth
+            if kind in _OF_A_SOFTMAX and is_loss_parallel():
+                self._watch_labels(node)
             if kind in ("Mul", "Div"):
                 self._watch_ratio(node)
             depth += bool(depth) or kind in ("Sum", "Mean", *_REDUCING)
@@ -149,11 +153,21 @@ class Terms:
         def hook(gradients: Sequence[Tensor | None]) -> None:
             with self._journal.aside("loss"):
                 if (gradient := gradients[result]) is not None:
-                    measure(node, local(gradient))
+                    measure(
+                        node, local(gradient) if node in self._by_labels else for_all_rows(gradient)
+                    )
 
         if node not in self._chains:
             self._chains[node] = chain
             self._handles.append(node.register_prehook(hook))
+
+    def _watch_labels(self, node: Any) -> None:
+        def hook(gradients: Sequence[Any]) -> None:
+            with self._journal.aside("loss"):
+                if hasattr(gradients[0], "placements"):
+                    self._by_labels[node.next_functions[0][0]] = label_weights(node, gradients[0])
+
+        self._handles.append(node.register_prehook(hook))
 
     def _watch_ratio(self, node: Any) -> None:
         def hook(given: Sequence[Tensor | None], received: Sequence[Tensor | None]) -> None:
@@ -191,6 +205,11 @@ class Terms:
             self._handles.append(below.register_hook(count_unmasked))
 
     def _measure_softmax(self, node: Any, gradient: Tensor) -> None:
+        if node in self._by_labels:
+            weights = self._by_labels[node]
+            return self._measure_tokens(
+                node, weights, gradient.dtype, kind="softmax", has_labels=True
+            )
         dim = node._saved_dim - (2**64 if node._saved_dim >= 2**63 else 0)
         weights = -gradient.sum(dim, dtype=torch.float32).flatten().cpu().double()
         live = weights[weights != 0]
