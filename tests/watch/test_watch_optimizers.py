@@ -26,7 +26,7 @@ class Native(torch.optim.Optimizer):
         group = self.param_groups[0]
         group["step"] = group.get("step", 0) + ("stuck" not in self.flags or "step" not in group)
         for weight in group["params"]:
-            if weight.dtype == torch.float64:
+            if weight.dtype == torch.float64 and "any_type" not in self.flags:
                 raise RuntimeError("the kernel has no float64")
             slots = "m" if "momentum" in self.flags else "vm"
             own = [self.state[weight].setdefault(slot, 0 * weight.data) for slot in slots]
@@ -64,6 +64,7 @@ def watched(folder, build, ranks=1):
         ("Mine", "", ""),
         ("Mine", "unstated", ""),
         *(("FusedAdam", flags, "update:over_limit") for flags in ("fast", "late", "stuck")),
+        ("FusedAdam", "any_type late", "update:over_limit"),
         ("FusedAdamW", "coupled", "update:over_limit"),
         ("FusedSGD", "momentum fast", "update:over_limit"),
         ("Mine", "fast", "-update"),  # it may mean another rule
@@ -75,6 +76,25 @@ def test_a_native_kernel_is_held_to_a_known_rule(tmp_path, name, flags, right):
     links = watched(tmp_path, lambda weights: kind(weights, flags.split()))
     assert outcome(links) == right
     assert right or "is held to torch's" in links["update"].verdict.notes[0]
+
+
+@torch.library.custom_op("test_watch::descend", mutates_args=("weight",))
+def descend(weight: torch.Tensor, gradient: torch.Tensor) -> None:
+    """Like a kernel in C, it takes whatever memory it gets for float32."""
+    own, slope = (t.detach().numpy().reshape(-1).view("float32") for t in (weight, gradient))
+    own -= 0.01 * np.sign(slope)
+
+
+def test_a_librarys_operator_is_not_given_float64(tmp_path):
+    class Descent(torch.optim.Optimizer):
+        @torch.no_grad()
+        def step(self):
+            for weight in self.param_groups[0]["params"]:
+                descend(weight, weight.grad)
+
+    links = watched(tmp_path, lambda weights: Descent(weights, {"lr": 0.01}))
+    assert outcome(links) == ""
+    assert "its own code, run on the CPU" in links["update"].verdict.notes[0]
 
 
 class Signs(torch.optim.Optimizer):

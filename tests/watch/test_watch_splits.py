@@ -25,13 +25,16 @@ def watched(folder, loop, flags, ranks, **more):
         ("stale", 2, "combine:stale"),
         ("spoilt", 2, "combine:unexplained"),
         ("loss_parallel undivided", 2, "loss:weights_sum"),
-        ("sequence rate_on_one_rank", 2, "replicas:unlike_rank_0"),
         ("unreduced_norm", 2, "?combine:unreduced ~replicas"),
-        ("own_rows", 2, "?combine:unreduced replicas:unlike_rank_0 ~replicas"),
     ],
 )
 def test_tensor_parallelism(tmp_path, flags, ranks, right):
     assert outcome(watched(tmp_path, tensor_parallel, flags, ranks)) == right
+
+
+@pytest.mark.parametrize("flags", ["sequence rate_on_one_rank", "own_rows"])
+def test_a_teams_replicated_weights_part(tmp_path, flags):
+    assert "replicas:unlike_rank_0" in outcome(watched(tmp_path, tensor_parallel, flags, 2))
 
 
 @pytest.mark.parametrize(

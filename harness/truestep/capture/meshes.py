@@ -107,4 +107,5 @@ def label_weights(node: Any, gradient: Tensor) -> Tensor:
         weights = weights * local(classes)[labels * (labels != ignored)]
     if node._saved_reduction == _MEAN:
         weights = weights / weights.sum()
-    return (weights * local(gradient).flatten()).cpu().double()
+    found: Tensor = weights * local(gradient).flatten()
+    return found.cpu().double()

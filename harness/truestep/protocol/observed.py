@@ -91,7 +91,7 @@ class Lost:
 
 
 @dataclass(frozen=True)
-class Stage:
+class StagePlace:
     """A stage of a pipeline."""
 
     index: int
@@ -147,7 +147,7 @@ class Backward:
     """For each tensor that is only a summand of a sample, the ranks that hold its summands."""
     team: tuple[int, ...] = ()
     """The ranks that compute this one pass together, as in tensor parallelism."""
-    stage: Stage | None = None
+    stage: StagePlace | None = None
     tf32: bool = False
     narrowest: str = ""
     """A 16-bit type, if a model was called under autocast."""
@@ -214,6 +214,8 @@ class OptimizerCall:
     rule: str = ""
     """The class of `torch.optim` that moves each element as this one should."""
     is_trial_partial: bool = False
+    is_native: bool = False
+    """Whether a kernel that is not torch's does the work, so that a trial proves little."""
     no_trial: str = ""
     """Why neither `rule` nor a trial can judge the call."""
     is_stacks: bool = False

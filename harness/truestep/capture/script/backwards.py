@@ -26,7 +26,7 @@ from truestep.capture.script.journal import Journal
 from truestep.capture.script.models import Models, weights_of
 from truestep.capture.script.taping import Taping
 from truestep.capture.script.terms import Terms
-from truestep.protocol.observed import Backward, Pieces, Stage
+from truestep.protocol.observed import Backward, Pieces, StagePlace
 
 _LINKS = ("backward", "loss", "combine", "loop")
 
@@ -60,7 +60,7 @@ class RunningPass:
         self.tensors: dict[str, Tensor] = {}
         self.summands: dict[str, tuple[int, ...]] = {}
         self.team: set[int] = set()
-        self.stage: Stage | None = None
+        self.stage: StagePlace | None = None
         self.types: dict[str, str] = {}
         self.weights: dict[Any, tuple[str, Tensor]] = {}
         """Each weight with its name, by the node that accumulates its gradient."""
@@ -103,14 +103,14 @@ class Backwards:
         self._edits, self._taping, self._line_of = edits, taping, line_of
         self._pieces, self._fused = pieces, FusedLosses()
         self.running: RunningPass | None = None
-        self._stage: Stage | None = None
+        self._stage: StagePlace | None = None
         self.trained: set[str] = set()
         """The weights that have had a gradient."""
         self.without_optimizer: dict[str, Tensor] = {}
         """The weights that have had a gradient, for as long as the script has no optimizer."""
 
     @contextlib.contextmanager
-    def of_stage(self, stage: Stage) -> Iterator[None]:
+    def of_stage(self, stage: StagePlace) -> Iterator[None]:
         self._stage = stage
         try:
             yield
@@ -131,7 +131,7 @@ class Backwards:
             request.roots,
         )
         mark, recording, behind = "", None, 0
-        stages = (Stage(*own) for view in self._models.views if (own := view.stage()))
+        stages = (StagePlace(*own) for view in self._models.views if (own := view.stage()))
         stage = run.stage = self._stage or next(stages, None)
         with journal.aside():
             recording = self._taping.take(roots)

@@ -248,19 +248,17 @@ class Steps:
         written, self._edits.written = self._edits.written, None
         with self._trying(call):
             if call.trial and call.record:
-                moved = (
-                    own.holder for own in call.holdings.values() if own.holder.grad is not None
-                )
-                is_in_operators = type(call.optimizer).__module__.startswith("torch.optim") or (
-                    {storage_of(local(holder)) for holder in moved} <= (written or set())
-                )
+                is_in_operators = _is_in_operators(call, written or set())
                 results = call.trial.results_safely(self._journal.folder / file, is_in_operators)
                 call.tensors.update((f"own_rule/{key}", own) for key, own in results.items())
                 is_whole = len(call.trial.names) == len(call.holdings) and all(
                     each.part.is_whole for each in call.holdings.values()
                 )
                 is_whole &= not call.summands
-                call.record = dataclasses.replace(call.record, is_trial_partial=not is_whole)
+                is_native = not is_in_operators or bool(results["exact/is_native"])
+                call.record = dataclasses.replace(
+                    call.record, is_trial_partial=not is_whole, is_native=is_native
+                )
 
 
 def _sample(call: _Call, key: str, holding: Holding, tensor: Tensor) -> Tensor:
@@ -285,6 +283,13 @@ def _read(call: _Call, when: str) -> Iterator[tuple[str, Tensor]]:
                     is_alike = value.shape == holder.shape and slot not in COUNTERS
                     own = _sample(call, key, holding, value) if is_alike else sample(value)
                     yield key, own if is_alike or value.ndim else own.reshape(())
+
+
+def _is_in_operators(call: _Call, written: set[int]) -> bool:
+    """Whether torch's dispatcher saw the step move its weights. It does not see a bare kernel."""
+    holders = (own.holder for own in call.holdings.values() if own.holder.grad is not None)
+    is_torchs = type(call.optimizer).__module__.startswith("torch.optim")
+    return is_torchs or {storage_of(local(holder)) for holder in holders} <= written
 
 
 def _torchs_rule(call: _Call) -> str:

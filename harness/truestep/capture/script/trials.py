@@ -17,11 +17,12 @@ from typing import Any, Callable, Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_map
 
 from truestep.capture.pieces.setting import Setting
 from truestep.capture.samples import Part, local, sample
-from truestep.capture.tape.arguments import draws, wide_type
+from truestep.capture.tape.arguments import draws, tensors_in, wide_type, written_by
 from truestep.errors import Unsupported
 from truestep.protocol.channel import pause
 from truestep.protocol.tensorfile import TensorFile, write_tensors
@@ -46,7 +47,7 @@ Gradients = Mapping[str, Tensor]
 class _Contained(TorchDispatchMode):
     def __init__(self, is_exact: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._is_exact = is_exact
+        self._is_exact, self.is_native = is_exact, False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
@@ -56,7 +57,37 @@ class _Contained(TorchDispatchMode):
             raise Unsupported("it draws random numbers")
         if self._is_exact and kwargs.get("dtype"):
             kwargs["dtype"] = wide_type(kwargs["dtype"])
-        return func(*args, **kwargs)
+        is_foreign = func.namespace not in ("aten", "prim", "profiler")
+        self.is_native |= is_foreign
+        return _narrowly(func, args, kwargs) if is_foreign else func(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def _only(mode: TorchDispatchMode) -> Iterator[None]:
+    """Have this mode alone see every call, even where the recorder has switched all modes off."""
+    core: Any = torch._C
+    keys = core.DispatchKey.Python, core.DispatchKey.PythonTLSSnapshot
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_disable_current_modes())  # type: ignore[no-untyped-call]
+        for key in filter(core._dispatch_tls_is_dispatch_key_excluded, keys):
+            core._dispatch_tls_set_dispatch_key_excluded(key, False)
+            stack.callback(core._dispatch_tls_set_dispatch_key_excluded, key, True)
+        with mode:
+            yield
+
+
+def _narrowly(operator: Any, args: Any, kwargs: Any) -> Any:
+    """Call a library's kernel in float32, since it may read any other memory as that."""
+    given = tensors_in([args, list(kwargs.values())])
+    narrow = {id(own): own.float() for own in given if own.dtype == torch.float64}
+    written = [own for own in written_by(operator, args, kwargs) if id(own) in narrow]
+    args, kwargs = tree_map(lambda value: narrow.get(id(value), value), (args, kwargs))
+    result = operator(*args, **kwargs)
+    for own in written:
+        own.copy_(narrow[id(own)])
+    return tree_map(
+        lambda r: r.to(wide_type(r.dtype)) if narrow and torch.is_tensor(r) else r, result
+    )
 
 
 class Trial:
@@ -82,14 +113,15 @@ class Trial:
     ) -> Trial:
         """A trial of the optimizer, on only its smallest tensors if they are too many."""
         chosen: dict[str, Tensor] = {}
+        kept: set[int] = set()
         total = 0
         for name, weight in sorted(weights.items(), key=lambda item: item[1].numel()):
-            total += 0 if any(weight is own for own in chosen.values()) else weight.numel()
+            total += 0 if id(weight) in kept else weight.numel()  # a flat one has many names
             if total <= (_ENOUGH_ELEMENTS if chosen else _MOST_ELEMENTS):
                 chosen[name] = weight
+                kept.add(id(weight))
         if not chosen:
             raise Unsupported("its tensors are too large to be tried on a CPU")
-        kept = set(map(id, chosen.values()))
         attributes = {key: value for key, value in vars(optimizer).items() if key != "step"}
         attributes["state"] = {w: own for w, own in optimizer.state.items() if id(w) in kept}
         attributes["param_groups"] = [
@@ -133,7 +165,8 @@ class Trial:
                 weight.grad = gradients.get(name)
             return loss
 
-        with _Contained(run == "exact"), torch.no_grad():
+        mode = _Contained(run == "exact")
+        with _only(mode), torch.no_grad():
             if self.has_closure:
                 self._step(optimizer, closure)
             else:
@@ -141,6 +174,7 @@ class Trial:
                 self._step(optimizer)
         if waiting:
             raise Unsupported("it calls its closure less often in another precision")
+        yield "is_native", torch.tensor(mode.is_native)
         for name, weight in weights.items():
             part = self.parts.get(name) or Part.whole(weight)
             yield f"after/{name}", part.sample(weight)[part.owned()]

@@ -33,14 +33,14 @@ _LONG_AGO = 1e7
 
 
 @dataclass(frozen=True)
-class Reading:
+class RuleReading:
     view: StepView
     """The step, with the rule's names for its state and its settings."""
     is_claimed: bool
     """Whether the class's name and its settings state this rule, so that a departure is a fault."""
 
 
-def readings(view: StepView) -> Iterator[Reading]:
+def readings(view: StepView) -> Iterator[RuleReading]:
     """Each rule that the step's state has the slots for, in each way that they may be meant."""
     slots, named = _slots(view), _PLAIN_NAME.fullmatch(view.step.kind)
     stated = named.group(1) if named else ""
@@ -58,7 +58,9 @@ def readings(view: StepView) -> Iterator[Reading]:
         is_complete = all(_is_complete(rule, group) for group in view.step.groups)
         for order in [theirs] if set(slots) == set(theirs) else itertools.permutations(slots):
             for own in _as_rule(view, rule, dict(zip(order, theirs))):
-                yield Reading(own, bool(stated) and is_stated and is_complete and _is_wide(view))
+                yield RuleReading(
+                    own, bool(stated) and is_stated and is_complete and _is_wide(view)
+                )
 
 
 def _is_complete(rule: str, group: Mapping[str, Any]) -> bool:

@@ -170,7 +170,9 @@ class ByClass:
             view.state_after.__contains__, Section(self._results, "exact/state_after")
         ):
             exact, *twins = self._runs(f"state_after/{key}")
-            if _is_fit(exact, own := view.own(key.partition("/")[2], view.state_after[key])):
+            own = view.own(key.partition("/")[2], view.state_after[key])
+            # Each device's kernel rounds to quantized state in its own way.
+            if _is_fit(exact, own) and not (view.step.is_native and own.element_size() == 1):
                 slack = spacing(own, own.dtype) if own.is_floating_point() else None
                 # A kernel that takes a beta in float32 also takes 1 - beta from that.
                 beta = _bias_rounding(view.hyperparameters(key.partition("/")[2]))

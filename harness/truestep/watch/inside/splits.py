@@ -8,7 +8,7 @@ from typing import Any, Callable
 
 from truestep.capture.script.edits import Hook
 from truestep.capture.script.models import weights_of
-from truestep.protocol.observed import Stage
+from truestep.protocol.observed import StagePlace
 from truestep.watch.inside.session import ScriptRecorder
 from truestep.watch.writes.imports import after_import
 
@@ -89,13 +89,13 @@ def _stages(around: Around, kind: Any) -> None:
     @at("backward_one_chunk")
     def backward(session: ScriptRecorder, real: Any, stage: Any, /, *args: Any, **kw: Any) -> Any:
         session.forwards.take_up((id(stage), args[:1]))
-        with session.backwards.of_stage(Stage(stage.stage_index, stage.num_stages)):
+        with session.backwards.of_stage(StagePlace(stage.stage_index, stage.num_stages)):
             return real(stage, *args, **kw)
 
     @at("backward_weight_one_chunk")
     def later(session: ScriptRecorder, real: Any, stage: Any, /, *args: Any, **kw: Any) -> Any:
         """A schedule without bubbles computes the weights' gradients apart, and assigns them."""
-        with session.backwards.of_stage(Stage(stage.stage_index, stage.num_stages)):
+        with session.backwards.of_stage(StagePlace(stage.stage_index, stage.num_stages)):
             result = real(stage, *args, **kw)
         with session.journal.aside("combine"):
             if stage.stage_index:

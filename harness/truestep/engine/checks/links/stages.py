@@ -12,7 +12,7 @@ from truestep.engine.measure.floors import distance, norm
 from truestep.engine.views import Section, StepView
 from truestep.findings import Finding, Verdict
 from truestep.findings.causes import cause
-from truestep.protocol.observed import Backward, Stage
+from truestep.protocol.observed import Backward, StagePlace
 
 
 def judge_stages(
@@ -52,7 +52,7 @@ def _miss(script: Script, view: StepView, backward: Backward) -> float:
     mine = [own for own in script.ranks[view.rank].passes.values() if own.stage == stage]
     turn = [own.number for own in mine].index(backward.number)
     handed: list[Tensor] = []
-    for later in (Stage(index, stage.count) for index in range(stage.index + 1, stage.count)):
+    for later in (StagePlace(index, stage.count) for index in range(stage.index + 1, stage.count)):
         runs = [
             [rank.of_pass[n] for n, own in rank.passes.items() if own.stage == later]
             for rank in script.ranks.values()

@@ -88,7 +88,8 @@ class _StepJudge:
             self.steps[step.number] = step.kind
             self.names |= oracle.tried
         if not (oracle.rule or hasattr(torch.optim, step.kind)):
-            self.verdict.note(f"{step.kind} is held to its own code, run in float64")
+            how = "on the CPU" if step.is_native else "in float64"
+            self.verdict.note(f"{step.kind} is held to its own code, run {how}")
 
     def _judged(self, view: StepView) -> tuple[ByClass, Verdict, Verdict]:
         oracle, own, doubts = ByClass(view), Verdict(), Verdict()
@@ -96,9 +97,10 @@ class _StepJudge:
         return oracle, own, doubts
 
     def _by_a_known_rule(self, view: StepView) -> tuple[ByClass, Verdict, Verdict] | None:
-        """Judge a step whose own code could not be tried on all of its tensors."""
+        """Judge a step whose own code is a native kernel, or was not tried on all tensors."""
         step, claimed = view.step, []
-        if step.rule or step.is_skipped or not (step.no_trial or step.is_trial_partial):
+        is_native = bool(step.no_trial) or step.is_native
+        if step.rule or step.is_skipped or not (is_native or step.is_trial_partial):
             return None
         for reading in readings(view):
             with contextlib.suppress(Unsupported):
@@ -111,7 +113,7 @@ class _StepJudge:
                 claimed += [found] * reading.is_claimed
         if step.no_trial and not claimed:
             raise Unsupported(f"{step.no_trial}; nor does it follow a rule of torch's")
-        if not step.no_trial:
+        if not (is_native and claimed):
             return None
         self.verdict.note(f"{step.kind} is held to the rule that its name and its settings state")
         return min(claimed, key=lambda found: (len(found[0].unfit), len(found[1].findings)))
