@@ -62,6 +62,7 @@ def _split(flags, model, mesh):
 
 def tensor_parallel(*flags):
     model = _split(flags, _model(), _mesh("tp")) if dist.is_initialized() else _model()
+    across = _mesh("tp")["dp"].get_group() if "by_hand" in flags else None
     optimizer = _optimizer(flags, weights := list(model.parameters()))
     replica = dist.get_rank() // (1 if "own_rows" in flags else 2) if dist.is_initialized() else 0
     for x, y in _batches(flags, replica):
@@ -71,6 +72,9 @@ def tensor_parallel(*flags):
                 (loss if "undivided" in flags else loss / 2).backward()
         if "clip" in flags:
             nn.utils.clip_grad_norm_(weights, 0.1)
+        for weight in weights if "by_hand" in flags else ():
+            dist.all_reduce(own := getattr(weight.grad, "_local_tensor", weight.grad), group=across)
+            own /= 2
         if "spoilt" in flags and dist.get_rank() == 1:
             weights[-2].grad._local_tensor.numpy()[:, 0] *= 1.1
         optimizer.step()
@@ -139,6 +143,8 @@ def pipeline(*flags):
     optimizer = _optimizer(flags, itertools.chain(*(own.submod.parameters() for own in stages)))
     for x, y in _batches(flags, mesh["dp"].get_local_rank()):
         schedule.step(*[x] * stages[0].is_first, target=y if stages[-1].is_last else None)
+        if "other_rate" in flags and stages[0].is_last:
+            optimizer.param_groups[0]["lr"] = 0.02
         if "clip_each_stage" in flags:
             nn.utils.clip_grad_norm_(stages[0].submod.parameters(), 0.01)
         optimizer.step()

@@ -22,6 +22,7 @@ def watched(folder, loop, flags, ranks, **more):
         ("sequence fsdp2 clip", 4, ""),
         ("uneven fsdp2 same_rows", 4, "replicas:same_rows"),
         ("ddp", 4, ""),
+        ("sequence by_hand", 4, ""),
         ("stale", 2, "combine:stale"),
         ("spoilt", 2, "combine:unexplained"),
         ("loss_parallel undivided", 2, "loss:weights_sum"),
@@ -89,3 +90,9 @@ def test_tensor_parallelism_against_whole_weights(tmp_path, flags, right):
 
     links = watched(tmp_path, tensor_parallel, "sequence SGD", 2, same_as=whole, other_ranks=1)
     assert outcome(links) == right
+
+
+@pytest.mark.parametrize(("flag", "right"), [("", ""), ("other_rate", "same-as:other_setting")])
+def test_two_schedules_of_a_pipeline(tmp_path, flag, right):
+    other = functools.partial(pipeline, "Schedule1F1B", flag)
+    assert outcome(watched(tmp_path, pipeline, "ScheduleGPipe", 2, same_as=other)) == right

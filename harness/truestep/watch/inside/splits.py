@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import sys
 from typing import Any, Callable
@@ -105,7 +106,9 @@ def _stages(around: Around, kind: Any) -> None:
 
     @at("perform_reduce_grad")
     def reduce(session: ScriptRecorder, real: Any, stage: Any, /, *args: Any, **kw: Any) -> None:
-        with session.edits.explained():
+        """FSDP2 makes its shards' gradients only here, after the last backward pass."""
+        is_sharded = hasattr(stage.submod, "set_is_last_backward")
+        with session.edits.explained() if is_sharded else contextlib.nullcontext():
             real(stage, *args, **kw)
         with session.journal.aside("combine"):
             session.edits.after_backward(session.models.named(stage.submod.parameters()))

@@ -29,7 +29,7 @@ class Side:
         self.script, self.views = script, script.at(place)
         self.view, self.step = self.views[0], self.views[0].step
         self.rank = script.ranks[self.view.rank]
-        self.holders = {script.shown(n): (w, n) for w in self.views for n in w.step.held}
+        self.holders = {self._shown(w, n): (w, n) for w in self.views for n in w.step.held}
         self.before = self._whole((view.before, view.owned) for view in self.views)
         self.after = self._whole((view.after, view.owned) for view in self.views)
         self.gradients = self._whole((view.gradients, view.owned) for view in self.views)
@@ -40,13 +40,21 @@ class Side:
         ranks = self.script.ranks.values()
         return self._whole(rank.between_steps(self.step.number - 1) for rank in ranks)
 
+    def _shown(self, view: StepView, name: str) -> str:
+        """Stages of a pipeline may give their own weights the same names."""
+        stages = self.script.ranks[view.rank].stages
+        holder = next((w for w in self.views if name in w.step.held), view) if stages else view
+        if name not in view.step.held or self.script.ranks[holder.rank].stages == stages:
+            return self.script.shown(name)
+        return f"{self.script.shown(name)} of stage {min(own.index for own in stages)}"
+
     def _whole(self, parts: Iterable[Owned], has_slots: bool = False) -> Tensors:
         """Samples put together from each rank's values and the elements that it owns."""
         found: dict[str, Tensor] = {}
-        for values, masks in parts:
+        for view, (values, masks) in zip(self.views, parts):
             for key, value in values.items():
                 slot, slash, name = key.partition("/") if has_slots else ("", "", key)
-                key, owned = slot + slash + self.script.shown(name), masks.get(name)
+                key, owned = slot + slash + self._shown(view, name), masks.get(name)
                 if key in found and owned is not None and owned.shape == value.shape:
                     found[key] = torch.where(owned, value, found[key])
                 found.setdefault(key, value)
