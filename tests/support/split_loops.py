@@ -87,6 +87,10 @@ def first_fsdp(*flags):
     strategy = next(filter(str.isupper, set(flags) - {"SGD"}), "FULL_SHARD")
     model = _model()
     model[1].requires_grad_("frozen" not in flags)
+    if "detached" in flags:
+        model[2].forward = lambda x, own=model[2]: F.linear(x, own.weight.detach(), own.bias)
+    if "head_only" in flags:  # the first rank's shard then gets no gradient
+        model[3].forward = lambda x: x.tanh().detach()
     model = fsdp.FullyShardedDataParallel(
         model,
         sharding_strategy=fsdp.ShardingStrategy[strategy],

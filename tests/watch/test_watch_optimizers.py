@@ -24,13 +24,15 @@ class Native(torch.optim.Optimizer):
 
     def step(self):
         group = self.param_groups[0]
-        group["step"] = group.get("step", 0) + ("stuck" not in self.flags or "step" not in group)
+        # DeepSpeed counts on a group's last tensor, and apex on the group.
+        own = self.state[group["params"][-1]] if "last_counts" in self.flags else group
+        count = own["step"] = own.get("step", 0) + ("stuck" not in self.flags or "step" not in own)
         for weight in group["params"]:
             if weight.dtype == torch.float64 and "any_type" not in self.flags:
                 raise RuntimeError("the kernel has no float64")
             slots = "m" if "momentum" in self.flags else "vm"
             own = [self.state[weight].setdefault(slot, 0 * weight.data) for slot in slots]
-            self.kernel(group["step"], *(t.detach().numpy() for t in (weight, weight.grad, *own)))
+            self.kernel(count, *(t.detach().numpy() for t in (weight, weight.grad, *own)))
 
     def kernel(self, count, p, g, v, m=None):
         flags, fast = self.flags, 1.02 if "fast" in self.flags else 1
@@ -59,7 +61,7 @@ def watched(folder, build, ranks=1):
     ("name", "flags", "right"),
     [
         ("FusedAdam", "", ""),
-        ("FusedAdam", "coupled", ""),
+        ("FusedAdam", "coupled last_counts", ""),
         ("FusedSGD", "momentum", ""),
         ("Mine", "", ""),
         ("Mine", "unstated", ""),

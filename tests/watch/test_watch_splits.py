@@ -45,6 +45,8 @@ def test_a_teams_replicated_weights_part(tmp_path, flags):
         ("originals frozen bf16 clip SHARD_GRAD_OP no_sync", 2, ""),
         ("originals nested fp16 clip", 2, ""),
         ("HYBRID_SHARD", 4, ""),
+        ("detached", 2, "backward:cut_off"),
+        ("head_only", 2, ""),
         ("originals stale", 2, "combine:stale"),
         ("bf16 undivided", 2, "loss:weights_sum"),
         ("clip_each_shard", 2, "combine:clipped_early"),

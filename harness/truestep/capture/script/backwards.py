@@ -60,6 +60,8 @@ class RunningPass:
         self.tensors: dict[str, Tensor] = {}
         self.summands: dict[str, tuple[int, ...]] = {}
         self.team: set[int] = set()
+        self.unused: dict[int, set[int]] = {}
+        """By flat parameter, where those weights begin whose gradients are only filled in."""
         self.stage: StagePlace | None = None
         self.types: dict[str, str] = {}
         self.weights: dict[Any, tuple[str, Tensor]] = {}
@@ -72,7 +74,9 @@ class RunningPass:
         if gradient is None:
             return
         if members := self._models.members(weight):
-            found = {n: m.whole.sample(gradient) for n, m in members.items() if m.is_trainable}
+            unused = self.unused.pop(id(weight), ())
+            used = {n: m for n, m in members.items() if m.whole.offset not in unused}
+            found = {n: m.whole.sample(gradient) for n, m in used.items() if m.is_trainable}
         elif layout := layout_of(gradient) or layout_of(weight):
             own, self.summands[f"gradient/{name}"] = summand(gradient, layout)
             self.team.update(ranks_in(layout))
@@ -82,6 +86,11 @@ class RunningPass:
         for each, own in found.items():
             self.types[each] = type_of(local(gradient))
             self.keep(f"gradient/{each}", own)
+
+    def note_unused(self, flat: int, sizes: Sequence[int], gradients: Sequence[Any]) -> None:
+        starts = itertools.accumulate(sizes, initial=0)
+        unused = {start for start, own in zip(starts, gradients) if own is None}
+        self.unused[flat] = unused & self.unused.get(flat, unused)
 
     def keep(self, key: str, own: Tensor) -> None:
         own = own.to(torch.promote_types(own.dtype, torch.float32))
@@ -177,6 +186,12 @@ class Backwards:
 
             return keep
 
+        for node in nodes_below(roots) if self._models.flats.members else ():
+            if type(node).__name__.startswith("SplitWithSizes"):
+                flat = getattr(node.next_functions[0][0], "variable", None)
+                if flat is not None and flat in self._models.flats.members:
+                    note = functools.partial(run.note_unused, id(flat), node._saved_split_sizes)
+                    run.handles.append(node.register_prehook(note))
         leaves = list(self._leaves(roots))
         for node, name in leaves:
             if name and node not in run.weights:

@@ -54,6 +54,14 @@ class Flats:
             self.members[weight] = [replace(member, part=replace(member.part, offset=0))]
             yield weight, ranks
 
+    def viewed_by(self, tensor: Tensor) -> Member | None:
+        """The weight that a view of a gathered flat parameter stands for."""
+        if not self.members or (flat := tensor._base) is None:
+            return None
+        start = tensor.storage_offset() - flat.storage_offset()
+        there = (own for own in self.members.get(flat, ()) if own.whole.offset == start)
+        return next((own for own in there if own.whole.total == tensor.numel()), None)
+
     def shards(self) -> Iterator[tuple[Member, Tensor]]:
         """Each weight with its rank's shard, which stays even while the weight is gathered."""
         for wrapper in list(self.wrappers):

@@ -71,7 +71,8 @@ class Models:
         """A weight's name, or None for a tensor that is no weight."""
         if tensor._cdata not in self._names:
             if not (isinstance(tensor, nn.Parameter) or tensor._cdata in self._loose):
-                return None
+                member = self.flats.viewed_by(tensor)
+                return self.name_of_member(member) if member and member.is_trainable else None
             self._scan()
         if tensor._cdata not in self._names:
             self._names[tensor._cdata] = _mark(tensor), f":{self._numbered('tensor')}"

@@ -69,7 +69,10 @@ class _Loss:
 
 def judge_loss(script: Script, mixes: Sequence[Mix], combine: Verdict) -> LinkVerdict:
     """Judge the losses' weights. A factor put on a loss that was right is reported to `combine`."""
-    mixes = [mix for mix in mixes if mix.view.rank == min(mix.passes)]
+    firsts: dict[object, Mix] = {}  # a rank has no mix if its shards get no gradient
+    for mix in sorted(mixes, key=lambda mix: (mix.view.step.number, mix.view.rank)):
+        firsts.setdefault((mix.view.step.number, min(mix.passes)), mix)
+    mixes = list(firsts.values())
     losses = [loss for mix in mixes for loss in _losses(mix)]
     if not losses:
         if why := script.why_not("loss"):
