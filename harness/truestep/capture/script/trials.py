@@ -68,7 +68,7 @@ def _only(mode: TorchDispatchMode) -> Iterator[None]:
     core: Any = torch._C
     keys = core.DispatchKey.Python, core.DispatchKey.PythonTLSSnapshot
     with contextlib.ExitStack() as stack:
-        stack.enter_context(_disable_current_modes())  # type: ignore[no-untyped-call]
+        stack.enter_context(_disable_current_modes())
         for key in filter(core._dispatch_tls_is_dispatch_key_excluded, keys):
             core._dispatch_tls_set_dispatch_key_excluded(key, False)
             stack.callback(core._dispatch_tls_set_dispatch_key_excluded, key, True)
