@@ -41,7 +41,7 @@ def error(logits, labels):
 
 
 def batch_of(engine, number):
-    replica = torch.distributed.get_rank(engine.data_parallel_group)
+    replica = torch.distributed.get_rank(getattr(engine, "data_parallel_group", None))
     inputs = torch.randn(4, 6, generator=torch.Generator().manual_seed(1000 * replica + number))
     return inputs.to(engine.get_data_types()[0]), inputs[:, :3].argmax(1)
 
