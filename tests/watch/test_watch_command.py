@@ -211,10 +211,9 @@ def test_jobs_that_run_side_by_side_are_all_judged(tmp_path):
 
 
 @pytest.mark.slow
-def test_jobs_that_race_on_shared_weights_have_gaps_and_no_false_failure(tmp_path):
+def test_jobs_that_share_their_weights_take_turns_and_are_judged(tmp_path):
     run = watch(tmp_path, "--", *TRAIN, "hogwild")
-    assert "NO VERDICT without kernels, backward and update" in run.output
-    assert (run.status, run.verdicts["watch::combine"]) == (3, "passed"), run.output
+    assert (run.status, ", 0 not judged" in run.output) == (0, True), run.output
 
 
 @pytest.mark.slow

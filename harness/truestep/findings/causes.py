@@ -75,6 +75,8 @@ CAUSES = {
     "handed_to_another": "a gradient is handed to another tensor than the one that it was taken "
     "for: the second forward pass differs from the first by {off}",
     "torchs_backward": "the device's kernel or formula for the gradient of {operator} is wrong",
+    "replicated_differs": "a tensor that is marked as replicated differs between the ranks, as "
+    "when a tensor-parallel group is given other rows or other weights",
     "detached": "a `detach`, `.data` or `no_grad` lies between it and the loss",
     "compiled_wrongly": "{graph} gives other {way} than its uncompiled form{when}",
     "recompute_loses_gradients": "the model's own reentrant recompute loses gradients, since no "

@@ -218,6 +218,8 @@ class OptimizerCall:
     """Whether a kernel that is not torch's does the work, so that a trial proves little."""
     no_trial: str = ""
     """Why neither `rule` nor a trial can judge the call."""
+    had_its_turn: bool = False
+    """Whether the processes that share its weights waited for this step."""
     is_stacks: bool = False
     is_inside_no_sync: bool = False
     loss_scale: float | None = None

@@ -20,8 +20,8 @@ from truestep.capture.pieces.piece import (
     GraphCall,
     Piece,
 )
-from truestep.capture.pieces.setting import Setting, arithmetic_of
-from truestep.capture.pieces.uncompiled import Graph, OtherRounding
+from truestep.capture.pieces.setting import Conditions, arithmetic_of
+from truestep.capture.pieces.uncompiled import DynamoGraph, OtherRounding
 from truestep.capture.samples import outline
 from truestep.capture.tape.arguments import is_inexact, tensors_in
 from truestep.capture.tape.aside import unseen
@@ -48,7 +48,7 @@ def _add(sketches: dict[str, Tensor], name: str, gradient: Tensor) -> None:
 class GraphMark:
     """What a compiled node tells of its graph. A loss may lie in there."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: DynamoGraph) -> None:
         self._graph = graph
         self.listeners: list[Callable[[Sequence[Tensor]], None]] | None = None
 
@@ -68,7 +68,7 @@ class CompiledCall:
         follower: Follower,
         observing: Observing,
         waiting: list[CompiledCall],
-        graph: Graph,
+        graph: DynamoGraph,
         compiled: Callable[..., Any],
         args: Sequence[Any],
         mark: GraphMark,
@@ -77,7 +77,7 @@ class CompiledCall:
         self._follower, self._observing, self._waiting = follower, observing, waiting
         tensors = tensors_in(args)
         mark.listeners = []
-        self._setting, self._arithmetic = Setting(tensors), arithmetic_of(tensors)
+        self._setting, self._arithmetic = Conditions(tensors), arithmetic_of(tensors)
         self._setting.written.update((t._cdata, (t, t.clone())) for t in graph.buffers())
         host, self._was_enabled = self._follower.host, torch.is_grad_enabled()
         self._names = {

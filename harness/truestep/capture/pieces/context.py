@@ -8,7 +8,7 @@ from typing import Any, Callable
 
 from truestep.capture.pieces.flow import Flow
 from truestep.capture.pieces.functions import FunctionCall
-from truestep.capture.pieces.piece import Judge, Place
+from truestep.capture.pieces.piece import PieceTaker, Place
 from truestep.capture.pieces.repeats import Repeats, Stretch
 from truestep.capture.tape.slots import NameOf
 
@@ -17,7 +17,7 @@ from truestep.capture.tape.slots import NameOf
 class Host:
     """What a follower needs of the process that it runs in."""
 
-    judge: Judge
+    judge: PieceTaker
     name_of: NameOf
     place: Callable[[], Place]
     memory: int
@@ -27,7 +27,7 @@ class Host:
     judges_operators: bool = True
 
 
-class _Thread(threading.local):
+class _Doing(threading.local):
     def __init__(self) -> None:
         self.is_paused = self.is_unpacking = False
         self.place: Place | None = None
@@ -50,7 +50,7 @@ class _Thread(threading.local):
 class Pause:
     """A context manager, as a class since it is entered several times for every operator."""
 
-    def __init__(self, thread: _Thread, broke: Callable[[Exception], None] | None) -> None:
+    def __init__(self, thread: _Doing, broke: Callable[[Exception], None] | None) -> None:
         self._thread, self._broke = thread, broke
 
     def __enter__(self) -> None:
@@ -64,9 +64,9 @@ class Pause:
         return False
 
 
-class Context:
+class FollowerContext:
     def __init__(self, host: Host) -> None:
-        self.host, self.thread = host, _Thread()
+        self.host, self.thread = host, _Doing()
         self.flow = Flow(host.name_of)
         self.repeats = Repeats(self.flow)
         self.is_partial = False

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from truestep.capture.meshes import is_half_of_a_loss
 from truestep.capture.pieces import nodes
-from truestep.capture.pieces.context import Context, Host
+from truestep.capture.pieces.context import FollowerContext, Host
 from truestep.capture.pieces.flow import WITHOUT_GRADIENTS
 from truestep.capture.pieces.functions import (
     FunctionCall,
@@ -38,7 +38,7 @@ from truestep.errors import Unsupported
 _HANDING_OVER = ("dot", "vdot", "mul")
 
 
-class Follower(Context):
+class Follower(FollowerContext):
     def __init__(self, host: Host) -> None:
         super().__init__(host)
         self.turns, self.recomputes = Turns(), Recomputes(self)
@@ -134,7 +134,7 @@ class Follower(Context):
                 call = OperatorCall(operator, args, kwargs, self.place(), self.host.memory)
                 edges = {name: nodes.edge_of(t) for name, t in call.tensors.items()}
             except Unsupported as reason:
-                self.host.judge.left_out(kind.name, str(reason))
+                self.host.judge.left_out(kind.name, reason)
 
         def ran(results: list[Tensor]) -> None:
             samples = []
@@ -207,7 +207,7 @@ class Follower(Context):
                 self.thread.function = call = FunctionCall(function, args, place, self.host.memory)
                 edges = {call.names[id(t)]: nodes.edge_of(t) for t in tensors if t.requires_grad}
             except Unsupported as reason:
-                self.host.judge.left_out(kind.name, str(reason))
+                self.host.judge.left_out(kind.name, reason)
 
         def ran(results: list[Tensor]) -> None:
             if (node := next((t.grad_fn for t in results if t.grad_fn), None)) is None:

@@ -19,7 +19,7 @@ from truestep.capture.pieces.piece import (
     Place,
     require_room,
 )
-from truestep.capture.pieces.setting import Setting, arithmetic_of
+from truestep.capture.pieces.setting import Conditions, arithmetic_of
 from truestep.capture.samples import outline
 from truestep.capture.tape.arguments import is_inexact, tensors_in, written_by
 from truestep.capture.tape.aside import unseen
@@ -135,7 +135,7 @@ class FunctionCall:
         self._real = {self.names[id(t)]: t for t in args if isinstance(t, Tensor)}
         tensors = list(self._real.values())
         require_room((tensor for tensor in tensors if tensor.requires_grad), memory)
-        self._setting = Setting(tensors)
+        self._setting = Conditions(tensors)
         self._made: set[int] = set(map(storage_of, filter(is_plain, tensors)))
         self.inside: dict[str, Tensor] = {}
         """The trained weights that the call reads, though they are not among its arguments."""
@@ -209,7 +209,7 @@ def _again(
     kind: Any,
     names: Sequence[str | None],
     args: Sequence[Any],
-    setting: Setting,
+    setting: Conditions,
     inputs: Mapping[str, Tensor],
     inside: Mapping[str, Tensor],
     changed: Mapping[str, Tensor],

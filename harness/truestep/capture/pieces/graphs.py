@@ -22,8 +22,8 @@ from truestep.capture.pieces.nodes import Gradients
 from truestep.capture.pieces.piece import (
     GraphCall,
 )
-from truestep.capture.pieces.setting import Setting, arithmetic_of
-from truestep.capture.pieces.uncompiled import Graph, OtherRounding
+from truestep.capture.pieces.setting import Conditions, arithmetic_of
+from truestep.capture.pieces.uncompiled import DynamoGraph, OtherRounding
 from truestep.capture.tape.arguments import tensors_in
 
 
@@ -32,7 +32,7 @@ class Graphs:
         self.follower, self.observing = follower, observing
         self.waiting: list[CompiledCall] = []
         """The calls whose backward pass has begun."""
-        self._turned: list[Graph] = []
+        self._turned: list[DynamoGraph] = []
 
     def begin_step(self) -> None:
         while self._turned:
@@ -45,7 +45,7 @@ class Graphs:
         for graph in self._turned:  # no gradient may ever reach the call that was chosen
             graph.has_had_its_turn = graph.was_compared
 
-    def _takes(self, graph: Graph, tensors: Sequence[Tensor]) -> bool:
+    def _takes(self, graph: DynamoGraph, tensors: Sequence[Tensor]) -> bool:
         """One call of a graph in each step is compared, and each that has a loss inside."""
         shapes = tuple(tensor.shape for tensor in tensors)
         is_shared = graph.communicates or any(hasattr(t, "placements") for t in tensors)
@@ -62,7 +62,7 @@ class Graphs:
         self._turned.append(graph)
         return True
 
-    def call(self, graph: Graph, compiled: Callable[..., Any], args: Sequence[Any]) -> Any:
+    def call(self, graph: DynamoGraph, compiled: Callable[..., Any], args: Sequence[Any]) -> Any:
         follower, tensors = self.follower, tensors_in(args)
         call, mark, weights = None, GraphMark(graph), 0
         follower.settle()
@@ -100,7 +100,7 @@ class Graphs:
         node.register_hook(lambda *_: stack.close())
 
     def in_place_of(
-        self, graph: Graph, plain: Callable[[], Any], results: Any, before: Setting
+        self, graph: DynamoGraph, plain: Callable[[], Any], results: Any, before: Conditions
     ) -> Any:
         """Compare a compiled function that takes gradients by itself with that function's own code.
 

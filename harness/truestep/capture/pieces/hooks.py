@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from truestep.capture.pieces import nodes
-from truestep.capture.pieces.context import Context
+from truestep.capture.pieces.context import FollowerContext
 from truestep.capture.pieces.functions import FunctionCall, numbers_kept
 from truestep.capture.pieces.nodes import Gradients
 from truestep.capture.pieces.operators import OperatorCall
@@ -22,7 +22,7 @@ from truestep.capture.tape.slots import is_plain
 class _Hooks:
     """They hold no node and no result, since that would keep the graph from being freed."""
 
-    def __init__(self, context: Context, kind: Kind, number: int) -> None:
+    def __init__(self, context: FollowerContext, kind: Kind, number: int) -> None:
         self._context, self._kind, self._number = context, kind, number
         self._names: list[str | None] = []
         self._places: dict[int, int] = {}

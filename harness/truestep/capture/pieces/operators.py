@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map
 
 from truestep.capture.pieces.nodes import arrived
 from truestep.capture.pieces.piece import Piece, Place, require_room
-from truestep.capture.pieces.setting import Setting, arithmetic_of
+from truestep.capture.pieces.setting import Conditions, arithmetic_of
 from truestep.capture.samples import outline, type_of
 from truestep.capture.tape.arguments import (
     by_name,
@@ -53,7 +53,7 @@ def _part(tensor: Tensor, steps: Steps) -> Tensor:
 
 
 @dataclasses.dataclass
-class _Part:
+class _CutCall:
     """The call as one cut leaves it, with the inputs whose gradients that cut shows."""
 
     cut: Cut | None
@@ -84,17 +84,15 @@ class OperatorCall:
             lambda v: _Input(names[id(v)]) if id(v) in names else v, (args, kwargs)
         )
         self._is_random = draws(operator, args, kwargs)
-        self._setting = Setting(wholes.values(), has_autocast=False)
+        self._setting = Conditions(wholes.values(), has_autocast=False)
         self._is_taped = operator.namespace == "aten" or bool(formula_for(str(operator)))
         self._is_taped &= not (self._is_random and draws_inside(str(operator)))
-        self._parts: list[_Part] = []
-        named = by_name(operator, args, kwargs)
+        self._parts: list[_CutCall] = []
+        named, most = by_name(operator, args, kwargs), min(_MOST_BYTES, memory // 8)
         for name, tensor in self.tensors.items():
             if tensor.requires_grad:
                 own = wholes[id(tensor)]
-                cut = (
-                    cut_for_gradient(_MOST_BYTES, operator, named, own) if self._is_taped else None
-                )
+                cut = cut_for_gradient(most, operator, named, own) if self._is_taped else None
                 self._add(name, cut, {names[id(t)]: t for t in wholes.values()})
 
     def _add(self, name: str, cut: Cut | None, inputs: Mapping[str, Tensor]) -> None:
@@ -104,7 +102,7 @@ class OperatorCall:
         else:
             require_room((_cut(tensor, steps[key]) for key, tensor in inputs.items()), self._memory)
             copies = {key: _part(tensor, steps[key]) for key, tensor in inputs.items()}
-            self._parts.append(_Part(cut, [name], copies, steps))
+            self._parts.append(_CutCall(cut, [name], copies, steps))
 
     def ran(self, results: Sequence[Tensor]) -> None:
         operator, given = self._operator, list(self.tensors.values())
@@ -131,12 +129,13 @@ class OperatorCall:
                 part.inputs,
                 functools.partial(_again, operator, self._call, self._setting, part.inputs),
                 self._recording(part, pins) if self._is_taped else None,
+                is_distributed=self.is_distributed,
                 judges_results=self._is_taped and is_attention,
             )
             if (is_attention or not self._is_taped) and not self.is_distributed:
                 piece.results[0] = outline(_part(results[0], part.result_steps[0] or ()))
 
-    def _recording(self, part: _Part, pins: Sequence[Tensor | None]) -> Recording | None:
+    def _recording(self, part: _CutCall, pins: Sequence[Tensor | None]) -> Recording | None:
         slots = {id(tensor): slot for slot, tensor in enumerate(part.inputs.values())}
         args, kwargs = _filled(self._call, part.inputs)
         encode = functools.partial(encode_argument, number_of=lambda tensor: slots[id(tensor)])
@@ -188,7 +187,7 @@ def _filled(call: Any, inputs: Mapping[str, Tensor]) -> Any:
 def _again(
     operator: Any,
     call: Any,
-    setting: Setting,
+    setting: Conditions,
     inputs: Mapping[str, Tensor],
     changed: Mapping[str, Tensor],
 ) -> Sequence[Tensor]:

@@ -18,10 +18,14 @@ BYTES_TO_REPLAY = 24
 _COPIES_TO_CALL = 6
 
 
+class TooLarge(Unsupported):
+    """A piece would be judged, but for the limit on memory."""
+
+
 def require_room(tensors: Iterable[Tensor], memory: int) -> None:
     """Refuse a call on these tensors that could not even be judged by calling it."""
     if (need := _COPIES_TO_CALL * sum(t.numel() * t.element_size() for t in tensors)) > memory:
-        raise Unsupported(f"it would take {need / 2**30:.3g} GiB, which is more than --memory")
+        raise TooLarge(f"it would take {need / 2**30:.3g} GiB, which is more than --memory")
 
 
 class Place(NamedTuple):
@@ -71,6 +75,8 @@ class Piece:
     backward_line: str = ""
     """Where its backward pass is written, if that is not torch's own."""
     communicates: bool = False
+    is_distributed: bool = False
+    """Whether its tensors were gathered from the ranks that they are split over."""
     judges_results: bool = False
     """Whether `recording` is a formula, to which the results are held as well."""
 
@@ -129,11 +135,11 @@ class Repeat:
     """The trained weights whose gradients the difference spoils first."""
 
 
-class Judge(Protocol):
+class PieceTaker(Protocol):
     def piece(self, piece: Piece) -> None: ...
 
     def graph(self, call: GraphCall) -> None: ...
 
     def repeats(self, repeats: Sequence[Repeat], compared: int) -> None: ...
 
-    def left_out(self, name: str, why: str) -> None: ...
+    def left_out(self, name: str, why: str | Unsupported) -> None: ...

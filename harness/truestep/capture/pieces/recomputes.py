@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from truestep.capture.pieces import nodes
-from truestep.capture.pieces.context import Context
+from truestep.capture.pieces.context import FollowerContext
 from truestep.capture.pieces.nodes import Gradients
 from truestep.capture.pieces.repeats import Sampled, Stretch
 from truestep.capture.pieces.setting import arithmetic_of
@@ -19,7 +19,7 @@ from truestep.capture.tape.slots import is_plain
 
 
 class Recomputes:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: FollowerContext) -> None:
         self._context, self._thread, self._repeats = context, context.thread, context.repeats
         self.read = 0
         """The weights that have been read since a backward pass last began."""

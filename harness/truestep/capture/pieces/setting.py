@@ -53,7 +53,7 @@ class _RandomState:
         numpy.random.set_state(self._others[1])
 
 
-class Setting:
+class Conditions:
     """The random state and the autocast under which a call began."""
 
     def __init__(self, tensors: Iterable[Tensor], has_autocast: bool = True) -> None:

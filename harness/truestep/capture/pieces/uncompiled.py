@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from truestep.capture import lines
-from truestep.capture.pieces.context import Context
+from truestep.capture.pieces.context import FollowerContext
 from truestep.capture.pieces.piece import Divergence, Place
 from truestep.capture.samples import outline
 from truestep.capture.tape.arguments import draws, has_a_kink, is_product, tensors_in, written_by
@@ -68,7 +68,7 @@ def _function_in(forward: fx.GraphModule) -> str:
 class _Interpreter(fx.Interpreter):
     """It tells the follower at which node it is."""
 
-    def __init__(self, module: fx.GraphModule, context: Context) -> None:
+    def __init__(self, module: fx.GraphModule, context: FollowerContext) -> None:
         super().__init__(module)
         self._context, self.extra_traceback = context, False
 
@@ -124,7 +124,7 @@ class OtherRounding(TorchDispatchMode):
         return result
 
 
-class Graph:
+class DynamoGraph:
     """A graph as it stood before a compiler changed it."""
 
     def __init__(self, module: fx.GraphModule, backend: Any, name: str, is_recompile: bool) -> None:
@@ -150,7 +150,7 @@ class Graph:
     def buffers(self) -> list[Tensor]:
         return list(self._module.buffers())
 
-    def run(self, context: Context, args: Sequence[Any]) -> Sequence[Any]:
+    def run(self, context: FollowerContext, args: Sequence[Any]) -> Sequence[Any]:
         results: Sequence[Any] = _Interpreter(self._module, context).run(*args)
         return results
 

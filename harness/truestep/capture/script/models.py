@@ -173,6 +173,11 @@ class Models:
         return noted or (ranks_in(layout) if layout else ())
 
 
+def is_shared(weight: Tensor) -> bool:
+    """Whether other processes can write the weight, as in Hogwild training."""
+    return weight.is_cpu and is_plain(weight) and weight.is_shared()
+
+
 def weights_of(optimizer: Optimizer) -> list[Tensor]:
     return [weight for group in optimizer.param_groups for weight in group["params"]]
 

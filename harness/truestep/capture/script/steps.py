@@ -22,7 +22,7 @@ from truestep.capture.samples import local, sample, type_of
 from truestep.capture.script.edits import Edits
 from truestep.capture.script.holdings import Holding, Holdings
 from truestep.capture.script.journal import Journal, is_in_backward
-from truestep.capture.script.models import Models
+from truestep.capture.script.models import Models, is_shared
 from truestep.capture.script.trials import COUNTERS, ELEMENTWISE, Trial
 from truestep.capture.tape.slots import is_plain, storage_of
 from truestep.errors import Unsupported
@@ -208,7 +208,7 @@ class Steps:
             squares=squares,
             is_trainable=holding.weight.requires_grad,
             is_master=holder is not holding.weight,
-            is_shared=local(holder).device.type == "cpu" and local(holder).is_shared(),
+            is_shared=is_shared(holder),
         )
 
     @contextlib.contextmanager

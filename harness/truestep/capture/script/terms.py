@@ -10,8 +10,8 @@ from typing import Any, Callable, ContextManager, Sequence
 import torch
 from torch import Tensor
 
-from truestep.capture.pieces.compiled_call import GraphMark
 from truestep.capture.meshes import for_all_rows, is_loss_parallel, label_weights
+from truestep.capture.pieces.compiled_call import GraphMark
 from truestep.capture.pieces.functions import FunctionMark
 from truestep.capture.pieces.nodes import mark_of
 from truestep.capture.samples import local

@@ -20,7 +20,7 @@ from torch.optim import Optimizer
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_map
 
-from truestep.capture.pieces.setting import Setting
+from truestep.capture.pieces.setting import Conditions
 from truestep.capture.samples import Part, local, sample
 from truestep.capture.tape.arguments import draws, tensors_in, wide_type, written_by
 from truestep.errors import Unsupported
@@ -166,7 +166,8 @@ class Trial:
             return loss
 
         mode = _Contained(run == "exact")
-        with _only(mode), torch.no_grad():
+        is_watched = run == "exact" or not self._kind.__module__.startswith("torch.optim")
+        with _only(mode) if is_watched else contextlib.nullcontext(), torch.no_grad():
             if self.has_closure:
                 self._step(optimizer, closure)
             else:
@@ -196,7 +197,7 @@ class Trial:
             if not (is_refused and is_in_operators and _is_all_copied(self._attributes)):
                 raise
         try:
-            with Setting((), has_autocast=False).restored(), warnings.catch_warnings():
+            with Conditions((), has_autocast=False).restored(), warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 return self.results()
         except Exception as error:

@@ -46,7 +46,7 @@ class Slope:
 
 
 @dataclass(frozen=True)
-class _Trial:
+class _Probe:
     error: float
     bend: float
     """How much the two halves of the step disagree, which at a kink does not shrink with it."""
@@ -114,12 +114,12 @@ class Differences:
         return across if across.is_over or across.limit < along.limit else along
 
     def _along(self, names: Sequence[str], is_signed: bool, floor: float) -> Slope:
-        trials: dict[float, list[_Trial]] = {reach: [] for reach in self._reaches}
+        trials: dict[float, list[_Probe]] = {reach: [] for reach in self._reaches}
         # By chance, one random direction may be at right angles to an error.
         quick = range(1 if is_signed else 2)
 
         @functools.lru_cache(maxsize=None)
-        def trial(seed: int, reach: float) -> _Trial:
+        def trial(seed: int, reach: float) -> _Probe:
             return self._trial(names, is_signed, seed, reach)
 
         for reach in self._reaches[:2]:
@@ -133,7 +133,7 @@ class Differences:
                 return Slope(least, floor)
         return _agreed(trials, floor, is_signed)
 
-    def _trial(self, names: Sequence[str], is_signed: bool, seed: int, reach: float) -> _Trial:
+    def _trial(self, names: Sequence[str], is_signed: bool, seed: int, reach: float) -> _Probe:
         piece, ups, downs = self._piece, {}, {}
         claimed = squares = 0.0
         for number, name in enumerate(names):
@@ -143,13 +143,13 @@ class Differences:
         try:
             rise, fall = (self._change(moves) for moves in (ups, downs))
         except (RuntimeError, ValueError, AssertionError):  # as for a step out of its domain
-            return _Trial(math.nan, math.nan, math.nan)
+            return _Probe(math.nan, math.nan, math.nan)
         size = claimed if is_signed else math.sqrt(squares)
         if not is_signed and not any(piece.given[name].any() for name in names):
             size = self._spread * math.sqrt(reach * max(reach, self._least))  # nothing should move
         if not size:
-            return _Trial(math.nan, math.nan, math.nan)
-        return _Trial((rise - fall - claimed) / size, (rise + fall) / size, self._grain / size)
+            return _Probe(math.nan, math.nan, math.nan)
+        return _Probe((rise - fall - claimed) / size, (rise + fall) / size, self._grain / size)
 
     def _moved(
         self, name: str, is_signed: bool, generator: torch.Generator, reach: float
@@ -188,7 +188,7 @@ class Differences:
         )
 
 
-def _agreed(trials: Mapping[float, Sequence[_Trial]], floor: float, is_signed: bool) -> Slope:
+def _agreed(trials: Mapping[float, Sequence[_Probe]], floor: float, is_signed: bool) -> Slope:
     """The error by the two neighbouring step sizes that agree best."""
     reaches, slopes = sorted(trials), []
     # Signed directions all see one error, so their noise averages out.
@@ -213,7 +213,7 @@ def _agreed(trials: Mapping[float, Sequence[_Trial]], floor: float, is_signed: b
     return slope if least > slope.error / 3 else Slope(least, max(slope.limit, 3 * least))
 
 
-def _kink(small: Sequence[_Trial], large: Sequence[_Trial], ratio: float) -> float:
+def _kink(small: Sequence[_Probe], large: Sequence[_Probe], ratio: float) -> float:
     """The part of the bend that is left at a step of zero. There a slope has two right values."""
     left = _mean_size(
         [(ratio * one.bend - other.bend) / (ratio - 1) for one, other in zip(small, large)]

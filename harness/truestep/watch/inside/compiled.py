@@ -11,8 +11,8 @@ from typing import Any, Callable
 import torch
 from torch import nn
 
-from truestep.capture.pieces.setting import Setting
-from truestep.capture.pieces.uncompiled import Graph
+from truestep.capture.pieces.setting import Conditions
+from truestep.capture.pieces.uncompiled import DynamoGraph
 from truestep.capture.tape.arguments import tensors_in
 from truestep.watch.inside.session import ScriptRecorder
 
@@ -95,7 +95,7 @@ def _follow_graphs(builder: Any, session: Callable[[], ScriptRecorder]) -> None:
             number = torch._guards.CompileContext.current_compile_id()
             name = getattr(code, "co_qualname", code.co_name).replace("torch_dynamo_resume_in_", "")
             is_recompile = bool(number and number.frame_compile_id)
-            graph = Graph(module, self.compiler_fn, f"the compiled {name}", is_recompile)
+            graph = DynamoGraph(module, self.compiler_fn, f"the compiled {name}", is_recompile)
         with own.follower.paused():
             compiled = real(self, module, *args, **kwargs)
         if graph is None or self.export:
@@ -111,7 +111,7 @@ def _run_compiled(
     """Dynamo gives up under a dispatch mode, so the recorder's is off in a compiled function."""
 
     def run() -> Any:
-        before, session.thread.graphs = Setting(tensors_in(args)), []
+        before, session.thread.graphs = Conditions(tensors_in(args)), []
         try:
             with session.observing(False):
                 results = compiled(*args, **kwargs)
@@ -131,7 +131,7 @@ def _run_compiled(
 
 
 def _run_graph(
-    session: ScriptRecorder, graph: Graph, compiled: Callable[..., Any], args: Any
+    session: ScriptRecorder, graph: DynamoGraph, compiled: Callable[..., Any], args: Any
 ) -> Any:
     if session.thread.graphs is not None:
         session.thread.graphs.append(graph)

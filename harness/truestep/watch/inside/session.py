@@ -20,13 +20,13 @@ from truestep.capture.pieces.context import Host
 from truestep.capture.pieces.follower import Follower
 from truestep.capture.pieces.graphs import Graphs
 from truestep.capture.pieces.piece import Place
-from truestep.capture.pieces.uncompiled import Graph
+from truestep.capture.pieces.uncompiled import DynamoGraph
 from truestep.capture.script.backwards import BackwardCall, Backwards, ScriptPieces
 from truestep.capture.script.edits import Edits, Hook
 from truestep.capture.script.forwards import Evaluations, Forwards
 from truestep.capture.script.holdings import Holdings
 from truestep.capture.script.journal import Journal, is_in_backward
-from truestep.capture.script.models import Models, weights_of
+from truestep.capture.script.models import Models, is_shared, weights_of
 from truestep.capture.script.steps import Steps
 from truestep.capture.script.taping import Taping
 from truestep.capture.tape.arguments import draws, tensors_in, written_by
@@ -36,6 +36,7 @@ from truestep.engine.checks.backward.judge import PieceJudge
 from truestep.errors import Unsupported
 from truestep.protocol.observed import Opening, OptimizerCall
 from truestep.watch.inside.ending import Ending
+from truestep.watch.inside.sharing import SharedWeights
 from truestep.watch.writes.saves import is_saving, note_training_frames
 
 _CALL_BYTES, _LEAST_CALL_BYTES = 96 << 20, 1 << 20
@@ -51,7 +52,7 @@ class _Thread(threading.local):
         self.modules: list[nn.Module | None] = []
         self.functions = 0
         self.hook: Hook | None = None
-        self.graphs: list[Graph] | None = None
+        self.graphs: list[DynamoGraph] | None = None
         """Inside a compiled function, the graphs that it has run."""
 
 
@@ -87,6 +88,7 @@ class ScriptRecorder:
         holdings = Holdings(models, self.backwards.trained)
         self.steps = Steps(journal, models, self.edits, holdings, self._step_ended)
         self.thread = _Thread()
+        self._sharing = SharedWeights(journal.root)
         self._log: CallLog | None = None
         self._origins: dict[int, Place] = {}
         """By the number of its node, the module and the line of each differentiated call."""
@@ -269,8 +271,13 @@ class ScriptRecorder:
         if self.ending.has_enough and not is_saving(sys._getframe()):
             self.park()
         self.engage()
+        with self.journal.aside():
+            firsts = (weights_of(each)[:1] for each in list(self.models.optimizers))
+            if any(is_shared(weight) for own in firsts for weight in own):
+                self._sharing.take_turn()
 
     def park(self) -> None:
+        self._sharing.end_turn()
         self.evaluations.settle(least=2)
         self._write_opening()
         self.journal.write_process()
@@ -342,8 +349,10 @@ class ScriptRecorder:
         if is_new:
             self.ending.count(step)
         if step:
-            step = dataclasses.replace(step, noisy_evaluations=tuple(self.evaluations.noisy))
+            noisy, is_alone = tuple(self.evaluations.noisy), self._sharing.is_alone
+            step = dataclasses.replace(step, noisy_evaluations=noisy, had_its_turn=is_alone)
             journal.write(f"step{self._files}", step, tensors)
+        self._sharing.end_turn()
         if self._log:
             with journal.aside("kernels"):
                 self._log.write(journal.folder / f"calls{journal.steps}_{self._files}")

@@ -7,7 +7,7 @@ from typing import Callable, Sequence
 
 import torch
 
-from truestep.capture.pieces.piece import GraphCall, Piece, Repeat
+from truestep.capture.pieces.piece import GraphCall, Piece, Repeat, TooLarge
 from truestep.engine.checks.backward.graphs import divergence, explained, judge_graph
 from truestep.engine.checks.backward.invariants import judge_repeats
 from truestep.engine.checks.backward.pieces import is_meant, judge_piece
@@ -35,10 +35,11 @@ class PieceJudge:
         found, self._found = self._found, Pieces()
         return found
 
-    def left_out(self, name: str, why: str) -> None:
+    def left_out(self, name: str, why: str | Unsupported) -> None:
         # torch's own formulas are right, and `kernels` judges the operators that they call.
-        own = self._found.verdict.operators_not_judged if _is_torchs(name) else self._found.gaps
-        own.setdefault(name, why)
+        is_gap = isinstance(why, TooLarge) or not _is_torchs(name)
+        own = self._found.gaps if is_gap else self._found.verdict.operators_not_judged
+        own.setdefault(name, str(why))
 
     def _add(self, finding: Finding, may_be_meant: bool = False) -> None:
         report(self._found.warnings if may_be_meant else self._found.verdict, finding)
@@ -58,7 +59,7 @@ class PieceJudge:
         try:
             outcome = judge_piece(piece, self._step(), self._memory)
         except Unsupported as reason:
-            self.left_out(piece.name, str(reason))
+            self.left_out(piece.name, reason)
             return
         findings, outcome.verdict.findings = outcome.verdict.findings, []
         self._found.verdict.absorb(outcome.verdict)
@@ -75,6 +76,7 @@ class PieceJudge:
         finding, may_be_meant = not_the_derivative(measured), False
         if is_torchs:
             why = cause("torchs_backward", operator=piece.name)
+            why = cause("replicated_differs") if piece.is_distributed else why
             finding = (measured if measured.stage == "forward" else finding).because(why)
         elif may_be_meant := is_meant(piece):
             finding = finding.because(cause("passes_gradient_through", function=piece.name))

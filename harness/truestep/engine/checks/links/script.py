@@ -31,8 +31,9 @@ def verdict_on(
 ) -> ScriptVerdict:
     """Judge a command's jobs, and compare them with those of a resume or of another command."""
     each = [_links_of(job) for job in jobs]
-    sharing = [own for job, own in zip(jobs, each) if _shares_its_weights(job)]
-    for own in sharing if len(sharing) > 1 else ():
+    sharing = [(job, own) for job, own in zip(jobs, each) if _shares_its_weights(job)]
+    took_turns = all(view.step.had_its_turn for job, _ in sharing for view in job.views())
+    for _, own in sharing if len(sharing) > 1 and not took_turns else ():
         own.update(dict.fromkeys(("kernels", "backward", "update"), LinkVerdict(unjudged=_RACED)))
     names = [next((rank.process.title for rank in job.ranks.values()), "") for job in jobs]
     links = {name: _of_all_jobs(names, [own[name] for own in each]) for name in LINKS}
