@@ -116,10 +116,10 @@ def test_a_model_without_judged_gradients_is_not_green_but_a_rerun_of_the_other_
 
 
 def test_a_backward_pass_that_cannot_be_held_to_its_forward_pass_is_a_gap(tmp_path):
-    words = ["--target=cpu:eager", "--workload=tape_models:through_numpy"]
+    words = ["--target=cpu:eager", "--workload=tape_models:complex_through_numpy"]
     run = run_suites(tmp_path, *words, "-k", "test_gradients and fp32-sgd and not checkpointing")
     assert (run.status, set(run.verdicts.values())) == (1, {"passed"}), run.output
-    assert "the backward pass of Tanh is not judged" in gaps(run)["cpu.own_backward"]
+    assert "the backward pass of Rotated is not judged" in gaps(run)["cpu.own_backward"]
 
 
 def test_own_checks_are_green_unless_they_skip_or_leave_a_speed_unchecked(tmp_path):

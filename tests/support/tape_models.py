@@ -1,6 +1,7 @@
 """Models with a backward pass of their own, random draws or near ties, as users write them."""
 
 import functools
+import types
 
 import numpy
 import torch
@@ -53,6 +54,11 @@ wrong_function = around(function("Cube", lambda x: x**3, lambda g, x: 2.97 * g *
 straight_through = around(function("Step", lambda x: (x > 0).to(x.dtype), lambda g, x: g))
 reversal = around(function("Reverse", lambda x: x.view_as(x), lambda g, x: -g))
 through_numpy = around(function("Tanh", in_numpy, lambda g, x: g / x.cosh() ** 2))
+_IMAGINARY = types.SimpleNamespace(inner=torch.imag)
+_rotated = function(
+    "Rotated", lambda x: torch.from_numpy(1j * x.detach().numpy()), lambda g, x: g.imag.clone()
+)
+complex_through_numpy = around(lambda model, x: model.inner(_rotated(_IMAGINARY, x)))
 scaled_by_an_item = around(
     function("Times", lambda x: x * x.sum().item(), lambda g, x: g * x.sum() + (g * x).sum())
 )
