@@ -191,6 +191,12 @@ def test_judging_inside_the_process_leaves_its_training_bit_identical(tmp_path, 
     assert all(map(torch.equal, judged_ones, others))
 
 
+def test_a_function_that_cannot_be_taped_is_called(tmp_path, monkeypatch):
+    monkeypatch.setattr("truestep.capture.tape.slots.Slots.output", None)
+    links = judged(tmp_path, "", steps=1, layers=4, factor=1.05)
+    assert (outcome(links), "by calling" in links["backward"].summary) == (WRONG, True)
+
+
 def test_a_piece_that_does_not_fit_costs_only_itself(tmp_path):
     links = watch(tmp_path, functools.partial(train, "overwrites"), steps=1, memory=20_000)
     assert outcome({"backward": links["backward"]}) == f"{UNLIKE} ~backward"

@@ -163,6 +163,25 @@ class FunctionCall:
         return self.names.get(id(tensor))
 
     def operator(self, operator: Any, args: Any, kwargs: Any, run: Run) -> Any:
+        """Tape a call. If that breaks, the function is left to be judged by calling it."""
+        assert self._tape is not None
+        has_begun, results = False, []
+
+        def really(*call: Any) -> Any:
+            nonlocal has_begun
+            has_begun = True
+            results.append(run(*call))
+            return results[0]
+
+        try:
+            return self._taped(operator, args, kwargs, really)
+        except Exception as error:
+            if has_begun and not results:
+                raise  # the operator's own
+            self._tape.obstacle = repr(error)
+            return results[0] if results else run(operator, args, kwargs)
+
+    def _taped(self, operator: Any, args: Any, kwargs: Any, run: Run) -> Any:
         assert self._tape is not None
         for tensor in filter(is_plain, written_by(operator, args, kwargs)):
             if storage_of(tensor) not in self._made:
