@@ -168,7 +168,7 @@ def test_the_fixture_puts_the_links_into_a_runs_results(tmp_path):
 
 @pytest.mark.slow
 def test_a_gap_gives_status_3_until_it_is_accepted(tmp_path):
-    flags = ("--steps=1", "--memory=1KiB")
+    flags = ("--steps=1", "--memory=0.05KiB")
     run = watch(tmp_path, *flags, "--", *TRAIN)
     assert (run.status, "NO VERDICT without backward" in run.output) == (3, True), run.output
     assert [(gap["name"], gap["named"]) for gap in run.results["gaps"]] == [

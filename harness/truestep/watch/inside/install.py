@@ -26,6 +26,7 @@ from truestep.capture.script.journal import Journal
 from truestep.capture.script.models import Models, weights_of
 from truestep.capture.tape.arguments import tensors_in
 from truestep.capture.tape.own_backward import Listener, listening
+from truestep.capture.tape.slots import is_plain
 from truestep.codec import decode
 from truestep.imports import resolve
 from truestep.protocol.channel import Channel
@@ -215,6 +216,7 @@ def _backwards(watcher: _Watcher) -> None:
         asked, named = request(real, args, kwargs)
         # `torch.func.grad` always builds a graph, which is of no use for detached weights.
         is_functional = all(unwrapped(own) is not own for own in asked.inputs)
+        is_functional &= all(is_plain(unwrapped(root)) for root in asked.roots)  # not under vmap
         is_for_weights = any(map(session.models.name_behind, asked.inputs))
         if named.get("create_graph") and not (is_functional and is_for_weights):
             return session.differentiate(asked.carry_out)

@@ -92,8 +92,10 @@ def judge_lost(
     for own in lost:
         where, others = ("gradient", step, own.name), kinds[kind(own.name)]
         is_sure = own.follows_a_trained_one and others > lost_kinds[kind(own.name)]
+        # The layers of a plain sequence have one kind of name, whatever each of them is.
+        splits_a_stack = others and re.search(r"\b\d+\.[a-z]\w*\.", own.name)
         if own.is_in_a_recompute:
             finding = Finding.of("unlike_its_forward", where)
             yield finding.because(cause("recompute_loses_gradients")), False
-        elif is_sure or (own.is_detached and (own.follows_a_trained_one or others)):
+        elif is_sure or (own.is_detached and (own.follows_a_trained_one or splits_a_stack)):
             yield Finding.of("cut_off", where).because(cause("detached")), not is_sure
