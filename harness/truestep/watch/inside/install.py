@@ -220,8 +220,8 @@ def _backwards(watcher: _Watcher) -> None:
         is_for_weights = any(map(session.models.name_behind, asked.inputs))
         if named.get("create_graph") and not (is_functional and is_for_weights):
             return session.differentiate(asked.carry_out)
-        is_plain = not (named.get("is_grads_batched") or isinstance(named["inputs"], dict))
-        if is_plain and asked.roots and is_for_weights:
+        is_usual = not (named.get("is_grads_batched") or isinstance(named["inputs"], dict))
+        if is_usual and asked.roots and is_for_weights:
             return session.backward(dataclasses.replace(asked, accumulates=False))
         return asked.carry_out()
 
