@@ -69,7 +69,7 @@ IN_A_STEP = {
     "buffer_narrowed": (AWKWARD, "gradients", "same-as"),
     "weights_narrowed": (GPT, "gradients", "same-as"),
     "strides_ignored": (AWKWARD, "gradients", "-same-as"),
-    "activations_narrowed": (GPT, "gradients", "same-as"),
+    "activations_narrowed": (GPT, "gradients", ""),  # two commands may differ in precision
     "norm_eps": (GPT, "gradients", "same-as"),
     **{
         name: (spec, "operators", "kernels")

@@ -98,28 +98,32 @@ class ScriptRecorder:
         self._files = self._evaluations_left = 0
         self._is_differentiating = self.is_capturing = False
 
-    def _put_mode(self, is_on: bool) -> bool:
-        """Put the mode under any others, which the script will pop again, or take it away.
+    def _put_mode(self, depth: int | None) -> int | None:
+        """Put the mode above so many others unless it is there, or with None take it away.
 
-        Return whether it was there.
+        Return where it was. It begins under any others, since the script will pop those again.
         """
-        modes = [_pop_mode() for _ in range(torch._C._len_torch_dispatch_stack())]
-        others = [mode for mode in modes if not isinstance(mode, Mode)]
-        for mode in [*others, *[Mode(self)] * is_on][::-1]:
+        modes = [_pop_mode() for _ in range(torch._C._len_torch_dispatch_stack())][::-1]
+        was = next((place for place, mode in enumerate(modes) if isinstance(mode, Mode)), None)
+        if depth is None and was is not None:
+            del modes[was]
+        elif depth is not None and was is None:
+            modes.insert(depth, Mode(self))
+        for mode in modes:
             _push_mode(mode)
-        return len(others) < len(modes)
+        return was
 
     @contextlib.contextmanager
     def observing(self, is_on: bool) -> Iterator[None]:
-        was_on = self._put_mode(is_on)
+        was = self._put_mode(0 if is_on else None)
         try:
             yield
         finally:
-            self._put_mode(was_on)
+            self._put_mode(was)
 
     def engage(self) -> None:
         if self.thread.graphs is None and not is_in_backward():
-            self._put_mode(True)
+            self._put_mode(0)
         if self._opened_at is None:
             self.taping.begin_step()
 
