@@ -101,13 +101,14 @@ class Follower(FollowerContext):
         return after
 
     def weights_in(self, given: Sequence[Tensor], is_forward: bool) -> int:
-        own = 0
+        own, others = 0, []
         for tensor in given:
-            if tensor.requires_grad:
-                own |= (bit := self.flow.own(tensor))
-                if not bit and tensor.grad_fn is None and is_forward:
+            own |= (bit := self.flow.own(tensor))
+            if not bit:  # a weight depends on nothing, though it may be the copy of another
+                others.append(tensor)
+                if is_forward and tensor.requires_grad and tensor.grad_fn is None:
                     self.repeats.note_leaf(tensor)
-        weights = own | self.flow.behind(given)
+        weights = own | self.flow.behind(others)
         if not is_forward:
             return weights and weights | WITHOUT_GRADIENTS
         self.flow.with_gradients |= own

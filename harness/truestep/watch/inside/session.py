@@ -291,7 +291,6 @@ class ScriptRecorder:
         self.engage()
         is_first, self._opened_at = self._opened_at is None, self.journal.steps
         if is_first:
-            self.follower.begin_step()  # which forgets how the models were built
             self.journal.write_process()
             self.ending.listen()
             with self.journal.aside():
