@@ -9,6 +9,7 @@ from typing import Iterable
 
 from truestep.findings.causes import Cause
 from truestep.findings.kinds import GRAVE, KINDS
+from truestep.findings.operators import Tried, tally
 
 STAGES = {
     "start": "starting weights differ",
@@ -147,6 +148,8 @@ class Verdict:
     """For each operator, how many of its calls were judged on their own inputs."""
     operators_not_judged: dict[str, str] = field(default_factory=dict)
     """For each operator with calls that could not be, the reason."""
+    tried: list[Tried] = field(default_factory=list)
+    """The rows of the operator table."""
     loss_in_doubt: bool = False
     """A loss was over its limit, but so much else was that its noise was not searched for."""
     backward_not_judged: list[str] = field(default_factory=list)
@@ -176,6 +179,7 @@ class Verdict:
         for name, count in other.operators.items():
             self.operators[name] = self.operators.get(name, 0) + count
         self.operators_not_judged.update(other.operators_not_judged)
+        self.tried = tally([*self.tried, *other.tried])
         self.curves.update(other.curves)
         self.compared.update(other.compared)
         self.loss_in_doubt |= other.loss_in_doubt

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten
 
 from truestep.capture.tape.arguments import written_by
-from truestep.capture.tape.calls import DEFAULT_BUDGET, CallLog
+from truestep.capture.tape.calls import DEFAULT_BUDGET, CallLog, gist
 from truestep.capture.tape.places import IN_THE_LOOP, ON_THE_TOUR, Whereabouts, in_backward
 from truestep.errors import Unsupported
 from truestep.findings import IN_THE_OPTIMIZER
@@ -54,13 +54,13 @@ class CallLogger(TorchDispatchMode):
             first.register_forward_pre_hook(lambda _, inputs: tour(tree_flatten(inputs)[0]))
 
     def _cut_short(self, part: str, error: Exception) -> None:
-        self._log.refused(f"the tour's {part}", error, who="torch")
+        self._log.not_judged(f"the tour's {part}", f"torch refused it ({gist(error)})")
 
     def _on_the_tour(self, func: Any, args: Any, kwargs: Any) -> Any:
         try:
             return self._log.call(func, args, kwargs)
         except REFUSALS as error:
-            self._log.refused(str(func.overloadpacket), error)
+            self._log.refused(func, args, error)
         return substitute(func, args, kwargs, written_by(func, args, kwargs))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

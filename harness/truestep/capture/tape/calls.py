@@ -28,7 +28,7 @@ from truestep.capture.tape.arguments import (
 )
 from truestep.capture.tape.cuts import Cut, Steps, cut_to
 from truestep.capture.tape.formulas import formula_for
-from truestep.capture.tape.samples import Sample, Samples, StoredCalls, Value
+from truestep.capture.tape.samples import Sample, Samples, StoredCalls, Value, main_type
 from truestep.capture.tape.slots import storage_of
 from truestep.protocol.tensorfile import array_of
 
@@ -94,6 +94,7 @@ class CallLog:
         self._firsts: dict[str, list[tuple[int, int]]] = {}
         """By operator, the bytes and the number of each call whose shapes were new."""
         self._not_kept: dict[str, str] = {}
+        self._refusals: dict[tuple[str, str], str] = {}
         self._seen = self.bytes_held = 0
 
     def call(self, operator: Any, args: Any, kwargs: Mapping[str, object] | None = None) -> Any:
@@ -104,16 +105,21 @@ class CallLog:
         try:
             result = operator(*args, **kwargs)
         except RuntimeError as error:
-            self.refused(traits.name.rpartition(".")[0], error)
+            self.refused(operator, args, error)
             raise
         if finish:
             self._aside(traits, finish, result)
         return result
 
-    def refused(self, name: str, error: Exception, who: str = "the device") -> None:
-        """List `name` as not judged, with the first sentence of the error."""
-        why = str(error).strip().partition("\n")[0].partition(". ")[0] or type(error).__name__
-        self._not_kept.setdefault(name, f"{who} refused it ({why:.160})")
+    def refused(self, operator: Any, args: Any, error: Exception) -> None:
+        """List the operator as refused in the type of these arguments."""
+        name, why = str(operator.overloadpacket), f"the device refused it ({gist(error)})"
+        dtype = main_type(str(tensor.dtype)[len("torch.") :] for tensor in tensors_in(args))
+        self._refusals.setdefault((name, dtype), why)
+        self.not_judged(name, why)
+
+    def not_judged(self, name: str, why: str) -> None:
+        self._not_kept.setdefault(name, why)
 
     def write(self, stem: Path) -> None:
         """Write `STEM.json` and `STEM.safetensors`, and begin again with an empty log."""
@@ -123,7 +129,8 @@ class CallLog:
                 name, data = self._contents.popitem()
                 contents[name] = torch.from_numpy(numpy.frombuffer(data, numpy.uint8).copy())
             calls = tuple(self._calls.values())
-            samples = Samples(calls, self._not_kept, self._seen - len(calls))
+            refusals = tuple((*key, why) for key, why in self._refusals.items())
+            samples = Samples(calls, self._not_kept, self._seen - len(calls), refusals)
             StoredCalls(samples, contents).write(stem)
             self._clear()
 
@@ -211,6 +218,11 @@ class CallLog:
             if not self._uses[name]:
                 self.bytes_held -= len(self._contents.pop(name))
                 del self._uses[name]
+
+
+def gist(error: Exception) -> str:
+    """The first sentence of an error."""
+    return str(error).strip().partition("\n")[0].partition(". ")[0][:160] or type(error).__name__
 
 
 class _CallBytes:

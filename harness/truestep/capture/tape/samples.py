@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Mapping
+from typing import Any, Iterable, Mapping
 
 import torch
 from torch import Tensor
@@ -17,6 +18,13 @@ from truestep.errors import SetupError
 from truestep.protocol.tensorfile import TensorFile, write_tensors
 
 CALLS_FORMAT = 1
+_INEXACT = re.compile("float|complex")
+
+
+def main_type(dtypes: Iterable[str]) -> str:
+    """The type that a call is listed under: its first inexact one, or else its first but bool."""
+    ranked = sorted(dtypes, key=lambda name: (not _INEXACT.search(name), name == "bool"))
+    return ranked[0] if ranked else ""
 
 
 @dataclass(frozen=True)
@@ -67,6 +75,10 @@ class Sample:
         """The operator's name without its overload, such as `aten.add`."""
         return self.operator.rpartition(".")[0]
 
+    @property
+    def dtype(self) -> str:
+        return main_type(value.dtype for value in (*self.inputs, *self.outputs) if value)
+
     def contents(self) -> set[str]:
         values = (value.content for value in (*self.inputs, *self.outputs) if value)
         return {*values, *self.after} - {""}
@@ -79,6 +91,8 @@ class Samples:
     """For each operator with calls that cannot be judged, the reason."""
     left_out: int = 0
     """Calls that did not fit the budget."""
+    refusals: tuple[tuple[str, str, str], ...] = ()
+    """Each operator and type that the device refused, with the reason."""
     format: int = CALLS_FORMAT
 
 

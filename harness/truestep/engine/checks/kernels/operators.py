@@ -14,14 +14,16 @@ import torch
 from truestep.capture.tape.arguments import is_product
 from truestep.capture.tape.places import ON_THE_TOUR
 from truestep.capture.tape.samples import Sample, StoredCalls
-from truestep.engine.checks.kernels.call import judge_call
+from truestep.engine.checks.kernels.call import CallOutcome, judge_call
 from truestep.engine.checks.kernels.measures import Deviation
 from truestep.engine.checks.kernels.rerun import Place, Rerun, Results, Way
+from truestep.engine.checks.kernels.rows import layouts_of
 from truestep.engine.measure.arithmetic import round_to_tf32
 from truestep.engine.measure.floors import distance
 from truestep.errors import Unsupported
 from truestep.findings import Finding, Verdict
 from truestep.findings.causes import cause
+from truestep.findings.operators import Tried, tally
 from truestep.numerics import Numerics
 
 _TORCH_IS_WRONG = "this torch's own CPU kernel is wrong on the tour's inputs too"
@@ -39,6 +41,8 @@ def judge_calls(
     for log, stored in logs.items():
         verdict.operators_not_judged.update(stored.samples.not_kept)
         left_out += stored.samples.left_out
+        for name, dtype, why in stored.samples.refusals:
+            verdict.tried.append(Tried(name, dtype, "refused", reason=why))
         for number, sample in enumerate(stored.samples.calls):
             if any(finding.tensor == sample.name for finding in verdict.findings):
                 continue
@@ -50,6 +54,9 @@ def judge_calls(
                         raise Unsupported(_TORCH_IS_WRONG)
             except Unsupported as reason:
                 verdict.operators_not_judged.setdefault(sample.name, str(reason))
+                verdict.tried.append(
+                    Tried(sample.name, sample.dtype, "not_judged", reason=str(reason))
+                )
                 continue
             verdict.twins += outcome.twins
             if outcome.is_blind:
@@ -58,6 +65,7 @@ def judge_calls(
             verdict.judged += 1
             verdict.operators[sample.name] = verdict.operators.get(sample.name, 0) + 1
             verdict.closest = max(verdict.closest, outcome.closest)
+            verdict.tried.append(_row(sample, outcome))
             sampled += _is_sampled(sample)
             if not outcome.is_in_float64:
                 verdict.note(f"{sample.name} is judged in float32, as it has no float64 kernel")
@@ -66,11 +74,21 @@ def judge_calls(
                 if _fits_tf32(call, outcome.fault[0], outcome.exact):
                     finding = finding.because(cause("undeclared_tf32", where=f" in {sample.name}"))
                 verdict.findings.append(dataclasses.replace(finding, call=f"{log}#{number}"))
+    verdict.tried = tally(verdict.tried)
     if sampled:
         verdict.note("large operator calls were judged on a sample of their rows")
     if left_out:
         verdict.note("some operator calls were left out to save memory, first those that repeat")
     return verdict
+
+
+def _row(sample: Sample, outcome: CallOutcome) -> Tried:
+    worst: float | None = outcome.closest
+    if outcome.fault:
+        error, limit = outcome.fault[1].error, outcome.fault[1].limit
+        worst = error / limit if error and limit else None
+    status = "wrong" if outcome.fault else "right"
+    return Tried(sample.name, sample.dtype, status, "eager", 1, worst, layouts_of(sample))
 
 
 def _is_torchs_own(call: Rerun, place: Place, numerics: Numerics | None) -> bool:
