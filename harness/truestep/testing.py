@@ -14,6 +14,7 @@ from truestep.runs.judging.device import Device, device_of
 from truestep.runs.judging.judge import Mismatch
 from truestep.runs.judging.kernels import for_the_suite
 from truestep.runs.judging.stopwatch import Stopwatch, Throughput
+from truestep.runs.judging.sweep import sweep
 from truestep.runs.planning.scope import Scope, cases
 from truestep.trace import Checkpoint, Trace
 
@@ -28,6 +29,7 @@ __all__ = [
     "assert_damage_is_refused",
     "assert_dropout_works",
     "assert_evaluations_match",
+    "assert_every_operator_matches",
     "assert_export_opens",
     "assert_foreign_is_refused",
     "assert_gradients_match",
@@ -69,6 +71,11 @@ def assert_operators_match(trace: Trace, tour: bool = False) -> None:
     """
     logged = device_of(trace).logged(trace, for_the_suite(trace, tour))
     _judge("", "operators", logged)
+
+
+def assert_every_operator_matches(trace: Trace) -> None:
+    """On the device of this run, every operator is right on OpInfo's inputs and harder ones."""
+    sweep(device_of(trace), trace)
 
 
 def assert_buffers_match(trace: Trace) -> None:

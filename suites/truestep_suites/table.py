@@ -182,6 +182,14 @@ OPERATORS = {
             then=if_it_runs,
         )
     ),
+    "test_every_operator": Check(
+        Row(
+            Row("probe", share="kernels", when=_on_our_workloads),
+            share="operators",
+            when=_shows_calls,
+            then=if_it_runs,
+        )
+    ),
 }
 
 CHECKPOINT = {

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from typing import Any
+from typing import Any, Iterator
 
 import torch
 import torch.nn.functional as F
@@ -19,6 +19,21 @@ def set_tf32(is_on: bool) -> None:
         backends.fp32_precision = "none"
     torch.set_float32_matmul_precision("highest")
     backends.cuda.matmul.allow_tf32 = backends.cudnn.allow_tf32 = is_on
+
+
+@contextlib.contextmanager
+def wide_partial_sums() -> Iterator[None]:
+    """By default torch lets cuBLAS add partial products in 16 bits, which is then no fault."""
+    switches = torch.backends.cuda.matmul
+    names = [f"allow_{kind}_reduced_precision_reduction" for kind in ("fp16", "bf16")]
+    before = {name: getattr(switches, name) for name in names}
+    try:
+        for name in names:
+            setattr(switches, name, False)
+        yield
+    finally:
+        for name, value in before.items():
+            setattr(switches, name, value)
 
 
 def uses_tf32(device: torch.device) -> bool:

@@ -83,6 +83,9 @@ CAUSES = {
     "input of the block needs one",
     "other_rows": "the trainer feeds the model other rows than it was given",
     "wrong_kernel": "the kernel of {operator} is wrong{evidence}",
+    "narrow_accumulator": "the accumulator of {operator} is too narrow: it loses small terms of "
+    "a long sum, which should be added in float32",
+    "reads_too_much": "the kernel of {operator} reads what it must not: {what}",
     "undeclared_tf32": "the numbers fit products in TF32{where}, which the target does not "
     "declare; turn TF32 off, or declare it with Numerics(tf32=True)",
     # Dropout.

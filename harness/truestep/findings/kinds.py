@@ -15,6 +15,9 @@ KINDS = {
     "cut_off": "goes into the loss, and gets no gradient from it",
     "other_rows": "that the model saw are not those of the step",
     "wrong_result": "{call}: {what}",
+    "crashes": "{call}: it ends the process",
+    "hangs": "{call}: it does not return",
+    "overruns": "{call}: it writes outside its result",
     # Names and shapes.
     "missing": "is missing",
     "extra": "is not in the model",

@@ -8,6 +8,7 @@ from typing import Any, Mapping
 
 from truestep.findings import Finding, Verdict
 from truestep.findings.causes import Cause
+from truestep.numerics import Numerics
 from truestep.protocol.messages import JobRequest, Request
 from truestep.target import Backend, WorkloadInfo
 from truestep.trace import Checkpoint, TraceFile
@@ -101,6 +102,32 @@ class Resume:
 
 
 @dataclass(frozen=True)
+class Mishap:
+    """An example, by its number, in which the worker was lost during a call of `operator`."""
+
+    number: int
+    operator: str
+    what: str = "crashes"
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """Call a file's examples from number `start` on, for a while, and log them in `folder`.
+
+    The worker writes two files there. `done` holds the number of the first example that is not
+    yet in a log, or -1 after the last. `calling` holds the present example's number and operator.
+    """
+
+    examples: Path
+    folder: Path
+    start: int
+    seconds: float
+    every_backward: bool = False
+    mishaps: tuple[Mishap, ...] = ()
+    """Their operators are called no more."""
+
+
+@dataclass(frozen=True)
 class Logging:
     """Which operator calls of a run are kept with their inputs and results."""
 
@@ -110,6 +137,7 @@ class Logging:
     """The steps of which the calls outside the forward and backward passes are kept."""
     tour: tuple[str, ...] = ()
     """The precisions in which a tour of other operators is run and its calls are kept."""
+    sweep: Sweep | None = None
 
 
 @dataclass(frozen=True)
@@ -288,6 +316,22 @@ class Attribute(Request[Attributed]):
 
     comparison: Compare
     findings: tuple[Finding, ...]
+
+
+@dataclass(frozen=True)
+class CollectExamples(Request[Returned]):
+    """Give the path of a file in `cache` with this level's examples of every operator."""
+
+    level: str
+    cache: Path
+
+
+@dataclass(frozen=True)
+class SiftCalls(Request[Verdict]):
+    """Judge the logs in `folder`, and leave in each only its wrong calls."""
+
+    folder: Path
+    numerics: Numerics
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from truestep.errors import Unsupported
 from truestep.findings import IN_THE_OPTIMIZER
 from truestep.protocol.requests import Logging
 from truestep.toolkit import DTYPES
+from truestep.worker.kernels.sweep import Sweeper
 from truestep.worker.rank import Rank
 from truestep.workloads.kernels.substitutes import REFUSALS, substitute
 from truestep.workloads.kernels.tour import take_tour
@@ -30,19 +31,25 @@ class CallLogger(TorchDispatchMode):
         self._where, self._stop, self._saw_backward = "", "", False
         self.step: int | None = None
         """The step that is under way. None while the harness itself reads the trainer."""
-        if wanted.tour and not this.rank:  # the others have the same kernels
+        self._sweeper: Sweeper | None = None
+        if (wanted.tour or wanted.sweep) and not this.rank:  # the others have the same kernels
             self._tour_in_forward(model)
 
     def _tour_in_forward(self, model: nn.Module) -> None:
         """Take the tour in forward, where all that a stack sets up for its kernels is in force."""
         kind: Any = type(model)
         plain, types = kind.forward, [DTYPES[name] for name in self._wanted.tour]
+        sweeps = [self._wanted.sweep] if self._wanted.sweep else []
 
         def tour(tensors: Iterable[Tensor]) -> None:
             while types and self.step is not None:  # a trainer may try the model as it starts
                 for stop in take_tour(next(iter(tensors)).device, types.pop(), self._cut_short):
                     self._stop = ON_THE_TOUR + stop
                 self._stop = ""
+            while sweeps and self.step is not None:
+                self._sweeper = Sweeper(sweeps.pop(), next(iter(tensors)).device)
+                self._sweeper.run()
+                self._sweeper = None
 
         def forward(module: nn.Module, inputs: Mapping[str, Tensor]) -> Any:
             tour(inputs.values())
@@ -64,6 +71,8 @@ class CallLogger(TorchDispatchMode):
         return substitute(func, args, kwargs, written_by(func, args, kwargs))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self._sweeper:
+            return self._sweeper.call(func, args, kwargs or {})
         names = {kind.__name__ for kind in types}
         if "DTensor" in names:
             return NotImplemented  # it then makes the same call on its shards, which comes here

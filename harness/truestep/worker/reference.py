@@ -7,10 +7,12 @@ from pathlib import Path
 
 import torch
 
+from truestep.capture.tape.samples import StoredCalls
 from truestep.codec import decode
 from truestep.engine.causes import attribution, explain, modules
 from truestep.engine.causes.evidence import Evidence
 from truestep.engine.checks.catalog import CHECKS
+from truestep.engine.checks.kernels.operators import judge_calls
 from truestep.engine.checks.kernels.script import repeat_script
 from truestep.engine.checks.links.record import Script
 from truestep.engine.checks.links.script import verdict_on
@@ -28,6 +30,7 @@ from truestep.protocol.tensorfile import TensorFile
 from truestep.protocol.watched import JudgeScript, ScriptVerdict, WatchSettings
 from truestep.trace import Trace
 from truestep.worker.rank import Rank
+from truestep.workloads.kernels.collect import examples_file
 from truestep.workloads.threads import use_threads
 
 
@@ -64,6 +67,24 @@ def find_module(this: Rank, request: requests.FindModule) -> requests.Diagnosis:
     cpu = CpuModel(Trace.read(request.trace))
     use_threads(cpu.exact, this.threads)
     return modules.first_to_differ(cpu, request.number, TensorFile.open(request.file))
+
+
+def collect_examples(this: Rank, request: requests.CollectExamples) -> requests.Returned:
+    return requests.Returned(str(examples_file(request.level, request.cache)))
+
+
+def sift_calls(this: Rank, request: requests.SiftCalls) -> Verdict:
+    torch.set_num_threads(1)  # the calls are small
+    verdict = Verdict()
+    for file in sorted(request.folder.glob("*.json")):
+        log = StoredCalls.read(stem := file.with_suffix(""))
+        verdict.absorb(own := judge_calls({stem.name: log}, 1, request.numerics))
+        wrong = log.only([int(finding.call.rpartition("#")[2]) for finding in own.findings])
+        for part in request.folder.glob(f"{stem.name}.*"):
+            part.unlink()
+        if own.findings:
+            wrong.write(stem)
+    return verdict
 
 
 def write_repeats(this: Rank, request: requests.WriteRepeats) -> requests.Done:

@@ -51,6 +51,8 @@ HANDLERS = {
     requests.Compare: "truestep.worker.reference:compare",
     requests.Diagnose: "truestep.worker.reference:diagnose",
     requests.Attribute: "truestep.worker.reference:attribute",
+    requests.CollectExamples: "truestep.worker.reference:collect_examples",
+    requests.SiftCalls: "truestep.worker.reference:sift_calls",
     requests.WriteRepeats: "truestep.worker.reference:write_repeats",
     requests.FindModule: "truestep.worker.reference:find_module",
     JudgeScript: "truestep.worker.reference:judge_script",

@@ -145,6 +145,14 @@ def results_in(result: Any) -> list[Any]:
     return [result]
 
 
+def tensor_results(result: Any) -> list[Any]:
+    """As `results_in`. If the call gives just a number, as `item` does, that becomes a tensor."""
+    if isinstance(result, (int, float)):
+        dtype = torch.float64 if isinstance(result, float) else torch.int64
+        return [torch.tensor(result, dtype=dtype, device="cpu")]
+    return results_in(result)
+
+
 def is_product(name: str) -> bool:
     """Whether this operator multiplies matrices, as those do that TF32 narrows."""
     return _PRODUCT.search(name) is not None

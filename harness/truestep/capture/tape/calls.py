@@ -22,7 +22,7 @@ from truestep.capture.tape.arguments import (
     draws,
     encode_argument,
     is_product,
-    results_in,
+    tensor_results,
     tensors_in,
     written_by,
 )
@@ -97,9 +97,9 @@ class CallLog:
         self._refusals: dict[tuple[str, str], str] = {}
         self._seen = self.bytes_held = 0
 
-    def call(self, operator: Any, args: Any, kwargs: Mapping[str, object] | None = None) -> Any:
+    def call(self, operator: Any, args: Any, kwargs: Any = None, even_a_view: bool = False) -> Any:
         kwargs, traits = kwargs or {}, _traits(operator)
-        if not traits.computes:
+        if not (traits.computes or even_a_view):
             return operator(*args, **kwargs)
         finish = self._aside(traits, self._begin, operator, args, kwargs)
         try:
@@ -110,6 +110,12 @@ class CallLog:
         if finish:
             self._aside(traits, finish, result)
         return result
+
+    def mishap(self, operator: Any, args: Any, kwargs: Any, what: str) -> None:
+        """Keep a call without making it, as one that went wrong in this way."""
+        traits = _traits(operator)
+        if finish := self._aside(traits, self._begin, operator, args, kwargs, what):
+            self._aside(traits, finish, ())
 
     def refused(self, operator: Any, args: Any, error: Exception) -> None:
         """List the operator as refused in the type of these arguments."""
@@ -143,7 +149,9 @@ class CallLog:
             self._not_kept.setdefault(traits.name.rpartition(".")[0] or traits.name, str(reason))
             return None
 
-    def _begin(self, operator: Any, args: Any, kwargs: Any) -> Callable[[Any], None] | None:
+    def _begin(
+        self, operator: Any, args: Any, kwargs: Any, mishap: str = ""
+    ) -> Callable[[Any], None] | None:
         traits = _traits(operator)
         if "c10d" in traits.name:
             raise _NotKept("it is a collective")
@@ -179,7 +187,9 @@ class CallLog:
             copies.value(t, cut.of_input(t) if cut else (), traits.reads_values) for t in given
         ]
         products = narrowing(traits.name, given[0]) if traits.is_product and given else ""
-        sample = Sample(traits.name, *encoded, tuple(inputs), (), (), self._where(), products)
+        sample = Sample(
+            traits.name, *encoded, tuple(inputs), (), (), self._where(), products, mishap
+        )
         written = written_by(operator, args, kwargs)
         return lambda result: self._keep(
             signature, _finished(sample, given, written, result, cut, copies), copies
@@ -269,7 +279,7 @@ def _finished(
         is_shown = id(tensor) in own or (value.content and storage_of(tensor) not in changed)
         after.append(copies.content(tensor, value.cut, value.content) if is_shown else "")
     outputs: list[Value | None] = []
-    for place, output in enumerate(results_in(result)):
+    for place, output in enumerate(tensor_results(result)):
         is_new = isinstance(output, Tensor) and id(output) not in own
         steps = (cut.of_output(place, output) if cut else ()) if is_new else None
         if steps is not None:

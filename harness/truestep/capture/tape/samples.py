@@ -69,6 +69,8 @@ class Sample:
     where: str = ""
     products: str = ""
     """`tf32` or `bf16`, if torch's own switches let this call narrow its float32 operands."""
+    mishap: str = ""
+    """`crashes`, `hangs` or `overruns`, if the call did that. It then has no results."""
 
     @property
     def name(self) -> str:
@@ -108,6 +110,12 @@ class StoredCalls:
         if not name or 0 in value.shape:
             return torch.zeros((), dtype=value.type).expand(value.kept_shape).clone()
         return self.contents[name].view(value.type).view(value.kept_shape)
+
+    def only(self, numbers: Iterable[int]) -> StoredCalls:
+        """A log of these calls alone, held in memory."""
+        calls = tuple(self.samples.calls[number] for number in numbers)
+        names = {name for call in calls for name in call.contents()}
+        return StoredCalls(Samples(calls), {name: self.contents[name] for name in sorted(names)})
 
     def write(self, stem: Path) -> None:
         write_tensors(Path(f"{stem}.safetensors"), self.contents)

@@ -187,6 +187,16 @@ class Device:
             raise _under_a_recorder(error, "its operator calls cannot be logged") from None
         return dataclasses.replace(logged, device=self)
 
+    def operator_examples(self) -> Path:
+        """A file with this level's examples of every operator, which the reference makes once."""
+        cache = self.workdir.cache("operators")
+        return Path(self.referee.ask(requests.CollectExamples(self.level, cache)).json)
+
+    @property
+    def timeout(self) -> float:
+        """The seconds that the target has for a request."""
+        return self._client.settings.timeout
+
     def _log_for_failure(self, trace: Trace, check: str, first: Finding) -> Trace | None:
         logging = kernels.for_a_failure(check, first)
         return self.logged(trace, logging) if logging else None

@@ -225,7 +225,7 @@ def _both_ways(
 
 
 @contextlib.contextmanager
-def _without_autocast() -> Iterator[None]:
+def without_autocast() -> Iterator[None]:
     guard: Any = torch._C._DisableAutocast()
     try:
         with guard if hasattr(guard, "__enter__") else contextlib.nullcontext():
@@ -287,5 +287,5 @@ def take_tour(
             )
     for name, make_calls in stops.items():
         yield name
-        with attempt(name, ""), torch.enable_grad(), _without_autocast():
+        with attempt(name, ""), torch.enable_grad(), without_autocast():
             make_calls(functools.partial(attempt, name))

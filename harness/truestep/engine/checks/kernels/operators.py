@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import copy
 import dataclasses
@@ -22,9 +23,10 @@ from truestep.engine.measure.arithmetic import round_to_tf32
 from truestep.engine.measure.floors import distance
 from truestep.errors import Unsupported
 from truestep.findings import Finding, Verdict
-from truestep.findings.causes import cause
+from truestep.findings.causes import Cause, cause
 from truestep.findings.operators import Tried, tally
 from truestep.numerics import Numerics
+from truestep.workloads.kernels.examples import WORDS
 
 _TORCH_IS_WRONG = "this torch's own CPU kernel is wrong on the tour's inputs too"
 
@@ -36,50 +38,81 @@ def judge_calls(
 
     Without declared `numerics`, a product may use TF32 where torch's own switches allowed it.
     """
-    verdict, sampled, left_out = Verdict(), 0, 0
-    declared = numerics or Numerics()
+    verdict, left_out = Verdict(), 0
+    wrong: dict[str, set[str]] = collections.defaultdict(set)
     for log, stored in logs.items():
         verdict.operators_not_judged.update(stored.samples.not_kept)
         left_out += stored.samples.left_out
         for name, dtype, why in stored.samples.refusals:
             verdict.tried.append(Tried(name, dtype, "refused", reason=why))
         for number, sample in enumerate(stored.samples.calls):
-            if any(finding.tensor == sample.name for finding in verdict.findings):
+            if sample.dtype in (types := wrong[sample.name]):
                 continue
-            try:
-                with torch.no_grad():
-                    call = Rerun(stored, sample, declared)
-                    outcome = judge_call(call, numerics)
-                    if outcome.fault and _is_torchs_own(call, outcome.fault[0], numerics):
-                        raise Unsupported(_TORCH_IS_WRONG)
-            except Unsupported as reason:
-                verdict.operators_not_judged.setdefault(sample.name, str(reason))
-                verdict.tried.append(
-                    Tried(sample.name, sample.dtype, "not_judged", reason=str(reason))
-                )
-                continue
-            verdict.twins += outcome.twins
-            if outcome.is_blind:
-                verdict.blind += 1
-                continue
-            verdict.judged += 1
-            verdict.operators[sample.name] = verdict.operators.get(sample.name, 0) + 1
-            verdict.closest = max(verdict.closest, outcome.closest)
-            verdict.tried.append(_row(sample, outcome))
-            sampled += _is_sampled(sample)
-            if not outcome.is_in_float64:
-                verdict.note(f"{sample.name} is judged in float32, as it has no float64 kernel")
-            if outcome.fault:
-                finding = _finding(call, step, *outcome.fault)
-                if _fits_tf32(call, outcome.fault[0], outcome.exact):
-                    finding = finding.because(cause("undeclared_tf32", where=f" in {sample.name}"))
-                verdict.findings.append(dataclasses.replace(finding, call=f"{log}#{number}"))
+            if finding := _judge(stored, sample, step, numerics, verdict):
+                first = [] if types else [dataclasses.replace(finding, call=f"{log}#{number}")]
+                verdict.findings += first
+                types.add(sample.dtype)
     verdict.tried = tally(verdict.tried)
-    if sampled:
-        verdict.note("large operator calls were judged on a sample of their rows")
     if left_out:
         verdict.note("some operator calls were left out to save memory, first those that repeat")
     return verdict
+
+
+def _judge(
+    stored: StoredCalls, sample: Sample, step: int, numerics: Numerics | None, verdict: Verdict
+) -> Finding | None:
+    """Count one call in the verdict, and return what is wrong with it."""
+    if sample.mishap:
+        verdict.judged += 1
+        layouts = layouts_of(sample)
+        verdict.tried.append(Tried(sample.name, sample.dtype, "wrong", calls=1, layouts=layouts))
+        return _about(sample, step, sample.mishap)
+    try:
+        with torch.no_grad():
+            call = Rerun(stored, sample, numerics or Numerics())
+            outcome = judge_call(call, numerics)
+            if outcome.fault and _is_torchs_own(call, numerics):
+                raise Unsupported(_TORCH_IS_WRONG)
+    except Unsupported as reason:
+        verdict.operators_not_judged.setdefault(sample.name, str(reason))
+        verdict.tried.append(Tried(sample.name, sample.dtype, "not_judged", reason=str(reason)))
+        return None
+    verdict.twins += outcome.twins
+    if outcome.is_blind:
+        verdict.blind += 1
+        return None
+    verdict.judged += 1
+    verdict.operators[sample.name] = verdict.operators.get(sample.name, 0) + 1
+    verdict.closest = max(verdict.closest, outcome.closest)
+    verdict.tried.append(_row(sample, outcome))
+    if _is_sampled(sample):
+        verdict.note("large operator calls were judged on a sample of their rows")
+    if not outcome.is_in_float64:
+        verdict.note(f"{sample.name} is judged in float32, as it has no float64 kernel")
+    if not outcome.fault:
+        return None
+    return _finding(call, step, *outcome.fault).because(_likely_cause(call, outcome))
+
+
+def _likely_cause(call: Rerun, outcome: CallOutcome) -> Cause | None:
+    assert outcome.fault is not None
+    (place, fault), sample = outcome.fault, call.sample
+    if _fits_tf32(call, place, outcome.exact):
+        return cause("undeclared_tf32", where=f" in {sample.name}")
+    if not sample.where.startswith(ON_THE_TOUR):
+        return None
+    if sample.where.endswith(WORDS["tail"]) and (fault.error or 0) < 1:
+        return cause("narrow_accumulator", operator=sample.name)
+    if fault.error == math.inf and call.actual[place].isnan().any():
+        if sample.where.endswith(WORDS["unread"]):
+            what = "`self`, though `beta` is 0"
+            return cause("reads_too_much", operator=sample.name, what=what)
+        if sample.where.endswith(tuple(WORDS.values())) and not sample.where.endswith(
+            WORDS["edges"]
+        ):
+            what = "the NaN around its inputs, or in a result that it has not written"
+            return cause("reads_too_much", operator=sample.name, what=what)
+    return None
 
 
 def _row(sample: Sample, outcome: CallOutcome) -> Tried:
@@ -91,12 +124,12 @@ def _row(sample: Sample, outcome: CallOutcome) -> Tried:
     return Tried(sample.name, sample.dtype, status, "eager", 1, worst, layouts_of(sample))
 
 
-def _is_torchs_own(call: Rerun, place: Place, numerics: Numerics | None) -> bool:
+def _is_torchs_own(call: Rerun, numerics: Numerics | None) -> bool:
     """Whether plain torch has this fault of the tour too.
 
     Such a fault says nothing of a stack, unless a real step meets it.
     """
-    if not call.sample.where.startswith(ON_THE_TOUR) or call.value(place).device != "cpu":
+    if not call.sample.where.startswith(ON_THE_TOUR):
         return False
     with contextlib.suppress(Unsupported):
         plain = copy.copy(call)
@@ -131,21 +164,23 @@ def _is_sampled(sample: Sample) -> bool:
 
 
 def _finding(call: Rerun, step: int, place: Place, fault: Deviation) -> Finding:
-    sample = call.sample
-    where = f"in {sample.where}, " if sample.where else ""
-    subject = _subject(call, place) + ", in the sample taken," * _is_sampled(sample)
+    subject = _subject(call, place) + ", in the sample taken," * _is_sampled(call.sample)
     is_grave = fault.error == math.inf
-    finding = Finding.of(
-        "wrong_result",
-        ("operator", step, sample.name),
+    finding = _about(
+        *(call.sample, step, "wrong_result"),
         error=None if is_grave else fault.error,
         limit=fault.limit,
         factor=fault.factor,
-        call=f"{where}called on ({describe_arguments(sample)})",
         what=f"{subject} {fault.what}",
     )
-    kind = "not_finite" if is_grave else finding.kind
-    finding = dataclasses.replace(finding, module=sample.where, kind=kind, operator=sample.name)
+    return dataclasses.replace(finding, kind="not_finite") if is_grave else finding
+
+
+def _about(sample: Sample, step: int, kind: str, **values: Any) -> Finding:
+    where = f"in {sample.where}, " if sample.where else ""
+    call = f"{where}called on ({describe_arguments(sample)})"
+    finding = Finding.of(kind, ("operator", step, sample.name), call=call, **values)
+    finding = dataclasses.replace(finding, module=sample.where, operator=sample.name)
     return finding.because(cause("wrong_kernel", operator=sample.name, evidence=""))
 
 

@@ -15,7 +15,7 @@ from truestep.capture.tape.arguments import (
     decode_argument,
     is_inexact,
     operator_named,
-    results_in,
+    tensor_results,
     wide_type,
     written_by,
 )
@@ -103,7 +103,7 @@ class Rerun:
         if self.name == "native_dropout":
             function = self._dropout
         try:
-            results = results_in(function(*args, **kwargs))
+            results = tensor_results(function(*args, **kwargs))
         except _ERRORS as error:
             why = str(error).partition("\n")[0].partition(". ")[0]
             raise Unsupported(f"the CPU cannot run it: {why:.120}") from None

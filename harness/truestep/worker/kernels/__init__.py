@@ -1,0 +1,1 @@
+"""Calling operators on the target's device, and logging the calls."""

@@ -1,0 +1,134 @@
+"""Calling the examples of every operator on a device, so that a crash loses only its own call."""
+
+from __future__ import annotations
+
+import os
+import time
+import traceback
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
+
+from truestep.accelerators.tf32 import wide_partial_sums
+from truestep.capture.tape.arguments import results_in, written_by
+from truestep.capture.tape.calls import CallLog
+from truestep.capture.tape.places import ON_THE_TOUR, in_backward
+from truestep.protocol.requests import Sweep
+from truestep.workloads.kernels.examples import WORDS, Example, read_examples
+from truestep.workloads.kernels.layouts import Placed, layout_of, placed
+from truestep.workloads.kernels.tour import without_autocast
+
+_PART_BYTES, _MOST_PARTS = 24 << 20, 24
+"""A crash loses the calls since the last part. After so many, the reference frees the disk."""
+_BUDGET = 2 << 30
+
+
+class _Abandoned(Exception):
+    """An example has come to an operator that is called no more."""
+
+
+class Sweeper:
+    """Hand `call` every operator call that is made while `run` lasts."""
+
+    def __init__(self, wanted: Sweep, device: torch.device) -> None:
+        self._wanted, self._device = wanted, device
+        with _disable_current_modes():
+            self._examples = read_examples(wanted.examples)
+        self._forward = {example.name for example in self._examples.calls}
+        self._mishaps = {mishap.operator: mishap for mishap in wanted.mishaps}
+        self._log = CallLog(_BUDGET, lambda: self._where)
+        self._number, self._where = wanted.start, ""
+        self._calling = os.open(wanted.folder / "calling", os.O_WRONLY | os.O_CREAT)
+
+    def run(self) -> None:
+        wanted, calls = self._wanted, self._examples.calls
+        for name, why in self._examples.left_out.items():
+            self._log.not_judged(name, why)
+        end, parts = time.monotonic() + wanted.seconds, 0
+        with torch.enable_grad(), without_autocast(), wide_partial_sums():
+            for self._number in range(wanted.start, len(calls)):
+                self._try(calls[self._number])
+                is_last, is_late = self._number == len(calls) - 1, time.monotonic() > end
+                if is_last or is_late or self._log.bytes_held > _PART_BYTES:
+                    self._log.write(wanted.folder / f"part{self._number:07}")
+                    (wanted.folder / "done").write_text(str(-1 if is_last else self._number + 1))
+                    if is_late or (parts := parts + 1) == _MOST_PARTS:
+                        break
+        os.close(self._calling)
+        (wanted.folder / "calling").unlink()
+
+    def call(self, operator: Any, args: Any, kwargs: Any) -> Any:
+        name, is_backward = str(operator.overloadpacket), in_backward()
+        if (mishap := self._mishaps.get(name)) and self._number >= mishap.number:
+            if self._number == mishap.number:
+                self._log.mishap(operator, args, kwargs, mishap.what)
+            raise _Abandoned
+        self._announce(name)
+        if is_backward and name in self._forward and not self._wanted.every_backward:
+            return operator(*args, **kwargs)
+        try:
+            return self._log.call(operator, args, kwargs, even_a_view=not is_backward)
+        except Exception as error:
+            self._log.refused(operator, args, error)
+            raise
+
+    def _announce(self, name: str) -> None:
+        os.pwrite(self._calling, f"{self._number} {name:100}".encode(), 0)
+
+    def _try(self, example: Example) -> None:
+        if (mishap := self._mishaps.get(example.name)) and self._number > mishap.number:
+            return
+        self._where = ON_THE_TOUR + WORDS[example.kind]
+        self._announce(example.name)
+        try:
+            self._both_ways(example)
+        except _Abandoned:
+            pass
+        except Exception:  # the log has the refusal
+            self._require_a_working_device()
+
+    def _both_ways(self, example: Example) -> None:
+        with _disable_current_modes():
+            given, written = self._laid_out(example)
+            tensors = [own.tensor for own in given]
+            wanted = (own.is_differentiable and example.backward for own in example.operands)
+            leaves = [tensor.requires_grad_() for tensor, own in zip(tensors, wanted) if own]
+        args, kwargs = example.arguments(tensors, self._device)
+        results = results_in(example.function(*args, **kwargs))
+        roots = [own for own in results if isinstance(own, Tensor) and own.requires_grad]
+        with _disable_current_modes():
+            if any(given[place].strays() for place in written):
+                anew = [own.tensor for own in self._laid_out(example)[0]]
+                args, kwargs = example.arguments(anew, self._device)
+                self._log.mishap(example.function, args, kwargs, "overruns")
+            generator = torch.Generator().manual_seed(self._number)
+            layout = example.layout.replace("others_", "")
+            draws = (torch.randn(own.shape, generator=generator).to(own.dtype) for own in roots)
+            seeds = [placed(own, layout, self._device, False).tensor for own in draws]
+        if roots:
+            torch.autograd.grad(roots, leaves, seeds, allow_unused=True)
+
+    def _laid_out(self, example: Example) -> tuple[list[Placed], list[int]]:
+        """The operands on the device, and the places of those that the call writes."""
+        values = example.tensors(torch.initial_seed() + self._number)
+        changed = written_by(example.function, *example.arguments(values))
+        written = [n for n, own in enumerate(values) if any(own is other for other in changed)]
+        try:
+            return [
+                placed(own, layout_of(example.layout, n, len(values)), self._device, n in written)
+                for n, own in enumerate(values)
+            ], written
+        except Exception as error:
+            self._log.refused(example.function, values, error)
+            raise
+
+    def _require_a_working_device(self) -> None:
+        """After some errors a device fails every call, so the process must make way for another."""
+        try:
+            with _disable_current_modes():
+                torch.ones(1).to(self._device).cpu()
+        except Exception:
+            traceback.print_exc()
+            os._exit(1)
