@@ -38,7 +38,7 @@ _WHOLE_SHARE, _MOST_SHARE = 16, 4
 _BYTES_OF_A_RECORD = 2048
 _NO_ARITHMETIC = re.compile(
     r"(profiler|prim)\..*|aten\.(\w*empty\w*|_unsafe_view|lift\w*|set_|resize\w*"
-    r"|record_stream|_?pin_memory|is_\w+|sym_\w+|_local_scalar_dense|_assert\w+|_has_\w+|equal"
+    r"|record_stream|_?pin_memory|is_\w+|sym_\w+|_local_scalar_dense|_assert\w+|\w+_check_errors|_has_\w+|equal"
     r"|as_strided\w*|unsafe_split\w*|_efficientzerotensor|_fused_sdp_choice|_use_cudnn\w+"
     r"|(t|transpose|squeeze|unsqueeze|detach)_)\.\w+"
 )

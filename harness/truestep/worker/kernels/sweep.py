@@ -18,6 +18,7 @@ from truestep.capture.tape.places import ON_THE_TOUR, in_backward
 from truestep.protocol.requests import Sweep
 from truestep.workloads.kernels.examples import WORDS, Example, read_examples
 from truestep.workloads.kernels.layouts import Placed, layout_of, placed
+from truestep.workloads.kernels.opinfo import POOLS_OF_ROWS
 from truestep.workloads.kernels.tour import without_autocast
 
 _PART_BYTES, _MOST_PARTS = 24 << 20, 24
@@ -35,25 +36,25 @@ class Sweeper:
     def __init__(self, wanted: Sweep, device: torch.device) -> None:
         self._wanted, self._device = wanted, device
         with _disable_current_modes():
-            self._examples = read_examples(wanted.examples)
-        self._forward = {example.name for example in self._examples.calls}
+            self.examples = read_examples(wanted.examples)
+        self._forward = {example.name for example in self.examples.calls}
         self._mishaps = {mishap.operator: mishap for mishap in wanted.mishaps}
-        self._log = CallLog(_BUDGET, lambda: self._where)
+        self.log = CallLog(_BUDGET, lambda: self._where)
         self._number, self._where = wanted.start, ""
         self._calling = os.open(wanted.folder / "calling", os.O_WRONLY | os.O_CREAT)
 
     def run(self) -> None:
-        wanted, calls = self._wanted, self._examples.calls
-        for name, why in self._examples.left_out.items():
-            self._log.not_judged(name, why)
+        wanted, calls = self._wanted, self.examples.calls
+        for name, why in self.examples.left_out.items():
+            self.log.not_judged(name, why)
         end, parts = time.monotonic() + wanted.seconds, 0
         with torch.enable_grad(), without_autocast(), wide_partial_sums():
-            for self._number in range(wanted.start, len(calls)):
-                self._try(calls[self._number])
-                is_last, is_late = self._number == len(calls) - 1, time.monotonic() > end
-                if is_last or is_late or self._log.bytes_held > _PART_BYTES:
-                    self._log.write(wanted.folder / f"part{self._number:07}")
-                    (wanted.folder / "done").write_text(str(-1 if is_last else self._number + 1))
+            for number in range(wanted.start, len(calls)):
+                self.take(number)
+                is_last, is_late = number == len(calls) - 1, time.monotonic() > end
+                if is_last or is_late or self.log.bytes_held > _PART_BYTES:
+                    self.log.write(wanted.folder / f"part{number:07}")
+                    (wanted.folder / "done").write_text(str(-1 if is_last else number + 1))
                     if is_late or (parts := parts + 1) == _MOST_PARTS:
                         break
         os.close(self._calling)
@@ -63,21 +64,23 @@ class Sweeper:
         name, is_backward = str(operator.overloadpacket), in_backward()
         if (mishap := self._mishaps.get(name)) and self._number >= mishap.number:
             if self._number == mishap.number:
-                self._log.mishap(operator, args, kwargs, mishap.what)
+                self.log.mishap(operator, args, kwargs, mishap.what)
             raise _Abandoned
         self._announce(name)
         if is_backward and name in self._forward and not self._wanted.every_backward:
             return operator(*args, **kwargs)
         try:
-            return self._log.call(operator, args, kwargs, even_a_view=not is_backward)
+            return self.log.call(operator, args, kwargs, even_a_view=not is_backward)
         except Exception as error:
-            self._log.refused(operator, args, error)
+            self.log.refused(operator, args, error)
             raise
 
     def _announce(self, name: str) -> None:
         os.pwrite(self._calling, f"{self._number} {name:100}".encode(), 0)
 
-    def _try(self, example: Example) -> None:
+    def take(self, number: int) -> None:
+        """Make the calls of one example."""
+        self._number, example = number, self.examples.calls[number]
         if (mishap := self._mishaps.get(example.name)) and self._number > mishap.number:
             return
         self._where = ON_THE_TOUR + WORDS[example.kind]
@@ -96,13 +99,15 @@ class Sweeper:
             wanted = (own.is_differentiable and example.backward for own in example.operands)
             leaves = [tensor.requires_grad_() for tensor, own in zip(tensors, wanted) if own]
         args, kwargs = example.arguments(tensors, self._device)
+        if example.name in POOLS_OF_ROWS:  # torch takes them apart before `call` could see them
+            self.log.call(example.function, args, kwargs)
         results = results_in(example.function(*args, **kwargs))
-        roots = [own for own in results if isinstance(own, Tensor) and own.requires_grad]
+        roots = [own for own in results if isinstance(own, Tensor) and own.requires_grad][:1]
         with _disable_current_modes():
             if any(given[place].strays() for place in written):
                 anew = [own.tensor for own in self._laid_out(example)[0]]
                 args, kwargs = example.arguments(anew, self._device)
-                self._log.mishap(example.function, args, kwargs, "overruns")
+                self.log.mishap(example.function, args, kwargs, "overruns")
             generator = torch.Generator().manual_seed(self._number)
             layout = example.layout.replace("others_", "")
             draws = (torch.randn(own.shape, generator=generator).to(own.dtype) for own in roots)
@@ -121,7 +126,7 @@ class Sweeper:
                 for n, own in enumerate(values)
             ], written
         except Exception as error:
-            self._log.refused(example.function, values, error)
+            self.log.refused(example.function, values, error)
             raise
 
     def _require_a_working_device(self) -> None:

@@ -18,7 +18,7 @@ _MOST_ELEMENTS, _MOST_TENSORS = 20_000, 8
 _TAME = 1e4
 _NOT_TRIED = re.compile(
     r"aten\.(\w*empty\w*|lift\w*|set_|_?resize\w*|\w*_check_errors|_assert\w+|_has_\w+|is_same_size"
-    r"|(t|transpose|squeeze|unsqueeze|detach|as_strided)_|\w*for_cpu\w*|\w*mkldnn\w*|_?to_dense"
+    r"|(t|transpose|squeeze|unsqueeze|detach|as_strided)_|\w*for_cpu\w*|\w*mkldnn\w*|_?to_dense|_sparse_\w+"
     r"|_(neg|conj)(_view)?|_efficientzerotensor|_fused_sdp_choice|native_dropout)\."
 )
 """These have no defined values, only change a tensor's shape in place, or are the CPU's own."""
@@ -56,6 +56,7 @@ class Pool:
                 all(map(_is_tame, sources)) and all(source.numel() for source in sources),
                 sum(source.dtype == torch.float32 for source in sources[:1]),
                 {"torch": "float64"} not in arguments,
+                "conv" in example.name and len(sizes) == 4 and arguments[-1] == 1,  # one group
                 min(2, sum(size > 1 for size in sizes)),
                 min(3, sum(source.numel() > 1 for source in sources)),
                 1 not in sizes,

@@ -23,6 +23,7 @@ from truestep.capture.tape.calls import gist
 
 Notice = Callable[[Any, Any, Any], None]
 """Is told each call's operator, args and kwargs, before the call is made."""
+POOLS_OF_ROWS = ("aten.avg_pool1d", "aten.adaptive_avg_pool1d")
 _NO_KERNEL_OF_TORCHS = re.compile(r"jiterator|.*sparse|torch\.ops\.aten\._(flash|efficient)")
 
 
@@ -62,7 +63,24 @@ def walk(notice: Notice) -> dict[str, str]:
                     function(sample.input, *sample.args, **sample.kwargs)
         except Exception as error:  # a sample may need a library that is not installed
             left_out[f"OpInfo's {name}"] = f"its samples cannot be made ({gist(error)})"
+    for name, *args in _unreached():
+        with contextlib.suppress(AttributeError):  # an older torch lacks it
+            notice(getattr(torch.ops.aten, name).default, args, {})
     return left_out
+
+
+def _unreached() -> Iterator[tuple[Any, ...]]:
+    """Calls that OpInfo's forward passes never make on the CPU."""
+    rows, ids = torch.randn(6, 5, 7), torch.tensor([0, 3, 3, 5, 1, 4, 2])
+    yield "avg_pool1d", rows, [3], [2], [1]
+    yield "adaptive_avg_pool1d", rows, [3]
+    yield "copy", rows, torch.randn(6, 5, 7)
+    yield "_native_batch_norm_legit_no_training", rows, *(torch.rand(4, 5) + 0.5), 0.1, 1e-5
+    for mode in range(3):
+        yield "_embedding_bag", rows[:, 0], ids, torch.tensor([0, 2, 5]), False, mode
+    for is_causal in (False, True):  # each device then chooses a kernel of its own
+        query, key, value = torch.randn(3, 2, 3, 5, 16)
+        yield "scaled_dot_product_attention", query, key, value, None, 0.0, is_causal
 
 
 def _entries(module: Any) -> Iterator[tuple[str, Any, Iterator[Any]]]:

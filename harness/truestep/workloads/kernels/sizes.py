@@ -15,7 +15,7 @@ from torch import Tensor
 from truestep.capture.tape.arguments import by_name, numbers_in, tensors_in
 from truestep.workloads.kernels.examples import Example
 
-_MOST_TRIES = 16
+_MOST_TRIES, _MOST_RESULTS = 16, 64
 _MATRICES = re.compile(
     r"linalg_(?!vector_norm|cross)|cholesky|_solve|lu_unpack|ormqr|geqrf|inverse|_lu_"
 )
@@ -41,9 +41,11 @@ def results_of(example: Example) -> list[Tensor] | None:
     """What the CPU gives, or None if it refuses the call."""
     try:
         args, kwargs = example.arguments()
-        return tensors_in(example.function(*args, **kwargs))
+        results = tensors_in(example.function(*args, **kwargs))
     except Exception:
         return None
+    is_odd = len(results) > _MOST_RESULTS or any(own.dtype == torch.complex32 for own in results)
+    return None if is_odd else results
 
 
 def encoded_by_name(example: Example) -> dict[str, Any]:
@@ -101,8 +103,8 @@ def axes_of(example: Example) -> list[Axis]:
             if (place, dim) in taken or not own.shape[dim]:
                 continue
             for axis in itertools.islice(_candidates(example, place, dim, taken), _MOST_TRIES):
-                if fits(resized(example, {axis: axis.size * 2})):
-                    found.append(axis)
+                if _can_change(example, axis):
+                    found.append(axis := _without_bystanders(example, axis, (place, dim)))
                     taken.update(axis.dims)
                     break
     named = encoded_by_name(example)
@@ -113,9 +115,21 @@ def axes_of(example: Example) -> list[Axis]:
     return found
 
 
+def _can_change(example: Example, axis: Axis) -> bool:
+    return fits(resized(example, {axis: axis.size * 2}))
+
+
+def _without_bystanders(example: Example, axis: Axis, first: tuple[int, int]) -> Axis:
+    """The first dimension alone, if the others have its size only by chance."""
+    alone = dataclasses.replace(axis, dims=(first,))
+    others = dataclasses.replace(axis, dims=tuple(own for own in axis.dims if own != first))
+    is_apart = others.dims and _can_change(example, alone) and _can_change(example, others)
+    return alone if is_apart else axis
+
+
 def fits(example: Example) -> bool:
     """Whether the shapes are valid. Some of the CPU's kernels check none, and read past an end."""
-    if "norm" in example.name:
+    if re.search("norm|attention", example.name):
         shells = [torch.empty(own.shape, device="meta") for own in example.operands]
         args, kwargs = example.arguments(shells)
         try:
@@ -183,7 +197,8 @@ def ragged(example: Example, axes: Sequence[Axis], elements: int) -> Example:
 def stretched(example: Example, axes: Sequence[Axis], along: Axis, rows: int) -> Stretch:
     """Shrink all other sizes until about `rows` elements lie beside each along this axis."""
     sizes = {along: along.size * 2}
-    for wanted in (3, 1):
+    # A norm over one element is all rounding noise.
+    for wanted in (3,) if re.search("_norm|var|std", example.name) else (3, 1):
         for axis in axes:
             tried = {**sizes, axis: wanted}
             is_wide = (largest(resized(example, sizes)) or 0) > rows * sizes[along]

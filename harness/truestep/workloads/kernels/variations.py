@@ -11,7 +11,7 @@ from typing import Any, Container, Iterator, Sequence
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from truestep.capture.tape.arguments import is_product, numbers_in, written_by
+from truestep.capture.tape.arguments import is_product, numbers_in, tensors_in, written_by
 from truestep.workloads.kernels import sizes
 from truestep.workloads.kernels.choice import Pool
 from truestep.workloads.kernels.examples import Example, Operand
@@ -25,6 +25,8 @@ _RAGGED, _MEDIUM, _LONG, _HUGE = 1500, 4099, 65_539, 2_097_169
 _SUMS = re.compile(r"sum|mean|norm|var|std|softmax|loss|avg_pool|embedding_bag")
 _TIES = re.compile(r"sort|(?<!soft)m(ax|in)|topk|median|mode|kthvalue|unique|\.(eq|ne|[gl][et])$")
 _HAS_POLES = re.compile(r"special_|gamma|\.i0|logit|erfinv|sinc|heaviside|frexp|ldexp|nextafter")
+_NEVER_EMPTY = re.compile(r"batch_norm|pdist")
+"""Torch keeps empty inputs from the first. The second's backward pass crashes on them."""
 _GROWS_FAST = re.compile(r"pow|shift|prod|lcm|ldexp|histc|addr")
 
 
@@ -34,6 +36,8 @@ def variations(pool: Pool, is_full: bool, forward: Container[str]) -> Iterator[E
     rich = next((own for own in pool.richest()[:20] if results_of(own) is not None), None)
     if rich is None:
         return
+    if (encoded_by_name(rich).get("eps") or 0) < 0:  # which suits only OpInfo's own values
+        rich = sizes.with_arguments(rich, {"eps": 1e-5})
     gradients = _Gradients(forward, is_full)
     axes = sizes.axes_of(rich := gradients.marked(rich))
     ragged = sizes.ragged(rich, axes, _RAGGED).replace(kind="ragged") if axes else rich
@@ -44,33 +48,42 @@ def variations(pool: Pool, is_full: bool, forward: Container[str]) -> Iterator[E
         *_other_values(plain, ragged),
         *_in_each_layout(ragged, plain, _NARROW * is_full),
         *_in_each_type(ragged, is_full),
-        *(sizes.resized(rich, {axis: 0}).replace(kind="empty") for axis in axes[:_MOST_AXES]),
+        *_emptied(rich, axes, gradients),
         *_broadcast(rich),
     ]
     yield from filter(_is_valid, small)
     yield from _large(rich, axes, is_full)
     for twin in _writing_twins(ragged):
-        twins = [twin, twin.replace(layout="sliced"), *_in_each_type(twin, False)[: 3 * is_full]]
+        # Torch's own kernels take the other operators' results to be contiguous.
+        sliced = [twin.replace(layout="sliced")] * _is_pointwise(ragged)
+        twins = [twin, *sliced, *_in_each_type(twin, False)[: 3 * is_full]]
         yield from filter(_is_valid, twins)
 
 
 def _is_valid(example: Example) -> bool:
     """Whether the CPU takes it, so that a device's refusal means something."""
-    if example.layout == "contiguous":
-        results = results_of(example)
-        is_whole = not getattr(torch, example.dtype).is_floating_point
-        # A function such as sin only casts its whole numbers first.
-        is_cast = is_whole and any(own.is_floating_point() for own in results or ())
-        return results is not None and not (is_cast and "div" not in example.name)
+    if example.layout != "contiguous":
+        return _takes_layout(example)
+    if (results := results_of(example)) is None:
+        return False
+    if example.name.endswith("_") and results and results[0].shape != example.operands[0].shape:
+        return False  # its twin broadcasts `self`, and in place that has no meaning
+    # A function such as sin only casts its whole numbers first.
+    is_whole = not getattr(torch, example.dtype).is_floating_point
+    return "div" in example.name or not (is_whole and any(map(torch.is_floating_point, results)))
+
+
+def _takes_layout(example: Example) -> bool:
+    """Some kernels take an operand to be contiguous, since torch's own callers see to that."""
     tensors, cpu = example.tensors(), torch.device("cpu")
     layouts = [layout_of(example.layout, place, len(tensors)) for place in range(len(tensors))]
     laid_out = [placed(own, layout, cpu, False).tensor for own, layout in zip(tensors, layouts)]
     if all(own.is_contiguous() for own in laid_out):
         return False
-    args, kwargs = example.arguments(laid_out)
     with contextlib.suppress(Exception):
-        example.function(*args, **kwargs)
-        return True
+        calls = map(example.arguments, ([own.contiguous().clone() for own in laid_out], laid_out))
+        dense, own = (tensors_in(example.function(*args, **kwargs))[:1] for args, kwargs in calls)
+        return all(torch.allclose(*pair, 0.1, 0.1, equal_nan=True) for pair in zip(dense, own))
     return False
 
 
@@ -138,6 +151,17 @@ def _in_each_type(example: Example, is_full: bool) -> list[Example]:
     ]
 
 
+def _emptied(rich: Example, axes: Sequence[Axis], gradients: _Gradients) -> Iterator[Example]:
+    """Training meets batches of no rows, so those are also taken backward."""
+    if _NEVER_EMPTY.search(rich.name):
+        return
+    places = [n for n, own in enumerate(rich.operands) if own.is_differentiable]
+    for axis in axes[:_MOST_AXES]:
+        empty = sizes.resized(rich, {axis: 0})
+        backward = rich.backward and (0, 0) in axis.dims and gradients.reach(empty, places)
+        yield empty.replace(kind="empty", backward=backward)
+
+
 def _broadcast(rich: Example) -> Iterator[Example]:
     if not _is_pointwise(rich) or len(rich.operands) < 2:
         return
@@ -149,13 +173,14 @@ def _broadcast(rich: Example) -> Iterator[Example]:
 def _large(rich: Example, axes: Sequence[Axis], is_full: bool) -> Iterator[Example]:
     """Each size in turn is long. One will do where each element stands alone."""
     is_flat = _is_pointwise(rich) or rich.function.is_view
+    is_sum = (_SUMS.search(rich.name) or is_product(rich.name)) and "attention" not in rich.name
     for number, axis in enumerate(axes[: 1 if is_flat else None if is_full else _MOST_AXES]):
         rows = 1 if is_flat or number else 3
         stretch = sizes.stretched(rich, axes, axis, rows)
         if not (long := stretch.to(_LONG, 3 * _LONG)):
             continue
         yield long.replace(kind="long")
-        if _has_float32(rich) and (_SUMS.search(rich.name) or is_product(rich.name)):
+        if _has_float32(rich) and is_sum:
             for own in filter(None, (stretch.to(_MEDIUM, 16 * _MEDIUM), long)):
                 tails = (_with_tail(own, axis).replace(dtype=dtype) for dtype in _NARROW)
                 yield from filter(_is_valid, tails)
@@ -177,11 +202,11 @@ def _with_tail(example: Example, axis: Axis) -> Example:
 def in_place_twin(operator: str) -> str | None:
     _, name, overload = operator.split(".")
     twin = getattr(getattr(torch.ops.aten, f"{name}_", None), overload, None)
-    is_kernel = twin and _has_kernel(twin, "CPU", "CompositeExplicitAutograd")
+    is_kernel = twin and has_kernel(twin, "CPU", "CompositeExplicitAutograd")
     return str(twin) if is_kernel and torch.Tag.inplace_view not in twin.tags else None
 
 
-def _has_kernel(operator: Any, *keys: str) -> bool:
+def has_kernel(operator: Any, *keys: str) -> bool:
     has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, operator.name())
     return torch._C._dispatch_has_kernel(operator.name()) and any(map(has, keys))
 
@@ -191,7 +216,7 @@ def _writing_twins(example: Example) -> Iterator[Example]:
     packet, names = example.function.overloadpacket, _signature(example.function)
     for twin in (getattr(packet, overload) for overload in packet.overloads()):
         outs = [a.name for a in twin._schema.arguments if a.kwarg_only and a.alias_info]
-        if not (outs and _signature(twin) == names and _has_kernel(twin, "CPU")):
+        if not (outs and _signature(twin) == names and has_kernel(twin, "CPU")):
             continue
         if len(results := results_of(example) or []) == len(outs):
             made = [Operand(own.new_ones(()), tuple(own.shape), "unread") for own in results]
@@ -219,7 +244,7 @@ class _Gradients(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = str(func.overloadpacket)
-        self._is_worth_it |= name not in self._forward and "backward" in name
+        self._is_worth_it |= name not in self._forward and not re.search("empty|view", name)
         return func(*args, **(kwargs or {}))
 
     def marked(self, example: Example) -> Example:
@@ -227,7 +252,7 @@ class _Gradients(TorchDispatchMode):
         for name, value in encoded_by_name(example).items():
             own = [n for n in numbers_in(value) if example.operands[n].source.is_floating_point()]
             if own and name not in self._has_gradient:
-                self._has_gradient[name] = self._differentiates(example, own)
+                self._has_gradient[name] = self.reach(example, own)
             places.update(own if self._has_gradient.get(name) else ())
         operands = (
             dataclasses.replace(own, is_differentiable=place in places)
@@ -237,13 +262,14 @@ class _Gradients(TorchDispatchMode):
             operands=tuple(operands), backward=self._is_worth_it and bool(places)
         )
 
-    def _differentiates(self, example: Example, places: Sequence[int]) -> bool:
+    def reach(self, example: Example, places: Sequence[int]) -> bool:
+        """Whether the CPU gives a gradient for the operands at these places."""
         tensors = example.tensors()
         leaves = [tensors[place].requires_grad_() for place in places]
         args, kwargs = example.arguments(tensors)
         with contextlib.suppress(Exception):
             results = torch.utils._pytree.tree_flatten(example.function(*args, **kwargs))[0]
-            roots = [own for own in results if getattr(own, "requires_grad", False)]
+            roots = [own for own in results if getattr(own, "requires_grad", False)][:1]
             seeds = [torch.ones_like(own) for own in roots]
             with self:
                 found = torch.autograd.grad(roots, leaves, seeds, allow_unused=True)

@@ -14,6 +14,7 @@ from truestep.capture.tape.arguments import (
     by_name,
     decode_argument,
     is_inexact,
+    numbers_in,
     operator_named,
     tensor_results,
     wide_type,
@@ -31,9 +32,16 @@ _ERRORS = (RuntimeError, TypeError, ValueError, IndexError, ZeroDivisionError, O
 _MOST_LAID_OUT = 1 << 24
 _FIRST_RESULT_ONLY = (
     *("log_sigmoid_forward", "_embedding_bag", "_embedding_bag_forward_only", "_ctc_loss"),
-    *("multilabel_margin_loss_forward", "_weight_norm_interface"),
+    *("multilabel_margin_loss_forward", "_weight_norm_interface", "_linalg_det"),
+    *("_linalg_solve_ex", "_batch_norm_with_update", "_batch_norm_no_update", "linalg_lstsq"),
 )
 """Operators whose results after the first are laid out as each kernel likes."""
+_UNIQUE_RESULTS = {
+    **{"_linalg_slogdet": (0, 1), "_linalg_svd": (1,), "_linalg_eigh": (0,)},
+    **dict.fromkeys(("linalg_eig", "linalg_eigvals", "_linalg_eigvals", "linalg_qr", "geqrf"), ()),
+    **dict.fromkeys(("linalg_ldl_factor_ex", "linalg_lu", "linalg_lu_factor_ex"), ()),
+}
+"""The results of factorisations that do not depend on a choice of signs, pivots or order."""
 _OPAQUE = ("rnn", "lstm", "_ctc_loss_backward", "_embedding_bag_backward", "_embedding_bag_dense")
 """Operators that read results which are laid out as each kernel likes."""
 
@@ -75,8 +83,12 @@ class Rerun:
             for place, value in enumerate(sample.outputs)
             if value and self._is_defined(place)
         }
+        outs = [
+            place for place in numbers_in(list(sample.kwargs.values())) if place in self.written
+        ]
         for place, (value, after) in enumerate(zip(sample.inputs, sample.after)):
-            if after and (place in self.written or after != value.content):
+            is_undefined = place in outs and not self._is_defined(outs.index(place))
+            if after and (place in self.written or after != value.content) and not is_undefined:
                 self.actual["input", place] = stored.tensor(value, after)
 
     def value(self, place: Place) -> Value:
@@ -86,6 +98,8 @@ class Rerun:
 
     def _is_defined(self, place: int) -> bool:
         named = self.named
+        if self.name in _UNIQUE_RESULTS:
+            return place in _UNIQUE_RESULTS[self.name]
         mask = named.get("output_mask") or named.get("grad_input_mask") or ()
         if place < len(mask):
             return bool(mask[place])
@@ -149,7 +163,8 @@ def _laid_out(tensor: Tensor, value: Value) -> Tensor:
     if value.cut or size > _MOST_LAID_OUT:
         return tensor.clone()
     once = tuple(slice(None if stride else 1) for stride in value.strides)
-    strided = tensor.new_zeros(size).as_strided(value.shape, value.strides)
+    # With room behind it, since a wrong kernel may take it to be dense.
+    strided = tensor.new_zeros(size + tensor.numel()).as_strided(value.shape, value.strides)
     strided[once] = tensor[once]
     return strided
 
