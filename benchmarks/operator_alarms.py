@@ -2,8 +2,9 @@
 
     python benchmarks/operator_alarms.py [--first-seed 0] [--calls 100000]
 
-Other processes train the built-in models and take the tour on healthy kernels that are not the
-reference's, and this one judges their logs. The exit status is 1 for any alarm or miss.
+Other processes call every operator, train the built-in models and take the tour, on healthy kernels
+that are not the reference's, and this one judges their logs. The exit status is 1 for any alarm
+or miss.
 
     scalar       torch's kernels without vector instructions and without oneDNN
     decomposed   torch's decompositions into simple operators, with every sum in another order
@@ -15,6 +16,7 @@ import argparse
 import collections
 import contextlib
 import itertools
+import math
 import os
 import subprocess
 import sys
@@ -31,9 +33,13 @@ from truestep.capture.tape.arguments import tensors_in
 from truestep.capture.tape.calls import CallLog
 from truestep.engine.checks.kernels.operators import judge_calls
 from truestep.engine.readers.snapshots import call_logs
+from truestep.findings import Verdict
 from truestep.imports import resolve
+from truestep.protocol.requests import Sweep
 from truestep.toolkit import DTYPES
+from truestep.worker.kernels.sweep import Sweeper
 from truestep.workloads.catalog import BUILT_IN
+from truestep.workloads.kernels.collect import examples_file
 from truestep.workloads.kernels.tour import take_tour
 
 FAMILIES = ("scalar", "decomposed", "narrow", "tf32")
@@ -175,6 +181,9 @@ def record(family, first_seed, folder):
     kernels = {"scalar": contextlib.nullcontext(), "tf32": CutToTf32()}
     kernels = kernels.get(family) or Decomposed(family == "narrow")
     precisions = {"tf32": ["fp32"], "narrow": ["bf16", "fp16"]}.get(family, list(DTYPES))
+    if sys.stdin.readline():
+        swept(kernels, folder, first_seed)
+        print(f"every operator, seed {first_seed}", flush=True)
     for seed in itertools.count(first_seed):
         for name, precision in itertools.product(MODELS, precisions):
             if not sys.stdin.readline():
@@ -183,6 +192,27 @@ def record(family, first_seed, folder):
             train(name, precision, seed, lambda log=log: under(kernels, log))
             log.write(folder / "calls")
             print(f"{name} in {precision}, seed {seed}", flush=True)
+
+
+def swept(kernels, folder, seed):
+    """Call the quick level's examples of every operator on these kernels, and give the logs."""
+    torch.manual_seed(seed)
+    cache = Path(tempfile.gettempdir(), "truestep-benchmarks")
+    cache.mkdir(exist_ok=True)
+    examples, start, done = examples_file("quick", cache), 0, folder / "done"
+    while start >= 0:
+        with kernels:
+            Sweeper(Sweep(examples, folder, start, math.inf), torch.device("cpu")).run()
+        start = int(done.read_text())
+
+
+def verdict_on_parts(folder, numerics):
+    verdict = Verdict()
+    for file in sorted(folder.glob("*.json")):
+        verdict.absorb(judge_calls(call_logs([file.with_suffix("")]), 1, numerics))
+        for part in folder.glob(f"{file.stem}.*"):
+            part.unlink()
+    return verdict
 
 
 def alarms_in(family, first_seed, calls, folder):
@@ -198,7 +228,7 @@ def alarms_in(family, first_seed, calls, folder):
             print(file=recorder.stdin)
             if not (run := recorder.stdout.readline().strip()):
                 raise SystemExit(f"the process that records {family} has died")
-            verdict = judge_calls(call_logs([folder / "calls"]), 1, Numerics(tf32=family == "tf32"))
+            verdict = verdict_on_parts(folder, Numerics(tf32=family == "tf32"))
             judged.update(verdict.operators)
             alarms, twins = alarms + len(verdict.findings), twins + verdict.twins
             for finding in verdict.findings:

@@ -6,11 +6,11 @@ import contextlib
 from pathlib import Path
 from typing import Any, Iterable, Iterator, Mapping
 
+import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 from torch.utils._pytree import tree_flatten
 
-from truestep.capture.tape.arguments import written_by
 from truestep.capture.tape.calls import DEFAULT_BUDGET, CallLog, gist
 from truestep.capture.tape.places import IN_THE_LOOP, ON_THE_TOUR, Whereabouts, in_backward
 from truestep.errors import Unsupported
@@ -31,7 +31,6 @@ class CallLogger(TorchDispatchMode):
         self._where, self._stop, self._saw_backward = "", "", False
         self.step: int | None = None
         """The step that is under way. None while the harness itself reads the trainer."""
-        self._sweeper: Sweeper | None = None
         if (wanted.tour or wanted.sweep) and not this.rank:  # the others have the same kernels
             self._tour_in_forward(model)
 
@@ -47,9 +46,8 @@ class CallLogger(TorchDispatchMode):
                     self._stop = ON_THE_TOUR + stop
                 self._stop = ""
             while sweeps and self.step is not None:
-                self._sweeper = Sweeper(sweeps.pop(), next(iter(tensors)).device)
-                self._sweeper.run()
-                self._sweeper = None
+                with _lifted(self):
+                    Sweeper(sweeps.pop(), next(iter(tensors)).device).run()
 
         def forward(module: nn.Module, inputs: Mapping[str, Tensor]) -> Any:
             tour(inputs.values())
@@ -68,11 +66,9 @@ class CallLogger(TorchDispatchMode):
             return self._log.call(func, args, kwargs)
         except REFUSALS as error:
             self._log.refused(func, args, error)
-        return substitute(func, args, kwargs, written_by(func, args, kwargs))
+        return substitute(func, args, kwargs)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self._sweeper:
-            return self._sweeper.call(func, args, kwargs or {})
         names = {kind.__name__ for kind in types}
         if "DTensor" in names:
             return NotImplemented  # it then makes the same call on its shards, which comes here
@@ -101,3 +97,19 @@ class CallLogger(TorchDispatchMode):
                 "call can be judged alone"
             )
         self._log.write(folder / f"calls{step}.rank{rank}")
+
+
+@contextlib.contextmanager
+def _lifted(mode: TorchDispatchMode) -> Iterator[None]:
+    """Without this mode, and with all others as they are."""
+    above = [_pop_mode() for _ in range(torch._C._len_torch_dispatch_stack())][::-1]
+    others = [own for own in above if own is not mode]
+    for own in others:
+        _push_mode(own)
+    try:
+        yield
+    finally:
+        for _ in others:
+            _pop_mode()
+        for own in above:
+            _push_mode(own)

@@ -108,7 +108,7 @@ class StoredCalls:
         """A new, contiguous copy of the part that was kept."""
         name = value.content if content is None else content
         if not name or 0 in value.shape:
-            return torch.zeros((), dtype=value.type).expand(value.kept_shape).clone()
+            return torch.zeros(value.kept_shape, dtype=value.type)
         return self.contents[name].view(value.type).view(value.kept_shape)
 
     def only(self, numbers: Iterable[int]) -> StoredCalls:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from truestep.accelerators.tf32 import wide_partial_sums
 from truestep.capture.tape.arguments import results_in, written_by
@@ -19,6 +19,7 @@ from truestep.protocol.requests import Sweep
 from truestep.workloads.kernels.examples import WORDS, Example, read_examples
 from truestep.workloads.kernels.layouts import Placed, layout_of, placed
 from truestep.workloads.kernels.opinfo import POOLS_OF_ROWS
+from truestep.workloads.kernels.substitutes import filler, substitute
 from truestep.workloads.kernels.tour import without_autocast
 
 _PART_BYTES, _MOST_PARTS = 24 << 20, 24
@@ -30,10 +31,9 @@ class _Abandoned(Exception):
     """An example has come to an operator that is called no more."""
 
 
-class Sweeper:
-    """Hand `call` every operator call that is made while `run` lasts."""
-
+class Sweeper(TorchDispatchMode):
     def __init__(self, wanted: Sweep, device: torch.device) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
         self._wanted, self._device = wanted, device
         with _disable_current_modes():
             self.examples = read_examples(wanted.examples)
@@ -60,20 +60,28 @@ class Sweeper:
         os.close(self._calling)
         (wanted.folder / "calling").unlink()
 
-    def call(self, operator: Any, args: Any, kwargs: Any) -> Any:
+    def __torch_dispatch__(
+        self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
         name, is_backward = str(operator.overloadpacket), in_backward()
         if (mishap := self._mishaps.get(name)) and self._number >= mishap.number:
             if self._number == mishap.number:
                 self.log.mishap(operator, args, kwargs, mishap.what)
-            raise _Abandoned
+            if not is_backward:
+                raise _Abandoned
+            return filler(operator, args, kwargs)
         self._announce(name)
-        if is_backward and name in self._forward and not self._wanted.every_backward:
-            return operator(*args, **kwargs)
         try:
+            if is_backward and name in self._forward and not self._wanted.every_backward:
+                return operator(*args, **kwargs)
             return self.log.call(operator, args, kwargs, even_a_view=not is_backward)
         except Exception as error:
             self.log.refused(operator, args, error)
-            raise
+            if not is_backward:
+                raise
+        self._require_a_working_device()
+        return substitute(operator, args, kwargs)  # an error on autograd's thread may end a process
 
     def _announce(self, name: str) -> None:
         os.pwrite(self._calling, f"{self._number} {name:100}".encode(), 0)
@@ -86,7 +94,8 @@ class Sweeper:
         self._where = ON_THE_TOUR + WORDS[example.kind]
         self._announce(example.name)
         try:
-            self._both_ways(example)
+            with self:
+                self._both_ways(example)
         except _Abandoned:
             pass
         except Exception:  # the log has the refusal
@@ -99,7 +108,7 @@ class Sweeper:
             wanted = (own.is_differentiable and example.backward for own in example.operands)
             leaves = [tensor.requires_grad_() for tensor, own in zip(tensors, wanted) if own]
         args, kwargs = example.arguments(tensors, self._device)
-        if example.name in POOLS_OF_ROWS:  # torch takes them apart before `call` could see them
+        if example.name in POOLS_OF_ROWS:  # torch takes them apart before a mode could see them
             self.log.call(example.function, args, kwargs)
         results = results_in(example.function(*args, **kwargs))
         roots = [own for own in results if isinstance(own, Tensor) and own.requires_grad][:1]

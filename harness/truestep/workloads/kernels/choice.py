@@ -19,9 +19,12 @@ _TAME = 1e4
 _NOT_TRIED = re.compile(
     r"aten\.(\w*empty\w*|lift\w*|set_|_?resize\w*|\w*_check_errors|_assert\w+|_has_\w+|is_same_size"
     r"|(t|transpose|squeeze|unsqueeze|detach|as_strided)_|\w*for_cpu\w*|\w*mkldnn\w*|_?to_dense|_sparse_\w+"
-    r"|_(neg|conj)(_view)?|_efficientzerotensor|_fused_sdp_choice|native_dropout)\."
+    r"|_(neg|conj)(_view)?|_efficientzerotensor|_fused_sdp_choice|native_dropout|_euclidean_dist)\."
 )
-"""These have no defined values, only change a tensor's shape in place, or are the CPU's own."""
+"""These have no defined values, only change a tensor's shape in place, or are the CPU's own.
+
+The last is a formula of other operators, which cancels by design.
+"""
 
 
 class Pool:
@@ -88,6 +91,8 @@ class Pools:
         named = by_name(operator, args, kwargs)
         if named.get("dtype") == torch.uint8 or named.get("layout") not in (None, torch.strided):
             return  # a negative number has no defined value in that type
+        if any(map(named.get, ("sparse", "sparse_grad", "non_blocking"))):
+            return
         traits = frozenset(_traits(named, tensors))
         key = (
             (traits, repr([_outline(own) for own in named.values()])) if self._keeps_all else traits

@@ -12,15 +12,22 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_map
 
+from truestep.capture.tape.arguments import written_by
+
 REFUSALS = (RuntimeError, TypeError, ValueError, AttributeError)
 """A device may lack a kernel, and an older torch a function or an argument."""
 
 
-def substitute(operator: Any, args: Any, kwargs: Any, written: Sequence[Tensor]) -> Any:
-    """The CPU's result; or, where the CPU refuses too, tensors of the right shapes and types."""
+def substitute(operator: Any, args: Any, kwargs: Any) -> Any:
+    """The CPU's result, or where the CPU refuses too, a `filler`."""
     with contextlib.suppress(*REFUSALS):
-        return _elsewhere("cpu", operator, (args, kwargs), written)
-    return _elsewhere("meta", operator, (args, kwargs), written)
+        return _elsewhere("cpu", operator, (args, kwargs), written_by(operator, args, kwargs))
+    return filler(operator, args, kwargs)
+
+
+def filler(operator: Any, args: Any, kwargs: Any) -> Any:
+    """Tensors of the right shapes and types, for which no kernel of this operator runs."""
+    return _elsewhere("meta", operator, (args, kwargs), ())
 
 
 def _elsewhere(place: str, operator: Any, arguments: Any, written: Sequence[Tensor]) -> Any:
@@ -43,6 +50,6 @@ def _elsewhere(place: str, operator: Any, arguments: Any, written: Sequence[Tens
 
     args, kwargs = tree_map(there, arguments)
     result = operator(*args, **kwargs)
-    for tensor in written if place == "cpu" else ():
+    for tensor in written:
         tensor.copy_(copies[id(tensor)])
     return tree_map(back, result)

@@ -159,7 +159,8 @@ def _emptied(rich: Example, axes: Sequence[Axis], gradients: _Gradients) -> Iter
     for axis in axes[:_MOST_AXES]:
         empty = sizes.resized(rich, {axis: 0})
         backward = rich.backward and (0, 0) in axis.dims and gradients.reach(empty, places)
-        yield empty.replace(kind="empty", backward=backward)
+        if results_of(empty):
+            yield empty.replace(kind="empty", backward=backward)
 
 
 def _broadcast(rich: Example) -> Iterator[Example]:
@@ -180,14 +181,22 @@ def _large(rich: Example, axes: Sequence[Axis], is_full: bool) -> Iterator[Examp
         if not (long := stretch.to(_LONG, 3 * _LONG)):
             continue
         yield long.replace(kind="long")
-        if _has_float32(rich) and is_sum:
-            for own in filter(None, (stretch.to(_MEDIUM, 16 * _MEDIUM), long)):
-                tails = (_with_tail(own, axis).replace(dtype=dtype) for dtype in _NARROW)
-                yield from filter(_is_valid, tails)
+        if _has_float32(rich) and is_sum and (medium := stretch.to(_MEDIUM, 16 * _MEDIUM)):
+            for dtype in _adds_widely(_with_tail(medium, axis)):
+                yield from (_with_tail(own, axis).replace(dtype=dtype) for own in (medium, long))
         if is_full:
             yield from filter(_is_valid, _in_each_type(long.replace(kind="long"), False)[:3])
         if is_full and not number and (huge := stretch.to(_HUGE, _HUGE)):
             yield huge.replace(kind="huge")
+
+
+def _adds_widely(tail: Example) -> Iterator[str]:
+    """The 16-bit types in which the CPU keeps the tail. Of the others, torch promises nothing."""
+    wide = results_of(tail)
+    for dtype in _NARROW:
+        narrow = wide and results_of(tail.replace(dtype=dtype))
+        if wide and narrow and (narrow[0] - wide[0]).norm() <= 0.02 * wide[0].norm():
+            yield dtype
 
 
 def _with_tail(example: Example, axis: Axis) -> Example:

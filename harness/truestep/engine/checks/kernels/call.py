@@ -81,7 +81,9 @@ def judge_call(call: Rerun, numerics: Numerics | None) -> CallOutcome:
 
 def _whole_numbers(call: Rerun, place: Place, exact: Tensor) -> tuple[Place, Deviation] | None:
     actual = call.actual[place]
-    wrong = wrong_choices(call.name, call.named, actual, exact)
+    is_index = place == ("result", 1) or call.name.startswith("arg")
+    is_index |= place[0] == "input" and call.named.get("indices") is call.inputs[place[1]]
+    wrong = wrong_choices(call.name, call.named, actual, exact) if is_index else actual != exact
     if wrong.any() and any(
         isinstance(own, float) or _is_scalar(own) for own in call.named.values()
     ):

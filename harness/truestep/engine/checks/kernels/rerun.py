@@ -36,11 +36,11 @@ _FIRST_RESULT_ONLY = (
     *("_linalg_solve_ex", "_batch_norm_with_update", "_batch_norm_no_update", "linalg_lstsq"),
 )
 """Operators whose results after the first are laid out as each kernel likes."""
-_UNIQUE_RESULTS = {
-    **{"_linalg_slogdet": (0, 1), "_linalg_svd": (1,), "_linalg_eigh": (0,)},
-    **dict.fromkeys(("linalg_eig", "linalg_eigvals", "_linalg_eigvals", "linalg_qr", "geqrf"), ()),
-    **dict.fromkeys(("linalg_ldl_factor_ex", "linalg_lu", "linalg_lu_factor_ex"), ()),
-}
+_NOT_UNIQUE = (
+    *("linalg_eig", "linalg_eigvals", "_linalg_eigvals", "linalg_qr", "geqrf", "linalg_lu"),
+    *("linalg_ldl_factor_ex", "linalg_lu_factor_ex"),
+)
+_UNIQUE_RESULTS = {"_linalg_slogdet": (0, 1), "_linalg_svd": (1,), "_linalg_eigh": (0,)}
 """The results of factorisations that do not depend on a choice of signs, pivots or order."""
 _OPAQUE = ("rnn", "lstm", "_ctc_loss_backward", "_embedding_bag_backward", "_embedding_bag_dense")
 """Operators that read results which are laid out as each kernel likes."""
@@ -65,6 +65,8 @@ class Rerun:
         self.sample, self.name = sample, sample.name.partition(".")[2]
         if any(part in self.name for part in _OPAQUE):
             raise Unsupported("it works on a buffer that only its own kernel can read")
+        if self.name in _NOT_UNIQUE:
+            raise Unsupported("its factors depend on a choice of signs, pivots or order")
         self.inputs = [stored.tensor(value) for value in sample.inputs]
         self._function = formula_for(sample.operator) or fused_formula(
             sample.operator, fused.ON_THE_CPU_TOO
