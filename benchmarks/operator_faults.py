@@ -24,6 +24,7 @@ import functools
 import itertools
 import math
 import random
+import re
 import sys
 import tempfile
 import warnings
@@ -37,9 +38,10 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from truestep import Numerics
 from truestep.capture.tape.arguments import tensors_in
-from truestep.workloads.kernels.opinfo import import_opinfo
+from truestep.workloads.kernels.opinfo import POOLS_OF_ROWS, import_opinfo
 
 TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.int64)
+READS_NO_VALUES = re.compile(r"_like|new_|fill_?\.|zero_")
 NO_VALUES_OF_ITS_OWN = ("empty", "resize", "lift", "set_", "sparse", "zerotensor", "_unsafe_view")
 
 
@@ -62,10 +64,10 @@ class Fault:
         if self.kind == "factor":
             values *= 1 + self.amount
         elif self.kind == "type":
-            values += values / 10 if values.is_floating_point() else values // 10 + 1
+            values += values / 10 + (values == 0) if values.is_floating_point() else 1
         else:
             lost = len(values) % self.amount if self.kind == "tail" else math.ceil(len(values) / 3)
-            values[len(values) - lost :] = 0
+            values[len(values) - lost :] = 3
         result.copy_(values.view(result.shape))
 
 
@@ -172,12 +174,12 @@ def population():
     }
 
 
-def drawn(traits, dice):
+def drawn(func, traits, dice):
     narrow = [dtype for dtype in TYPES[1:] if dtype in traits]
     faults = [
-        Fault("factor", dice.choice((0.001, 0.01, 0.05))),
+        *[Fault("factor", dice.choice((0.001, 0.01, 0.05)))] * ("zero" not in str(func)),
         *[Fault("tail", dice.choice((8, 16, 32, 64)))] * ("many" in traits),
-        *[Fault("layout", None)] * ("input" in traits),
+        *[Fault("layout", None)] * ("input" in traits and not READS_NO_VALUES.search(str(func))),
         *[Fault("size", dice.choice((256, 1024, 4096, 32768, 65536)))]
         * (len(traits & {"input", "many"}) > 0),
         *([Fault("type", dice.choice(narrow))] if narrow else []),
@@ -217,13 +219,14 @@ def main():
     dice, known = random.Random(options.seed), population()
     by_name = {str(func.overloadpacket): func for func in dice.sample(list(known), len(known))}
     chosen = dice.sample(list(by_name.values()), options.faults)
-    faults = {func: drawn(known[func], dice) for func in chosen}
+    faults = {func: drawn(func, known[func], dice) for func in chosen}
     with tempfile.TemporaryDirectory() as folder:
         swept(Kernels(faults), Path(folder), options.seed)
         verdict = verdict_on_parts(Path(folder), Numerics())
     named = {finding.operator for finding in verdict.findings}
     missed = [func for func in faults if str(func.overloadpacket) not in named]
-    blamed = named - {str(func.overloadpacket) for func in faults}
+    # The pools of rows are made of the pools of images, and are as wrong as those.
+    blamed = named - {str(func.overloadpacket) for func in faults} - set(POOLS_OF_ROWS)
     for func in missed:
         print(f"missed: {func} with {faults[func]}")
     print(f"{len(faults)} faults in operators drawn from {len(by_name)}")

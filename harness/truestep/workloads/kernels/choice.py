@@ -12,6 +12,7 @@ from torch import Tensor
 
 from truestep.capture.tape.arguments import by_name, draws, encode_argument, is_inexact, tensors_in
 from truestep.workloads.kernels.examples import Example, Operand
+from truestep.workloads.kernels.sizes import has_structure
 
 Traits = FrozenSet[Hashable]
 _MOST_ELEMENTS, _MOST_TENSORS = 20_000, 8
@@ -60,6 +61,7 @@ class Pool:
                 sum(source.dtype == torch.float32 for source in sources[:1]),
                 {"torch": "float64"} not in arguments,
                 "conv" in example.name and len(sizes) == 4 and arguments[-1] == 1,  # one group
+                has_structure(example) and len(sizes) > 2,  # only the number of matrices can grow
                 min(2, sum(size > 1 for size in sizes)),
                 min(3, sum(source.numel() > 1 for source in sources)),
                 1 not in sizes,
@@ -93,6 +95,8 @@ class Pools:
             return  # a negative number has no defined value in that type
         if any(map(named.get, ("sparse", "sparse_grad", "non_blocking"))):
             return
+        if "unique" in name and named.get("sorted") is False:  # any order is then right
+            return
         traits = frozenset(_traits(named, tensors))
         key = (
             (traits, repr([_outline(own) for own in named.values()])) if self._keeps_all else traits
@@ -102,6 +106,8 @@ class Pools:
             return
         if not all(map(_is_tame, tensors)):
             traits, key = frozenset(), (key, "wild")
+        elif tensors and _is_dull(tensors[0]):
+            size //= 2  # so that one of the same size with more to show takes its place
         with contextlib.suppress(TypeError):  # an argument that cannot be stored
             pool.examples[key] = traits, size, _example(name, args, kwargs, tensors)
             self.by_operator[name] = pool
@@ -126,6 +132,10 @@ def _is_plain(tensor: Tensor) -> bool:
 
 def _is_tame(tensor: Tensor) -> bool:
     return not (is_inexact(tensor) and tensor.numel()) or float(tensor.abs().max()) < _TAME
+
+
+def _is_dull(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() and bool((tensor == tensor.round()).all())
 
 
 def _outline(value: Any) -> Any:

@@ -20,7 +20,7 @@ _MATRICES = re.compile(
     r"linalg_(?!vector_norm|cross)|cholesky|_solve|lu_unpack|ormqr|geqrf|inverse|_lu_"
 )
 """Operators whose matrices have a structure, so that only the number of them can change."""
-_EACH_PLACE_ONCE = re.compile(r"scatter_?$|index_copy|index_put|put_?$|unpool|ctc|margin_loss")
+_EACH_PLACE_ONCE = re.compile(r"\.scatter_?$|index_copy|index_put|put_?$|unpool|margin_loss")
 _ORDERED = ("sorted_sequence", "boundaries", "sorter", "bins", "offsets", "lengths", "repeats")
 _SIZES = ("size", "shape", "normalized_shape", "N", "C", "HxW", "output_size")
 """Arguments that repeat the size of a dimension."""
@@ -108,7 +108,7 @@ def axes_of(example: Example) -> list[Axis]:
                     taken.update(axis.dims)
                     break
     named = encoded_by_name(example)
-    if not example.operands or example.name.startswith("aten.new_"):
+    if not example.operands or "steps" in named or example.name.startswith("aten.new_"):
         lengths = [named[name] for name in _LENGTHS if named.get(name)][:1]
         sizes = [own[-1] if isinstance(own, list) else own for own in lengths]
         return [Axis(size, (), True) for size in sizes if type(size) is int and size > 0]
@@ -146,12 +146,15 @@ def _fixed(example: Example) -> set[tuple[int, int]]:
     named, shapes = encoded_by_name(example), [own.shape for own in example.operands]
     places = [place for name in _ORDERED for place in numbers_in(named.get(name))]
     is_summed = named.get("accumulate") or named.get("reduce")
-    if _EACH_PLACE_ONCE.search(example.name) and not is_summed:
-        sources = [own.source for own in example.operands]
-        places += [place for place, own in enumerate(sources) if not own.is_floating_point()]
     if "as_strided" in example.name or "ctc" in example.name:
         places = list(range(len(shapes)))
     fixed = {(place, dim) for place in places for dim in range(len(shapes[place]))}
+    if _EACH_PLACE_ONCE.search(example.name) and not is_summed:
+        for place, own in enumerate(example.operands):
+            dims = range(int("put" not in example.name and len(own.shape) > 1), len(own.shape))
+            if "scatter" in example.name and own.shape:
+                dims = range(start := named["dim"] % len(own.shape), start + 1)
+            fixed.update((place, dim) for dim in dims if not own.source.is_floating_point())
     if has_structure(example) and shapes:
         batch = max(0, max(map(len, shapes)) - 2)
         fixed |= {(n, dim) for n, shape in enumerate(shapes) for dim in range(batch, len(shape))}

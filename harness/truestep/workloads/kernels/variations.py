@@ -33,8 +33,7 @@ _GROWS_FAST = re.compile(r"pow|shift|prod|lcm|ldexp|histc|addr")
 def variations(pool: Pool, is_full: bool, forward: Container[str]) -> Iterator[Example]:
     """`forward` names the operators that have examples of their own."""
     plain = pool.all() if is_full else pool.few(_MOST_PLAIN)
-    rich = next((own for own in pool.richest()[:20] if results_of(own) is not None), None)
-    if rich is None:
+    if (rich := _richest(pool)) is None:
         return
     if (encoded_by_name(rich).get("eps") or 0) < 0:  # which suits only OpInfo's own values
         rich = sizes.with_arguments(rich, {"eps": 1e-5})
@@ -58,6 +57,17 @@ def variations(pool: Pool, is_full: bool, forward: Container[str]) -> Iterator[E
         sliced = [twin.replace(layout="sliced")] * _is_pointwise(ragged)
         twins = [twin, *sliced, *_in_each_type(twin, False)[: 3 * is_full]]
         yield from filter(_is_valid, twins)
+
+
+def _richest(pool: Pool) -> Example | None:
+    """The example that others are made from. A result of several elements can grow with it."""
+    first = None
+    for example in pool.richest()[:30]:
+        if (results := results_of(example)) is not None:
+            first = first or example
+            if results and results[0].numel() > 2:
+                return example
+    return first
 
 
 def _is_valid(example: Example) -> bool:

@@ -185,6 +185,8 @@ def _about(sample: Sample, step: int, kind: str, **values: Any) -> Finding:
 
 
 def _subject(call: Rerun, place: Place) -> str:
+    if call.product:
+        return "the product of its factors"
     if place[0] == "result":
         return "its result" if len(call.sample.outputs) == 1 else f"its result {place[1]}"
     for name, argument in call.named.items():

@@ -22,6 +22,8 @@ from truestep.capture.tape.arguments import (
 )
 from truestep.capture.tape.formulas import formula_for, fused_formula
 from truestep.capture.tape.samples import Sample, StoredCalls, Value
+from truestep.engine.checks.kernels import factors
+from truestep.engine.checks.kernels.workspaces import REMADE
 from truestep.errors import Unsupported
 from truestep.numerics import Numerics
 
@@ -36,13 +38,7 @@ _FIRST_RESULT_ONLY = (
     *("_linalg_solve_ex", "_batch_norm_with_update", "_batch_norm_no_update", "linalg_lstsq"),
 )
 """Operators whose results after the first are laid out as each kernel likes."""
-_NOT_UNIQUE = (
-    *("linalg_eig", "linalg_eigvals", "_linalg_eigvals", "linalg_qr", "geqrf", "linalg_lu"),
-    *("linalg_ldl_factor_ex", "linalg_lu_factor_ex"),
-)
-_UNIQUE_RESULTS = {"_linalg_slogdet": (0, 1), "_linalg_svd": (1,), "_linalg_eigh": (0,)}
-"""The results of factorisations that do not depend on a choice of signs, pivots or order."""
-_OPAQUE = ("rnn", "lstm", "_ctc_loss_backward", "_embedding_bag_backward", "_embedding_bag_dense")
+_OPAQUE = ("rnn", "lstm", "_embedding_bag_dense")
 """Operators that read results which are laid out as each kernel likes."""
 
 
@@ -65,7 +61,8 @@ class Rerun:
         self.sample, self.name = sample, sample.name.partition(".")[2]
         if any(part in self.name for part in _OPAQUE):
             raise Unsupported("it works on a buffer that only its own kernel can read")
-        if self.name in _NOT_UNIQUE:
+        self.product = factors.PRODUCTS.get(sample.operator)
+        if self.name in factors.NOT_UNIQUE and not self.product:
             raise Unsupported("its factors depend on a choice of signs, pivots or order")
         self.inputs = [stored.tensor(value) for value in sample.inputs]
         self._function = formula_for(sample.operator) or fused_formula(
@@ -85,6 +82,8 @@ class Rerun:
             for place, value in enumerate(sample.outputs)
             if value and self._is_defined(place)
         }
+        if self.product:
+            self.actual = {("result", 0): self._multiplied(list(self.actual.values()))}
         outs = [
             place for place in numbers_in(list(sample.kwargs.values())) if place in self.written
         ]
@@ -100,8 +99,8 @@ class Rerun:
 
     def _is_defined(self, place: int) -> bool:
         named = self.named
-        if self.name in _UNIQUE_RESULTS:
-            return place in _UNIQUE_RESULTS[self.name]
+        if self.name == "_linalg_slogdet":  # the others are the factors that it used
+            return place < 2
         mask = named.get("output_mask") or named.get("grad_input_mask") or ()
         if place < len(mask):
             return bool(mask[place])
@@ -115,7 +114,7 @@ class Rerun:
         """Make the call again in this way. Raises `Unsupported` if the CPU cannot."""
         inputs = [self._input(place, tensor, way) for place, tensor in enumerate(self.inputs)]
         args, kwargs = self._arguments(inputs, way)
-        function: Any = self._function or self._operator
+        function: Any = self._function or REMADE.get(self.name) or self._operator
         if self.name == "native_dropout":
             function = self._dropout
         try:
@@ -123,9 +122,18 @@ class Rerun:
         except _ERRORS as error:
             why = str(error).partition("\n")[0].partition(". ")[0]
             raise Unsupported(f"the CPU cannot run it: {why:.120}") from None
+        results = [self._multiplied(results)] if self.product else results
         found = {("input", place): tensor for place, tensor in enumerate(inputs)}
         found.update({("result", n): t for n, t in enumerate(results) if isinstance(t, Tensor)})
         return {place: found[place] for place in self.actual if place in found}
+
+    def _multiplied(self, parts: list[Tensor]) -> Tensor:
+        assert self.product is not None
+        try:
+            product: Tensor = self.product(*(part.to(wide_type(part.dtype)) for part in parts))
+        except _ERRORS:  # the factors do not even fit together
+            product = torch.tensor(torch.nan)
+        return product.to(parts[-1].dtype if is_inexact(parts[-1]) else parts[0].dtype)
 
     def _dropout(self, hidden: Tensor, rate: float, train: bool | None) -> Tensor:
         if ("result", 1) not in self.actual or train is False:

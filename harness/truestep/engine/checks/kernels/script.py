@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import json
 import math
 import re
@@ -92,7 +93,11 @@ def _comparison(call: Rerun, numerics: Numerics | None) -> tuple[str, Tensor]:
     is_alone, value = len(call.sample.outputs) == 1, call.value((kind, place))
     one = "result" if is_alone else f"torch.utils._pytree.tree_flatten(result)[0][{place}]"
     source = (f"t{place}" if kind == "input" else one) + f"[{_part(value)}]" * bool(value.cut)
-    return _COMPARES.format(actual=source, tolerated=tolerated), right
+    before = ""
+    if call.product:
+        before = "from typing import Any\n" + inspect.getsource(call.product)
+        source = f"{call.product.__name__}(*(part.cpu() for part in result))"
+    return before + _COMPARES.format(actual=source, tolerated=tolerated), right
 
 
 def _word(text: str) -> str:
