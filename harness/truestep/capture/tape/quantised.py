@@ -16,6 +16,7 @@ from truestep.capture.tape.arguments import by_name, tensors_in, written_by
 from truestep.capture.tape.aside import unseen
 from truestep.capture.tape.scales import (
     COPIES,
+    IN_PLACE,
     SCALINGS,
     Notes,
     Scaled,
@@ -25,11 +26,12 @@ from truestep.capture.tape.scales import (
     carried,
     copied,
     fills_its_storage,
+    is_alias,
     is_cast,
     scale_in,
     values_in,
 )
-from truestep.capture.tape.slots import is_plain, storage_of
+from truestep.capture.tape.slots import is_plain
 
 _ELEMENTS, _LEAST_ELEMENTS, _TERMS = 2048, 64, 1 << 16
 """The size of a sample. That of a product shrinks as its sums grow."""
@@ -133,28 +135,42 @@ class QuantisedLog:
 
     def call(self, operator: Any, args: Any, kwargs: Any, run: Callable[[], Any]) -> Any:
         name = operator.overloadpacket.__name__
-        if name in ("mul_", "div_"):
-            with unseen():
-                self._scales.before(name, args)
+        if not (self._meanings or self._scales.heeds(name)):
+            return run()
+        if name in IN_PLACE:
+            self._aside(self._scales.before, name, args)
         result = run()
-        if operator.is_view and (name not in COPIES or storage_of(result) == storage_of(args[0])):
-            return result
-        with unseen():
-            is_collective = "c10d" in operator.namespace  # whose schemas hide what they write
-            written = tensors_in(args) if is_collective else written_by(operator, args, kwargs)
-            scaled = self._scales.after(name, args, kwargs, result, written)
-            meaning = self._follow(operator, args, kwargs, result) if self._meanings else None
-            if is_cast(name, args, result):
-                meaning = self._cast(scaled, copied(name, args), result)
-            for tensor in written if self._meanings else ():
-                self._meanings.put(tensor, None)
-            if meaning and fills_its_storage(result):
-                self._meanings.sweep()
-                self._meanings.put(result, meaning)
+        if not is_alias(operator, args, result):
+            self._aside(self._after, operator, args, kwargs, result)
         return result
+
+    def _aside(self, work: Callable[..., None], *arguments: Any) -> None:
+        try:
+            with unseen():
+                work(*arguments)
+        except Exception as error:  # a device may lack a kernel that sampling needs
+            self._not_followed.setdefault("quantisation", f"following it raised {error!r:.120}")
+            self._scales, self._meanings = Scales(), Notes()
+            self._readings.clear()  # they may still have had a scale coming
+
+    def _after(self, operator: Any, args: Any, kwargs: Any, result: Any) -> None:
+        name = operator.overloadpacket.__name__
+        is_collective = "c10d" in operator.namespace  # whose schemas hide what they write
+        written = tensors_in(args) if is_collective else written_by(operator, args, kwargs)
+        scaled = self._scales.after(name, args, kwargs, result, written)
+        meaning = self._follow(operator, args, kwargs, result) if self._meanings else None
+        if is_cast(name, args, result):
+            meaning = self._cast(scaled, copied(name, args), result)
+        for tensor in written if self._meanings else ():
+            self._meanings.put(tensor, None)
+        self._meanings.sweep()
+        if meaning and fills_its_storage(result):
+            self._meanings.put(result, meaning)
 
     def _cast(self, scaled: Scaled | None, given: Tensor, result: Tensor) -> _Meaning | None:
         dtype = _word(result.dtype)
+        if scaled is None and result.dtype == torch.int8:
+            return None  # whole numbers have other uses
         if scaled is None or len(self._casts) >= _MOST_RECORDS:
             why = "a step has too many" if scaled else "no scale was seen to lead to it"
             self._not_followed.setdefault(f"the scale of a cast to {dtype}", why)
@@ -229,7 +245,8 @@ class QuantisedLog:
         return own
 
     def _offer(self, meaning: _Meaning, result: Tensor) -> None:
-        assert meaning.right and meaning.reading
+        assert meaning.right
+        assert meaning.reading
         at, reading = _sample(result, meaning.count), meaning.reading
         right = meaning.right(at)
         terms = meaning.terms(at) if meaning.terms else right.abs()
@@ -243,7 +260,7 @@ class QuantisedLog:
         operands = [self._read(m, t) for t in (left, right) if (m := self._meanings.of(t))]
         first, second = operands
         is_scaled = "scale_a" in named
-        # The parts of a product that is made block by block may be added up before their last scale.
+        # The blocks of a product may be added up before their last scale.
         is_whole = is_scaled or (fills_its_storage(left) and fills_its_storage(right))
         if not (first and second and is_whole) or result.element_size() == 1:
             return None
@@ -278,7 +295,8 @@ def _sums(
 
     @functools.lru_cache(maxsize=1)
     def both(offsets: Sequence[int]) -> tuple[Tensor, Tensor]:
-        assert first.right and second.right
+        assert first.right
+        assert second.right
         at = own.positions(torch.tensor(offsets, device="cpu"))[:, None]
         along = torch.arange(inner, device="cpu")
         terms = first.right(rows.offsets(at // width * inner + along))

@@ -16,18 +16,25 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from truestep.capture.tape.arguments import tensors_in
 from truestep.capture.tape.slots import is_plain, storage_of
 
 Values = Callable[[Tensor], Tensor]
 """Gives numbers in float64 on the CPU, for some offsets in a storage. It computes only those."""
 COPIES = frozenset(("_to_copy", "to", "clone", "contiguous", "reshape", "copy_"))
 SCALINGS = frozenset(("mul", "mul_", "div", "div_"))
+IN_PLACE = ("mul_", "div_")
 CLAMPS = frozenset(("clamp", "clamp_", "clip", "clip_"))
-ROUNDINGS = frozenset(("round", "round_", "floor", "floor_", "trunc", "trunc_"))
+ROUNDINGS = frozenset(("round", "round_", "floor", "floor_", "trunc", "trunc_", "ceil", "ceil_"))
 SHIFTS = frozenset(("add", "add_"))
 _SIZES = frozenset(("abs", "amax", "aminmax", "max"))
-_STEPS = COPIES | SCALINGS | CLAMPS | ROUNDINGS | SHIFTS
+_FIRST = _SIZES | COPIES
+_MASKS = frozenset(("where", "masked_fill", "masked_fill_", "nan_to_num", "bitwise_and", "__and__"))
+_STEPS = COPIES | CLAMPS | ROUNDINGS | SHIFTS | _MASKS
+LEAST_RANGE = 64
+"""A number below this is not the largest of a format of 8 bits."""
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_SWEPT_A_CALL = 8
 _Note = TypeVar("_Note")
 
 
@@ -50,10 +57,18 @@ def is_cast(name: str, args: Sequence[Any], result: Any) -> bool:
     return isinstance(source, Tensor) and source.is_floating_point() and source.element_size() > 1
 
 
+def is_alias(operator: Any, args: Sequence[Any], result: Any) -> bool:
+    """Whether a call only made a view. Inside a class of tensors, `to` and its like come whole."""
+    may_copy = operator.overloadpacket.__name__ in COPIES
+    return bool(operator.is_view) and not (may_copy and storage_of(result) != storage_of(args[0]))
+
+
 def holds_8_bits(value: Any) -> bool:
     """Whether this is a tensor of a class that wraps quantised values and their scale."""
     flatten = getattr(type(value), "__tensor_flatten__", None)
-    inner = (getattr(value, name) for name in flatten(value)[0]) if flatten else ()
+    if flatten is None or hasattr(value, "placements"):  # a split tensor has no scale
+        return False
+    inner = (getattr(value, name) for name in flatten(value)[0])
     return any(type(own) is Tensor and is_8_bit(own.dtype) for own in inner)
 
 
@@ -62,6 +77,7 @@ class Notes(Generic[_Note]):
 
     def __init__(self) -> None:
         self._notes: dict[int, tuple[StorageWeakRef, _Note]] = {}
+        self._calls = 0
 
     def __bool__(self) -> bool:
         return bool(self._notes)
@@ -79,7 +95,11 @@ class Notes(Generic[_Note]):
             self._notes[storage_of(tensor)] = StorageWeakRef(tensor.untyped_storage()), note
 
     def sweep(self) -> None:
-        self._notes = {key: own for key, own in self._notes.items() if not own[0].expired()}
+        """Drop the notes on storages that are gone. The more there are, the less often."""
+        self._calls += 1
+        if self._calls * _SWEPT_A_CALL >= len(self._notes) > 0:
+            self._notes = {key: own for key, own in self._notes.items() if not own[0].expired()}
+            self._calls = 0
 
 
 @dataclass(frozen=True)
@@ -141,7 +161,8 @@ def scale_in(name: str, args: Sequence[Any], kwargs: Any, result: Tensor) -> tup
     for main, scale in (args[:2], args[1::-1]) if name == "mul" else (args[:2],):
         if isinstance(main, Tensor) and main.shape == result.shape:
             is_shared = not isinstance(scale, Tensor) or scale.numel() < main.numel()
-            if is_shared or 0 in scale.stride():
+            is_mask = isinstance(scale, Tensor) and scale.dtype == torch.bool
+            if (is_shared or 0 in scale.stride()) and not is_mask:
                 return main, scale
     return None, None
 
@@ -170,106 +191,125 @@ class Scales:
         self._measured: Notes[bool] = Notes()
         self._has_cast = False
 
+    def heeds(self, name: str) -> bool:
+        """Whether a call of this operator may matter, which in most models few do."""
+        return bool(self._has_cast or self._measured or self.scaled or name in _FIRST)
+
     def before(self, name: str, args: Sequence[Any]) -> None:
         """A tensor that is scaled in place must be copied first."""
-        if name in ("mul_", "div_") and self._has_cast and (begun := self._begun(args[0], True)):
+        is_begun = name in IN_PLACE and self._has_cast and self._measured.of(args[0])
+        if is_begun and fills_its_storage(args[0]):
             self._measured.put(args[0], None)
-            self.scaled.put(args[0], begun)
+            self.scaled.put(args[0], Scaled(values_in(args[0].clone())))
 
     def after(
         self, name: str, args: Sequence[Any], kwargs: Any, result: Any, written: Sequence[Tensor]
     ) -> Scaled | None:
         """If this call is the cast of a scaled tensor, return how that came about."""
-        found = None
-        if name in _SIZES and _is_followed(args[0]):
-            self._measured.sweep()
+        found, is_measured = None, False
+        if name in _SIZES and _is_wide(args[0]):
             self._measured.put(args[0], True)
-            self.scaled.put(args[0], None)
-        elif name in _STEPS and (self._measured or self.scaled or self._has_cast):
-            is_new = _is_followed(result) and fills_its_storage(result)
-            found = self._step(name, args, kwargs, result) if is_new else None
-        for tensor in written if self._measured or self.scaled else ():
-            self._measured.put(tensor, None)
-            self.scaled.put(tensor, None)
-        if self.scaled:
-            self.scaled.sweep()
-        if is_cast(name, args, result):
+        elif is_cast(name, args, result):
             self._has_cast = True
             found = self.scaled.of(source := copied(name, args))
             is_whole = is_plain(result) and source.shape == result.shape
             return found if found and found.has_scale and is_whole else None
+        elif (self._measured or self.scaled or self._has_cast) and _is_whole(result):
+            main, scale = scale_in(name, args, kwargs, result)
+            if main is not None:
+                found = self._scaling(main, scale, -1 if "div" in name else 1, result)
+            elif (main := self.on_its_way(name, args)) is not None:
+                found = _stepped(self.scaled.of(main), main, name, args, kwargs, result)
+            is_measured = name in COPIES and bool(self._measured.of(copied(name, args)))
+        for tensor in written if self._measured or self.scaled else ():
+            self._measured.put(tensor, None)
+            self.scaled.put(tensor, None)
+        self._measured.sweep()
+        self.scaled.sweep()
+        if is_measured:
+            self._measured.put(result, True)
         if found:
             self.scaled.put(result, found)
         return None
 
-    def _begun(self, tensor: Any, copies: bool = False) -> Scaled | None:
-        if not (self._measured.of(tensor) and fills_its_storage(tensor)):
+    def on_its_way(self, name: str, args: Sequence[Any]) -> Tensor | None:
+        """The scaled tensor that this call takes a step nearer to its cast, if there is one."""
+        is_mask = name in ("mul", "mul_") and any(t.dtype == torch.bool for t in tensors_in(args))
+        if name not in _STEPS and not is_mask:
             return None
-        source = values_in(tensor.clone() if copies else tensor)
-        return Scaled(source, epsilon=torch.finfo(tensor.dtype).eps)
+        operands = args if is_mask or name == "where" else [copied(name, args)]
+        return next((own for own in operands if self.scaled.of(own)), None)
 
-    def _step(self, name: str, args: Sequence[Any], kwargs: Any, result: Tensor) -> Scaled | None:
-        main, scale = scale_in(name, args, kwargs, result)
-        if name not in SCALINGS:
-            main = copied(name, args)
-        if not _is_followed(main) or main.numel() != result.numel():
+    def _scaling(self, main: Tensor, scale: Any, power: int, result: Tensor) -> Scaled | None:
+        is_tensor, is_in_place = isinstance(scale, Tensor), storage_of(main) == storage_of(result)
+        if not _is_wide(main) or not _is_wide(result) or (is_tensor and not is_plain(scale)):
             return None
-        is_in_place = storage_of(main) == storage_of(result)
         own = self.scaled.of(main)
         # A delayed or a fixed scale is one number, and need not come from this tensor.
-        is_lone = self._has_cast and isinstance(scale, Tensor) and scale.numel() == 1
+        is_lone = self._has_cast and is_tensor and scale.numel() == 1
         if not is_in_place and (self._measured.of(main) or (is_lone and not own)):
-            own = Scaled(values_in(main), epsilon=torch.finfo(main.dtype).eps)
-        if own is None or (is_in_place and name in COPIES):
+            own = Scaled(values_in(main))
+        if own is None or own.is_rounded or own.bound < math.inf:
             return None
-        own = dataclasses.replace(
-            own,
-            source=carried(own.source, main, result),
-            scale=carried(own.scale, main, result),
-            epsilon=max(own.epsilon, torch.finfo(result.dtype).eps),
+        # Of two tensors, or with a small number first, either may be a factor of the model's own.
+        if own.has_scale if is_tensor else not (own.has_scale or abs(scale) >= LEAST_RANGE):
+            return None
+        earlier = _carried_on(own, main, result)
+        factor: Values = functools.partial(_constant, scale)
+        if is_tensor:
+            scale = scale.clone()  # a delayed scale is overwritten for the next step
+            factor = carried(values_in(scale), scale, result)
+        return dataclasses.replace(
+            earlier,
+            scale=lambda at: earlier.scale(at) * factor(at) ** power,
+            has_scale=own.has_scale or is_tensor,
         )
-        if name in COPIES:
-            return own
-        if name in SCALINGS:
-            return _times(own, scale, -1 if "div" in name else 1, result)
-        return _rounding(own, name, args, kwargs) if own.has_scale else None
 
 
-def _is_followed(value: Any) -> bool:
+def _is_whole(value: Any) -> bool:
+    is_dense = isinstance(value, Tensor) and is_plain(value)
+    return is_dense and value.numel() > 1 and fills_its_storage(value)
+
+
+def _is_wide(value: Any) -> bool:
     is_float = isinstance(value, Tensor) and value.is_floating_point() and is_plain(value)
-    return is_float and value.element_size() > 1 and value.numel() > 1 and not value.is_meta
-
-
-def _times(own: Scaled, scale: Any, power: int, result: Tensor) -> Scaled | None:
-    is_tensor = isinstance(scale, Tensor)
-    if own.is_rounded or own.bound < math.inf or (is_tensor and not is_plain(scale)):
-        return None
-    factor: Values = functools.partial(_constant, scale)
-    if is_tensor:
-        scale = scale.clone()  # a delayed scale is overwritten for the next step
-        factor = carried(values_in(scale), scale, result)
-    return dataclasses.replace(
-        own,
-        scale=lambda at: own.scale(at) * factor(at) ** power,
-        has_scale=own.has_scale or is_tensor,
-    )
+    return is_float and value.element_size() > 1 and value.numel() > 1
 
 
 def _constant(number: float, offsets: Tensor) -> Tensor:
     return torch.full_like(offsets, number, dtype=torch.float64)
 
 
-def _rounding(own: Scaled, name: str, args: Sequence[Any], kwargs: Any) -> Scaled | None:
+def _carried_on(own: Scaled, main: Tensor, result: Tensor) -> Scaled:
+    epsilon = torch.finfo(result.dtype).eps if result.is_floating_point() else 0.0
+    source, scale = (carried(values, main, result) for values in (own.source, own.scale))
+    return dataclasses.replace(own, source=source, scale=scale, epsilon=max(own.epsilon, epsilon))
+
+
+def _stepped(
+    own: Scaled | None, main: Tensor, name: str, args: Sequence[Any], kwargs: Any, result: Tensor
+) -> Scaled | None:
+    # Only a mask of bits may work on a view of whole numbers.
+    is_same_kind = (_is_wide(main) and _is_wide(result)) or "and" in name
+    if own is None or main.numel() != result.numel() or not is_same_kind:
+        return None
+    own = _carried_on(own, main, result)
+    if name in COPIES:
+        return own
+    if not own.has_scale:
+        return None
     if name in ROUNDINGS:
         return dataclasses.replace(own, is_rounded=True)
     if name in CLAMPS:
         high = args[2] if len(args) > 2 else kwargs.get("max")
         is_number = isinstance(high, (int, float))
         return dataclasses.replace(own, bound=min(own.bound, high)) if is_number else None
+    if name not in SHIFTS:
+        return own
     # Before rounding down, a half or some noise is added. Anything else is a zero point or a bias.
     shift, is_random = args[1], isinstance(args[1], Tensor)
     if is_random:
-        is_small = _is_followed(shift) and shift.shape == args[0].shape and shift.abs().max() <= 1
+        is_small = _is_wide(shift) and shift.shape == main.shape and shift.abs().max() <= 1
     else:
         is_small = shift == 0.5
     return (

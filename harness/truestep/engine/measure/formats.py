@@ -7,8 +7,8 @@ import re
 import torch
 from torch import Tensor
 
-MOST_NOISE = 2.0**-4
-"""What rounding to the coarsest of them, e5m2, costs a product, as a share of its terms."""
+MOST_LOST = 1 / 8
+"""The share of a value that e5m2 may round away, and that a power of two as the scale may clip."""
 
 
 def largest_in(dtype: torch.dtype) -> float:

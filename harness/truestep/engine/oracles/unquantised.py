@@ -14,20 +14,18 @@ from truestep.capture.tape.formulas import formula_for
 from truestep.capture.tape.scales import (
     CLAMPS,
     COPIES,
+    LEAST_RANGE,
     ROUNDINGS,
-    SHIFTS,
     Notes,
     Scales,
     copied,
     fills_its_storage,
     holds_8_bits,
+    is_alias,
     is_cast,
 )
-from truestep.capture.tape.slots import is_plain, storage_of
-from truestep.engine.measure.formats import rounded_to
-
-_LEAST_RANGE = 64
-"""A clamp below this belongs to a format of fewer bits, which clips on purpose."""
+from truestep.capture.tape.slots import is_plain
+from truestep.engine.measure.formats import MOST_LOST, largest_in, rounded_to
 
 
 class Unquantised(TorchDispatchMode):
@@ -55,15 +53,15 @@ class Unquantised(TorchDispatchMode):
         if not all(map(is_plain, given)):
             return func(*args, **kwargs)
         self._scales.before(name, args)
-        is_rounding = name in CLAMPS or name in ROUNDINGS or name in SHIFTS
-        before = args[0].clone() if is_rounding and self._scales.scaled.of(args[0]) else None
+        main = None if name in COPIES else self._scales.on_its_way(name, args)
+        before = None if main is None else main.clone()
         result, written = func(*args, **kwargs), written_by(func, args, kwargs)
-        if func.is_view and (name not in COPIES or storage_of(result) == storage_of(args[0])):
+        if is_alias(func, args, result):
             return result
         is_scaled = self._scales.after(name, args, kwargs, result, written)
         wide = None
         if before is not None and (own := self._scales.scaled.of(result)):
-            if name in ROUNDINGS or (name in SHIFTS or own.bound >= _LEAST_RANGE):
+            if name not in CLAMPS or own.bound >= LEAST_RANGE:  # fewer bits clip on purpose
                 result.copy_(self._rounded(before, torch.int8) if name in ROUNDINGS else before)
         elif is_scaled and is_cast(name, args, result):
             self.casts += 1
@@ -83,6 +81,8 @@ class Unquantised(TorchDispatchMode):
         if self._twin is None:
             return values
         factor = 1 - float(torch.rand((), generator=self._generator)) / 4 if self._twin else 1
+        top = largest_in(dtype)
+        values = torch.where(values.abs() * (1 - MOST_LOST) <= top, values.clamp(-top, top), values)
         return rounded_to(values * factor, dtype) / factor
 
     def _keep(self, result: Tensor, wide: Tensor) -> None:
