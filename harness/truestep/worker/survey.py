@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from truestep.capture.tape.arguments import draws, tensors_in
 from truestep.capture.tape.own_backward import Listener, is_recompute, listening
+from truestep.capture.tape.scales import is_cast
 from truestep.engine.oracles.tape import CHOICES, COMPARISONS
 from truestep.errors import SetupError
 from truestep.protocol.requests import CountParameters, ParameterCount, Survey
@@ -78,13 +79,14 @@ class _Operations(TorchDispatchMode):
         self.made, self._most_made = 0, most_made
         """How many numbers the forward passes have made."""
         self.random: list[str] = []
-        self.routes = self.attends_to_nothing = False
+        self.routes = self.quantises = self.attends_to_nothing = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = func.overloadpacket.__name__
         if draws(func, args, kwargs or {}):
             self.random.append(name)
         result = func(*args, **(kwargs or {}))
+        self.quantises |= is_cast(name, args, result)
         if torch._C._current_graph_task_id() == -1:
             self._count(func, name, args, result)
         scores = args[0] if name == "_safe_softmax" else (kwargs or {}).get("attn_mask")
@@ -152,6 +154,7 @@ def _survey(this: Rank, info: WorkloadInfo, is_heavy: bool) -> WorkloadInfo:
             "buffers": has_buffers,
             "branching": len(uses) > 1,
             "routing": operations.routes,
+            "quantised": operations.quantises,
             "padding": len({own.tokens(_part(inputs, n, n + 1)) for n in range(rows)}) > 1,
             "splits": not (has_buffers or is_random) and _splits(own, model, inputs, loss, rows),
             "export": hasattr(own, "model_class"),

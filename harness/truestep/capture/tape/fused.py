@@ -189,6 +189,31 @@ def _check_and_unscale(self: Sequence[Tensor], found_inf: Tensor, inv_scale: Ten
         gradient.mul_(float(inv_scale))
 
 
+def _scaled_mm(
+    self: Tensor, mat2: Tensor, scale_a: Tensor, scale_b: Tensor, **given: Any
+) -> Tensor:
+    """A product of 8-bit floats, with a scale for each operand, row or block."""
+    wide = torch.float64 if self.dtype == torch.float64 else torch.float32
+    left, right = self.to(wide), mat2.to(wide)
+    product = (left * _spread(scale_a.to(wide), left)) @ (right * _spread(scale_b.to(wide), right))
+    dtype = given["out_dtype"] or self.dtype
+    if given["scale_result"] is not None:
+        raise ValueError("kernels differ in how they scale the result")
+    return (product if given["bias"] is None else product + given["bias"]).to(dtype)
+
+
+def _spread(scale: Tensor, operand: Tensor) -> Tensor:
+    if scale.numel() == 1:
+        return scale.reshape(())
+    # Blocks of 32 or fewer have their scales in tiles. Others span 128 elements, or a whole row.
+    spans = [(size / own, size) for size, own in zip(operand.shape, scale.shape)]
+    if scale.ndim != 2 or any(span not in (1, 128, size) for span, size in spans):
+        raise ValueError("its scales are laid out as each kernel likes")
+    for dim in (0, 1):
+        scale = scale.repeat_interleave(operand.shape[dim] // scale.shape[dim], dim)
+    return scale
+
+
 def _both_ways(name: str, **options: Any) -> dict[str, Callable[..., Any]]:
     return {
         f"aten._scaled_dot_product_{name}": functools.partial(_attention, **options),
@@ -209,6 +234,7 @@ ON_DEVICES: dict[str, Callable[..., Any]] = {
     "aten.miopen_batch_norm_backward": _batch_norm_backward,
     "aten._fused_rms_norm": _rms_norm,
     "aten._fused_rms_norm_backward": _rms_norm_backward,
+    "aten._scaled_mm": _scaled_mm,
     "aten._softmax": functools.partial(_softmax, torch.softmax),
     "aten._log_softmax": functools.partial(_softmax, torch.log_softmax),
 }

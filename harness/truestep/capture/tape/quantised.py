@@ -127,7 +127,7 @@ class QuantisedLog:
             if own.is_due and own.nearest is not None and own.last is not None:
                 found.append((own.record, torch.cat([own.nearest, own.last])))
         not_kept.update(self._not_followed)
-        records = []
+        records: list[Quantised] = []
         for record, samples in found:
             records.append(dataclasses.replace(record, content=f"quantised{len(records)}"))
             contents[records[-1].content] = samples.flatten().view(torch.uint8)

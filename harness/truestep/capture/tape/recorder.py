@@ -25,6 +25,7 @@ from truestep.capture.tape.format import Call, Recording, Span, Tape
 from truestep.capture.tape.formulas import formula_for
 from truestep.capture.tape.needed import Needed, NeededTensors, needed_for
 from truestep.capture.tape.own_backward import Listener, is_recompute, listening
+from truestep.capture.tape.scales import holds_8_bits, is_cast
 from truestep.capture.tape.slots import NameOf, Slots, copy_of, is_plain, storage_of
 
 _IN_A_RECOMPUTE = "it calls {}, which cannot be replayed, inside a reentrant recompute"
@@ -93,6 +94,9 @@ class Pass:
             for tensor in written:
                 self._changed_unseen(tensor)
             return self._run(operator, args, kwargs)
+        if self._open and any(map(holds_8_bits, given)):
+            self._open.opaque = True
+            return self._run(operator, args, kwargs)
         if strange := [t for t in given if not is_plain(t)]:
             kind = type(strange[0]).__name__
             is_class = kind not in ("Tensor", "Parameter")
@@ -111,6 +115,8 @@ class Pass:
         outputs = tensors_in(result)
         if self._open and _leaves_the_dispatcher(name, given):
             self._open.leaks = True
+        if self._open and is_cast(operator.overloadpacket.__name__, args, result):
+            self._open.opaque = True  # its backward pass rightly ignores the rounding
         pins = tuple(
             self.slots.pin(output) if is_pinned(operator, output, given, is_random) else None
             for output in outputs

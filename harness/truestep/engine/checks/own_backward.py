@@ -5,6 +5,7 @@ The rebuilt model repeats a wrong custom function or recompute, and so would agr
 
 from __future__ import annotations
 
+import contextlib
 import sys
 
 from truestep.capture.lines import nearest_line
@@ -18,6 +19,7 @@ from truestep.engine.checks.backward.invariants import judge_lost
 from truestep.engine.checks.backward.judge import PieceJudge
 from truestep.engine.measure.floors import report
 from truestep.engine.oracles.model import CpuModel
+from truestep.engine.oracles.unquantised import Unquantised
 from truestep.engine.readers import snapshots
 from truestep.findings import Verdict
 from truestep.findings.causes import cause
@@ -41,7 +43,8 @@ def judge_own_backward(verdict: Verdict, cpu: CpuModel, step: Step) -> None:
         )
         follower, owed = Follower(host), {}
         for _ in range(2):  # the second pass is for calls that stood out in the first
-            with following(follower):
+            # Without its rounding, a quantised product's backward pass is an exact derivative.
+            with Unquantised() if cpu.quantises else contextlib.nullcontext(), following(follower):
                 loss = model(inputs)
                 behind = follower.flow.behind([loss])
                 if loss.requires_grad:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Mapping, Sequence
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from truestep.engine.checks import states
 from truestep.engine.checks.own_backward import judge_own_backward
+from truestep.engine.checks.unquantised import judge_unquantised
 from truestep.engine.measure.arithmetic import RoundedSoftmaxSums
 from truestep.engine.measure.exact import identical
 from truestep.engine.measure.floors import (
@@ -89,6 +91,8 @@ def _judge_step(verdict: Verdict, cpu: CpuModel, step: Step, whole_batch: bool) 
     verdict.twins += settle(gauges, run_twin, cpu.workload.smooth, len(failed))
     tally(verdict, gauges)
     if step.number != cpu.spec.overflow_step:
+        if cpu.quantises:
+            judge_unquantised(verdict, oracle, shown, slack, functools.partial(clip_shown, cpu))
         if cpu.has_own_backward:
             judge_own_backward(oracle.verdict, cpu, step)
         for finding in oracle.verdict.findings:

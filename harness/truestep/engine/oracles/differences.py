@@ -72,9 +72,12 @@ def _mean_size(values: Sequence[float]) -> float:
 
 
 class Differences:
-    def __init__(self, piece: Piece, results: Sequence[Tensor]) -> None:
-        """`results` are those of the call when it is made again with the same inputs."""
-        self._piece, self._middle = piece, results
+    def __init__(self, piece: Piece, results: Sequence[Tensor], lost: float = 0.0) -> None:
+        """`results` are those of the call when it is made again with the same inputs.
+
+        `lost` is the share of a value that quantising it in the backward pass may have cost.
+        """
+        self._piece, self._middle, self._lost = piece, results, lost
         self._is_narrow = piece.arithmetic.epsilon > 2.0**-20
         self._reaches = _NARROW_REACHES if self._is_narrow else _WIDE_REACHES
         narrowest = piece.arithmetic.narrowest
@@ -106,11 +109,13 @@ class Differences:
         )
         floor = _NARROW_FLOOR if self._is_narrow else _WIDE_FLOOR
         # The signs of a gradient that is mostly rounding noise follow that noise.
-        bias = (self._piece.arithmetic.epsilon * self._bulk / claim) ** 2 if claim else 0.0
-        along = self._along(names, True, floor + bias) if claim else Slope(0.0, math.inf)
+        epsilon = max(self._piece.arithmetic.epsilon, self._lost / 2)
+        bias = (epsilon * self._bulk / claim) ** 2 if claim else 0.0
+        lost = (1 - self._lost) ** -2 - 1  # equal values round alike, in both operands
+        along = self._along(names, True, floor + lost + bias) if claim else Slope(0.0, math.inf)
         if along.is_over:
             return along
-        across = self._along(names, False, _ACROSS * floor + math.sqrt(bias))
+        across = self._along(names, False, _ACROSS * floor + lost + math.sqrt(bias))
         return across if across.is_over or across.limit < along.limit else along
 
     def _along(self, names: Sequence[str], is_signed: bool, floor: float) -> Slope:

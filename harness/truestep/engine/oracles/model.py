@@ -248,6 +248,10 @@ class CpuModel:
             _hollow_out(model)
 
     @property
+    def quantises(self) -> bool:
+        return "quantised" in self.trace.workload.traits
+
+    @property
     def has_own_backward(self) -> bool:
         """Whether the replays so far have met a custom function or a recompute."""
         return self._listener.has_functions or self._listener.recomputes

@@ -25,9 +25,11 @@ from truestep.engine.measure.floors import (
     settle,
     tally,
 )
+from truestep.engine.measure.formats import MOST_LOST
 from truestep.engine.oracles.differences import Differences
 from truestep.engine.oracles.functions import cancels
 from truestep.engine.oracles.tape import Replay, Result
+from truestep.engine.oracles.unquantised import Unquantised
 from truestep.errors import Unsupported
 from truestep.findings import Finding, Verdict
 from truestep.numerics import Numerics
@@ -66,7 +68,7 @@ def judge_piece(piece: Piece, step: int, memory: int) -> PieceOutcome:
         except Unsupported:
             pass
     require_room(piece.incoming.values(), memory)
-    return _called(piece, step)
+    return _called_unquantised(piece, step) if piece.quantises else _called(piece, step)
 
 
 def _word(arithmetic: Arithmetic) -> Any:
@@ -182,7 +184,20 @@ def _judge_factors(
                 verdict.findings[:] = [Finding.of("over_limit", where, **figures)]
 
 
-def _called(piece: Piece, step: int) -> PieceOutcome:
+def _called_unquantised(piece: Piece, step: int) -> PieceOutcome:
+    """Hold a quantised call's gradients to the slope that it has without its rounding."""
+    if (again := piece.again) is None or Unquantised.is_in_force():
+        return _called(piece, step)
+
+    def unrounded(changed: Mapping[str, Tensor]) -> Sequence[Tensor]:
+        with Unquantised():
+            return again(changed)
+
+    # The gradients were rounded, and in a format that the forward pass does not show.
+    return _called(dataclasses.replace(piece, again=unrounded, results={}), step, MOST_LOST)
+
+
+def _called(piece: Piece, step: int, lost: float = 0.0) -> PieceOutcome:
     if piece.again is None:
         raise Unsupported("its forward pass has a collective, or is a CUDA graph")
     if any(tensor.is_complex() for tensor in (*piece.given.values(), *piece.incoming.values())):
@@ -202,7 +217,7 @@ def _called(piece: Piece, step: int) -> PieceOutcome:
     for place, real in piece.results.items():
         if not distance(outline(results[place]), real) <= near * norm(real):
             raise Unsupported("it gives another result each time that it is called")
-    differences, names = Differences(piece, results), list(piece.given)
+    differences, names = Differences(piece, results, lost), list(piece.given)
     for group in filter(None, (names[first::_MOST_GROUPS] for first in range(_MOST_GROUPS))):
         slope = differences.slope(group)
         if slope.is_over:
