@@ -24,6 +24,7 @@ from truestep.engine.checks.kernels.quantised import wrong_cast
 from truestep.engine.measure.formats import rounded_to
 from truestep.engine.oracles.unquantised import Unquantised
 from truestep.engine.readers.snapshots import call_logs
+from truestep.errors import Unsupported
 from truestep.protocol.requests import Logging, Survey
 from truestep.runs.planning.own_models import OwnModel
 from truestep.worker.survey import survey
@@ -175,6 +176,11 @@ def bench(tmp_path_factory):
 def surveyed(bench, name):
     model = OwnModel(f"quantising:{name}", name, SUPPORT)
     return survey(bench.rank, Survey(model.unsurveyed(bench.folder / f"sources_{name}")))
+
+
+def test_weights_in_8_bits_are_refused_with_the_way_to_judge_them(bench):
+    with pytest.raises(Unsupported, match="truestep watch"):
+        surveyed(bench, "narrow_weights")
 
 
 def gradients(bench, name, **settings):

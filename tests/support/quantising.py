@@ -113,6 +113,10 @@ emulated, scaled_mm, mx_floor, whole_numbers = (
 )
 
 
+def narrow_weights():
+    return workload("int8_weights")
+
+
 def with_dropout():
     return workload("emulated", nn.Dropout(0.1))
 

@@ -16,9 +16,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from truestep.capture.tape.arguments import draws, tensors_in
 from truestep.capture.tape.own_backward import Listener, is_recompute, listening
-from truestep.capture.tape.scales import is_cast
+from truestep.capture.tape.scales import holds_8_bits, is_cast
 from truestep.engine.oracles.tape import CHOICES, COMPARISONS
-from truestep.errors import SetupError
+from truestep.errors import SetupError, Unsupported
 from truestep.protocol.requests import CountParameters, ParameterCount, Survey
 from truestep.spec import RunSpec
 from truestep.target import WorkloadInfo
@@ -134,6 +134,11 @@ def _survey(this: Rank, info: WorkloadInfo, is_heavy: bool) -> WorkloadInfo:
         use_threads(model, this.threads)
         if not any(parameter.requires_grad for parameter in model.parameters()):
             raise SetupError(f"the model of {title} has no parameter to train")
+        if any(p.requires_grad and holds_8_bits(p) for p in model.parameters()):
+            raise Unsupported(
+                f"{title} keeps its trained weights in 8 bits, so the CPU cannot rebuild it from "
+                "them; `truestep watch` judges the casts of the script that trains it"
+            )
         inputs, *_ = batches = [own.batch(spec, index).inputs for index in range(3)]
         buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
         operations = _Operations(math.inf if is_heavy else _HEAVY_FROM * rows)
