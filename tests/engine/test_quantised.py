@@ -233,7 +233,7 @@ def test_a_step_with_dropout_says_what_it_leaves_out(bench):
 def test_the_tour_finds_a_wrong_kernel_of_8_bits(bench, fault, operator):
     trace = bench.train(RunSpec("probe"), fault, steps=1, calls=Logging(tour=("fp32",)))
     verdict = bench.compare("operators", trace)
-    assert next((finding.operator for finding in verdict.findings), None) == operator
+    assert [finding.operator for finding in verdict.findings] == [operator] * bool(fault)
 
 
 SCRIPT = """

@@ -24,12 +24,17 @@ from truestep.findings.causes import cause
 _READING_FLOOR = 2.0**-8
 """Scales and results may be kept in bfloat16, and hardware sums 8-bit products in about 14 bits."""
 _DEVIATIONS = 6.0
+_KERNELS = {
+    "cast": ("aten._to_copy", "aten.copy_"),
+    "values": ("aten._to_copy",),
+    "product": ("aten._scaled_mm", "aten._int_mm"),
+}
 _FEWER_BITS = (1, 3, 7, 15, 31, 63)
 """The largest values of the narrower formats that are kept in int8."""
 
 
 def judge_quantised(stored: StoredCalls, step: int, earlier: Sequence[Finding] = ()) -> Verdict:
-    """What is wrong in each type gets one finding, unless it has one among the `earlier`."""
+    """What is wrong in each type gets one finding, unless the `earlier` name it or its kernel."""
     verdict, named = Verdict(), {finding.tensor for finding in earlier}
     for record in stored.samples.quantised:
         is_cast = record.kind == "cast"
@@ -45,7 +50,7 @@ def judge_quantised(stored: StoredCalls, step: int, earlier: Sequence[Finding] =
         name = _name(record)
         verdict.judged += 1
         verdict.operators[name] = verdict.operators.get(name, 0) + 1
-        if fault and name not in named:
+        if fault and named.isdisjoint((name, *_KERNELS[record.kind])):
             named.add(name)
             verdict.findings.append(_finding(record, step, fault))
     return verdict
