@@ -202,6 +202,7 @@ WORKLOAD_TRAITS = {
     "export": "is a transformers model",
     "stages": "can be cut into the stages of a pipeline",
     "branching": "takes a path that depends on the data",
+    "quantised": "casts tensors to 8 bits, as fp8 and int8 training do",
     "routing": "picks among near ties, as a router of experts does",
     "unrecomputable": "recomputes by itself, or has blocks that cannot run twice",
     "unmaskable": "has no weight that a mask check can use",

@@ -86,6 +86,7 @@ CAUSES = {
     "narrow_accumulator": "the accumulator of {operator} is too narrow: it loses small terms of "
     "a long sum, which should be added in float32",
     "reads_too_much": "the kernel of {operator} reads what it must not: {what}",
+    "wrong_quantisation": "{operator} is wrong{evidence}",
     "undeclared_tf32": "the numbers fit products in TF32{where}, which the target does not "
     "declare; turn TF32 off, or declare it with Numerics(tf32=True)",
     # Dropout.

@@ -12,6 +12,7 @@ KINDS = {
     "not_the_derivative": "has a backward pass that is not the derivative of its forward pass",
     "unlike_its_forward": "gets another gradient than the model's own forward pass gives",
     "unlike_uncompiled": "differs from the uncompiled one",
+    "unlike_unquantised": "differs from that of the unquantised model",
     "cut_off": "goes into the loss, and gets no gradient from it",
     "other_rows": "that the model saw are not those of the step",
     "wrong_result": "{call}: {what}",

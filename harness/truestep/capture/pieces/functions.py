@@ -26,6 +26,7 @@ from truestep.capture.tape.aside import unseen
 from truestep.capture.tape.format import Span
 from truestep.capture.tape.own_backward import Listener
 from truestep.capture.tape.recorder import Pass
+from truestep.capture.tape.scales import is_cast
 from truestep.capture.tape.slots import is_plain, storage_of
 
 Run = Callable[[Any, Any, Any], Any]
@@ -190,6 +191,7 @@ class FunctionCall:
             self.piece.communicates, self.piece.again = True, None
         self._tape.run = run
         results = tensors_in(result := self._tape.call(operator, args, kwargs))
+        self.piece.quantises |= is_cast(operator.overloadpacket.__name__, args, result)
         if not (operator.is_view or operator._schema.is_mutable):
             self._made.update(map(storage_of, filter(is_plain, results)))
         self._types.update((t.dtype, t.new_empty(0)) for t in results if t.dtype not in self._types)

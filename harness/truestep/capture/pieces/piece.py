@@ -75,6 +75,8 @@ class Piece:
     backward_line: str = ""
     """Where its backward pass is written, if that is not torch's own."""
     communicates: bool = False
+    quantises: bool = False
+    """Whether its forward pass casts to 8 bits."""
     is_distributed: bool = False
     """Whether its tensors were gathered from the ranks that they are split over."""
     judges_results: bool = False

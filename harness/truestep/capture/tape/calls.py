@@ -28,7 +28,9 @@ from truestep.capture.tape.arguments import (
 )
 from truestep.capture.tape.cuts import Cut, Steps, cut_to
 from truestep.capture.tape.formulas import formula_for
+from truestep.capture.tape.quantised import InnerCalls, QuantisedLog
 from truestep.capture.tape.samples import Sample, Samples, StoredCalls, Value, main_type
+from truestep.capture.tape.scales import holds_8_bits
 from truestep.capture.tape.slots import storage_of
 from truestep.protocol.tensorfile import array_of
 
@@ -83,6 +85,7 @@ class CallLog:
     def __init__(self, budget: int = DEFAULT_BUDGET, where: Callable[[], str] = str) -> None:
         self._budget, self._where = budget, where
         self._lock = threading.Lock()  # each device has a thread for its backward pass
+        self._quantised = QuantisedLog(where)
         self._clear()
 
     def _clear(self) -> None:
@@ -98,7 +101,15 @@ class CallLog:
         self._seen = self.bytes_held = 0
 
     def call(self, operator: Any, args: Any, kwargs: Any = None, even_a_view: bool = False) -> Any:
-        kwargs, traits = kwargs or {}, _traits(operator)
+        kwargs = kwargs or {}
+        if any(map(holds_8_bits, args)):
+            with InnerCalls(self.call):
+                return operator(*args, **kwargs)
+        run = functools.partial(self._call, operator, args, kwargs, even_a_view)
+        return self._quantised.call(operator, args, kwargs, run)
+
+    def _call(self, operator: Any, args: Any, kwargs: Any, even_a_view: bool) -> Any:
+        traits = _traits(operator)
         if not (traits.computes or even_a_view):
             return operator(*args, **kwargs)
         finish = self._aside(traits, self._begin, operator, args, kwargs)
@@ -136,7 +147,9 @@ class CallLog:
                 contents[name] = torch.from_numpy(numpy.frombuffer(data, numpy.uint8).copy())
             calls = tuple(self._calls.values())
             refusals = tuple((*key, why) for key, why in self._refusals.items())
-            samples = Samples(calls, self._not_kept, self._seen - len(calls), refusals)
+            quantised = self._quantised.take(contents, self._not_kept)
+            left_out = self._seen - len(calls)
+            samples = Samples(calls, self._not_kept, left_out, refusals, quantised)
             StoredCalls(samples, contents).write(stem)
             self._clear()
 

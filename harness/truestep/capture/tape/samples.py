@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from truestep.capture.tape.arguments import decode_argument
+from truestep.capture.tape.quantised import Quantised
 from truestep.codec import decode
 from truestep.errors import SetupError
 from truestep.protocol.tensorfile import TensorFile, write_tensors
@@ -95,6 +96,7 @@ class Samples:
     """Calls that did not fit the budget."""
     refusals: tuple[tuple[str, str, str], ...] = ()
     """Each operator and type that the device refused, with the reason."""
+    quantised: tuple[Quantised, ...] = ()
     format: int = CALLS_FORMAT
 
 

@@ -164,6 +164,23 @@ def strided_write_lost(real: Kernel, x: Tensor, *args: Any, **kwargs: Any) -> An
     return None if x.is_contiguous() else x
 
 
+@_wrong("_to_copy")
+def fp8_flush(real: Kernel, x: Tensor, **kwargs: Any) -> Any:
+    if "float8" not in str(kwargs.get("dtype")):
+        return None
+    return real(x * (x.abs() >= torch.finfo(kwargs["dtype"]).tiny), **kwargs)
+
+
+@_wrong("_scaled_mm")
+def fp8_bytes_misread(real: Kernel, left: Tensor, *args: Any, **kwargs: Any) -> Any:
+    return real(left.view(torch.float8_e4m3fn), *args, **kwargs)
+
+
+@_wrong("_int_mm")
+def int8_saturates(real: Kernel, left: Tensor, right: Tensor) -> Any:
+    return real(left, right).clamp(-(2**15), 2**15 - 1)
+
+
 class _Device(TorchDispatchMode):
     def __init__(self, name: str) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -198,5 +215,7 @@ class WrongKernel(Planted):
     def run(self, batches: Sequence[Batch], after_step: AfterStep) -> None:
         if self.setting == "attention_groups" and torch.__version__ < "2.5":
             raise no_place("before torch 2.5, the attention kernel takes no groups of heads")
+        if "8_" in self.setting and torch.__version__ < "2.8":
+            raise no_place("before torch 2.8, the CPU may lack the products in 8 bits")
         with _lowest(_Device(self.setting)):
             super().run(batches, after_step)

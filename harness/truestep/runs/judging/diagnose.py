@@ -67,7 +67,8 @@ def _by_a_kernel(
     if not (calls := [call for call in calls if is_update or call.module != IN_THE_OPTIMIZER]):
         return []
     others = f"; so is that of {', '.join(call.operator for call in calls[1:])}" * (len(calls) > 1)
-    why = cause("wrong_kernel", operator=calls[0].operator, evidence=f" {calls[0].detail}{others}")
+    kind = "wrong_quantisation" if calls[0].cause == "wrong_quantisation" else "wrong_kernel"
+    why = cause(kind, operator=calls[0].operator, evidence=f" {calls[0].detail}{others}")
     if all(call.cause == "undeclared_tf32" for call in calls):
         why = cause("undeclared_tf32", where=f" in {', '.join(call.operator for call in calls)}")
     return [

@@ -51,7 +51,8 @@ def describe_findings(
         lines.append(
             f"{count} {'is over its' if len(group) == 1 else 'are over their'} limit{remark}"
         )
-    origin = f" (from {spec.precision} noise)" if first.limit and verdict.compared else ""
+    noise = "8-bit" if first.kind == "unlike_unquantised" else spec.precision
+    origin = f" (from {noise} noise)" if first.limit and verdict.compared else ""
     lines.append(f"worst: {describe_finding(first)}{origin}")
     lines += [f"also: {describe_finding(finding)}" for finding in group[1:_MOST_NAMED]]
     if first.stage == "operator" and (others := group[_MOST_NAMED:]):

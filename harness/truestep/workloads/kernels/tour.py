@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from truestep.workloads.kernels.eight_bits import in_8_bits
 from truestep.workloads.kernels.substitutes import REFUSALS
 
 ROWS, COLUMNS = 17, 263
@@ -276,6 +277,7 @@ def take_tour(
     if dtype == torch.float32:  # kernels walk through memory in one way for all types
         for table in ON_MATRICES, ON_IMAGES:
             stops.update(fed(table, transposed, " on transposed tensors"))
+        stops["products in 8 bits"] = functools.partial(in_8_bits, draw)
     for name, (kind, options) in _OPTIMIZERS.items():
         for form in ("foreach", "fused"):
             # Torch's own CPU kernel fails here in 16 bits, which says nothing of a stack that

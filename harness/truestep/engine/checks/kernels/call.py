@@ -11,8 +11,10 @@ import torch
 from torch import Tensor
 
 from truestep.capture.tape.arguments import is_inexact, is_product
+from truestep.capture.tape.scales import is_8_bit
 from truestep.engine.checks.kernels.choices import is_unordered, wrong_choices
 from truestep.engine.checks.kernels.measures import Deviation, Measure, Precision, wrong_elements
+from truestep.engine.checks.kernels.quantised import wrong_cast
 from truestep.engine.checks.kernels.rerun import Place, Rerun, Results, Way
 from truestep.engine.measure.floors import BEYOND_REACH, FLOAT32_EPSILON, MOST_TWINS
 from truestep.errors import Unsupported
@@ -66,6 +68,9 @@ def judge_call(call: Rerun, numerics: Numerics | None) -> CallOutcome:
             outcome.fault = place, Deviation("is changed, though the operator only reads it")
         elif not is_inexact(actual):
             outcome.fault = _whole_numbers(call, place, exact)
+        elif is_8_bit(actual.dtype) and call.name in ("_to_copy", "copy_"):
+            fault = wrong_cast(actual, exact, bool(numerics and numerics.stochastic_rounding))
+            outcome.fault = (place, fault) if fault else None
         elif not torch.equal(actual, exact.to(actual.dtype)):  # most are the nearest number
             if is_unordered(call.name, call.named):
                 actual, exact = (t.sort(call.named["dim"]).values for t in (actual, exact))
@@ -149,6 +154,7 @@ def _settle(
 
 def _narrowest(call: Rerun) -> torch.dtype:
     read = (t for t, value in zip(call.inputs, call.sample.inputs) if value.content)
+    read = (t for t in read if t.element_size() > 1)  # 8-bit operands are widened, with no rounding
     types = {t.dtype for t in (*read, *call.actual.values()) if t.is_floating_point()}
     return max(types | {torch.float32}, key=lambda dtype: torch.finfo(dtype).eps)
 
@@ -163,6 +169,8 @@ def _precision(call: Rerun, numerics: Numerics | None) -> Precision:
         declared = (
             ["tf32" * numerics.tf32, numerics.compute] if numerics else [call.sample.products]
         )
+        # Hardware sums the products of 8-bit floats in fewer bits than float32 has.
+        declared += ["bf16"] * call.name.startswith("_scaled_mm")
         narrowed = max(_EPSILONS.get(name, 0.0) for name in declared)
         if narrowed > epsilon and epsilon == FLOAT32_EPSILON:
             # Hardware may cut the operands, not round them. One operand may be a single number,

@@ -17,6 +17,7 @@ from truestep.capture.tape.places import ON_THE_TOUR
 from truestep.capture.tape.samples import Sample, StoredCalls
 from truestep.engine.checks.kernels.call import CallOutcome, judge_call
 from truestep.engine.checks.kernels.measures import Deviation
+from truestep.engine.checks.kernels.quantised import judge_quantised
 from truestep.engine.checks.kernels.rerun import Place, Rerun, Results, Way
 from truestep.engine.checks.kernels.rows import layouts_of
 from truestep.engine.measure.arithmetic import round_to_tf32
@@ -52,6 +53,7 @@ def judge_calls(
                 first = [] if types else [dataclasses.replace(finding, call=f"{log}#{number}")]
                 verdict.findings += first
                 types.add(sample.dtype)
+        verdict.absorb(judge_quantised(stored, step, verdict.findings))
     verdict.tried = tally(verdict.tried)
     if left_out:
         verdict.note("some operator calls were left out to save memory, first those that repeat")

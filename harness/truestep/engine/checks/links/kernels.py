@@ -21,10 +21,11 @@ def judge_kernels(script: Script) -> LinkVerdict:
             verdict.absorb(dataclasses.replace(own, findings=[]))
             for finding in own.findings:
                 if all(finding.tensor != other.tensor for other in verdict.findings):
-                    file = f"{finding.tensor}.{rank.process.pid}.pt"
-                    text, data = repeat_script(log, finding, file)
-                    script.keep(file, data)
-                    scripts.append(text)
+                    if finding.call:  # quantisation takes several calls
+                        file = f"{finding.tensor}.{rank.process.pid}.pt"
+                        text, data = repeat_script(log, finding, file)
+                        script.keep(file, data)
+                        scripts.append(text)
                     place = dataclasses.replace(finding, module="")
                     script.add(verdict, place, rank=rank.number)
     if not verdict.judged:
