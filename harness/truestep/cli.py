@@ -14,7 +14,7 @@ import pytest
 
 import truestep
 from truestep.errors import SetupError
-from truestep.frontends.commands import watch
+from truestep.frontends.commands import operators, watch
 from truestep.frontends.commands.judge import judge_again
 from truestep.frontends.commands.nightly_options import add_commands
 from truestep.frontends.commands.selftest import Command
@@ -96,6 +96,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     compare.add_argument("new", type=Path, metavar="NEW.json")
     compare.add_argument("--all", action="store_true", help="list every case that changed")
     compare.set_defaults(carry_out=_compare)
+    operators.add_command(commands)
     judge = commands.add_parser("judge", help="judge a failure's bundle again, without the device")
     judge.add_argument("bundle", type=Path, metavar="BUNDLE")
     judge.add_argument("--workload", help="your copy of its model, unless that is built in")

@@ -91,3 +91,10 @@ def size(count: float | None) -> str:
     if count is None:
         return NONE
     return f"{figure(count / 2**30)} GiB" if count >= 2**30 else f"{figure(count / 2**20)} MiB"
+
+
+def small_size(count: float) -> str:
+    """As `size`, for a count that may be of a few bytes."""
+    if count >= 2**20:
+        return size(count)
+    return f"{figure(count / 2**10)} KiB" if count >= 2**10 else f"{count:.3g} bytes"

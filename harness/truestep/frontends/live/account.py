@@ -7,8 +7,10 @@ from collections.abc import Iterator, Sequence
 from msgspec.structs import replace
 
 import truestep
-from truestep.frontends.live.asked import Narrowing, asked_of
+from truestep.frontends.live.asked import Narrowing, asked_of, lists_in
 from truestep.frontends.live.stale import for_other_releases, stale_known_failures
+from truestep.results.operators.required import read_required
+from truestep.results.operators.table import rows_of
 from truestep.results.report.gaps import Balance, balance
 from truestep.results.storage.records import (
     Features,
@@ -35,11 +37,13 @@ class Account:
         """Whether an xdist worker died, so that its case may have no record."""
         self.balance: Balance | None = None
         """What was asked against what was judged, once the run has ended."""
+        self.required = [need for path in lists_in(run.settings) for need in read_required(path)]
         self._narrowed: tuple[str, ...] = ()
 
     def settle(self, narrowing: Narrowing, is_stopped: bool) -> Balance:
         self._narrowed = narrowing.means
-        self.balance = balance(asked_of(self.run, narrowing, is_stopped), self.records)
+        asked = asked_of(self.run, narrowing, is_stopped, self.required)
+        self.balance = balance(asked, self.records)
         return self.balance
 
     def add(self, record: LiveCase) -> None:
@@ -114,6 +118,9 @@ class Account:
             gaps=self.balance.gaps if self.balance else [],
             targets=[self._target(selection) for selection in self.run.selections],
             cases=sorted((record.stored() for record in self.records), key=lambda case: case.id),
+            operators={
+                s.name: rows for s in self.run.selections if (rows := rows_of(self.of(s.name)))
+            },
         )
 
 

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
+from truestep.results.operators.required import Requirement
 from truestep.results.report.gaps import Asked, JudgedPlace, Setting
 from truestep.runs.planning.selection import Selection
+from truestep.runs.planning.settings import Settings
 from truestep.runs.running.run import Run
 
 _READ_BY_CHECKS = {
@@ -40,11 +43,20 @@ class Narrowing:
         return bool({*self.means} - {"--benchmark-skip"}) and key not in self.typed_options
 
 
-def asked_of(run: Run, narrowing: Narrowing, is_stopped: bool) -> Asked:
+def lists_in(settings: Settings) -> list[Path]:
+    """The files that list required operators."""
+    return [given.folder / Path(given.text).expanduser() for given in settings.operator_lists]
+
+
+def asked_of(
+    run: Run, narrowing: Narrowing, is_stopped: bool, required: Sequence[Requirement] = ()
+) -> Asked:
     named = {text.strip().lower().removesuffix(":") for text in run.settings.targets}
     places = [JudgedPlace(s.name) for s in run.selections if s.name in named]
     places += [JudgedPlace(s.selection.name, s.config.name, s.name in named) for s in run.scopes]
     own = run.workloads.own
+    is_typed = any(given.is_typed for given in run.settings.operator_lists)
+    is_aside = narrowing.is_picked or "--benchmark-only" in narrowing.means
     return Asked(
         places,
         workloads={name: own[name].title if name in own else name for name in run.chosen},
@@ -56,6 +68,8 @@ def asked_of(run: Run, narrowing: Narrowing, is_stopped: bool) -> Asked:
         judged_before=narrowing.judged_before,
         is_stopped=is_stopped,
         benchmarks_left_out=narrowing.benchmarks_left_out,
+        operators=required,
+        may_skip_operators=is_aside or (narrowing.sets_aside("operators") and not is_typed),
     )
 
 

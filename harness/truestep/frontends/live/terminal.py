@@ -6,12 +6,14 @@ import collections
 import re
 import shlex
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec.structs import replace
 
 from truestep.features import NOT_OFFERED
 from truestep.frontends.live.account import Account
+from truestep.results.operators.forms import aligned
+from truestep.results.operators.table import STATES, tables_of
 from truestep.results.report import speeds, words
 from truestep.results.storage.records import OUTCOMES, Gap, RunRecord
 from truestep.runs.judging.damage import TRIALS
@@ -22,7 +24,7 @@ from truestep.runs.running.run import Run
 from truestep.target import Backend
 
 _MOST_NAMES = 4
-"""How many operators to name of those that one reason left unjudged, unless the run is verbose."""
+"""How many operators to name on a line, and how many reasons, unless the run is verbose."""
 
 
 def header(run: Run) -> list[str]:
@@ -75,7 +77,8 @@ def last_lines(account: Account, is_verbose: bool = False) -> Iterator[str]:
         for name in account.balance.idle_acceptances
         if not _accepts_a_link(account, name)
     ]
-    lines += [gap.line() for gap in blocking]
+    for gap in blocking:
+        lines += gap.line().split("\n") if gap.cause == "required" else [gap.line()]
     # No option makes up for an error, so none is offered beside one.
     broken = {record.target for record in account.records if record.outcome == "error"}
     if flags := [f"--truestep-accept-gap={g.name}" for g in blocking if g.target not in broken]:
@@ -116,8 +119,9 @@ def _places(account: Account, blocking: Sequence[Gap]) -> Iterator[str]:
         yield from (
             f"in {name}:{configs}, {text}" for configs, text in account.caveats(name).items()
         )
-    if blocking:
-        yield f"NOT GREEN, since this was not judged: {', '.join(gap.name for gap in blocking)}"
+    for verb, is_required in (("met", True), ("judged", False)):
+        if names := [gap.name for gap in blocking if (gap.cause == "required") == is_required]:
+            yield f"NOT GREEN, since this was not {verb}: {', '.join(names)}"
 
 
 def summary(
@@ -125,7 +129,7 @@ def summary(
 ) -> Iterator[str]:
     """The summary's paragraphs, with an empty line between them, less what the header said."""
     paragraphs = (
-        [*_aligned(speeds.rows(account.records)), *speeds.remarks(account.records)],
+        [*aligned(speeds.rows(account.records)), *speeds.remarks(account.records)],
         list(_table(account)),
         list(_damage(account)),
         list(_operators(account, is_verbose)),
@@ -196,7 +200,7 @@ def _table(account: Account) -> Iterator[str]:
             outcomes = [r.outcome for r in account.of(target) if r.suite == suite]
             cells.append(", ".join(f"{outcomes.count(o)} {o}" for o in OUTCOMES if o in outcomes))
         rows.append([suite, *(cell or "-" for cell in cells)])
-    yield from _aligned(rows)
+    yield from aligned(rows)
 
 
 def _damage(account: Account) -> Iterator[str]:
@@ -218,31 +222,35 @@ def _damage(account: Account) -> Iterator[str]:
 
 
 def _operators(account: Account, is_verbose: bool) -> Iterator[str]:
-    """Which operators were judged call by call, and why the others were not."""
-    for target in (selection.name for selection in account.run.selections):
-        calls: collections.Counter[str] = collections.Counter()
+    """Each target's operator table in one line, and below it the operators that are not right."""
+
+    def named(names: Iterable[str]) -> str:
+        listed = list(names)
+        if len(listed) > _MOST_NAMES and not is_verbose:
+            listed[_MOST_NAMES - 1 :] = [f"and {len(listed) - _MOST_NAMES + 1} more"]
+        return ", ".join(listed)
+
+    run = account.of_targets(complete=True)
+    for target, table in tables_of(run).items():
+        judged = table.judged
+        yield f"operators on {target}: {table.headline()}" + " (-v names them)" * (not is_verbose)
+        if is_verbose:
+            names = " ".join(sorted(name.removeprefix("aten.") for name in judged))
+            yield from textwrap.wrap(names, 100, initial_indent="  ", subsequent_indent="  ")
+        for state in ("wrong", "known", "refused"):
+            if own := table.having(state):
+                yield f"  {STATES[state]}: {named(own)}"
         reasons: dict[str, set[str]] = collections.defaultdict(set)
         for record in account.of(target):
-            calls.update(record.operators or {})
             for name, reason in (record.operators_not_judged or {}).items():
                 reasons[reason].add(name)
-        if calls:
-            judged = f"operators on {target}: {calls.total():,} calls of {len(calls)} were judged"
-            yield judged if is_verbose else f"{judged} (-v names them)"
-        if is_verbose:
-            names = " ".join(sorted(name.removeprefix("aten.") for name in calls))
-            yield from textwrap.wrap(names, 100, initial_indent="  ", subsequent_indent="  ")
-        for reason, missed in reasons.items():
-            listed = [f"some calls of {name}" if name in calls else name for name in sorted(missed)]
-            if len(listed) > _MOST_NAMES and not is_verbose:
-                listed[_MOST_NAMES - 1 :] = [f"and {len(listed) - _MOST_NAMES + 1} more"]
-            yield f"  not judged, since {reason}: {', '.join(listed)}"
-
-
-def _aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:
-    widths = [max(map(len, column)) for column in zip(*rows)]
-    for row in rows:
-        yield "   ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip()
+        commonest = sorted(reasons.items(), key=lambda pair: -len(pair[1]))
+        shown = commonest if is_verbose else commonest[:_MOST_NAMES]
+        for reason, missed in shown:
+            listed = (f"some calls of {n}" if n in judged else n for n in sorted(missed))
+            yield f"  not judged, since {reason}: {named(listed)}"
+        if rest := {name for _, missed in commonest[len(shown) :] for name in missed}:
+            yield f"  not judged, for other reasons: calls of {named(sorted(rest))}"
 
 
 def plan(run: Run, cases: Sequence[tuple[str, Case]]) -> Iterator[str]:

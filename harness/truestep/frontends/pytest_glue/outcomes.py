@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import hashlib
 import math
+import re
+from collections.abc import Callable, Iterator
 
 import pytest
 
 from truestep.errors import SetupError, Unsupported, WorkerError
 from truestep.findings import in_order
 from truestep.frontends.pytest_glue.rerun import rerun_command
+from truestep.results.operators.table import NO_TYPE, operator_of
 from truestep.results.report.grouping import settings_of
 from truestep.results.storage.bundle import bundle_of, manifest_of, with_ancestors, write_bundle
 from truestep.results.storage.records import (
     Curves,
     Damage,
     LiveCase,
+    OperatorRow,
     Outcome,
     StoredFinding,
     StoredLayer,
@@ -24,6 +30,7 @@ from truestep.results.storage.records import (
 from truestep.results.storage.results import plain, plain_case, typed
 from truestep.runs.judging.device import Device
 from truestep.runs.judging.judge import Mismatch
+from truestep.runs.judging.messages import describe_finding
 from truestep.runs.planning.scope import Case
 from truestep.runs.running.run import Run
 
@@ -97,7 +104,9 @@ def settle_report(
     is_skipped = outcome in ("known", "unsupported") or record.quiet
     if not is_skipped and outcome != "passed":
         record.rerun = rerun_command(run, item, case, record.id)
-    record = run.secrets.without_env().masked(record)
+    secrets = run.secrets.without_env()
+    record = secrets.masked(record)
+    record.tried = list(_rows(record.id, device, functools.cache(secrets.mask))) if device else []
     if is_skipped:
         report.outcome = "skipped"
         report.longrepr = (str(item.path), (item.location[1] or 0) + 1, f"{outcome}: {reason}")
@@ -129,9 +138,35 @@ def _keep(run: Run, case: Case, device: Device, record: LiveCase) -> list[str]:
         return [f"no traces were kept: {getattr(error, 'strerror', None) or error}"]
     record.bundle = str(bundle_of(kept))
     files = sorted(kept.glob("*/repeat_*.py"))
+    by_name = {file.stem.removeprefix("repeat_"): str(file) for file in files}
+    for place, row in enumerate(record.tried):
+        name = re.sub(r"\W", "_", row.operator.partition(".")[2])
+        if row.status == "wrong" and not row.known and name in by_name:
+            record.tried[place] = dataclasses.replace(row, script=by_name[name])
     others = f", and {len(files) - 1} more beside it" * (len(files) > 1)
     scripts = [f"repeat without truestep: {file}{others}" for file in files[:1]]
     return [*scripts, f"traces: {kept}", line] if traces else [line]
+
+
+def _rows(case: str, device: Device, mask: Callable[[str], str]) -> Iterator[OperatorRow]:
+    """The case's rows of the operator table, each wrong one with its finding."""
+    wrong = {tried.operator for tried in device.verdict.tried if tried.status == "wrong"}
+    for blamed in {f.operator: f for f in device.referee.unexpected if f.operator}.values():
+        if blamed.operator not in wrong:  # by the diagnosis of another check
+            yield OperatorRow(blamed.operator, NO_TYPE, "wrong", call=mask(blamed.hint), case=case)
+    for tried in device.verdict.tried:
+        worst = tried.worst if tried.worst is None else float(f"{tried.worst:.3g}")
+        row = {**vars(tried), "reason": mask(tried.reason)}
+        row["worst"] = worst if worst is not None and math.isfinite(worst) else None
+        found = device.verdict.findings if tried.status == "wrong" else []
+        if own := [finding for finding in found if operator_of(finding) == tried.operator]:
+            own = [finding for finding in own if tried.dtype in finding.detail] or own
+            new = [finding for finding in own if finding in device.referee.unexpected]
+            row |= {"case": case, "call": mask(describe_finding((new or own)[0]))}
+            hit = [entry for entry in device.known_hit if entry.expects(own[0])] or device.known_hit
+            if hit and not new:
+                row |= {"known": mask(hit[0].reason), "script": hit[0].script}
+        yield OperatorRow(**row)
 
 
 def _outcome(

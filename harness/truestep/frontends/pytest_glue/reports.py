@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from truestep.errors import SetupError
 from truestep.frontends.live.account import Account
+from truestep.frontends.live.asked import lists_in
 from truestep.frontends.pytest_glue.outcomes import case_of, record_of
 from truestep.results.report import junit
 from truestep.results.report.digest import Digest
@@ -39,8 +40,8 @@ class Reports:
 
     def write(self, session: pytest.Session, run: RunRecord) -> None:
         # Each case was masked as it ended, in the process that knew its secrets.
-        head = self._secrets.without_env().masked(replace(run, cases=[]))
-        run = replace(head, cases=run.cases)
+        head = self._secrets.without_env().masked(replace(run, cases=[], operators={}))
+        run = replace(head, cases=run.cases, operators=run.operators)
         if self._json:
             with self._alone("--truestep-json"):
                 write_results(self._json, run)
@@ -92,6 +93,7 @@ class Reports:
 def _inputs(config: pytest.Config, run: Run) -> Iterator[Path]:
     settings = run.settings
     yield from filter(None, [config.inipath, *settings.known_failures])
+    yield from lists_in(settings)
     for folder in filter(None, (settings.save_to, settings.resume_from)):
         yield from kept_in(folder)
     for selection in run.selections:

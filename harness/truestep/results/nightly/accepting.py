@@ -47,6 +47,12 @@ def _flags(past: Past, digest: Digest) -> Iterator[Flag]:
         loss = f"{trend.loss} on {words.ran_on(trend.target)}"
         loss += "".join(f". {line}" for line in digest.doubts(trend))
         yield Flag(trend.case.id, loss, Series.of(trend.case.id, trend.target), began.name)
+    for trend in digest.having("heavier"):
+        assert trend.rise
+        began = past.nights[next(p.night for p in trend.rise.points if p.level == trend.rise.level)]
+        series = Series.of(trend.case.id, trend.target).of_memory()
+        loss = f"{trend.memory_loss} on {words.ran_on(trend.target)}"
+        yield Flag(trend.case.id, loss, series, began.name)
     for change in digest.changes.get("dropped", ()):
         series = Series.of(change.case.id, digest.targets[change.case.target])
         yield Flag(change.case.id, "unsupported", series, digest.night)

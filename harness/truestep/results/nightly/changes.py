@@ -95,7 +95,8 @@ def _trends(
             is_retired = any(past.is_retired(night, trend.target.name) for night in since)
             is_absent = trend.points[-1].night < tonight
             if is_absent and (is_retired or trend.state != "slower"):
-                yield replace(trend, state="absent", is_absent=True)
+                rise = None if is_retired else trend.rise
+                yield replace(trend, state="absent", is_absent=True, rise=rise)
             else:
                 yield replace(trend, is_absent=is_absent)
 

@@ -9,21 +9,20 @@ import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 import pytest
 from msgspec.structs import replace
 
 import truestep
 from truestep.errors import SetupError
+from truestep.results.nightly.detect import Reading
 from truestep.results.nightly.output import say
+from truestep.results.nightly.trends import Line, memory_as_speed
 from truestep.results.report.gaps import merged
 from truestep.results.storage.history import Series
-from truestep.results.storage.records import RunRecord, mark_invalid, now
+from truestep.results.storage.records import RunRecord, Speed, mark_invalid, now
 from truestep.results.storage.results import read_run
-
-if TYPE_CHECKING:
-    from truestep.results.nightly.trends import Line
 
 # pytest-benchmark times nothing under xdist, which the user's own configuration may ask for.
 _ALONE = ("--benchmark-only", "-n", "0")
@@ -72,27 +71,18 @@ class Passes:
     def measure_again(self, lines: Mapping[Series, Line]) -> None:
         """Measure each odd figure in fresh workers until it is confirmed or dismissed."""
         targets = self.run.targets_by_name()
-        open_cases = {}
+        doubts: list[_Doubt] = []
         for case in self.run.cases:
             series = Series.of(case.id, targets[case.target])
-            reading = lines[series].reading if series in lines else None
-            speed = case.valid_speed
-            if speed and reading and reading.is_odd(speed.samples_per_second):
-                speed.again, speed.confirmed = [], False
-                open_cases[series] = speed, reading
-        while open_cases and not self._is_stopped:
-            chosen = [f"--truestep-case={series.id}" for series in open_cases]
+            if (speed := case.valid_speed) and (line := lines.get(series)):
+                doubts += _doubts(series, speed, line)
+        while doubts and not self._is_stopped:
+            chosen = list(dict.fromkeys(f"--truestep-case={doubt.series.id}" for doubt in doubts))
             title = f"measuring {len(chosen)} again in fresh workers"
             _, results = self._pytest(title, [*_ALONE, "--truestep-fresh-workers", *chosen])
-            figures = _figures(results) if results else {}
-            for series, (speed, reading) in list(open_cases.items()):
-                verdict: bool | None = False  # what cannot be measured again is not confirmed
-                if series in figures:
-                    speed.again = [*(speed.again or ()), figures[series]]
-                    verdict = reading.confirms(speed.samples_per_second, speed.again)
-                if verdict is not None:
-                    speed.confirmed = verdict
-                    del open_cases[series]
+            speeds = _speeds(results) if results else {}
+            # What cannot be measured again is not confirmed.
+            doubts = [d for d in doubts if d.series in speeds and d.remains(speeds[d.series])]
 
     def _main_pass(self, title: str, extra: Sequence[str]) -> None:
         if self._is_stopped:
@@ -129,7 +119,9 @@ class Passes:
             if known and known.backend not in (None, targets[name].backend):
                 self._broke(f"{name} ran on {known.backend}, but its {title} on another backend")
                 run.cases = [case for case in run.cases if case.target != name]
+                run.operators.pop(name, None)
         run.targets = list(targets.values())
+        run.operators = results.operators | run.operators
         cases = {case.id: case for case in (*run.cases, *results.cases)}
         run.cases = [cases[name] for name in sorted(cases)]
         mark_invalid(run.cases)
@@ -159,10 +151,47 @@ def _explains_failure(results: RunRecord) -> bool:
     return has_failure or bool(results.shortfalls())
 
 
-def _figures(results: RunRecord) -> dict[Series, float]:
+def _speeds(results: RunRecord) -> dict[Series, Speed]:
     targets = results.targets_by_name()
     return {
-        Series.of(case.id, targets[case.target]): speed.samples_per_second
+        Series.of(case.id, targets[case.target]): speed
         for case in results.cases
         if (speed := case.valid_speed)
     }
+
+
+class _Doubt(NamedTuple):
+    """An odd figure of tonight: a speed, or with `is_memory` a peak of memory."""
+
+    series: Series
+    speed: Speed
+    reading: Reading
+    is_memory: bool
+
+    def remains(self, new: Speed) -> bool:
+        """Store a further measurement, and say whether another is needed."""
+        speed = self.speed
+        if not self.is_memory:
+            speed.again = [*(speed.again or ()), new.samples_per_second]
+            verdict = self.reading.confirms(speed.samples_per_second, speed.again)
+            speed.confirmed = bool(verdict)
+        elif new.peak_memory:
+            speed.memory_again = [*(speed.memory_again or ()), new.peak_memory]
+            inverse = memory_as_speed(speed)
+            verdict = self.reading.confirms(inverse.samples_per_second, inverse.again or ())
+            speed.memory_confirmed = bool(verdict)
+        else:
+            verdict = False
+        return verdict is None
+
+
+def _doubts(series: Series, speed: Speed, line: Line) -> Iterator[_Doubt]:
+    if line.reading and line.reading.is_odd(speed.samples_per_second):
+        speed.again, speed.confirmed = [], False
+        yield _Doubt(series, speed, line.reading, is_memory=False)
+    # A fresh worker imports as it trains, so its peak on the host says nothing of a warm one's.
+    is_devices = speed.memory_of != "host"
+    reading = line.memory.reading if is_devices and line.memory else None
+    if reading and speed.peak_memory and reading.is_odd(1 / speed.peak_memory):
+        speed.memory_again, speed.memory_confirmed = [], False
+        yield _Doubt(series, speed, reading, is_memory=True)

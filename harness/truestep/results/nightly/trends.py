@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import bisect
 import collections
+import functools
 import itertools
 import math
+
+from msgspec.structs import replace
 
 from truestep.results.nightly import detect
 from truestep.results.report.digest import Point, Shift, Trend, counted
 from truestep.results.storage.history import Past, Series
-from truestep.results.storage.records import CaseRecord
+from truestep.results.storage.records import CaseRecord, Speed
 
 
 class Line:
@@ -29,7 +32,30 @@ class Line:
         self.accepted = accepted
         self.reading = detect.read(self.values, confirmed, accepted) if self.valid else None
 
+    @functools.cached_property
+    def memory(self) -> Line | None:
+        """The line of its peak memory, on the nights that measured the same memory as the last."""
+        speeds = {n: s for n, case in self.cases.items() if (s := case.valid_speed) and _peak(s)}
+        if not speeds:
+            return None
+        kind = next(reversed(speeds.values())).memory_of
+        cases = {
+            night: replace(self.cases[night], throughput=memory_as_speed(speed))
+            for night, speed in speeds.items()
+            if speed.memory_of == kind
+        }
+        return Line(self.past, self.series.of_memory(), cases)
+
     def trend(self) -> Trend:
+        trend = self._trend()
+        peaks = [peak for c in self.cases.values() if (s := c.valid_speed) and (peak := _peak(s))]
+        # Most peaks never move, and their levels need not be searched for.
+        if peaks and math.log(max(peaks) / min(peaks)) > detect.LEAST_CHANGE and self.memory:
+            memory = self.memory._trend()
+            trend.rise = memory if memory.state == "slower" else None
+        return trend
+
+    def _trend(self) -> Trend:
         night, case = next(reversed(self.cases.items()))
         trend = Trend(case, self.past.nights[night].targets[case.target], "invalid")
         figures = {
@@ -80,6 +106,22 @@ class Line:
             self.valid[i] for i in (level.start, level.earliest, level.latest)
         )
         return Shift(start, earliest, latest, level.value / before.value, tuple(versions))
+
+
+def _peak(speed: Speed) -> float | None:
+    return speed.peak_memory if 0 < (speed.peak_memory or 0) < math.inf else None
+
+
+def memory_as_speed(speed: Speed) -> Speed:
+    """One over the peak, in a speed's place: a rise is then found as a slowdown is."""
+    assert speed.peak_memory
+    again = speed.memory_again and [1 / peak for peak in speed.memory_again if peak > 0]
+    return Speed(
+        samples_per_second=1 / speed.peak_memory,
+        memory_of=speed.memory_of,
+        again=again,
+        confirmed=speed.memory_confirmed,
+    )
 
 
 def _slide(reading: detect.Reading) -> list[detect.Level]:

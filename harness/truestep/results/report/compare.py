@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from truestep.results.operators.table import changes, tables_of
 from truestep.results.report import words
 from truestep.results.report.changes import CHANGES, LOST_PASSES, change_of
 from truestep.results.storage.records import CaseRecord, RunRecord, differences
@@ -21,6 +22,17 @@ class Comparison:
             outcomes = (run[name].outcome if name in run else None for run in (before, now))
             if change := change_of(*outcomes):
                 self.changes.setdefault(change, []).append(now.get(name) or before[name])
+        old_tables = tables_of(old)
+        # A refusal fails no case, so only the tables show it.
+        self.refused = list(
+            dict.fromkeys(
+                f"{change.operator} on {name}"
+                for name, table in tables_of(new).items()
+                if name in old_tables
+                for change in changes(old_tables[name], table)
+                if change.before == "right" and change.after in ("refused", "partly")
+            )
+        )
 
     @property
     def is_regression(self) -> bool:
@@ -30,7 +42,9 @@ class Comparison:
         """
         lost = [case for case in self.changes.get("missing", ()) if case.outcome == "passed"]
         cut_short = bool(lost) and not (self.new.complete and self.shared)
-        return cut_short or any(change in self.changes for change in LOST_PASSES)
+        return (
+            cut_short or bool(self.refused) or any(change in self.changes for change in LOST_PASSES)
+        )
 
     def lines(self, everything: bool) -> Iterator[str]:
         return map(words.one_line, self._lines(everything))
@@ -51,6 +65,10 @@ class Comparison:
                     yield from (f"      {line}" for line in why)
             if len(shown) < len(cases):
                 yield f"  and {len(cases) - len(shown)} more (--all lists them)"
+        if self.refused:
+            yield ""
+            yield f"operators that were right and are refused: {len(self.refused)}"
+            yield from (f"  {name}" for name in self.refused)
         counts = [
             f"{len(self.changes.get(name, ()))} {name}" for name in ("broke", "dropped", "fixed")
         ]

@@ -18,7 +18,7 @@ from truestep.findings.phrases import listed
 from truestep.results.report import words
 from truestep.results.report.changes import BAD_CHANGES
 from truestep.results.storage.records import OUTCOMES, CaseRecord, RunRecord, Speed, TargetRecord
-from truestep.results.units import figure
+from truestep.results.units import figure, small_size
 
 
 class NightStatus(enum.IntEnum):
@@ -101,6 +101,8 @@ class Trend:
     """Whether tonight did not measure the series. A slowdown stands all the same."""
     job: str = ""
     """The job that answers for the series, set only if that is another job."""
+    rise: Trend | None = None
+    """The trend of one over its peak memory, while that peak stands above its usual level."""
 
     @property
     def throughput(self) -> Speed:
@@ -117,6 +119,16 @@ class Trend:
         assert self.level
         figures = f"from {figure(self.usual)} to {figure(self.level)} samples/s"
         return f"{words.change(self.level / self.usual)}, {figures}"
+
+    @property
+    def memory_loss(self) -> str:
+        assert self.rise
+        usual, level = self.rise.usual, self.rise.level
+        assert usual
+        assert level
+        whose = "the host's " * (self.rise.throughput.memory_of == "host")
+        figures = f"from {small_size(round(1 / usual))} to {small_size(round(1 / level))}"
+        return f"{whose}peak memory {words.change(usual / level)}, {figures}"
 
 
 @dataclass
@@ -172,9 +184,10 @@ class Digest:
     def states(self) -> dict[tuple[str, str], str]:
         """Outcomes by target and case. A slower or invalid benchmark is not `passed`."""
         states: dict[tuple[str, str], str] = {(c.target, c.id): c.outcome for c in self.run.cases}
-        for trend in (*self.having("slower"), *self.having("invalid")):
-            if states.get((trend.target.name, trend.case.id)) not in ("failed", "error"):
-                states[trend.target.name, trend.case.id] = trend.state
+        for state in ("invalid", "heavier", "slower"):
+            for trend in self.having(state):
+                if states.get((trend.target.name, trend.case.id)) not in ("failed", "error"):
+                    states[trend.target.name, trend.case.id] = state
         for change in self.changes.get("dropped", ()):
             states[change.case.target, change.case.id] = "dropped"
         return states
@@ -228,17 +241,25 @@ class Digest:
         return lines + [f"the job has not run since {day}"] * self.is_overdue
 
     def having(self, state: str) -> list[Trend]:
-        return [trend for trend in self.trends if trend.state == state and not trend.job]
+        """The job's trends in a state. A series in any state may also be "heavier"."""
+        own = (trend for trend in self.trends if not trend.job)
+        return [t for t in own if (t.rise if state == "heavier" else t.state == state)]
+
+    @property
+    def _unmet(self) -> int:
+        """How many targets lack an operator that the user requires."""
+        return sum(gap.blocks and gap.cause == "required" for gap in self.run.gaps)
 
     @property
     def status(self) -> NightStatus:
         if "failed" in self.totals or self.changes.keys() & {"dropped", "unrun"}:
             return NightStatus.FAILED
-        if any(target.failing for target in self.missing):
+        if self._unmet or any(target.failing for target in self.missing):
             return NightStatus.FAILED
         if self.problems or "error" in self.totals or self.missing or self.staleness:
             return NightStatus.BROKEN
-        return NightStatus.SLOWER if self.having("slower") else NightStatus.WELL
+        is_worse = self.having("slower") or self.having("heavier")
+        return NightStatus.SLOWER if is_worse else NightStatus.WELL
 
     @property
     def overall(self) -> NightStatus:
@@ -277,10 +298,16 @@ class Digest:
                 "failing case is no longer run",
                 "failing cases are no longer run",
             ),
+            (self._unmet, "target lacks required operators", "targets lack required operators"),
             (len(self.having("slower")), "benchmark is slower", "benchmarks are slower"),
+            (
+                len(self.having("heavier")),
+                "benchmark takes more memory",
+                "benchmarks take more memory",
+            ),
         ]
         parts = [words.count(*count) for count in counts if count[0]]
-        if self.problems:
+        if len(self.problems) > self._unmet:
             gaps = [gap for gap in self.run.gaps if gap.blocks]
             is_whole = len(gaps) == len(self.problems) and "error" not in self.totals
             parts.insert(0, "Not all was judged" if is_whole else "The run is broken")
@@ -337,6 +364,13 @@ class Digest:
             *self.doubts(trend),
         ]
 
+    def memory_story(self, trend: Trend) -> list[str]:
+        assert trend.rise
+        assert trend.rise.fell
+        label = "" if trend.target.hardware else f" [{words.backend(trend.target)}]"
+        first = f"{trend.memory_loss}{label}, since {self.when(trend.rise.fell)}"
+        return [first, _changed_then(trend.rise.fell), *self.doubts(trend)]
+
     def doubts(self, trend: Trend) -> list[str]:
         """Why tonight has not shown whether a slowdown is over."""
         if trend.is_absent:
@@ -379,5 +413,5 @@ def suite_of(case_id: str) -> str:
 
 def _tally(outcomes: Iterable[str]) -> dict[str, int]:
     counts = collections.Counter(outcomes)
-    order = (*OUTCOMES, "dropped", "slower", "invalid")
+    order = (*OUTCOMES, "dropped", "slower", "heavier", "invalid")
     return {outcome: counts[outcome] for outcome in order if outcome in counts}

@@ -9,7 +9,11 @@ import collections
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from truestep.results.operators.required import Requirement, unmet
+from truestep.results.operators.table import rows_of, with_findings
 from truestep.results.storage.records import Gap, LiveCase, RunRecord
+
+_MOST_EXPLAINED = 10
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,9 @@ class Asked:
     """The names that the earlier runs judged, under `--lf`."""
     is_stopped: bool = False
     benchmarks_left_out: int = 0
+    operators: Sequence[Requirement] = ()
+    may_skip_operators: bool = False
+    """Whether the user narrowed the run so that it need not try the required operators."""
 
 
 @dataclass(frozen=True)
@@ -126,6 +133,8 @@ def _entries(asked: Asked, cases: Sequence[LiveCase]) -> Iterator[_Entry]:
         own = [case for case in cases if case.target == target]
         yield from _optimizer_state(target, own)
         yield from _own_backward(asked, target, own)
+        if asked.operators and target not in lost:
+            yield _required_operators(asked, target, own)
     by_id = {case.id: case for case in cases}
     for name in asked.cases:
         case = by_id.get(name)
@@ -227,6 +236,21 @@ def _setting(asked: Asked, setting: Setting, cases: Sequence[LiveCase]) -> _Entr
     else:
         gap.set_aside = setting.is_set_aside or name in asked.judged_before
     return name, gap
+
+
+def _required_operators(asked: Asked, target: str, cases: Sequence[LiveCase]) -> _Entry:
+    name = f"{target}.require_operators"
+    lacks = unmet(asked.operators, target, with_findings(rows_of(cases), cases))
+    if not lacks:
+        return name, None
+    is_excused = asked.may_skip_operators or name in asked.judged_before
+    shown = [lack for lack in lacks if lack.was_tried or not is_excused]
+    told = [str(lack) for lack in shown[:_MOST_EXPLAINED]]
+    for verb in dict.fromkeys(lack.verb for lack in shown[_MOST_EXPLAINED:]):
+        names = (lack.operator for lack in shown[_MOST_EXPLAINED:] if lack.verb == verb)
+        told.append(f"also {verb}: {', '.join(names)}")
+    why = "\n  ".join(told) or "the cases that ran did not try them all"
+    return name, Gap(name, "operator", target, cause="required", reason=why, set_aside=not shown)
 
 
 def _own_backward(asked: Asked, target: str, cases: Sequence[LiveCase]) -> Iterator[_Entry]:

@@ -11,9 +11,11 @@ import jinja2
 from markupsafe import Markup
 
 from truestep.results import units
+from truestep.results.operators import forms
+from truestep.results.operators.table import STATES, tables_of
 from truestep.results.report import summary, words
 from truestep.results.report.digest import Digest, Trend
-from truestep.results.report.page import anchors, causes, charts, reach, search
+from truestep.results.report.page import anchors, causes, charts, grid, reach, search
 from truestep.results.storage.history import Series
 
 _STATE_ORDER = ("slower", "invalid", "suspect", "faster")
@@ -34,18 +36,21 @@ def render(digest: Digest) -> str:
     learning = [case for case in run.cases if case.curves and case.outcome != "failed"]
     in_turns = causes.in_turns(failures)
     charted = in_turns[:_MOST_CHARTED] + learning
+    tables = tables_of(run)
     data = {
         "nights": digest.days or [words.day(digest.started)],
         "search": search.index(digest),
         "series": [charts.series(trend) for trend in digest.trends],
         "layers": {case.id: layers for case in charted if (layers := charts.layers(case))},
         "curves": {case.id: charts.curves(case) for case in charted if case.curves},
+        "operators": grid.for_script(tables.values()),
     }
-    scripts = [_asset("page.js")]
+    own = ["page.js", *["operators.js"] * bool(tables)]
+    scripts = ["".join(map(_asset, own))]
     # The library is 200 KiB, which a page without charts can do without.
     has_lines = digest.trends[1:] or any(trend.points[1:] for trend in digest.trends)
     if has_lines or data["layers"] or data["curves"]:
-        scripts = [_chart_library(), "".join(map(_asset, ("page.js", "charts.js", "figures.js")))]
+        scripts = [_chart_library(), "".join(map(_asset, (*own, "charts.js", "figures.js")))]
     trends = list(enumerate(digest.trends))
     return environment.get_template("page.html").render(
         digest=digest,
@@ -60,12 +65,16 @@ def render(digest: Digest) -> str:
         detailed={case.id for case in in_turns[:_MOST_DETAILED]},
         released_numbers=anchors.released_numbers(digest),
         watched=reach.scripts(run),
-        operators=reach.operators(run),
+        tables=tables,
+        faults=grid.faults,
+        forms=forms,
+        states=STATES,
+        left_out=reach.left_out(run),
         known=reach.by_reason(run.cases, "known"),
         unsupported=reach.by_reason(run.cases, "unsupported"),
         noisy=[case for case in run.cases if case.not_judged],
         places=_places(digest.trends),
-        series={t.case.id: i for i, t in trends if t.state != "absent" and not t.job},
+        series={t.case.id: i for i, t in trends if (t.state != "absent" or t.rise) and not t.job},
         learning=learning,
         data=data,
         for_script=_visible(data),
@@ -110,7 +119,7 @@ def _places(trends: list[Trend]) -> list[list[tuple[int, Trend]]]:
     """Series by what they ran on, so that a stand-in's figures never sit among hardware's."""
 
     def order(entry: tuple[int, Trend]) -> tuple[bool, bool, int, str]:
-        state = entry[1].state
+        state = "slower" if entry[1].rise else entry[1].state
         rank = _STATE_ORDER.index(state) if state in _STATE_ORDER else len(_STATE_ORDER)
         return bool(entry[1].job), state == "absent", rank, entry[1].case.id
 

@@ -65,6 +65,13 @@ def _beyond_the_cases(digest: Digest, told: Container[str]) -> Iterator[tuple[st
     for trend in digest.having("slower"):
         if trend.is_absent or trend.case.id not in told:
             yield trend.case.id, "failure", "slower", f"slower: {'. '.join(digest.story(trend))}"
+    for trend in digest.having("heavier"):
+        yield (
+            f"{trend.case.id} memory",
+            "failure",
+            "more memory",
+            ". ".join(digest.memory_story(trend)),
+        )
 
 
 def _add_case(

@@ -12,11 +12,12 @@ from truestep.results.report.digest import Change, Digest, NightStatus
 
 STATES = {
     "slower": "Slower",
+    "heavier": "More memory",
     "invalid": "Invalid throughputs",
     "faster": "Faster",
     "suspect": "Suspects, not confirmed",
 }
-ACCEPTABLE = ("gone", "dropped", "unrun", "slower")
+ACCEPTABLE = ("gone", "dropped", "unrun", "slower", "heavier")
 """The groups that `truestep accept` can clear."""
 ALARMS = (*BAD_CHANGES, *ACCEPTABLE)
 _MOST_LISTED, _MOST_OTHERS = 10, 3
@@ -56,11 +57,12 @@ def groups(digest: Digest) -> list[SummaryGroup]:
         for kind, changes in digest.changes.items()
     }
     for state, title in STATES.items():
-        items = [Item(trend.case.id, digest.story(trend)) for trend in digest.having(state)]
+        story = digest.memory_story if state == "heavier" else digest.story
+        items = [Item(trend.case.id, story(trend)) for trend in digest.having(state)]
         found[state] = SummaryGroup(state, title, items)
     gone = [Item(f"target {target.name}", [target.story]) for target in digest.missing]
     found["gone"] = SummaryGroup("gone", "Missing targets", gone)
-    first = ("gone", *BAD_CHANGES[:-1], "slower", "still", "unrun", "fixed")
+    first = ("gone", *BAD_CHANGES[:-1], "slower", "heavier", "still", "unrun", "fixed")
     order = dict.fromkeys((*first, *STATES, *CHANGES))
     return [found[kind] for kind in order if kind in found and found[kind].items]
 

@@ -28,6 +28,7 @@ from truestep.results.storage.records import (
     differences,
 )
 from truestep.results.storage.results import (
+    pack_operators,
     plain,
     plain_case,
     plain_head,
@@ -58,6 +59,10 @@ class Series(NamedTuple):
     @classmethod
     def of(cls, case_id: str, target: TargetRecord) -> Series:
         return cls(case_id, target.backend, target.hardware, target.machine)
+
+    def of_memory(self) -> Series:
+        """The series of the same benchmark's peak memory, which is accepted by itself."""
+        return self._replace(id=f"{self.id} memory")
 
 
 class _AcceptedSeries(Struct, kw_only=True):
@@ -97,7 +102,8 @@ class Night:
         self.name, self.started = name, run.start()
         self.level, self.complete = run.level, run.complete
         self.job = run.job or _job_of(run)
-        self.targets = without_secrets(replace(run, cases=[], gaps=[])).targets_by_name()
+        head = replace(run, cases=[], gaps=[], operators={})
+        self.targets = without_secrets(head).targets_by_name()
         self.stopped = set(run.stopped_targets())
         self.common = {"truestep": run.truestep or None, "level": run.level, "seed": run.seed}
         self.outcomes: dict[str, dict[str, Outcome]] = {name: {} for name in self.targets}
@@ -178,7 +184,10 @@ class History:
 
     def add(self, run: RunRecord) -> str:
         """Store what a report shows of the run, one case to a line, and return the night's name."""
-        head, cases = json.dumps(plain_head(run)), ",\n".join(map(_line, _trimmed(run.cases)))
+        packed = {"packed_operators": pack_operators(run)} if run.operators else {}
+        # A target's table has the counts of its cases.
+        own = [replace(c, operators=None) if c.target in run.operators else c for c in run.cases]
+        head, cases = json.dumps(plain_head(run) | packed), ",\n".join(map(_line, _trimmed(own)))
         return self._add("nights", f'{head[:-1]}, "cases": [\n{cases}\n]}}\n')
 
     def accept(self, nights: dict[Series, str], note: str, retired: Sequence[Retired] = ()) -> None:

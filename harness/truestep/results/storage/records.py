@@ -14,6 +14,7 @@ from typing import Literal, TypedDict, get_args
 from msgspec import Struct
 
 from truestep.findings import STAGES, Finding, in_order
+from truestep.findings.operators import Tried
 from truestep.target import Backend
 
 RESULTS_FORMAT = 1
@@ -30,6 +31,19 @@ class StoredFinding(Finding):
     stage: str = ""
     step: int = 0
     tensor: str = ""
+
+
+@dataclass(frozen=True)
+class OperatorRow(Tried):
+    """A row of the operator table. One that is wrong also says where to look."""
+
+    call: str = ""
+    """The call that is wrong, and how, in words."""
+    script: str = ""
+    """The path of a script that shows the fault without truestep."""
+    case: str = ""
+    known: str = ""
+    """The reason of the known failure that excuses it."""
 
 
 class StoredLayer(Struct):
@@ -71,6 +85,9 @@ class Speed(Struct, kw_only=True):
     again: list[float] | None = None
     """Further samples per second, if a night found the first figure odd."""
     confirmed: bool | None = None
+    memory_again: list[float] | None = None
+    """Further peaks of memory, if a night found the first one odd."""
+    memory_confirmed: bool | None = None
 
 
 class Damage(Struct):
@@ -175,6 +192,8 @@ class LiveCase(CaseRecord, kw_only=True):
     absent_slots: tuple[str, ...] = ()
     unknown_slots: tuple[str, ...] = ()
     backward_not_judged: tuple[str, ...] = ()
+    tried: list[OperatorRow] = []
+    """The case's rows of the operator table. A file keeps one table for each target."""
 
     def stored(self) -> CaseRecord:
         return CaseRecord(**{name: getattr(self, name) for name in CaseRecord.__struct_fields__})
@@ -230,12 +249,12 @@ class Gap(Struct):
     name: str
     """The gap's name, which `--truestep-accept-gap` takes."""
     kind: str = ""
-    """What was not judged: a target, configuration, workload, setting, case or state."""
+    """What was not judged: a target, configuration, workload, setting, case, state or operator."""
     target: str = ""
     named: bool = True
     """Whether the user named the gap's subject. Otherwise truestep chose it."""
     cause: str = ""
-    """Why it was not judged: no_verdict, central, unused, declared, slots or opaque."""
+    """Why it was not judged: no_verdict, central, unused, declared, slots, opaque or required."""
     reason: str = ""
     accepted: bool = False
     set_aside: bool = False
@@ -247,6 +266,8 @@ class Gap(Struct):
         return self.named and not (self.accepted or self.set_aside)
 
     def line(self) -> str:
+        if self.blocks and self.cause == "required":
+            return f"not met: {self.name}: {self.reason}"
         if self.blocks:
             return f"not judged: {self.name}: {self.reason}"
         return f"{'accepted gap' if self.accepted else 'left out'}: {self.name}: {self.reason}"
@@ -269,6 +290,10 @@ class RunRecord(Struct, kw_only=True):
     gaps: list[Gap] = []
     targets: list[TargetRecord]
     cases: list[CaseRecord]
+    operators: dict[str, list[OperatorRow]] = {}
+    """The operator table of each target."""
+    packed_operators: str = ""
+    """The same in a night, where `results.pack_operators` makes it a twentieth of the size."""
 
     def start(self) -> datetime.datetime:
         moment = datetime.datetime.fromisoformat(self.started.replace("Z", "+00:00"))

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import base64
 import contextlib
+import dataclasses
 import json
+import zlib
 from pathlib import Path
 from typing import Any, SupportsFloat, SupportsIndex, TypeVar
 
@@ -11,7 +14,7 @@ import msgspec
 
 from truestep.errors import SetupError
 from truestep.results.storage.files import write_whole
-from truestep.results.storage.records import RESULTS_FORMAT, CaseRecord, RunRecord
+from truestep.results.storage.records import RESULTS_FORMAT, CaseRecord, OperatorRow, RunRecord
 from truestep.results.storage.secrets import Secrets
 from truestep.userfiles import read_user_file
 
@@ -23,7 +26,8 @@ _CASE_EXTRAS = (
     *("stage", "cause", "hint", "more_findings", "warnings", "layers", "curves"),
     *("throughput", "damage", "rerun", "bundle"),
 )
-_SPEED_EXTRAS = ("again", "confirmed")
+_SPEED_EXTRAS = ("again", "confirmed", "memory_again", "memory_confirmed")
+_ROW_DEFAULTS = {field.name: field.default for field in dataclasses.fields(OperatorRow)}
 
 
 def plain(record: object) -> Any:
@@ -49,10 +53,41 @@ def plain_case(case: CaseRecord) -> Any:
 
 
 def plain_head(run: RunRecord) -> Any:
-    """The run as plain data, without its cases."""
-    data = plain(msgspec.structs.replace(run, cases=[]))
-    del data["cases"]
+    """The run as plain data, without its cases and its operator tables."""
+    data = plain(msgspec.structs.replace(run, cases=[], operators={}))
+    del data["cases"], data["operators"], data["packed_operators"]
     return data
+
+
+def _operators_text(run: RunRecord) -> str:
+    """The operator tables as JSON, one row to a line and without the keys that say nothing."""
+
+    def line(row: OperatorRow) -> str:
+        kept = {key: value for key, value in vars(row).items() if value != _ROW_DEFAULTS[key]}
+        return json.dumps(kept, separators=(",", ":"))
+
+    tables = (
+        json.dumps(target) + ": [\n" + ",\n".join(map(line, rows)) + "\n]"
+        for target, rows in operators_in(run).items()
+    )
+    return "{" + ",\n".join(tables) + "}"
+
+
+def pack_operators(run: RunRecord) -> str:
+    """The operator tables as one short text, which costs nothing to read past in a history."""
+    return base64.b64encode(zlib.compress(_operators_text(run).encode(), 9)).decode()
+
+
+def operators_in(run: RunRecord) -> dict[str, list[OperatorRow]]:
+    if not run.packed_operators:
+        return run.operators
+    try:
+        text = zlib.decompressobj().decompress(base64.b64decode(run.packed_operators), _MOST_BYTES)
+        return msgspec.json.decode(text, type=dict[str, list[OperatorRow]])
+    except (ValueError, zlib.error, msgspec.DecodeError):
+        raise SetupError(
+            f"the operator table of the night of {run.started} is damaged; restore its file"
+        ) from None
 
 
 def typed(data: object, schema: type[T]) -> T:
@@ -116,9 +151,21 @@ def without_secrets(run: RunRecord) -> RunRecord:
     secrets = Secrets().learn(*{case.rerun for case in run.cases})
     for target in run.targets:
         secrets.learn([f"{name}={value}" for name, value in target.options.items()])
-    return secrets.masked(run)
+    # Of a table's many texts, only these are free.
+    texts = {text for rows in run.operators.values() for row in rows for text in _free(row)}
+    is_clean = all(secrets.mask(text) == text for text in texts)
+    bare = msgspec.structs.replace(run, operators={}, packed_operators="")
+    tables = run.operators if is_clean else secrets.masked(run.operators)
+    return msgspec.structs.replace(
+        secrets.masked(bare), operators=tables, packed_operators=run.packed_operators
+    )
+
+
+def _free(row: OperatorRow) -> tuple[str, ...]:
+    return row.reason, row.call, row.known
 
 
 def write_results(path: Path, run: RunRecord) -> None:
     data = {**plain_head(run), "cases": list(map(plain_case, run.cases))}
-    write_whole(path, json.dumps(data, indent=1) + "\n")
+    text = json.dumps(data, indent=1).removesuffix("\n}")
+    write_whole(path, f'{text},\n "operators": {_operators_text(run)}\n}}\n')

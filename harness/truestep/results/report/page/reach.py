@@ -1,10 +1,9 @@
-"""How far a run reached: the links of its scripts, the operators that it judged, and the rest."""
+"""How far a run reached: the links of its scripts, and what it left out."""
 
 from __future__ import annotations
 
 import collections
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from truestep.results.storage.records import CaseRecord, RunRecord
@@ -31,21 +30,6 @@ class LinkRow(NamedTuple):
     state: str
     tone: str
     """The CSS class that colours the row."""
-
-
-@dataclass
-class Operators:
-    """The operators of one target, judged or left out."""
-
-    calls: collections.Counter[str] = field(default_factory=collections.Counter)
-    wrong: set[str] = field(default_factory=set)
-    """The operators that failed a case. Known failures have their own list."""
-    left_out: dict[str, set[str]] = field(default_factory=dict)
-    """The operators with calls that were not judged, by the reason."""
-
-    @property
-    def names(self) -> list[str]:
-        return sorted(self.calls.keys() | self.wrong, key=lambda n: (n not in self.wrong, n))
 
 
 def scripts(run: RunRecord) -> dict[str, list[LinkRow]]:
@@ -76,16 +60,13 @@ def _state(case: CaseRecord, is_a_gap: bool) -> tuple[str, str]:
     return case.outcome, case.outcome
 
 
-def operators(run: RunRecord) -> dict[str, Operators]:
-    found: dict[str, Operators] = collections.defaultdict(Operators)
+def left_out(run: RunRecord) -> dict[tuple[str, str], set[str]]:
+    """The operators with calls that were not judged, by target and reason."""
+    found: dict[tuple[str, str], set[str]] = {}
     for case in run.cases:
-        if case.operators:
-            found[case.target].calls.update(case.operators)
         for name, reason in (case.operators_not_judged or {}).items():
-            found[case.target].left_out.setdefault(reason, set()).add(name)
-    for case in (case for case in run.cases if case.outcome == "failed" and case.target in found):
-        found[case.target].wrong |= {f.operator for f in case.findings if f.operator}
-    return dict(found)
+            found.setdefault((case.target, reason), set()).add(name)
+    return found
 
 
 def by_reason(cases: Iterable[CaseRecord], outcome: str) -> dict[tuple[str, str], list[str]]:

@@ -72,8 +72,9 @@ def _rows(digest: Digest) -> Iterator[_Row]:
         place = words.ran_on(trend.target)
         note = f"a benchmark, last measured on {digest.day(trend.points[-1].night)} on {place}"
         # A slowdown stands without a figure. The table counts it here, unless it has a case.
-        is_counted = trend.state == "slower" and (trend.target.name, trend.case.id) not in ran
-        absent = _Kind(trend.job, trend.target.name, NOT_RUN, "slower" if is_counted else NOT_RUN)
+        state = "slower" if trend.state == "slower" else "heavier" if trend.rise else NOT_RUN
+        has_a_case = (trend.target.name, trend.case.id) in ran
+        absent = _Kind(trend.job, trend.target.name, NOT_RUN, NOT_RUN if has_a_case else state)
         yield _Row(absent, trend.case.id, note, anchors.of_trend(trend))
 
 

@@ -7,10 +7,12 @@ const count = (number, word) => `${number.toLocaleString("en")} ${word}${number 
 const linkTo = (parts) => `#${new URLSearchParams(parts)}`.replaceAll("%3A", ":").replaceAll("%40", "@");
 const caseOf = (benchmark) => benchmark.replace(/@[0-9a-f]{8}$/, "");
 const FILTERS = ["case", "job", "suite", "target", "outcome", "state"];
-const WORST_FIRST = ["failed", "error", "dropped", "slower", "invalid", "known", "unsupported", "passed", "not run"];
+const WORST_FIRST = ["failed", "error", "dropped", "slower", "heavier", "invalid", "known", "unsupported", "passed", "not run"];
 const PAGE = 25;
 // What a link of each kind does, besides those that name an element. figures.js adds to it.
 const routes = {};
+// What else is searched for the words in the box. operators.js adds to it.
+const searchers = [];
 
 function make(tag, properties, ...children) {
   const element = Object.assign(document.createElement(tag), properties);
@@ -48,6 +50,7 @@ function search(most = PAGE) {
   const wanted = Object.entries(filters);
   byId("results").hidden = !words.length && !wanted.length;
   if (byId("results").hidden) return;
+  searchers.forEach((searcher) => searcher(words));
   // A count is of one job, and names none if that is the job that the page shows.
   const exact = Object.entries(filters.outcome || filters.state ? { job: "", ...filters } : filters);
   const found = everyRow().filter((row) => exact.every(([key, value]) => row[key] === value) && words.every((word) => row.text.includes(word)));

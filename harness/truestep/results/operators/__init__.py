@@ -1,0 +1,1 @@
+"""The operator table: what it holds, its forms, and the operators that a user requires."""
