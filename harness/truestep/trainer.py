@@ -244,6 +244,20 @@ class Trainer(abc.ABC):
         """The most bytes that the device has held since this trainer was built."""
         return None
 
+    def memory_in_use(self) -> int | None:
+        """The bytes that the device holds now, without what an allocator only keeps for reuse.
+
+        If it grows from step to step, the check of memory fails. None makes that unsupported.
+        """
+        return None
+
+    def trips_to_host(self, batches: Sequence[Batch]) -> Mapping[str, int] | None:
+        """Train on the batches, and count each operator's calls that went through the host.
+
+        None, without training, says that the device does not show them.
+        """
+        return None
+
     def synchronize(self) -> None:  # noqa: B027
         """Wait for the device, before a clock is read."""
 

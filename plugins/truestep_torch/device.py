@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import gc
 import os
-from typing import Any, Mapping
+from typing import Any, Mapping, Sequence
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from truestep import Backend, Batch, Context, RunSpec, SetupError, Site, Unsupported, uses_tf32
-from truestep_torch import abilities
+from truestep_torch import abilities, memory
 from truestep_torch.ranks import process_group_for
 from truestep_torch.trainer import TorchTrainer, import_named
 
@@ -118,6 +118,18 @@ class DeviceTrainer(TorchTrainer):
     def peak_memory(self) -> int | None:
         peak: int | None = _ask(self.device, "max_memory_allocated")
         return peak
+
+    def memory_in_use(self) -> int | None:
+        count: int | None = _ask(self.device, "memory_allocated")
+        if count is None:  # as MPS names it
+            count = _ask(self.device, "current_allocated_memory")
+        # A count of 0 beside a model's weights is a function that was never written.
+        return count or super().memory_in_use()
+
+    def trips_to_host(self, batches: Sequence[Batch]) -> Mapping[str, int] | None:
+        if self.device.type == "cpu":
+            return None
+        return memory.trips_during(lambda: self.run(batches, lambda loss: None), self.device)
 
     def synchronize(self) -> None:
         _ask(self.device, "synchronize")

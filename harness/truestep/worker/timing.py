@@ -1,19 +1,30 @@
-"""Timing steps on the worker, where the control channel's delay does not count."""
+"""Measuring the time and memory of steps on the worker, where the channel adds no delay."""
 
 from __future__ import annotations
 
 import dataclasses
+import gc
 import time
 
 from truestep.errors import SetupError
 from truestep.protocol.messages import Job
-from truestep.protocol.requests import Done, Profile, TimeSteps, Timings
-from truestep.trainer import Batch
+from truestep.protocol.requests import (
+    Done,
+    Leak,
+    MemoryUse,
+    Profile,
+    ReadMemory,
+    TimeSteps,
+    Timings,
+)
+from truestep.trainer import Batch, Trainer
 from truestep.worker.host.machine import HostMemory
+from truestep.worker.host.memory import Keepers, in_use
 from truestep.worker.rank import Rank
 from truestep.worker.session import PreparedModel
 
 _PROFILED_ROUNDS = 3
+_ABOUT_MEMORY = ("memory_in_use", "trips_to_host")
 
 
 def time_steps(this: Rank, job: Job, request: TimeSteps) -> Timings:
@@ -64,6 +75,36 @@ def profile(this: Rank, job: Job, request: Profile) -> Done:
             trainer.run(batches[steps:], lambda loss: None)
             trainer.synchronize()
     return Done()
+
+
+def read_memory(this: Rank, job: Job, request: ReadMemory) -> MemoryUse:
+    gc.collect()
+    gc.freeze()  # each reading needs a collection, which would walk all that was ever imported
+    session = PreparedModel.prepare(this, job, observed=False)
+    if all(
+        getattr(session.trainer_class, name) is getattr(Trainer, name) for name in _ABOUT_MEMORY
+    ):
+        return MemoryUse(())  # without building a graph in vain
+    size = session.spec.device_iterations
+    last = -(-max(request.steps) // size)
+    batches = _batches(session, last + 1)
+    calls = [batches[start : start + size] for start in range(0, len(batches), size)]
+    with session.trainer() as trainer:
+        readings, done = [], 0
+        for step in request.steps if trainer.memory_in_use() is not None else ():
+            while done * size < step:
+                trainer.run(calls[done], lambda loss: None)
+                done += 1
+            gc.collect()  # what only waits for the collector is no leak
+            readings.append(in_use(trainer))
+        leaks: tuple[Leak, ...] = ()
+        if request.finds_leaks:
+            with Keepers(lambda: in_use(trainer)) as keepers:
+                trainer.run(calls[last], lambda loss: None)
+            leaks = keepers.leaks(size)
+        trips = trainer.trips_to_host(calls[last]) if request.counts_trips else None
+        counts = trips and {str(name): -(-int(count) // size) for name, count in trips.items()}
+        return MemoryUse(tuple(readings), leaks, counts)
 
 
 def _batches(session: PreparedModel, calls: int) -> list[Batch]:
