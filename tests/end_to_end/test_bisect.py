@@ -56,10 +56,14 @@ def test_the_guides_commands_find_the_first_bad_commit(tmp_path):
     guide = (ROOT / "docs/upgrades.md").read_text()
     (block,) = re.findall(r"^```bash\n(git bisect .*?)^```", guide, re.MULTILINE | re.DOTALL)
     block = block.replace("~/", shlex.quote(f"{tmp_path}/"))
-    said = shell(block.replace("--target npu", "--target npu --truestep-plugin npu_plugin"))
+    block = block.replace("--target npu", "--target npu --truestep-plugin npu_plugin")
+    said = shell(block)
     assert re.search(r"is the first bad commit\n(?:.*\n){4}\s*change 5", said), said
-    for line in ("skipped: it does not build", "skipped: error", "good: passed", "bad: failed"):
+    for line in ("skipped: it does not build", "good: passed", "bad: failed"):
         assert f"bisect_case: {line}" in said
+    script = block.partition("git bisect run ")[2].partition("\ngit bisect reset")[0]
+    crashed = shell(f"git checkout --quiet HEAD~4; {script}; echo $?")
+    assert crashed.endswith("bisect_case: skipped: error\n125\n")
 
 
 def test_a_mistyped_option_stops_the_search_and_marks_no_commit(tmp_path):

@@ -160,7 +160,9 @@ def _rows(case: str, device: Device, mask: Callable[[str], str]) -> Iterator[Ope
         row["worst"] = worst if worst is not None and math.isfinite(worst) else None
         found = device.verdict.findings if tried.status == "wrong" else []
         if own := [finding for finding in found if operator_of(finding) == tried.operator]:
-            own = [finding for finding in own if tried.dtype in finding.detail] or own
+            own = [
+                finding for finding in own if tried.dtype in re.split(r"\W", finding.detail)
+            ] or own
             new = [finding for finding in own if finding in device.referee.unexpected]
             row |= {"case": case, "call": mask(describe_finding((new or own)[0]))}
             hit = [entry for entry in device.known_hit if entry.expects(own[0])] or device.known_hit

@@ -293,7 +293,7 @@ class RunRecord(Struct, kw_only=True):
     operators: dict[str, list[OperatorRow]] = {}
     """The operator table of each target."""
     packed_operators: str = ""
-    """The same in a night, where `results.pack_operators` makes it a twentieth of the size."""
+    """The same in a night, where `results.pack_operators` makes it a tenth of the size."""
 
     def start(self) -> datetime.datetime:
         moment = datetime.datetime.fromisoformat(self.started.replace("Z", "+00:00"))
