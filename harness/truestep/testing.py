@@ -13,6 +13,7 @@ from truestep.runs.judging.damage import (
 from truestep.runs.judging.device import Device, device_of
 from truestep.runs.judging.judge import Mismatch
 from truestep.runs.judging.kernels import for_the_suite
+from truestep.runs.judging.memory import assert_memory_is_steady
 from truestep.runs.judging.stopwatch import Stopwatch, Throughput
 from truestep.runs.judging.sweep import sweep
 from truestep.runs.planning.scope import Scope, cases
@@ -38,6 +39,7 @@ __all__ = [
     "assert_loss_curve_matches",
     "assert_losses_close",
     "assert_masked",
+    "assert_memory_is_steady",
     "assert_operators_match",
     "assert_replicas_agree",
     "assert_same",

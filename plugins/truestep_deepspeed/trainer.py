@@ -203,6 +203,10 @@ class DeepSpeedTrainer(Trainer):
         accelerator = self.deepspeed.get_accelerator()
         return None if self.engine.device.type == "cpu" else int(accelerator.max_memory_allocated())
 
+    def memory_in_use(self) -> int | None:
+        accelerator = self.deepspeed.get_accelerator()
+        return None if self.engine.device.type == "cpu" else int(accelerator.memory_allocated())
+
     def synchronize(self) -> None:
         self.deepspeed.get_accelerator().synchronize()
 

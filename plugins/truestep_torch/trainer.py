@@ -17,7 +17,7 @@ from torch.nn.utils import prune
 
 import truestep
 from truestep import Backend, Batch, Context, Progress, RunSpec, Trainer
-from truestep_torch import old_half, optimizers
+from truestep_torch import memory, old_half, optimizers
 from truestep_torch.lamb import Lamb
 from truestep_torch.strategy import require_torch, strategy_for
 
@@ -235,6 +235,9 @@ class TorchTrainer(Trainer):
     @classmethod
     def counts_recompute(cls, config: str) -> bool:
         return config == "compile"  # a hook would break the graph
+
+    def memory_in_use(self) -> int | None:
+        return memory.of_live_tensors(self.device)
 
     def close(self) -> None:
         self.strategy.close()

@@ -43,6 +43,11 @@ def with_one_pass(scope: Scope, spec: RunSpec) -> list[RunSpec]:
     return runnable(scope, [changed(scope, spec, recompute=False, accumulation=1)])
 
 
+def short_at_the_quick_level(scope: Scope, spec: RunSpec) -> list[RunSpec]:
+    is_short = scope.level == "quick" and builds_are_cheap(scope)
+    return (with_one_pass(scope, spec) if is_short else []) or [spec]
+
+
 def in_16_bits(scope: Scope, spec: RunSpec) -> list[RunSpec]:
     """A stack that narrows the weights may round the buffers with them."""
     return runnable(scope, [changed(scope, spec, precision="bf16", recompute=False)])

@@ -192,6 +192,26 @@ OPERATORS = {
     ),
 }
 
+MEMORY = {
+    "test_memory_is_steady": Check(
+        Row(
+            first_of(
+                Row(
+                    Row("everything", "vision", "experts", share="operators", when=_shows_calls),
+                    Row("plain", level="full"),
+                    Row("fp16", "bf16", "decoder", "dropout", level="full", dealt=True),
+                    when=builds_are_cheap,
+                    then=if_it_runs,
+                ),
+                Row("plain", then=changes.left_alone),  # the benchmark's graph
+            ),
+            share="later_steps",
+            when=_on_our_workloads,
+            then=changes.short_at_the_quick_level,
+        )
+    ),
+}
+
 CHECKPOINT = {
     "test_resume_in_a_new_process": Check(
         Row(
@@ -305,6 +325,7 @@ THROUGHPUT = {
 TABLE = {
     "loss_match": LOSS_MATCH,
     "operators": OPERATORS,
+    "memory": MEMORY,
     "checkpoint": CHECKPOINT,
     "damage": DAMAGE,
     "handover": HANDOVER,

@@ -170,7 +170,7 @@ def test_a_plugins_entry_is_stale_only_if_all_suites_miss_its_fault(
     tmp_path, first, second, level, all_suites, says
 ):
     entries = read(tmp_path, ENTRY.replace("CONFIG", "a") + ENTRY.replace("CONFIG", "b"))
-    settings = SimpleNamespace(level=level)
+    settings = SimpleNamespace(operator_lists=(), level=level)
     run = SimpleNamespace(known=entries, users_known=[], settings=settings, scopes=[])
     results = Account(run)
     backend = Backend("testbed", False, "a testbed", {"torch": "2.4"})
@@ -192,7 +192,7 @@ def test_a_plugins_entry_is_stale_only_if_all_suites_miss_its_fault(
 
 def test_a_plugins_entry_that_takes_a_configuration_out_is_not_stale_there(tmp_path):
     text = ENTRY.replace('"loss_match::test_gradients[faulty:CONFIG-*"', '["*", "!*:a-*"]')
-    settings = SimpleNamespace(level="full")
+    settings = SimpleNamespace(operator_lists=(), level="full")
     results = Account(
         SimpleNamespace(known=read(tmp_path, text), users_known=[], settings=settings, scopes=[])
     )

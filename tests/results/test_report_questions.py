@@ -227,8 +227,11 @@ def test_the_page_says_what_was_judged_and_what_was_not(page):
     assert "at train.py:7" in page["#links"]
     page.click(".chain:has(.failed) a")
     assert "stale gradients" in page[".failure.linked"]
-    page.click("#operators summary")
-    assert page.every("#operators li") == ["aten.mm wrong", "aten.add 7"]
+    assert page.every(".grid tbody tr") == [
+        "aten.mm\twrong",
+        "aten.add\tright",
+        "aten.bernoulli_\tnot judged\t\nit draws random numbers",
+    ]
     for words in ("too large", "does not offer masks", "draws random numbers", "3 comparisons"):
         assert words in page["#not-judged"]
 

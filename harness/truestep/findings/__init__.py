@@ -25,6 +25,7 @@ STAGES = {
     "save": "a save went wrong",
     "load": "a load went wrong",
     "mask": "masks do not hold",
+    "memory": "device memory grows",
     "activity": "a feature was not active",
     "loss": "the loss is weighted wrongly",
     "combine": "the optimizer gets other gradients than backward gave",

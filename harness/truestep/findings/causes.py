@@ -89,6 +89,8 @@ CAUSES = {
     "wrong_quantisation": "{operator} is wrong{evidence}",
     "undeclared_tf32": "the numbers fit products in TF32{where}, which the target does not "
     "declare; turn TF32 off, or declare it with Numerics(tf32=True)",
+    "kernel_leaks": "the kernel of {operator} does not free what it allocates",
+    "step_leaks": "no operator keeps it by itself, so the stack holds on to something of each step",
     # Dropout.
     "dropout_off": "dropout is off",
     "dropout_unscaled": "what dropout keeps is not divided by 1 - p",

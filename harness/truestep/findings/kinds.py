@@ -65,6 +65,9 @@ KINDS = {
     "leaves_band": "leaves the CPU's band ({outside} of {points} points are outside): "
     "{loss:.5f}, not {low:.5f} to {high:.5f}",
     "does_not_learn": "ends at {loss:.3f}, and token frequencies alone give {bar:.3f}",
+    "grows": "grows by {size} with each step, and still does after {steps} steps",
+    "keeps_memory": "keeps {kept} of the {size} that each step adds, in {calls}, such as one on "
+    "({arguments})",
     # A watched script.
     "weights_sum": "has weights that sum to {total:.3g} over the step, not 1",
     "other_divisor": "is a sum over {count} tokens that is divided by {divisor}",

@@ -29,6 +29,8 @@ class Tried:
     """The kinds of input among the judged calls, such as `transposed` or `empty`."""
     reason: str = ""
     """Why some or all of its calls were refused, or were not judged."""
+    is_partly_refused: bool = False
+    """Whether the target refused some calls, and others were judged."""
 
     @property
     def key(self) -> tuple[str, str, str]:
@@ -37,12 +39,14 @@ class Tried:
     def joined(self, other: Tried) -> Tried:
         lesser, main = sorted((other, self), key=lambda row: STATUSES.index(row.status))
         measured = [row.worst for row in (main, lesser) if row.status == main.status]
+        is_partly = lesser.is_partly_refused or lesser.status == "refused" != main.status
         return dataclasses.replace(
             main,
             calls=main.calls + lesser.calls,
             worst=max((worst for worst in measured if worst is not None), default=None),
             layouts=tuple(sorted({*main.layouts, *lesser.layouts})),
-            reason=main.reason or lesser.reason,
+            reason=lesser.reason if is_partly else main.reason or lesser.reason,
+            is_partly_refused=main.is_partly_refused or is_partly,
         )
 
 

@@ -256,6 +256,35 @@ class TimeSteps(JobRequest[Timings]):
 
 
 @dataclass(frozen=True)
+class Leak:
+    """An operator whose calls keep memory after their inputs and results are gone."""
+
+    operator: str
+    dtype: str
+    arguments: str
+    bytes_kept: int
+    """By all its calls of one step."""
+    calls: int
+
+
+@dataclass(frozen=True)
+class MemoryUse:
+    in_use: tuple[int, ...]
+    """The bytes at each reading. There are none if the trainer does not show them."""
+    leaks: tuple[Leak, ...] = ()
+    trips: Mapping[str, int] | None = None
+
+
+@dataclass(frozen=True)
+class ReadMemory(JobRequest[MemoryUse]):
+    """Train, and read the device's memory after each of these steps."""
+
+    steps: tuple[int, ...]
+    finds_leaks: bool = False
+    counts_trips: bool = False
+
+
+@dataclass(frozen=True)
 class Profile(JobRequest[Done]):
     folder: Path
 

@@ -46,6 +46,7 @@ HANDLERS = {
     requests.Vet: "truestep.worker.vetting:vet",
     requests.RecordOutputs: "truestep.worker.outputs:record_outputs",
     requests.TimeSteps: "truestep.worker.timing:time_steps",
+    requests.ReadMemory: "truestep.worker.timing:read_memory",
     requests.Profile: "truestep.worker.timing:profile",
     requests.CallFunction: "truestep.worker.session:call",
     requests.Compare: "truestep.worker.reference:compare",

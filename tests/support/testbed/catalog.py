@@ -94,6 +94,7 @@ FAULTS = [
 # These checks have no case at the quick level, and are shown to fail in test_upgrades.py,
 # test_convergence_suite.py and test_own_models.py.
 SHOWN_ELSEWHERE = {
+    "test_memory_is_steady",
     "test_loss_gradients_and_update",
     "test_resume",
     "test_learns_as_the_cpu_does",

@@ -24,6 +24,7 @@ OPTIONS: dict[str, tuple[str | None, bool, str]] = {
     "--target-ranks": ("N", False, "ranks or replicas, or 'all' devices (default: 2, or 1)"),
     "--target-nodes": ("N", False, "nodes on which the launcher starts the worker (default: 1)"),
     "--require-hardware": (None, False, "fail unless the real device ran"),
+    "--require-operators": ("FILE", True, "fail unless the operators in this list are right"),
     "--workload": ("NAME", True, "judge this model: a name, FILE.py:FUNCTION or hf:NAME"),
     "--known-failures": ("FILE", True, "a TOML file of expected failures; repeatable"),
     "--truestep-accept-gap": ("NAME", True, "stay green though this was not judged; repeatable"),

@@ -140,6 +140,7 @@ def read_settings(config: pytest.Config) -> Settings:
         ranks=ranks,
         nodes=nodes,
         require_hardware=read.value("--require-hardware", False),
+        operator_lists=read.placed("--require-operators"),
         workloads=[given for given in models if given.is_typed] or models,
         folder=config.invocation_params.dir,
         known_failures=[

@@ -19,6 +19,7 @@ _OUTPUTS = ("--truestep-json", "--truestep-html")
 _NOT_REPEATED = (
     *_OUTPUTS,
     *("--target", "--target-option", "--truestep-case", "--truestep-accept-gap"),
+    "--require-operators",
 )
 
 

@@ -97,6 +97,7 @@ _RESUME = (
     *("test_checkpoints_cross", "test_resume_in_a_new_process"),
 )
 _SAVES = ("test_saving_disturbs_nothing", "test_a_save_leaves_masks_unchanged")
+_MEMORY = ("test_memory_is_steady",)
 _SPLIT = ("test_gradients", "test_any_split_gives_the_same_update")
 _TIED, _PADDED, _AWKWARD = _on("gpt", "gpt2", "bert"), _on("bert", "gpt2"), _on("awkward")
 
@@ -303,6 +304,11 @@ FAULTS = (
     Fault("damage", "save_error_hidden", "a save onto a full disk reports success",
           "damage:QuietSave", None, "save_hides_error", ("atomic_saves",),
           suspects=("test_a_save_that_is_cut_short",)),
+    Fault("memory", "kernel_leaks", "the backward pass of LayerNorm never frees its workspace",
+          "memory:LeakyKernel", None, "kernel_leaks", ("dispatcher",), suspects=_MEMORY,
+          operators="native_layer_norm_backward"),
+    Fault("memory", "step_leaks", "each step keeps a copy of a weight",
+          "memory:Hoarding", None, "step_leaks", suspects=_MEMORY),
     Fault("masks", "mask_ignored", "a mask that is set after training began does nothing",
           "masks:Ignored", None, "no_mask", ("sparsity",), _sparse, ("test_masks_hold",)),
     Fault("masks", "mask_late", "a mask takes effect one step late",

@@ -18,6 +18,7 @@ AfterStep = Callable[[Any], None]
 _PASSED_ON = (
     *("gradients", "master_weights", "optimizer_state", "loss_scale", "evaluate", "prune"),
     *("masks", "export", "checkpoints", "activity", "notes", "synchronize", "close"),
+    *("memory_in_use", "trips_to_host"),
 )
 
 

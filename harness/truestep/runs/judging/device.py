@@ -33,7 +33,7 @@ from truestep.trace import Checkpoint, Trace, TraceFile
 
 _PROVEN_BY_ACTIVITY = {"recompute": "not_recomputed", "serialization": "not_split"}
 _CENTRAL = ("gradients", "updates")
-_UNOBSERVED = (requests.TimeSteps, requests.Profile, requests.Convert)
+_UNOBSERVED = (requests.TimeSteps, requests.Profile, requests.Convert, requests.ReadMemory)
 
 
 class _Options(dict[str, str]):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections.abc import Sequence
 
 from truestep.findings import STAGES, Finding, Verdict, in_order
@@ -56,7 +57,8 @@ def describe_findings(
     lines.append(f"worst: {describe_finding(first)}{origin}")
     lines += [f"also: {describe_finding(finding)}" for finding in group[1:_MOST_NAMED]]
     if first.stage == "operator" and (others := group[_MOST_NAMED:]):
-        lines.append(f"also: {', '.join(finding.tensor for finding in others)}")
+        names = f"also: {', '.join(finding.tensor for finding in others)}"
+        lines += textwrap.wrap(names, 96, subsequent_indent="  ", break_long_words=False)
     if later := findings[len(group) :]:
         stages = ", ".join(dict.fromkeys(finding.stage for finding in later))
         lines.append(f"then: {len(later)} more ({stages}), first {describe_finding(later[0])}")

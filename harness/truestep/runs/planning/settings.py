@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -54,6 +55,7 @@ class Settings:
     plugins: list[str]
     plan: bool
     accepted_gaps: tuple[str, ...] = ()
+    operator_lists: Sequence[Given] = ()
     is_target_named: bool = True
     ranks_rule: Literal["given", "default", "all"] = "given"
     """How the number of ranks is chosen.

@@ -56,7 +56,7 @@ SHARES = {
     "resume_bert": SharedWork("saving and resuming BERT", _ON_BERT),
     "export": SharedWork("the export, and the checkpoint before the first step", _ON_BERT),
     "recompute_bert": SharedWork("recompute on and off on BERT", _ON_BERT),
-    "later_steps": SharedWork("the run of 22 steps", _ALIKE),
+    "later_steps": SharedWork("the run of 22 steps, and the check of memory", _ALIKE),
     "dropout_masks": SharedWork("dropout's masks, on the probe", _ALIKE),
     "dropout_loss": SharedWork("dropout's effect on the loss, in place of its masks", _ALIKE),
     "dropout_gradients": SharedWork("gradients under dropout, from a tape", _ALIKE),
