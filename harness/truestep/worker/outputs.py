@@ -1,8 +1,12 @@
-"""The request that repeats a step of the target, and writes the outputs of its modules."""
+"""The outputs of a target's modules: from a step that is taken again, or from taps."""
 
 from __future__ import annotations
 
-from truestep.capture.outputs import watching
+from typing import Collection
+
+import torch
+
+from truestep.capture.outputs import Taps, watching
 from truestep.protocol.messages import Job
 from truestep.protocol.requests import Done, RecordOutputs
 from truestep.protocol.tensorfile import TensorFile, write_tensors
@@ -24,3 +28,12 @@ def record_outputs(this: Rank, job: Job, request: RecordOutputs) -> Done:
     if this.rank == 0:
         write_tensors(request.file, outputs)
     return Done()
+
+
+def tapped(session: PreparedModel, names: Collection[str]) -> Taps:
+    """Tap the model before the trainer gets it. A pass of a second model gives the shapes."""
+    context = session.context
+    model = context.workload.build(session.spec)
+    with torch.no_grad(), watching(model, last=True) as examples:
+        model(context.example.micro_batches(context.replica)[-1])
+    return Taps(session.model, examples, names)

@@ -25,6 +25,7 @@ from truestep.protocol.requests import Diagnosis
 Rule = Callable[[Evidence], "Cause | None"]
 _STEP: tuple[Rule, ...] = (
     *(as_given.unlike_its_plain_form, as_given.own_backward_not_run, shortcuts.in_tf32),
+    shortcuts.other_gelu,
     *(gradients.loss_alone, gradients.other_rows, gradients.scaled, gradients.left_over),
     *(mixtures.micro_batches_mixed, gradients.padding_row, gradients.few_elements),
     *(mixtures.tie_broken, mixtures.tensors_mixed, shortcuts.log_softmax_left_out),
@@ -74,7 +75,9 @@ def explain(evidence: Evidence, with_slips: bool = True) -> Diagnosis:
             break
     # A forward pass that is slightly off may show only in the gradients.
     in_forward = evidence.stage == "forward" or (evidence.stage == "gradient" and not why)
-    return Diagnosis(why, "", in_forward and evidence.check == "gradients", tuple(broken))
+    wants_outputs = in_forward and evidence.check == "gradients"
+    wants_outputs |= evidence.check == "evaluations" and not why
+    return Diagnosis(why, "", wants_outputs, tuple(broken))
 
 
 def _rules_for(evidence: Evidence, with_slips: bool) -> Sequence[Rule]:

@@ -1,4 +1,4 @@
-"""The first module whose output differs, for a stack that runs the model's own Python."""
+"""The first module whose output differs from the CPU's."""
 
 from __future__ import annotations
 
@@ -20,16 +20,23 @@ from truestep.toolkit import DTYPES
 from truestep.trainer import Batch
 
 
-def first_to_differ(cpu: CpuModel, number: int, shown: Tensors) -> Diagnosis:
-    """`shown` are the outputs of the target's modules at that step."""
-    (step,) = cpu.trace.only([number]).steps
-    weights = snapshots.tensors(step.before, "weights")
+def first_to_differ(cpu: CpuModel, number: int, shown: Tensors, last: bool = False) -> Diagnosis:
+    """`shown` are the first outputs of the target's modules at that step.
+
+    With `last` they are the last of the run, which ends with that step or an evaluation after it.
+    """
+    evaluation = cpu.trace.evaluations[-1] if last and cpu.trace.evaluations else None
+    if evaluation:
+        weights, index = snapshots.tensors(evaluation.state, "weights"), evaluation.batch
+    else:
+        (step,) = cpu.trace.only([number]).steps
+        weights, index = snapshots.tensors(step.before, "weights"), step.batch
     spec = dataclasses.replace(cpu.spec, accumulation=1, replicas=1)
-    batch = Batch(step.batch, cpu.batch(step.batch).micro_batches()[0], spec)
+    batch = Batch(index, cpu.batch(index).micro_batches()[-1 if last else 0], spec)
 
     def outputs(twin: int | None) -> dict[str, Tensor]:
-        with watching(cpu.skeleton(twin)) as found:
-            cpu.replay(weights, batch, twin=twin)
+        with watching(cpu.skeleton(twin), last) as found:
+            cpu.replay(weights, batch, twin=twin, training=not evaluation)
         return found
 
     exact = outputs(None)
@@ -45,10 +52,11 @@ def first_to_differ(cpu: CpuModel, number: int, shown: Tensors) -> Diagnosis:
             gauge.widen(distance(noisy[gauge.name], exact[gauge.name]))
 
     settle(gauges, run_twin, cpu.workload.smooth)
+    modules = tuple((gauge.name, labelled(cpu.exact, gauge.name)) for gauge in gauges)
     if (name := next((g.name for g in gauges if g.over and not g.in_doubt), None)) is None:
-        return Diagnosis()
+        return Diagnosis(modules=modules)
     why = cause("forward_in_module", module=labelled(cpu.exact, name))
     for narrow in ("fp16", "bf16") if cpu.numerics.compute == "fp32" else ():
         if identical(shown[name], shown[name].to(DTYPES[narrow])):
             why = cause("output_narrowed", module=labelled(cpu.exact, name), narrow=narrow)
-    return Diagnosis(why, name)
+    return Diagnosis(why, name, modules=modules)

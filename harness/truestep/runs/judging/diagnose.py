@@ -11,6 +11,7 @@ from truestep.findings import IN_THE_OPTIMIZER, Finding, in_order
 from truestep.findings.causes import cause
 from truestep.protocol.messages import Ask
 from truestep.protocol.requests import Compare, Diagnose, Diagnosis, FindModule
+from truestep.runs.judging.rebuilds import RecordRun, refined
 
 
 def diagnosed(
@@ -19,12 +20,14 @@ def diagnosed(
     findings: Sequence[Finding],
     outputs_at: Callable[[int], Path | None],
     wrong_calls: Callable[[Finding], Sequence[Finding]] = lambda first: (),
+    record: RecordRun | None = None,
 ) -> tuple[list[Finding], tuple[str, ...]]:
     """The findings, with a likely cause and a module on those of the first bad step and stage;
     and what went wrong in the diagnosis itself.
 
     `outputs_at` gives a file with the modules' outputs at a step, where there can be one.
     `wrong_calls` gives what the operator check finds in the step of a finding.
+    `record` makes further runs of the target, where there is one.
     """
     first, diagnosis = in_order(findings)[0], Diagnosis()
     if first.stage == "operator":
@@ -33,10 +36,13 @@ def diagnosed(
         if blamed := _by_a_kernel(findings, first, wrong_calls):
             return blamed, ()
         diagnosis = ask(Diagnose(comparison, tuple(findings)))
-        if diagnosis.wants_outputs and (file := outputs_at(first.step)):
+        is_a_step = comparison.check == "gradients"
+        if diagnosis.wants_outputs and is_a_step and (file := outputs_at(first.step)):
             found = ask(FindModule(comparison.traces[0].folder, first.step, file))
             why = diagnosis.cause or found.cause
             diagnosis = dataclasses.replace(diagnosis, cause=why, module=found.module)
+        if record:
+            diagnosis = refined(ask, record, comparison, findings, diagnosis)
     except Unsupported:
         pass
     except WorkerError as error:  # the failure itself must still be told

@@ -81,10 +81,6 @@ class OwnWorkload(Workload):
             generator = torch.default_generator.manual_seed(0)
             self.loss(model.train(), self.fit_inputs(model, self.rows(4, 0, generator)))
 
-    def shapes(self) -> int:
-        """How many its batches have."""
-        return 1
-
     def remarks(self) -> tuple[str, ...]:
         """What its user should know of how the rows are drawn."""
         return ()
@@ -165,9 +161,6 @@ class FromFunction(OwnWorkload):
 
     def rows(self, count: int, index: int, generator: torch.Generator) -> dict[str, Tensor]:
         return self._data.draw(count, index, generator)
-
-    def rows_for(self, spec: RunSpec, index: int, generator: torch.Generator) -> dict[str, Tensor]:
-        return self.rows(spec.global_batch, 0 if spec.one_shape else index, generator)
 
     def loss(self, forward: Callable[..., Any], inputs: Mapping[str, Tensor]) -> Tensor:
         data, own_loss = self._data, _DATA[self._title][1]

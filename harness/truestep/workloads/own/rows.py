@@ -75,8 +75,9 @@ class OwnRows:
         if len(self.groups) > 1:
             yield (
                 f"its batches have {len(self.groups)} shapes. Each step takes the next, and "
-                "test_gradients in fp32 with SGD goes through them all. Timings, and targets that "
-                f"compile, get only the commonest: {_count(self.groups[0])} of {self.count} rows"
+                "test_gradients in fp32 with SGD goes through them all. Timings, and the other "
+                "cases of a target whose builds are slow, get only the commonest: "
+                f"{_count(self.groups[0])} of {self.count} rows"
             )
 
 
