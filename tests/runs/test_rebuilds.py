@@ -116,7 +116,8 @@ Stale, Late = with_fault(TorchTrainer, "stale_recompile"), with_fault(TorchTrain
 
 
 @pytest.fixture
-def bench(tmp_path):
+def bench(tmp_path, monkeypatch):
+    monkeypatch.setattr(imitated, "_known", {each.name: each for each in imitated.BUILT_IN})
     threads = torch.get_num_threads()
     yield Bench(tmp_path)
     torch.set_num_threads(threads)
