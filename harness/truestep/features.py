@@ -22,6 +22,7 @@ FEATURES = {
     "momentum_masks": "the momentum-mask checks",
     "sparsity": "the weight-mask checks",
     "branching": "workloads whose forward pass depends on the data",
+    "several_shapes": "for a stack that compiles, runs whose batches change in shape",
     "module_outputs": "the first wrong module of a forward pass, from hooks on the model",
     # Optional methods of the trainer.
     "gradients": "gradient and update checks under every optimizer (Trainer.gradients)",

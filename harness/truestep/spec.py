@@ -84,13 +84,15 @@ class RunSpec:
     variants: tuple[tuple[str, str], ...] = ()
     """Values of the settings that only this target has: see `Config.variants`."""
     one_shape: bool = False
-    """Of a workload whose batches have several shapes, only the commonest is drawn."""
+    """Of a workload whose batches have several shapes, only one is drawn: see `shape`."""
     model_ranks: int = 0
     """Over how many ranks one replica is split, if not over as many as the run has."""
     optimizer_class: str = ""
     """For the optimizer `given`: `module:Class`, or `FILE.py:Class`."""
     optimizer_arguments: str = "{}"
     """Its keyword arguments but for the rate, in JSON."""
+    shape: int = 0
+    """With `one_shape`, the index of a batch that has that shape. The first has the commonest."""
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
@@ -235,4 +237,5 @@ class RunSpec:
         told = (self.precision, self.optimizer, "accumulation")
         settings = [need.replace("_", " ") for need in self.needs() if need not in told]
         settings += [f"{name} {value}" for name, value in self.variants]
+        settings += [f"shape {self.shape + 1}"] * bool(self.shape)
         return ", ".join([self.workload, *told[:2], f"{batches}{replicas}", *settings])

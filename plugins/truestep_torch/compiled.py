@@ -118,8 +118,13 @@ class Compiled(Eager):
         settings.suppress_errors = False
         name = context.options.get("compiler") or default_compiler(spec.workload)
         self.compiler = _compiler(name, _MEMORY_BUDGET if has_budget else 1)
-        # With dynamic shapes, a graph would depend on which cases had run before.
-        loss = torch.compile(context.workload.loss, backend=self.compiler, dynamic=False)
+        # Sizes that change become symbolic, as in a user's job. Which do depends on all that
+        # dynamo has seen, so such a run starts afresh, and the others keep their sizes fixed.
+        is_ragged = context.workload.shapes() > 1 and not spec.one_shape
+        if is_ragged or spec.variant("rebuilt"):
+            torch._dynamo.reset()
+        dynamic = None if is_ragged else False
+        loss = torch.compile(context.workload.loss, backend=self.compiler, dynamic=dynamic)
         context.workload.loss = loss  # type: ignore[method-assign]
         self.passes: list[list[_Graph]] = []
         self.compiling = contextlib.ExitStack()

@@ -7,7 +7,17 @@ import json
 from pathlib import Path
 from typing import Any, Mapping
 
-from truestep import Config, Devices, Option, RunSpec, SetupError, Target, hookimpl, known_devices
+from truestep import (
+    Config,
+    Devices,
+    Imitation,
+    Option,
+    RunSpec,
+    SetupError,
+    Target,
+    hookimpl,
+    known_devices,
+)
 from truestep_torch import own_cases
 from truestep_torch.compilers import COMPILERS, can_generate_code
 from truestep_torch.meshes import FSDP2_TENSOR_PARALLEL, PIPELINE, TENSOR_PARALLEL
@@ -67,7 +77,7 @@ DDP = dataclasses.replace(
 COMPILE = Config(
     "compile",
     "torch.compile on the whole model",
-    from_stack=(*FROM_TORCH, "sparsity"),
+    from_stack=(*FROM_TORCH, "sparsity", "several_shapes"),
     from_plugin=FROM_PLUGIN,
     variants={"checkpointing": ("non_reentrant", "memory_budget")},
     refuse=refuse,
@@ -223,6 +233,20 @@ def _given(options: Mapping[str, str]) -> dict[str, object]:
 @hookimpl
 def truestep_known_failures() -> list[Path]:
     return [Path(__file__).with_name("known_failures.toml")]
+
+
+@hookimpl
+def truestep_imitations() -> list[Imitation]:
+    pooled = "average pooling's backward pass divides by the whole window, over the edge too"
+    piped = "the second call of the schedule divides the first call's gradients again"
+    rows = [
+        ("divided_by_whole_window", "DividedByWholeWindow", pooled),
+        ("first_call_divided_again", "FirstCallDividedAgain", piped),
+    ]
+    return [
+        Imitation(cause, "gradients", f"truestep_torch.imitations:{model}", words)
+        for cause, model, words in rows
+    ]
 
 
 @hookimpl

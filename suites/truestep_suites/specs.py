@@ -35,6 +35,10 @@ def dropout_probe(scope: Scope) -> list[RunSpec]:
     return [spec for spec in probes if spec.clip is None][:1]
 
 
+def ragged(scope: Scope) -> list[RunSpec]:
+    return [scope.shape(RunSpec("gpt_ragged"))] if scope.config.has("several_shapes") else []
+
+
 def own_cases(scope: Scope) -> list[RunSpec]:
     """Those on the plain GPT are about the stack and not the model, so a user's takes its place."""
     config = scope.config

@@ -64,6 +64,7 @@ KERNELS = Row(
     then=if_it_runs,
 )
 OWN = Row(specs.own_cases)
+RAGGED = Row(specs.ragged, when=_on_our_workloads, then=if_it_runs)
 RESUMABLE = Row(
     Row("everything", share="resume_bert"),
     *("awkward", "fp16", "probe"),
@@ -93,7 +94,7 @@ MOMENTUM_MASKED = Row(
 )
 
 LOSS_MATCH = {
-    "test_gradients": Check(Row(TRAINING, KERNELS, OWN, then=changes.revealing_gradients)),
+    "test_gradients": Check(Row(TRAINING, KERNELS, OWN, RAGGED, then=changes.revealing_gradients)),
     "test_updates": Check(
         Row(TRAINING, then=changes.with_known_gradients),
         Row(KERNELS, OWN, when=has("gradients")),

@@ -30,11 +30,26 @@ def test_gradients(device: Device, spec: RunSpec) -> None:
     survives_its_step = spec.rate < 1
     trace = device.train(spec, steps=steps_for(spec) if survives_its_step else 1)
     assert_gradients_match(trace)
-    shapes, steps = 1 if spec.one_shape else trace.workload.shapes, len(trace.steps)
-    if shapes > steps and (spec.precision, spec.optimizer) == ("fp32", "sgd"):
-        # The rest of ragged batches, at a rate that takes the weights no further in all.
-        slower = spec.replace(lr=spec.rate * steps / shapes)
-        assert_gradients_match(device.train(slower, steps=shapes)[steps:])
+    if (spec.precision, spec.optimizer) == (device.config.fixed.get("precision", "fp32"), "sgd"):
+        _judge_other_shapes(device, spec, trace.workload.shapes, len(trace.steps))
+
+
+def _judge_other_shapes(device: Device, spec: RunSpec, shapes: int, steps: int) -> None:
+    """The shapes of ragged batches that `steps` steps of `spec` do not come to."""
+    done = 1 if spec.one_shape else steps
+    if shapes <= done:
+        return
+    if spec.rate < 1 and (not spec.one_shape or device.config.has("several_shapes")):
+        # At a rate that takes the weights no further in all.
+        slower = spec.replace(one_shape=False, lr=spec.rate * min(1, steps / shapes))
+        assert_gradients_match(device.train(slower, steps=shapes)[done:])
+        return
+    for shape in range(done, shapes):
+        assert_gradients_match(device.train(spec.replace(one_shape=True, shape=shape), steps=1))
+    device.notes.append(
+        f"on {device.name} each of the {shapes} shapes of {spec.workload} was judged in a run of "
+        "its own, so a change of shape within a run was not"
+    )
 
 
 @from_table

@@ -31,7 +31,7 @@ def test_weights_are_seeded_and_every_row_differs(name):
     again, other = workload.build(batch.spec), workload.build(batch.spec.with_other_weights())
     assert all(map(torch.equal, model.parameters(), again.parameters()))
     assert not all(map(torch.equal, model.parameters(), other.parameters()))
-    later = workload.batch(batch.spec, 1)
+    later = workload.batch(batch.spec, workload.shapes())  # the next of its shape
     rows = torch.cat([next(iter(b.inputs.values())) for b in (batch, later)])
     assert len(rows.unique(dim=0)) == 24
 

@@ -6,7 +6,7 @@ from truestep import Config, Target, hookimpl
 
 FEATURES = (
     *("bf16", "schedule", "groups", "clipping", "accumulation"),
-    "gradients",
+    *("gradients", "several_shapes"),
 )
 
 

@@ -60,6 +60,15 @@ CAUSES = {
     "narrow_bias_sums": "only biases differ, and their layers' weights are right, as when a "
     "bias's gradient is added up in {narrow}",
     "forward_in_module": "the forward pass goes wrong in {module}, or in what feeds it",
+    "forward_after_modules": "every module's output is right, so the forward pass goes wrong "
+    "after the last of them, {module}",
+    "fused_wrongly": "the step is right once the output of {module} is kept, so the fault is in "
+    "a fusion across that output, or in the reuse of its memory",
+    "recompiled": "the step is right where its shape is the first to be built, and wrong after "
+    "other shapes: the recompile goes wrong, or the symbolic sizes that it brings",
+    "tanh_gelu": "GELU takes its tanh form in {where}, where the model asks for the exact one; a "
+    "stack that means to, in both passes, declares Numerics(tanh_gelu=True)",
+    "exact_gelu": "GELU takes its exact form in {where}, where the tanh form is asked for",
     "output_narrowed": "the output of {module} has passed through {narrow}",
     "own_backward": "the model's autograd.Function {function} is wrong; if it differs on purpose, "
     "as a straight-through estimator does, name it under `tensors` in a known-failures file",

@@ -14,6 +14,8 @@ from truestep.target import Backend, WorkloadInfo
 from truestep.trace import Checkpoint, TraceFile
 from truestep.trainer import Site
 
+TAPS_FILE = "taps.safetensors"
+
 
 @dataclass(frozen=True)
 class Done:
@@ -163,6 +165,8 @@ class Plan:
     tape: bool = False
     """Whether each forward pass is written down, call by call."""
     calls: Logging | None = None
+    taps: tuple[str, ...] | None = None
+    """The modules whose last outputs go to `TAPS_FILE` in the trace. An empty tuple means all."""
 
 
 @dataclass(frozen=True)
@@ -326,6 +330,8 @@ class Diagnosis:
     """Whether the modules' outputs at the first bad step would tell more."""
     broken_rules: tuple[str, ...] = ()
     """Rules that raised, each with its error."""
+    modules: tuple[tuple[str, str], ...] = ()
+    """The name and the label of each module whose output was compared, in the pass's order."""
 
 
 @dataclass(frozen=True)
@@ -379,3 +385,5 @@ class FindModule(Request[Diagnosis]):
     trace: Path
     number: int
     file: Path
+    tapped: bool = False
+    """The file is that of `Plan.taps`, and so holds what the run computed last."""

@@ -11,11 +11,12 @@ from typing import Iterator, Mapping
 
 from torch import Tensor
 
+from truestep.capture.outputs import Taps
 from truestep.capture.passes import Taper
 from truestep.errors import SetupError
 from truestep.protocol.feed import CurvePoint, announce
 from truestep.protocol.messages import Job
-from truestep.protocol.requests import Plan, Record
+from truestep.protocol.requests import TAPS_FILE, Plan, Record
 from truestep.protocol.tensorfile import write_tensors
 from truestep.trace import (
     TRACE_FORMAT,
@@ -30,6 +31,7 @@ from truestep.trainer import Batch, Progress, Trainer
 from truestep.worker import compiled, contract
 from truestep.worker.calls import CallLogger
 from truestep.worker.frozen import SnapshotWriter
+from truestep.worker.outputs import tapped
 from truestep.worker.rank import Rank
 from truestep.worker.session import PreparedModel
 from truestep.workloads.recompute import watch_recompute
@@ -46,6 +48,10 @@ def record(this: Rank, job: Job, request: Record) -> TraceFile:
         recorder.train()
         if request.plan.export:
             recorder.trainer.export(request.folder / "export")
+        if recorder.taps:
+            outputs = recorder.taps.written(recorder.trainer.weights(), bool(request.plan.evaluate))
+            if this.rank == 0:
+                write_tensors(request.folder / TAPS_FILE, outputs)
         return recorder.finish()
 
 
@@ -62,6 +68,7 @@ def recording(this: Rank, job: Job, plan: Plan, folder: Path) -> Iterator[TraceW
             "masks": weight_masks or session.context.momentum_masks,
         }
         writer.write(folder / "given.safetensors", given)
+    taps = None if plan.taps is None else tapped(session, plan.taps)
     counts_itself = session.trainer_class.counts_recompute(job.config)
     blocks = () if counts_itself else session.context.workload.layout.blocks
     recomputed = watch_recompute(session.model, blocks)
@@ -70,7 +77,7 @@ def recording(this: Rank, job: Job, plan: Plan, folder: Path) -> Iterator[TraceW
     with session.trainer() as trainer:
         yield TraceWriter(
             *(this, job, plan, folder, trainer, weight_masks, recomputed),
-            *(began, taper, graphs, logger, writer),
+            *(began, taper, graphs, logger, writer, taps),
         )
 
 
@@ -88,6 +95,7 @@ class TraceWriter:
     graphs_before: int
     logger: CallLogger | None
     writer: SnapshotWriter
+    taps: Taps | None = None
 
     def __post_init__(self) -> None:
         self.spec, self.context = self.trainer.spec, self.trainer.context
@@ -255,6 +263,8 @@ class TraceWriter:
             "masks": contract.tensors("masks", trainer.masks()),
             "gradients": contract.tensors("gradients", trainer.gradients() if gradients else {}),
         }
+        if self.taps:
+            sections["weights"] = self.taps.without(sections["weights"])
         slots = trainer.optimizer_state()
         contract.returned("Trainer.optimizer_state", slots, Mapping, "a dict of dicts of tensors")
         for slot, tensors in slots.items():

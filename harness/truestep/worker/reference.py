@@ -66,7 +66,9 @@ def attribute(this: Rank, request: requests.Attribute) -> requests.Attributed:
 def find_module(this: Rank, request: requests.FindModule) -> requests.Diagnosis:
     cpu = CpuModel(Trace.read(request.trace))
     use_threads(cpu.exact, this.threads)
-    return modules.first_to_differ(cpu, request.number, TensorFile.open(request.file))
+    return modules.first_to_differ(
+        cpu, request.number, TensorFile.open(request.file), request.tapped
+    )
 
 
 def collect_examples(this: Rank, request: requests.CollectExamples) -> requests.Returned:

@@ -91,7 +91,12 @@ class Workload(abc.ABC):
         """The `count` rows of batch `index`. Each tensor has rows along dimension 0."""
 
     def rows_for(self, spec: RunSpec, index: int, generator: torch.Generator) -> dict[str, Tensor]:
-        return self.rows(spec.global_batch, index, generator)
+        is_fixed = spec.one_shape and self.shapes() > 1
+        return self.rows(spec.global_batch, spec.shape if is_fixed else index, generator)
+
+    def shapes(self) -> int:
+        """How many its batches have. They come in turn."""
+        return 1
 
     def loss(self, forward: Callable[..., Any], inputs: Mapping[str, Tensor]) -> Tensor:
         """The loss of a micro-batch, given the module's own `forward`."""

@@ -72,6 +72,13 @@ BUILT_IN = (
         traits=("splits",),
     ),
     WorkloadInfo(
+        "gpt_ragged",
+        "the plain GPT, on rows whose length changes from step to step",
+        "truestep.workloads.gpt:GptRagged",
+        traits=(*_TRANSFORMER, "splits"),
+        shapes=3,
+    ),
+    WorkloadInfo(
         "gpt_log_softmax",
         "the plain GPT, with its loss written out from a log_softmax",
         "truestep.workloads.gpt:GptScoredByHand",

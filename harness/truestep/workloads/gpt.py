@@ -119,6 +119,17 @@ class GptMini(Gpt):
     layout = gpt_layout(shape)
 
 
+class GptRagged(Gpt):
+    lengths = (7, 12, 5)
+
+    def shapes(self) -> int:
+        return len(self.lengths)
+
+    def rows(self, count: int, index: int, generator: torch.Generator) -> dict[str, Tensor]:
+        rows, length = super().rows(count, index, generator), self.lengths[index % self.shapes()]
+        return {name: tensor[:, :length].contiguous() for name, tensor in rows.items()}
+
+
 class ScoredByHand(GptModel):
     def score(self, output: Tensor, inputs: Mapping[str, Tensor]) -> Tensor:
         chances = F.log_softmax(widen(output), -1)

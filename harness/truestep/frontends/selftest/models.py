@@ -27,7 +27,7 @@ def _change_output(module: nn.Module, change: Callable[[Tensor], Tensor]) -> Non
     def hook(module: nn.Module, inputs: Any, output: Any) -> Any:
         return (change(output[0]), *output[1:]) if isinstance(output, tuple) else change(output)
 
-    module.register_forward_hook(hook)
+    module.register_forward_hook(hook, prepend=True)  # before any that reads the output
 
 
 class Altered(Planted):
@@ -39,7 +39,9 @@ class Altered(Planted):
         getattr(self, self.setting)()
         # A graph of its own, for a plugin that keeps compiled steps by their spec.
         inner = self.real(model, spec.with_variant("planted", self.setting), context)
-        if self.setting == "touch_unused" and inner.numerics.unused_get_zeros:
+        numerics = inner.numerics
+        meant = {"touch_unused": numerics.unused_get_zeros, "approximate_gelu": numerics.tanh_gelu}
+        if meant.get(self.setting):
             inner.close()
             raise no_place("the target declares that it does so")
         return inner
@@ -131,6 +133,21 @@ class Altered(Planted):
 
     def widen_norm_eps(self) -> None:
         self._layers(nn.LayerNorm)[1].eps = 1e-3
+
+    def approximate_gelu(self) -> None:
+        for layer in self._layers(nn.Module):
+            if type(layer).__name__ == "GELUActivation":
+                _give_forward(layer, lambda _, hidden: F.gelu(hidden, approximate="tanh"))
+
+    def fuse_without_bias(self) -> None:
+        """As a compiler does, it fuses only where nothing else reads the product."""
+
+        def forward(layer: Any, hidden: Tensor) -> Tensor:
+            return F.linear(hidden, layer.weight, layer.bias - layer.bias.detach())
+
+        for layer in (block.get_submodule("up") for block in self.blocks):
+            if not layer._forward_hooks:
+                _give_forward(layer, forward)
 
     def ignore_eval(self) -> None:
         for module in self.model.modules():

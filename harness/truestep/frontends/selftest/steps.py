@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 from typing import Any, Mapping, Sequence
 
@@ -65,11 +64,17 @@ def _with_gain(loss: Tensor, inputs: Mapping[str, Tensor]) -> Tensor:
     return loss.detach() + (loss - loss.detach()) * gain.to(loss.dtype)
 
 
+def _size(batch: Batch) -> int:
+    return sum(tensor.numel() for tensor in batch.inputs.values())
+
+
 class Gain(Planted):
     """A trainer that multiplies each micro-batch's gradient by a number that comes with its rows.
 
     It is part of the graph, so it works where a stack compiles the step or owns the loop.
     """
+
+    _first_size = 0
 
     def build(self, model: nn.Module, spec: RunSpec, context: Context) -> Trainer:
         kind: Any = type(model)
@@ -79,15 +84,15 @@ class Gain(Planted):
             return _with_gain(kind.forward(module, own), inputs)
 
         def stages(model: nn.Module) -> Any:
-            links, loss = context.workload.stages(model)
+            links, loss = type(workload).stages(workload, model)
             return links, lambda output, inputs: _with_gain(loss(output, inputs), inputs)
 
         members = {"forward": forward, "__module__": kind.__module__}
         model.__class__ = type(kind.__name__, (kind,), members)
-        workload: Any = copy.copy(context.workload)
+        workload: Any = context.workload  # no copy, since a trainer may compile its `loss`
         workload.stages = stages
         example = self.gained(context.example, 1.0)
-        changed = dataclasses.replace(context, workload=workload, example=example)
+        changed = dataclasses.replace(context, example=example)
         # A graph of its own, for a plugin that keeps compiled steps by their spec.
         return self.real(model, spec.with_variant("planted", "gain"), changed)
 
@@ -112,11 +117,13 @@ class Gain(Planted):
             "last_only": turn == spec.accumulation - 1,
             "first_lost": turn > 0,
             "not_reduced": (replica == 0) * spec.replicas,
+            "first_size": self._first_size / _size(batch),
             "race": 1.0 if self.context.observed else 1.05,
         }
         return gains.get(self.setting, 1.0)
 
     def run(self, batches: Sequence[Batch], after_step: AfterStep) -> None:
+        self._first_size = self._first_size or _size(batches[0])
         super().run([self.gained(batch, self._gain(batch)) for batch in batches], after_step)
 
     def evaluate(self, batch: Batch) -> float:

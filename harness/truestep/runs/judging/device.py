@@ -334,11 +334,15 @@ class Device:
         outputs = functools.partial(self._record_outputs, traces[0])
         calls = functools.partial(self._log_for_failure, traces[0], request.check)
         if request.check not in _CENTRAL:
-            return self.referee.compare(what, request, traces[0], outputs, calls)
+            return self.referee.compare(
+                what, request, traces[0], outputs, calls, self._record_aside
+            )
         key = traces[0].spec.workload, request.check
         self.central.setdefault(key, False)
         try:
-            verdict = self.referee.compare(what, request, traces[0], outputs, calls)
+            verdict = self.referee.compare(
+                what, request, traces[0], outputs, calls, self._record_aside
+            )
         except Mismatch:
             self.central[key] = True
             raise
@@ -360,6 +364,13 @@ class Device:
         file = self.workdir.made("traces") / OUTPUTS_FILE
         self.ask(trace.spec, requests.RecordOutputs(trace.folder, step, file))
         return file
+
+    def _record_aside(self, spec: RunSpec, plan: requests.Plan) -> Trace:
+        """A run for a diagnosis, which does not count as the case's."""
+        try:
+            return self._client.record(self._scope, spec, plan, self.wrapper)
+        except WorkerError as error:
+            raise _under_a_recorder(error, "its step cannot be built again") from None
 
     def _require(self, spec: RunSpec, features: Sequence[str], observed: bool) -> None:
         if reason := self._scope.why_not(spec, features):

@@ -15,6 +15,7 @@ from truestep.results.storage.known import Excused, KnownFailure, sort_out
 from truestep.runs.judging.diagnose import diagnosed
 from truestep.runs.judging.excuses import Sorter
 from truestep.runs.judging.messages import describe_findings
+from truestep.runs.judging.rebuilds import RecordRun
 from truestep.spec import RunSpec
 from truestep.trace import Trace
 
@@ -60,6 +61,7 @@ class Judge:
         subject: Trace,
         record_outputs: Callable[[int], Path | None],
         log_calls: Callable[[Finding], Trace | None],
+        record: RecordRun | None = None,
     ) -> Verdict:
         """Have the reference compare, and fail on what it finds."""
         verdict = self.ask(request)
@@ -101,7 +103,7 @@ class Judge:
                 return wrong
 
             unexpected, self.broken_rules = diagnosed(
-                self.ask, request, unexpected, outputs_at, wrong_calls
+                self.ask, request, unexpected, outputs_at, wrong_calls, record
             )
             if len(wrong_operators) == 1:  # a second kernel is a second fault
                 unexpected, known = self._sorter.after_a_kernel(unexpected)
