@@ -29,6 +29,7 @@ OPTIONS: dict[str, tuple[str | None, bool, str]] = {
     "--truestep-accept-gap": ("NAME", True, "stay green though this was not judged; repeatable"),
     "--truestep-level": ("quick|full", False, "how many cases to run (default: quick)"),
     "--truestep-seed": ("N", False, "the seed of weights and data (default: 0)"),
+    "--truestep-soak": ("TIME", False, "repeat steps and calls for this long, to find rare faults"),
     "--truestep-workdir": ("DIR", False, "the folder shared with workers (default: .truestep)"),
     "--truestep-fresh-workers": (None, False, "start new processes for every case"),
     "--truestep-json": ("FILE", False, "write the results here"),

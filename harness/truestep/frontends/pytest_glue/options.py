@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +48,14 @@ class _Reader:
 
     def seconds(self, flag: str, default: float) -> float:
         return parse_seconds(self.value(flag, default), flag)
+
+    def soak(self) -> float:
+        """Zero switches off a soak that the settings file asks for."""
+        flag = "--truestep-soak"
+        seconds = parse_seconds(self.value(flag, 0), flag, may_be_zero=True)
+        if math.isinf(seconds):
+            raise SetupError(f"{flag} must come to an end; give a time such as 10m or 8h")
+        return seconds
 
     def number(self, flag: str, default: int, least: int, most: int) -> int:
         text, kind = str(self.value(flag, default)), "a whole number"
@@ -160,6 +169,7 @@ def read_settings(config: pytest.Config) -> Settings:
             *(read.in_file("--truestep-accept-gap") or []),
             *(read.on_command_line("--truestep-accept-gap") or []),
         ),
+        soak=read.soak(),
         is_target_named=bool(read.value("--target")),
         ranks_rule="all" if is_all else "default" if asked is None else "given",
     )

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from truestep.findings import STAGES
 from truestep.findings.causes import CAUSES
+from truestep.findings.recurrence import how_often
 from truestep.results.report import words
 from truestep.results.storage.records import CaseRecord, LiveCase, first_explained
 from truestep.spec import RunSpec
@@ -21,6 +22,7 @@ _MOST_FAULTS = 3
 _NAMES_A_PLACE = re.compile(r"{(function|module|owner|tensor|layer)}")
 _NUMBER = re.compile(r"(?<![\w.])\d[\d.e+-]*")
 _CODE = re.compile(r"(?:status|code|errno|error)\W{1,3}(\d+)", re.IGNORECASE)
+_QUOTE_A_CALL = ("wrong_kernel", "intermittent")
 _WORDING = {"accumulation": "accumulation above 1", "groups": "parameter groups"}
 
 
@@ -72,14 +74,18 @@ class Group:
     cases: Sequence[LiveCase]
     passing: Sequence[LiveCase]
     """The passing cases of the same target and checks: another check may be blind to the fault."""
+    is_target_erratic: bool = False
+    """Whether some failure of this target did not repeat."""
 
     def lines(self) -> Iterator[str]:
         first, checks = self.cases[0], collections.Counter(map(_check, self.cases))
         verb = "failed" if first.outcome == "failed" else "ended in an error"
-        yield f"{words.count(len(self.cases), 'case')} {verb} on {first.target}; {title_of(first)}"
+        title = min(map(title_of, self.cases), key=len) if first.cause == "intermittent" else ""
+        count = words.count(len(self.cases), "case")
+        yield f"{count} {verb} on {first.target}; {title or title_of(first)}"
         yield f"  {self.condition()}"
         others = [case for case in self.cases if title_of(case) != title_of(first)]
-        if others and first.cause != "wrong_kernel":  # whose words quote each case's own call
+        if others and first.cause not in _QUOTE_A_CALL:
             yield f"  {len(others)} of them with other figures, as in {others[0].id}"
         yield f"  in {', '.join(f'{check} ({count})' for check, count in checks.most_common())}"
         yield f"  first: {first.id}"
@@ -89,7 +95,22 @@ class Group:
         shared = set.intersection(*(set(case.settings) for case in self.cases))
         return not any(c.config in configs and shared <= set(c.settings) for c in self.passing)
 
+    def by_chance(self) -> str:
+        """Why no setting is blamed, if it may be chance that decided which cases failed."""
+        seen = [case.recurrence for case in self.cases if case.recurrence]
+        if self.cases[0].cause == "intermittent":
+            found = (finding for case in self.cases for finding in case.findings)
+            named = dict.fromkeys(f.operator for f in found if f.cause == "intermittent")
+            operators = ", ".join(filter(None, named))
+            caught = f"; a wrong call of {operators} was caught" if operators else ""
+            return f"no setting is blamed: {how_often(seen)}{caught}"
+        if self.is_target_erratic and not any(own.repeats for own in seen):
+            return "no setting is blamed: they were not run again, and other failures do not repeat"
+        return ""
+
     def condition(self) -> str:
+        if chance := self.by_chance():
+            return chance
         if not self.passing:
             return "no case of these checks passed"
         configs = list(dict.fromkeys(case.config for case in self.cases))
@@ -127,7 +148,11 @@ def groups(records: Sequence[LiveCase]) -> list[Group]:
         checks = set(map(_check, cases))
         peers = [r for r in records if r.target == target and _check(r) in checks]
         passing = [record for record in peers if record.outcome == "passed"]
-        made += [Group(part, passing) for part in _faults(cases, passing)] if cases[1:] else []
+        is_erratic = any(r.target == target and r.cause == "intermittent" for r in records)
+        parts = (
+            [cases] if Group(cases, passing, is_erratic).by_chance() else _faults(cases, passing)
+        )
+        made += [Group(part, passing, is_erratic) for part in parts if cases[1:]]
     return sorted(made, key=lambda group: -len(group.cases))
 
 

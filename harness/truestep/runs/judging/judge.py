@@ -8,6 +8,7 @@ from pathlib import Path
 
 from truestep.errors import Unsupported, WorkerError
 from truestep.findings import Finding, Verdict
+from truestep.findings.recurrence import Recurrence
 from truestep.protocol.messages import Ask
 from truestep.protocol.requests import Compare, View
 from truestep.results.storage.bundle import FailedCheck
@@ -15,6 +16,7 @@ from truestep.results.storage.known import Excused, KnownFailure, sort_out
 from truestep.runs.judging.diagnose import diagnosed
 from truestep.runs.judging.excuses import Sorter
 from truestep.runs.judging.messages import describe_findings
+from truestep.runs.judging.repeats import Repeater, as_intermittent
 from truestep.spec import RunSpec
 from truestep.trace import Trace
 
@@ -31,9 +33,15 @@ def comparison(check: str, *traces: Trace, **settings: object) -> Compare:
 
 
 class Judge:
-    def __init__(self, ask: Ask, where: str, known: Sequence[KnownFailure]) -> None:
+    def __init__(
+        self,
+        ask: Ask,
+        where: str,
+        known: Sequence[KnownFailure],
+        repeater: Repeater | None = None,
+    ) -> None:
         """`ask` reaches the reference, and `where` names the target in messages."""
-        self.ask, self._where, self._known = ask, where, known
+        self.ask, self._where, self._known, self._repeater = ask, where, known, repeater
         self._sorter = Sorter(ask, known)
         self.verdict = Verdict()
         """All that this case's checks have found."""
@@ -43,6 +51,7 @@ class Judge:
         self.failed_check: FailedCheck | None = None
         self.broken_rules: Sequence[str] = ()
         """What went wrong in the diagnosis of the failed check."""
+        self.recurrence: Recurrence | None = None
 
     def aside(self) -> Judge:
         """A judge that excuses nothing, and whose findings do not count for the case."""
@@ -80,32 +89,14 @@ class Judge:
                 request.imitating,
             )
             self.failed_check = failed
-
-            def outputs_at(step: int) -> Path | None:
-                file = record_outputs(step)
-                assert self.failed_check is not None
-                folder = file and file.parent
-                self.failed_check = dataclasses.replace(self.failed_check, outputs=folder)
-                return file
-
-            wrong_operators: set[str] = set()
-
-            def wrong_calls(first: Finding) -> list[Finding]:
-                if (logged := log_calls(first)) is None:
-                    return []
-                calls = comparison("operators", logged)
-                wrong, _ = sort_out(self.ask(calls).findings, self._known)
-                if wrong:
-                    self.failed_check = dataclasses.replace(failed, calls=calls.traces[0])
-                wrong_operators.update(finding.operator for finding in wrong)
-                return wrong
-
-            unexpected, self.broken_rules = diagnosed(
-                self.ask, request, unexpected, outputs_at, wrong_calls
-            )
-            if len(wrong_operators) == 1:  # a second kernel is a second fault
-                unexpected, known = self._sorter.after_a_kernel(unexpected)
-                found.known += known
+            if self._repeater:
+                self.recurrence = self._repeater.recurrence(request, unexpected, self._wrong_in)
+            if self.recurrence and self.recurrence.repeats is False:
+                # Any diagnosis would fit a cause to an accident.
+                unexpected, known = sort_out(as_intermittent(unexpected), self._known)
+            else:
+                unexpected, known = self._diagnose(request, unexpected, record_outputs, log_calls)
+            found.known += known
         verdict.findings = [*unexpected, *(finding for finding, _ in found.known)]
         self._conclude(what, subject, verdict, unexpected, found.known)
         if not verdict.findings and verdict.judged <= verdict.blind:
@@ -114,6 +105,54 @@ class Judge:
                 "the value"
             )
         return verdict
+
+    def _wrong_in(self, request: Compare) -> Verdict:
+        """The verdict on a repeated run, without the known failures."""
+        verdict = self.ask(request)
+        unexpected = self._sorter.sort(request, verdict.findings).unexpected
+        return dataclasses.replace(verdict, findings=unexpected)
+
+    def _diagnose(
+        self,
+        request: Compare,
+        unexpected: list[Finding],
+        record_outputs: Callable[[int], Path | None],
+        log_calls: Callable[[Finding], Trace | None],
+    ) -> tuple[list[Finding], list[Excused]]:
+        """The findings with their causes, and those that these show to be known."""
+        failed, wrong_operators = self.failed_check, set()
+        assert failed is not None
+
+        def outputs_at(step: int) -> Path | None:
+            file = record_outputs(step)
+            assert self.failed_check is not None
+            folder = file and file.parent
+            self.failed_check = dataclasses.replace(self.failed_check, outputs=folder)
+            return file
+
+        def wrong_calls(first: Finding) -> list[Finding]:
+            if (logged := log_calls(first)) is None:
+                return []
+            calls = comparison("operators", logged)
+            wrong, _ = sort_out(self.ask(calls).findings, self._known)
+            if wrong:
+                self.failed_check = dataclasses.replace(failed, calls=calls.traces[0])
+            wrong_operators.update(finding.operator for finding in wrong)
+            return wrong
+
+        unexpected, self.broken_rules = diagnosed(
+            self.ask, request, unexpected, outputs_at, wrong_calls
+        )
+        if len(wrong_operators) == 1:  # a second kernel is a second fault
+            return self._sorter.after_a_kernel(unexpected)
+        return unexpected, []
+
+    def report_rare(self, check: str, trace: Trace, verdict: Verdict, seen: Recurrence) -> None:
+        """Fail on what `check` found in one of a soak's repeats, and not in the others."""
+        self.recurrence = seen
+        self.failed_check = FailedCheck(check, comparison(check, trace).traces, {}, "", ())
+        verdict.findings = as_intermittent(verdict.findings, in_a_soak=True)
+        self.report("", trace, verdict)
 
     def report(self, what: str, subject: Trace | RunSpec, verdict: Verdict) -> None:
         """Fail unless every finding is a known failure; the case then goes on."""
@@ -133,7 +172,9 @@ class Judge:
         self.known_hit[:] = hit.values()
         if unexpected:
             shown = dataclasses.replace(verdict, findings=unexpected)
-            raise Mismatch(describe_findings(shown, what, self._where, subject, self.broken_rules))
+            told = what, self._where, subject, self.broken_rules, self.recurrence
+            raise Mismatch(describe_findings(shown, *told))
+        self.recurrence = None
 
     def is_known(self, error: WorkerError) -> bool:
         """Whether a known failure expects the stack to raise this."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from truestep.findings import STAGES, Finding, Verdict, in_order
+from truestep.findings.recurrence import Recurrence
 from truestep.results.storage.records import first_explained
 from truestep.results.units import percent
 from truestep.spec import RunSpec
@@ -34,6 +35,7 @@ def describe_findings(
     where: str,
     subject: Trace | RunSpec,
     broken_rules: Sequence[str] = (),
+    recurrence: Recurrence | None = None,
 ) -> str:
     spec = subject.spec if isinstance(subject, Trace) else subject
     findings = in_order(verdict.findings)
@@ -61,6 +63,8 @@ def describe_findings(
         lines.append(f"then: {len(later)} more ({stages}), first {describe_finding(later[0])}")
     if first.module and first.stage != "operator":
         lines.append(f"first module that differs: {first.module}")
+    if recurrence:
+        lines.append(f"repeats: {recurrence.describe()}")
     if explained := first_explained(findings):
         lines.append(f"likely cause: {explained.hint}")
     lines += [f"the diagnosis broke, which is a fault of truestep: {rule}" for rule in broken_rules]

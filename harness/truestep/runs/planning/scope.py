@@ -43,6 +43,8 @@ class Scope:
     save_to: Path | None = None
     resume_from: Path | None = None
     """Folders for checkpoints that pass from one release of the stack to another."""
+    soak: float = 0.0
+    """The seconds for which the whole run repeats steps and calls."""
 
     def __post_init__(self) -> None:
         if isinstance(self.config.takes, str):

@@ -54,6 +54,7 @@ class Settings:
     plugins: list[str]
     plan: bool
     accepted_gaps: tuple[str, ...] = ()
+    soak: float = 0.0
     is_target_named: bool = True
     ranks_rule: Literal["given", "default", "all"] = "given"
     """How the number of ranks is chosen.

@@ -2,25 +2,39 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
 from truestep.errors import SetupError, Unsupported, WorkerError
+from truestep.protocol.chance import Draw
 from truestep.protocol.feed import mean_loss
 from truestep.protocol.messages import Job, JobRequest, ReplyT, Request, TrainerWrapper
-from truestep.protocol.requests import Plan, Record
+from truestep.protocol.requests import Plan, Record, Resume
 from truestep.runs.planning.scope import Case, Scope
 from truestep.runs.planning.settings import Settings
 from truestep.runs.running.pool import WorkerPool
 from truestep.runs.running.process import Worker
 from truestep.runs.running.space import DiskFull
-from truestep.runs.running.traces import Key, TraceCache
+from truestep.runs.running.traces import Key, Origin, TraceCache
 from truestep.runs.running.workdir import Workdir
 from truestep.spec import RunSpec
 from truestep.target import Backend
 from truestep.trace import Trace, TraceFile
+
+
+@dataclasses.dataclass
+class Allowance:
+    """What has gone into running one target's failures again, beside its first runs."""
+
+    first_seconds: float = 0.0
+    seconds: float = 0.0
+    repeated: int = 0
+    """How many failures came again."""
+    is_erratic: bool = False
+    """Whether one did not."""
 
 
 class TargetClient:
@@ -31,6 +45,7 @@ class TargetClient:
         self.stopped: dict[str, Exception] = {}
         """The error of each configuration that found the device and could take no step."""
         self.traces = TraceCache()
+        self.repeating: dict[TrainerWrapper | None, Allowance] = collections.defaultdict(Allowance)
         self._has_stepped = False
 
     @property
@@ -118,17 +133,23 @@ class TargetClient:
             return reference.receive(reference.send(request), limit)[0]
 
     def record(
-        self, scope: Scope, spec: RunSpec, plan: Plan, wrapper: TrainerWrapper | None = None
+        self,
+        scope: Scope,
+        spec: RunSpec,
+        plan: Plan,
+        wrapper: TrainerWrapper | None = None,
+        turn: int = 0,
     ) -> Trace:
         """Run `plan`, or give the trace that an earlier case made of it."""
-        key = Key(wrapper, repr((scope.name, scope.workloads[spec.workload], spec, plan)))
+        key = Key(wrapper, repr((scope.name, scope.workloads[spec.workload], spec, plan)), turn)
         if trace := self.traces.find(key):
             return trace
         if plan.new_process:
             self.workers.retire_workers()
         folder = self.workdir.made("traces")
+        request = Draw(plan, folder) if plan.draws else Record(plan, folder)
         try:
-            record = _merged(self.ask_target(scope, spec, Record(plan, folder), wrapper))
+            record = merged(self.ask_target(scope, spec, request, wrapper))
         except BaseException as error:
             shutil.rmtree(folder, ignore_errors=True)
             if isinstance(error, WorkerError):
@@ -136,7 +157,19 @@ class TargetClient:
             raise
         if plan.resume and not plan.weights_only:
             record = dataclasses.replace(record, resumed_from=plan.resume.trace)
+        self.repeating[wrapper].first_seconds += 0 if turn else record.seconds["total"]
+        self.traces.origins[folder.name] = Origin(scope, spec, plan, wrapper)
         return self.store(key, record, folder)
+
+    def record_again(self, name: str, turn: int) -> Trace:
+        """Run the trace in the folder `name` again, and first the runs that it resumes."""
+        scope, spec, plan, wrapper = self.traces.origins[name]
+        if (resume := plan.resume) and (earlier := resume.trace or "") in self.traces.origins:
+            paths = [saved.path for saved in self.traces.named(earlier).checkpoints]
+            if resume.path in paths:
+                saved = self.record_again(earlier, turn).checkpoints[paths.index(resume.path)]
+                plan = dataclasses.replace(plan, resume=Resume.of(saved))
+        return self.record(scope, spec, plan, wrapper, turn)
 
     def store(self, key: Key, record: TraceFile, folder: Path) -> Trace:
         record.write(folder)
@@ -148,7 +181,7 @@ class TargetClient:
         self.traces.clear()
 
 
-def _merged(parts: Sequence[TraceFile]) -> TraceFile:
+def merged(parts: Sequence[TraceFile]) -> TraceFile:
     """Rank 0's record, with the losses averaged over the ranks."""
     steps = (
         dataclasses.replace(same[0], loss=mean_loss([step.loss for step in same]))

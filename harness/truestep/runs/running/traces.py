@@ -7,6 +7,9 @@ from typing import NamedTuple
 
 from truestep.errors import WorkerError
 from truestep.protocol.messages import TrainerWrapper
+from truestep.protocol.requests import Plan
+from truestep.runs.planning.scope import Scope
+from truestep.spec import RunSpec
 from truestep.trace import Trace
 
 _MOST_BYTES = 1 << 30
@@ -15,12 +18,25 @@ _MOST_BYTES = 1 << 30
 class Key(NamedTuple):
     wrapper: TrainerWrapper | None
     run: str
+    turn: int = 0
+    """Above zero for a run that is made again, to see whether a failure repeats."""
+
+
+class Origin(NamedTuple):
+    """All that it takes to make a trace again."""
+
+    scope: Scope
+    spec: RunSpec
+    plan: Plan
+    wrapper: TrainerWrapper | None
 
 
 class TraceCache:
     def __init__(self) -> None:
         self._traces: dict[Key, tuple[Trace, int]] = {}
         self._errors: dict[Key, WorkerError] = {}
+        self.origins: dict[str, Origin] = {}
+        """By the name of each recorded trace's folder."""
 
     def find(self, key: Key) -> Trace | None:
         """The cached trace of a run, if any.
@@ -37,6 +53,9 @@ class TraceCache:
     def add(self, key: Key, trace: Trace) -> None:
         size = sum(file.stat().st_size for file in trace.folder.rglob("*") if file.is_file())
         self._traces[key] = trace, size
+
+    def named(self, name: str) -> Trace:
+        return next(trace for trace, _ in self._traces.values() if trace.folder.name == name)
 
     def add_error(self, key: Key, error: WorkerError) -> None:
         self._errors[key] = error
@@ -55,4 +74,6 @@ class TraceCache:
         self._errors.clear()
 
     def _delete(self, key: Key) -> None:
-        shutil.rmtree(self._traces.pop(key)[0].folder, ignore_errors=True)
+        folder = self._traces.pop(key)[0].folder
+        self.origins.pop(folder.name, None)
+        shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,125 @@
+"""Running a failure again, to say whether it repeats."""
+
+from __future__ import annotations
+
+import dataclasses
+import filecmp
+import math
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from truestep.errors import SetupError, Unsupported, WorkerError
+from truestep.findings import Finding, Verdict, in_order
+from truestep.findings.causes import cause
+from truestep.findings.recurrence import Recurrence
+from truestep.protocol.messages import TrainerWrapper
+from truestep.protocol.requests import Compare, View
+from truestep.runs.running.client import TargetClient
+from truestep.trace import Trace
+
+_FREE_SECONDS, _SHARE = 60.0, 0.5
+"""A target's repeats may take this long, and this share of its first runs' time on top."""
+_ENOUGH_REPEATED = 10
+_MOST_RUNS, _LEAST_RUNS, _SECONDS_FOR_A_RATE = 8, 3, 3.0
+_NEAR = 2
+"""Within this factor of a limit, rounding decides on which side of it a steady fault falls."""
+
+
+class Repeater:
+    def __init__(self, client: TargetClient, wrapper: TrainerWrapper | None) -> None:
+        self._client, self._spent = client, client.repeating[wrapper]
+
+    def recurrence(
+        self, request: Compare, findings: Sequence[Finding], judge: Callable[[Compare], Verdict]
+    ) -> Recurrence:
+        """Make the compared runs again: once if they fail alike, or else enough for a rate."""
+        if why := self._why_not(request):
+            return Recurrence(remark=why)
+        first, began = in_order(findings)[0], time.monotonic()
+        steps = sum(len(view.steps) for view in request.traces)
+        seen = Recurrence(repeats=True, steps=steps)
+        try:
+            while seen.tries < _MOST_RUNS:
+                is_same, is_there, is_wrong = self._again(request, first, judge, seen.tries)
+                repeats = bool(seen.repeats and is_there)
+                seen = Recurrence(repeats, seen.tries + 1, seen.wrong + is_wrong, steps=steps)
+                took = time.monotonic() - began
+                is_enough = seen.tries >= _LEAST_RUNS and took > _SECONDS_FOR_A_RATE
+                if (repeats and is_same) or is_enough or self._is_spent(took):
+                    break
+        except (WorkerError, SetupError, Unsupported) as error:  # the failure must still be told
+            remark = "the next run ended with: " + str(error).partition("\n")[0]
+            repeats_so_far = seen.repeats if seen.tries > 1 else None
+            seen = dataclasses.replace(seen, repeats=repeats_so_far, remark=remark)
+        self._spent.seconds += time.monotonic() - began
+        self._spent.repeated += seen.repeats is True
+        self._spent.is_erratic |= seen.repeats is False
+        return seen
+
+    def _why_not(self, request: Compare) -> str:
+        origins = [self._client.traces.origins.get(view.folder.name) for view in request.traces]
+        plans = [origin.plan for origin in origins if origin]
+        # Such a run would start from the old weights, and be compared with new ones.
+        is_handed_over = len(plans) > 1 and any(plan.start_from for plan in plans)
+        if None in origins or is_handed_over or any(plan.feed for plan in plans):
+            return "a run of this kind is not made twice"
+        if self._spent.repeated >= _ENOUGH_REPEATED and not self._spent.is_erratic:
+            return f"it was not run again after {self._spent.repeated} failures that all repeat"
+        return "the time for running failures again is used up" if self._is_spent() else ""
+
+    def _is_spent(self, more: float = 0.0) -> bool:
+        return self._spent.seconds + more > _FREE_SECONDS + _SHARE * self._spent.first_seconds
+
+    def _again(
+        self, request: Compare, first: Finding, judge: Callable[[Compare], Verdict], turn: int
+    ) -> tuple[bool, bool, bool]:
+        """Whether another run has the same error, has one in the same place, and has any."""
+        made = [self._client.record_again(view.folder.name, turn) for view in request.traces]
+        pairs = list(zip(request.traces, made))
+        if all(_is_a_copy(new, old.folder) for old, new in pairs):
+            return True, True, True
+        views = tuple(View(new.folder, old.steps) for old, new in pairs)
+        verdict = judge(dataclasses.replace(request, traces=views))
+        is_there = is_steady(first, verdict) or any(
+            (own.step, own.subject) == (first.step, first.subject) for own in verdict.findings
+        )
+        return is_steady(first, verdict), is_there, is_there or bool(verdict.findings)
+
+
+def _is_a_copy(trace: Trace, folder: Path) -> bool:
+    """Whether a run gave the same bits again, so that the reference need not judge it."""
+    old = Trace.read(folder)
+    if repr(trace.points()) != repr(old.points()) or trace.export_folder.exists():
+        return False
+    ours, theirs = (sorted(own.glob("*.safetensors")) for own in (trace.folder, folder))
+    return len(ours) == len(theirs) and all(
+        filecmp.cmp(one, other, shallow=False) for one, other in zip(ours, theirs)
+    )
+
+
+def is_steady(finding: Finding, other: Verdict) -> bool:
+    """Whether the verdict on another try at the same work has this fault too, as large."""
+    alike = [own for own in other.findings if own.subject == finding.subject]
+    if finding.excess < _NEAR and (
+        other.closest > 1 / _NEAR or (alike and alike[0].excess < _NEAR)
+    ):
+        return True
+    return any(_is_as_large(own, finding) and own.module == finding.module for own in alike)
+
+
+def _is_as_large(one: Finding, other: Finding) -> bool:
+    if one.error is None or other.error is None or one.is_grave:
+        return one.detail == other.detail
+    return math.isclose(one.error, other.error, rel_tol=0.02, abs_tol=one.limit or 0)
+
+
+def as_intermittent(findings: Sequence[Finding], in_a_soak: bool = False) -> list[Finding]:
+    """The findings, with the only cause that a failure which does not repeat can be given."""
+
+    def lead(finding: Finding) -> str:
+        if finding.operator:
+            return f", in the kernel of {finding.operator}"
+        return "" if in_a_soak else "; --truestep-soak 5m looks for the operator and the rate"
+
+    return [finding.because(cause("intermittent", lead=lead(finding))) for finding in findings]
