@@ -104,8 +104,8 @@ class Group:
             operators = ", ".join(filter(None, named))
             caught = f"; a wrong call of {operators} was caught" if operators else ""
             return f"no setting is blamed: {how_often(seen)}{caught}"
-        if self.is_target_erratic and not any(own.repeats for own in seen):
-            return "no setting is blamed: they were not run again, and other failures do not repeat"
+        if self.is_target_erratic and sum(bool(own.repeats) for own in seen) < len(self.cases):
+            return "no setting is blamed: some were not run again, and other failures do not repeat"
         return ""
 
     def condition(self) -> str:

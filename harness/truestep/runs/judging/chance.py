@@ -134,6 +134,8 @@ class _Soak:
     def _seldom_wrong(self, trace: Trace) -> Iterator[tuple[Trace, Verdict]]:
         """Each kept result that has faults which another lacks, with those faults."""
         results = [trace.only([step.number]) for step in trace.steps]
+        if len(results) < 2:
+            return
         try:
             verdicts = [self._device.referee.ask(comparison(self._check, own)) for own in results]
         except Unsupported as reason:

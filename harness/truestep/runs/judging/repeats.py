@@ -18,8 +18,6 @@ from truestep.protocol.requests import Compare, View
 from truestep.runs.running.client import TargetClient
 from truestep.trace import Trace
 
-_FREE_SECONDS, _SHARE = 60.0, 0.5
-"""A target's repeats may take this long, and this share of its first runs' time on top."""
 _ENOUGH_REPEATED = 10
 _MOST_RUNS, _LEAST_RUNS, _SECONDS_FOR_A_RATE = 8, 3, 3.0
 _NEAR = 2
@@ -36,23 +34,22 @@ class Repeater:
         """Make the compared runs again: once if they fail alike, or else enough for a rate."""
         if why := self._why_not(request):
             return Recurrence(remark=why)
-        first, began = in_order(findings)[0], time.monotonic()
+        began, least = time.monotonic(), 2 if self._spent.is_erratic else _LEAST_RUNS
         steps = sum(len(view.steps) for view in request.traces)
         seen = Recurrence(repeats=True, steps=steps)
         try:
             while seen.tries < _MOST_RUNS:
-                is_same, is_there, is_wrong = self._again(request, first, judge, seen.tries)
+                is_same, is_there, is_wrong = self._again(request, findings, judge, seen.tries)
                 repeats = bool(seen.repeats and is_there)
                 seen = Recurrence(repeats, seen.tries + 1, seen.wrong + is_wrong, steps=steps)
-                took = time.monotonic() - began
-                is_enough = seen.tries >= _LEAST_RUNS and took > _SECONDS_FOR_A_RATE
-                if (repeats and is_same) or is_enough or self._is_spent(took):
+                is_slow = time.monotonic() - began > _SECONDS_FOR_A_RATE
+                is_enough = is_slow and seen.tries >= (_LEAST_RUNS if repeats else least)
+                if (repeats and is_same) or is_enough or self._spent.is_spent:
                     break
         except (WorkerError, SetupError, Unsupported) as error:  # the failure must still be told
             remark = "the next run ended with: " + str(error).partition("\n")[0]
             repeats_so_far = seen.repeats if seen.tries > 1 else None
             seen = dataclasses.replace(seen, repeats=repeats_so_far, remark=remark)
-        self._spent.seconds += time.monotonic() - began
         self._spent.repeated += seen.repeats is True
         self._spent.is_erratic |= seen.repeats is False
         return seen
@@ -66,13 +63,14 @@ class Repeater:
             return "a run of this kind is not made twice"
         if self._spent.repeated >= _ENOUGH_REPEATED and not self._spent.is_erratic:
             return f"it was not run again after {self._spent.repeated} failures that all repeat"
-        return "the time for running failures again is used up" if self._is_spent() else ""
-
-    def _is_spent(self, more: float = 0.0) -> bool:
-        return self._spent.seconds + more > _FREE_SECONDS + _SHARE * self._spent.first_seconds
+        return "the time for running failures again is used up" if self._spent.is_spent else ""
 
     def _again(
-        self, request: Compare, first: Finding, judge: Callable[[Compare], Verdict], turn: int
+        self,
+        request: Compare,
+        findings: Sequence[Finding],
+        judge: Callable[[Compare], Verdict],
+        turn: int,
     ) -> tuple[bool, bool, bool]:
         """Whether another run has the same error, has one in the same place, and has any."""
         made = [self._client.record_again(view.folder.name, turn) for view in request.traces]
@@ -81,10 +79,12 @@ class Repeater:
             return True, True, True
         views = tuple(View(new.folder, old.steps) for old, new in pairs)
         verdict = judge(dataclasses.replace(request, traces=views))
-        is_there = is_steady(first, verdict) or any(
-            (own.step, own.subject) == (first.step, first.subject) for own in verdict.findings
-        )
-        return is_steady(first, verdict), is_there, is_there or bool(verdict.findings)
+        first = in_order(findings)[0]
+        there = [f for f in verdict.findings if (f.step, f.subject) == (first.step, first.subject)]
+        if there and _is_as_large(there[0], first):
+            return True, True, True
+        is_there = bool(there) or _is_borderline(findings, verdict)
+        return False, is_there, is_there or bool(verdict.findings)
 
 
 def _is_a_copy(trace: Trace, folder: Path) -> bool:
@@ -101,17 +101,22 @@ def _is_a_copy(trace: Trace, folder: Path) -> bool:
 def is_steady(finding: Finding, other: Verdict) -> bool:
     """Whether the verdict on another try at the same work has this fault too, as large."""
     alike = [own for own in other.findings if own.subject == finding.subject]
-    if finding.excess < _NEAR and (
-        other.closest > 1 / _NEAR or (alike and alike[0].excess < _NEAR)
-    ):
-        return True
-    return any(_is_as_large(own, finding) and own.module == finding.module for own in alike)
+    is_near = alike[0].excess < _NEAR if alike else other.closest > 1 / _NEAR
+    return (finding.excess < _NEAR and is_near) or any(_is_as_large(f, finding) for f in alike)
+
+
+def _is_borderline(findings: Sequence[Finding], other: Verdict) -> bool:
+    """Whether two runs both lie so near their limits that rounding explains their verdicts."""
+    worst = max((finding.excess for finding in other.findings), default=other.closest)
+    return 1 / _NEAR < worst < _NEAR and all(finding.excess < _NEAR for finding in findings)
 
 
 def _is_as_large(one: Finding, other: Finding) -> bool:
     if one.error is None or other.error is None or one.is_grave:
         return one.detail == other.detail
-    return math.isclose(one.error, other.error, rel_tol=0.02, abs_tol=one.limit or 0)
+    # Rounding takes far less than the limit.
+    near = math.isclose(one.error, other.error, rel_tol=0.02, abs_tol=(one.limit or 0) / 8)
+    return near and one.module == other.module
 
 
 def as_intermittent(findings: Sequence[Finding], in_a_soak: bool = False) -> list[Finding]:

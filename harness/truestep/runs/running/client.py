@@ -36,6 +36,11 @@ class Allowance:
     is_erratic: bool = False
     """Whether one did not."""
 
+    @property
+    def is_spent(self) -> bool:
+        """Repeats get a minute, and half as long as the first runs took, builds included."""
+        return self.seconds > 60 + self.first_seconds / 2
+
 
 class TargetClient:
     def __init__(self, workers: WorkerPool, settings: Settings, workdir: Workdir) -> None:
@@ -157,7 +162,10 @@ class TargetClient:
             raise
         if plan.resume and not plan.weights_only:
             record = dataclasses.replace(record, resumed_from=plan.resume.trace)
-        self.repeating[wrapper].first_seconds += 0 if turn else record.seconds["total"]
+        if turn:
+            self.repeating[wrapper].seconds += record.seconds["total"]
+        else:
+            self.repeating[wrapper].first_seconds += record.seconds["total"]
         self.traces.origins[folder.name] = Origin(scope, spec, plan, wrapper)
         return self.store(key, record, folder)
 

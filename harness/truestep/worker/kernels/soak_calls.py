@@ -62,11 +62,11 @@ class _Soaker(TorchDispatchMode):
             if kind not in self.seen:
                 self.seen.add(kind)
                 began = time.monotonic()
-                self._soak(_Call(func, args, kwargs))
+                self._soak(_Repeatable(func, args, kwargs))
                 self.seconds += time.monotonic() - began
         return func(*args, **kwargs)
 
-    def _soak(self, call: _Call) -> None:
+    def _soak(self, call: _Repeatable) -> None:
         first = call.make()
         spread, is_logged = Spread(tensors_in(first)), False
         for _ in range(self._count - 1):
@@ -96,7 +96,7 @@ def _can_repeat(operator: Any, args: Any, kwargs: Any, given: list[Tensor]) -> b
     )
 
 
-class _Call:
+class _Repeatable:
     """A call that can be made again, since it gets new copies of all that it writes to."""
 
     def __init__(self, operator: Any, args: Any, kwargs: Any) -> None:

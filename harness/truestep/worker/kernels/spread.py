@@ -7,10 +7,12 @@ from typing import Sequence
 import torch
 from torch import Tensor
 
+from truestep.capture.tape.arguments import is_inexact
 from truestep.engine.measure.floors import FLOAT32_EPSILON
 
-_FURTHER = 2
-_FAR, _ROUNDINGS = 8, 16
+_FURTHER, _FAR = 4, 8
+_ROUNDING = 16 * FLOAT32_EPSILON
+"""No limit is as narrow as this, so a result that is so near the first needs no judging."""
 
 
 class Spread:
@@ -22,7 +24,7 @@ class Spread:
 
     def __init__(self, first: Sequence[Tensor]) -> None:
         self._first, self.tries = first, 1
-        self._furthest = torch.zeros(len(first), dtype=torch.float64)
+        self._furthest = torch.full((len(first),), _ROUNDING / _FURTHER, dtype=torch.float64)
         self._distances: list[Tensor] = []
 
     @property
@@ -47,15 +49,12 @@ class Spread:
         return is_further
 
     def outliers(self) -> int:
-        """How many results stand out. It may be the first that does."""
+        """How many of the later results lie much further from the first than most do."""
         if not self._distances:
             return 0
-        same = torch.zeros(self.tries - self.differing, len(self._first), dtype=torch.float64)
-        distances = torch.cat([same, torch.stack(self._distances)]).nan_to_num()
-        off = (distances - distances.median(0).values).abs()
-        is_far = (off > _FAR * off.median(0).values + _ROUNDINGS * FLOAT32_EPSILON).any(1)
-        # Among noisy results the first always stands out, since it is no way off itself.
-        return int(is_far[1:].sum()) or int(is_far[0])
+        same = torch.zeros(self.tries - 1 - self.differing, len(self._first), dtype=torch.float64)
+        distances = torch.cat([same, torch.stack(self._distances)])
+        return int((distances > _FAR * distances.median(0).values + _ROUNDING).any(1).sum())
 
 
 def _distance(result: Tensor, first: Tensor) -> float:
@@ -64,6 +63,8 @@ def _distance(result: Tensor, first: Tensor) -> float:
         return torch.inf
     if torch.equal(result, first):
         return 0.0
+    if not is_inexact(first):
+        return float((result.cpu() != first.cpu()).sum())
     wide = torch.complex128 if first.is_complex() else torch.float64
     result, first = (tensor.detach().cpu().to(wide) for tensor in (result, first))
     is_same = (result == first) | (result.isnan() & first.isnan())

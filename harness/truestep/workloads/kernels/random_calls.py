@@ -10,7 +10,8 @@ _FLOATS = "float32 bfloat16 float16"
 _STRIDED, _TINY = "transposed sliced", "tiny"
 _BASIC = f"{_STRIDED} {_TINY} large"
 """For the operators from which most others are made. `large` shows long periods and far tails."""
-_ROWS = {"large": 1025, "first": 128, "other": 32}
+_ROWS = {"large": 1025, "first": 129, "other": 33}
+"""Odd numbers, so that a kernel ends in a partial tile."""
 
 _WEIGHTS = "[1, 0, 4, 2, 1], [0.5, 3, 0.25, 0, 4], [2, 2, 1, 8, 3]"
 _FEW, _MANY = (f"rows_of({_WEIGHTS}, count={count})" for count in ("3", "count // 12 * 3"))
