@@ -25,8 +25,8 @@ from truestep.protocol.chance import SoakCalls, SoakSteps
 from truestep.protocol.channel import Channel
 from truestep.protocol.messages import Job
 from truestep.protocol.requests import TimeSteps
-from truestep.worker.kernels.soak_calls import soak_calls
-from truestep.worker.kernels.soak_steps import soak_steps
+from truestep.worker.chance.soak_calls import soak_calls
+from truestep.worker.chance.soak_steps import soak_steps
 from truestep.worker.rank import Rank
 from truestep.worker.timing import time_steps
 from truestep.workloads.base import derive_seed

@@ -7,7 +7,7 @@ from driving import SUITES, TESTBED, command, run_suites
 from truestep.findings.recurrence import Recurrence
 from truestep.results.report.grouping import groups
 from truestep.results.storage.records import LiveCase
-from truestep.worker.kernels.spread import Spread
+from truestep.worker.chance.spread import Spread
 
 PLANTS = """
 from truestep.protocol.messages import TrainerWrapper

@@ -12,8 +12,8 @@ import torch
 
 from truestep.engine.checks.kernels.draws import judge_draws
 from truestep.engine.measure.chance import MOST_TESTS, try_draws
-from truestep.worker.kernels import draws as worker
-from truestep.worker.kernels.draws_script import draws_script
+from truestep.worker.chance import draws as worker
+from truestep.worker.chance.draws_script import draws_script
 from truestep.workloads.kernels.drawing import Drawing, controls, take_draws
 from truestep.workloads.kernels.random_calls import DRAWINGS
 

@@ -18,17 +18,17 @@ class Recurrence:
     steps: int = 0
     """How many steps each run has."""
     remark: str = ""
-    """Why there was no second run, or how it ended if it gave no verdict."""
+    """Why there was no second run, or what else the further runs showed."""
 
     def describe(self) -> str:
         if self.repeats is None:
             return f"not known, since {self.remark}"
+        remark = f"; {self.remark}" * bool(self.remark)
         if self.repeats:
-            return f"yes, in {self.tries} of {self.tries} runs"
+            return f"yes, in {self.tries} of {self.tries} runs{remark}"
         each = f" of {self.steps} step{'s' * (self.steps > 1)}" * bool(self.steps)
-        apart = ", but in other places" * (self.wrong == self.tries)
-        text = f"no; {self.wrong:,} of {self.tries:,} {self.unit}{each} went wrong{apart}"
-        return f"{text}; {self.remark}" if self.remark else text
+        apart = ", each in its own way" * (self.wrong == self.tries)
+        return f"no; {self.wrong:,} of {self.tries:,} {self.unit}{each} went wrong{apart}{remark}"
 
 
 def how_often(seen: Iterable[Recurrence]) -> str:

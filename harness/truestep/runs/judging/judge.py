@@ -120,7 +120,8 @@ class Judge:
         log_calls: Callable[[Finding], Trace | None],
     ) -> tuple[list[Finding], list[Excused]]:
         """The findings with their causes, and those that these show to be known."""
-        failed, wrong_operators = self.failed_check, set()
+        wrong_operators: set[str] = set()
+        failed = self.failed_check
         assert failed is not None
 
         def outputs_at(step: int) -> Path | None:

@@ -34,17 +34,22 @@ class Repeater:
         """Make the compared runs again: once if they fail alike, or else enough for a rate."""
         if why := self._why_not(request):
             return Recurrence(remark=why)
-        began, least = time.monotonic(), 2 if self._spent.is_erratic else _LEAST_RUNS
+        spent, began = self._spent, time.monotonic()
         steps = sum(len(view.steps) for view in request.traces)
         seen = Recurrence(repeats=True, steps=steps)
         try:
-            while seen.tries < _MOST_RUNS:
+            while seen.tries < _MOST_RUNS and not spent.is_spent:
                 is_same, is_there, is_wrong = self._again(request, findings, judge, seen.tries)
                 repeats = bool(seen.repeats and is_there)
                 seen = Recurrence(repeats, seen.tries + 1, seen.wrong + is_wrong, steps=steps)
-                is_slow = time.monotonic() - began > _SECONDS_FOR_A_RATE
-                is_enough = is_slow and seen.tries >= (_LEAST_RUNS if repeats else least)
-                if (repeats and is_same) or is_enough or self._spent.is_spent:
+                if repeats and is_same:
+                    break
+                if repeats:
+                    seen = dataclasses.replace(seen, remark="with another error each time")
+                least = 2 if spent.is_erratic else _LEAST_RUNS
+                if repeats and not (spent.repeated or spent.is_erratic):
+                    least = _MOST_RUNS  # a common accident looks like this too
+                if seen.tries >= least and time.monotonic() - began > _SECONDS_FOR_A_RATE:
                     break
         except (WorkerError, SetupError, Unsupported) as error:  # the failure must still be told
             remark = "the next run ended with: " + str(error).partition("\n")[0]
@@ -59,7 +64,8 @@ class Repeater:
         plans = [origin.plan for origin in origins if origin]
         # Such a run would start from the old weights, and be compared with new ones.
         is_handed_over = len(plans) > 1 and any(plan.start_from for plan in plans)
-        if None in origins or is_handed_over or any(plan.feed for plan in plans):
+        is_long = any(plan.feed or (plan.calls and plan.calls.sweep) for plan in plans)
+        if None in origins or is_handed_over or is_long:
             return "a run of this kind is not made twice"
         if self._spent.repeated >= _ENOUGH_REPEATED and not self._spent.is_erratic:
             return f"it was not run again after {self._spent.repeated} failures that all repeat"
@@ -81,9 +87,10 @@ class Repeater:
         verdict = judge(dataclasses.replace(request, traces=views))
         first = in_order(findings)[0]
         there = [f for f in verdict.findings if (f.step, f.subject) == (first.step, first.subject)]
-        if there and _is_as_large(there[0], first):
+        clear = [first, *(finding for finding in findings if finding.excess >= _NEAR)]
+        if there and all(_has_it_too(verdict, finding) for finding in clear):
             return True, True, True
-        is_there = bool(there) or _is_borderline(findings, verdict)
+        is_there = bool(there and not self._spent.is_erratic) or _is_borderline(findings, verdict)
         return False, is_there, is_there or bool(verdict.findings)
 
 
@@ -102,7 +109,11 @@ def is_steady(finding: Finding, other: Verdict) -> bool:
     """Whether the verdict on another try at the same work has this fault too, as large."""
     alike = [own for own in other.findings if own.subject == finding.subject]
     is_near = alike[0].excess < _NEAR if alike else other.closest > 1 / _NEAR
-    return (finding.excess < _NEAR and is_near) or any(_is_as_large(f, finding) for f in alike)
+    return (finding.excess < _NEAR and is_near) or _has_it_too(other, finding)
+
+
+def _has_it_too(other: Verdict, finding: Finding) -> bool:
+    return any(f.subject == finding.subject and _is_as_large(f, finding) for f in other.findings)
 
 
 def _is_borderline(findings: Sequence[Finding], other: Verdict) -> bool:

@@ -7,11 +7,9 @@ import dataclasses
 import functools
 import json
 from pathlib import Path
-from typing import Any, Callable, Iterable, Iterator, Mapping
+from typing import Any, Callable, Iterator
 
 import torch
-from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten
 
 from truestep.capture.tape.calls import gist
 from truestep.codec import encode
@@ -20,13 +18,14 @@ from truestep.protocol.chance import DRAWS, Draw, DrawLog, Drawn
 from truestep.protocol.messages import Job
 from truestep.protocol.tensorfile import write_tensors
 from truestep.trace import TraceFile
+from truestep.worker.kernels.inside import in_forward
 from truestep.worker.rank import Rank
 from truestep.worker.record import recording
 from truestep.workloads.base import derive_seed
 from truestep.workloads.kernels.drawing import SEEDED_ROWS, caller, controls, take_draws
 from truestep.workloads.kernels.random_calls import DRAWINGS
 from truestep.workloads.kernels.substitutes import REFUSALS
-from truestep.workloads.kernels.tour import _without_autocast
+from truestep.workloads.kernels.tour import without_autocast
 
 
 def draw(this: Rank, job: Job, request: Draw) -> TraceFile:
@@ -34,7 +33,7 @@ def draw(this: Rank, job: Job, request: Draw) -> TraceFile:
 
     def in_the_step(device: torch.device) -> None:
         if due:
-            with _without_autocast():
+            with without_autocast():
                 write_draws(due.pop(), device, job.spec.seed, this.doing)
 
     fit = functools.partial(in_forward, work=in_the_step)
@@ -46,25 +45,6 @@ def draw(this: Rank, job: Job, request: Draw) -> TraceFile:
         if due:
             raise Unsupported("its steps do not run the model's forward pass in Python")
         return writer.finish()
-
-
-def in_forward(model: nn.Module, work: Callable[[torch.device], None]) -> None:
-    """Do `work` in each forward pass, where what a stack sets up for its kernels is in force."""
-    kind: Any = type(model)
-    plain = kind.forward
-
-    def before(inputs: Iterable[object]) -> None:
-        for tensor in [own for own in inputs if isinstance(own, Tensor)][:1]:
-            work(tensor.device)
-
-    def forward(module: nn.Module, inputs: Mapping[str, Tensor]) -> Any:
-        before(inputs.values())
-        return plain(module, inputs)
-
-    kind.forward = forward
-    # A pipeline never calls the whole model.
-    for first in list(model.children())[:1]:
-        first.register_forward_pre_hook(lambda _, inputs: before(tree_flatten(inputs)[0]))
 
 
 def write_draws(

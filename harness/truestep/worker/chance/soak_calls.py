@@ -18,7 +18,7 @@ from truestep.protocol.chance import FIRST_RESULTS, ODD_RESULTS, SoakCalls, Soak
 from truestep.protocol.messages import Job
 from truestep.protocol.requests import Plan
 from truestep.trainer import Progress
-from truestep.worker.kernels.spread import Spread
+from truestep.worker.chance.spread import Spread
 from truestep.worker.rank import Rank
 from truestep.worker.record import recording
 

@@ -13,7 +13,7 @@ from truestep.protocol.messages import Job
 from truestep.protocol.requests import Plan
 from truestep.trace import State, StateEntry, StepEntry
 from truestep.trainer import Progress
-from truestep.worker.kernels.spread import Spread
+from truestep.worker.chance.spread import Spread
 from truestep.worker.rank import Rank
 from truestep.worker.record import TraceWriter, recording
 

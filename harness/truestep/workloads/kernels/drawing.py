@@ -100,7 +100,12 @@ def controls(device: torch.device) -> dict[str, Callable[..., Any]]:
 
     def mark() -> Callable[[], object]:
         own, hosts = module.get_rng_state(), torch.get_rng_state()
-        return lambda: (module.set_rng_state(own), torch.set_rng_state(hosts))
+
+        def restore() -> None:
+            module.set_rng_state(own)
+            torch.set_rng_state(hosts)
+
+        return restore
 
     def generator(number: int) -> torch.Generator:
         return torch.Generator(device).manual_seed(number)
@@ -121,7 +126,7 @@ def take_draws(
     drawing: Drawing, device: torch.device, seed: int, steer: dict[str, Callable[..., Any]]
 ) -> dict[str, Tensor]:
     """Two calls in a row, and pairs of smaller ones under each of the controls in `steer`."""
-    reseed = steer.get("seed", torch.manual_seed)
+    reseed: Callable[[int], object] = steer.get("seed", torch.manual_seed)
     reseed(seed)
     call = caller(drawing, device, drawing.rows)
     draws = {"first": call(), "next": call()}

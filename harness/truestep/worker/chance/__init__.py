@@ -1,0 +1,1 @@
+"""Drawing random numbers on the target's device, and repeating its work."""
