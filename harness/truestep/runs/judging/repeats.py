@@ -5,6 +5,8 @@ from __future__ import annotations
 import dataclasses
 import filecmp
 import math
+import re
+import shutil
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -14,12 +16,14 @@ from truestep.findings import Finding, Verdict, in_order
 from truestep.findings.causes import cause
 from truestep.findings.recurrence import Recurrence
 from truestep.protocol.messages import TrainerWrapper
-from truestep.protocol.requests import Compare, View
+from truestep.protocol.requests import Compare, Logging, SiftCalls, View
 from truestep.runs.running.client import TargetClient
 from truestep.trace import Trace
 
 _ENOUGH_REPEATED = 10
 _MOST_RUNS, _LEAST_RUNS, _SECONDS_FOR_A_RATE = 8, 3, 3.0
+_OF_CALLS = ("operators", "draws")
+_EXAMPLE = re.compile(r"example (\d+):")
 _NEAR = 2
 """Within this factor of a limit, rounding decides on which side of it a steady fault falls."""
 
@@ -32,10 +36,10 @@ class Repeater:
         self, request: Compare, findings: Sequence[Finding], judge: Callable[[Compare], Verdict]
     ) -> Recurrence:
         """Make the compared runs again: once if they fail alike, or else enough for a rate."""
-        if why := self._why_not(request):
+        if why := self._why_not(request, in_order(findings)[0]):
             return Recurrence(remark=why)
         spent, began = self._spent, time.monotonic()
-        steps = sum(len(view.steps) for view in request.traces)
+        steps = sum(len(view.steps) for view in request.traces) * (request.check not in _OF_CALLS)
         seen = Recurrence(repeats=True, steps=steps)
         try:
             while seen.tries < _MOST_RUNS and not spent.is_spent:
@@ -59,12 +63,12 @@ class Repeater:
         self._spent.is_erratic |= seen.repeats is False
         return seen
 
-    def _why_not(self, request: Compare) -> str:
+    def _why_not(self, request: Compare, first: Finding) -> str:
         origins = [self._client.traces.origins.get(view.folder.name) for view in request.traces]
         plans = [origin.plan for origin in origins if origin]
         # Such a run would start from the old weights, and be compared with new ones.
         is_handed_over = len(plans) > 1 and any(plan.start_from for plan in plans)
-        is_long = any(plan.feed or (plan.calls and plan.calls.sweep) for plan in plans)
+        is_long = any(plan.feed for plan in plans) or first.kind in ("crashes", "hangs")
         if None in origins or is_handed_over or is_long:
             return "a run of this kind is not made twice"
         if self._spent.repeated >= _ENOUGH_REPEATED and not self._spent.is_erratic:
@@ -79,19 +83,38 @@ class Repeater:
         turn: int,
     ) -> tuple[bool, bool, bool]:
         """Whether another run has the same error, has one in the same place, and has any."""
+        first = in_order(findings)[0]
+        if (verdict := self._example_again(request.traces[0], first)) is not None:
+            is_there = any(finding.tensor == first.tensor for finding in verdict.findings)
+            is_there |= _is_borderline([first], verdict)
+            return is_there, is_there, is_there
         made = [self._client.record_again(view.folder.name, turn) for view in request.traces]
         pairs = list(zip(request.traces, made))
         if all(_is_a_copy(new, old.folder) for old, new in pairs):
             return True, True, True
         views = tuple(View(new.folder, old.steps) for old, new in pairs)
         verdict = judge(dataclasses.replace(request, traces=views))
-        first = in_order(findings)[0]
         there = [f for f in verdict.findings if (f.step, f.subject) == (first.step, first.subject)]
-        clear = [first, *(finding for finding in findings if finding.excess >= _NEAR)]
+        clear = [first, *(f for f in findings if f.step == first.step and f.excess >= _NEAR)]
         if there and all(_has_it_too(verdict, finding) for finding in clear):
             return True, True, True
         is_there = bool(there and not self._spent.is_erratic) or _is_borderline(findings, verdict)
         return False, is_there, is_there or bool(verdict.findings)
+
+    def _example_again(self, view: View, first: Finding) -> Verdict | None:
+        """Of a sweep through every operator, only the example with the wrong call is made again."""
+        client = self._client
+        scope, spec, plan, wrapper = client.traces.origins[view.folder.name]
+        if not (plan.calls and plan.calls.sweep and (number := _EXAMPLE.search(first.module))):
+            return None
+        folder = client.workdir.made("calls")
+        one = dataclasses.replace(plan.calls.sweep, folder=folder, start=int(number[1]), seconds=0)
+        try:
+            plan = dataclasses.replace(plan, calls=Logging(sweep=one))
+            trace = client.record(scope, spec, plan, wrapper, turn=1)
+            return client.ask_reference(scope, SiftCalls(folder, trace.numerics))
+        finally:
+            shutil.rmtree(folder)
 
 
 def _is_a_copy(trace: Trace, folder: Path) -> bool:
@@ -138,4 +161,11 @@ def as_intermittent(findings: Sequence[Finding], in_a_soak: bool = False) -> lis
             return f", in the kernel of {finding.operator}"
         return "" if in_a_soak else "; --truestep-soak 5m looks for the operator and the rate"
 
-    return [finding.because(cause("intermittent", lead=lead(finding))) for finding in findings]
+    # Each operator is judged by itself, so one accident says nothing of the others.
+    first = in_order(findings)[0]
+    return [
+        own.because(cause("intermittent", lead=lead(own)))
+        if in_a_soak or own is first or own.stage != "operator"
+        else own
+        for own in findings
+    ]
