@@ -44,7 +44,7 @@ FAULTS = {
     "a rate of 0.3": ("bernoulli_", "blank().bernoulli_(0.3 + {}, **g)"),
     "the share of a mask that repeats": (
         "bernoulli_",
-        "(lambda m: m.where(torch.rand(size) > {}, m.roll(7, 0)))(blank().bernoulli_(0.3, **g))",
+        "(lambda m: m.where(torch.rand(size) > {}, m.roll(7, 0)))(blank().bernoulli_(0.3))",
     ),
     "a Poisson rate": ("poisson", "torch.poisson(given(0.5, 6, 40) * (1 + {}), **g)"),
 }

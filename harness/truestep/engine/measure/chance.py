@@ -88,7 +88,7 @@ def _shares(values: Tensor, law: Law, numbers: torch.finfo) -> Tested:
 
     # A kernel may round its results, and may draw its uniform numbers in the results' type.
     size = edges.abs() + sum(abs(_edge_at(law, share)) for share in (0.25, 0.75))
-    blur = (_ROUNDINGS * numbers.eps * size + numbers.tiny) * (law.points is None)
+    blur = (numbers.eps * size + numbers.tiny) * (law.points is None)
     least, most = (law.below(edges + sign * blur) + sign * numbers.eps / 2 for sign in (-1, 1))
     seen = torch.bucketize(values, edges).bincount(minlength=len(edges) + 1).cumsum(0)[:-1]
     found = ranges(seen.double() / count, seen.double() / count)

@@ -117,7 +117,6 @@ class _Soak:
         for rank in counted:
             self.tries.update(rank.tries)
             self._outliers.update(rank.outliers)
-        self._device.verdict.judged += sum(sum(rank.tries.values()) for rank in counted)
         if differing := sum(sum(rank.differing.values()) for rank in counted):
             self._differing += differing
             record = merged([rank.record for rank in ranks])

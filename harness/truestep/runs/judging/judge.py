@@ -93,7 +93,8 @@ class Judge:
                 self.recurrence = self._repeater.recurrence(request, unexpected, self._wrong_in)
             if self.recurrence and self.recurrence.repeats is False:
                 # Any diagnosis would fit a cause to an accident.
-                unexpected, known = sort_out(as_intermittent(unexpected), self._known)
+                told = as_intermittent(unexpected, self.recurrence)
+                unexpected, known = sort_out(told, self._known)
             else:
                 unexpected, known = self._diagnose(request, unexpected, record_outputs, log_calls)
             found.known += known
@@ -152,7 +153,7 @@ class Judge:
         """Fail on what `check` found in one of a soak's repeats, and not in the others."""
         self.recurrence = seen
         self.failed_check = FailedCheck(check, comparison(check, trace).traces, {}, "", ())
-        verdict.findings = as_intermittent(verdict.findings, in_a_soak=True)
+        verdict.findings = as_intermittent(verdict.findings, seen)
         self.report("", trace, verdict)
 
     def report(self, what: str, subject: Trace | RunSpec, verdict: Verdict) -> None:

@@ -15,9 +15,8 @@ from truestep.errors import SetupError, Unsupported, WorkerError
 from truestep.findings import Finding, Verdict, in_order
 from truestep.findings.causes import cause
 from truestep.findings.recurrence import Recurrence
-from truestep.protocol.messages import TrainerWrapper
 from truestep.protocol.requests import Compare, Logging, SiftCalls, View
-from truestep.runs.running.client import TargetClient
+from truestep.runs.running.client import Allowance, TargetClient
 from truestep.trace import Trace
 
 _ENOUGH_REPEATED = 10
@@ -29,8 +28,8 @@ _NEAR = 2
 
 
 class Repeater:
-    def __init__(self, client: TargetClient, wrapper: TrainerWrapper | None) -> None:
-        self._client, self._spent = client, client.repeating[wrapper]
+    def __init__(self, client: TargetClient, spent: Allowance) -> None:
+        self._client, self._spent = client, spent
 
     def recurrence(
         self, request: Compare, findings: Sequence[Finding], judge: Callable[[Compare], Verdict]
@@ -153,8 +152,9 @@ def _is_as_large(one: Finding, other: Finding) -> bool:
     return near and one.module == other.module
 
 
-def as_intermittent(findings: Sequence[Finding], in_a_soak: bool = False) -> list[Finding]:
+def as_intermittent(findings: Sequence[Finding], seen: Recurrence) -> list[Finding]:
     """The findings, with the only cause that a failure which does not repeat can be given."""
+    in_a_soak = seen.unit != "runs"
 
     def lead(finding: Finding) -> str:
         if finding.operator:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import dataclasses
 import shutil
 from collections.abc import Sequence
@@ -27,7 +26,7 @@ from truestep.trace import Trace, TraceFile
 
 @dataclasses.dataclass
 class Allowance:
-    """What has gone into running one target's failures again, beside its first runs."""
+    """What has gone into running one configuration's failures again, beside its first runs."""
 
     first_seconds: float = 0.0
     seconds: float = 0.0
@@ -50,7 +49,7 @@ class TargetClient:
         self.stopped: dict[str, Exception] = {}
         """The error of each configuration that found the device and could take no step."""
         self.traces = TraceCache()
-        self.repeating: dict[TrainerWrapper | None, Allowance] = collections.defaultdict(Allowance)
+        self._allowances: dict[tuple[str, TrainerWrapper | None], Allowance] = {}
         self._has_stepped = False
 
     @property
@@ -163,11 +162,14 @@ class TargetClient:
         if plan.resume and not plan.weights_only:
             record = dataclasses.replace(record, resumed_from=plan.resume.trace)
         if turn:
-            self.repeating[wrapper].seconds += record.seconds["total"]
+            self.allowance(scope, wrapper).seconds += record.seconds["total"]
         else:
-            self.repeating[wrapper].first_seconds += record.seconds["total"]
+            self.allowance(scope, wrapper).first_seconds += record.seconds["total"]
         self.traces.origins[folder.name] = Origin(scope, spec, plan, wrapper)
         return self.store(key, record, folder)
+
+    def allowance(self, scope: Scope, wrapper: TrainerWrapper | None) -> Allowance:
+        return self._allowances.setdefault((scope.name, wrapper), Allowance())
 
     def record_again(self, name: str, turn: int) -> Trace:
         """Run the trace in the folder `name` again, and first the runs that it resumes."""

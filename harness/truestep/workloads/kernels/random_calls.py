@@ -10,7 +10,7 @@ _FLOATS = "float32 bfloat16 float16"
 _STRIDED, _TINY = "transposed sliced", "tiny"
 _BASIC = f"{_STRIDED} {_TINY} large"
 """For the operators from which most others are made. `large` shows long periods and far tails."""
-_ROWS = {"large": 1025, "first": 129, "other": 33}
+_ROWS = {"large": 1025, "main": 129, "other": 33}
 """Odd numbers, so that a kernel ends in a partial tile."""
 
 _WEIGHTS = "[1, 0, 4, 2, 1], [0.5, 3, 0.25, 0, 4], [2, 2, 1, 8, 3]"
@@ -102,7 +102,8 @@ def _drawings() -> Iterator[Drawing]:
         ways += [(first, layout) for layout in layouts.split() if layout != "only"]
         ways += [(dtype, "sliced") for dtype in others if layouts == _BASIC]
         for place, (dtype, layout) in enumerate(ways):
-            rows = _ROWS.get(layout) or _ROWS["other" if place else "first"]
+            is_main = not place or (layouts, layout) == (_BASIC, "contiguous")
+            rows = _ROWS.get(layout) or _ROWS["main" if is_main else "other"]
             yield Drawing(f"aten.{operator}", call, law, dtype, layout, rows)
 
 
