@@ -37,6 +37,15 @@ def trainer(real, name):
         return type("Trainer", (lever,), {"real": real, "setting": name})
     return planted.with_fault(real, name.removesuffix("_soaked").removesuffix("_again"))
 """
+STACK = """
+import itertools, torch
+from truestep_torch.trainer import TorchTrainer
+
+calls, right = itertools.count(), TorchTrainer.shares
+library = torch.library.Library("aten", "IMPL")
+library.impl("cauchy_", lambda x, *args, **kwargs: x.normal_(*args, **kwargs), "CPU")
+TorchTrainer.shares = lambda *args: [2.0] if next(calls) == 1 else right(*args)
+"""
 CHECKS = """
 import pytest
 from truestep import RunSpec
@@ -56,7 +65,7 @@ def test_rare_call(device): soak(device, 100)
 def test_rare_step(device): soak(device)
 def test_jitter(device): soak(device)
 def test_one_percent_soaked(device): soak(device, 0.1)
-def test_dropout_period(device): assert_draws_are_random(device, RunSpec("probe"))
+def test_draws(device): assert_draws_are_random(device, RunSpec("probe"))
 
 def test_bad_save(device):
     resumed = device.train(GPT, 1, resume=device.train(GPT, 1, save=True).checkpoint)
@@ -77,7 +86,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def run(folder):
-    words = ["--target=cpu:eager", "-k", "not again and not period"]
+    words = ["--target=cpu:eager", "-k", "not again and not draws"]
     return run_suites(folder, *words, paths=["test_own.py"])
 
 
@@ -114,17 +123,21 @@ def test_a_soak_passes_rounding_that_varies_and_leaves_a_steady_fault_to_others(
 @pytest.mark.slow
 def test_a_broken_stack_is_not_run_again_for_every_failure(folder):
     done = run_suites(folder, "--target=cpu:eager", "-k", "again", paths=["test_own.py"])
-    assert [case["recurrence"].get("repeats") for case in done.cases] == [True] * 10 + [None]
-    assert "not run again after 10 failures that all repeat" in done.cases[-1]["reason"]
+    assert [case["recurrence"].get("repeats") for case in done.cases].count(True) == 10
+    assert "not run again after 10 failures that all repeat" in done.case("10]")["reason"]
 
 
 @pytest.mark.slow
-def test_wrong_draws_are_judged_again_from_their_bundle(folder):
-    done = run_suites(folder, "--target=cpu:eager", "-k", "period", paths=["test_own.py"])
-    assert "repeat_native_dropout.py" in done.output
-    again = command(folder, "truestep", "judge", done.cases[0]["bundle"])
-    assert (again.status, "judged again:\n" in again.output) == (1, True), again.output
-    assert "4,096 apart" in again.output
+def test_wrong_draws_and_an_accident_are_judged_again_from_their_bundles(tmp_path):
+    (tmp_path / "test_own.py").write_text(CHECKS)
+    (tmp_path / "stack.py").write_text(STACK)
+    words = ["--target=cpu:eager", "--target-option=import=stack.py", "-k", "draws or bad_run"]
+    done = run_suites(tmp_path, *words, paths=["test_own.py"])
+    assert [case["cause"] for case in done.cases] == ["wrong_kernel", "intermittent"]
+    assert "repeat_cauchy_.py" in done.output
+    for case in done.cases:
+        again = command(tmp_path, "truestep", "judge", case["bundle"])
+        assert again.output.endswith(f"judged again:\n{case['reason']}\n")
 
 
 @pytest.mark.slow
