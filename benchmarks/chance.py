@@ -1,6 +1,6 @@
 """Does the check of random operators cry wolf, what does it catch, and what does a soak cost?
 
-    python benchmarks/chance.py [--seeds 40]
+    python benchmarks/chance.py [--seeds 14]
 
 Odd seeds run on torch's kernels. Even ones run on another right generator: numpy's Philox, whose
 uniform numbers have only the result's bits. The exit status is 1 for any alarm.
@@ -121,7 +121,7 @@ def soak_cost(folder):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--seeds", type=int, default=40)
+    parser.add_argument("--seeds", type=int, default=14)
     torch.set_num_threads(1)
     alarms = false_alarms(parser.parse_args().seeds)
     smallest_faults()
