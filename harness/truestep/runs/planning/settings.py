@@ -56,6 +56,7 @@ class Settings:
     plan: bool
     accepted_gaps: tuple[str, ...] = ()
     operator_lists: Sequence[Given] = ()
+    soak: float = 0.0
     is_target_named: bool = True
     ranks_rule: Literal["given", "default", "all"] = "given"
     """How the number of ranks is chosen.
