@@ -35,7 +35,7 @@ from truestep.engine.checks.kernels.operators import judge_calls
 from truestep.engine.readers.snapshots import call_logs
 from truestep.findings import Verdict
 from truestep.imports import resolve
-from truestep.protocol.requests import Sweep
+from truestep.protocol.requests import Leg
 from truestep.toolkit import DTYPES
 from truestep.worker.kernels.sweep import Sweeper
 from truestep.workloads.catalog import BUILT_IN
@@ -202,7 +202,7 @@ def swept(kernels, folder, seed):
     examples, start, done = examples_file("quick", cache), 0, folder / "done"
     while start >= 0:
         with kernels:
-            Sweeper(Sweep(examples, folder, start, math.inf), torch.device("cpu")).run()
+            Sweeper(Leg(examples, folder, start, math.inf), torch.device("cpu")).run()
         start = int(done.read_text())
 
 

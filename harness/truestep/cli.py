@@ -190,7 +190,8 @@ def _targets(parsed: argparse.Namespace) -> int:
 
 def _selftest(parsed: argparse.Namespace) -> int:
     command = Command(chosen_faults(parsed.fault))
-    words = ["--pyargs", "truestep_suites", _QUIET, "-qq", *in_project(parsed.for_pytest), "-n0"]
+    words = ["--pyargs", "truestep_suites", _QUIET, "-qq", "--truestep-soak=1m"]
+    words += [*in_project(parsed.for_pytest), "-n0"]
     status = pytest.main(words, plugins=[command])
     return int(status) or command.status or 0
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from truestep.findings import Finding, Verdict
 from truestep.findings.causes import CAUSES, Cause
+from truestep.runs.judging.chance import assert_draws_are_random, assert_repeats_agree
 from truestep.runs.judging.convergence import assert_converges
 from truestep.runs.judging.damage import (
     assert_damage_is_refused,
@@ -28,6 +29,7 @@ __all__ = [
     "assert_buffers_match",
     "assert_converges",
     "assert_damage_is_refused",
+    "assert_draws_are_random",
     "assert_dropout_works",
     "assert_evaluations_match",
     "assert_every_operator_matches",
@@ -41,6 +43,7 @@ __all__ = [
     "assert_masked",
     "assert_memory_is_steady",
     "assert_operators_match",
+    "assert_repeats_agree",
     "assert_replicas_agree",
     "assert_same",
     "assert_saves_are_atomic",

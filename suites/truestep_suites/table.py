@@ -191,6 +191,23 @@ OPERATORS = {
             then=if_it_runs,
         )
     ),
+    "test_random_operators": Check(
+        Row(
+            Row("probe", share="kernels", when=_on_our_workloads),
+            share="operators",
+            when=_shows_calls,
+            then=if_it_runs,
+        )
+    ),
+    "test_soak": Check(
+        Row(
+            "plain",
+            Row("everything", "bf16", "vision", share="operators", when=_shows_calls),
+            Row(specs.large_workloads, level="quick"),
+            when=lambda scope: scope.soak,
+            then=if_it_runs,
+        )
+    ),
 }
 
 MEMORY = {

@@ -2,8 +2,16 @@
 
 from __future__ import annotations
 
+import pytest
+
 from truestep import RunSpec
-from truestep.testing import Device, assert_every_operator_matches, assert_operators_match
+from truestep.testing import (
+    Device,
+    assert_draws_are_random,
+    assert_every_operator_matches,
+    assert_operators_match,
+    assert_repeats_agree,
+)
 from truestep_suites.table import from_table
 
 
@@ -26,3 +34,16 @@ def test_every_operator(device: Device, spec: RunSpec) -> None:
     """Every operator that OpInfo reaches, in each type, and in sizes and layouts that it lacks."""
     device.require_operators()
     assert_every_operator_matches(device.train(spec, steps=1))
+
+
+@from_table
+def test_random_operators(device: Device, spec: RunSpec) -> None:
+    """Each one's distribution, its independence within and between calls, and its seed."""
+    assert_draws_are_random(device, spec)
+
+
+@from_table
+def test_soak(device: Device, spec: RunSpec, request: pytest.FixtureRequest) -> None:
+    """Repeated calls and steps give the same results, in this case's share of `--truestep-soak`."""
+    cases = sum(item.name.startswith("test_soak[") for item in request.session.items)
+    assert_repeats_agree(device, spec, device.soak / cases)

@@ -106,6 +106,7 @@ NOT_TRIED = {
         "tenth_step evaluation save_steps save_draws overwrites ranks_apart text_order "
         "stale_export damage"
     ),
+    "they show only in calls and runs that a suite makes for itself": "chance",
 }
 
 

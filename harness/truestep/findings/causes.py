@@ -96,6 +96,9 @@ CAUSES = {
     "a long sum, which should be added in float32",
     "reads_too_much": "the kernel of {operator} reads what it must not: {what}",
     "wrong_quantisation": "{operator} is wrong{evidence}",
+    "wrong_generator": "all {count} random operators fail in this way, so it is the device's "
+    "generator that is wrong",
+    "intermittent": "the failure does not repeat, as with a race or faulty hardware{lead}",
     "undeclared_tf32": "the numbers fit products in TF32{where}, which the target does not "
     "declare; turn TF32 off, or declare it with Numerics(tf32=True)",
     "kernel_leaks": "the kernel of {operator} does not free what it allocates",

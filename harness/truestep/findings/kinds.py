@@ -19,6 +19,7 @@ KINDS = {
     "crashes": "{call}: it ends the process",
     "hangs": "{call}: it does not return",
     "overruns": "{call}: it writes outside its result",
+    "wrong_draws": "in {dtype}, {layout}: {what}",
     # Names and shapes.
     "missing": "is missing",
     "extra": "is not in the model",

@@ -4,6 +4,6 @@ CHECK_IDS = frozenset(
     {
         *("gradients", "buffers", "evaluations", "operators", "updates", "dropout", "masks"),
         *("loss_curve", "losses_close", "band", "band_of_points", "same", "replicas"),
-        *("saves", "load", "same_state", "handover", "export"),
+        *("saves", "load", "same_state", "handover", "export", "draws"),
     }
 )

@@ -113,7 +113,7 @@ class Mishap:
 
 
 @dataclass(frozen=True)
-class Sweep:
+class Leg:
     """Call a file's examples from number `start` on, for a while, and log them in `folder`.
 
     The worker writes two files there. `done` holds the number of the first example that is not
@@ -139,7 +139,7 @@ class Logging:
     """The steps of which the calls outside the forward and backward passes are kept."""
     tour: tuple[str, ...] = ()
     """The precisions in which a tour of other operators is run and its calls are kept."""
-    sweep: Sweep | None = None
+    sweep: Leg | None = None
 
 
 @dataclass(frozen=True)
@@ -167,6 +167,8 @@ class Plan:
     calls: Logging | None = None
     taps: tuple[str, ...] | None = None
     """The modules whose last outputs go to `TAPS_FILE` in the trace. An empty tuple means all."""
+    draws: bool = False
+    """Whether every random operator is called in the first forward pass."""
 
 
 @dataclass(frozen=True)

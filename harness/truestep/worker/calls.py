@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import contextlib
 from pathlib import Path
-from typing import Any, Iterable, Iterator, Mapping
+from typing import Any, Iterator
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
-from torch.utils._pytree import tree_flatten
 
 from truestep.capture.tape.calls import DEFAULT_BUDGET, CallLog, gist
 from truestep.capture.tape.places import IN_THE_LOOP, ON_THE_TOUR, Whereabouts, in_backward
@@ -17,6 +16,7 @@ from truestep.errors import Unsupported
 from truestep.findings import IN_THE_OPTIMIZER
 from truestep.protocol.requests import Logging
 from truestep.toolkit import DTYPES
+from truestep.worker.kernels.inside import in_forward
 from truestep.worker.kernels.sweep import Sweeper
 from truestep.worker.rank import Rank
 from truestep.workloads.kernels.substitutes import REFUSALS, substitute
@@ -36,27 +36,19 @@ class CallLogger(TorchDispatchMode):
 
     def _tour_in_forward(self, model: nn.Module) -> None:
         """Take the tour in forward, where all that a stack sets up for its kernels is in force."""
-        kind: Any = type(model)
-        plain, types = kind.forward, [DTYPES[name] for name in self._wanted.tour]
+        types = [DTYPES[name] for name in self._wanted.tour]
         sweeps = [self._wanted.sweep] if self._wanted.sweep else []
 
-        def tour(tensors: Iterable[Tensor]) -> None:
+        def tour(device: torch.device) -> None:
             while types and self.step is not None:  # a trainer may try the model as it starts
-                for stop in take_tour(next(iter(tensors)).device, types.pop(), self._cut_short):
+                for stop in take_tour(device, types.pop(), self._cut_short):
                     self._stop = ON_THE_TOUR + stop
                 self._stop = ""
             while sweeps and self.step is not None:
                 with _lifted(self):
-                    Sweeper(sweeps.pop(), next(iter(tensors)).device).run()
+                    Sweeper(sweeps.pop(), device).run()
 
-        def forward(module: nn.Module, inputs: Mapping[str, Tensor]) -> Any:
-            tour(inputs.values())
-            return plain(module, inputs)
-
-        kind.forward = forward
-        # A pipeline never calls the whole model.
-        for first in list(model.children())[:1]:
-            first.register_forward_pre_hook(lambda _, inputs: tour(tree_flatten(inputs)[0]))
+        in_forward(model, tour)
 
     def _cut_short(self, part: str, error: Exception) -> None:
         self._log.not_judged(f"the tour's {part}", f"torch refused it ({gist(error)})")

@@ -7,9 +7,10 @@ import math
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Iterator, Mapping
+from typing import Callable, Iterator, Mapping
 
 from torch import Tensor
+from torch.nn import Module
 
 from truestep.capture.outputs import Taps
 from truestep.capture.passes import Taper
@@ -56,8 +57,10 @@ def record(this: Rank, job: Job, request: Record) -> TraceFile:
 
 
 @contextlib.contextmanager
-def recording(this: Rank, job: Job, plan: Plan, folder: Path) -> Iterator[TraceWriter]:
-    """A new trainer, within the `TraceWriter` that drives it."""
+def recording(
+    this: Rank, job: Job, plan: Plan, folder: Path, fit: Callable[[Module], object] = id
+) -> Iterator[TraceWriter]:
+    """A new trainer, within the `TraceWriter` that drives it. `fit` gets the model first."""
     began, this.compile_seconds = time.monotonic(), 0.0
     session = PreparedModel.prepare(this, job, plan.observe, plan.start_from)
     weight_masks = session.context.workload.masks(session.model, session.spec.sparsity)
@@ -74,6 +77,7 @@ def recording(this: Rank, job: Job, plan: Plan, folder: Path) -> Iterator[TraceW
     recomputed = watch_recompute(session.model, blocks)
     taper, graphs = Taper(session.model) if plan.tape else None, compiled.graphs_so_far()
     logger = CallLogger(session.model, plan.calls, this) if plan.calls else None
+    fit(session.model)
     with session.trainer() as trainer:
         yield TraceWriter(
             *(this, job, plan, folder, trainer, weight_masks, recomputed),

@@ -24,11 +24,13 @@ from truestep.errors import SetupError, unknown
 from truestep.findings import Verdict, in_order
 from truestep.imports import resolve
 from truestep.protocol import requests
+from truestep.protocol.chance import DRAWS
 from truestep.protocol.channel import Channel
 from truestep.protocol.feed import CurvePoint, announce
 from truestep.protocol.tensorfile import TensorFile
 from truestep.protocol.watched import JudgeScript, ScriptVerdict, WatchSettings
 from truestep.trace import Trace
+from truestep.worker.chance.draws_script import draws_script
 from truestep.worker.rank import Rank
 from truestep.workloads.kernels.collect import examples_file
 from truestep.workloads.threads import use_threads
@@ -94,6 +96,9 @@ def write_repeats(this: Rank, request: requests.WriteRepeats) -> requests.Done:
     logs = call_logs(stem for step in trace.steps for stem in trace.calls(step.number))
     for finding in request.findings:
         name = "repeat_" + re.sub(r"\W", "_", finding.operator.partition(".")[2])
+        if finding.call.startswith(DRAWS):
+            Path(request.folder, f"{name}.py").write_text(draws_script(trace, finding), "utf-8")
+            continue
         if (log := logs.get(finding.call.rpartition("#")[0])) is None:
             raise SetupError(f"the finding on {finding.tensor} is of no call in these logs")
         text, data = repeat_script(log, finding, f"{name}.pt", trace.numerics)

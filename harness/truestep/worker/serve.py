@@ -23,7 +23,7 @@ from truestep.codec import decode, encode
 from truestep.errors import SetupError, Unsupported
 from truestep.findings import imitated
 from truestep.imports import resolve
-from truestep.protocol import requests
+from truestep.protocol import chance, requests
 from truestep.protocol.channel import Channel, pause
 from truestep.protocol.messages import Answer, Envelope, WorkerSettings
 from truestep.protocol.watched import JudgeScript
@@ -40,6 +40,9 @@ HANDLERS = {
     requests.CountParameters: "truestep.worker.survey:count_parameters",
     requests.Survey: "truestep.worker.survey:survey",
     requests.Record: "truestep.worker.record:record",
+    chance.Draw: "truestep.worker.chance.draws:draw",
+    chance.SoakSteps: "truestep.worker.chance.soak_steps:soak_steps",
+    chance.SoakCalls: "truestep.worker.chance.soak_calls:soak_calls",
     requests.TryLoad: "truestep.worker.damage:try_load",
     requests.TrySave: "truestep.worker.damage:try_save",
     requests.Convert: "truestep.worker.session:convert",

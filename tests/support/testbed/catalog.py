@@ -101,6 +101,8 @@ SHOWN_ELSEWHERE = {
     "test_resume_on_another_number_of_ranks",
     "test_save_for_another_release",
     "test_resume_from_another_release",
+    "test_random_operators",  # these two in test_chance.py
+    "test_soak",
 }
 
 MOMENTUM, LAMB = "awkward", "fp16-lamb"

@@ -100,21 +100,29 @@ class CallLog:
         self._refusals: dict[tuple[str, str], str] = {}
         self._seen = self.bytes_held = 0
 
-    def call(self, operator: Any, args: Any, kwargs: Any = None, even_a_view: bool = False) -> Any:
+    def call(
+        self,
+        operator: Any,
+        args: Any,
+        kwargs: Any = None,
+        even_a_view: bool = False,
+        made: Callable[[], object] | None = None,
+    ) -> Any:
+        """Make and keep a call. With `made`, keep what that does in the operator's place."""
         kwargs = kwargs or {}
         if any(map(holds_8_bits, args)):
             with InnerCalls(self.call):
                 return operator(*args, **kwargs)
-        run = functools.partial(self._call, operator, args, kwargs, even_a_view)
+        run = functools.partial(self._call, operator, args, kwargs, even_a_view, made)
         return self._quantised.call(operator, args, kwargs, run)
 
-    def _call(self, operator: Any, args: Any, kwargs: Any, even_a_view: bool) -> Any:
+    def _call(self, operator: Any, args: Any, kwargs: Any, even_a_view: bool, made: Any) -> Any:
         traits = _traits(operator)
         if not (traits.computes or even_a_view):
             return operator(*args, **kwargs)
         finish = self._aside(traits, self._begin, operator, args, kwargs)
         try:
-            result = operator(*args, **kwargs)
+            result = made() if made else operator(*args, **kwargs)
         except RuntimeError as error:
             self.refused(operator, args, error)
             raise

@@ -6,6 +6,7 @@ from typing import Callable
 
 from truestep.engine.checks import masks, saves, states, updates
 from truestep.engine.checks import steps as replay
+from truestep.engine.checks.kernels.draws import judge_draws
 from truestep.engine.checks.kernels.traces import judge_operators
 from truestep.engine.checks.runs import band, dropout, free_run, same
 from truestep.findings import Verdict
@@ -15,6 +16,7 @@ CHECKS: dict[str, Callable[..., Verdict]] = {
     "buffers": replay.judge_buffers,
     "evaluations": replay.judge_evaluations,
     "operators": judge_operators,
+    "draws": judge_draws,
     "updates": updates.judge_updates,
     "loss_curve": free_run.judge_loss_curve,
     "losses_close": free_run.judge_losses_close,

@@ -23,6 +23,7 @@ from truestep.protocol.requests import Compare, Survey
 from truestep.results.storage.bundle import OUTPUTS_FILE, Bundle, FailedCheck
 from truestep.runs.judging.diagnose import diagnosed
 from truestep.runs.judging.messages import describe_findings, place
+from truestep.runs.judging.repeats import as_intermittent
 from truestep.runs.planning.own_models import Catalog, OwnModel, as_stored
 from truestep.runs.planning.registry import Registry
 from truestep.runs.running.process import Worker
@@ -91,16 +92,20 @@ def _judge(
         # The first release kept the modules' outputs inside the trace.
         outputs = (check.outputs or check.traces[0].folder) / OUTPUTS_FILE
         calls = check.calls and Compare("operators", (check.calls,))
-        verdict.findings, broken_rules = diagnosed(
-            ask,
-            request,
-            findings,
-            lambda step: outputs if outputs.exists() else None,
-            lambda first: ask(calls).findings if calls else (),
-        )
+        broken_rules: tuple[str, ...] = ()
+        if case.recurrence and case.recurrence.repeats is False:
+            verdict.findings = as_intermittent(findings, case.recurrence)
+        else:
+            verdict.findings, broken_rules = diagnosed(
+                ask,
+                request,
+                findings,
+                lambda step: outputs if outputs.exists() else None,
+                lambda first: ask(calls).findings if calls else (),
+            )
     where = place(f"{case.target}:{case.config}", case.backend)
     subject = Trace.read(check.traces[0].folder)
-    told = describe_findings(verdict, check.what, where, subject, broken_rules)
+    told = describe_findings(verdict, check.what, where, subject, broken_rules, case.recurrence)
     return 1, [*lines, "judged again:", told]
 
 

@@ -88,6 +88,9 @@ def _settings(run: Run, selection: Selection, narrowing: Narrowing) -> Iterator[
     if run.settings.resume_from:
         why = "no case resumed a checkpoint from there"
         yield Setting(name, "resume_from", why, is_set_aside=is_aside)
+    if run.settings.soak:
+        why = "no case of operators::test_soak ran"
+        yield Setting(name, "soak", why, is_set_aside=is_aside)
     if run.settings.require_hardware:
         yield Setting(name, "require_hardware", "no case gave a verdict on the real device")
     for config in selection.configs:

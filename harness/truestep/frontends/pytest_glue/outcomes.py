@@ -229,6 +229,7 @@ def _add_cause(record: LiveCase, device: Device | None) -> None:
     """
     unexpected = in_order(device.referee.unexpected if device else [])
     explained = first_explained(unexpected)
+    record.recurrence = device.referee.recurrence if device else None
     record.stage = unexpected[0].stage if unexpected else ""
     record.cause, record.hint = (explained.cause, explained.hint) if explained else ("", "")
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Callable, Mapping
 
 from truestep.optimizers import ADAMW
@@ -87,6 +87,13 @@ def _kernel(name: str, what: str, operators: str, *needs: str) -> Fault:
         ("dispatcher", *needs),
         suspects=suspects,
         operators=operators,
+    )
+
+
+def _draws(name: str, what: str, operator: str) -> Fault:
+    fault = _kernel(name, what, operator)
+    return replace(
+        fault, kind="chance", lever="chance:ChancyKernel", suspects=("test_random_operators",)
     )
 
 
@@ -256,6 +263,17 @@ FAULTS = (
     _kernel("fp8_flush", "a cast to fp8 flushes subnormal numbers", "_to_copy"),
     _kernel("fp8_bytes_misread", "a product reads e5m2 bytes as e4m3", "_scaled_mm"),
     _kernel("int8_saturates", "an int8 product has a 16-bit accumulator", "_int_mm"),
+    _draws("narrow_normal", "normal numbers have 90% of their spread", "normal_"),
+    _draws("counter_stuck", "uniform numbers are the same in every call", "uniform_"),
+    _draws("dropout_period", "dropout's mask repeats after 4,096 elements", "native_dropout"),
+    _draws("seed_ignored", "permutations come from a generator that no seed reaches", "randperm"),
+    Fault("chance", "one_bad_run", "one run in five trains on other rows",
+          "chance:BadRun", None, "intermittent"),
+    Fault("chance", "rare_call", "one call of LayerNorm in 100 has a flipped bit",
+          "chance:ChancyKernel", "rare_call", "intermittent", ("dispatcher",), _TIED,
+          ("test_soak",), "native_layer_norm"),
+    Fault("chance", "rare_step", "every third try at one step trains on other rows",
+          "chance:BadStep", None, "intermittent", suspects=("test_soak",)),
     Fault("resume", "optimizer_lost", "only the weights and the step come back",
           "saves:Forgetful", "always", "optimizer_reset state_reset state_and_schedule_reset",
           when=_adam, suspects=_RESUME),

@@ -16,6 +16,7 @@ import truestep
 from truestep.codec import decode, encode
 from truestep.errors import SetupError
 from truestep.findings import Finding
+from truestep.findings.recurrence import Recurrence
 from truestep.protocol.requests import View
 from truestep.results.storage.files import write_whole, writing
 from truestep.results.storage.records import LiveCase
@@ -97,6 +98,7 @@ class Manifest:
     spec: Any = None
     truestep: str = truestep.__version__
     format: int = BUNDLE_FORMAT
+    recurrence: Recurrence | None = None
 
 
 def with_ancestors(folders: Iterable[Path]) -> list[Path]:
@@ -113,7 +115,8 @@ def manifest_of(case: LiveCase, spec: RunSpec, check: FailedCheck | None) -> Man
     assert case.backend is not None
     check = check and check.moved(lambda folder: Path(folder.name))
     told = (case.reason, case.rerun, case.findings)
-    return Manifest(case.id, case.target, case.config, case.backend, *told, check, False, spec)
+    whose = (case.id, case.target, case.config, case.backend)
+    return Manifest(*whose, *told, check, False, spec, recurrence=case.recurrence)
 
 
 def write_bundle(kept: Path, manifest: Manifest, secrets: Secrets) -> str:

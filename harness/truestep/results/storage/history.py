@@ -45,7 +45,7 @@ _KEPT = (
     *("id", "target", "outcome", "reason", "stage", "cause", "throughput", "curves"),
     *("rerun", "bundle", "layers", "warnings", "not_judged", "operators", "operators_not_judged"),
 )
-_KEPT_OF_FAILURES = ("hint", "findings", "more_findings")
+_KEPT_OF_FAILURES = ("hint", "recurrence", "findings", "more_findings")
 
 
 class Series(NamedTuple):

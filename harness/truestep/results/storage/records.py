@@ -15,6 +15,7 @@ from msgspec import Struct
 
 from truestep.findings import STAGES, Finding, in_order
 from truestep.findings.operators import Tried
+from truestep.findings.recurrence import Recurrence
 from truestep.target import Backend
 
 RESULTS_FORMAT = 1
@@ -113,6 +114,8 @@ class CaseRecord(Struct, kw_only=True):
     """The id of a failure's likely cause; empty if it has none, or only a plugin's hint."""
     hint: str | None = None
     """The likely cause in words. Older files lack it, so read `likely_cause`."""
+    recurrence: Recurrence | None = None
+    """Whether a failure came again when its run was repeated."""
     findings: tuple[StoredFinding, ...] = ()
     more_findings: int | None = None
     """How many findings a night left out."""

@@ -24,6 +24,7 @@ from truestep.runs.judging import kernels
 from truestep.runs.judging.judge import Judge, Mismatch, comparison
 from truestep.runs.judging.messages import place
 from truestep.runs.judging.paths import judge_paths
+from truestep.runs.judging.repeats import Repeater
 from truestep.runs.planning.own_models import as_stored
 from truestep.runs.planning.scope import Scope
 from truestep.runs.running.client import TargetClient
@@ -63,8 +64,8 @@ class Device:
         judge: Judge | None = None,
     ) -> None:
         self._client, self._scope, self._cpu, self.wrapper = station, scope, cpu, wrapper
-        self.config, self.level = scope.config, scope.level
-        self.name, self.workdir = scope.name, station.workdir
+        self.config, self.level, self.soak = scope.config, scope.level, scope.soak
+        self.name, self.workdir, self.shows_calls = scope.name, station.workdir, scope.shows_calls
         self.used: set[str] = set()
         self.options: Mapping[str, str] = _Options(scope.selection.options, self.used)
         self.central: dict[tuple[str, str], bool] = {}
@@ -72,7 +73,9 @@ class Device:
         assert station.backend is not None
         self.backend = station.backend
         where = place(self.name, self.backend)
-        self.referee = judge or Judge(functools.partial(station.ask_reference, scope), where, known)
+        ask = functools.partial(station.ask_reference, scope)
+        repeater = Repeater(station, station.allowance(scope, wrapper))
+        self.referee = judge or Judge(ask, where, known, repeater)
         self.verdict, self.known_hit = self.referee.verdict, self.referee.known_hit
         self.traces: dict[Path, Trace] = {}
         self._plans: dict[Path, requests.Plan] = {}

@@ -98,7 +98,9 @@ class Judge:
                 told = as_intermittent(unexpected, self.recurrence)
                 unexpected, known = sort_out(told, self._known)
             else:
-                unexpected, known = self._diagnose(request, unexpected, record_outputs, log_calls, record)
+                unexpected, known = self._diagnose(
+                    request, unexpected, record_outputs, log_calls, record
+                )
             found.known += known
         verdict.findings = [*unexpected, *(finding for finding, _ in found.known)]
         self._conclude(what, subject, verdict, unexpected, found.known)
@@ -121,6 +123,7 @@ class Judge:
         unexpected: list[Finding],
         record_outputs: Callable[[int], Path | None],
         log_calls: Callable[[Finding], Trace | None],
+        record: RecordRun | None,
     ) -> tuple[list[Finding], list[Excused]]:
         """The findings with their causes, and those that these show to be known."""
         wrong_operators: set[str] = set()
@@ -145,7 +148,7 @@ class Judge:
             return wrong
 
         unexpected, self.broken_rules = diagnosed(
-            self.ask, request, unexpected, outputs_at, wrong_calls
+            self.ask, request, unexpected, outputs_at, wrong_calls, record
         )
         if len(wrong_operators) == 1:  # a second kernel is a second fault
             return self._sorter.after_a_kernel(unexpected)

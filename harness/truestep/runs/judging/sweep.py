@@ -7,7 +7,7 @@ from pathlib import Path
 
 from truestep.errors import Unsupported, WorkerError
 from truestep.findings import Verdict
-from truestep.protocol.requests import Logging, Mishap, SiftCalls, Sweep
+from truestep.protocol.requests import Leg, Logging, Mishap, SiftCalls
 from truestep.runs.judging.device import Device
 from truestep.runs.running.postmortem import TimedOut
 from truestep.trace import Trace
@@ -78,7 +78,7 @@ class _Stretches:
     def _ask(self, start: int, seconds: float) -> tuple[Path, tuple[Mishap, WorkerError] | None]:
         device, folder = self._device, self._device.workdir.made("calls")
         is_full = device.level == "full"
-        wanted = Sweep(self._examples, folder, start, seconds, is_full, tuple(self._mishaps))
+        wanted = Leg(self._examples, folder, start, seconds, is_full, tuple(self._mishaps))
         try:
             self._last = device.logged(self._trace, Logging(sweep=wanted))
         except WorkerError as error:

@@ -37,9 +37,9 @@ class Run:
         names = (workloads.name_for(given.text, given.folder) for given in settings.workloads)
         self.chosen = chosen = tuple(dict.fromkeys(names))
         run, models = (settings.level, settings.seed), (workloads, chosen)
-        folders = (settings.save_to, settings.resume_from)
+        folders, soak = (settings.save_to, settings.resume_from), settings.soak
         self.scopes = [
-            Scope(selection, config, *run, selection.ranks[config.name], *models, *folders)
+            Scope(selection, config, *run, selection.ranks[config.name], *models, *folders, soak)
             for selection in self.selections
             for config in selection.configs
         ]

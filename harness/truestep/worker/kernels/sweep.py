@@ -15,7 +15,7 @@ from truestep.accelerators.tf32 import wide_partial_sums
 from truestep.capture.tape.arguments import results_in, written_by
 from truestep.capture.tape.calls import CallLog
 from truestep.capture.tape.places import ON_THE_TOUR, in_backward
-from truestep.protocol.requests import Sweep
+from truestep.protocol.requests import Leg
 from truestep.workloads.kernels.examples import WORDS, Example, read_examples
 from truestep.workloads.kernels.layouts import Placed, layout_of, placed
 from truestep.workloads.kernels.opinfo import POOLS_OF_ROWS
@@ -32,7 +32,7 @@ class _Abandoned(Exception):
 
 
 class Sweeper(TorchDispatchMode):
-    def __init__(self, wanted: Sweep, device: torch.device) -> None:
+    def __init__(self, wanted: Leg, device: torch.device) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._wanted, self._device = wanted, device
         with _disable_current_modes():
@@ -91,7 +91,7 @@ class Sweeper(TorchDispatchMode):
         self._number, example = number, self.examples.calls[number]
         if (mishap := self._mishaps.get(example.name)) and self._number > mishap.number:
             return
-        self._where = ON_THE_TOUR + WORDS[example.kind]
+        self._where = f"{ON_THE_TOUR}example {number}: {WORDS[example.kind]}"
         self._announce(example.name)
         try:
             with self:

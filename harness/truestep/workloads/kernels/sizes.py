@@ -197,7 +197,7 @@ def ragged(example: Example, axes: Sequence[Axis], elements: int) -> Example:
     return resized(example, sizes)
 
 
-def stretched(example: Example, axes: Sequence[Axis], along: Axis, rows: int) -> Stretch:
+def stretched(example: Example, axes: Sequence[Axis], along: Axis, rows: int) -> Stretching:
     """Shrink all other sizes until about `rows` elements lie beside each along this axis."""
     sizes = {along: along.size * 2}
     # A norm over one element is all rounding noise.
@@ -208,11 +208,11 @@ def stretched(example: Example, axes: Sequence[Axis], along: Axis, rows: int) ->
             if axis != along and axis.size > wanted and is_wide and fits(resized(example, tried)):
                 sizes = tried
     small, double = (largest(resized(example, {**sizes, along: along.size * n})) for n in (4, 8))
-    return Stretch(example, sizes, along, small or 0, double or 0)
+    return Stretching(example, sizes, along, small or 0, double or 0)
 
 
 @dataclass(frozen=True)
-class Stretch:
+class Stretching:
     example: Example
     sizes: Mapping[Axis, int]
     along: Axis
