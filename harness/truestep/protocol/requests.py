@@ -114,7 +114,7 @@ class Mishap:
 
 @dataclass(frozen=True)
 class Leg:
-    """Call a file's examples from number `start` on, for a while, and log them in `folder`.
+    """A part of a sweep: call a file's examples from number `start` on, and log them in `folder`.
 
     The worker writes two files there. `done` holds the number of the first example that is not
     yet in a log, or -1 after the last. `calling` holds the present example's number and operator.

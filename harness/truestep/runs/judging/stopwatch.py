@@ -9,7 +9,7 @@ from typing import Any
 
 from truestep.errors import SetupError, Unsupported
 from truestep.protocol.requests import TimeSteps
-from truestep.results.storage.records import Leg, Speed
+from truestep.results.storage.records import Speed, Sweep
 from truestep.runs.judging.device import Device
 from truestep.spec import RunSpec
 
@@ -48,7 +48,7 @@ class Throughput:
     warmup_seconds: float
     valid: bool = True
     invalid_because: str | None = None
-    sweep: Leg | None = None
+    sweep: Sweep | None = None
     """The setting in which this benchmark differs from its baseline, and the ratios to that."""
 
 
@@ -143,7 +143,7 @@ class Stopwatch:
         return throughput, seconds
 
 
-def _sweep(spec: RunSpec, baseline: RunSpec, ours: Throughput, base: Throughput) -> Leg:
+def _sweep(spec: RunSpec, baseline: RunSpec, ours: Throughput, base: Throughput) -> Sweep:
     differing = [name for name, value in vars(spec).items() if value != getattr(baseline, name)]
     field = next((name for name in (*_AXES, *differing) if name in differing), "workload")
     value = getattr(spec, field)

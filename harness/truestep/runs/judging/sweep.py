@@ -17,8 +17,8 @@ _MOST_MISHAPS, _MOST_STRAYS = 40, 3
 
 
 def sweep(device: Device, trace: Trace) -> None:
-    """Each stretch is judged as it ends, and only its wrong calls stay on the disk."""
-    going = _Stretches(device, trace)
+    """Each leg is judged as it ends, and only its wrong calls stay on the disk."""
+    going = _Legs(device, trace)
     verdict, start = Verdict(), 0
     while start >= 0:
         folder = going.take(start)
@@ -33,7 +33,7 @@ def sweep(device: Device, trace: Trace) -> None:
         raise going.strays[0]
 
 
-class _Stretches:
+class _Legs:
     def __init__(self, device: Device, trace: Trace) -> None:
         self._device, self._trace, self._last = device, trace, trace
         self._examples = device.operator_examples()
@@ -63,7 +63,7 @@ class _Stretches:
         return folder
 
     def gathered(self) -> Trace:
-        """The last stretch's trace, with the logs that are left of all."""
+        """The last leg's trace, with the logs that are left of all."""
         for folder in self._folders:
             for file in folder.glob("part*"):
                 file.rename(self._last.folder / f"calls{self._last.steps[0].number}.{file.name}")

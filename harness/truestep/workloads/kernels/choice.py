@@ -98,7 +98,7 @@ class Pools:
         if "unique" in name and named.get("sorted") is False:  # any order is then right
             return
         traits = frozenset(_traits(named, tensors))
-        key = (
+        key: Hashable = (
             (traits, repr([_outline(own) for own in named.values()])) if self._keeps_all else traits
         )
         pool = self.by_operator.get(name) or Pool()

@@ -18,7 +18,7 @@ import torch
 from truestep.errors import Unsupported
 from truestep.workloads.kernels import opinfo
 from truestep.workloads.kernels.choice import Pool, Pools
-from truestep.workloads.kernels.examples import Examples, write_examples
+from truestep.workloads.kernels.examples import Example, Examples, write_examples
 from truestep.workloads.kernels.variations import in_place_twin, variations
 
 _MOST_CRASHES = 8
@@ -64,7 +64,8 @@ def _with_twins(pools: Mapping[str, Pool]) -> dict[str, Pool]:
 def _write(
     file: Path, pools: Mapping[str, Pool], is_full: bool, left_out: Mapping[str, str], turn: Any
 ) -> None:
-    calls, names = [], {operator.rpartition(".")[0] for operator in pools}
+    calls: list[Example] = []
+    names = {operator.rpartition(".")[0] for operator in pools}
     for turn.value, (operator, pool) in enumerate(pools.items()):
         calls += pool.few(8) if operator in left_out else variations(pool, is_full, names)
     write_examples(file, Examples(calls, left_out))

@@ -64,7 +64,8 @@ def has_structure(example: Example) -> bool:
 
 
 def resized(example: Example, sizes: Mapping[Axis, int]) -> Example:
-    shapes, changes = [list(own.shape) for own in example.operands], {}
+    shapes = [list(own.shape) for own in example.operands]
+    changes: dict[str, object] = {}
     named = encoded_by_name(example)
     for axis, size in sizes.items():
         for place, dim in axis.dims:

@@ -220,7 +220,7 @@ def _with_tail(example: Example, axis: Axis) -> Example:
 
 def in_place_twin(operator: str) -> str | None:
     _, name, overload = operator.split(".")
-    twin = getattr(getattr(torch.ops.aten, f"{name}_", None), overload, None)
+    twin: Any = getattr(getattr(torch.ops.aten, f"{name}_", None), overload, None)
     is_kernel = twin and has_kernel(twin, "CPU", "CompositeExplicitAutograd")
     return str(twin) if is_kernel and torch.Tag.inplace_view not in twin.tags else None
 
@@ -267,7 +267,7 @@ class _Gradients(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
     def marked(self, example: Example) -> Example:
-        places = set()
+        places: set[int] = set()
         for name, value in encoded_by_name(example).items():
             own = [n for n in numbers_in(value) if example.operands[n].source.is_floating_point()]
             if own and name not in self._has_gradient:
