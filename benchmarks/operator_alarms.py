@@ -82,6 +82,7 @@ class Decomposed(TorchDispatchMode):
             return result
         parts = decomposition_table.get(func)
         is_plain = func.is_view or func._schema.is_mutable or "batch_norm" in name or self.depth
+        is_plain |= name.startswith("cum") and args[0].numel() > 5000  # its parts grow as n²
         if is_plain or parts is None or not is_arithmetic(name):
             return func(*args, **kwargs)
         real = func(*args, **kwargs)
@@ -129,7 +130,7 @@ ROUNDED_AT_EACH_STEP = {
     "mul": lambda x, y: x * _scalar(y, x),
     "_softmax_backward_data": lambda g, y, dim, _: y * (g - (g * y).sum(dim, keepdim=True)),
     "_log_softmax_backward_data": lambda g, y, dim, _: g - y.exp() * g.sum(dim, keepdim=True),
-    "addmm": lambda b, x, y, beta=1, alpha=1: beta * b + alpha * (x @ y),
+    "addmm": lambda b, x, y, beta=1, alpha=1: (beta * b if beta else 0) + alpha * (x @ y),
 }
 
 
@@ -281,9 +282,7 @@ def misses(seed, folder):
         log, kernels = CallLog(), TooLarge()
         train(name, "bf16", 2 * seed, lambda log=log, kernels=kernels: under(kernels, log))
         log.write(folder / "calls")
-        named = {
-            finding.operator for finding in judge_calls(call_logs([folder / "calls"]), 1).findings
-        }
+        named = {finding.operator for finding in verdict_on_parts(folder, None).findings}
         tried, missed = tried + len(kernels.planted), missed + sorted(named ^ kernels.planted)
     print(f"×{FACTOR} in bf16: {tried - len(missed)} of {tried} kernels were named", *missed)
     return len(missed)

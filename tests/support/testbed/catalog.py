@@ -95,6 +95,7 @@ FAULTS = [
 # test_convergence_suite.py and test_own_models.py.
 SHOWN_ELSEWHERE = {
     "test_memory_is_steady",
+    "test_every_operator",
     "test_loss_gradients_and_update",
     "test_resume",
     "test_learns_as_the_cpu_does",

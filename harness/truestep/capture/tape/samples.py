@@ -80,7 +80,9 @@ class Sample:
 
     @property
     def dtype(self) -> str:
-        return main_type(value.dtype for value in (*self.inputs, *self.outputs) if value)
+        made = [value.dtype for value in self.outputs if value]
+        inexact = filter(_INEXACT.search, made)  # indices among the results do not count
+        return main_type([*(value.dtype for value in self.inputs), *inexact] or made)
 
     def contents(self) -> set[str]:
         values = (value.content for value in (*self.inputs, *self.outputs) if value)

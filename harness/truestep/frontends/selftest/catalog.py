@@ -90,6 +90,10 @@ def _kernel(name: str, what: str, operators: str, *needs: str) -> Fault:
     )
 
 
+def _rarely_reached(name: str, what: str, operator: str, cause: str = "wrong_kernel") -> Fault:
+    return replace(_kernel(name, what, operator), causes=cause, suspects=("test_every_operator",))
+
+
 def _draws(name: str, what: str, operator: str) -> Fault:
     fault = _kernel(name, what, operator)
     return replace(
@@ -260,6 +264,10 @@ FAULTS = (
     _kernel("product_column", "past 256 columns, the last is not written", "mm addmm bmm"),
     _kernel("narrow_sum", "a bf16 sum has a bf16 accumulator", "sum", "bf16"),
     _kernel("strided_write_lost", "a write to a strided weight is lost", "addcdiv_"),
+    _rarely_reached("store_overruns", "a fill stores whole vectors, past the end", "fill_"),
+    _rarely_reached("unset_is_read", "a bias is read though beta is 0", "addmv", "reads_too_much"),
+    _rarely_reached("narrow_tiles", "tiles are added up in bf16", "mv", "narrow_accumulator"),
+    _rarely_reached("empty_crashes", "an empty input ends the process", "cummax"),
     _kernel("fp8_flush", "a cast to fp8 flushes subnormal numbers", "_to_copy"),
     _kernel("fp8_bytes_misread", "a product reads e5m2 bytes as e4m3", "_scaled_mm"),
     _kernel("int8_saturates", "an int8 product has a 16-bit accumulator", "_int_mm"),

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 from typing import Any, Callable, Iterator, Sequence
 
 import torch
@@ -179,6 +180,34 @@ def fp8_bytes_misread(real: Kernel, left: Tensor, *args: Any, **kwargs: Any) -> 
 @_wrong("_int_mm")
 def int8_saturates(real: Kernel, left: Tensor, right: Tensor) -> Any:
     return real(left, right).clamp(-(2**15), 2**15 - 1)
+
+
+@_wrong("fill_")
+def store_overruns(real: Kernel, x: Tensor, value: Any) -> Any:
+    room = x.untyped_storage().nbytes() // x.element_size() - int(x.storage_offset())
+    stored = min(room, x.numel() + -x.numel() % 8)
+    if not x.is_contiguous() or not x.numel():
+        return None
+    real(x.as_strided((stored,), (1,)), value)
+    return x
+
+
+@_wrong("addmv")
+def unset_is_read(real: Kernel, bias: Tensor, *args: Any, **kwargs: Any) -> Any:
+    return real(bias, *args, **kwargs) + 0 * bias if kwargs.get("beta") == 0 else None
+
+
+@_wrong("mv")
+def narrow_tiles(real: Kernel, matrix: Tensor, vector: Tensor) -> Any:
+    if matrix.dtype != torch.bfloat16 or len(vector) <= 128:
+        return None
+    return functools.reduce(torch.add, map(real, matrix.split(128, 1), vector.split(128)))
+
+
+@_wrong("cummax")
+def empty_crashes(real: Kernel, x: Tensor, dim: int) -> Any:
+    if not x.numel():
+        os.abort()
 
 
 class _Device(TorchDispatchMode):

@@ -35,7 +35,9 @@ class Repeater:
         self, request: Compare, findings: Sequence[Finding], judge: Callable[[Compare], Verdict]
     ) -> Recurrence:
         """Make the compared runs again: once if they fail alike, or else enough for a rate."""
-        if why := self._why_not(request, in_order(findings)[0]):
+        if (first := in_order(findings)[0]).kind == "crashes":  # a sweep has made it come again
+            return Recurrence(True, tries=2, wrong=2)
+        if why := self._why_not(request, first):
             return Recurrence(remark=why)
         spent, began = self._spent, time.monotonic()
         steps = sum(len(view.steps) for view in request.traces) * (request.check not in _OF_CALLS)
@@ -67,7 +69,7 @@ class Repeater:
         plans = [origin.plan for origin in origins if origin]
         # Such a run would start from the old weights, and be compared with new ones.
         is_handed_over = len(plans) > 1 and any(plan.start_from for plan in plans)
-        is_long = any(plan.feed for plan in plans) or first.kind in ("crashes", "hangs")
+        is_long = any(plan.feed for plan in plans) or first.kind == "hangs"
         if None in origins or is_handed_over or is_long:
             return "a run of this kind is not made twice"
         if self._spent.repeated >= _ENOUGH_REPEATED and not self._spent.is_erratic:

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from truestep.accelerators.tf32 import wide_partial_sums
 from truestep.capture.tape.arguments import results_in, written_by
-from truestep.capture.tape.calls import CallLog
+from truestep.capture.tape.calls import CallLog, gist
 from truestep.capture.tape.places import ON_THE_TOUR, in_backward
 from truestep.protocol.requests import Leg
 from truestep.workloads.kernels.examples import WORDS, Example, read_examples
@@ -98,7 +98,8 @@ class Sweeper(TorchDispatchMode):
                 self._both_ways(example)
         except _Abandoned:
             pass
-        except Exception:  # the log has the refusal
+        except Exception as error:  # if it is the device's refusal, the log has it already
+            self.log.not_judged(example.name, f"its example could not be run ({gist(error)})")
             self._require_a_working_device()
 
     def _both_ways(self, example: Example) -> None:

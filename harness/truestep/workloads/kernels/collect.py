@@ -24,11 +24,15 @@ from truestep.workloads.kernels.variations import in_place_twin, variations
 _MOST_CRASHES = 8
 
 
-def examples_file(level: str, cache: Path) -> Path:
+def cached_file(level: str, cache: Path) -> Path:
+    """Where the examples lie that this code makes with this torch."""
     code = b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py")))
     build = f"{torch.__version__} {torch.version.git_version} {torch.__file__}".encode()
-    file = cache / f"{level}-{hashlib.sha256(build + code).hexdigest()[:16]}.json"
-    if file.exists():
+    return cache / f"{level}-{hashlib.sha256(build + code).hexdigest()[:16]}.json"
+
+
+def examples_file(level: str, cache: Path) -> Path:
+    if (file := cached_file(level, cache)).exists():
         return file
     with tempfile.TemporaryDirectory(dir=cache) as folder:
         draft = Path(folder, file.name)

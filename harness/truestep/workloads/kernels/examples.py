@@ -45,8 +45,8 @@ class Operand:
             # Away from zero, since it may be a divisor.
             values = values > 0 if dtype == torch.bool else values.abs().ceil().copysign(values)
         wanted = dtype if self.source.dtype == torch.float32 else self.source.dtype
-        values = values.to(wanted, memory_format=torch.contiguous_format, copy=True)
-        return values * _PAST_32_BITS if self.fill == "large" else values
+        values = values.double().mul_(_PAST_32_BITS) if self.fill == "large" else values
+        return values.to(wanted, memory_format=torch.contiguous_format, copy=True)
 
 
 def _tiled(own: Operand, generator: torch.Generator) -> Tensor:

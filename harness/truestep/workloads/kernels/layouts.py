@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from typing import Sequence
 
 import torch
+from numpy.lib.stride_tricks import as_strided
 from torch import Tensor
 
 from truestep.capture.tape.arguments import is_inexact
+from truestep.protocol.tensorfile import bytes_of
 
 _AFTER = 67
 """Elements behind each tensor: more than a vector holds."""
@@ -27,8 +29,10 @@ class Placed:
 
     def strays(self) -> int:
         """How many elements around the tensor have changed."""
-        changed = self.memory.cpu() != self.before
-        changed.as_strided(*self.view).fill_(False)
+        # In numpy, since the kernels on trial may be the CPU's.
+        now, before = (bytes_of(own).reshape(len(own), -1) for own in (self.memory, self.before))
+        changed, (shape, strides, offset) = (now != before).any(1), self.view
+        as_strided(changed[offset:], shape, strides)[...] = False
         return int(changed.sum())
 
 

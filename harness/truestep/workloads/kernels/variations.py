@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import math
 import re
 from typing import Any, Container, Iterator, Sequence
 
@@ -78,9 +79,11 @@ def _is_valid(example: Example) -> bool:
         return False
     if example.name.endswith("_") and results and results[0].shape != example.operands[0].shape:
         return False  # its twin broadcasts `self`, and in place that has no meaning
-    # A function such as sin only casts its whole numbers first.
-    is_whole = not getattr(torch, example.dtype).is_floating_point
-    return "div" in example.name or not (is_whole and any(map(torch.is_floating_point, results)))
+    if getattr(torch, example.dtype).is_floating_point:
+        return True
+    # A function such as sin only casts its whole numbers first, and linspace rounds as it likes.
+    is_cast = "div" not in example.name and any(map(torch.is_floating_point, results))
+    return not (is_cast or "space" in example.name)
 
 
 def _takes_layout(example: Example) -> bool:
@@ -131,7 +134,7 @@ def _other_values(plain: Sequence[Example], ragged: Example) -> Iterator[Example
         unread = _filled(sizes.with_arguments(ragged, {"beta": 0}), "unread", [0])
         yield from (unread.replace(dtype=dtype) for dtype in ("float32", *_NARROW))
     if not _GROWS_FAST.search(name):
-        yield _filled(ragged, "large", [0]).replace(dtype="int64", backward=False)
+        yield _in_whole_numbers(_filled(ragged, "large", [0]), "int64")
 
 
 def _in_each_layout(
@@ -156,9 +159,16 @@ def _in_each_type(example: Example, is_full: bool) -> list[Example]:
     whole = ("int64", "bool", *["int32"] * is_full)
     return [
         *(example.replace(dtype=dtype) for dtype in _NARROW),
-        *(example.replace(dtype=dtype, backward=False) for dtype in whole),
+        *(_in_whole_numbers(example, dtype) for dtype in whole),
         *[example] * (example.kind != "plain"),
     ]
+
+
+def _in_whole_numbers(example: Example, dtype: str) -> Example:
+    """With whole scalars too, since a kernel may round a fraction before or after it uses it."""
+    given = {name: own for name, own in encoded_by_name(example).items() if type(own) is float}
+    whole = {name: math.ceil(own) for name, own in given.items() if math.isfinite(own)}
+    return sizes.with_arguments(example, whole).replace(dtype=dtype, backward=False)
 
 
 def _emptied(rich: Example, axes: Sequence[Axis], gradients: _Gradients) -> Iterator[Example]:
@@ -169,7 +179,8 @@ def _emptied(rich: Example, axes: Sequence[Axis], gradients: _Gradients) -> Iter
     for axis in axes[:_MOST_AXES]:
         empty = sizes.resized(rich, {axis: 0})
         backward = rich.backward and (0, 0) in axis.dims and gradients.reach(empty, places)
-        if results_of(empty):
+        # A norm's statistics of no elements have no defined value.
+        if results_of(empty) and ((0, 0) in axis.dims or "_norm" not in rich.name):
             yield empty.replace(kind="empty", backward=backward)
 
 

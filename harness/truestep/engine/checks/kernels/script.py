@@ -49,8 +49,8 @@ sys.exit(int(off.norm() > {tolerated:.3g}))  # half of what was recorded
 _COUNTS_STRAYS = """\
 strays = 0
 for before, after, view in buffers:
-    changed = after.cpu() != before
-    changed.as_strided(*view).fill_(False)
+    changed = (after.cpu() != before).numpy()
+    changed[torch.arange(len(before)).as_strided(*view).numpy()] = False
     strays += int(changed.sum())
 print(f"the call returned, and changed {strays} elements outside its tensors")
 sys.exit(int(strays > 0))
