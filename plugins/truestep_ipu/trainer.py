@@ -24,6 +24,8 @@ _SLOTS = {"Accl1": "exp_avg", "Accl2": "exp_avg_sq", "Step": "step"}
 
 
 class IpuTrainer(Trainer):
+    repeat_with = "truestep_ipu.repeat"
+
     @classmethod
     def backend(cls, site: truestep.Site) -> Backend:
         return backend.describe(site)

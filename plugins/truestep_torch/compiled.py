@@ -17,6 +17,7 @@ from torch._dynamo.callback import callback_handler
 from torch._functorch._aot_autograd.utils import make_boxed_func
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx import GraphModule
+from torch.fx.experimental import _config as shapes
 
 from truestep import Context, RunSpec, SetupError
 from truestep_torch.compilers import COMPILERS, default_compiler
@@ -95,6 +96,21 @@ class _Compiler:
 _compiler = functools.lru_cache(maxsize=None)(_Compiler)
 
 
+def _with_every_size_symbolic(function: Any) -> Any:
+    """Those of weights too. Equal sizes get a symbol each, or one call's guard would fix all."""
+    of_weights = torch._dynamo.config.patch(
+        force_parameter_static_shapes=False,
+        force_nn_module_property_static_shapes=False,
+        specialize_float=True,
+    )
+
+    def run(*arguments: Any) -> Any:
+        with of_weights, shapes.patch(use_duck_shape=False):  # type: ignore[attr-defined]
+            return function(*arguments)
+
+    return run
+
+
 class Compiled(Eager):
     @staticmethod
     def find_backend(name: str) -> Any:
@@ -118,8 +134,17 @@ class Compiled(Eager):
         settings.suppress_errors = False
         name = context.options.get("compiler") or default_compiler(spec.workload)
         self.compiler = _compiler(name, _MEMORY_BUDGET if has_budget else 1)
-        # With dynamic shapes, a graph would depend on which cases had run before.
-        loss = torch.compile(context.workload.loss, backend=self.compiler, dynamic=False)
+        self.repeat_with = f"torch.compile:{name}"
+        sizes = spec.variant("sizes")  # only the check of compiled operators has it
+        # Left to itself, dynamo makes sizes symbolic according to which cases have run before.
+        loss = torch.compile(
+            context.workload.loss,
+            backend=self.compiler,
+            dynamic=sizes == "symbolic",
+            fullgraph=bool(sizes),
+        )
+        if sizes == "symbolic":
+            loss = _with_every_size_symbolic(loss)
         context.workload.loss = loss  # type: ignore[method-assign]
         self.passes: list[list[_Graph]] = []
         self.compiling = contextlib.ExitStack()

@@ -56,6 +56,8 @@ def train_step(spec: RunSpec, forward: Any, state: Any, stacked: Any, factor: An
 
 
 class TorchaxTrainer(Trainer):
+    repeat_with = "truestep_torchax.repeat"
+
     @classmethod
     def backend(cls, site: Site) -> Backend:
         device = jax.devices()[0]

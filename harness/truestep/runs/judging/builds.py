@@ -9,12 +9,14 @@ import json
 import re
 import shutil
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from truestep.codec import encode
 from truestep.errors import Unsupported, WorkerError
 from truestep.findings.operators import Tried
 from truestep.protocol.builds import Build, Built, ChooseCalls, Chosen
-from truestep.runs.judging.device import Device
+from truestep.runs.judging.device import device_of
+from truestep.spec import RunSpec
 from truestep.target import WorkloadInfo
 from truestep.trace import Trace, TraceFile
 
@@ -31,9 +33,14 @@ _MOST_BLIND_FAILURES = {"quick": 24, "full": 240}
 """Each halving of a build whose error names no operator is one."""
 
 
-def judge_through_the_compiler(device: Device, trace: Trace, way: str) -> None:
-    """`trace` is any run of the target. It lends its spec, and its copy holds the logs."""
-    narrow = [name for feature, name in _TYPES.items() if device.config.has(feature)]
+def assert_built_operators_match(trace: Trace, symbolic: bool = False) -> None:
+    """Each operator that the target's compiler builds gives the right results and gradients.
+
+    `trace` is a run under plain SGD, whose settings the builds take over.
+    """
+    device, way = device_of(trace), "symbolic" if symbolic else "compiled"
+    config = device.config
+    narrow = [name for feature, name in _TYPES.items() if config.has(feature)]
     is_full, plan = device.level == "full", device.workdir.made("plans")
     types = ("float32", "complex64", *narrow * is_full)
     request = ChooseCalls(device.operator_examples(), plan, types, _CALLS_EACH[device.level], is_full)
@@ -43,19 +50,16 @@ def judge_through_the_compiler(device: Device, trace: Trace, way: str) -> None:
     logs = (folder / f"calls{trace.steps[0].number}.build{n}" for n in itertools.count())
 
     def build(calls: Sequence[Chosen]) -> Built:
-        arguments = json.dumps({"folder": str(plan), "numbers": [call.number for call in calls]})
-        device.add_workload(dataclasses.replace(_WORKLOAD, arguments=arguments))
-        spec = trace.spec.replace(
-            workload=_WORKLOAD.name, lr=None if device.config.has("gradients") else _REVEALING_RATE
-        )
-        # A stack may keep one graph for each spec.
-        spec = spec.with_variant("calls", hashlib.sha256(arguments.encode()).hexdigest()[:12])
-        spec = spec.with_variant("sizes", "symbolic" if way == "symbolic" else "fixed")
+        spec, workload = spec_and_workload(trace.spec, plan, calls, way, config.has("gradients"))
+        device.add_workload(workload)
+        graphs = set(device.graphs)
         try:
             replies = device.ask(spec, Build(plan, next(logs), way))
         except WorkerError as error:  # a crash or a hang, after which there is a new worker
-            return Built(str(error).partition("\n")[0], str(error))
-        return max(replies, key=lambda reply: bool(reply.error))
+            replies = [Built(str(error).partition("\n")[0], str(error))]
+        if failed := [reply for reply in replies if reply.error]:
+            device.graphs &= graphs
+        return (failed or replies)[0]
 
     builder = Builder(build, _MOST_BLIND_FAILURES[device.level])
     for calls in _batches(choice.calls, 400 if device.compiles_slowly else 48):
@@ -64,6 +68,18 @@ def judge_through_the_compiler(device: Device, trace: Trace, way: str) -> None:
     rows = [dataclasses.replace(row, way=way) for row in (*choice.left_out, *builder.left_out)]
     logged = device.hold(device.store(TraceFile.read(folder), folder))
     device.judge("", "built_operators", logged, way=way, left_out=list(map(encode, rows)))
+
+
+def spec_and_workload(
+    spec: RunSpec, plan: Path, calls: Sequence[Chosen], way: str, shows_gradients: bool
+) -> tuple[RunSpec, WorkloadInfo]:
+    """What a trainer gets for one build."""
+    arguments = json.dumps({"folder": str(plan), "numbers": [call.number for call in calls]})
+    spec = spec.replace(workload=_WORKLOAD.name, lr=None if shows_gradients else _REVEALING_RATE)
+    # A stack may keep one graph for each spec.
+    spec = spec.with_variant("calls", hashlib.sha256(arguments.encode()).hexdigest()[:12])
+    spec = spec.with_variant("sizes", "symbolic" if way == "symbolic" else "fixed")
+    return spec, dataclasses.replace(_WORKLOAD, arguments=arguments)
 
 
 def _batches(calls: Sequence[Chosen], most: int) -> list[Sequence[Chosen]]:
@@ -126,9 +142,9 @@ def _blamed(calls: Sequence[Chosen], built: Built) -> dict[Chosen, str]:
     last = built.traceback.rpartition("truestep.errors.Unsupported: ")
     lacking = _named_in(last[2]) if last[1] else set()
     return {
-        call: built.error if len(lacking) == 1 else f"it has no {own[0]}"
+        call: f"it has no {own[0]}, which carries the call" if own else "it has no such operator"
         for call in calls
-        if (own := sorted(lacking & {call.operator.rstrip("_"), call.operator, *call.uses}))
+        if (own := sorted(lacking & {*call.uses})) or call.operator.rstrip("_") in lacking
     }
 
 

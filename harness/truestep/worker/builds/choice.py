@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import math
-import warnings
 from typing import Any, Hashable, Iterator, Sequence
 
 import torch
@@ -40,7 +39,7 @@ _MOST_TRIES = 12
 
 
 def choose_calls(this: Rank, request: ChooseCalls) -> Choice:
-    torch.set_num_threads(1)  # the tensors are small
+    torch.set_num_threads(1)  # most tensors are small
     groups: dict[str, dict[str, list[Example]]] = {}
     for example in read_examples(request.examples).calls:
         if _is_wanted(example, request):
@@ -106,8 +105,9 @@ def _in_order(examples: Sequence[Example], taken: Sequence[Example]) -> Iterator
     def worth(example: Example) -> tuple[object, ...]:
         size = max((math.prod(own.shape) for own in example.operands), default=0)
         is_first = not taken and example.kind == "ragged" and example.layout == "contiguous"
+        is_usual = is_first and example.operator.endswith((".default", ".Tensor"))
         news = len(traits[example] - seen)
-        return is_first, news, min(size, _ENOUGH_ELEMENTS), -_KINDS.index(example.kind)
+        return is_usual, is_first, news, min(size, _ENOUGH_ELEMENTS), -_KINDS.index(example.kind)
 
     left = list(examples)
     while left:
@@ -140,19 +140,19 @@ class _Plan:
         taken: list[Example] = []
         why = ""
         for _, example in zip(range(most + _MOST_TRIES), _in_order(examples, taken)):
-            try:
-                with warnings.catch_warnings():
-                    warnings.simplefilter("ignore")
-                    self._add(example)
-            except Unsupported as reason:
-                why = why or str(reason)
-                continue
-            taken.append(example)
+            for own in example, _positive(example):
+                try:
+                    self._add(own, may_be_empty=bool(taken) and example.kind == "empty")
+                except Unsupported as reason:
+                    why = why or str(reason)
+                else:
+                    taken.append(example)
+                    break
             if len(taken) == most:
                 break
         return "" if taken else why
 
-    def _add(self, example: Example) -> None:
+    def _add(self, example: Example, may_be_empty: bool) -> None:
         tensors = example.tensors()
         if example.layout == "transposed" and tensors[0].ndim > 1:
             tensors[0] = tensors[0].mT.contiguous().mT
@@ -167,6 +167,8 @@ class _Plan:
         call = example.operator, encoded[0], dict(zip(kwargs, encoded[1]))
         sample = Sample(*call, inputs, ("",) * len(inputs), ())
         results = self._results(sample, example)
+        if not (may_be_empty or all(own.numel() for own in tensors_in([tensors, results]))):
+            raise Unsupported("its examples have no elements")
         outputs = (None if own is None else stored_value(own, self.contents) for own in results)
         self.forward.append(dataclasses.replace(sample, outputs=tuple(outputs)))
         self.backward.append(self._gradient(sample, example, tensors, results))
@@ -223,6 +225,15 @@ class _Plan:
         outputs = tuple(stored_value(own, self.contents) for own in gradients)
         after = ("",) * len(inputs)
         return Sample(name, [*lists, *sample.args], sample.kwargs, inputs, after, outputs)
+
+
+def _positive(example: Example) -> Example:
+    """The example within the domain of a function that gave NaN for OpInfo's values."""
+    operands = (
+        dataclasses.replace(own, source=own.source.abs()) if own.source.is_floating_point() else own
+        for own in example.operands
+    )
+    return example.replace(operands=tuple(operands))
 
 
 def _drawn_type(like: Tensor) -> torch.dtype:

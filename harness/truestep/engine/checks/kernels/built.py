@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any, Mapping, Sequence
+from typing import Any, Iterator, Mapping, Sequence, cast
 
-from truestep.capture.tape.arguments import decode_argument
-from truestep.capture.tape.samples import Sample, StoredCalls
+from truestep.capture.tape.arguments import decode_argument, operator_named
+from truestep.capture.tape.samples import Sample, Samples, StoredCalls
 from truestep.codec import decode
 from truestep.engine.checks.kernels.built_script import forward_call
 from truestep.engine.checks.kernels.derivatives import backward_operators, differentiated
@@ -19,7 +19,8 @@ from truestep.findings.causes import cause
 from truestep.findings.operators import Tried, tally
 from truestep.numerics import Numerics
 
-_ALWAYS = ("aten.mul", "aten.expand")
+_ALWAYS, _CAST, _ROW = ("aten.mul", "aten.expand"), "aten._to_copy", "aten.select"
+_COMPLEX = ("aten.view_as_complex", "aten.view_as_real")
 
 
 def carriers(forward: Sample) -> set[str]:
@@ -27,11 +28,11 @@ def carriers(forward: Sample) -> set[str]:
     names = set(_ALWAYS)
     for value in filter(None, (*forward.inputs, *forward.outputs)):
         if value.type.is_complex:
-            names |= {"aten.view_as_complex", "aten.view_as_real"}
+            names.update(_COMPLEX)
         elif value.dtype != "float32":
-            names.add("aten._to_copy")
+            names.add(_CAST)
     if any(not (v.type.is_floating_point or v.type.is_complex) for v in forward.inputs):
-        names.add("aten.select")
+        names.add(_ROW)
     return names
 
 
@@ -53,7 +54,7 @@ def judge_builds(cpu: CpuModel, way: str, left_out: Sequence[Any] = ()) -> Verdi
 def judge_built(
     logs: Mapping[str, StoredCalls], step: int, numerics: Numerics, way: str
 ) -> Verdict:
-    """A wrong operator gets one finding, and so does not make those that rest on it wrong."""
+    """A wrong operator gets one finding for each cause, and those that rest on it get none."""
     judged = [
         _Judged(stored, sample, f"{log}#{number}", step, numerics)
         for log, stored in logs.items()
@@ -62,19 +63,21 @@ def judge_built(
     faulty = [call for call in judged if call.verdict.findings]
     wrong = {call.name for call in faulty if not call.is_gradient}
     verdict, rows = Verdict(), []
-    for call in judged:
-        own = call.verdict
-        if call in faulty and (others := sorted(call.rests_on & wrong)):
+    for before, call in zip([*judged[:1], *judged], judged):
+        own, others = call.verdict, sorted(call.rests_on & wrong)
+        if call.is_gradient and before in faulty:  # which is its forward call
+            others.append(before.name)
+        if call in faulty and others:
             why = f"its call rests on {others[0]}, which is wrong"
             own = Verdict(operators_not_judged={call.name: why})
             own.tried = [Tried(call.name, call.sample.dtype, "not_judged", reason=why)]
-        elif any(finding.operator == call.name for finding in verdict.findings):
-            own.findings = []
+        named = {(finding.operator, finding.cause) for finding in verdict.findings}
+        told = (call.told(finding, way) for finding in own.findings)
         rows += [dataclasses.replace(row, operator=call.name, way=way) for row in own.tried]
         verdict.absorb(
             dataclasses.replace(
                 own,
-                findings=[call.told(finding, way) for finding in own.findings],
+                findings=[f for f in told if (f.operator, f.cause) not in named],
                 operators={call.name: count for count in own.operators.values()},
                 operators_not_judged={call.name: why for why in own.operators_not_judged.values()},
                 notes=[note.replace(call.sample.name, call.name) for note in own.notes],
@@ -92,8 +95,10 @@ class _Judged:
         self, stored: StoredCalls, sample: Sample, place: str, step: int, numerics: Numerics
     ) -> None:
         self.sample, self._place, self._forward = sample, place, forward_call(sample)
-        alone = StoredCalls(dataclasses.replace(stored.samples, calls=(sample,)), stored.contents)
-        self.verdict = judge_calls({place: alone}, step, numerics)
+        self._judge = lambda own: judge_calls(
+            {place: StoredCalls(Samples((own,)), stored.contents)}, step, numerics
+        )
+        self.verdict: Verdict = self._judge(sample)
         self.name, self.is_gradient = self._forward.name, bool(differentiated(sample.operator))
         self.rests_on = carriers(self._forward)
         if self.name in _ALWAYS:  # each rests on the other
@@ -104,8 +109,11 @@ class _Judged:
             args = decode_argument(sample.args, inputs.__getitem__)
             kwargs = {k: decode_argument(v, inputs.__getitem__) for k, v in sample.kwargs.items()}
             backward = backward_operators(sample.operator, args, kwargs)
-            self.rests_on |= {self.name, *backward}
+            self.rests_on.update(backward)
             self.name = next((name for name in backward if "backward" in name), self.name)
+        if self.name in (*_ALWAYS, *_COMPLEX, _CAST, _ROW):  # or two might excuse each other
+            self.rests_on = set() if self.name in _ALWAYS else set(_ALWAYS)
+        self.rests_on.discard(self.name)
 
     def told(self, finding: Finding, way: str) -> Finding:
         what = finding.detail.partition(f"({describe_arguments(self.sample)})")[2].lstrip(": ")
@@ -123,9 +131,26 @@ class _Judged:
         )
         if finding.cause != "wrong_kernel":
             return finding
+        for setting, other in self._with_other_settings():
+            if (verdict := self._judge(other)).judged and not verdict.findings:
+                return finding.because(cause("other_setting", operator=self.name, setting=setting))
         doubt = ", or else the gradients through which results are read are wrong"
         evidence = f" for {sizes} sizes" + doubt * (self.name in _ALWAYS)
         return finding.because(cause("wrong_build", operator=self.name, evidence=evidence))
+
+    def _with_other_settings(self) -> Iterator[tuple[str, Sample]]:
+        """The call with one argument at its default, or with GELU's other form."""
+        sample, schema = self.sample, operator_named(self._forward.operator)._schema
+        for place, argument in enumerate(schema.arguments, 2 * self.is_gradient):
+            args, kwargs = list(sample.args), dict(sample.kwargs)
+            given, key = (args, place) if place < len(args) else (kwargs, argument.name)
+            usual = argument.default_value
+            own = cast(Any, given)[key] if given is args or key in kwargs else usual
+            other = "tanh" if (argument.name, own) == ("approximate", "none") else usual
+            if argument.has_default_value() and own != other and not isinstance(own, dict):
+                cast(Any, given)[key] = other
+                setting = f"{argument.name}={other!r}"
+                yield setting, dataclasses.replace(sample, args=args, kwargs=kwargs)
 
     def _of_a_gradient(self, what: str) -> str:
         """The judge's words on a result, as words on the gradient that it is."""
