@@ -37,8 +37,10 @@ class ChooseCalls(Request[Choice]):
     types: tuple[str, ...]
     """The floating types to try. Whole numbers are always tried."""
     each: int
-    """How many calls of an operator to take in each type."""
+    """How many calls of an operator to take in its first type. Any other type gets one."""
     is_full: bool
+    only_common: bool = False
+    """Take only core ATen, and the other operators that most models call."""
 
 
 @dataclass(frozen=True)

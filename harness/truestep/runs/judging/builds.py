@@ -28,7 +28,8 @@ _WORKLOAD = WorkloadInfo(
 _TYPES = {"bf16": "bfloat16", "fp16": "float16"}
 _REVEALING_RATE = 2.0**60
 """A step of this rate leaves nothing of the old weight, so it shows each bit of a gradient."""
-_CALLS_EACH = {"quick": 2, "full": 6}
+_MOST_CALLS = {True: 400, False: 32}
+"""In one build, by whether the target's builds take minutes however small they are."""
 _MOST_BLIND_FAILURES = {"quick": 24, "full": 240}
 """Each halving of a build whose error names no operator is one."""
 
@@ -43,8 +44,11 @@ def assert_built_operators_match(trace: Trace, symbolic: bool = False) -> None:
     narrow = [name for feature, name in _TYPES.items() if config.has(feature)]
     is_full, plan = device.level == "full", device.workdir.made("plans")
     types = ("float32", "complex64", *narrow * is_full)
-    request = ChooseCalls(device.operator_examples(), plan, types, _CALLS_EACH[device.level], is_full)
-    choice = device.referee.ask(request)
+    only_common = config.slow_compiler and not is_full
+    each = 4 if is_full else 1 if only_common else 2
+    each = -(-each // 2) if symbolic else each  # which take several times as long to trace
+    examples = device.operator_examples()
+    choice = device.referee.ask(ChooseCalls(examples, plan, types, each, is_full, only_common))
     folder = device.workdir.new("traces")
     shutil.copytree(trace.folder, folder)
     logs = (folder / f"calls{trace.steps[0].number}.build{n}" for n in itertools.count())
@@ -62,7 +66,7 @@ def assert_built_operators_match(trace: Trace, symbolic: bool = False) -> None:
         return (failed or replies)[0]
 
     builder = Builder(build, _MOST_BLIND_FAILURES[device.level])
-    for calls in _batches(choice.calls, 400 if device.compiles_slowly else 48):
+    for calls in _batches(choice.calls, _MOST_CALLS[device.compiles_slowly]):
         builder.take(calls)
     shutil.rmtree(plan)
     rows = [dataclasses.replace(row, way=way) for row in (*choice.left_out, *builder.left_out)]

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from truestep.capture.tape.calls import gist
+from truestep.capture.tape.places import ON_THE_TOUR
 from truestep.capture.tape.samples import Sample, Samples, StoredCalls, Value
 from truestep.errors import SetupError, Unsupported
 from truestep.protocol.builds import Build, Built
@@ -49,7 +50,10 @@ def build(this: Rank, job: Job, request: Build) -> Built:
         forward, backward = read_plan(request.plan)
         contents: dict[str, Tensor] = {}
         samples = [
-            dataclasses.replace(sample, way=request.way, repeat_with=trainer.repeat_with)
+            # As on the tour, a fault that plain torch has too says nothing of the stack.
+            dataclasses.replace(
+                sample, where=ON_THE_TOUR, way=request.way, repeat_with=trainer.repeat_with
+            )
             for call in model.calls
             for sample in _samples(call, shown, model.misshapen, device, contents)
         ]
@@ -73,7 +77,8 @@ def _reason(error: BaseException) -> str:
     """The error's type and first sentence, from under any wrappers of torch.compile's."""
     while inner := getattr(error, "inner_exception", None):
         error = inner
-    words = str(error).partition("): got ")[2] or str(error)
+    text = str(error)
+    words = text.partition("): got ")[2] or text.partition("Explanation: ")[2] or text
     return f"{type(error).__name__}: {gist(Exception(words))}"
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import math
+import re
 from typing import Any, Hashable, Iterator, Sequence
 
 import torch
@@ -31,6 +32,10 @@ from truestep.workloads.kernels.examples import Example, read_examples
 
 _KINDS = ("ragged", "plain", "long", "broadcast", "ties", "tail", "empty")
 """The better first. The other kinds hold NaN or huge numbers, which no weight can carry."""
+_COMMON = re.compile(
+    r"aten\.(silu|softplus|mish|glu|hardswish|native_batch_norm|nll_loss_forward|mse_loss|logsumexp"
+    r"|binary_cross_entropy\w*|masked_fill|index_add|lerp|tri[lu]|std|linalg_vector_norm|baddbmm)"
+)
 _WHOLE_TYPES = ("int64", "int32", "bool")
 _MOST_CARRIED = 2**20
 """A number up to this size survives float32, a mean over micro-batches, and a revealing step."""
@@ -48,7 +53,11 @@ def choose_calls(this: Rank, request: ChooseCalls) -> Choice:
     for name, by_type in groups.items():
         types = [dtype for dtype in (*request.types, *_WHOLE_TYPES) if dtype in by_type]
         for dtype in types[: None if request.is_full else 1]:
-            if why := plan.add_some(by_type[dtype], request.each):
+            if request.only_common and not any(map(_is_common, by_type[dtype])):
+                why = "this compiler is slow, and so it waits for the full level"
+            else:
+                why = plan.add_some(by_type[dtype], request.each if dtype == types[0] else 1)
+            if why:
                 left_out.append(Tried(name, dtype, "not_judged", reason=why))
     for stem, samples in ("forward", plan.forward), ("backward", plan.backward):
         used = {name: plan.contents[name] for own in samples for name in own.contents()}
@@ -68,6 +77,11 @@ def _is_wanted(example: Example, request: ChooseCalls) -> bool:
     size = max((math.prod(own.shape) for own in example.operands), default=0)
     fits = example.kind in _KINDS and example.layout in ("contiguous", "transposed")
     return fits and size <= _MOST_ELEMENTS and not has_out and (request.is_full or not is_rare)
+
+
+def _is_common(example: Example) -> bool:
+    is_core = getattr(torch.Tag, "core", None) in example.function.tags
+    return is_core or bool(_COMMON.fullmatch(example.name))
 
 
 def _type_of(example: Example) -> str:
@@ -190,7 +204,9 @@ class _Plan:
             own if ("result", place) in judged and (own.numel() or not place) else None
             for place, own in enumerate(results)
         ]
-        if not tensors_in(shown) or not all(map(_can_be_carried, tensors_in(shown))):
+        if not tensors_in(shown):
+            raise Unsupported("it has no result that can be compared")
+        if not all(map(_can_be_carried, tensors_in(shown))):
             raise Unsupported("its results cannot be carried in float32")
         return shown
 

@@ -127,6 +127,7 @@ class _Judged:
             tensor=self.name,
             operator=self.name,
             call=self._place,
+            module="",
             detail=f"built for {sizes} sizes, {call}: {what}",
         )
         if finding.cause != "wrong_kernel":
