@@ -53,7 +53,9 @@ def explain(error: BaseException) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if not frame.filename.startswith(libraries) and frame.line]
     words = str(error).partition("Check graph dump")[0].split()  # a native stack trace follows
-    message = f"{type(error).__name__}: {' '.join(words)[:800]}"
+    # The check of compiled operators lists every call that was refused, and needs them all.
+    most = None if type(error).__name__ == "CallsRefused" else 800
+    message = f"{type(error).__name__}: {' '.join(words)[:most]}"
     if not own:
         return message
     return f"{message} (at {Path(own[-1].filename).name}:{own[-1].lineno}: {own[-1].line})"

@@ -139,7 +139,7 @@ class CerebrasTrainer(Trainer):
             return self.submit(job)
         except JobFailed as failure:
             if operator := lowering.lacking(str(failure)):
-                raise Unsupported(f"the SDK cannot lower this step's {operator}") from None
+                raise Unsupported(f"the SDK cannot lower this step's {operator}") from failure
             raise
 
     def time_calls(self, batches: Sequence[Batch]) -> Sequence[float]:

@@ -3,6 +3,7 @@
 import dataclasses
 import runpy
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -44,7 +45,9 @@ def lowering_backend(module, inputs):
 def example(operator, *args, **changes):
     tensors = tensors_in(args)
     places = {id(tensor): place for place, tensor in enumerate(tensors)}
-    operands = (Operand(t, tuple(t.shape), is_differentiable=t.is_floating_point()) for t in tensors)
+    operands = (
+        Operand(t, tuple(t.shape), is_differentiable=t.is_floating_point()) for t in tensors
+    )
     encoded = encode_argument(args, lambda tensor: places[id(tensor)])
     return Example(str(operator), encoded, {}, tuple(operands), **changes)
 
@@ -112,9 +115,8 @@ class Trial:
         text, data = repeat_built(self.logs[finding.call.partition("#")[0]], finding, "data.pt")
         torch.save(data, self.folder / "data.pt")
         (script := self.folder / "repeat.py").write_text(text)
-        with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as ended:
-            patch.setattr(sys, "argv", [str(script)])
-            patch.setattr(sys, "path", list(sys.path))
+        unchanged = mock.patch.multiple(sys, argv=[str(script)], path=list(sys.path))
+        with unchanged, pytest.raises(SystemExit) as ended:
             runpy.run_path(str(script))
         return {0: False, 1: True}[ended.value.code]
 
@@ -229,6 +231,18 @@ def test_a_crash_that_names_its_call_needs_no_search():
     builder.take(calls_of(8))
     assert built[1:] == [[0, 1, 2, 3, 4, 6, 7]]
     assert [(row.operator, row.status) for row in builder.left_out] == [("aten.op2", "refused")]
+
+
+def test_a_refused_call_leaves_the_other_calls_of_its_operator():
+    built = []
+
+    def refuses(calls):
+        is_refused = any(call.number == 2 for call in calls)
+        built.extend(call.number for call in calls if not is_refused)
+        return Built("no such argument" * is_refused)
+
+    Builder(refuses, 8).take(calls_of(8))
+    assert sorted(built) == [0, 1, 3, 4, 5, 6, 7]
 
 
 def test_splitting_is_bounded_and_what_it_leaves_is_listed():

@@ -13,7 +13,8 @@ FEATURES = (
 @hookimpl
 def truestep_targets() -> list[Target]:
     trainer = "truestep_torchax.trainer:TorchaxTrainer"
-    config = Config("jit", "one jitted step, updated by optax", from_stack=FEATURES)
+    summary = "one jitted step, updated by optax"
+    config = Config("jit", summary, from_stack=FEATURES, slow_compiler=True)
     return [Target("torchax", "JAX and XLA through torchax", trainer, (config,), compiles=True)]
 
 

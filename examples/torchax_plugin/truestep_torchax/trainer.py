@@ -39,7 +39,8 @@ def optimizer_for(spec: RunSpec, dimensions: int, factor: Any) -> Any:
 def optimizer(spec: RunSpec, factor: Any = 1.0) -> Any:
     groups = {kind: optimizer_for(spec, kind, factor) for kind in (1, 2)}
     by_group = optax.partition(groups, lambda tree: {n: 1 + (t.ndim > 1) for n, t in tree.items()})
-    return optax.chain(optax.clip_by_global_norm(spec.clip or float("inf")), by_group)
+    clipping = optax.clip_by_global_norm(spec.clip) if spec.clip else optax.identity()
+    return optax.chain(clipping, by_group)
 
 
 def train_step(spec: RunSpec, forward: Any, state: Any, stacked: Any, factor: Any) -> Any:

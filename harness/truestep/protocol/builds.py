@@ -48,8 +48,7 @@ class Built:
     error: str = ""
     """Why the build failed, if it did."""
     traceback: str = ""
-    refused: tuple[tuple[int, str], ...] = ()
-    """The calls that raised as they were traced, each with its error."""
+    """All that is known of the failure, in which to look for the calls at fault."""
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,8 @@ from truestep_cerebras.checks.common import in_mode, steps_of, submit
 
 NOTE = (
     "the lowering suite shows that a step lowers to Cerebras's IR (validate-only, offline); "
-    "it computes nothing, and is no compile for a wafer"
+    "it computes nothing, and is no compile for a wafer, so only a cluster judges compiled "
+    "operators"
 )
 
 

@@ -25,10 +25,12 @@ __tracebackhide__ = True
 _WORKLOAD = WorkloadInfo(
     "operator_calls", "many operator calls", "truestep.worker.builds.model:OperatorCalls"
 )
+_REFUSED = re.compile(r"\bcall_(\d+) raised «(.*?)»")
+"""From the model's own error, which reaches here as text from whatever process traced it."""
 _TYPES = {"bf16": "bfloat16", "fp16": "float16"}
 _REVEALING_RATE = 2.0**60
 """A step of this rate leaves nothing of the old weight, so it shows each bit of a gradient."""
-_MOST_CALLS = {True: 400, False: 32}
+_MOST_CALLS = {True: 80, False: 32}
 """In one build, by whether the target's builds take minutes however small they are."""
 _MOST_BLIND_FAILURES = {"quick": 24, "full": 240}
 """Each halving of a build whose error names no operator is one."""
@@ -113,8 +115,12 @@ class Builder:
                 continue
             self._require_a_build()
             operators = list(dict.fromkeys(call.operator for call in calls))
-            if len(operators) == 1:
+            if len(calls) == 1:
                 return self._leave(calls, "refused", f"the compiler refused it ({built.error})")
+            if len(operators) == 1:  # it may take the operator with other arguments
+                self.take(calls[:1])
+                calls = calls[1:]
+                continue
             if not self._failures_left:
                 why = f"its build failed ({built.error}), and too many had to split it further"
                 return self._leave(calls, "not_judged", why)
@@ -137,7 +143,7 @@ class Builder:
 
 def _blamed(calls: Sequence[Chosen], built: Built) -> dict[Chosen, str]:
     """The calls that a failure is known to come from, each with its error."""
-    errors = dict(built.refused)
+    errors = {int(number): why for number, why in _REFUSED.findall(built.traceback)}
     if not errors and len(seen := set(re.findall(r"\bcall_(\d+)\b", built.traceback))) == 1:
         errors = {int(*seen): built.error}
     if blamed := {call: errors[call.number] for call in calls if call.number in errors}:

@@ -10,7 +10,6 @@ from typing import Mapping
 import torch
 from torch import Tensor
 
-from truestep.capture.tape.calls import gist
 from truestep.capture.tape.places import ON_THE_TOUR
 from truestep.capture.tape.samples import Sample, Samples, StoredCalls, Value
 from truestep.errors import SetupError, Unsupported
@@ -19,11 +18,11 @@ from truestep.protocol.messages import Job
 from truestep.trainer import Trainer
 from truestep.worker import contract
 from truestep.worker.builds.choice import stored_value
-from truestep.worker.builds.model import ManyCalls, PlannedCall, read_plan
+from truestep.worker.builds.model import ManyCalls, PlannedCall, read_plan, reason_of
 from truestep.worker.rank import Rank
 from truestep.worker.session import PreparedModel
 
-_MOST_TOLD = 20_000
+_MOST_TOLD = 100_000
 _ENDS_THE_PROCESS = (SetupError, getattr(torch, "AcceleratorError", SetupError))
 
 
@@ -40,8 +39,7 @@ def build(this: Rank, job: Job, request: Build) -> Built:
         raise
     except Exception as error:
         traceback.print_exc()
-        refused = tuple((number, _reason(own)) for number, own in model.refused.items())
-        return Built(_reason(error), traceback.format_exc()[-_MOST_TOLD:], refused)
+        return Built(reason_of(error), traceback.format_exc()[-_MOST_TOLD:])
     if _escapes() > escapes:
         return Built("torch.compile left it to run eagerly")
     if trainer.numerics.storage != "fp32":
@@ -71,15 +69,6 @@ def _escapes() -> int:
     counters = utils.counters
     given_up = counters["frames"]["total"] - counters["frames"]["ok"]
     return int(sum(counters["graph_break"].values()) + given_up)
-
-
-def _reason(error: BaseException) -> str:
-    """The error's type and first sentence, from under any wrappers of torch.compile's."""
-    while inner := getattr(error, "inner_exception", None):
-        error = inner
-    text = str(error)
-    words = text.partition("): got ")[2] or text.partition("Explanation: ")[2] or text
-    return f"{type(error).__name__}: {gist(Exception(words))}"
 
 
 def _gradients(

@@ -98,7 +98,7 @@ def _traits(example: Example) -> set[Hashable]:
     """What a compiler may branch on. Tensors of a few elements would hide most faults."""
     size = max((math.prod(own.shape) for own in example.operands), default=_ENOUGH_ELEMENTS)
     if size < 4:
-        return {example.kind} & {"empty"}
+        return {"empty"} if example.kind == "empty" else set()
     named = by_name(example.function, example.args, example.kwargs)
     settings = {(example.operator, name, _setting(value)) for name, value in named.items()}
     return {example.kind, example.layout, example.operator, *settings}
@@ -135,7 +135,7 @@ def _in_order(examples: Sequence[Example], taken: Sequence[Example]) -> Iterator
 def stored_value(tensor: Tensor, contents: dict[str, Tensor]) -> Value:
     """A tensor's record in a log, with its bytes put into `contents`."""
     data = torch.from_numpy(bytes_of(tensor).copy())
-    name = hashlib.sha256(data.numpy()).hexdigest()[:24]
+    name = hashlib.sha256(data.numpy().data).hexdigest()[:24]
     contents[name] = data
     strides = torch.empty_like(tensor).stride()
     return Value(str(tensor.dtype)[len("torch.") :], tuple(tensor.shape), strides, 0, "cpu", name)

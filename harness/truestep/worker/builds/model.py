@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from truestep.capture.tape.arguments import is_inexact, numbers_in, operator_named
+from truestep.capture.tape.calls import gist
 from truestep.capture.tape.samples import StoredCalls, Value
 from truestep.engine.checks.kernels.built_script import call_source, carried
 from truestep.spec import RunSpec
@@ -25,6 +26,15 @@ _is_in_dynamo = getattr(getattr(torch, "compiler", None), "is_dynamo_compiling",
 
 class CallsRefused(Exception):
     """The stack would not trace some of the calls, so the rest is not worth a build."""
+
+
+def reason_of(error: BaseException) -> str:
+    """The error's type and first sentence, from under any wrappers of torch.compile's."""
+    while inner := getattr(error, "inner_exception", None):
+        error = inner
+    text = str(error)
+    words = text.partition("): got ")[2] or text.partition("Explanation: ")[2] or text
+    return f"{type(error).__name__}: {gist(Exception(words))}"
 
 
 @functools.lru_cache(maxsize=1)
@@ -49,7 +59,9 @@ class PlannedCall:
         self.inputs = [f"c{number}_t{place}" for place in range(len(self.forward.inputs))]
         self.wanted = [self.inputs[place] for place in numbers_in(self.backward.args[1])]
         self.results = {
-            f"c{number}_p{place}": value for place, value in enumerate(self.forward.outputs) if value
+            f"c{number}_p{place}": value
+            for place, value in enumerate(self.forward.outputs)
+            if value
         }
         self.factors = list(self.results)
         self.tensors = {
@@ -76,7 +88,6 @@ class ManyCalls(nn.Module):
     def __init__(self, calls: Sequence[PlannedCall]) -> None:
         super().__init__()
         self.calls = list(calls)
-        self.refused: dict[int, Exception] = {}
         self.misshapen: dict[str, tuple[int, ...]] = {}
         """The shape of each result that has a wrong one, by the name of its factor."""
         self.anchor = nn.Parameter(torch.ones(2))
@@ -88,7 +99,7 @@ class ManyCalls(nn.Module):
                     self.register_buffer(name, tensor.clone())
 
     def forward(self, **rows: Tensor) -> Tensor:
-        loss = (self.anchor * rows["anchor"][0]).sum()
+        loss, refused = (self.anchor * rows["anchor"][0]).sum(), []
         for call in self.calls:
             if _is_in_dynamo():  # whose errors end the trace, and name the call
                 loss = loss + self._term(call, rows)
@@ -96,9 +107,9 @@ class ManyCalls(nn.Module):
             try:
                 loss = loss + self._term(call, rows)
             except Exception as error:  # so that one trace finds every refusal
-                self.refused[call.number] = error
-        if not _is_in_dynamo() and self.refused:
-            raise CallsRefused("; ".join(f"call_{n}: {why}" for n, why in self.refused.items()))
+                refused.append(f"call_{call.number} raised «{reason_of(error)}»")
+        if refused:
+            raise CallsRefused("; ".join(refused))
         return loss
 
     def _term(self, call: PlannedCall, rows: dict[str, Tensor]) -> Tensor:
@@ -114,12 +125,6 @@ class ManyCalls(nn.Module):
                     result = result.reshape(factor.shape)
             terms.append((result * factor).sum())
         return sum(terms[1:], terms[0])  # type: ignore[no-any-return]
-
-    def __deepcopy__(self, memo: Any) -> ManyCalls:
-        """A copy is for a trial on the CPU. What it meets there says nothing of the stack."""
-        copy = ManyCalls(self.calls)
-        copy.__class__ = type(self)
-        return copy
 
 
 class OperatorCalls(Workload):

@@ -78,8 +78,8 @@ def judge_built(
             dataclasses.replace(
                 own,
                 findings=[f for f in told if (f.operator, f.cause) not in named],
-                operators={call.name: count for count in own.operators.values()},
-                operators_not_judged={call.name: why for why in own.operators_not_judged.values()},
+                operators={call.name: 1} if own.operators else {},
+                operators_not_judged=dict(zip([call.name], own.operators_not_judged.values())),
                 notes=[note.replace(call.sample.name, call.name) for note in own.notes],
                 tried=[],
             )
