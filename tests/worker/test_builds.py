@@ -68,6 +68,7 @@ def examples():
         example(aten.index_select.default, x, 1, torch.tensor([3, 3, 0])),
         example(aten.erfinv.default, x.tanh()),
         example(aten.nonzero.default, x),
+        example(aten.native_layer_norm.default, x, [7], None, None, 1e-5),
     ]
 
 
@@ -175,6 +176,13 @@ def test_a_fault_that_needs_symbolic_sizes(tmp_path, way, wrong):
     assert list(trial.wrong) == wrong
     assert {row.way for row in trial.verdict.tried} == {way}
     assert all(map(trial.repeats, wrong))
+
+
+def test_no_gradient_is_sent_into_a_result_that_torch_does_not_differentiate(tmp_path):
+    (log,) = Trial(tmp_path, only="native_layer_norm").logs.values()
+    forward, backward = log.samples.calls
+    assert all(forward.outputs)
+    assert [bool(incoming) for incoming in backward.args[0]] == [True, False, False]
 
 
 def test_an_error_that_names_no_operator_costs_that_operator_alone(tmp_path):

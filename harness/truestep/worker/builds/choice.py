@@ -15,6 +15,7 @@ from truestep.capture.tape.arguments import (
     by_name,
     encode_argument,
     is_inexact,
+    results_in,
     tensors_in,
 )
 from truestep.capture.tape.calls import gist
@@ -219,15 +220,16 @@ class _Plan:
     ) -> Sample:
         """The call's gradients, for random incoming ones. It wants none if the CPU has none."""
         generator = torch.Generator().manual_seed(0)
-        incoming = [
-            torch.randn(own.shape, generator=generator, dtype=_drawn_type(own)).to(own.dtype)
-            if own is not None and is_inexact(own)
-            else None
-            for own in results
-        ]
-        name, given = gradient_of(sample.operator), [*tensors, *tensors_in(incoming)]
         wanted = [t for t, own in zip(tensors, example.operands) if own.is_differentiable]
         wanted = [tensor for tensor in wanted if is_inexact(tensor)]
+        flowing = _differentiable_results(example, tensors, wanted)
+        incoming = [
+            torch.randn(own.shape, generator=generator, dtype=_drawn_type(own)).to(own.dtype)
+            if own is not None and place in flowing
+            else None
+            for place, own in enumerate(results)
+        ]
+        name, given = gradient_of(sample.operator), [*tensors, *tensors_in(incoming)]
         args, kwargs = example.arguments(tensors)
         try:
             gradients = gradient_formula(name)(incoming, wanted, *args, **kwargs)  # type: ignore[misc]
@@ -241,6 +243,20 @@ class _Plan:
         outputs = tuple(stored_value(own, self.contents) for own in gradients)
         after = ("",) * len(inputs)
         return Sample(name, [*lists, *sample.args], sample.kwargs, inputs, after, outputs)
+
+
+def _differentiable_results(
+    example: Example, tensors: Sequence[Tensor], wanted: Sequence[Tensor]
+) -> set[int]:
+    """Their places. torch passes no gradient through a norm's statistics, and other stacks do."""
+    leaves = set(map(id, wanted))
+    own = [tensor.detach().requires_grad_(id(tensor) in leaves).clone() for tensor in tensors]
+    args, kwargs = example.arguments(own)
+    try:
+        results = results_in(example.function(*args, **kwargs))
+    except Exception:  # this form of the call has no gradient
+        return set()
+    return {place for place, result in enumerate(results) if getattr(result, "requires_grad", 0)}
 
 
 def _positive(example: Example) -> Example:
