@@ -68,6 +68,7 @@ def examples():
         example(aten.index_select.default, x, 1, torch.tensor([3, 3, 0])),
         example(aten.erfinv.default, x.tanh()),
         example(aten.nonzero.default, x),
+        example(aten.linalg_qr.default, x),
         example(aten.native_layer_norm.default, x, [7], None, None, 1e-5),
     ]
 
@@ -176,6 +177,20 @@ def test_a_fault_that_needs_symbolic_sizes(tmp_path, way, wrong):
     assert list(trial.wrong) == wrong
     assert {row.way for row in trial.verdict.tried} == {way}
     assert all(map(trial.repeats, wrong))
+
+
+@pytest.mark.parametrize(("factor", "wrong"), [(-1, []), (-1.01, ["aten.linalg_qr"])])
+def test_a_factorisation_may_choose_its_signs(tmp_path, factor, wrong):
+    def with_other_signs(x, *mode):
+        q, r = torch.linalg.qr(x)
+        return -q, r * factor
+
+    LOWERINGS[aten.linalg_qr.default] = lambda node: with_other_signs
+    trial = Trial(tmp_path, only="linalg_qr")
+    assert (list(trial.wrong), trial.verdict.operators) == (wrong, {"aten.linalg_qr": 1})
+    assert all(map(trial.repeats, wrong))
+    LOWERINGS.clear()
+    assert not any(map(trial.repeats, wrong))
 
 
 def test_no_gradient_is_sent_into_a_result_that_torch_does_not_differentiate(tmp_path):

@@ -30,7 +30,7 @@ _REFUSED = re.compile(r"\bcall_(\d+) raised «(.*?)»")
 _TYPES = {"bf16": "bfloat16", "fp16": "float16"}
 _REVEALING_RATE = 2.0**60
 """A step of this rate leaves nothing of the old weight, so it shows each bit of a gradient."""
-_MOST_CALLS = {True: 80, False: 32}
+_MOST_CALLS = {True: 128, False: 32}
 """In one build, by whether the target's builds take minutes however small they are."""
 _MOST_BLIND_FAILURES = {"quick": 24, "full": 240}
 """Each halving of a build whose error names no operator is one."""

@@ -22,6 +22,7 @@ from truestep.capture.tape.calls import gist
 from truestep.capture.tape.samples import Sample, Samples, StoredCalls, Value, main_type
 from truestep.engine.checks.kernels.built import carriers
 from truestep.engine.checks.kernels.derivatives import gradient_formula, gradient_of
+from truestep.engine.checks.kernels.factors import PRODUCTS
 from truestep.engine.checks.kernels.rerun import Rerun
 from truestep.errors import Unsupported
 from truestep.findings.operators import Tried
@@ -200,9 +201,11 @@ class _Plan:
             raise Unsupported("its results are not plain tensors")
         values = tuple(None if own is None else stored_value(own, self.contents) for own in results)
         stored = StoredCalls(Samples(()), self.contents)
-        judged = Rerun(stored, dataclasses.replace(sample, outputs=values), Numerics()).actual
+        call = Rerun(stored, dataclasses.replace(sample, outputs=values), Numerics())
+        if call.product and any(own.is_complex() for own in tensors_in(results)):
+            raise Unsupported("complex factors are not built")
         shown = [
-            own if ("result", place) in judged and (own.numel() or not place) else None
+            own if call.product or _is_shown(call, place) else None
             for place, own in enumerate(results)
         ]
         if not tensors_in(shown):
@@ -221,7 +224,8 @@ class _Plan:
         """The call's gradients, for random incoming ones. It wants none if the CPU has none."""
         generator = torch.Generator().manual_seed(0)
         wanted = [t for t, own in zip(tensors, example.operands) if own.is_differentiable]
-        wanted = [tensor for tensor in wanted if is_inexact(tensor)]
+        # The gradient of a factorisation depends on the signs that its kernel chose.
+        wanted = [own for own in wanted if is_inexact(own) and sample.operator not in PRODUCTS]
         flowing = _differentiable_results(example, tensors, wanted)
         incoming = [
             torch.randn(own.shape, generator=generator, dtype=_drawn_type(own)).to(own.dtype)
@@ -257,6 +261,12 @@ def _differentiable_results(
     except Exception:  # this form of the call has no gradient
         return set()
     return {place for place, result in enumerate(results) if getattr(result, "requires_grad", 0)}
+
+
+def _is_shown(call: Rerun, place: int) -> bool:
+    return ("result", place) in call.actual and (
+        not place or call.actual["result", place].numel() > 0
+    )
 
 
 def _positive(example: Example) -> Example:

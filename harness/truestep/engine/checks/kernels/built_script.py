@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import inspect
 import re
 
 import torch
@@ -39,7 +40,8 @@ def loss({names}):
     return sum((result * p).sum() for result, p in zip(results, [{listed}]))
 
 {gradients}
-got = gradients(loss, weights, others)[{place}].detach().cpu().to(right.dtype)
+found = gradients(loss, weights, others)
+got = {got}.detach().cpu().to(right.dtype)
 off = (got - right).abs().nan_to_num(torch.inf)
 print(f"off by {{off.norm() / right.norm():.3g}}, at most {{off.max():.3g}}")
 sys.exit(int(off.norm() > {tolerated:.3g}))  # half of what was recorded
@@ -122,7 +124,9 @@ def repeat_built(
     error = (actual.view_as(right) - right).nan_to_num(0, 0, 0) if _alike(actual, right) else right
     inputs = {f"t{n}": carried(t) for n, t in enumerate(call.inputs[: len(forward.inputs)])}
     if forward is sample:
-        factors = {f"p{n}": torch.ones(_widest(t).shape) for (_, n), t in outcome.exact.items()}
+        shown = {n: stored.tensor(value) for n, value in enumerate(sample.outputs) if value}
+        shown.update((n, own) for (_, n), own in outcome.exact.items() if not call.product)
+        factors = {f"p{n}": torch.ones(_widest(own).shape) for n, own in shown.items()}
         wanted, subject = [], f"p{place[1]}"
     else:
         incoming = numbers_in(sample.args[0])
@@ -131,6 +135,11 @@ def repeat_built(
         subject = wanted[place[1]]
     weights = {**{name: inputs[name] for name in wanted}, **factors}
     others = {name: tensor for name, tensor in inputs.items() if name not in weights}
+    got, helpers = f"found[{list(weights).index(subject)}]", _gradients(sample)
+    if call.product:
+        parts = (f"found[{n}].cpu().to({own.type})" for n, own in enumerate(sample.outputs) if own)
+        got = f"{call.product.__name__}({', '.join(parts)})"
+        helpers += "\nfrom typing import Any\n" + inspect.getsource(call.product)
     text = _SCRIPT.format(
         operator=".".join(map(_word, forward.operator.split("."))),
         what="its result" if forward is sample else f"the gradient of {subject}",
@@ -140,8 +149,8 @@ def repeat_built(
         inputs=", ".join(inputs),
         factors=list(factors),
         listed=", ".join(factors),
-        gradients=_gradients(sample),
-        place=list(weights).index(subject),
+        gradients=helpers,
+        got=got,
         tolerated=float(error.norm() if actual.isfinite().all() else right.norm()) / 2,
     )
     return text, (list(weights.values()), list(others.values()), right)
