@@ -78,6 +78,9 @@ def _is_wanted(example: Example, request: ChooseCalls) -> bool:
     is_rare = schema.is_mutable or example.kind == "empty"
     size = max((math.prod(own.shape) for own in example.operands), default=0)
     fits = example.kind in _KINDS and example.layout in ("contiguous", "transposed")
+    scalars = (*example.args, *example.kwargs.values())
+    if example.dtype in _WHOLE_TYPES and any(isinstance(own, float) for own in scalars):
+        return False  # torch does not say whether such a scalar is cut to a whole number first
     return fits and size <= _MOST_ELEMENTS and not has_out and (request.is_full or not is_rare)
 
 
