@@ -95,10 +95,8 @@ class _Judged:
         self, stored: StoredCalls, sample: Sample, place: str, step: int, numerics: Numerics
     ) -> None:
         self.sample, self._place, self._forward = sample, place, forward_call(sample)
-        self._judge = lambda own: judge_calls(
-            {place: StoredCalls(Samples((own,)), stored.contents)}, step, numerics
-        )
-        self.verdict: Verdict = self._judge(sample)
+        self._contents, self._step, self._numerics = stored.contents, step, numerics
+        self.verdict = self._judge(sample)
         self.name, self.is_gradient = self._forward.name, bool(differentiated(sample.operator))
         self.rests_on = carriers(self._forward)
         if self.name in _ALWAYS:  # each rests on the other
@@ -114,6 +112,10 @@ class _Judged:
         if self.name in (*_ALWAYS, *_COMPLEX, _CAST, _ROW):  # or two might excuse each other
             self.rests_on = set() if self.name in _ALWAYS else set(_ALWAYS)
         self.rests_on.discard(self.name)
+
+    def _judge(self, sample: Sample) -> Verdict:
+        alone = StoredCalls(Samples((sample,)), self._contents)
+        return judge_calls({self._place: alone}, self._step, self._numerics)
 
     def told(self, finding: Finding, way: str) -> Finding:
         what = finding.detail.partition(f"({describe_arguments(self.sample)})")[2].lstrip(": ")
