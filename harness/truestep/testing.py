@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from truestep.findings import Finding, Verdict
 from truestep.findings.causes import CAUSES, Cause
+from truestep.runs.judging.builds import assert_built_operators_match
 from truestep.runs.judging.chance import assert_draws_are_random, assert_repeats_agree
 from truestep.runs.judging.convergence import assert_converges
 from truestep.runs.judging.damage import (
@@ -27,6 +28,7 @@ __all__ = [
     "Stopwatch",
     "Throughput",
     "assert_buffers_match",
+    "assert_built_operators_match",
     "assert_converges",
     "assert_damage_is_refused",
     "assert_draws_are_random",

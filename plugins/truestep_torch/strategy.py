@@ -33,6 +33,7 @@ class Eager:
 
     notes: Sequence[str] = ()
     """What was changed in the model, which a user's script would have to change too."""
+    repeat_with = ""
 
     def __init__(self, model: nn.Module, spec: RunSpec, context: Context, device: torch.device):
         self.model, self.spec, self.context, self.device = model, spec, context, device

@@ -46,7 +46,7 @@ class TorchTrainer(Trainer):
         self.has_forced_tf32 = bool(truestep.tf32_override()) and truestep.uses_tf32(self.device)
         self.scaler = self.build_scaler()
         self.strategy = strategy_for(context.config)(model, spec, context, self.device)
-        self.numerics = self.strategy.numerics
+        self.numerics, self.repeat_with = self.strategy.numerics, self.strategy.repeat_with
         if self.tf32 or self.has_forced_tf32:
             self.numerics = dataclasses.replace(self.numerics, tf32=True)
         self.uses_dcp = self.strategy.checkpoint_format == "dcp"

@@ -7,6 +7,7 @@ import pytest
 from truestep import RunSpec
 from truestep.testing import (
     Device,
+    assert_built_operators_match,
     assert_draws_are_random,
     assert_every_operator_matches,
     assert_operators_match,
@@ -33,7 +34,23 @@ def test_other_operators(device: Device, spec: RunSpec) -> None:
 def test_every_operator(device: Device, spec: RunSpec) -> None:
     """Every operator that OpInfo reaches, in each type, and in sizes and layouts that it lacks."""
     device.require_operators()
-    assert_every_operator_matches(device.train(spec, steps=1))
+    if (trace := device.train(spec, steps=1)).compiled:  # though its plugin does not say so
+        plain = spec.replace(precision="fp32").revealing_gradients()
+        assert_built_operators_match(device.train(plain, steps=1))
+    else:
+        assert_every_operator_matches(trace)
+
+
+@from_table
+def test_compiled_operators(device: Device, spec: RunSpec) -> None:
+    """Each operator and its gradient, as the target's compiler builds them for fixed sizes."""
+    assert_built_operators_match(device.train(spec, steps=1))
+
+
+@from_table
+def test_operators_of_any_size(device: Device, spec: RunSpec) -> None:
+    """The same, built with symbolic sizes."""
+    assert_built_operators_match(device.train(spec, steps=1), symbolic=True)
 
 
 @from_table

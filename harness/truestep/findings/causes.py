@@ -99,6 +99,9 @@ CAUSES = {
     "wrong_generator": "all {count} random operators fail in this way, so it is the device's "
     "generator that is wrong",
     "intermittent": "the failure does not repeat, as with a race or faulty hardware{lead}",
+    "wrong_build": "the compiler builds {operator} wrongly{evidence}",
+    "other_setting": "the numbers fit {operator} with {setting}, so the compiler drops or changes "
+    "that argument",
     "undeclared_tf32": "the numbers fit products in TF32{where}, which the target does not "
     "declare; turn TF32 off, or declare it with Numerics(tf32=True)",
     "kernel_leaks": "the kernel of {operator} does not free what it allocates",

@@ -12,6 +12,7 @@ from truestep.codec import decode
 from truestep.engine.causes import attribution, explain, modules
 from truestep.engine.causes.evidence import Evidence
 from truestep.engine.checks.catalog import CHECKS
+from truestep.engine.checks.kernels.built_script import repeat_built
 from truestep.engine.checks.kernels.operators import judge_calls
 from truestep.engine.checks.kernels.script import repeat_script
 from truestep.engine.checks.links.record import Script
@@ -101,7 +102,8 @@ def write_repeats(this: Rank, request: requests.WriteRepeats) -> requests.Done:
             continue
         if (log := logs.get(finding.call.rpartition("#")[0])) is None:
             raise SetupError(f"the finding on {finding.tensor} is of no call in these logs")
-        text, data = repeat_script(log, finding, f"{name}.pt", trace.numerics)
+        script = repeat_script if log.samples.calls[0].way == "eager" else repeat_built
+        text, data = script(log, finding, f"{name}.pt", trace.numerics)
         torch.save(data, Path(request.folder, f"{name}.pt"))
         Path(request.folder, f"{name}.py").write_text(text, encoding="utf-8")
     return requests.Done()

@@ -70,6 +70,10 @@ class Sample:
     where: str = ""
     products: str = ""
     """`tf32` or `bf16`, if torch's own switches let this call narrow its float32 operands."""
+    way: str = "eager"
+    """One of the operator table's `WAYS`."""
+    repeat_with: str = ""
+    """For a call that a compiler built, its trainer's `repeat_with`."""
     mishap: str = ""
     """`crashes`, `hangs` or `overruns`, if the call did that. It then has no results."""
 

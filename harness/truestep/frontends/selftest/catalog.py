@@ -22,8 +22,8 @@ class Fault:
     needs: tuple[str, ...] = ()
     """Features without which the fault has no place.
 
-    It may also need "replicas", "ranks", "one_path" and "dispatcher", which a target that compiles
-    does not go through.
+    It may also need "replicas", "ranks", "one_path", "compiler" and "dispatcher", which a target
+    that compiles does not go through.
     """
     when: Callable[[RunSpec], object] = lambda spec: True
     """Which runs the fault changes. Cases without one are not worth running."""
@@ -98,6 +98,14 @@ def _draws(name: str, what: str, operator: str) -> Fault:
     fault = _kernel(name, what, operator)
     return replace(
         fault, kind="chance", lever="chance:ChancyKernel", suspects=("test_random_operators",)
+    )
+
+
+def _lowering(name: str, what: str, operators: str, *needs: str) -> Fault:
+    check = "test_operators_of_any_size" if needs else "test_compiled_operators"
+    lever, needs = "builds:WrongLowering", ("compiler", *needs)
+    return Fault(
+        "compiler", name, what, lever, name, "wrong_build", needs, _on("probe"), (check,), operators
     )
 
 
@@ -282,6 +290,10 @@ FAULTS = (
           ("test_soak",), "native_layer_norm"),
     Fault("chance", "rare_step", "every third try at one step trains on other rows",
           "chance:BadStep", None, "intermittent", suspects=("test_soak",)),
+    _lowering("lowered_cumsum", "a running sum leaves out its own element", "cumsum"),
+    _lowering("fused_silu", "SiLU's fused gradient lacks a term", "silu_backward"),
+    _lowering("symbolic_softmax", "with symbolic sizes, softmax forgets the last column",
+              "_softmax", "symbolic_sizes"),
     Fault("resume", "optimizer_lost", "only the weights and the step come back",
           "saves:Forgetful", "always", "optimizer_reset state_reset state_and_schedule_reset",
           when=_adam, suspects=_RESUME),

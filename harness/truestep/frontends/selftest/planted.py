@@ -41,7 +41,7 @@ class Planted(Trainer):
     def __init__(self, model: nn.Module, spec: RunSpec, context: Context) -> None:
         super().__init__(model, spec, context)
         self.inner = self.build(model, spec, context)
-        self.numerics = self.inner.numerics
+        self.numerics, self.repeat_with = self.inner.numerics, self.inner.repeat_with
         self.has_trained = False
 
     def build(self, model: nn.Module, spec: RunSpec, context: Context) -> Trainer:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import hashlib
 import multiprocessing
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -27,12 +29,18 @@ _MOST_CRASHES = 8
 def cached_file(level: str, cache: Path) -> Path:
     """Where the examples lie that this code makes with this torch."""
     code = b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py")))
-    build = f"{torch.__version__} {torch.version.git_version} {torch.__file__}".encode()
+    build = f"{torch.__version__} {torch.version.git_version}".encode()
     return cache / f"{level}-{hashlib.sha256(build + code).hexdigest()[:16]}.json"
 
 
 def examples_file(level: str, cache: Path) -> Path:
+    """The file in `cache`, which the target can read. A copy stays for the user's other folders."""
     if (file := cached_file(level, cache)).exists():
+        return file
+    home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+    kept = home / "truestep" / "operators" / file.name
+    with contextlib.suppress(OSError):
+        _publish(kept, file)
         return file
     with tempfile.TemporaryDirectory(dir=cache) as folder:
         draft = Path(folder, file.name)
@@ -49,9 +57,18 @@ def examples_file(level: str, cache: Path) -> Path:
                 f"OpInfo's inputs cannot be made with torch {torch.__version__} ({why:.200}), "
                 "so only the tour and real steps call operators"
             )
-        for suffix in (".safetensors", ".json"):  # another run may be reading them
-            draft.with_suffix(suffix).replace(file.with_suffix(suffix))
+        _publish(draft, file)
+    with contextlib.suppress(OSError):  # a node may have no home to write to
+        _publish(file, kept)
     return file
+
+
+def _publish(source: Path, file: Path) -> None:
+    """Copy the examples so that another run, which may be reading them, never sees a part."""
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=file.parent) as folder:
+        for suffix in (".safetensors", ".json"):
+            os.replace(shutil.copy(source.with_suffix(suffix), folder), file.with_suffix(suffix))
 
 
 def _with_twins(pools: Mapping[str, Pool]) -> dict[str, Pool]:

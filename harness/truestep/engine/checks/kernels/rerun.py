@@ -23,6 +23,7 @@ from truestep.capture.tape.arguments import (
 from truestep.capture.tape.formulas import formula_for, fused_formula
 from truestep.capture.tape.samples import Sample, StoredCalls, Value
 from truestep.engine.checks.kernels import factors
+from truestep.engine.checks.kernels.derivatives import gradient_formula
 from truestep.engine.checks.kernels.workspaces import REMADE
 from truestep.errors import Unsupported
 from truestep.numerics import Numerics
@@ -68,6 +69,7 @@ class Rerun:
         self._function = formula_for(sample.operator) or fused_formula(
             sample.operator, fused.ON_THE_CPU_TOO
         )
+        self._function = self._function or gradient_formula(sample.operator)
         is_foreign = self._function and not sample.operator.startswith("aten.")
         self._operator = None if is_foreign else operator_named(sample.operator)
         self._is_tanh = numerics.tanh_gelu and self.name in ("gelu", "gelu_", "gelu_backward")

@@ -65,13 +65,13 @@ def repeat_script(
     ending, right = _COUNTS_STRAYS, None
     if not sample.mishap:
         ending, right = _comparison(Rerun(stored, sample, numerics or Numerics()), numerics)
-    named = [f"{_word(key)}={_source(own)}" for key, own in sample.kwargs.items()]
+    named = [f"{as_word(key)}={as_source(own)}" for key, own in sample.kwargs.items()]
     text = _SCRIPT.format(
-        operator=".".join(map(_word, sample.operator.split("."))),
+        operator=".".join(map(as_word, sample.operator.split("."))),
         data=data,
         around="-2.71875" if sample.mishap else "torch.nan",
         tensors="\n".join(_tensor(number, own) for number, own in enumerate(sample.inputs)),
-        arguments=", ".join([*map(_source, sample.args), *named]),
+        arguments=", ".join([*map(as_source, sample.args), *named]),
         ending=ending,
     )
     return text, (list(map(stored.tensor, sample.inputs)), right)
@@ -100,7 +100,7 @@ def _comparison(call: Rerun, numerics: Numerics | None) -> tuple[str, Tensor]:
     return before + _COMPARES.format(actual=source, tolerated=tolerated), right
 
 
-def _word(text: str) -> str:
+def as_word(text: str) -> str:
     """The text as one word, since a log may be a stranger's and nothing in it may become code."""
     return re.sub(r"\W", "_", text, flags=re.ASCII)
 
@@ -121,9 +121,9 @@ def _tensor(number: int, value: Value) -> str:
     return f"t{number} = laid_out(inputs[{number}], {layout}{part})  # {value.type}"
 
 
-def _source(data: Any) -> str:
+def as_source(data: Any) -> str:
     if isinstance(data, list):
-        return f"[{', '.join(map(_source, data))}]"
+        return f"[{', '.join(map(as_source, data))}]"
     if isinstance(data, dict) and "tensor" in data:
         return f"t{int(data['tensor'])}"
     if isinstance(data, dict) and "device" in data:
