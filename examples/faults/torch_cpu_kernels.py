@@ -14,13 +14,6 @@ def show(what, found, right):
 repeated = torch.randn(1, 49).expand(39, 49)
 show("the median along an expanded dimension", repeated.median(0).values, repeated[0])
 
-table, ids, offsets = torch.randn(9, 4), torch.arange(8), torch.tensor([0, 0, 3, 0, 5, 0])[::2]
-bags = (F.embedding_bag(ids, table, own, mode="sum") for own in (offsets, offsets.clone()))
-show("embedding_bag with strided offsets", *bags)
-
-scores, out = torch.randn(5, 7), torch.zeros(5, 14)[:, ::2]
-show("softmax into a strided `out`", torch.softmax(scores, 1, out=out), scores.softmax(1))
-
 ones = torch.ones(4096, 1, 1, dtype=torch.bfloat16)
 show("addbmm of 4,096 ones in bfloat16", torch.addbmm(0 * ones[0], ones, ones), torch.tensor(4096))
 
