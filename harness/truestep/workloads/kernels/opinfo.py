@@ -34,7 +34,7 @@ def import_opinfo() -> Any:
     """
     if "expecttest" not in sys.modules and not importlib.util.find_spec("expecttest"):
         sys.modules["expecttest"] = empty = types.ModuleType("expecttest")
-        vars(empty).update(TestCase=unittest.TestCase)
+        vars(empty).update(TestCase=unittest.TestCase, ACCEPT=False)
     return importlib.import_module("torch.testing._internal.common_methods_invocations")
 
 

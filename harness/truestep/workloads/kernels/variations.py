@@ -28,6 +28,8 @@ _TIES = re.compile(r"sort|(?<!soft)m(ax|in)|topk|median|mode|kthvalue|unique|\.(
 _HAS_POLES = re.compile(r"special_|gamma|\.i0|logit|erfinv|sinc|heaviside|frexp|ldexp|nextafter")
 _NEVER_EMPTY = re.compile(r"batch_norm|pdist")
 """Torch keeps empty inputs from the first. The second's backward pass crashes on them."""
+_ONLY_NO_ROWS = re.compile(r"_norm|conv|attention|lu_unpack")
+"""With no channels or no keys, torch defines no result for these."""
 _GROWS_FAST = re.compile(r"pow|shift|prod|lcm|ldexp|histc|addr")
 
 
@@ -53,7 +55,7 @@ def variations(pool: Pool, is_full: bool, forward: Container[str]) -> Iterator[E
     ]
     yield from filter(_is_valid, small)
     yield from _large(rich, axes, is_full)
-    for twin in _writing_twins(ragged):
+    for twin in () if sizes.has_structure(rich) else _writing_twins(ragged):
         # Torch's own kernels take the other operators' results to be contiguous.
         sliced = [twin.replace(layout="sliced")] * _is_pointwise(ragged)
         twins = [twin, *sliced, *_in_each_type(twin, False)[: 3 * is_full]]
@@ -177,10 +179,11 @@ def _emptied(rich: Example, axes: Sequence[Axis], gradients: _Gradients) -> Iter
         return
     places = [n for n, own in enumerate(rich.operands) if own.is_differentiable]
     for axis in axes[:_MOST_AXES]:
+        if _ONLY_NO_ROWS.search(rich.name) and (0, 0) not in axis.dims:
+            continue
         empty = sizes.resized(rich, {axis: 0})
         backward = rich.backward and (0, 0) in axis.dims and gradients.reach(empty, places)
-        # A norm's statistics of no elements have no defined value.
-        if results_of(empty) and ((0, 0) in axis.dims or "_norm" not in rich.name):
+        if results_of(empty):
             yield empty.replace(kind="empty", backward=backward)
 
 
