@@ -139,7 +139,8 @@ def fits(example: Example) -> bool:
             pass
         except Exception:
             return False
-    return results_of(example) is not None
+    results = results_of(example)
+    return results is not None and all(own.numel() for own in results[:1])
 
 
 def _fixed(example: Example) -> set[tuple[int, int]]:

@@ -26,9 +26,9 @@ _RAGGED, _MEDIUM, _LONG, _HUGE = 1500, 4099, 65_539, 2_097_169
 _SUMS = re.compile(r"sum|mean|norm|var|std|softmax|loss|avg_pool|embedding_bag")
 _TIES = re.compile(r"sort|(?<!soft)m(ax|in)|topk|median|mode|kthvalue|unique|\.(eq|ne|[gl][et])$")
 _HAS_POLES = re.compile(r"special_|gamma|\.i0|logit|erfinv|sinc|heaviside|frexp|ldexp|nextafter")
-_NEVER_EMPTY = re.compile(r"batch_norm|pdist")
-"""Torch keeps empty inputs from the first. The second's backward pass crashes on them."""
-_ONLY_NO_ROWS = re.compile(r"_norm|conv|attention|lu_unpack")
+_NEVER_EMPTY = re.compile(r"batch_norm|pdist|lu_unpack")
+"""Torch keeps empty inputs from the first. Its kernels for the others crash on them."""
+_ONLY_NO_ROWS = re.compile(r"_norm|conv|attention")
 """With no channels or no keys, torch defines no result for these."""
 _GROWS_FAST = re.compile(r"pow|shift|prod|lcm|ldexp|histc|addr")
 
@@ -199,19 +199,39 @@ def _large(rich: Example, axes: Sequence[Axis], is_full: bool) -> Iterator[Examp
     """Each size in turn is long. One will do where each element stands alone."""
     is_flat = _is_pointwise(rich) or rich.function.is_view
     is_sum = (_SUMS.search(rich.name) or is_product(rich.name)) and "attention" not in rich.name
-    for number, axis in enumerate(axes[: 1 if is_flat else None if is_full else _MOST_AXES]):
-        rows = 1 if is_flat or number else 3
-        stretch = sizes.stretched(rich, axes, axis, rows)
+    chosen = axes[: 1 if is_flat else None if is_full else _MOST_AXES]
+    for number, (example, axis, is_summed) in enumerate(_along_and_across(rich, chosen)):
+        stretch = sizes.stretched(example, axes, axis, rows=1 if is_flat or number else 3)
         if not (long := stretch.to(_LONG, 3 * _LONG)):
             continue
         yield long.replace(kind="long")
-        if _has_float32(rich) and is_sum and (medium := stretch.to(_MEDIUM, 16 * _MEDIUM)):
+        has_tail = is_sum and is_summed and _has_float32(rich)
+        if has_tail and (medium := stretch.to(_MEDIUM, 16 * _MEDIUM)):
             for dtype in _adds_widely(_with_tail(medium, axis)):
-                yield from (_with_tail(own, axis).replace(dtype=dtype) for own in (medium, long))
+                yield from (_with_tail(own, axis).replace(dtype=dtype) for own in (long, medium))
         if is_full:
             yield from filter(_is_valid, _in_each_type(long.replace(kind="long"), False)[:3])
         if is_full and not number and (huge := stretch.to(_HUGE, _HUGE)):
             yield huge.replace(kind="huge")
+
+
+def _along_and_across(rich: Example, axes: Sequence[Axis]) -> Iterator[tuple[Example, Axis, bool]]:
+    """An operator with a `dim` works along each long axis, and once across one.
+
+    The last item says whether it may be adding up along that axis.
+    """
+    named = encoded_by_name(rich)
+    if "dim" not in named or len(rich.operands) != 1 or len(axes) < 2 or "fft" in rich.name:
+        yield from ((rich, axis, True) for axis in axes)
+        return
+    kind = next(str(own.type) for own in rich.function._schema.arguments if own.name == "dim")
+    turned = []
+    for axis in axes:
+        dim = axis.dims[0][1]
+        own = sizes.with_arguments(rich, {"dim": [dim] if "List" in kind else dim})
+        turned.append(own if sizes.fits(own) else rich)
+        yield turned[-1], axis, True
+    yield turned[0], axes[1], False
 
 
 def _adds_widely(tail: Example) -> Iterator[str]:

@@ -28,7 +28,7 @@ _LAYOUTS = {"large": "on a large tensor", "tiny": "in many small calls"}
 _LEAST_FOR_A_GENERATOR = 5
 
 
-class _Judged(NamedTuple):
+class _JudgedDraws(NamedTuple):
     place: int
     drawing: Drawing
     worst: Tested
@@ -47,7 +47,7 @@ def judge_draws(cpu: CpuModel) -> Verdict:
         if drawn.status:
             _set_aside(verdict, drawing, drawn.status, drawn.reason)
         else:
-            judged.append(_Judged(place, drawing, _worst(tensors.section(str(place)), drawing)))
+            judged.append(_JudgedDraws(place, drawing, _worst(tensors.section(str(place)), drawing)))
     if not judged:
         why = next(iter(verdict.operators_not_judged.values()), "it knows none of these calls")
         raise Unsupported(f"no random operator could be judged, since {why}")
@@ -76,7 +76,7 @@ def _set_aside(verdict: Verdict, drawing: Drawing, status: str, reason: str) -> 
     verdict.tried.append(Tried(drawing.operator, drawing.dtype, status, reason=reason))
 
 
-def _blame(verdict: Verdict, judged: list[_Judged], log: DrawLog) -> None:
+def _blame(verdict: Verdict, judged: list[_JudgedDraws], log: DrawLog) -> None:
     """Give a finding to each wrong operator that does not merely go through another."""
     wrong = [own for own in judged if own.is_wrong]
     parts: dict[str, set[str]] = {own.drawing.operator: set() for own in wrong}
@@ -114,7 +114,7 @@ def _blame(verdict: Verdict, judged: list[_Judged], log: DrawLog) -> None:
         verdict.findings = [_finding(generator).because(cause("wrong_generator", count=count))]
 
 
-def _shared_fault(judged: list[_Judged]) -> _Judged | None:
+def _shared_fault(judged: list[_JudgedDraws]) -> _JudgedDraws | None:
     """The first fault, if every operator that was put to that test fails it."""
     first = next((own for own in judged if own.is_wrong), None)
     if first is None:
@@ -127,7 +127,7 @@ def _shared_fault(judged: list[_Judged]) -> _Judged | None:
     return first if is_everywhere and len(failing) >= _LEAST_FOR_A_GENERATOR else None
 
 
-def _finding(own: _Judged) -> Finding:
+def _finding(own: _JudgedDraws) -> Finding:
     name, layout = own.drawing.operator, own.drawing.layout
     finding = Finding.of(
         "wrong_draws",
