@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, Mapping
 
 from truestep.findings import Verdict
+from truestep.protocol.setups import Setup
 
 BY_HAND = "a hand-written update"
 """The kind of a step that no optimizer takes."""
@@ -158,7 +159,10 @@ class Edit:
     """Something that the script did to gradients, outside a backward pass."""
 
     kind: str
-    """clear, unscale, clip_norm, clip_value, write, a pipeline's divide, or DDP's hook."""
+    """clear, unscale, clip_norm, clip_value, write, a pipeline's divide, or DDP's hook.
+
+    A library's own clipping that found no gradient is clip_nothing.
+    """
     after: int
     """The number of the last backward pass before the edit."""
     line: str
@@ -169,6 +173,10 @@ class Edit:
     """The types through which a hook takes the gradients."""
     is_lossy: bool = False
     """Whether a hook does more than to scale, cast and add up."""
+    given: int = 0
+    """How many tensors a clipping was given."""
+    found_gradients: bool = False
+    is_in_backward: bool = False
 
 
 @dataclass(frozen=True)
@@ -231,6 +239,7 @@ class OptimizerCall:
     """As for a backward pass. A gradient may reach an optimizer before it is summed."""
     noisy_evaluations: tuple[str, ...] = ()
     """The lines at which a model drew dropout, without gradients and for no loss."""
+    setup: Setup = field(default_factory=Setup)
 
 
 @dataclass(frozen=True)

@@ -14,12 +14,13 @@ from typing import Mapping, Sequence
 from truestep.codec import decode
 from truestep.errors import SetupError
 from truestep.findings import Verdict
+from truestep.findings.training import Training
 from truestep.protocol.channel import Channel
 from truestep.protocol.messages import Request
 
 WATCH_FORMAT = 1
 FOLDER_VARIABLE = "TRUESTEP_WATCH"
-LINKS = ("kernels", "backward", "loss", "combine", "update", "replicas", "loop")
+LINKS = ("kernels", "backward", "loss", "combine", "update", "settings", "replicas", "loop")
 COMPARISONS = ("resume", "same-as")
 MOST_IDLE_STEPS = 50
 """Steps that are skipped, or have a rate of zero, before the script is ended all the same."""
@@ -137,6 +138,8 @@ class LinkVerdict:
     """Whether there is anything to judge. The replicas of one process, for one, give nothing."""
     scripts: tuple[str, ...] = ()
     """For `kernels`, a program that repeats each wrong call. Its data lies in the `folder`."""
+    trains: tuple[Training, ...] = ()
+    """For `settings`, what each job trains."""
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from truestep.capture import lines
 from truestep.capture.samples import sample, type_of
-from truestep.capture.script.journal import Journal
+from truestep.capture.script.journal import Journal, is_in_backward
 from truestep.capture.script.models import Models
 from truestep.capture.tape.arguments import tensors_in
 from truestep.capture.tape.slots import is_plain, storage_of
@@ -78,6 +78,11 @@ class Edits:
         if own is not None and storage_of(own) not in self._memory:
             self.note("write", [name], line="")
 
+    def note_if_idle(self, weights: Sequence[Tensor], threshold: float) -> None:
+        if all(isinstance(own, Tensor) and own.grad is None for own in weights):
+            names = [name for name, _ in self._models.named(weights)]
+            self.note("clip_nothing", names, threshold=threshold, given=len(weights))
+
     def note(self, kind: str, names: Sequence[str], line: str | None = None, **how: Any) -> None:
         at = lines.line() if line is None else line
         edit = Edit(kind, self._journal.passes, at, tuple(names), **how)
@@ -113,7 +118,15 @@ class Edits:
             along = sum(float(sample(w.grad).double() @ before) for w, before in witnesses)
             size = sum(float(before @ before) for _, before in witnesses)
             names = [name for name, _ in self._models.named(weights)]
-            self.note(kind, names, factor=along / size if size else 1.0, threshold=threshold)
+            self.note(
+                kind,
+                names,
+                factor=along / size if size else 1.0,
+                threshold=threshold,
+                given=len(weights),
+                found_gradients=any(weight.grad is not None for weight in weights),
+                is_in_backward=is_in_backward(),
+            )
         return result
 
 

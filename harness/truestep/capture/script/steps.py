@@ -8,6 +8,7 @@ import dataclasses
 import inspect
 import itertools
 import numbers
+import weakref
 from dataclasses import dataclass, field
 from typing import Any, Callable, Iterator, Mapping, Sequence
 
@@ -29,7 +30,7 @@ from truestep.errors import Unsupported
 from truestep.protocol.observed import BY_HAND, Held, OptimizerCall
 from truestep.stack_view import StackStep
 
-_LINKS = ("loss", "combine", "update", "replicas", "loop")
+_LINKS = ("loss", "combine", "update", "settings", "replicas", "loop")
 
 
 @dataclass
@@ -67,6 +68,8 @@ class Steps:
         """`ended` gets each record if there is one, its tensors, and whether a new step begins."""
         self._journal, self._models, self._edits = journal, models, edits
         self._holdings, self._ended = holdings, ended
+        self.optimizer: Callable[[], Optimizer | None] = lambda: None
+        """That of the call which has just ended."""
         self.open: list[_Call] = []
         self.calls = 0
         self.numbers: Any = WeakIdKeyDictionary()
@@ -221,7 +224,7 @@ class Steps:
 
     def _finish(self, call: _Call) -> None:
         journal = self._journal
-        self._edits.noted = []
+        self._edits.noted, self.optimizer = [], weakref.ref(call.optimizer)
         record, is_new = None, not (call.record and self._continues(call.record))
         journal.steps += is_new  # one that cannot be recorded counts too, or the script would go on
         with journal.aside(*_LINKS):

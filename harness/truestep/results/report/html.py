@@ -15,7 +15,7 @@ from truestep.results.operators import forms
 from truestep.results.operators.table import STATES, tables_of
 from truestep.results.report import summary, words
 from truestep.results.report.digest import Digest, Trend
-from truestep.results.report.page import anchors, causes, charts, grid, reach, search
+from truestep.results.report.page import anchors, causes, charts, grid, reach, search, training
 from truestep.results.storage.history import Series
 
 _STATE_ORDER = ("slower", "invalid", "suspect", "faster")
@@ -65,6 +65,8 @@ def render(digest: Digest) -> str:
         detailed={case.id for case in in_turns[:_MOST_DETAILED]},
         released_numbers=anchors.released_numbers(digest),
         watched=reach.scripts(run),
+        training=training,
+        trainings=training.trainings(run),
         tables=tables,
         faults=grid.faults,
         forms=forms,

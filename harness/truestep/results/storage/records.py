@@ -16,6 +16,7 @@ from msgspec import Struct
 from truestep.findings import STAGES, Finding, in_order
 from truestep.findings.operators import Tried
 from truestep.findings.recurrence import Recurrence
+from truestep.findings.training import Training
 from truestep.target import Backend
 
 RESULTS_FORMAT = 1
@@ -121,6 +122,8 @@ class CaseRecord(Struct, kw_only=True):
     """How many findings a night left out."""
     warnings: tuple[StoredFinding, ...] | None = None
     """The findings in a watched script that may be intended."""
+    trains: tuple[Training, ...] | None = None
+    """What each job of a watched script trains."""
     judged: int = 0
     not_judged: int = 0
     operators: dict[str, int] | None = None

@@ -33,6 +33,7 @@ from truestep.protocol.channel import Channel
 from truestep.protocol.watched import FOLDER_VARIABLE, WatchSettings
 from truestep.watch.inside.compiled import follow_dynamo, is_compiling, skipped, untraced
 from truestep.watch.inside.session import Mode, ScriptRecorder
+from truestep.watch.inside.settings import follow_methods, follow_settings, note_lookup
 from truestep.watch.inside.splits import follow_splits
 from truestep.watch.writes.imports import after_import
 
@@ -111,6 +112,7 @@ def install() -> None:
     ):
         follow(watcher)
     follow_splits(watcher.around)
+    follow_settings(watcher.around, lambda: watcher.session)
     for reference in watcher.settings.stacks:
         view = resolve(reference)(lambda optimizer: watcher.session.steps.skip(optimizer))
         view.between_steps = lambda: watcher.session.between_steps()
@@ -132,6 +134,7 @@ def _models(watcher: _Watcher) -> None:
     def call(
         session: ScriptRecorder, real: Any, module: nn.Module, /, *args: Any, **kwargs: Any
     ) -> Any:
+        note_lookup(session, module, args)
         return session.call(module, functools.partial(real, module, *args, **kwargs), args, kwargs)
 
     parallel = nn.parallel.DistributedDataParallel
@@ -198,6 +201,7 @@ def _backwards(watcher: _Watcher) -> None:
         if isinstance(named.get("inputs"), Iterator):
             named["inputs"] = tuple(named["inputs"])
         inputs, session = named.get("inputs"), watcher.session
+        follow_methods(watcher.around, session)
         told = functools.partial(told_of, session.follower, real) if session.is_following else real
         return BackwardCall(
             roots=tensors_in([next(iter(named.values()))]),
@@ -233,12 +237,14 @@ def _optimizers(watcher: _Watcher) -> None:
     ) -> None:
         real(optimizer, *args, **kwargs)
         session.models.note_optimizer(optimizer)
+        session.setups.note_built()
         session.engage()
 
     @untraced
     def begin(optimizer: Optimizer, real: Any, args: Any, kwargs: Any) -> Any:
         if watcher.session.ending.is_overdue:
             watcher.session.between_steps()
+        watcher.session.setups.schedules.stepped[optimizer] = None
         return watcher.session.steps.begin(optimizer, real, args, kwargs)
 
     end = untraced(lambda has_raised: watcher.session.steps.end(has_raised))

@@ -62,6 +62,7 @@ def _case(watched: Watched, link: Link, label: str) -> CaseRecord:
         reason=text.reason(link),
         findings=tuple(map(_stored, (*failing, *(finding for finding, _ in link.known)))),
         warnings=tuple(map(_stored, link.warnings)) or None,
+        trains=tuple(link.trains) or None,
         judged=link.verdict.judged,
         not_judged=link.verdict.blind,
         operators=dict(sorted(link.verdict.operators.items())) or None,

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from truestep.findings import Finding
 from truestep.findings.phrases import count, listed
+from truestep.findings.training import Training
 from truestep.runs.judging.messages import describe_finding
 from truestep.watch.outside.aside import SetAside
 from truestep.watch.outside.verdict import Link, Status, Watched
@@ -30,6 +31,7 @@ def report(watched: Watched) -> str:
     paragraphs += [list(_findings(link.name, "warns", link.warnings, link)) for link in links]
     paragraphs.append([line for link in links for line in _known(link)])
     paragraphs.append([*(line for link in links for line in _gaps(link)), *_way_on(watched)])
+    paragraphs += [_trains(own) for link in links for own in link.trains]
     paragraphs.append(list(files(watched.set_aside)))
     paragraphs.append([*(f"note: {note}" for note in notes(watched)), *_footer(watched)])
     return "\n\n".join("\n".join(lines) for lines in paragraphs if lines)
@@ -81,6 +83,11 @@ def gap(link: Link) -> str:
     if not link.gaps:
         return link.summary
     return f"{link.summary}; not judged: {'; '.join(link.gaps)}"
+
+
+def _trains(training: Training) -> list[str]:
+    first, *others = training.lines
+    return [f"it trains {first}", *(f"  {line}" for line in others)]
 
 
 def _gaps(link: Link) -> Iterator[str]:

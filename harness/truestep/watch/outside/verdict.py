@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from truestep.findings import Finding, Verdict, in_order
+from truestep.findings.training import Training
 from truestep.protocol.watched import LinkVerdict, Process
 from truestep.results.storage.known import Excused, KnownFailure, sort_out
 from truestep.results.storage.records import Outcome, now
@@ -37,6 +38,7 @@ class Link:
     """What was not judged and why, where the rest was."""
     repeats: Sequence[str] = ()
     """Commands that repeat a wrong call without truestep."""
+    trains: Sequence[Training] = ()
 
     @property
     def is_left_out(self) -> bool:
@@ -58,7 +60,8 @@ def sort_link(name: str, judged: LinkVerdict, known: Sequence[KnownFailure], str
         judged.verdict.note(note)
     summary = judged.unjudged or judged.summary
     applies, verdict, gaps = judged.applies, judged.verdict, judged.gaps
-    return Link(name, outcome, summary, failures, warnings, excused, applies, verdict, gaps)
+    found = failures, warnings, excused
+    return Link(name, outcome, summary, *found, applies, verdict, gaps, trains=judged.trains)
 
 
 def case_id(link: str, label: str = "") -> str:

@@ -15,6 +15,7 @@ _QUESTIONS = {
     "loss": "Is the loss divided by the right count?",
     "combine": "Does the optimizer get the step's whole gradient?",
     "update": "Do the weights move by the optimizer's rule?",
+    "settings": "Does each setting take effect, at its right pace?",
     "replicas": "Do the ranks hold the same weights?",
     "loop": "Do modes and batches change as they should?",
     "resume": "Does a resume lose nothing?",
