@@ -2,6 +2,7 @@
 
 import functools
 
+import msgspec
 import pytest
 import setting_loops
 import torch
@@ -9,7 +10,10 @@ from forked_watch import outcome, watch
 from torch.optim import lr_scheduler
 
 from truestep.capture.meaning.courses import copy_of, run_ahead
-from truestep.findings.training import WeightKind
+from truestep.findings.training import RateCurve, Training, WeightKind
+from truestep.results.report.digest import Digest
+from truestep.results.report.html import render
+from truestep.results.storage.records import CaseRecord, RunRecord, TargetRecord, now
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -85,3 +89,17 @@ def test_running_ahead_leaves_the_real_schedule_alone():
     course = run_ahead(copy_of(schedule))
     assert course.points[course.low][0] == 300_000
     assert (repr(schedule.state_dict()), repr(optimizer.state_dict())) == before
+
+
+def test_the_page_draws_it_and_keeps_names_as_text():
+    curve = RateCurve("a rate", "updates", ((0, 0.0), (10, 0.5), (40, 0.25)), planned=20)
+    training = Training(("all <b>3</b> weights",), (WeightKind("<script>w", 1, 0, 3),), (curve,))
+    case = CaseRecord(id="watch::settings", target="watch", outcome="passed", trains=(training,))
+    target = TargetRecord(name="watch", versions={})
+    run = RunRecord(started=now(), targets=[target], cases=[case])
+    page = render(Digest.of_run(msgspec.json.decode(msgspec.json.encode(run), type=RunRecord)))
+    assert '<polyline points="0.00,100.00 25.00,0.00 100.00,50.00"/>' in page
+    assert 'd="M50.00 0v100"' in page
+    assert 'title="3 not trained" style="width: 75.00%"' in page
+    assert "&lt;script&gt;w" in page
+    assert "<b>3</b>" not in page

@@ -32,7 +32,10 @@ class _Rates(Optimizer):
 
 def is_schedule(kind: type) -> bool:
     """Whether a class is used as torch's schedules are, whatever it derives from."""
-    return all(any(name in vars(b) for b in kind.__mro__) for name in ("get_last_lr", "step"))
+    try:
+        return all(type.__getattribute__(kind, name) for name in ("get_last_lr", "step"))  # type: ignore[call-arg]
+    except AttributeError:
+        return False
 
 
 def highest_rate(optimizer: Any) -> float:
@@ -92,11 +95,13 @@ def _walk(schedule: Any, rates: dict[int, float], last: int) -> None:
 
 def _jump_of(start: Any, walker: Any, rates: dict[int, float]) -> Callable[[int], float] | None:
     """A way to any place at once, if `step(place)` gives the rates that the walk did."""
-    own = copy_of(start)
+    own, until = copy_of(start), time.thread_time() + _SECONDS
     for name, first in vars(start).items():
         if type(first) is int and vars(walker).get(name) == first + _WALKED:
 
             def jump(steps: int, first: int = first) -> float:
+                if time.thread_time() > until:
+                    raise TimeoutError
                 own.step(first + steps)
                 return highest_rate(own.optimizer)
 

@@ -52,7 +52,7 @@ def loops_here(built_at: Collection[tuple[str, int]]) -> Loops:
     return _together(turns, counter)
 
 
-def _names_in(frame: FrameType) -> Mapping[str, Any]:
+def _names_in(frame: FrameType) -> Mapping[str, object]:
     """Before Python 3.13, reading a function's locals fills the dict that `locals()` gives."""
     is_function = frame.f_code.co_flags & inspect.CO_OPTIMIZED
     if is_function and not {"locals", "vars"}.isdisjoint(frame.f_code.co_names):
@@ -92,7 +92,7 @@ def _name(node: ast.AST) -> str:
     return str(getattr(node, "id", getattr(node, "attr", "")))
 
 
-def _read(loop: ast.For, names: Mapping[str, Any]) -> tuple[int, int | None]:
+def _read(loop: ast.For, names: Mapping[str, object]) -> tuple[int, int | None]:
     """A loop's length, and its count so far."""
     length, count = 1, None
     with contextlib.suppress(Exception):
@@ -105,7 +105,7 @@ def _read(loop: ast.For, names: Mapping[str, Any]) -> tuple[int, int | None]:
     return length, count
 
 
-def _value(node: ast.AST, names: Mapping[str, Any]) -> Any:
+def _value(node: ast.AST, names: Mapping[str, object]) -> Any:
     if isinstance(node, ast.Constant):
         return node.value
     if isinstance(node, ast.Name):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import itertools
 import weakref
 from dataclasses import dataclass, field
 from typing import Any, Callable, Container, Iterable
@@ -43,8 +44,10 @@ class Schedules:
     def find(self, classes: Iterable[type]) -> set[type]:
         """Return the classes of new schedules. Stacks have their own, with no common base."""
         kinds = {id(kind) for kind in classes if is_schedule(kind) and kind.__weakrefoffset__}
-        found = [own for own in gc.get_objects() if id(type(own)) in kinds and _has_groups(own)]
-        found = [own for own in found if not _is_a_copy(own)]
+        alive = gc.get_objects()
+        are_of_a_kind = map(kinds.__contains__, map(id, map(type, alive)))
+        alike = itertools.compress(alive, are_of_a_kind)
+        found = [own for own in alike if _has_groups(own) and not _is_a_copy(own)]
         known = {id(own.real()) for own in self._followed}
         known.update(id(part) for own in found for part in _parts(own))
         new = [own for own in found if id(own) not in known]

@@ -18,6 +18,7 @@ _DEAD = 1e-4
 """A rate below this share of its peak trains nothing any more."""
 _EARLY = 0.55
 """A schedule that is over within this share of a run was not made for it, as at twice its pace."""
+_FOR_GOOD = 1_000_000
 _DRAWN = 240
 
 
@@ -243,11 +244,12 @@ def _told(course: Course, pace: int, unit: str) -> str:
     def at(place: int) -> str:
         steps, rate = points[place]
         rate = rate if rate > 1e-9 * points[course.peak][1] else 0
-        how = " and on" if place == len(points) - 1 else ""
+        how = " (as far as it was run)" if place == len(points) - 1 else ""
         return f"{rate:.3g} after {count(math.ceil(steps / pace), unit)}{how}"
 
     if course.low == 0:
-        return f"stays at {points[0][1]:.3g} for at least {count(points[-1][0] // pace, unit)}"
+        span = f" for at least {count(points[-1][0] // pace, unit)}" * (points[-1][0] < _FOR_GOOD)
+        return f"stays at {points[0][1]:.3g}{span}"
     parts = [f"starts at {points[0][1]:.3g}"]
     parts += [f"warms up to {at(course.peak)}"] * (course.peak > 0)
     parts += [f"falls to {at(course.low)}"] * (course.low > course.peak)

@@ -61,7 +61,7 @@ def _judge_options(
         for place, group in enumerate(step.groups if script.size == 1 else ()):
             if group.get("lr") not in rates:
                 verdict.note(f"group {place} of {step.kind} has a rate of its own, and no weights")
-    return sum(len(step.groups) for step in lasts)
+    return sum(len({held.group for held in step.held.values()}) or 1 for step in lasts)
 
 
 def _judge_clips(script: Script, verdict: Verdict, warnings: Verdict) -> int:
