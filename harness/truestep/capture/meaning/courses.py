@@ -33,7 +33,7 @@ class _Rates(Optimizer):
 def is_schedule(kind: type) -> bool:
     """Whether a class is used as torch's schedules are, whatever it derives from."""
     try:
-        return all(type.__getattribute__(kind, name) for name in ("get_last_lr", "step"))  # type: ignore[call-arg]
+        return all(type.__getattribute__(kind, name) for name in ("get_last_lr", "step"))
     except AttributeError:
         return False
 
