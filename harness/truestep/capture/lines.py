@@ -33,6 +33,10 @@ def _kind(file: str) -> tuple[str, str]:
     return "own", file if near.startswith("..") else near
 
 
+def is_own(file: str) -> bool:
+    return _kind(file)[0] == "own"
+
+
 def shortened(line: str) -> str:
     file, colon, number = line.rpartition(":")
     return _kind(file)[1] + colon + number if file else line

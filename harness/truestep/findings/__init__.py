@@ -29,6 +29,7 @@ STAGES = {
     "activity": "a feature was not active",
     "loss": "the loss is weighted wrongly",
     "combine": "the optimizer gets other gradients than backward gave",
+    "settings": "a setting does not do what it says",
     "loop": "the loop does something odd",
 }
 IN_THE_OPTIMIZER = "the optimizer"

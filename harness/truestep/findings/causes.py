@@ -226,6 +226,15 @@ CAUSES = {
     "gradients",
     "multiplied_by_hand": "the script multiplies the gradients of a loss that is already a mean",
     "clipped_while_incomplete": "the gradient is clipped before all of it is there",
+    "generator_spent": "the weights come from a generator, such as parameters() or a filter, "
+    "that is already used up; make it a list",
+    "embedding_not_trained": "tokens were added, and the embedding is not among what is trained, "
+    "as with an adapter",
+    "optimizer_rebuilt": "the optimizer was built again after its schedule",
+    "schedule_too_short": "the schedule's length is in epochs or is that of another run, and it "
+    "is stepped more often",
+    "schedule_for_each_rank": "it is stepped once for each rank, so its length must be "
+    "multiplied by their number",
     "needs_masters": "16-bit weights are too coarse for this rate; keep them in float32, and "
     "use autocast",
     "optimizer_holds_others": "the optimizer holds other tensors than the model uses, as when it "

@@ -80,6 +80,15 @@ KINDS = {
     "stray_factor": "is ×{times:.4g} of what the backward passes gave",
     "unexplained": "is no sum of what the backward passes gave",
     "clipped_early": "is clipped {when}",
+    "clips_nothing": "{how}, so it touches nothing, and leaves {unclipped} unclipped",
+    "option_unread": "is {value} and is never read, while the group's {meant!r} is {in_force}",
+    "new_rows_frozen": "is frozen, so its new rows {first} to {last}, which the data uses, "
+    "cannot train",
+    "schedule_pace": "is stepped {pace} times for each update, {how}",
+    "schedule_astray": "belongs to an optimizer that never steps, and not to the {optimizer} "
+    "that does",
+    "schedule_overwritten": "sets rates that are replaced before the update, by {by}",
+    "schedule_ends_early": "{how} after {updates:,} of at least {planned:,} updates",
     "in_no_optimizer": "gets gradients, and is in no optimizer that steps",
     "swallowed": "loses {share:.0%} of its update to the rounding of {dtype}",
     "no_gradients": "steps, and none of its weights has a gradient",

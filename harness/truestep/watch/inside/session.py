@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 
 from truestep.capture import lines
+from truestep.capture.meaning.setups import Setups
 from truestep.capture.pieces.context import Host
 from truestep.capture.pieces.follower import Follower
 from truestep.capture.pieces.graphs import Graphs
@@ -87,6 +88,7 @@ class ScriptRecorder:
         self.backwards = Backwards(journal, models, *parts, self._line_of)
         holdings = Holdings(models, self.backwards.trained)
         self.steps = Steps(journal, models, self.edits, holdings, self._step_ended)
+        self.setups = Setups(journal, models)
         self.thread = _Thread()
         self._sharing = SharedWeights(journal.root)
         self._log: CallLog | None = None
@@ -355,6 +357,9 @@ class ScriptRecorder:
         if step:
             noisy, is_alone = tuple(self.evaluations.noisy), self._sharing.is_alone
             step = dataclasses.replace(step, noisy_evaluations=noisy, had_its_turn=is_alone)
+            with journal.aside("settings"):
+                setup = self.setups.take(self.steps.optimizer(), self.ending.has_enough)
+                step = dataclasses.replace(step, setup=setup)
             journal.write(f"step{self._files}", step, tensors)
         self._sharing.end_turn()
         if self._log:

@@ -17,6 +17,7 @@ from truestep.engine.checks.links.replicas import judge_replicas
 from truestep.engine.checks.links.resume import judge_resume
 from truestep.engine.checks.links.same_as import judge_same_as
 from truestep.engine.checks.links.update import judge_update
+from truestep.engine.checks.meaning.settings import judge_settings
 from truestep.errors import Unsupported
 from truestep.findings import Verdict
 from truestep.findings.causes import Cause
@@ -78,6 +79,7 @@ def _links_of(script: Script) -> dict[str, LinkVerdict]:
     if links["combine"].unjudged and not combined.mixes:
         links["loss"] = links["combine"]
     judge("update", judge_update, wrong)
+    judge("settings", judge_settings)
     judge("replicas", judge_replicas, combined.groups)
     judge("loop", judge_loop, combined.mixes)
     return links
@@ -125,4 +127,5 @@ def _of_all_jobs(commands: Sequence[str], links: Sequence[LinkVerdict]) -> LinkV
         unjudged="" if judged else own[0][1].unjudged,
         gaps=tuple(gaps),
         scripts=tuple(script for link in judged for script in link.scripts),
+        trains=tuple(own for link in judged for own in link.trains),
     )
