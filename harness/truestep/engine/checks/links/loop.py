@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from typing import Sequence
+import math
+from typing import Collection, Sequence
 
 import torch
 
@@ -15,7 +16,11 @@ from truestep.findings import Finding, Verdict
 from truestep.findings.causes import cause
 from truestep.findings.phrases import count
 from truestep.protocol.observed import Backward, Opening, OptimizerCall
+from truestep.protocol.order import Drawn
 from truestep.protocol.watched import LinkVerdict
+
+_UNLIKELY = math.log(10_000)
+"""Equal shuffles count when chance would give them less often than once in so many runs."""
 
 
 def judge_loop(script: Script, mixes: Sequence[Mix]) -> LinkVerdict:
@@ -48,6 +53,7 @@ def _judge_rank(
         passes = [(mix.view, own) for mix in mine for own in mix.passes[rank.number]]
         _judge_modes(script, warnings, passes)
         _judge_batches(script, verdict, warnings, passes)
+    _judge_epochs(script, verdict, warnings, rank)
     records: list[OptimizerCall | Opening] = [
         *(w.step for w in rank.views),
         *(own for own, _ in rank.openings.values()),
@@ -155,3 +161,36 @@ def _judge_batches(
                 finding = Finding.of("batch_repeats", where, earlier=then.step.number)
                 script.add(warnings, finding, backward.forwards[0].line)
         seen[batch] = view, backward
+
+
+def _judge_epochs(script: Script, verdict: Verdict, warnings: Verdict, rank: RankRecord) -> None:
+    """Warn of a loader that means to shuffle, and gives one order in every epoch."""
+    sources: dict[int, dict[int, dict[Drawn, Backward]]] = {}
+    for backward in rank.passes.values():
+        if drawn := backward.headway.drawn:
+            sources.setdefault(drawn.source, {}).setdefault(drawn.epoch, {})[drawn] = backward
+    for source in sources.values():
+        # An evaluation's loader may be the last before one pass, but not before two.
+        epochs = [own for own in source.values() if len(own) > 1]
+        if not (odds := _odds_of_one_order(epochs)):
+            continue
+        (drawn, first), (_, again) = (next(iter(own.items())) for own in epochs[:2])
+        if not drawn.is_shuffled:
+            verdict.note("each epoch has its rows in the same order")
+        elif odds > _UNLIKELY:
+            where = ("loop", rank.step_of(again), "the order of the rows")
+            finding = Finding.of("order_repeats", where, earlier=rank.step_of(first))
+            line = next((call.line for call in again.forwards), again.line)
+            script.add(warnings, finding, line, cause("shuffle_not_renewed"))
+
+
+def _odds_of_one_order(epochs: Sequence[Collection[Drawn]]) -> float:
+    """The logarithm of the least odds against fair shuffles agreeing so; 0 if any two differ."""
+    odds = 0.0
+    for earlier, later in zip(epochs, epochs[1:]):
+        digests = {own.place: own.digest for own in earlier}
+        shared = [own for own in later if own.place in digests]
+        if any(own.digest != digests[own.place] for own in shared):
+            return 0.0
+        odds += math.lgamma(1 + sum(own.rows for own in shared))
+    return odds

@@ -17,6 +17,7 @@ from truestep.engine.views import Owned, StepView, Tensors
 from truestep.errors import Unsupported
 from truestep.findings import Finding, Verdict
 from truestep.protocol.observed import Backward
+from truestep.protocol.order import Headway
 
 _SETTINGS = ("lr", "weight_decay", "betas", "eps", "momentum", "dampening", "nesterov", "amsgrad")
 _ROUNDINGS_WITHOUT_A_TAPE = 64
@@ -71,6 +72,20 @@ class Side:
         return sum(call.digest for backward in passes for call in backward.forwards) % 2**64
 
     @property
+    def row_digests(self) -> list[int]:
+        """Its rows in the order of their use, with the ranks in turn. Empty if some are unknown."""
+        passes = [own for own in self._passes if not (own.stage and own.stage.index)]
+        calls = [
+            call for own in sorted(passes, key=lambda own: own.number) for call in own.forwards
+        ]
+        is_known = all(call.row_digests for call in calls)
+        return [row for call in calls for row in call.row_digests] if is_known else []
+
+    @property
+    def headway(self) -> Headway:
+        return next((own.headway for own in self.view.passes), Headway())
+
+    @property
     def draws(self) -> tuple[str, ...]:
         return tuple(b.random_state for b in self._passes if b.draws)
 
@@ -85,16 +100,16 @@ def other_settings(one: Side, other: Side, stage: str) -> Iterator[Finding]:
     for name in (name for name in one.holders if name in other.holders):
         found = other.settings(name)
         for key, right in one.settings(name).items():
-            if key in found and not _is_same(found[key], right):
+            if key in found and not is_same(found[key], right):
                 where = (stage, one.step.number, f"{key} of {name}")
                 yield Finding.of(
                     "other_setting", where, found=_text(found[key]), right=_text(right)
                 )
 
 
-def _is_same(one: object, other: object) -> bool:
+def is_same(one: object, other: object) -> bool:
     if isinstance(one, list) and isinstance(other, list):
-        return all(map(_is_same, one, other))
+        return all(map(is_same, one, other))
     if isinstance(one, (int, float)) and isinstance(other, (int, float)):
         return math.isclose(one, other, rel_tol=1e-5)
     return one == other

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import operator
 from typing import Iterator, Mapping, Sequence
 
 from torch import Tensor
@@ -10,6 +11,7 @@ from torch import Tensor
 from truestep.engine.checks.links.pairs import (
     Side,
     compare_gradients,
+    is_same,
     other_settings,
     rounding_between,
 )
@@ -27,15 +29,17 @@ def judge_resume(first: Script, second: Script) -> LinkVerdict:
     if not second.steps:
         raise Unsupported("the second command took no step")
     sides, resumed = [Side(first, place) for place in range(first.steps)], Side(second, 0)
-    place, judge = _taken_up_at(sides, resumed), _ResumeJudge(sides[0])
+    place = _taken_up_at(sides, resumed)
+    overlap = min(first.steps - place, second.steps)
+    course = _Course(sides, place, [resumed, *(Side(second, n) for n in range(1, overlap))])
+    judge = _ResumeJudge(sides[0], course)
     if place == 0:
         where = ("load", 0, "the checkpoint")
         judge.add(Finding.of("not_as_saved", where), cause("nothing_restored"))
         return LinkVerdict(judge.verdict, summary="the second command takes up at step 0")
     judge.state(sides[place], resumed)
-    overlap = min(first.steps - place, second.steps)
-    for later in range(overlap):
-        judge.step(sides[place + later], Side(second, later))
+    for side, later in zip(sides[place:], course.resumed):
+        judge.step(side, later)
     summary = f"takes up after step {place}; {count(overlap, 'step')} compared"
     return LinkVerdict(judge.verdict, judge.warnings, summary)
 
@@ -81,8 +85,82 @@ def _taken_up_at(sides: Sequence[Side], resumed: Side) -> int:
     )
 
 
+@dataclasses.dataclass(frozen=True)
+class _Course:
+    """Says what became of the schedule and of the data, from all the steps of both commands."""
+
+    sides: Sequence[Side]
+    place: int
+    resumed: Sequence[Side]
+    """The second command's steps, for as long as the first has its own beside them."""
+
+    def of_schedule(self, name: str) -> Cause | None:
+        """Why a weight has another rate."""
+        right, found = self.sides[self.place].headway.schedules, self.resumed[0].headway.schedules
+        if len(right) != len(found) or not any(self.sides[-1].headway.schedules):
+            return self._of_rates(name)
+        if found != right and found == self.sides[0].headway.schedules:
+            return cause("schedule_not_loaded")
+        for side, later in zip(self.sides[self.place :], self.resumed):
+            counts = zip(side.headway.schedules, later.headway.schedules)
+            if lead := max((theirs - ours for ours, theirs in counts), key=abs, default=0):
+                return _off_by(lead)
+        return cause("other_schedule")
+
+    def _of_rates(self, name: str) -> Cause | None:
+        """With no scheduler's count, slide the second command's rates along the first's."""
+        right, found = (
+            [side.settings(name).get("lr") for side in own if name in side.holders]
+            for own in (self.sides, self.resumed)
+        )
+        if len(right) < len(self.sides):
+            return None
+        # The first rate may be the one that the optimizer's state brought back.
+        skips = int(is_same(found[0], right[self.place]))
+        for start in sorted(range(len(right)), key=lambda n: (n > 0, abs(n - self.place))):
+            pairs = list(zip(right[start:], found))[skips:]
+            if start != self.place and pairs and all(is_same(*pair) for pair in pairs):
+                return _off_by(start - self.place) if start else cause("schedule_not_loaded")
+        return None
+
+    def of_rows(self) -> Cause | None:
+        """Why the batches are others."""
+        if self.resumed[0].rows == self.sides[0].rows != self.sides[self.place].rows:
+            return cause("data_starts_again")
+        seen, due, found = (
+            [row for side in own for row in side.row_digests]
+            for own in (self.sides[: self.place], self.sides[self.place :], self.resumed)
+        )
+        # Equal rows say nothing of the place, as when a model's first input is a class or a time.
+        if len(set(found)) > 1 and len(set(seen + due)) > len(seen + due) / 2:
+            rows, least = seen + due, max(2, len(self.resumed[0].row_digests) // 2)
+            for start in sorted(range(len(rows) - least + 1), key=lambda n: abs(n - len(seen))):
+                if start != len(seen) and all(map(operator.eq, rows[start:], found)):
+                    name = "rows_lost" if start > len(seen) else "rows_repeated"
+                    return cause(name, rows=count(abs(start - len(seen)), "row"))
+        return self._of_shuffle(seen, due, found)
+
+    def _of_shuffle(self, seen: list[int], due: list[int], found: list[int]) -> Cause | None:
+        before, after = (side.headway.drawn for side in self.sides[self.place - 1 :][:2])
+        now, trained = self.resumed[0].headway.drawn, set(seen)
+        again = sum(row in trained for row in found) if trained.isdisjoint(due) else 0
+        is_shuffled = bool(after and now and after.is_shuffled and after.digest != now.digest)
+        if before and after and before.epoch != after.epoch:
+            return cause("other_shuffle") if is_shuffled else None
+        if again and before and after:
+            were = f": {again} of the next {len(found)} had been trained on before the save"
+            return cause("rows_reshuffled", count=were)
+        return cause("rows_reshuffled", count="") if is_shuffled and before else None
+
+
+def _off_by(lead: int) -> Cause:
+    steps = "a step" if abs(lead) == 1 else count(abs(lead), "step")
+    return cause("resumed_ahead" if lead > 0 else "resumed_behind", steps=steps)
+
+
 class _ResumeJudge:
-    def __init__(self, start: Side) -> None:
+    def __init__(self, start: Side, course: _Course) -> None:
+        self._course = course
         self._start, self.verdict, self.warnings = start, Verdict(), Verdict()
         self._has_parted = False
 
@@ -137,10 +215,10 @@ class _ResumeJudge:
                 self.add(dataclasses.replace(finding, stage="optimizer"), why)
 
     def step(self, side: Side, resumed: Side) -> None:
-        number, start = side.step.number, self._start
+        number = side.step.number
         for finding in other_settings(side, resumed, "load"):
-            is_rate = finding.tensor.startswith("lr ")
-            self.add(finding, cause("schedule_not_loaded") if is_rate else None)
+            setting, _, name = finding.tensor.partition(" of ")
+            self.add(finding, self._course.of_schedule(name) if setting == "lr" else None)
         for what, right, found in (
             ("the loss scale", side.step.loss_scale, resumed.step.loss_scale),
             ("the scaler's count of steps", side.step.scale_growth, resumed.step.scale_growth),
@@ -151,7 +229,7 @@ class _ResumeJudge:
                 )
                 self.add(finding, cause("scaler_not_loaded"))
         if side.rows != resumed.rows:
-            why = cause("data_starts_again") if resumed.rows == start.rows else None
+            why = self._course.of_rows()
             self.add(Finding.of("differs", ("load", number, "the batch")), why, is_doubtful=True)
         if side.draws != resumed.draws and len(side.draws) == len(resumed.draws):
             where = ("load", number, "the random state")
