@@ -39,6 +39,10 @@ FAULTS = [
     ),
     Fault("ZeRO 1 without contiguous gradients", "zero1", "0.19.4", "0.20.3", "not_contiguous"),
     Fault("ZeRO 2, several `backward` calls to a step", "zero2", "0.19.9", "0.20.2", "repeated"),
+    Fault(
+        "`WarmupLR` without `warmup_max_lr` gives every group the first one's rate",
+        *("zero1", "0.19.3", "0.19.4", "test_updates and WarmupLR"),
+    ),
     Fault("Muon at ZeRO 3", "", "0.19.3", "0.20.3", "test_updates and fp32", "muon_zero3.json"),
 ]
 

@@ -25,12 +25,29 @@ LENGTHS = {
     "decay_step_size": 2,
 }
 """Short enough for a case to get through every phase."""
+_DEFAULTS = {
+    "warmup_max_lr": 1e-3,
+    "warmup_num_steps": 1000,
+    "lr_range_test_step_size": 2000,
+    "cycle_first_step_size": 2000,
+}
+"""As documented. The others stand where the curves read them."""
 
 
 def example(kind: str, rate: float) -> dict[str, float]:
     if kind == "OneCycle":
         return {"cycle_min_lr": rate / 4, "decay_lr_rate": 0.5, "decay_step_size": 2}
     return {"warmup_min_lr": rate / 4} if kind.startswith("Warmup") else {}
+
+
+def required(kind: str, spec: RunSpec) -> dict[str, float]:
+    """No more than a scheduler must be told."""
+    if kind == "OneCycle":
+        return {"cycle_min_lr": spec.rate / 4, "cycle_max_lr": spec.rate}
+    # After the default warm-up, no case would get to the cosine.
+    warmup = {"warmup_num_steps": spec.warmup_steps} if kind == "WarmupCosineLR" else {}
+    has_end = kind in ("WarmupDecayLR", "WarmupCosineLR")
+    return {**warmup, "total_num_steps": spec.total_steps} if has_end else {}
 
 
 def fit(kind: str, params: dict[str, Any], spec: RunSpec) -> None:
@@ -54,7 +71,7 @@ def for_groups(params: Mapping[str, Any], shares: list[float]) -> dict[str, Any]
 
 
 def rate_factors(scheduler: Mapping[str, Any]) -> tuple[float, ...]:
-    kind, params, updates = scheduler["type"], scheduler["params"], range(_UPDATES)
+    kind, params, updates = scheduler["type"], {**_DEFAULTS, **scheduler["params"]}, range(_UPDATES)
     if kind == "OneCycle":
         return tuple(_in_a_cycle(params, done)[0] for done in updates)
     if kind == "LRRangeTest":
@@ -66,7 +83,7 @@ def rate_factors(scheduler: Mapping[str, Any]) -> tuple[float, ...]:
 
 
 def betas(scheduler: Mapping[str, Any]) -> tuple[tuple[float, float], ...] | None:
-    params = scheduler["params"]
+    params = {**_DEFAULTS, **scheduler["params"]}
     if scheduler["type"] != "OneCycle" or not params.get("cycle_momentum", True):
         return None
     return tuple((_in_a_cycle(params, done)[1], 0.99) for done in range(_UPDATES))

@@ -86,7 +86,17 @@ def _set_zero(zero: dict[str, Any], spec: RunSpec, sizes: Sequence[int]) -> None
     zero["allgather_bucket_size"] = math.ceil(zero["allgather_bucket_size"] / 64) * 64  # aligned
 
 
+def leaves_optimizer_to_defaults(spec: RunSpec) -> bool:
+    return spec.variant("settings") == "default" and bool(spec.variant("optimizer"))
+
+
 def _set_optimizer(config: dict[str, Any], spec: RunSpec) -> None:
+    if leaves_optimizer_to_defaults(spec):
+        # `adam_w_mode` is on unless it is given, which shows only under a decay.
+        decay = {"weight_decay": spec.weight_decay} if spec.weight_decay else {}
+        own = {"torch_adam": True} if spec.variant("optimizer") == "torch_adam" else {}
+        config["optimizer"] = {"type": "Adam", "params": {**decay, **own}}
+        return
     if spec.variant("optimizer") == "deepspeed":
         config["optimizer"] = {"type": "AdamW", "params": {}}
     if "optimizer" in config:
@@ -111,7 +121,10 @@ def torch_optimizer(spec: RunSpec) -> tuple[str, dict[str, object]]:
 
 
 def _set_scheduler(config: dict[str, Any], spec: RunSpec) -> None:
-    if (kind := spec.variant("scheduler")) == "deepspeed":
+    if (kind := spec.variant("scheduler")) and spec.variant("settings") == "default":
+        config["scheduler"] = {"type": kind, "params": schedules.required(kind, spec)}
+        return
+    if kind == "deepspeed":
         params = {"warmup_min_ratio": 0.25, "cos_min_ratio": spec.final_rate_factor}
         config["scheduler"] = {"type": "WarmupCosineLR", "params": params}
     elif kind:

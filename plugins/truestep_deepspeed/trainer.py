@@ -81,8 +81,8 @@ class DeepSpeedTrainer(Trainer):
     def _initialize(self, groups: Any) -> Any:
         spec, config, module = self.spec, self.config, self.driver.module
         kind, given = settings.torch_optimizer(spec)
-        if kind == "Muon":
-            groups = [weight for group in groups for weight in group["params"]]  # it makes its own
+        if kind == "Muon" or settings.leaves_optimizer_to_defaults(spec):  # Muon makes its own
+            groups = [weight for group in groups for weight in group["params"]]
         elif scheduler := config.get("scheduler"):
             shares = [group["lr"] / spec.rate for group in groups]
             scheduler["params"] = schedules.for_groups(scheduler["params"], shares)

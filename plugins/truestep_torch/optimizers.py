@@ -15,7 +15,7 @@ from truestep_torch.abilities import is_refusal
 def builders(spec: RunSpec) -> dict[str, Callable[..., torch.optim.Optimizer]]:
     kernel: dict[str, Any] = {spec.variant("update"): True} if spec.variant("update") else {}
     sgd = functools.partial(torch.optim.SGD, lr=spec.rate, **kernel)
-    return {
+    spelt_out: dict[str, Callable[..., torch.optim.Optimizer]] = {
         "sgd": sgd,
         "momentum": functools.partial(sgd, momentum=spec.momentum),
         "adamw": functools.partial(torch.optim.AdamW, betas=spec.betas, eps=spec.eps, **kernel),
@@ -23,6 +23,18 @@ def builders(spec: RunSpec) -> dict[str, Callable[..., torch.optim.Optimizer]]:
         "muon": functools.partial(MuonAndAdamW, spec=spec),
         "given": functools.partial(truestep.given_optimizer, spec),
     }
+    if spec.variant("settings") != "default":
+        return spelt_out
+    bare = {
+        "adamw": functools.partial(torch.optim.AdamW, **kernel),
+        "adafactor": spelt_out["adafactor"],
+    }
+    return {**spelt_out, **{name: _on_bare_weights(build) for name, build in bare.items()}}
+
+
+def _on_bare_weights(build: Callable[..., Any]) -> Callable[..., torch.optim.Optimizer]:
+    """Groups would bring their own rate and decay."""
+    return lambda groups: build([weight for group in groups for weight in group["params"]])
 
 
 def require_kernel(spec: RunSpec, build: Callable[..., Any], like: torch.Tensor) -> None:
@@ -31,7 +43,7 @@ def require_kernel(spec: RunSpec, build: Callable[..., Any], like: torch.Tensor)
         weight = torch.ones_like(like, requires_grad=True)
         weight.grad = torch.ones_like(weight)
         try:
-            build([weight]).step()
+            build([{"params": [weight]}]).step()
         except (RuntimeError, TypeError) as error:
             if not is_refusal(error):
                 raise
@@ -50,7 +62,11 @@ class MuonAndAdamW(torch.optim.Optimizer):
 
     def __init__(self, groups: Iterable[dict[str, Any]], spec: RunSpec) -> None:
         super().__init__(groups, {})
-        self._muon = functools.partial(_in_torch("Muon"), momentum=spec.momentum)
+        self._muon: Callable[..., Any] = functools.partial(
+            _in_torch("Muon"), momentum=spec.momentum
+        )
+        if spec.variant("settings") == "default":
+            self._muon = lambda weights, **_: _in_torch("Muon")(weights)
         self._adamw = functools.partial(torch.optim.AdamW, betas=spec.betas, eps=spec.eps)
 
     def step(self, closure: None = None) -> None:  # type: ignore[override]
