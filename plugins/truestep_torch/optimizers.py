@@ -25,7 +25,7 @@ def builders(spec: RunSpec) -> dict[str, Callable[..., torch.optim.Optimizer]]:
     }
     if spec.variant("settings") != "default":
         return spelt_out
-    bare = {
+    bare: dict[str, Callable[..., Any]] = {
         "adamw": functools.partial(torch.optim.AdamW, **kernel),
         "adafactor": spelt_out["adafactor"],
     }
