@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Drawn:
+class FetchedBatch:
     """A batch that a data loader gave, known by its indices, which no augmentation changes."""
 
     source: int
@@ -24,7 +24,7 @@ class Drawn:
 class Headway:
     """Where a script stands at a backward pass."""
 
-    drawn: Drawn | None = None
+    drawn: FetchedBatch | None = None
     """The last batch that a loader gave, if one did since the pass before."""
     schedules: tuple[int, ...] = ()
     """How often each of torch's schedulers has stepped, by its own count."""

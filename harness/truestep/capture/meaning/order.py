@@ -10,7 +10,7 @@ from typing import Any, Callable
 
 from torch.utils import data
 
-from truestep.protocol.order import Drawn, Headway
+from truestep.protocol.order import FetchedBatch, Headway
 
 _RANDOM = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
 
@@ -33,7 +33,7 @@ class Order:
         self._numbers = itertools.count()
         self._sources: list[Callable[[], object]] = []
         self._schedules: list[weakref.ref[Any]] = []
-        self._last: Drawn | None = None
+        self._last: FetchedBatch | None = None
 
     def note_indices(self, batches: Any, indices: Any) -> None:
         """A loader's iterator has taken these from its sampler."""
@@ -52,7 +52,7 @@ class Order:
         if epoch and epoch.waiting:
             if own := epoch.waiting.popleft():
                 where = epoch.source, epoch.number, epoch.given
-                self._last = Drawn(*where, len(set(own)), hash(own), epoch.is_shuffled)
+                self._last = FetchedBatch(*where, len(set(own)), hash(own), epoch.is_shuffled)
             epoch.given += 1
 
     def note_schedule(self, schedule: object) -> None:

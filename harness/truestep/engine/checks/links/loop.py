@@ -16,7 +16,7 @@ from truestep.findings import Finding, Verdict
 from truestep.findings.causes import cause
 from truestep.findings.phrases import count
 from truestep.protocol.observed import Backward, Opening, OptimizerCall
-from truestep.protocol.order import Drawn
+from truestep.protocol.order import FetchedBatch
 from truestep.protocol.watched import LinkVerdict
 
 _UNLIKELY = math.log(10_000)
@@ -165,7 +165,7 @@ def _judge_batches(
 
 def _judge_epochs(script: Script, verdict: Verdict, warnings: Verdict, rank: RankRecord) -> None:
     """Warn of a loader that means to shuffle, and gives one order in every epoch."""
-    sources: dict[int, dict[int, dict[Drawn, Backward]]] = {}
+    sources: dict[int, dict[int, dict[FetchedBatch, Backward]]] = {}
     for backward in rank.passes.values():
         if drawn := backward.headway.drawn:
             sources.setdefault(drawn.source, {}).setdefault(drawn.epoch, {})[drawn] = backward
@@ -184,7 +184,7 @@ def _judge_epochs(script: Script, verdict: Verdict, warnings: Verdict, rank: Ran
             script.add(warnings, finding, line, cause("shuffle_not_renewed"))
 
 
-def _odds_of_one_order(epochs: Sequence[Collection[Drawn]]) -> float:
+def _odds_of_one_order(epochs: Sequence[Collection[FetchedBatch]]) -> float:
     """The logarithm of the least odds against fair shuffles agreeing so; 0 if any two differ."""
     odds = 0.0
     for earlier, later in zip(epochs, epochs[1:]):
