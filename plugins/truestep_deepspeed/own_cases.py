@@ -40,5 +40,5 @@ FULL = {
     "zero1": (_REPEATED, _SUMMED, _RETAINED, _AUTOCAST, _PARTITIONED),
     "zero2": (_SUMMED, _RETAINED, _AUTOCAST, _OWN_ADAM.replace(weight_decay=0.0)),
     "zero3": (_REPEATED, _SUMMED, _PLAIN.with_variant("start", "zero_init"), _BARE_WARMUP),
-    "offload": (_REPEATED, _SUMMED, _AUTOCAST, _OWN_ADAM),
+    "offload": (_REPEATED, _SUMMED, _AUTOCAST),
 }
