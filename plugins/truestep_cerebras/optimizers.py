@@ -9,6 +9,7 @@ from torch import nn
 
 import truestep
 from truestep import Numerics, RunSpec
+from truestep_cerebras import defaults
 from truestep_cerebras.sdk import cstorch
 
 
@@ -20,10 +21,13 @@ def numerics(spec: RunSpec) -> Numerics:
         eps_before_correction=spec.optimizer == "adamw",
         lamb_bias_correction=not is_lamb,
         lamb_weight_norm_cap=10.0 if is_lamb else None,
+        rate_factors=defaults.rate_factors(spec),
     )
 
 
 def build_optimizer(model: nn.Module, spec: RunSpec) -> Any:
+    if spec.variant("settings") == "default":
+        return defaults.build_optimizer(model, spec)
     groups = truestep.parameter_groups(model, spec)
     for number, group in enumerate(groups):
         group["tags"] = f"group{number}"
@@ -39,6 +43,8 @@ def build_optimizer(model: nn.Module, spec: RunSpec) -> Any:
 
 def build_schedules(optimizer: Any, spec: RunSpec) -> list[Any]:
     """One to a group, since the SDK's schedulers take rates and not factors."""
+    if spec.variant("scheduler"):
+        return [defaults.build_schedule(optimizer, spec)]
     if spec.schedule == "constant":
         return []
     rates = [(group["lr"], list(group["tags"])) for group in optimizer.param_groups]

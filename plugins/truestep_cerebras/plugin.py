@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Mapping
 
 from truestep import Config, Devices, RunSpec, Target, hookimpl, known_devices
+from truestep_cerebras import own_cases
 from truestep_cerebras.settings import OPTIONS, Settings
 
 # Not "bit_exact": a checkpoint drops strides, and LAMB's norms then sum in another order.
@@ -24,6 +25,8 @@ EAGER = Config(
     from_stack=(*_EVERYWHERE, "branching", "gradients", "optimizer_state", "module_outputs"),
     # On the CPU the SDK tiles no batch, has no recompute, and saves no random state.
     from_plugin=(*_NAMING, "accumulation", "recompute", "dropout"),
+    own_cases=own_cases.QUICK,
+    own_cases_full=own_cases.FULL,
 )
 REHEARSAL = Config(
     "rehearsal",

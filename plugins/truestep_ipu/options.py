@@ -44,6 +44,9 @@ def build_optimizer(poptorch: Any, model: nn.Module, spec: RunSpec) -> Any:
     """Whatever is not passed here is compiled in as a constant, so the rate always is."""
     groups = truestep.parameter_groups(model, spec)
     optim, decay = poptorch.optim, spec.weight_decay
+    if spec.variant("settings") == "default":
+        bare = {"sgd": partial(optim.SGD, lr=spec.rate), "adamw": optim.AdamW, "lamb": optim.LAMB}
+        return spec.algorithm.pick(bare)([w for group in groups for w in group["params"]])
     adam: dict[str, Any] = {"betas": spec.betas, "eps": spec.eps, "weight_decay": decay}
     if spec.precision == "fp16" and spec.accumulation == 1:
         # Nothing accumulates, but only this has PopART widen the gradient before it unscales it.

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Mapping
 
 from truestep import Config, Devices, Option, RunSpec, SetupError, Target, hookimpl, known_devices
+from truestep_ipu import own_cases
 
 FROM_POPTORCH = (
     *("fp16", "static_loss_scale", "lamb", "schedule", "groups", "clipping", "accumulation"),
@@ -56,7 +57,7 @@ IPU = Target(
     trainer="truestep_ipu.trainer:IpuTrainer",
     compiles=True,
     configs=(
-        dataclasses.replace(_SINGLE, takes=_TAKES["single"]),
+        dataclasses.replace(_SINGLE, takes=_TAKES["single"], own_cases_full=own_cases.FULL),
         dataclasses.replace(
             _SINGLE,
             name="pipelined",

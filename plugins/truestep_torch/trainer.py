@@ -17,7 +17,7 @@ from torch.nn.utils import prune
 
 import truestep
 from truestep import Backend, Batch, Context, Progress, RunSpec, Trainer
-from truestep_torch import memory, old_half, optimizers
+from truestep_torch import memory, old_half, optimizers, schedules
 from truestep_torch.lamb import Lamb
 from truestep_torch.strategy import require_torch, strategy_for
 
@@ -54,7 +54,10 @@ class TorchTrainer(Trainer):
             require_torch((2, 6), "this use of torch.distributed.checkpoint")
         self.parameters = dict(model.named_parameters())
         self.optimizer = self.build_optimizer()
-        self.schedule = torch.optim.lr_scheduler.LambdaLR(self.optimizer, spec.rate_factor)
+        self.schedule = schedules.build(self.optimizer, spec)
+        if spec.variant("scheduler"):
+            factors = schedules.rate_factors(spec)
+            self.numerics = dataclasses.replace(self.numerics, rate_factors=factors)
         self.last_gradients: dict[str, Tensor] = {}
 
     def build_optimizer(self) -> torch.optim.Optimizer:
@@ -97,7 +100,7 @@ class TorchTrainer(Trainer):
         self.scaler.step(self.optimizer)
         self.scaler.update()
         overflowed = self.loss_scale() < scale
-        if self.spec.schedule != "constant" and not overflowed:
+        if (self.spec.schedule != "constant" or self.numerics.rate_factors) and not overflowed:
             self.schedule.step()
         return loss
 

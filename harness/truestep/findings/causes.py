@@ -245,10 +245,20 @@ CAUSES = {
     "nothing_restored": "the second command starts from scratch",
     "weights_not_loaded": "the load leaves these at their initial values",
     "schedule_not_loaded": "the scheduler's state did not come back",
+    "resumed_ahead": "the schedule is {steps} ahead, as when a load steps it once more",
+    "resumed_behind": "the schedule is {steps} behind, as when it is saved before it steps",
+    "other_schedule": "the scheduler's count came back, but not its curve or the optimizer's rate",
     "scaler_not_loaded": "the scaler's state did not come back",
     "something_else_lost": "weights, optimizer and rows came back, so the script has lost some "
     "other state, such as a count of steps",
     "data_starts_again": "the data starts again from its first batch",
+    "rows_repeated": "the data takes up {rows} too early, so rows are repeated",
+    "rows_lost": "the data takes up {rows} too late, so rows are lost",
+    "rows_reshuffled": "the rest of the epoch has another order, so rows are repeated and "
+    "lost{count}",
+    "other_shuffle": "the epoch is shuffled in another way, which loses no row",
+    "shuffle_not_renewed": "each epoch is shuffled with one seed, as when a sampler's set_epoch "
+    "is never called",
     # Slips in a plugin.
     "setting_ignored": "the setting is ignored",
     "gradients_not_shown": "the plugin claims 'gradients' and shows none; keep them before they "

@@ -98,6 +98,7 @@ KINDS = {
     "left_in_evaluation": "is trained while its module is in evaluation mode",
     "noisy_evaluation": "draws dropout masks",
     "batch_repeats": "is the same as at step {earlier}",
+    "order_repeats": "is the same as in the epoch before, from step {earlier}",
     "other_setting": "is {found}, not {right}",
     # What a suite states with `assert_that`.
     "stated": "{otherwise}",

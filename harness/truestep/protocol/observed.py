@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, Mapping
 
 from truestep.findings import Verdict
+from truestep.protocol.order import Headway
 from truestep.protocol.setups import Setup
 
 BY_HAND = "a hand-written update"
@@ -56,6 +57,8 @@ class Forward:
     identity: int
     """A hash of all the call's inputs."""
     line: str
+    row_digests: tuple[int, ...] = ()
+    """Those of the first input's rows, if it has few enough."""
     is_kept_whole: bool = False
     """Whether the script holds the first input in memory, and gives all of it again and again."""
     labels: int | None = None
@@ -133,6 +136,7 @@ class Backward:
     """Whether the loss may be over the rows of all ranks, as a contrastive one often is."""
     epochs: int = 0
     """How many times a data loader had begun anew."""
+    headway: Headway = field(default_factory=Headway)
     weights_mark: str = ""
     """A digest of the weights, which differs once they have changed."""
     accumulates: bool = True
@@ -253,3 +257,5 @@ class Opening:
     resting_models: tuple[str, ...] = ()
     """The models that are in evaluation mode."""
     noisy_evaluations: tuple[str, ...] = ()
+    variables: Mapping[str, str] = field(default_factory=dict)
+    """By label, what the script calls the models that share a class."""

@@ -252,6 +252,7 @@ class Backwards:
             routes=routes,
             gathers=self._forwards.gathers,
             epochs=self._forwards.epochs,
+            headway=self._forwards.order.take(),
             weights_mark=mark,
             accumulates=request.accumulates,
             reaches_inputs=run.reaches_inputs,

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from truestep.capture import lines
+from truestep.capture.meaning.order import Order
 from truestep.capture.pieces.setting import generators
 from truestep.capture.script.models import Models
 from truestep.capture.tape.slots import is_plain, storage_of
@@ -20,6 +21,7 @@ from truestep.protocol.observed import Forward
 _IGNORED = -100
 _MAIN_INPUTS = ("input_ids", "pixel_values", "input_features", "input_values")
 _MOST_CALLS = 64
+_MOST_ROWS = 4096
 _DROPOUTS = (nn.modules.dropout._DropoutNd,)
 _NORMS = (nn.modules.batchnorm._BatchNorm,)
 
@@ -34,7 +36,7 @@ class Forwards:
         self._set_aside: dict[object, tuple[tuple[Forward, ...], str, bool, bool]] = {}
         self.random_state = ""
         self.draws = self.routes = self.gathers = self.splits = self._is_taken_up = False
-        self.epochs = 0
+        self.epochs, self.order = 0, Order()
         self.narrowest = ""
 
     def note_autocast(self) -> None:
@@ -49,10 +51,12 @@ class Forwards:
             return
         first, labels = inputs[0], named.get("labels")
         is_whole = first.numel() * first.element_size() == first.untyped_storage().nbytes()
+        digests = _row_digests(first, named.get("attention_mask"))
         forward = Forward(
             rows=len(first),
-            digest=_digest(first, named.get("attention_mask")),
-            identity=hash(tuple(_digest(tensor) for tensor in named.values())),
+            digest=int(digests.sum()),
+            row_digests=tuple(digests.tolist()) if len(first) <= _MOST_ROWS else (),
+            identity=hash(tuple(int(_row_digests(tensor).sum()) for tensor in named.values())),
             line=lines.line(),
             is_kept_whole=is_whole and storage_of(first) in self._wholes,
             labels=None if labels is None else int((labels != _IGNORED).sum()),
@@ -112,7 +116,7 @@ def _tensors(value: Any, name: str = "", depth: int = 0) -> Iterator[tuple[str, 
             yield from _tensors(item, f"{name}/{place}", depth + 1)
 
 
-def _digest(tensor: Tensor, mask: Tensor | None = None) -> int:
+def _row_digests(tensor: Tensor, mask: Tensor | None = None) -> Any:
     own = tensor.detach().to("cpu", copy=True)  # numpy would fix the size of the original
     own = torch.view_as_real(own.resolve_conj()) if own.is_complex() else own
     own = own.float().contiguous().view(torch.int32) if own.is_floating_point() else own
@@ -120,12 +124,12 @@ def _digest(tensor: Tensor, mask: Tensor | None = None) -> int:
     keeps = None
     if mask is not None and mask.shape == tensor.shape and rows.size == mask.numel():
         keeps = (mask != 0).cpu().reshape(rows.shape).numpy()
-    places, total = _mixed(numpy.arange(1, rows.shape[1] + 1, dtype=numpy.uint64)), 0
+    places, found = _mixed(numpy.arange(1, rows.shape[1] + 1, dtype=numpy.uint64)), []
     for number, row in enumerate(rows[:, None] if keeps is not None else [rows]):
         kept = row if keeps is None else row[:, keeps[number]]
         sums = _mixed(kept.astype(numpy.uint64) + places[: kept.shape[1]]).sum(1)
-        total += int(_mixed(sums).sum())
-    return total % 2**64
+        found.append(_mixed(sums))
+    return numpy.concatenate(found)
 
 
 def _mixed(words: Any) -> Any:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
+from truestep.capture.meaning.variables import Variables
 from truestep.capture.meshes import layout_of, part_of, ranks_in
 from truestep.capture.samples import Part, unwrapped
 from truestep.capture.script.flats import Flats, Member
@@ -34,6 +35,7 @@ class Models:
         self.wrappers: Any = WeakIdKeyDictionary()
         """The instances of `DistributedDataParallel`."""
         self.flats = Flats()
+        self.variables = Variables(_unwrapped)
         self.views: list[StackView] = []
         self.waiting_views: list[StackView] = []
         self._labels: Any = WeakIdKeyDictionary()

@@ -343,4 +343,21 @@ def _files(watcher: _Watcher) -> None:
     @watcher.around(dataloader._BaseDataLoaderIter, "__next__")
     def fetch(session: ScriptRecorder, real: Any, batches: Any) -> Any:
         session.forwards.epochs += batches._num_yielded == 0
-        return real(batches)
+        try:
+            return real(batches)
+        finally:
+            with session.journal.aside("loop"):
+                session.forwards.order.note_fetch(batches)
+
+    @watcher.around(dataloader._BaseDataLoaderIter, "_next_index")
+    def draw(session: ScriptRecorder, real: Any, batches: Any) -> Any:
+        indices = real(batches)
+        with session.journal.aside("loop"):
+            session.forwards.order.note_indices(batches, indices)
+        return indices
+
+    @watcher.around(torch.optim.lr_scheduler.LRScheduler, "_initial_step")
+    def begin(session: ScriptRecorder, real: Any, schedule: Any) -> Any:
+        with session.journal.aside("resume"):
+            session.forwards.order.note_schedule(schedule)
+        return real(schedule)

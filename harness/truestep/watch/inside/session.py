@@ -321,7 +321,8 @@ class ScriptRecorder:
             ]
             noisy = tuple(self.evaluations.noisy)
             resting = tuple(label for label, root in models.roots().items() if not root.training)
-            record = Opening(self.journal.steps, tuple(buffers), tuple(idle), resting, noisy)
+            names = models.variables.of(models.roots())
+            record = Opening(self.journal.steps, tuple(buffers), tuple(idle), resting, noisy, names)
             self.journal.write(f"opening{self.journal.steps}", record, tensors)
 
     # Backward passes and steps.

@@ -18,6 +18,7 @@ from truestep.engine.checks.links.resume import judge_resume
 from truestep.engine.checks.links.same_as import judge_same_as
 from truestep.engine.checks.links.update import judge_update
 from truestep.engine.checks.meaning.settings import judge_settings
+from truestep.engine.checks.variables import with_variables
 from truestep.errors import Unsupported
 from truestep.findings import Verdict
 from truestep.findings.causes import Cause
@@ -91,7 +92,7 @@ def _alone(judge: Callable[[], LinkVerdict], name: str, *scripts: Script) -> Lin
     No link is called whole if its record is not, nor sound if it has compared nothing.
     """
     try:
-        link = judge()
+        link = with_variables(judge(), scripts[0].ranks.values())
     except Unsupported as reason:
         return LinkVerdict(unjudged=str(reason) or _NOTHING)
     except Exception as error:
