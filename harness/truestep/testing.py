@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from truestep.findings import Finding, Verdict
 from truestep.findings.causes import CAUSES, Cause
-from truestep.runs.judging.builds import assert_built_operators_match
-from truestep.runs.judging.chance import assert_draws_are_random, assert_repeats_agree
 from truestep.runs.judging.convergence import assert_converges
 from truestep.runs.judging.damage import (
     assert_damage_is_refused,
@@ -16,8 +14,10 @@ from truestep.runs.judging.device import Device, device_of
 from truestep.runs.judging.judge import Mismatch
 from truestep.runs.judging.kernels import for_the_suite
 from truestep.runs.judging.memory import assert_memory_is_steady
+from truestep.runs.judging.operators.builds import assert_built_operators_match
+from truestep.runs.judging.operators.chance import assert_draws_are_random, assert_repeats_agree
+from truestep.runs.judging.operators.sweep import sweep
 from truestep.runs.judging.stopwatch import Stopwatch, Throughput
-from truestep.runs.judging.sweep import sweep
 from truestep.runs.planning.scope import Scope, cases
 from truestep.trace import Checkpoint, Trace
 

@@ -17,7 +17,7 @@ from truestep.engine.checks.kernels.built import judge_built
 from truestep.engine.checks.kernels.built_script import repeat_built
 from truestep.engine.readers.snapshots import call_logs
 from truestep.protocol.builds import Build, Built, ChooseCalls, Chosen
-from truestep.runs.judging.builds import Builder, spec_and_workload
+from truestep.runs.judging.operators.builds import Builder, spec_and_workload
 from truestep.worker.builds.build import build
 from truestep.worker.builds.choice import choose_calls
 from truestep.workloads.kernels.examples import Example, Examples, Operand, write_examples
