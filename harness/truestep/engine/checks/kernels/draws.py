@@ -47,7 +47,9 @@ def judge_draws(cpu: CpuModel) -> Verdict:
         if drawn.status:
             _set_aside(verdict, drawing, drawn.status, drawn.reason)
         else:
-            judged.append(_JudgedDraws(place, drawing, _worst(tensors.section(str(place)), drawing)))
+            judged.append(
+                _JudgedDraws(place, drawing, _worst(tensors.section(str(place)), drawing))
+            )
     if not judged:
         why = next(iter(verdict.operators_not_judged.values()), "it knows none of these calls")
         raise Unsupported(f"no random operator could be judged, since {why}")
