@@ -22,6 +22,7 @@ from truestep.capture.tape.arguments import (
     draws,
     encode_argument,
     is_product,
+    results_in,
     tensor_results,
     tensors_in,
     written_by,
@@ -300,7 +301,11 @@ def _finished(
         is_shown = id(tensor) in own or (value.content and storage_of(tensor) not in changed)
         after.append(copies.content(tensor, value.cut, value.content) if is_shown else "")
     outputs: list[Value | None] = []
-    for place, output in enumerate(tensor_results(result)):
+    # Another operator's plain number may stand for a type, or for a choice of kernel.
+    flat = (
+        tensor_results if sample.name in ("aten._local_scalar_dense", "aten.equal") else results_in
+    )
+    for place, output in enumerate(flat(result)):
         is_new = isinstance(output, Tensor) and id(output) not in own
         steps = (cut.of_output(place, output) if cut else ()) if is_new else None
         if steps is not None:
