@@ -13,6 +13,9 @@ import torch
 from torch import Tensor
 
 from truestep.capture import lines
+from truestep.capture.meaning.aims import Aim
+from truestep.capture.meaning.losses import LossForm
+from truestep.capture.meaning.texts import Texts
 from truestep.capture.meshes import layout_of, ranks_in, summand
 from truestep.capture.pieces.follower import Follower
 from truestep.capture.pieces.graphs import Graphs
@@ -27,6 +30,7 @@ from truestep.capture.script.models import Models, weights_of
 from truestep.capture.script.taping import Taping
 from truestep.capture.script.terms import Terms
 from truestep.protocol.observed import Backward, Pieces, StagePlace
+from truestep.protocol.targets import LossTargets
 
 _LINKS = ("backward", "loss", "combine", "loop")
 
@@ -68,6 +72,7 @@ class RunningPass:
         """Each weight with its name, by the node that accumulates its gradient."""
         self.handles: list[Any] = []
         self.terms: Terms | None = None
+        self.targets: LossTargets | None = None
         self.reaches_inputs = False
 
     def add(self, name: str, weight: Tensor, gradient: Tensor | None) -> None:
@@ -111,6 +116,10 @@ class Backwards:
         self._journal, self._models, self._forwards = journal, models, forwards
         self._edits, self._taping, self._line_of = edits, taping, line_of
         self._pieces, self._fused = pieces, FusedLosses()
+        self.texts = Texts(journal.settings.shows_tokens)
+        self.aims: list[Aim] = []
+        self.tokens: list[Tensor] = []
+        """The last pass's targets, and what its embeddings looked up. `align` relates the two."""
         self.running: RunningPass | None = None
         self._stage: StagePlace | None = None
         self.trained: set[str] = set()
@@ -152,7 +161,9 @@ class Backwards:
             if stage:
                 self._hook_ends(run, roots)
         run.terms = Terms(journal, self._line_of, self._fused, self._pieces.follower.paused)
-        run.terms.follow(roots if stage is None or stage.is_last else ())
+        form = LossForm(journal, self._line_of, self._fused, self.texts.operands)
+        for follower in (run.terms, form):
+            follower.follow(roots if stage is None or stage.is_last else ())
         self.running = run
         try:
             result = request.carry_out()
@@ -162,6 +173,8 @@ class Backwards:
             for handle in run.handles:
                 handle.remove()
         journal.passes += 1
+        with journal.aside("objective"):
+            run.targets = self._targets_of(form)
         with journal.aside(*_LINKS):
             for weight, gradient in () if request.accumulates else zip(request.inputs, result):
                 if name := self._models.name_behind(weight):
@@ -170,6 +183,15 @@ class Backwards:
         with journal.aside():
             self._taping.end_pass(recording, () if request.retains else roots)
         return result
+
+    def _targets_of(self, form: LossForm) -> LossTargets:
+        form.end()
+        self.aims, self.tokens = form.aims.found(), list(self.texts.tokens)
+        terms = tuple(map(self.texts.describe, self.aims))
+        self.texts.clear()
+        return LossTargets(
+            terms, tuple(form.oddities), form.ignores_labels, form.multiplies_by_zero
+        )
 
     def _leaves(self, roots: Sequence[Tensor]) -> Iterator[tuple[Any, str | None]]:
         for node in nodes_below(roots):
@@ -244,6 +266,7 @@ class Backwards:
             loss_scale=edits.loss_scale,
             terms=terms,
             sums=sums,
+            targets=run.targets,
             hides_a_term=bool(run.terms and run.terms.hides_a_term),
             loss_function=run.terms.function if run.terms else "",
             forwards=forwards,

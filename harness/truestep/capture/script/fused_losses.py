@@ -19,13 +19,17 @@ _LOGITS_AT_ONCE = 1 << 23
 _BY_TARGETS, _BY_NOTHING, _BY_ROWS = "targets", "nothing", "rows"
 
 
-def token_weights(mark: FunctionMark, place: int, gradient: Tensor) -> Tensor | None:
-    """Each token's weight, if this result is a loss or a log-probability for each target."""
+def token_targets(mark: FunctionMark, place: int) -> Tensor | None:
+    """The targets, if this result is a loss or a log-probability for each of them."""
     result = mark.results[place].flatten()
     targets = next((t for t in mark.whole_numbers if t.numel() == len(result)), None)
-    if targets is None or not ((result >= 0).all() or (result <= 0).all()):
+    return targets if (result >= 0).all() or (result <= 0).all() else None
+
+
+def token_weights(mark: FunctionMark, place: int, gradient: Tensor) -> Tensor | None:
+    if (targets := token_targets(mark, place)) is None:
         return None
-    sign = -1 if (result < 0).any() else 1
+    sign = -1 if (mark.results[place] < 0).any() else 1
     return (sign * gradient.flatten() * (targets.flatten() >= 0)).cpu().double()
 
 
@@ -42,6 +46,11 @@ class FusedLosses:
             if found := found or _by_doubling(piece, float(mark.results[place])):
                 self._divisors[mark.code] = found
         return mark.code in self._divisors
+
+    def targets(self, mark: FunctionMark) -> Tensor | None:
+        """The targets of a function that is known to be a cross entropy."""
+        how, place = self._divisors.get(mark.code, (_BY_ROWS, 0))
+        return None if how == _BY_ROWS else mark.whole_numbers[place]
 
     def measure(self, mark: FunctionMark, gradient: Tensor) -> dict[str, Any]:
         """The fields of the function's `Term`."""

@@ -10,6 +10,7 @@ from typing import Any, Callable, ContextManager, Sequence
 import torch
 from torch import Tensor
 
+from truestep.capture.meaning.aims import dim_of, kind_of_node
 from truestep.capture.meshes import for_all_rows, is_loss_parallel, label_weights
 from truestep.capture.pieces.compiled_call import GraphMark
 from truestep.capture.pieces.functions import FunctionMark
@@ -36,10 +37,6 @@ _MASKING = ("Mul", "MaskedFill", "Where")
 _MEAN = 1
 _DEEPEST, _MOST_NODES = 10, 4096
 """Limits on the walk below a reduction. Further down, a chain of sums is the model's own."""
-
-
-def _kind(node: Any) -> str:
-    return str(type(node).__name__).rpartition("Backward")[0]
 
 
 def _as_a_mean(term: Term, counts: Sequence[float]) -> Term | None:
@@ -92,7 +89,7 @@ class Terms:
             if (node, mean) in self._seen:
                 continue
             self._seen.add((node, mean))
-            kind = _kind(node)
+            kind = kind_of_node(node)
             is_mean = kind == "Mean" or (kind in _REDUCING and node._saved_reduction == _MEAN)
             if kind == "LogSoftmax":
                 self._outer.add(mean)
@@ -201,7 +198,7 @@ class Terms:
                     counts.append(float(local(live[0]).sum(dtype=torch.float32)) / weight)
 
         self._handles.append(node.register_hook(count_elements))
-        if (below := node.next_functions[0][0]) is not None and _kind(below) in _MASKING:
+        if (below := node.next_functions[0][0]) is not None and kind_of_node(below) in _MASKING:
             self._handles.append(below.register_hook(count_unmasked))
 
     def _measure_softmax(self, node: Any, gradient: Tensor) -> None:
@@ -210,7 +207,7 @@ class Terms:
             return self._measure_tokens(
                 node, weights, gradient.dtype, kind="softmax", has_labels=True
             )
-        dim = node._saved_dim - (2**64 if node._saved_dim >= 2**63 else 0)
+        dim = dim_of(node)
         weights = -gradient.sum(dim, dtype=torch.float32).flatten().cpu().double()
         live = weights[weights != 0]
         largest = -gradient.amin(dim).flatten().cpu().double()[weights != 0]
@@ -243,7 +240,7 @@ class Terms:
         return (), tuple(PlainSum(term, tuple(own)) for term, own in zip(sums.values(), counts))
 
     def _term(self, node: Any) -> Term:
-        ratios = [(_kind(at[0]), self._ratios.get(at, 1.0)) for at in self._chains[node]]
+        ratios = [(kind_of_node(at[0]), self._ratios.get(at, 1.0)) for at in self._chains[node]]
         inside = "outer" if node in self._outer else "mean"
         return Term(
             line=self._line_of(node),

@@ -1,0 +1,1 @@
+"""Whether a script trains what it means to."""
