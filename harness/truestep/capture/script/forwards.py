@@ -43,7 +43,7 @@ class Forwards:
 
     def note(self, module: nn.Module | None, args: Any, kwargs: Mapping[str, Any]) -> None:
         self.random_state = self.random_state or random_state()
-        named = dict(_tensors({"": args, **kwargs}))
+        named = dict(data_in({"": args, **kwargs}))
         inputs = [named[name] for name in _MAIN_INPUTS if name in named] or list(named.values())
         if not inputs or not inputs[0].ndim or len(self._calls) >= _MOST_CALLS:
             return
@@ -98,7 +98,7 @@ def random_state() -> str:
     return hashlib.sha256(b"".join(state.numpy().tobytes() for state in states)).hexdigest()[:12]
 
 
-def _tensors(value: Any, name: str = "", depth: int = 0) -> Iterator[tuple[str, Tensor]]:
+def data_in(value: Any, name: str = "", depth: int = 0) -> Iterator[tuple[str, Tensor]]:
     """The tensors that are data. What a weight went into differs by rounding from run to run."""
     if isinstance(value, Tensor):
         has_data = torch._C._has_storage(value) and value.numel() and not value.is_meta
@@ -106,10 +106,10 @@ def _tensors(value: Any, name: str = "", depth: int = 0) -> Iterator[tuple[str, 
             yield name, value
     elif isinstance(value, Mapping) and depth < 4:
         for key, item in value.items():
-            yield from _tensors(item, str(key), depth + 1)
+            yield from data_in(item, str(key), depth + 1)
     elif isinstance(value, (list, tuple)) and depth < 4:
         for place, item in enumerate(value[:_MOST_CALLS]):
-            yield from _tensors(item, f"{name}/{place}", depth + 1)
+            yield from data_in(item, f"{name}/{place}", depth + 1)
 
 
 def _digest(tensor: Tensor, mask: Tensor | None = None) -> int:

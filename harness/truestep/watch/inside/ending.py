@@ -6,6 +6,7 @@ import collections
 import contextlib
 import ctypes
 import logging
+import math
 import os
 import signal
 import sys
@@ -32,8 +33,10 @@ class Ending:
         self._journal = journal
         self._updates: collections.Counter[frozenset[str]] = collections.Counter()
         self._idle = self._waited = self._passes_at_step = 0
-        self._has_enough = self._is_asked = False
+        self._has_enough = self.is_asked = False
         self._thread: threading.Thread | None = None
+        self.deadline = math.inf
+        """When the process counts as parked all the same, should it wait for a rank in vain."""
 
     def count(self, step: OptimizerCall | None) -> None:
         """Count a step by its weights, since a script may build its optimizer anew."""
@@ -57,7 +60,7 @@ class Ending:
     @property
     def has_enough(self) -> bool:
         is_stuck = self._journal.passes - self._passes_at_step >= MOST_PASSES
-        return self._has_enough or self._is_asked or is_stuck
+        return self._has_enough or self.is_asked or is_stuck
 
     @property
     def is_overdue(self) -> bool:
@@ -79,7 +82,9 @@ class Ending:
                 names = channel.names()
                 if (latest := channel.get("heartbeat")) != beat:
                     beat, heard = latest, time.monotonic()
-                self._is_asked = END in names
+                self.is_asked = END in names
+                if time.monotonic() > self.deadline:
+                    (self._journal.folder / "parked").touch()
             time.sleep(_LOOK_SECONDS)
         _wait_for_saves()
         os._exit(1)

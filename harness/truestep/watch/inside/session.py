@@ -23,7 +23,7 @@ from truestep.capture.pieces.piece import Place
 from truestep.capture.pieces.uncompiled import DynamoGraph
 from truestep.capture.script.backwards import BackwardCall, Backwards, ScriptPieces
 from truestep.capture.script.edits import Edits, Hook
-from truestep.capture.script.forwards import Evaluations, Forwards
+from truestep.capture.script.forwards import Evaluations, Forwards, data_in
 from truestep.capture.script.holdings import Holdings
 from truestep.capture.script.journal import Journal, is_in_backward
 from truestep.capture.script.models import Models, is_shared, weights_of
@@ -36,6 +36,7 @@ from truestep.engine.checks.backward.judge import PieceJudge
 from truestep.errors import Unsupported
 from truestep.protocol.observed import Opening, OptimizerCall
 from truestep.watch.inside.ending import Ending
+from truestep.watch.inside.probing import Probing
 from truestep.watch.inside.sharing import SharedWeights
 from truestep.watch.writes.saves import is_saving, note_training_frames
 
@@ -87,6 +88,7 @@ class ScriptRecorder:
         self.backwards = Backwards(journal, models, *parts, self._line_of)
         holdings = Holdings(models, self.backwards.trained)
         self.steps = Steps(journal, models, self.edits, holdings, self._step_ended)
+        self.probing = Probing(journal, self.ending, self.backwards, self._unwatched)
         self.thread = _Thread()
         self._sharing = SharedWeights(journal.root)
         self._log: CallLog | None = None
@@ -120,6 +122,11 @@ class ScriptRecorder:
             yield
         finally:
             self._put_mode(was)
+
+    @contextlib.contextmanager
+    def _unwatched(self) -> Iterator[None]:
+        with self.follower.paused(), self.observing(False):
+            yield
 
     def engage(self) -> None:
         if self.thread.graphs is None and not is_in_backward():
@@ -177,16 +184,20 @@ class ScriptRecorder:
         if "c10d" in operator.namespace and "gather" in name and torch.is_grad_enabled():
             rows = (t for t in tensors_in(args) if t.ndim > 1 and t.is_floating_point())
             self.forwards.gathers |= any(True for _ in rows)  # shards of weights are flat
+        if "c10d" in operator.namespace and modules:
+            self.probing.note_collective(modules[-1])
         if self.evaluations.is_open:
             is_dropout = name in _DROPOUT or "attention" in name
             self.evaluations.has_drawn |= is_dropout and draws(operator, args, kwargs)
         elif modules:
             self.forwards.routes |= name in _ROUTING
             self.forwards.draws |= draws(operator, args, kwargs)
+        node = _next_node() - 1 if _next_node and torch.is_grad_enabled() else None
+        self.backwards.texts.note_operator(name, args, node)
         if torch.is_grad_enabled() and self._opened_at is not None:
             self.forwards.splits |= bool(modules and args) and hasattr(args[0], "placements")
-            if _next_node:
-                self._origins.setdefault(_next_node() - 1, self.follower.place())
+            if node is not None:
+                self._origins.setdefault(node, self.follower.place())
 
     def _place(self) -> Place:
         module = self.thread.modules[-1] if self.thread.modules else None
@@ -241,6 +252,7 @@ class ScriptRecorder:
             self._called.update(map(id, () if module is None else module.modules()))
         elif not (modules or is_in_backward()):
             return run()
+        self.probing.note_call(module, len(modules), args, kwargs)
         modules.append(module)
         self.forwards.note_autocast()
         try:
@@ -254,6 +266,8 @@ class ScriptRecorder:
         self.between_steps()
         with self.journal.aside("loop"):
             self.forwards.note(module, args, kwargs)
+        with self.journal.aside("objective"):
+            self.backwards.texts.note_call(module, dict(data_in({"": args, **kwargs})))
 
     def _begin_evaluation(self, module: nn.Module | None) -> bool:
         self.steps.end_one_by_hand()
@@ -284,6 +298,7 @@ class ScriptRecorder:
         self._sharing.end_turn()
         self.evaluations.settle(least=2)
         self._write_opening()
+        self.probing.run()
         self.journal.write_process()
         self.ending.park()
 
@@ -367,6 +382,7 @@ class ScriptRecorder:
         self.graphs.begin_step()
         journal.write_process()
         if journal.settings.one_more and self.ending.has_enough:
+            self.probing.run(is_inside_a_step=True)
             self.ending.park()
 
     def _note_idle_optimizers(self) -> None:

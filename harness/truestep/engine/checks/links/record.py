@@ -95,8 +95,10 @@ class Script:
         rank: int | None = None,
     ) -> None:
         """Add a finding with its line, cause and rank. A tensor is reported once."""
-        own = rank if len(self.ranks) > 1 else None
-        report(verdict, dataclasses.replace(finding, line=line, rank=own).because(cause))
+        report(verdict, self.placed(finding, line, rank).because(cause))
+
+    def placed(self, finding: Finding, line: str, rank: int | None) -> Finding:
+        return dataclasses.replace(finding, line=line, rank=rank if len(self.ranks) > 1 else None)
 
     def absorb(self, verdict: Verdict, own: Verdict, *place: Any) -> None:
         """Take `own` into `verdict`, with each of its findings as `add` does for that `place`."""

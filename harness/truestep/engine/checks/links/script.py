@@ -17,6 +17,7 @@ from truestep.engine.checks.links.replicas import judge_replicas
 from truestep.engine.checks.links.resume import judge_resume
 from truestep.engine.checks.links.same_as import judge_same_as
 from truestep.engine.checks.links.update import judge_update
+from truestep.engine.checks.meaning.objective import judge_objective
 from truestep.errors import Unsupported
 from truestep.findings import Verdict
 from truestep.findings.causes import Cause
@@ -66,6 +67,7 @@ def _links_of(script: Script) -> dict[str, LinkVerdict]:
     judge("kernels", judge_kernels)
     wrong = next((Cause(f.cause, f.hint) for f in links["kernels"].verdict.findings), None)
     judge("backward", judge_backward, wrong)
+    judge("objective", judge_objective)
     combined = Combined(LinkVerdict())
 
     def combine(script: Script) -> LinkVerdict:
