@@ -1,32 +1,10 @@
-"""What the recorder writes of a loss's targets. It holds no token unless the user asks for that."""
+"""What the recorder writes of a loss's targets."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
-TRAINED, END, IGNORED, PADDING, TRAINED_PADDING = "#", "$", ".", "_", "!"
-MARKS = {
-    TRAINED: "has a target",
-    END: "is to end the text",
-    IGNORED: "has no target",
-    PADDING: "is padding",
-    TRAINED_PADDING: "is padding with a target",
-}
-"""What a position of a row may be."""
-
-
-@dataclass(frozen=True)
-class TargetRow:
-    """One row of a batch, or the start of a long one."""
-
-    marks: str
-    """One of `MARKS` for each position."""
-    length: int
-    shift: int | None = None
-    """How many places on each target lies among the inputs, if it is one of them."""
-    inputs: tuple[int, ...] = ()
-    targets: tuple[int, ...] = ()
-    """The ids, with `--show-tokens`. A position without a target has -1."""
+from truestep.findings.rows import TargetRow
 
 
 @dataclass(frozen=True)

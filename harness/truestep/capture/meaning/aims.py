@@ -34,6 +34,11 @@ def kind_of_node(node: Any) -> str:
     return str(type(node).__name__).rpartition("Backward")[0]
 
 
+def number_of(node: Any) -> int:
+    """A node's place in the forward pass, which torch 2.0 does not tell."""
+    return int(node._sequence_nr()) if hasattr(node, "_sequence_nr") else -1
+
+
 def dim_of(node: Any) -> int:
     return int(node._saved_dim - (2**64 if node._saved_dim >= 2**63 else 0))
 
@@ -90,16 +95,16 @@ class Aims:
     def _note_rows(self, node: Any, given: Gradients, received: Gradients) -> None:
         with self._journal.aside("objective"):
             whole, parts = given[0], [own for own in received if own is not None]
-            if whole is None or not (is_plain(whole) and whole.ndim > 1 and whole.numel()):
+            if whole is None or not (is_plain(whole) and whole.ndim > 1):
                 return
             if len(received) > 1 or (parts and parts[0].shape[:-1] != whole.shape[:-1]):
-                self._live[node] = ((whole.amax(-1) != 0) | (whole.amin(-1) != 0)).flatten().cpu()
+                self._live[node] = whole.any(-1).flatten().cpu()
 
     def found(self) -> list[Aim]:
         for handle in self._handles:
             handle.remove()
         chunks: dict[object, list[Any]] = {}
-        for node in sorted(self._targets, key=lambda node: node._sequence_nr()):
+        for node in sorted(list(self._targets)[::-1], key=number_of):
             cuts = [own for own in self._selections[node] if self._live[own] is not None]
             source = cuts[-1].next_functions[0] if cuts else node
             chunks.setdefault((self._line_of(node), source), []).append((node, cuts[-1:]))

@@ -8,7 +8,14 @@ from typing import Any, Callable, Mapping, Sequence
 
 from torch import Tensor
 
-from truestep.capture.meaning.aims import RESHAPING, SELECTING, Aims, kind_of_node, where_weighted
+from truestep.capture.meaning.aims import (
+    RESHAPING,
+    SELECTING,
+    Aims,
+    kind_of_node,
+    number_of,
+    where_weighted,
+)
 from truestep.capture.meaning.operands import Operands
 from truestep.capture.pieces.compiled_call import GraphMark
 from truestep.capture.pieces.functions import FunctionMark
@@ -54,10 +61,12 @@ class LossForm:
         self.ignores_labels = self.multiplies_by_zero = False
         """Whether a gradient comes to an end in `nll_loss`, and whether one does in a product."""
 
-    def follow(self, roots: Sequence[Tensor]) -> None:
+    def follow(self, roots: Sequence[Tensor], weighted: float = 0.0) -> None:
+        """`weighted` is the size of the largest mask or weight on the way from the loss."""
         with self._journal.aside("objective"):
-            # The last of each entry is the size of the largest mask or weight on the way there.
-            waiting = [(t.grad_fn, t.output_nr, 0, 0.0) for t in roots if t.grad_fn is not None]
+            waiting = [
+                (t.grad_fn, t.output_nr, 0, weighted) for t in roots if t.grad_fn is not None
+            ]
             while waiting and len(self._seen) < _MOST_NODES:
                 node, result, depth, weighted = waiting.pop(0)
                 if (node, result) in self._seen:
@@ -71,10 +80,10 @@ class LossForm:
 
     def _look_at(self, node: Any, result: int, weighted: float) -> float:
         kind, mark = kind_of_node(node), mark_of(node)
-        if kind == "LogSoftmax":
+        if kind == "LogSoftmax" and mark is None:
             self.aims.watch_softmax(node)
         elif isinstance(mark, GraphMark) and mark.listeners is not None:
-            mark.listeners.append(self.follow)
+            mark.listeners.append(functools.partial(self.follow, weighted=weighted))
         elif isinstance(mark, FunctionMark) and result in mark.results:
             is_one = mark.results[result].numel() == 1
             targets = self._fused.targets(mark) if is_one else token_targets(mark, result)
@@ -84,7 +93,7 @@ class LossForm:
             self.oddities[Oddity(self._line_of(node), squashes=(first, _SQUASHING[kind]))] = None
         if kind in ("Mul", "NllLoss", "NllLoss2D"):
             self._handles.append(node.register_hook(functools.partial(self._note_end, kind)))
-        operands = self._operands.get(node._sequence_nr()) if kind in _EVEN else None
+        operands = self._operands.get(number_of(node)) if kind in _EVEN else None
         if operands and operands.crossed and weighted < operands.size:
             self.oddities[Oddity(self._line_of(node), shapes=operands.crossed)] = None
             return math.inf  # the first is enough
@@ -97,7 +106,7 @@ class LossForm:
             got, gave = received[0], [own for own in given if own is not None]
             if got is None or not gave or not all(map(is_plain, [got, *gave])):
                 return
-            if not any(own.numel() and (own.amax() or own.amin()) for own in gave) and got.any():
+            if not any(own.any() for own in gave) and got.any():
                 self.multiplies_by_zero |= kind == "Mul"
                 self.ignores_labels |= kind != "Mul"
 

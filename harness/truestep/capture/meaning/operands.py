@@ -29,7 +29,9 @@ def operands_of(name: str, args: Sequence[Any]) -> Operands | None:
         return None
     one, other = map(_unexpanded, pair)
     smaller = min(math.prod(one), math.prod(other))
-    long, others = ([(n - len(s), size) for n, size in enumerate(s) if size > 1] for s in (one, other))
+    long, others = (
+        [(n - len(s), size) for n, size in enumerate(s) if size > 1] for s in (one, other)
+    )
     # A ranking loss takes the differences of its own scores on purpose.
     is_ranking = name in ("add", "sub") and all(own.requires_grad for own in pair)
     is_alike = bool(long) and [size for _, size in long] == [size for _, size in others]

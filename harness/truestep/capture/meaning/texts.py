@@ -11,10 +11,11 @@ from torch import Tensor, nn
 from truestep.capture.meaning.aims import NO_TARGET, Aim
 from truestep.capture.meaning.alignment import Alignment, align, moved
 from truestep.capture.meaning.operands import PAIRING, Operands, operands_of
-from truestep.capture.tape.aside import unseen
+from truestep.capture.script.journal import Journal
 from truestep.capture.tape.slots import is_plain
-from truestep.protocol import targets as marks
-from truestep.protocol.targets import TargetRow, TermTargets
+from truestep.findings import rows as marks
+from truestep.findings.rows import TargetRow
+from truestep.protocol.targets import TermTargets
 
 _MOST_KEPT, _MOST_OPERANDS, _LONGEST_ROW = 32, 1 << 16, 4096
 _MASK = "attention_mask"
@@ -23,8 +24,8 @@ _MASK = "attention_mask"
 class Texts:
     """What the forward passes since the last backward pass have read."""
 
-    def __init__(self, shows_tokens: bool) -> None:
-        self._shows_tokens = shows_tokens
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
         self.tokens: collections.deque[Tensor] = collections.deque(maxlen=_MOST_KEPT)
         """What each embedding has looked up."""
         self._masked: collections.deque[tuple[Tensor, Tensor]] = collections.deque(
@@ -36,13 +37,16 @@ class Texts:
 
     def note_operator(self, name: str, args: Sequence[Any], node: int | None) -> None:
         """Note a call in a forward pass, whose node has that number if it gets one."""
-        if name == "embedding" and is_plain(args[1]) and args[1].numel() > 2:
-            with unseen():
-                self.tokens.append(args[1].clone())
-        elif name in PAIRING and node is not None and (found := operands_of(name, args)):
-            if len(self.operands) >= _MOST_OPERANDS:  # a loss comes last
-                del self.operands[next(iter(self.operands))]
-            self.operands[node] = found
+        if name != "embedding" and (name not in PAIRING or node is None):
+            return
+        with self._journal.aside("objective"):
+            if name == "embedding":
+                if is_plain(args[1]) and args[1].numel() > 2 and not args[1].is_meta:
+                    self.tokens.append(args[1].clone())
+            elif node is not None and (found := operands_of(name, args)):
+                if len(self.operands) >= _MOST_OPERANDS:  # a loss comes last
+                    del self.operands[next(iter(self.operands))]
+                self.operands[node] = found
 
     def note_call(self, module: nn.Module | None, named: Mapping[str, Tensor]) -> None:
         """Note the masks among a model's arguments, and the tokens that it ends a text with."""
@@ -50,9 +54,9 @@ class Texts:
             tokens = named.get(name.replace(_MASK, "input_ids"))
             if name == _MASK and tokens is None:
                 tokens = next(iter(named.values()))
-            if _MASK in name and tokens is not None and tokens.shape == mask.shape:
-                if tokens is not mask and not mask.is_floating_point():
-                    self._masked.append((tokens.clone(), mask != 0))
+            is_its_mask = _MASK in name and tokens is not mask
+            if is_its_mask and tokens is not None and tokens.shape == mask.shape:
+                self._masked.append((tokens.clone(), mask != 0))
         for own in () if module is None or self._ends else module.modules():
             for settings in map(vars(own).get, ("config", "generation_config")):
                 ends = getattr(settings, "eos_token_id", None)
@@ -97,8 +101,9 @@ class Texts:
         )
 
     def _mask_of(self, tokens: Tensor) -> Tensor | None:
-        same = (mask for own, mask in self._masked if torch.equal(own.cpu().long(), tokens.long()))
-        return next((mask.cpu() for mask in same), None)
+        """Which of the tokens are no padding. A mask over unlike tokens is of another kind."""
+        same = (m.cpu() for own, m in self._masked if torch.equal(own.cpu().long(), tokens.long()))
+        return next((mask for mask in same if len(tokens[~mask].unique()) < 2), None)
 
     def _row(
         self,
@@ -112,11 +117,13 @@ class Texts:
         kinds = [marks.IGNORED, marks.TRAINED, marks.PADDING, marks.TRAINED_PADDING, marks.END]
         codes = counted.long() + 2 * padding.long()
         codes = codes if is_end is None else codes.masked_fill(is_end, kinds.index(marks.END))
-        row = int(sum((codes == code).any(1).long() for code in range(len(kinds))).argmax())  # type: ignore[union-attr]
-        shown = (own[row, :_LONGEST_ROW].tolist() for own in (tokens, targets))
-        ids = map(tuple, shown) if self._shows_tokens else ()
+        variety = torch.stack([(codes == code).any(1) for code in range(len(kinds))]).sum(0)
+        row = int(variety.argmax())
         text = "".join(kinds[code] for code in codes[row, :_LONGEST_ROW].tolist())
-        return TargetRow(text, tokens.shape[1], shift, *ids)
+        if not self._journal.settings.shows_tokens:
+            return TargetRow(text, tokens.shape[1], shift)
+        inputs, aims = (tuple(own[row, :_LONGEST_ROW].tolist()) for own in (tokens, targets))
+        return TargetRow(text, tokens.shape[1], shift, inputs, aims)
 
 
 def _last_run(tokens: Tensor) -> Tensor:
@@ -125,7 +132,7 @@ def _last_run(tokens: Tensor) -> Tensor:
 
 
 def _padding_of(tokens: Tensor) -> Tensor:
-    """Without a mask, padding is a token that fills up rows of unlike lengths, and is in no text."""
+    """Without a mask, padding is a token that fills rows of unlike lengths, and is in no text."""
     run = _last_run(tokens)
     lengths = run.sum(1)
     is_filler = tokens == tokens[int(lengths.argmax()), -1]

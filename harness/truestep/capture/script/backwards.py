@@ -116,7 +116,7 @@ class Backwards:
         self._journal, self._models, self._forwards = journal, models, forwards
         self._edits, self._taping, self._line_of = edits, taping, line_of
         self._pieces, self._fused = pieces, FusedLosses()
-        self.texts = Texts(journal.settings.shows_tokens)
+        self.texts = Texts(journal)
         self.aims: list[Aim] = []
         self.tokens: list[Tensor] = []
         """The last pass's targets, and what its embeddings looked up. `align` relates the two."""
