@@ -1,17 +1,22 @@
 """What `truestep watch` costs, against the script's own three steps, side by side.
 
-    python benchmarks/watch_cost.py [full] [lora] [long] [vision] [depth]
+    python benchmarks/watch_cost.py [full] [lora] [long] [vision] [depth] [probe]
 
 Every process counts. `full` trains a Llama of 135 million weights, and `lora` adapters on one of
 1.1 billion. `long` is the latter with 4 layers and 2,048 tokens, and `vision` is ResNet-50. `depth`
-compares the memory that truestep adds to a Llama of 4 layers and to one of 40. The exit status is 1
-if a goal is missed, or a link is not judged.
+compares the memory that truestep adds to a Llama of 4 layers and to one of 40. `probe` holds what
+`objective` does after the last update against one step of the bare script. The exit status is 1 if a
+goal is missed, or a link is not judged.
 """
 
 from __future__ import annotations
 
+import atexit
 import os
 import sys
+import tempfile
+import time
+from pathlib import Path
 
 from cost import Cost, cost_of
 
@@ -24,6 +29,7 @@ LLAMAS = {
     "full": (SMALL, 30, (2, 128)),
     "lora": (LARGE, 22, (2, 128)),
     "long": (LARGE, 4, (1, 2048)),
+    "adapters": (SMALL, 30, (2, 128)),
     "shallow": (SMALL, 4, (2, 128)),
     "deep": (SMALL, 40, (2, 128)),
 }
@@ -45,15 +51,23 @@ def train(job: str) -> None:
         config = transformers.LlamaConfig(use_cache=False, num_hidden_layers=layers, **sizes)
         model = transformers.LlamaForCausalLM(config)
         batches = [(ids, ids) for ids in torch.randint(32000, (3, *shape))]
-        if sizes is LARGE:
+        if sizes is LARGE or job == "adapters":
             import peft
 
             model = peft.get_peft_model(model, peft.LoraConfig(r=8, init_lora_weights=False))
     optimizer = torch.optim.AdamW([p for p in model.train().parameters() if p.requires_grad], 1e-4)
+    clock = []
+    if file := os.environ.get("TIMES"):  # this runs after truestep's own handler
+        atexit.register(
+            lambda: Path(file).write_text(
+                f"{clock[-1] - clock[-2]} {time.process_time() - clock[-1]}"
+            )
+        )
     for inputs, labels in batches:
         model(inputs, labels=labels).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
+        clock.append(time.process_time())
 
 
 def costs(job: str) -> tuple[Cost, Cost]:
@@ -69,7 +83,22 @@ def costs(job: str) -> tuple[Cost, Cost]:
     return bare, watched
 
 
+def steps_of_probing(job: str) -> float:
+    script = sys.executable, os.path.abspath(__file__), "--train", job
+    times = []
+    for watch in ((), (sys.executable, "-m", "truestep", "watch", "--allow-writes", "--")):
+        with tempfile.NamedTemporaryFile("r") as file:
+            said = cost_of(*watch, *script, TIMES=file.name, OMP_WAIT_POLICY="passive").output
+            times.append([float(word) for word in file.read().split()])
+    (step, idle), (_, probing) = times
+    assert "probed with later tokens" in said
+    print(f"{job}: a step takes {step:.2f} CPU s, and the probe ×{(probing - idle) / step:.2f}")
+    return (probing - idle) / step
+
+
 def is_met(job: str) -> bool:
+    if job == "probe":
+        return max(map(steps_of_probing, ("full", "adapters"))) <= 1
     if job == "depth":
         pairs = map(costs, ("shallow", "deep"))
         shallow, deep = (watched.memory - bare.memory for bare, watched in pairs)
@@ -85,4 +114,4 @@ if __name__ == "__main__":
     if sys.argv[1:2] == ["--train"]:
         train(sys.argv[2])
     else:
-        sys.exit(int(not all(list(map(is_met, sys.argv[1:] or [*GOALS, "depth"])))))
+        sys.exit(int(not all(list(map(is_met, sys.argv[1:] or [*GOALS, "depth", "probe"])))))

@@ -14,6 +14,7 @@ from leaky_models import (
     Norm,
     Recurrence,
     Remembering,
+    SharedScale,
     Translator,
     batch,
 )
@@ -88,8 +89,9 @@ def test_what_a_prediction_may_see_follows_from_its_inputs(build, kind, expected
     assert (said(found), bool(found.asked)) == (expected, True)
 
 
-def test_tokens_that_compete_for_an_expert_are_only_stated():
-    found = probed(lambda: Model(Capacity()))
+@pytest.mark.parametrize("layer", [Capacity, SharedScale])
+def test_tokens_that_compete_for_an_expert_or_a_scale_are_only_stated(layer):
+    found = probed(lambda: Model(layer()))
     assert found.leaks
     assert all(leak.excuse for leak in found.leaks)
 

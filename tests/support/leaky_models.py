@@ -68,6 +68,14 @@ class Capacity(nn.Module):
         return x * torch.zeros(x[..., 0].numel()).index_fill(0, chosen, 1).view(*x.shape[:2], 1)
 
 
+class SharedScale(nn.Module):
+    """It rounds to 8 bits, with one scale for the whole batch."""
+
+    def forward(self, x, allowed):
+        scale = x.sum(1).abs().amax() / 127
+        return (x / scale).round() * scale
+
+
 class Norm(nn.Module):
     def __init__(self):
         super().__init__()

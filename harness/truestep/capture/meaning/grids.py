@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Iterator, Mapping, Sequence
 
 import torch
@@ -26,6 +26,8 @@ class Grid:
     ids: Tensor
     is_turned: bool = False
     """Whether the lookup had the positions first."""
+    turns_back: bool = False
+    """Whether the model swaps rows and positions between that lookup and a flat result."""
 
     @classmethod
     def both(cls, number: int, lookup: Lookup) -> list[Grid]:
@@ -42,8 +44,9 @@ class Grid:
                 is_turned = self.is_turned if rows == own else ways[len(tensor), tensor.shape[1]]
                 return tensor.transpose(0, 1) if is_turned else tensor
             if tensor.ndim == 2 and len(tensor) == rows * own:
-                whole = tensor.unflatten(0, (own, rows) if self.is_turned else (rows, own))
-                return whole.transpose(0, 1) if self.is_turned else whole
+                if self.is_turned == self.turns_back:
+                    return tensor.reshape(rows, own, -1)
+                return tensor.reshape(own, rows, -1).transpose(0, 1)
         return None
 
     def alike(self, named: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
@@ -76,8 +79,9 @@ def predicted_in(
 ) -> Predicted | None:
     """`outside` are the targets of losses that the pass itself does not show."""
     grids = [grid for each in enumerate(seen.lookups) for grid in Grid.both(*each)]
+    grids += [replace(grid, turns_back=True) for grid in grids if min(grid.ids.shape) > 1]
     # A decoder comes after its encoder, and positions are looked up as well as tokens.
-    grids.sort(key=lambda grid: (bool((grid.ids.diff() == 1).all()), -grid.number))
+    grids.sort(key=lambda grid: (bool((grid.ids.diff() == 1).all()), grid.turns_back, -grid.number))
     terms, found = [*seen.scored, *map(Scored, outside)], []
     for (number, term), grid in itertools.product(enumerate(terms), grids):
         if (targets := grid.laid_out(term.targets.reshape(-1, 1))) is not None:

@@ -75,12 +75,13 @@ class _Probe:
         if term is not None:
             return lambda seen: seen.scored[term].scores.flatten(0, -2), True
         sources: list[Callable[[Rerun], Any]] = [
-            *(lambda seen, n=n: seen.returned[n] for n in range(len(base.returned))),  # type: ignore[misc]
-            *(lambda seen, n=n: seen.scored[n].scores for n in range(len(base.scored))),  # type: ignore[misc]
+            *(lambda seen, n=n: seen.returned[n] for n in range(len(base.returned))),
+            *(lambda seen, n=n: seen.scored[n].scores for n in range(len(base.scored))),
         ]
         rows, length = grid.ids.shape
         for source in sources:
-            if grid.laid_out(own := source(base)) is not None:
+            is_in_order = (own := source(base)).ndim > 2 or self._aim or not grid.is_turned
+            if is_in_order and grid.laid_out(own) is not None:
                 return source, True
             if own.ndim <= 2 and len(own) == rows != length and not self._aim:
                 return lambda seen: source(seen).reshape(rows, 1, -1), False  # noqa: B023
@@ -240,7 +241,7 @@ class _Probe:
             return None
         excuse = ""
         if trail and trail.is_routed:
-            excuse = "tokens may compete for its routes"
+            excuse = "tokens may compete for a route or share a scale"
         elif name == ROWS and not (trail and trail.has_positions):
             excuse = "it may compare them on purpose, as a contrastive loss does"
         module = trail.module if trail else ""
@@ -258,7 +259,7 @@ class _Probe:
 def _first_to_move(
     before: Sequence[Trail], after: Sequence[Trail], limit: float
 ) -> tuple[Trail | None, bool]:
-    """The first that moves by more than rounding, and whether that is no rounding that has grown."""
+    """The first that moves by more than rounding, and whether it does so all at once."""
     largest, is_routed = 0.0, False
     for one, other in zip(before, after):
         is_routed |= other.is_routed and largest > 0  # by which rounding may flip a choice

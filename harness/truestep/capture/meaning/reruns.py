@@ -21,6 +21,7 @@ from truestep.capture.samples import local
 from truestep.errors import Unsupported
 
 _ROUTING = {"topk", "sort", "argsort", "argmax", "multinomial"}
+_EXTREMES = {"max", "min", "amax", "amin", "aminmax"}
 _FEATURES = 256
 """About how many of each position's numbers are compared."""
 
@@ -45,6 +46,7 @@ class Trail(NamedTuple):
     """The module whose own code made them."""
     numbers: Tensor
     is_routed: bool
+    """Whether tokens have just competed, for a route or for a scale that they share."""
     has_positions: bool
 
 
@@ -108,8 +110,12 @@ class _Changing(TorchFunctionMode):
             targets = targets.masked_fill(targets == kwargs.get("ignore_index", -100), -1)
             scores = _sampled(scores.movedim(min(1, scores.ndim - 1), -1))
             self.seen.scored.append(Scored(targets, scores))
-        self._routings += getattr(func, "__name__", "") in _ROUTING
-        return func(*args, **kwargs)
+        name, result = getattr(func, "__name__", ""), func(*args, **kwargs)
+        if name in _EXTREMES and (own := next(_floats(result), None)) is not None:
+            tokens = max((lookup.ids.numel() for lookup in self.seen.lookups), default=0)
+            self._routings += own.numel() < tokens  # one scale for many, as in 8-bit training
+        self._routings += name in _ROUTING
+        return result
 
     def _looked_up(self, ids: Any, table: Tensor) -> Any:
         own, size = local(ids), len(table)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from truestep.engine.checks.links.record import Script
 from truestep.engine.checks.meaning.influence import judge_influence
+from truestep.engine.checks.meaning.targets import judge_targets
 from truestep.findings import Verdict
 from truestep.protocol.watched import LinkVerdict
 
-_PARTS = (judge_influence,)
+_PARTS = (judge_targets, judge_influence)
 
 
 def judge_objective(script: Script) -> LinkVerdict:
