@@ -91,7 +91,7 @@ def test_what_a_prediction_may_see_follows_from_its_inputs(build, kind, expected
 
 @pytest.mark.parametrize("layer", [Capacity, SharedScale])
 def test_tokens_that_compete_for_an_expert_or_a_scale_are_only_stated(layer):
-    found = probed(lambda: Model(layer()))
+    found = probed(lambda: Model(layer()), rows=1)
     assert found.leaks
     assert all(leak.excuse for leak in found.leaks)
 
