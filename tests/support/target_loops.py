@@ -105,6 +105,12 @@ def after_a_prefix(model):
     return entropy(logits[:, 2:-1], tokens)
 
 
+def classifies(model):
+    """The label of a row happens to be one of its tokens."""
+    tokens = torch.cat([text(), text()])
+    return entropy(model.head(model(tokens, hidden=True)[:, 0]), tokens[:, 2])
+
+
 def masked_model(model):
     tokens, chosen = text(), torch.rand(ROWS, LENGTH) < 0.4
     hidden = chosen & (torch.rand(ROWS, LENGTH) < 0.8)

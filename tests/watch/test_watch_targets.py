@@ -19,6 +19,7 @@ CASES = [
     (("skips_beside_another_term",), "?misaligned"),
     (("with_a_further_head",), ""),
     (("after_a_prefix",), ""),
+    (("classifies",), ""),
     (("masked_model",), ""),
     *((("with_padding", twin), "") for twin in ("none", "pads_with_end", "inverse_mask")),
     (("with_padding", "none", False), ""),

@@ -39,9 +39,14 @@ def align(aim: Aim, inputs: Iterable[Tensor]) -> Alignment | None:
         if (over := aim.over(given)) is None:
             continue
         tokens, targets = (own.cpu().reshape(-1, given.shape[-1]) for own in (given, over))
+        # A classifier's one label for a row may be any of its tokens.
+        counted = targets != NO_TARGET
+        is_dense = bool(counted.sum(1).max() > 1) and (len(tokens) == 1 or counted.any(1).sum() > 1)
         for is_transposed in (False, True) if given.ndim == 2 else (False,):
             ours, theirs = (tokens.T, targets.T) if is_transposed else (tokens, targets)
-            for shift in _SHIFTS:
+            for shift in _SHIFTS if is_dense else (1,):
+                if is_transposed and not shift:
+                    continue
                 matches, compared = _matches(ours, theirs, shift)
                 if compared < _LEAST_COMPARED or matches < _LEAST_SHARE * compared:
                     continue

@@ -158,6 +158,8 @@ class _TargetsJudge:
     def show(self) -> str:
         """Put one row into the verdict, and return the link's summary."""
         if not self._all_heads:
+            if all(_has_no_labels(own) for _, own, _ in self._passes):
+                return "no targets"
             return "the form of a loss without class labels"
         main = max(self._all_heads, key=lambda head: (head.shift == 1, head.total("counted")))
         counted, positions = main.total("counted"), main.total("positions")
