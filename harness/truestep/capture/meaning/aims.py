@@ -8,15 +8,16 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass
-from typing import Any, Callable, Iterator, Sequence
+from typing import Any, Callable, ContextManager, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from truestep.capture.pieces.nodes import Gradients
-from truestep.capture.script.journal import Journal
 from truestep.capture.tape.slots import is_plain
 
+Aside = Callable[[], ContextManager[None]]
+"""Hides what is computed inside it, and keeps errors from the script."""
 NO_TARGET = -1
 RESHAPING = {
     *("View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze", "Transpose", "T", "Permute"),
@@ -62,8 +63,8 @@ class Aim:
 class Aims:
     """The targets of one loss. Watch its nodes before the backward pass, and call `found` after."""
 
-    def __init__(self, journal: Journal, line_of: Callable[[Any], str]) -> None:
-        self._journal, self._line_of = journal, line_of
+    def __init__(self, aside: Aside, line_of: Callable[[Any], str]) -> None:
+        self._aside, self._line_of = aside, line_of
         self._handles: list[Any] = []
         self._targets: dict[Any, Tensor] = {}
         self._selections: dict[Any, list[Any]] = {}
@@ -78,7 +79,7 @@ class Aims:
         """Have `read` find the targets, from the gradient of this result of the node."""
 
         def hook(gradients: Gradients) -> None:
-            with self._journal.aside("objective"):
+            with self._aside():
                 own = gradients[result]
                 if own is not None and is_plain(own) and (targets := read(own)) is not None:
                     self._targets[node] = targets.flatten().cpu()
@@ -93,7 +94,7 @@ class Aims:
                 self._handles.append(own.register_hook(functools.partial(self._note_rows, own)))
 
     def _note_rows(self, node: Any, given: Gradients, received: Gradients) -> None:
-        with self._journal.aside("objective"):
+        with self._aside():
             whole, parts = given[0], [own for own in received if own is not None]
             if whole is None or not (is_plain(whole) and whole.ndim > 1):
                 return
@@ -104,7 +105,8 @@ class Aims:
         for handle in self._handles:
             handle.remove()
         chunks: dict[object, list[Any]] = {}
-        for node in sorted(list(self._targets)[::-1], key=number_of):
+        nodes = list(self._targets)[::-1]  # the order that stands if they have no numbers
+        for node in sorted(nodes, key=number_of):
             cuts = [own for own in self._selections[node] if self._live[own] is not None]
             source = cuts[-1].next_functions[0] if cuts else node
             chunks.setdefault((self._line_of(node), source), []).append((node, cuts[-1:]))

@@ -12,6 +12,7 @@ from truestep.capture.meaning.aims import (
     RESHAPING,
     SELECTING,
     Aims,
+    Aside,
     kind_of_node,
     number_of,
     where_weighted,
@@ -20,8 +21,6 @@ from truestep.capture.meaning.operands import Operands
 from truestep.capture.pieces.compiled_call import GraphMark
 from truestep.capture.pieces.functions import FunctionMark
 from truestep.capture.pieces.nodes import Gradients, is_torchs_plumbing, mark_of
-from truestep.capture.script.fused_losses import FusedLosses, token_targets
-from truestep.capture.script.journal import Journal
 from truestep.capture.tape.slots import is_plain
 from truestep.protocol.targets import Oddity
 
@@ -47,23 +46,23 @@ class LossForm:
 
     def __init__(
         self,
-        journal: Journal,
+        aside: Aside,
         line_of: Callable[[Any], str],
-        fused: FusedLosses,
+        fused_targets: Callable[[FunctionMark, int], Tensor | None],
         operands: Mapping[int, Operands],
     ) -> None:
-        self._journal, self._line_of = journal, line_of
-        self._fused, self._operands = fused, operands
+        self._aside, self._line_of = aside, line_of
+        self._fused_targets, self._operands = fused_targets, operands
         self._seen: set[Any] = set()
         self._handles: list[Any] = []
-        self.aims = Aims(journal, line_of)
+        self.aims = Aims(aside, line_of)
         self.oddities: dict[Oddity, None] = {}
         self.ignores_labels = self.multiplies_by_zero = False
         """Whether a gradient comes to an end in `nll_loss`, and whether one does in a product."""
 
     def follow(self, roots: Sequence[Tensor], weighted: float = 0.0) -> None:
         """`weighted` is the size of the largest mask or weight on the way from the loss."""
-        with self._journal.aside("objective"):
+        with self._aside():
             waiting = [
                 (t.grad_fn, t.output_nr, 0, weighted) for t in roots if t.grad_fn is not None
             ]
@@ -85,8 +84,7 @@ class LossForm:
         elif isinstance(mark, GraphMark) and mark.listeners is not None:
             mark.listeners.append(functools.partial(self.follow, weighted=weighted))
         elif isinstance(mark, FunctionMark) and result in mark.results:
-            is_one = mark.results[result].numel() == 1
-            targets = self._fused.targets(mark) if is_one else token_targets(mark, result)
+            targets = self._fused_targets(mark, result)
             if targets is not None:
                 self.aims.watch(node, functools.partial(where_weighted, targets), result)
         if kind in _SQUASHING and (first := _squashed_by(node)):
@@ -102,7 +100,7 @@ class LossForm:
         return weighted if kind in _EVEN else math.inf
 
     def _note_end(self, kind: str, given: Gradients, received: Gradients) -> None:
-        with self._journal.aside("objective"):
+        with self._aside():
             got, gave = received[0], [own for own in given if own is not None]
             if got is None or not gave or not all(map(is_plain, [got, *gave])):
                 return

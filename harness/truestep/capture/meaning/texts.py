@@ -8,10 +8,9 @@ from typing import Any, Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
-from truestep.capture.meaning.aims import NO_TARGET, Aim
+from truestep.capture.meaning.aims import NO_TARGET, Aim, Aside
 from truestep.capture.meaning.alignment import Alignment, align, moved
 from truestep.capture.meaning.operands import PAIRING, Operands, operands_of
-from truestep.capture.script.journal import Journal
 from truestep.capture.tape.slots import is_plain
 from truestep.findings import rows as marks
 from truestep.findings.rows import TargetRow
@@ -24,8 +23,8 @@ _MASK = "attention_mask"
 class Texts:
     """What the forward passes since the last backward pass have read."""
 
-    def __init__(self, journal: Journal) -> None:
-        self._journal = journal
+    def __init__(self, aside: Aside, shows_tokens: bool) -> None:
+        self._aside, self._shows_tokens = aside, shows_tokens
         self.tokens: collections.deque[Tensor] = collections.deque(maxlen=_MOST_KEPT)
         """What each embedding has looked up."""
         self._masked: collections.deque[tuple[Tensor, Tensor]] = collections.deque(
@@ -39,7 +38,7 @@ class Texts:
         """Note a call in a forward pass, whose node has that number if it gets one."""
         if name != "embedding" and (name not in PAIRING or node is None):
             return
-        with self._journal.aside("objective"):
+        with self._aside():
             if name == "embedding":
                 if is_plain(args[1]) and args[1].numel() > 2 and not args[1].is_meta:
                     self.tokens.append(args[1].clone())
@@ -120,7 +119,7 @@ class Texts:
         variety = torch.stack([(codes == code).any(1) for code in range(len(kinds))]).sum(0)
         row = int(variety.argmax())
         text = "".join(kinds[code] for code in codes[row, :_LONGEST_ROW].tolist())
-        if not self._journal.settings.shows_tokens:
+        if not self._shows_tokens:
             return TargetRow(text, tokens.shape[1], shift)
         inputs, aims = (tuple(own[row, :_LONGEST_ROW].tolist()) for own in (tokens, targets))
         return TargetRow(text, tokens.shape[1], shift, inputs, aims)

@@ -116,7 +116,8 @@ class Backwards:
         self._journal, self._models, self._forwards = journal, models, forwards
         self._edits, self._taping, self._line_of = edits, taping, line_of
         self._pieces, self._fused = pieces, FusedLosses()
-        self.texts = Texts(journal)
+        self._objective = functools.partial(journal.aside, "objective")
+        self.texts = Texts(self._objective, journal.settings.shows_tokens)
         self.aims: list[Aim] = []
         self.tokens: list[Tensor] = []
         """The last pass's targets, and what its embeddings looked up. `align` relates the two."""
@@ -161,7 +162,7 @@ class Backwards:
             if stage:
                 self._hook_ends(run, roots)
         run.terms = Terms(journal, self._line_of, self._fused, self._pieces.follower.paused)
-        form = LossForm(journal, self._line_of, self._fused, self.texts.operands)
+        form = LossForm(self._objective, self._line_of, self._fused.targets, self.texts.operands)
         for follower in (run.terms, form):
             follower.follow(roots if stage is None or stage.is_last else ())
         self.running = run
@@ -173,7 +174,7 @@ class Backwards:
             for handle in run.handles:
                 handle.remove()
         journal.passes += 1
-        with journal.aside("objective"):
+        with self._objective():
             run.targets = self._targets_of(form)
         with journal.aside(*_LINKS):
             for weight, gradient in () if request.accumulates else zip(request.inputs, result):

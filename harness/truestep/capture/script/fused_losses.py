@@ -47,8 +47,10 @@ class FusedLosses:
                 self._divisors[mark.code] = found
         return mark.code in self._divisors
 
-    def targets(self, mark: FunctionMark) -> Tensor | None:
-        """The targets of a function that is known to be a cross entropy."""
+    def targets(self, mark: FunctionMark, result: int) -> Tensor | None:
+        """The targets behind this result, if it is known to be a cross entropy."""
+        if mark.results[result].numel() > 1:
+            return token_targets(mark, result)
         how, place = self._divisors.get(mark.code, (_BY_ROWS, 0))
         return None if how == _BY_ROWS else mark.whole_numbers[place]
 
