@@ -74,7 +74,7 @@ class LossForm:
                 weighted = self._look_at(node, result, weighted)
                 is_plumbing = is_torchs_plumbing(getattr(node, "_forward_cls", object))
                 if depth < _DEEPEST and (kind_of_node(node) in _OF_A_LOSS or is_plumbing):
-                    below = (edge for edge in node.next_functions if edge[0] is not None)
+                    below = ((own, at) for own, at in node.next_functions if own is not None)
                     waiting += [(*edge, depth + 1, weighted) for edge in below]
 
     def _look_at(self, node: Any, result: int, weighted: float) -> float:
