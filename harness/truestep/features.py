@@ -24,6 +24,7 @@ FEATURES = {
     "branching": "workloads whose forward pass depends on the data",
     "several_shapes": "for a stack that compiles, runs whose batches change in shape",
     "module_outputs": "the first wrong module of a forward pass, from hooks on the model",
+    "symbolic_sizes": "operators built for any size, when the spec's variant sizes is symbolic",
     # Optional methods of the trainer.
     "gradients": "gradient and update checks under every optimizer (Trainer.gradients)",
     "optimizer_state": "checks of the optimizer's moments (Trainer.optimizer_state)",

@@ -104,6 +104,8 @@ class Config:
     """It takes the place of a built-in model that cannot run here, in that model's cases."""
     mounts_workdir: bool = False
     """Its cluster reads the run's folder as another user, so that folder cannot be private."""
+    slow_compiler: bool = False
+    """Each operator in a build costs a second or so. The quick level builds the common ones."""
 
     def has(self, feature: str) -> bool:
         return feature in self.from_stack or feature in self.from_plugin

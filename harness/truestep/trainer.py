@@ -106,6 +106,12 @@ class Trainer(abc.ABC):
 
     A kept checkpoint that names any other is refused. List those of earlier releases too.
     """
+    repeat_with = ""
+    """How a script that repeats a wrong call reaches this stack's compiler.
+
+    It is `torch.compile:BACKEND`, or a module whose `gradients(loss, weights, others)` builds
+    `loss(*weights, *others)` and gives each weight's gradient.
+    """
 
     def __init__(self, model: nn.Module, spec: RunSpec, context: Context) -> None:
         self.model = model

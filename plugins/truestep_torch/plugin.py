@@ -77,7 +77,7 @@ DDP = dataclasses.replace(
 COMPILE = Config(
     "compile",
     "torch.compile on the whole model",
-    from_stack=(*FROM_TORCH, "sparsity", "several_shapes"),
+    from_stack=(*FROM_TORCH, "sparsity", "several_shapes", "symbolic_sizes"),
     from_plugin=FROM_PLUGIN,
     variants={"checkpointing": ("non_reentrant", "memory_budget")},
     refuse=refuse,
@@ -202,7 +202,7 @@ def truestep_adapt_config(config: Config, options: Mapping[str, str], ranks: int
 
 def _for_compiler(config: Config, name: str | None) -> dict[str, object]:
     if name == "inductor":
-        return {}
+        return {"slow_compiler": True}
     if name in (None, COMPILERS[0]):
         but = ", but for the vision networks" * (name is None and can_generate_code())
         return {

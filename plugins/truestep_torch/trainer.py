@@ -17,7 +17,7 @@ from torch.nn.utils import prune
 
 import truestep
 from truestep import Backend, Batch, Context, Progress, RunSpec, Trainer
-from truestep_torch import memory, old_half, optimizers
+from truestep_torch import memory, old_half, optimizers, schedules
 from truestep_torch.lamb import Lamb
 from truestep_torch.strategy import require_torch, strategy_for
 
@@ -46,7 +46,7 @@ class TorchTrainer(Trainer):
         self.has_forced_tf32 = bool(truestep.tf32_override()) and truestep.uses_tf32(self.device)
         self.scaler = self.build_scaler()
         self.strategy = strategy_for(context.config)(model, spec, context, self.device)
-        self.numerics = self.strategy.numerics
+        self.numerics, self.repeat_with = self.strategy.numerics, self.strategy.repeat_with
         if self.tf32 or self.has_forced_tf32:
             self.numerics = dataclasses.replace(self.numerics, tf32=True)
         self.uses_dcp = self.strategy.checkpoint_format == "dcp"
@@ -54,7 +54,10 @@ class TorchTrainer(Trainer):
             require_torch((2, 6), "this use of torch.distributed.checkpoint")
         self.parameters = dict(model.named_parameters())
         self.optimizer = self.build_optimizer()
-        self.schedule = torch.optim.lr_scheduler.LambdaLR(self.optimizer, spec.rate_factor)
+        self.schedule = schedules.build(self.optimizer, spec)
+        if spec.variant("scheduler"):
+            factors = schedules.rate_factors(spec)
+            self.numerics = dataclasses.replace(self.numerics, rate_factors=factors)
         self.last_gradients: dict[str, Tensor] = {}
 
     def build_optimizer(self) -> torch.optim.Optimizer:
@@ -97,7 +100,7 @@ class TorchTrainer(Trainer):
         self.scaler.step(self.optimizer)
         self.scaler.update()
         overflowed = self.loss_scale() < scale
-        if self.spec.schedule != "constant" and not overflowed:
+        if (self.spec.schedule != "constant" or self.numerics.rate_factors) and not overflowed:
             self.schedule.step()
         return loss
 

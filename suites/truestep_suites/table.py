@@ -11,6 +11,7 @@ from typing import TypeVar
 
 from truestep.testing import Scope, cases
 from truestep_suites import changes, specs
+from truestep_suites.compiled import for_the_compiler
 from truestep_suites.matrix import pairs, some_pairs, variants
 from truestep_suites.rows import (
     Check,
@@ -162,6 +163,8 @@ LOSS_MATCH = {
 }
 
 OPERATORS = {
+    "test_compiled_operators": Check(Row(for_the_compiler)),
+    "test_operators_of_any_size": Check(Row(for_the_compiler), needs=["symbolic_sizes"]),
     "test_operators": Check(
         Row("plain", when=lambda scope: not scope.shows_calls),  # says "unsupported"
         Row(

@@ -9,7 +9,8 @@ from truestep import SetupError, Site
 from truestep_ipu import backend
 
 ONE_CASE = ("--target=ipu", "-k", "test_gradients and gpt-fp32")
-OFFLINE = ("--target=ipu", "-k", "not pretraining")  # that case downloads a tokenizer
+# One downloads a tokenizer, and the other collects OpInfo's samples.
+OFFLINE = ("--target=ipu", "-k", "not pretraining and not compiled_operators")
 
 
 @pytest.fixture(scope="module")

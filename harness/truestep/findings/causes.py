@@ -99,6 +99,9 @@ CAUSES = {
     "wrong_generator": "all {count} random operators fail in this way, so it is the device's "
     "generator that is wrong",
     "intermittent": "the failure does not repeat, as with a race or faulty hardware{lead}",
+    "wrong_build": "the compiler builds {operator} wrongly{evidence}",
+    "other_setting": "the numbers fit {operator} with {setting}, so the compiler drops or changes "
+    "that argument",
     "undeclared_tf32": "the numbers fit products in TF32{where}, which the target does not "
     "declare; turn TF32 off, or declare it with Numerics(tf32=True)",
     "kernel_leaks": "the kernel of {operator} does not free what it allocates",
@@ -223,6 +226,15 @@ CAUSES = {
     "gradients",
     "multiplied_by_hand": "the script multiplies the gradients of a loss that is already a mean",
     "clipped_while_incomplete": "the gradient is clipped before all of it is there",
+    "generator_spent": "the weights come from a generator, such as parameters() or a filter, "
+    "that is already used up; make it a list",
+    "embedding_not_trained": "tokens were added, and the embedding is not among what is trained, "
+    "as with an adapter",
+    "optimizer_rebuilt": "the optimizer was built again after its schedule",
+    "schedule_too_short": "the schedule's length is in epochs or is that of another run, and it "
+    "is stepped more often",
+    "schedule_for_each_rank": "it is stepped once for each rank, so its length must be "
+    "multiplied by their number",
     "needs_masters": "16-bit weights are too coarse for this rate; keep them in float32, and "
     "use autocast",
     "optimizer_holds_others": "the optimizer holds other tensors than the model uses, as when it "
@@ -233,10 +245,20 @@ CAUSES = {
     "nothing_restored": "the second command starts from scratch",
     "weights_not_loaded": "the load leaves these at their initial values",
     "schedule_not_loaded": "the scheduler's state did not come back",
+    "resumed_ahead": "the schedule is {steps} ahead, as when a load steps it once more",
+    "resumed_behind": "the schedule is {steps} behind, as when it is saved before it steps",
+    "other_schedule": "the scheduler's count came back, but not its curve or the optimizer's rate",
     "scaler_not_loaded": "the scaler's state did not come back",
     "something_else_lost": "weights, optimizer and rows came back, so the script has lost some "
     "other state, such as a count of steps",
     "data_starts_again": "the data starts again from its first batch",
+    "rows_repeated": "the data takes up {rows} too early, so rows are repeated",
+    "rows_lost": "the data takes up {rows} too late, so rows are lost",
+    "rows_reshuffled": "the rest of the epoch has another order, so rows are repeated and "
+    "lost{count}",
+    "other_shuffle": "the epoch is shuffled in another way, which loses no row",
+    "shuffle_not_renewed": "each epoch is shuffled with one seed, as when a sampler's set_epoch "
+    "is never called",
     # Slips in a plugin.
     "setting_ignored": "the setting is ignored",
     "gradients_not_shown": "the plugin claims 'gradients' and shows none; keep them before they "

@@ -80,6 +80,15 @@ KINDS = {
     "stray_factor": "is ×{times:.4g} of what the backward passes gave",
     "unexplained": "is no sum of what the backward passes gave",
     "clipped_early": "is clipped {when}",
+    "clips_nothing": "{how}, so it touches nothing, and leaves {unclipped} unclipped",
+    "option_unread": "is {value} and is never read, while the group's {meant!r} is {in_force}",
+    "new_rows_frozen": "is frozen, so its new rows {first} to {last}, which the data uses, "
+    "cannot train",
+    "schedule_pace": "is stepped {pace} times for each update, {how}",
+    "schedule_astray": "belongs to an optimizer that never steps, and not to the {optimizer} "
+    "that does",
+    "schedule_overwritten": "sets rates that are replaced before the update, by {by}",
+    "schedule_ends_early": "{how} after {updates:,} of at least {planned:,} updates",
     "in_no_optimizer": "gets gradients, and is in no optimizer that steps",
     "swallowed": "loses {share:.0%} of its update to the rounding of {dtype}",
     "no_gradients": "steps, and none of its weights has a gradient",
@@ -89,6 +98,7 @@ KINDS = {
     "left_in_evaluation": "is trained while its module is in evaluation mode",
     "noisy_evaluation": "draws dropout masks",
     "batch_repeats": "is the same as at step {earlier}",
+    "order_repeats": "is the same as in the epoch before, from step {earlier}",
     "other_setting": "is {found}, not {right}",
     # What a suite states with `assert_that`.
     "stated": "{otherwise}",

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from typing import Any, Mapping
 
 from truestep.findings import Verdict
+from truestep.protocol.order import Headway
+from truestep.protocol.setups import Setup
 
 BY_HAND = "a hand-written update"
 """The kind of a step that no optimizer takes."""
@@ -55,6 +57,8 @@ class Forward:
     identity: int
     """A hash of all the call's inputs."""
     line: str
+    row_digests: tuple[int, ...] = ()
+    """Those of the first input's rows, if it has few enough."""
     is_kept_whole: bool = False
     """Whether the script holds the first input in memory, and gives all of it again and again."""
     labels: int | None = None
@@ -132,6 +136,7 @@ class Backward:
     """Whether the loss may be over the rows of all ranks, as a contrastive one often is."""
     epochs: int = 0
     """How many times a data loader had begun anew."""
+    headway: Headway = field(default_factory=Headway)
     weights_mark: str = ""
     """A digest of the weights, which differs once they have changed."""
     accumulates: bool = True
@@ -158,7 +163,10 @@ class Edit:
     """Something that the script did to gradients, outside a backward pass."""
 
     kind: str
-    """clear, unscale, clip_norm, clip_value, write, a pipeline's divide, or DDP's hook."""
+    """clear, unscale, clip_norm, clip_value, write, a pipeline's divide, or DDP's hook.
+
+    A library's own clipping that found no gradient is clip_nothing.
+    """
     after: int
     """The number of the last backward pass before the edit."""
     line: str
@@ -169,6 +177,10 @@ class Edit:
     """The types through which a hook takes the gradients."""
     is_lossy: bool = False
     """Whether a hook does more than to scale, cast and add up."""
+    given: int = 0
+    """How many tensors a clipping was given."""
+    found_gradients: bool = False
+    is_in_backward: bool = False
 
 
 @dataclass(frozen=True)
@@ -231,6 +243,7 @@ class OptimizerCall:
     """As for a backward pass. A gradient may reach an optimizer before it is summed."""
     noisy_evaluations: tuple[str, ...] = ()
     """The lines at which a model drew dropout, without gradients and for no loss."""
+    setup: Setup = field(default_factory=Setup)
 
 
 @dataclass(frozen=True)
@@ -244,3 +257,5 @@ class Opening:
     resting_models: tuple[str, ...] = ()
     """The models that are in evaluation mode."""
     noisy_evaluations: tuple[str, ...] = ()
+    variables: Mapping[str, str] = field(default_factory=dict)
+    """By label, what the script calls the models that share a class."""

@@ -23,7 +23,7 @@ from truestep.codec import decode, encode
 from truestep.errors import SetupError, Unsupported
 from truestep.findings import imitated
 from truestep.imports import resolve
-from truestep.protocol import chance, requests
+from truestep.protocol import builds, chance, requests
 from truestep.protocol.channel import Channel, pause
 from truestep.protocol.messages import Answer, Envelope, WorkerSettings
 from truestep.protocol.watched import JudgeScript
@@ -52,6 +52,8 @@ HANDLERS = {
     requests.ReadMemory: "truestep.worker.timing:read_memory",
     requests.Profile: "truestep.worker.timing:profile",
     requests.CallFunction: "truestep.worker.session:call",
+    builds.ChooseCalls: "truestep.worker.builds.choice:choose_calls",
+    builds.Build: "truestep.worker.builds.build:build",
     requests.Compare: "truestep.worker.reference:compare",
     requests.Diagnose: "truestep.worker.reference:diagnose",
     requests.Attribute: "truestep.worker.reference:attribute",

@@ -95,6 +95,9 @@ FAULTS = [
 # test_convergence_suite.py and test_own_models.py.
 SHOWN_ELSEWHERE = {
     "test_memory_is_steady",
+    "test_every_operator",
+    "test_compiled_operators",
+    "test_operators_of_any_size",
     "test_loss_gradients_and_update",
     "test_resume",
     "test_learns_as_the_cpu_does",

@@ -70,6 +70,10 @@ class Sample:
     where: str = ""
     products: str = ""
     """`tf32` or `bf16`, if torch's own switches let this call narrow its float32 operands."""
+    way: str = "eager"
+    """One of the operator table's `WAYS`."""
+    repeat_with: str = ""
+    """For a call that a compiler built, its trainer's `repeat_with`."""
     mishap: str = ""
     """`crashes`, `hangs` or `overruns`, if the call did that. It then has no results."""
 
@@ -80,7 +84,9 @@ class Sample:
 
     @property
     def dtype(self) -> str:
-        return main_type(value.dtype for value in (*self.inputs, *self.outputs) if value)
+        made = [value.dtype for value in self.outputs if value]
+        inexact = filter(_INEXACT.search, made)  # indices among the results do not count
+        return main_type([*(value.dtype for value in self.inputs), *inexact] or made)
 
     def contents(self) -> set[str]:
         values = (value.content for value in (*self.inputs, *self.outputs) if value)

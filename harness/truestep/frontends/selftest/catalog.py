@@ -22,8 +22,8 @@ class Fault:
     needs: tuple[str, ...] = ()
     """Features without which the fault has no place.
 
-    It may also need "replicas", "ranks", "one_path" and "dispatcher", which a target that compiles
-    does not go through.
+    It may also need "replicas", "ranks", "one_path", "compiler" and "dispatcher", which a target
+    that compiles does not go through.
     """
     when: Callable[[RunSpec], object] = lambda spec: True
     """Which runs the fault changes. Cases without one are not worth running."""
@@ -90,10 +90,22 @@ def _kernel(name: str, what: str, operators: str, *needs: str) -> Fault:
     )
 
 
+def _rarely_reached(name: str, what: str, operator: str, cause: str = "wrong_kernel") -> Fault:
+    return replace(_kernel(name, what, operator), causes=cause, suspects=("test_every_operator",))
+
+
 def _draws(name: str, what: str, operator: str) -> Fault:
     fault = _kernel(name, what, operator)
     return replace(
         fault, kind="chance", lever="chance:ChancyKernel", suspects=("test_random_operators",)
+    )
+
+
+def _lowering(name: str, what: str, operators: str, *needs: str) -> Fault:
+    check = "test_operators_of_any_size" if needs else "test_compiled_operators"
+    lever, needs = "builds:WrongLowering", ("compiler", *needs)
+    return Fault(
+        "compiler", name, what, lever, name, "wrong_build", needs, _on("probe"), (check,), operators
     )
 
 
@@ -260,6 +272,10 @@ FAULTS = (
     _kernel("product_column", "past 256 columns, the last is not written", "mm addmm bmm"),
     _kernel("narrow_sum", "a bf16 sum has a bf16 accumulator", "sum", "bf16"),
     _kernel("strided_write_lost", "a write to a strided weight is lost", "addcdiv_"),
+    _rarely_reached("store_overruns", "a fill stores whole vectors, past the end", "fill_"),
+    _rarely_reached("unset_is_read", "a bias is read though beta is 0", "addmv", "reads_too_much"),
+    _rarely_reached("narrow_tiles", "tiles are added up in bf16", "mv", "narrow_accumulator"),
+    _rarely_reached("empty_crashes", "an empty input ends the process", "cummax"),
     _kernel("fp8_flush", "a cast to fp8 flushes subnormal numbers", "_to_copy"),
     _kernel("fp8_bytes_misread", "a product reads e5m2 bytes as e4m3", "_scaled_mm"),
     _kernel("int8_saturates", "an int8 product has a 16-bit accumulator", "_int_mm"),
@@ -274,6 +290,10 @@ FAULTS = (
           ("test_soak",), "native_layer_norm"),
     Fault("chance", "rare_step", "every third try at one step trains on other rows",
           "chance:BadStep", None, "intermittent", suspects=("test_soak",)),
+    _lowering("lowered_cumsum", "a running sum leaves out its own element", "cumsum"),
+    _lowering("fused_silu", "SiLU's fused gradient lacks a term", "silu_backward"),
+    _lowering("symbolic_softmax", "with symbolic sizes, softmax forgets the last column",
+              "_softmax", "symbolic_sizes"),
     Fault("resume", "optimizer_lost", "only the weights and the step come back",
           "saves:Forgetful", "always", "optimizer_reset state_reset state_and_schedule_reset",
           when=_adam, suspects=_RESUME),

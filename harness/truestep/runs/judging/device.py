@@ -30,6 +30,7 @@ from truestep.runs.planning.scope import Scope
 from truestep.runs.running.client import TargetClient
 from truestep.runs.running.traces import Key
 from truestep.spec import RunSpec
+from truestep.target import WorkloadInfo
 from truestep.trace import Checkpoint, Trace, TraceFile
 
 _PROVEN_BY_ACTIVITY = {"recompute": "not_recomputed", "serialization": "not_split"}
@@ -66,6 +67,7 @@ class Device:
         self._client, self._scope, self._cpu, self.wrapper = station, scope, cpu, wrapper
         self.config, self.level, self.soak = scope.config, scope.level, scope.soak
         self.name, self.workdir, self.shows_calls = scope.name, station.workdir, scope.shows_calls
+        self.compiles_slowly = scope.compiles
         self.used: set[str] = set()
         self.options: Mapping[str, str] = _Options(scope.selection.options, self.used)
         self.central: dict[tuple[str, str], bool] = {}
@@ -104,6 +106,11 @@ class Device:
         workloads = self._scope.workloads
         info = dataclasses.replace(workloads[name], arguments=json.dumps(arguments))
         self._scope = dataclasses.replace(self._scope, workloads={**workloads, name: info})
+
+    def add_workload(self, info: WorkloadInfo) -> None:
+        """For the rest of this case, know a workload that only this check trains."""
+        workloads = {**self._scope.workloads, info.name: info}
+        self._scope = dataclasses.replace(self._scope, workloads=workloads)
 
     def train(
         self,

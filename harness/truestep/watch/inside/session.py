@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 
 from truestep.capture import lines
+from truestep.capture.meaning.setups import Setups
 from truestep.capture.pieces.context import Host
 from truestep.capture.pieces.follower import Follower
 from truestep.capture.pieces.graphs import Graphs
@@ -89,6 +90,7 @@ class ScriptRecorder:
         holdings = Holdings(models, self.backwards.trained)
         self.steps = Steps(journal, models, self.edits, holdings, self._step_ended)
         self.probing = Probing(journal, self.ending, self.backwards, self._unwatched)
+        self.setups = Setups(journal, models)
         self.thread = _Thread()
         self._sharing = SharedWeights(journal.root)
         self._log: CallLog | None = None
@@ -334,7 +336,8 @@ class ScriptRecorder:
             ]
             noisy = tuple(self.evaluations.noisy)
             resting = tuple(label for label, root in models.roots().items() if not root.training)
-            record = Opening(self.journal.steps, tuple(buffers), tuple(idle), resting, noisy)
+            names = models.variables.of(models.roots())
+            record = Opening(self.journal.steps, tuple(buffers), tuple(idle), resting, noisy, names)
             self.journal.write(f"opening{self.journal.steps}", record, tensors)
 
     # Backward passes and steps.
@@ -370,6 +373,9 @@ class ScriptRecorder:
         if step:
             noisy, is_alone = tuple(self.evaluations.noisy), self._sharing.is_alone
             step = dataclasses.replace(step, noisy_evaluations=noisy, had_its_turn=is_alone)
+            with journal.aside("settings"):
+                setup = self.setups.take(self.steps.optimizer(), self.ending.has_enough)
+                step = dataclasses.replace(step, setup=setup)
             journal.write(f"step{self._files}", step, tensors)
         self._sharing.end_turn()
         if self._log:

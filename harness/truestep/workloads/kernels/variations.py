@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import math
 import re
 from typing import Any, Container, Iterator, Sequence
 
@@ -25,8 +26,10 @@ _RAGGED, _MEDIUM, _LONG, _HUGE = 1500, 4099, 65_539, 2_097_169
 _SUMS = re.compile(r"sum|mean|norm|var|std|softmax|loss|avg_pool|embedding_bag")
 _TIES = re.compile(r"sort|(?<!soft)m(ax|in)|topk|median|mode|kthvalue|unique|\.(eq|ne|[gl][et])$")
 _HAS_POLES = re.compile(r"special_|gamma|\.i0|logit|erfinv|sinc|heaviside|frexp|ldexp|nextafter")
-_NEVER_EMPTY = re.compile(r"batch_norm|pdist")
-"""Torch keeps empty inputs from the first. The second's backward pass crashes on them."""
+_NEVER_EMPTY = re.compile(r"batch_norm|pdist|lu_unpack")
+"""Torch keeps empty inputs from the first. Its kernels for the others crash on them."""
+_ONLY_NO_ROWS = re.compile(r"_norm|conv|attention")
+"""With no channels or no keys, torch defines no result for these."""
 _GROWS_FAST = re.compile(r"pow|shift|prod|lcm|ldexp|histc|addr")
 
 
@@ -52,7 +55,7 @@ def variations(pool: Pool, is_full: bool, forward: Container[str]) -> Iterator[E
     ]
     yield from filter(_is_valid, small)
     yield from _large(rich, axes, is_full)
-    for twin in _writing_twins(ragged):
+    for twin in () if sizes.has_structure(rich) else _writing_twins(ragged):
         # Torch's own kernels take the other operators' results to be contiguous.
         sliced = [twin.replace(layout="sliced")] * _is_pointwise(ragged)
         twins = [twin, *sliced, *_in_each_type(twin, False)[: 3 * is_full]]
@@ -78,9 +81,11 @@ def _is_valid(example: Example) -> bool:
         return False
     if example.name.endswith("_") and results and results[0].shape != example.operands[0].shape:
         return False  # its twin broadcasts `self`, and in place that has no meaning
-    # A function such as sin only casts its whole numbers first.
-    is_whole = not getattr(torch, example.dtype).is_floating_point
-    return "div" in example.name or not (is_whole and any(map(torch.is_floating_point, results)))
+    if getattr(torch, example.dtype).is_floating_point:
+        return True
+    # A function such as sin only casts its whole numbers first, and linspace rounds as it likes.
+    is_cast = "div" not in example.name and any(map(torch.is_floating_point, results))
+    return not (is_cast or "space" in example.name)
 
 
 def _takes_layout(example: Example) -> bool:
@@ -131,7 +136,7 @@ def _other_values(plain: Sequence[Example], ragged: Example) -> Iterator[Example
         unread = _filled(sizes.with_arguments(ragged, {"beta": 0}), "unread", [0])
         yield from (unread.replace(dtype=dtype) for dtype in ("float32", *_NARROW))
     if not _GROWS_FAST.search(name):
-        yield _filled(ragged, "large", [0]).replace(dtype="int64", backward=False)
+        yield _in_whole_numbers(_filled(ragged, "large", [0]), "int64")
 
 
 def _in_each_layout(
@@ -156,9 +161,16 @@ def _in_each_type(example: Example, is_full: bool) -> list[Example]:
     whole = ("int64", "bool", *["int32"] * is_full)
     return [
         *(example.replace(dtype=dtype) for dtype in _NARROW),
-        *(example.replace(dtype=dtype, backward=False) for dtype in whole),
+        *(_in_whole_numbers(example, dtype) for dtype in whole),
         *[example] * (example.kind != "plain"),
     ]
+
+
+def _in_whole_numbers(example: Example, dtype: str) -> Example:
+    """With whole scalars too, since a kernel may round a fraction before or after it uses it."""
+    given = {name: own for name, own in encoded_by_name(example).items() if type(own) is float}
+    whole = {name: math.ceil(own) for name, own in given.items() if math.isfinite(own)}
+    return sizes.with_arguments(example, whole).replace(dtype=dtype, backward=False)
 
 
 def _emptied(rich: Example, axes: Sequence[Axis], gradients: _Gradients) -> Iterator[Example]:
@@ -167,6 +179,8 @@ def _emptied(rich: Example, axes: Sequence[Axis], gradients: _Gradients) -> Iter
         return
     places = [n for n, own in enumerate(rich.operands) if own.is_differentiable]
     for axis in axes[:_MOST_AXES]:
+        if _ONLY_NO_ROWS.search(rich.name) and (0, 0) not in axis.dims:
+            continue
         empty = sizes.resized(rich, {axis: 0})
         backward = rich.backward and (0, 0) in axis.dims and gradients.reach(empty, places)
         if results_of(empty):
@@ -185,19 +199,39 @@ def _large(rich: Example, axes: Sequence[Axis], is_full: bool) -> Iterator[Examp
     """Each size in turn is long. One will do where each element stands alone."""
     is_flat = _is_pointwise(rich) or rich.function.is_view
     is_sum = (_SUMS.search(rich.name) or is_product(rich.name)) and "attention" not in rich.name
-    for number, axis in enumerate(axes[: 1 if is_flat else None if is_full else _MOST_AXES]):
-        rows = 1 if is_flat or number else 3
-        stretch = sizes.stretched(rich, axes, axis, rows)
+    chosen = axes[: 1 if is_flat else None if is_full else _MOST_AXES]
+    for number, (example, axis, is_summed) in enumerate(_along_and_across(rich, chosen)):
+        stretch = sizes.stretched(example, axes, axis, rows=1 if is_flat or number else 3)
         if not (long := stretch.to(_LONG, 3 * _LONG)):
             continue
         yield long.replace(kind="long")
-        if _has_float32(rich) and is_sum and (medium := stretch.to(_MEDIUM, 16 * _MEDIUM)):
+        has_tail = is_sum and is_summed and _has_float32(rich)
+        if has_tail and (medium := stretch.to(_MEDIUM, 16 * _MEDIUM)):
             for dtype in _adds_widely(_with_tail(medium, axis)):
-                yield from (_with_tail(own, axis).replace(dtype=dtype) for own in (medium, long))
+                yield from (_with_tail(own, axis).replace(dtype=dtype) for own in (long, medium))
         if is_full:
             yield from filter(_is_valid, _in_each_type(long.replace(kind="long"), False)[:3])
         if is_full and not number and (huge := stretch.to(_HUGE, _HUGE)):
             yield huge.replace(kind="huge")
+
+
+def _along_and_across(rich: Example, axes: Sequence[Axis]) -> Iterator[tuple[Example, Axis, bool]]:
+    """An operator with a `dim` works along each long axis, and once across one.
+
+    The last item says whether it may be adding up along that axis.
+    """
+    named = encoded_by_name(rich)
+    if "dim" not in named or len(rich.operands) != 1 or len(axes) < 2 or "fft" in rich.name:
+        yield from ((rich, axis, True) for axis in axes)
+        return
+    kind = next(str(own.type) for own in rich.function._schema.arguments if own.name == "dim")
+    turned = []
+    for axis in axes:
+        dim = axis.dims[0][1]
+        own = sizes.with_arguments(rich, {"dim": [dim] if "List" in kind else dim})
+        turned.append(own if sizes.fits(own) else rich)
+        yield turned[-1], axis, True
+    yield turned[0], axes[1], False
 
 
 def _adds_widely(tail: Example) -> Iterator[str]:
