@@ -5,8 +5,8 @@
 Every process counts. `full` trains a Llama of 135 million weights, and `lora` adapters on one of
 1.1 billion. `long` is the latter with 4 layers and 2,048 tokens, and `vision` is ResNet-50. `depth`
 compares the memory that truestep adds to a Llama of 4 layers and to one of 40. `probe` holds what
-`objective` does after the last update against one step of the bare script. The exit status is 1 if a
-goal is missed, or a link is not judged.
+`objective` does after the last update against one step of the bare script. The exit status is 1 if
+a goal is missed, or a link is not judged.
 """
 
 from __future__ import annotations
