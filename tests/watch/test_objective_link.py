@@ -68,4 +68,4 @@ def test_a_leak_fails_and_its_twin_is_sound(tmp_path, way, ahead):
 def test_a_model_that_cannot_be_probed_is_stated(tmp_path):
     links = watch(tmp_path, functools.partial(train, "remembers", 0))
     assert outcome(links) == ""
-    assert "was not probed" in links["objective"].verdict.notes[0]
+    assert any("was not probed" in note for note in links["objective"].verdict.notes)

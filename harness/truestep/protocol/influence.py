@@ -21,7 +21,7 @@ WORDS = {
 
 
 @dataclass(frozen=True)
-class Leak:
+class TokenLeak:
     """A prediction that moved with tokens that it should not see."""
 
     question: str
@@ -68,7 +68,7 @@ class Influence:
     asked: tuple[str, ...] = ()
     predictions: int = 0
     """How many had to stay as they were."""
-    leaks: tuple[Leak, ...] = ()
+    leaks: tuple[TokenLeak, ...] = ()
     obstacle: str = ""
     """Why a model that takes tokens could not be probed."""
     passes: int = 0

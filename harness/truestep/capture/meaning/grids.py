@@ -12,14 +12,14 @@ from torch import Tensor
 
 from truestep.capture.meaning.aims import NO_TARGET, Aim
 from truestep.capture.meaning.alignment import align, moved
-from truestep.capture.meaning.reruns import Lookup, Rerun, Scored
+from truestep.capture.meaning.reruns import ExtraPass, Lookup, Scored
 
 _MOST_CUT = 2
 """How many of the last positions a model may drop, since they have no target."""
 
 
 @dataclass(frozen=True)
-class Grid:
+class TokenGrid:
     """The ids of one lookup, by row and position."""
 
     number: int
@@ -30,7 +30,7 @@ class Grid:
     """Whether the model swaps rows and positions between that lookup and a flat result."""
 
     @classmethod
-    def both(cls, number: int, lookup: Lookup) -> list[Grid]:
+    def both(cls, number: int, lookup: Lookup) -> list[TokenGrid]:
         if lookup.ids.ndim == 1:
             return [cls(number, lookup.ids[None])]
         return [cls(number, lookup.ids), cls(number, lookup.ids.T, True)]
@@ -67,7 +67,7 @@ class Grid:
 class Predicted:
     """The tokens that a loss predicts: at each `counted` position, the one `shift` further on."""
 
-    grid: Grid
+    grid: TokenGrid
     shift: int
     counted: Tensor
     term: int | None
@@ -75,10 +75,10 @@ class Predicted:
 
 
 def predicted_in(
-    seen: Rerun, outside: Sequence[Tensor], named: Mapping[str, Tensor]
+    seen: ExtraPass, outside: Sequence[Tensor], named: Mapping[str, Tensor]
 ) -> Predicted | None:
     """`outside` are the targets of losses that the pass itself does not show."""
-    grids = [grid for each in enumerate(seen.lookups) for grid in Grid.both(*each)]
+    grids = [grid for each in enumerate(seen.lookups) for grid in TokenGrid.both(*each)]
     grids += [replace(grid, turns_back=True) for grid in grids if min(grid.ids.shape) > 1]
     # A decoder comes after its encoder, and positions are looked up as well as tokens.
     grids.sort(key=lambda grid: (bool((grid.ids.diff() == 1).all()), grid.turns_back, -grid.number))
@@ -93,7 +93,7 @@ def predicted_in(
     return min(found, key=lambda own: (not own.shift, own.shift), default=None)
 
 
-def _aligned(grid: Grid, targets: Tensor, term: int | None) -> list[Predicted]:
+def _aligned(grid: TokenGrid, targets: Tensor, term: int | None) -> list[Predicted]:
     targets = grid.filled(targets.clamp(min=NO_TARGET), NO_TARGET)
     found = align(Aim("", targets.flatten(), True), [grid.ids])
     if found is None or found.is_transposed or found.shift < 0:
@@ -104,18 +104,18 @@ def _aligned(grid: Grid, targets: Tensor, term: int | None) -> list[Predicted]:
     return [Predicted(grid, found.shift, counted, term)]
 
 
-def given_grids(seen: Rerun, named: Mapping[str, Tensor]) -> list[Grid]:
+def given_grids(seen: ExtraPass, named: Mapping[str, Tensor]) -> list[TokenGrid]:
     """The lookups of inputs, from the largest table down, each laid out as its input is."""
     found = [
         grid
         for number, lookup in sorted(enumerate(seen.lookups), key=lambda each: -each[1].table)
-        for grid in Grid.both(number, lookup)
+        for grid in TokenGrid.both(number, lookup)
         if any(torch.equal(grid.ids, torch.atleast_2d(own).long()) for own in named.values())
     ]
     return [grid for grid in found if len(grid.ids.unique()) > 2]
 
 
-def padding_of(grid: Grid, named: Mapping[str, Tensor]) -> Tensor:
+def padding_of(grid: TokenGrid, named: Mapping[str, Tensor]) -> Tensor:
     """Where a mask sets the ends of rows apart, and those hold one and the same token."""
     for name, mask in grid.alike(named):
         if "mask" not in name and not name.startswith("/"):
@@ -133,7 +133,7 @@ def padding_of(grid: Grid, named: Mapping[str, Tensor]) -> Tensor:
     return torch.zeros_like(grid.ids, dtype=torch.bool)
 
 
-def unattended(grid: Grid, named: Mapping[str, Tensor]) -> Tensor:
+def unattended(grid: TokenGrid, named: Mapping[str, Tensor]) -> Tensor:
     """The positions that may be padding, whose own predictions mean nothing."""
     leads = (grid.ids == grid.ids[:, :1]).long().cumprod(1).bool()
     masks = (own == 0 for name, own in grid.alike(named) if name.endswith("attention_mask"))
@@ -141,7 +141,7 @@ def unattended(grid: Grid, named: Mapping[str, Tensor]) -> Tensor:
     return own | padding_of(grid, named)
 
 
-def documents_of(grid: Grid, named: Mapping[str, Tensor]) -> Tensor:
+def documents_of(grid: TokenGrid, named: Mapping[str, Tensor]) -> Tensor:
     """Each token's document within its row, by positions that start again or by stated lengths."""
     starts = torch.zeros_like(grid.ids, dtype=torch.bool)
     for name, own in grid.alike(named):

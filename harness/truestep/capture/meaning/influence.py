@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from truestep.capture.meaning import grids
-from truestep.capture.meaning.reruns import Pick, Rerun, Trail, moves, rerun
+from truestep.capture.meaning.reruns import ExtraPass, Pick, Trail, moves, rerun
 from truestep.errors import Unsupported
 from truestep.findings.sights import Sight
-from truestep.protocol.influence import DOCUMENTS, LATER, PADDING, ROWS, Influence, Leak
+from truestep.protocol.influence import DOCUMENTS, LATER, PADDING, ROWS, Influence, TokenLeak
 
 _ROUNDING = torch.finfo(torch.float32).eps ** 0.5 / 4
 """No float32 kernel loses half of its digits by adding in another order."""
@@ -46,18 +46,18 @@ def probe(
     aim, given = grids.predicted_in(base, outside, named), grids.given_grids(base, named)
     if not (aim or given):
         return Influence(passes=1)
-    return _Probe(model, call, named, base, aim, given).run()
+    return _Questioning(model, call, named, base, aim, given).run()
 
 
-class _Probe:
+class _Questioning:
     def __init__(
         self,
         model: nn.Module,
         call: Callable[[], Any],
         named: Mapping[str, Tensor],
-        base: Rerun,
+        base: ExtraPass,
         aim: grids.Predicted | None,
-        given: Sequence[grids.Grid],
+        given: Sequence[grids.TokenGrid],
     ) -> None:
         self._model, self._call, self._named, self._base = model, call, named, base
         self._aim, self._grid = aim, aim.grid if aim else given[0]
@@ -69,12 +69,12 @@ class _Probe:
         if aim:
             self._live &= aim.counted
 
-    def _find_predictions(self) -> tuple[Callable[[Rerun], Any], bool]:
+    def _find_predictions(self) -> tuple[Callable[[ExtraPass], Any], bool]:
         """How to get a pass's predictions, and whether each position has one or only each row."""
         base, grid, term = self._base, self._grid, self._aim and self._aim.term
         if term is not None:
             return lambda seen: seen.scored[term].scores.flatten(0, -2), True
-        sources: list[Callable[[Rerun], Any]] = [
+        sources: list[Callable[[ExtraPass], Any]] = [
             *(lambda seen, n=n: seen.returned[n] for n in range(len(base.returned))),
             *(lambda seen, n=n: seen.scored[n].scores for n in range(len(base.scored))),
         ]
@@ -89,7 +89,7 @@ class _Probe:
             raise Unsupported("none of its results has a prediction for each token or row")
         return lambda seen: seen.last, True
 
-    def _moved(self, seen: Rerun) -> Tensor:
+    def _moved(self, seen: ExtraPass) -> Tensor:
         """How far each prediction is from that of the first pass, by row and position."""
         before, after = self._source(self._base), self._source(seen)
         if before.shape != after.shape:
@@ -100,7 +100,7 @@ class _Probe:
         assert laid_out is not None
         return self._grid.filled(laid_out[..., 0])
 
-    def _pass(self, changes: Mapping[int, Tensor], pick: Pick | None = None) -> Rerun:
+    def _pass(self, changes: Mapping[int, Tensor], pick: Pick | None = None) -> ExtraPass:
         marks = {
             number: (own.T if self._grids[number].is_turned else own).reshape(
                 self._base.lookups[number].ids.shape
@@ -187,7 +187,7 @@ class _Probe:
             ),
         )
 
-    def _ask(self, name: str, question: Question) -> Leak | None:
+    def _ask(self, name: str, question: Question) -> TokenLeak | None:
         moved = self._moved(self._pass(question.changes)) * question.still
         if not moved.max() > _ROUNDING:
             return None
@@ -218,7 +218,7 @@ class _Probe:
 
     def _traced(
         self, name: str, changes: Mapping[int, Tensor], row: int, position: int
-    ) -> Leak | None:
+    ) -> TokenLeak | None:
         """Follow a prediction that moved back to its first module, or find that it is rounding."""
         grid = self._grid
 
@@ -246,7 +246,7 @@ class _Probe:
             excuse = "it may compare them on purpose, as a contrastive loss does"
         module = trail.module if trail else ""
         doubt = self._is_in_doubt(name)
-        return Leak(name, row, position, moved, module, is_in_doubt=doubt, excuse=excuse)
+        return TokenLeak(name, row, position, moved, module, is_in_doubt=doubt, excuse=excuse)
 
     def _is_in_doubt(self, name: str) -> bool:
         if name == DOCUMENTS:

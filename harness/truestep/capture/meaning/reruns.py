@@ -51,7 +51,7 @@ class Trail(NamedTuple):
 
 
 @dataclass
-class Rerun:
+class ExtraPass:
     lookups: list[Lookup] = field(default_factory=list)
     scored: list[Scored] = field(default_factory=list)
     returned: list[Tensor] = field(default_factory=list)
@@ -70,7 +70,7 @@ def rerun(
     call: Callable[[], Any],
     changes: Mapping[int, Tensor],
     pick: Pick | None = None,
-) -> Rerun:
+) -> ExtraPass:
     """`changes` marks the tokens to change, by the number of their lookup."""
     mode = _Changing(changes, pick)
     with contextlib.ExitStack() as stack:
@@ -95,7 +95,7 @@ def rerun(
 class _Changing(TorchFunctionMode):
     def __init__(self, changes: Mapping[int, Tensor], pick: Pick | None) -> None:
         super().__init__()
-        self._changes, self._pick, self.seen = changes, pick, Rerun()
+        self._changes, self._pick, self.seen = changes, pick, ExtraPass()
         self.last: Tensor | None = None
         self._routings = 0
         self._open = [("", 0), ("", 0)]

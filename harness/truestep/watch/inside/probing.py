@@ -12,7 +12,7 @@ import os
 import sys
 import time
 from pathlib import Path
-from typing import Any, Callable, ContextManager, Iterator, Mapping, MutableMapping
+from typing import Any, Callable, ContextManager, Iterator, MutableMapping
 
 import torch
 import torch.distributed as dist
@@ -185,7 +185,7 @@ class Probing:
         return False
 
 
-def _whole_numbers(args: Any, kwargs: Mapping[str, Any]) -> dict[str, Tensor]:
+def _whole_numbers(args: Any, kwargs: Any) -> dict[str, Tensor]:
     """The inputs that may be tokens, with the masks beside them. None if there are no tokens."""
     named = dict(data_in({"": args, **kwargs}))
     if not any(own.dtype in (torch.long, torch.int) and own.numel() > 3 for own in named.values()):
