@@ -75,11 +75,11 @@ class Probing:
             or not (module._modules and torch.is_grad_enabled())
         ):
             return
-        if (
-            isinstance(module, nn.parallel.DistributedDataParallel)
-            or "_orig_mod" in module._modules
-        ):
-            return  # the model inside does without the other ranks, and without the compiler
+        if isinstance(module, nn.parallel.DistributedDataParallel):
+            return  # the model inside does without the other ranks
+        module = module._modules.get("_orig_mod") or module  # whose call the compiler hides
+        if isinstance(module, nn.parallel.DistributedDataParallel):
+            module = module.module
         with self._journal.aside("objective"):
             if named := _whole_numbers(args, kwargs):
                 if not self._began:
@@ -111,7 +111,7 @@ class Probing:
         patience = _LEAST_SECONDS + _STEPS_OF_PATIENCE * seconds
         try:
             with self._unwatched():
-                if journal.ranks == 1 or not self._communicates:
+                if journal.ranks == 1 or not (self._communicates or journal.calls_compile):
                     found = self._probe(self._calls, lambda: None)
                 elif is_inside_a_step or not dist.is_initialized():
                     found = Influence(obstacle="its ranks had no moment to call it together")
