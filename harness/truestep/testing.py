@@ -11,6 +11,7 @@ from truestep.runs.judging.damage import (
     assert_saves_are_atomic,
 )
 from truestep.runs.judging.device import Device, device_of
+from truestep.runs.judging.influence import assert_nothing_leaks
 from truestep.runs.judging.judge import Mismatch
 from truestep.runs.judging.kernels import for_the_suite
 from truestep.runs.judging.memory import assert_memory_is_steady
@@ -44,6 +45,7 @@ __all__ = [
     "assert_losses_close",
     "assert_masked",
     "assert_memory_is_steady",
+    "assert_nothing_leaks",
     "assert_operators_match",
     "assert_repeats_agree",
     "assert_replicas_agree",

@@ -47,6 +47,12 @@ def _shows_calls(scope: Scope) -> bool:
     return scope.shows_calls
 
 
+def _evaluates_on_one_rank(scope: Scope) -> bool:
+    config = scope.config
+    is_alone = not (config.replicated or config.distributed or config.mesh)
+    return is_alone and scope.shows_calls and config.has("evaluation")
+
+
 # Rows that several checks have.
 PAIRS = Row(pairs, level="full")
 SOME_PAIRS = Row(some_pairs, level="full", dealt=True)
@@ -149,6 +155,15 @@ LOSS_MATCH = {
         Row("dropout", share="evaluation_dropout", when=builds_are_cheap),
         Row("everything", "fp16", "bf16", level="full", dealt=True),
         needs=["evaluation"],
+    ),
+    "test_objective": Check(
+        Row(
+            *("plain", "everything", "bf16"),
+            Row("decoder", "decoder_bf16", when=_has_time_for_kernels, then=if_it_runs),
+            share="operators",
+            when=_evaluates_on_one_rank,
+            then=changes.with_one_pass,
+        )
     ),
     "test_bert_pretraining_losses": Check(
         Row(specs.richest_bert_on_text, level="quick", share="bert_pretraining"),

@@ -13,6 +13,7 @@ from truestep.testing import (
     assert_gradients_match,
     assert_loss_curve_matches,
     assert_losses_close,
+    assert_nothing_leaks,
     assert_replicas_agree,
     assert_same,
     assert_updates_match,
@@ -124,6 +125,13 @@ def test_evaluation(device: Device, spec: RunSpec) -> None:
     interleaved = device.train(spec, steps=STEPS, evaluate=[2, 4])
     assert_evaluations_match(interleaved)
     assert_same(interleaved, device.train(spec, steps=STEPS), "a run with evaluation and without")
+
+
+@from_table
+def test_objective(device: Device, spec: RunSpec) -> None:
+    """No prediction moves with its own target, another document, padding or another row."""
+    if not assert_nothing_leaks(device, spec):
+        pytest.skip("the model is not seen to look up tokens")
 
 
 @from_table

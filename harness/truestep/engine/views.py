@@ -24,6 +24,7 @@ from torch import Tensor
 
 from truestep.capture.tape.format import Recording
 from truestep.capture.tape.samples import StoredCalls
+from truestep.protocol.influence import Influence
 from truestep.protocol.observed import Backward, Edit, Opening, OptimizerCall
 from truestep.protocol.watched import Process
 
@@ -121,6 +122,7 @@ class RankRecord:
         self.passes: dict[int, Backward] = {}
         self.of_pass: dict[int, Tensors] = {}
         self.openings: dict[int, tuple[Opening, Tensors]] = {}
+        self.influence: Influence | None = None
         calls: dict[int, tuple[OptimizerCall, Tensors]] = {}
         self.summands: dict[tuple[type, int, str], Summand] = {}
         """By kind and number of record, and by key. `add_up` puts the sums in their place."""
@@ -133,6 +135,8 @@ class RankRecord:
                     self.summands[type(record), record.number, key] = own
             if isinstance(record, Backward):
                 self.passes[record.number], self.of_pass[record.number] = record, tensors
+            elif isinstance(record, Influence):
+                self.influence = record
             elif isinstance(record, Opening):
                 self.openings[record.steps] = record, tensors
             elif isinstance(record, OptimizerCall):

@@ -10,6 +10,8 @@ from typing import Iterable
 from truestep.findings.causes import Cause
 from truestep.findings.kinds import GRAVE, KINDS
 from truestep.findings.operators import Tried, tally
+from truestep.findings.rows import TargetRow
+from truestep.findings.sights import Sight
 
 STAGES = {
     "start": "starting weights differ",
@@ -31,6 +33,7 @@ STAGES = {
     "combine": "the optimizer gets other gradients than backward gave",
     "settings": "a setting does not do what it says",
     "loop": "the loop does something odd",
+    "objective": "the loss trains something else than is meant",
 }
 IN_THE_OPTIMIZER = "the optimizer"
 """The `module` of a call that an optimizer's step makes."""
@@ -150,12 +153,16 @@ class Verdict:
     """For each operator, how many of its calls were judged on their own inputs."""
     operators_not_judged: dict[str, str] = field(default_factory=dict)
     """For each operator with calls that could not be, the reason."""
+    sights: tuple[Sight, ...] = ()
+    """What the probes of influence showed of one row."""
     loss_in_doubt: bool = False
     """A loss was over its limit, but so much else was that its noise was not searched for."""
     backward_not_judged: list[str] = field(default_factory=list)
     """Those of the notes that name a part of the model's own backward pass as left out."""
     tried: list[Tried] = field(default_factory=list)
     """The rows of the operator table."""
+    row: TargetRow | None = None
+    """One row of a script's batches, with its targets."""
 
     def note(self, line: str) -> None:
         self.notes += [line] * (line not in self.notes)
@@ -174,6 +181,7 @@ class Verdict:
         for line in other.notes:
             self.note(line)
         self.steps_unlike_the_twin += other.steps_unlike_the_twin
+        self.row = self.row or other.row
         self.layers = self.layers or other.layers
         self.absent_slots += other.absent_slots
         self.unknown_slots += other.unknown_slots
@@ -182,6 +190,7 @@ class Verdict:
             self.operators[name] = self.operators.get(name, 0) + count
         self.operators_not_judged.update(other.operators_not_judged)
         self.tried = tally([*self.tried, *other.tried])
+        self.sights = self.sights or other.sights
         self.curves.update(other.curves)
         self.compared.update(other.compared)
         self.loss_in_doubt |= other.loss_in_doubt

@@ -259,6 +259,26 @@ CAUSES = {
     "other_shuffle": "the epoch is shuffled in another way, which loses no row",
     "shuffle_not_renewed": "each epoch is shuffled with one seed, as when a sampler's set_epoch "
     "is never called",
+    # What a prediction sees.
+    "not_shifted": "the targets are the inputs themselves, and neither the data nor the model "
+    "shifts them",
+    "open_to_later": "a causal mask is missing, ignored or off by one, or a convolution, a "
+    "recurrence or a norm runs over later positions",
+    "open_to_documents": "the documents' bounds do not reach this module, as when an attention "
+    "mask of all ones takes their place, or a state is carried across them",
+    "open_to_padding": "the mask does not reach this module, as in a convolution or a mean over "
+    "all positions",
+    "open_to_rows": "rows and positions are swapped, as by a wrong batch_first, or by a view where "
+    "a transpose belongs",
+    # Targets.
+    "shifted_twice": "the labels are shifted twice, as by both the data and the model",
+    "shifted_backwards": "the labels are shifted the wrong way",
+    "padding_kept": "the labels of the padding are not set to the index that the loss ignores",
+    "end_ignored": "the end token is masked out of the labels, as happens when it also pads",
+    "takes_logits": "the model gives probabilities, and the loss expects logits",
+    "axis_of_one": "one of the two has an axis of length 1 too many or too few",
+    "labels_ignored": "every label is ignored, as when the answers are cut off or are not found",
+    "weights_zero": "every weight of the loss is zero, as with equal rewards or an empty mask",
     # Slips in a plugin.
     "setting_ignored": "the setting is ignored",
     "gradients_not_shown": "the plugin claims 'gradients' and shows none; keep them before they "

@@ -99,7 +99,25 @@ KINDS = {
     "noisy_evaluation": "draws dropout masks",
     "batch_repeats": "is the same as at step {earlier}",
     "order_repeats": "is the same as in the epoch before, from step {earlier}",
+    "misaligned": "has each position predict {what}, not the next one",
+    "counts_padding": "counts padding: {padding:,} of its {count:,} targets",
+    "never_ends": "never trains the end of a text, though {count:,} texts are trained up to theirs",
+    "squashed_twice": "takes a {second} of what a {first} gave",
+    "rows_crossed": "broadcasts {one} against {other}, so each row meets every other row",
+    "trains_on_nothing": "trains on nothing: every gradient is zero in all {steps} steps",
+    "no_targets": "has no target in any of {steps} steps, so only its other terms train",
     "other_setting": "is {found}, not {right}",
+    # What a prediction sees.
+    "sees_its_target": "lets a prediction see its own target: at position {position} of row {row}, "
+    "it moves by {moved:.3g}% when only that token is changed",
+    "sees_later": "lets a prediction see later tokens: at position {position} of row {row}, it "
+    "moves by {moved:.3g}% with them",
+    "sees_documents": "lets packed documents see each other: the prediction at position {position} "
+    "of row {row} moves by {moved:.3g}% with the row's first document",
+    "sees_padding": "lets a prediction see masked padding: in row {row}, it moves by {moved:.3g}% "
+    "with it",
+    "sees_rows": "lets the rows of a batch see each other: a prediction of row {row} moves by "
+    "{moved:.3g}% with row 0",
     # What a suite states with `assert_that`.
     "stated": "{otherwise}",
     # Features that must be shown to act.

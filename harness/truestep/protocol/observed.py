@@ -11,6 +11,7 @@ from typing import Any, Mapping
 from truestep.findings import Verdict
 from truestep.protocol.order import Headway
 from truestep.protocol.setups import Setup
+from truestep.protocol.targets import LossTargets
 
 BY_HAND = "a hand-written update"
 """The kind of a step that no optimizer takes."""
@@ -127,6 +128,7 @@ class Backward:
     """Whether the result of `loss_function` goes into the loss with no sum or mean between them."""
     sums: tuple[PlainSum, ...] = ()
     """The sums of a loss that has no term."""
+    targets: LossTargets | None = None
     forwards: tuple[Forward, ...] = ()
     random_state: str = ""
     """A digest of the random generators as the first of its forward passes began."""

@@ -20,7 +20,10 @@ from truestep.protocol.messages import Request
 
 WATCH_FORMAT = 1
 FOLDER_VARIABLE = "TRUESTEP_WATCH"
-LINKS = ("kernels", "backward", "loss", "combine", "update", "settings", "replicas", "loop")
+LINKS = (
+    *("kernels", "backward", "objective", "loss", "combine"),
+    *("update", "settings", "replicas", "loop"),
+)
 COMPARISONS = ("resume", "same-as")
 MOST_IDLE_STEPS = 50
 """Steps that are skipped, or have a rate of zero, before the script is ended all the same."""
@@ -41,6 +44,8 @@ class WatchSettings:
     """Keep what a comparison with another run needs."""
     one_more: bool = False
     """Take one more step and end before anything saves it, so that a resume overlaps."""
+    shows_tokens: bool = False
+    """Keep the ids of one row's inputs and targets, which are the user's data."""
     stacks: tuple[str, ...] = ()
     """Plugins' `StackView` classes, as `module:Class`."""
 

@@ -23,7 +23,7 @@ from truestep.codec import decode, encode
 from truestep.errors import SetupError, Unsupported
 from truestep.findings import imitated
 from truestep.imports import resolve
-from truestep.protocol import builds, chance, requests
+from truestep.protocol import builds, chance, influence, requests
 from truestep.protocol.channel import Channel, pause
 from truestep.protocol.messages import Answer, Envelope, WorkerSettings
 from truestep.protocol.watched import JudgeScript
@@ -48,6 +48,7 @@ HANDLERS = {
     requests.Convert: "truestep.worker.session:convert",
     requests.Vet: "truestep.worker.vetting:vet",
     requests.RecordOutputs: "truestep.worker.outputs:record_outputs",
+    influence.ProbeInfluence: "truestep.worker.influence:probe_influence",
     requests.TimeSteps: "truestep.worker.timing:time_steps",
     requests.ReadMemory: "truestep.worker.timing:read_memory",
     requests.Profile: "truestep.worker.timing:profile",

@@ -79,6 +79,8 @@ class Workload(abc.ABC):
     layout = Layout()
     smooth = True
     """False if a rounding error can flip an activation, as with ReLU."""
+    reads_ahead = False
+    """True for a masked model whose made-up labels are its next tokens, which it may well see."""
     known_gradient = False
     """True if the gradient does not depend on the weights, so a target need not show it."""
 

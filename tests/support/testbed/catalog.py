@@ -41,6 +41,7 @@ FAULTS = [
     Fault("wrong_kernels", "test_operators", "awkward", "operator", "aten.silu_backward in the"),
     Fault("wrong_kernels", "test_gradients", "awkward", "gradient", "of aten.silu_backward is"),
     Fault("wrong_kernels", "test_other_operators", "probe", "operator", "aten.expm1"),
+    Fault("leaky_attention", "test_objective", "gpt-fp32-sgd", "objective", "see its own target"),
     Fault("beta2", "test_updates", ADAM, "update"),
     Fault("eps", "test_updates", ADAM, "update"),
     Fault("decay", "test_updates", ADAM, "update"),

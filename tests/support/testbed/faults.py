@@ -12,7 +12,7 @@ from truestep import Progress
 from truestep_torch.trainer import TorchTrainer
 
 from .catalog import ON_RANKS
-from .kernels import wrong_kernels
+from .kernels import softmax_without_a_mask, wrong_kernels
 from .odd import Appliance
 
 _SPEC_FAULTS = {
@@ -111,6 +111,9 @@ class Faulty(TorchTrainer):
         return {prefix + name: tensor for name, tensor in super().weights().items()}
 
     def evaluate(self, batch):
+        if self.fault == "leaky_attention":
+            with wrong_kernels(_softmax=softmax_without_a_mask):
+                return super().evaluate(batch)
         if self.fault == "evaluates_training":
             return sum(self.model(micro).item() for micro in batch.micro_batches()) / 3
         loss = super().evaluate(batch)

@@ -19,6 +19,11 @@ def _cut_to_bf16(real, x, **options):
     return real(x, **options)
 
 
+def softmax_without_a_mask(real, x, *rest):
+    """As a kernel that bounds its input, so that a masked score keeps some weight."""
+    return real(x.clamp(min=-8), *rest)
+
+
 # Each gets the real kernel and the operator's arguments.
 KERNELS = {
     "silu_backward": lambda real, gradient, x: gradient * x.sigmoid(),

@@ -72,6 +72,7 @@ def _parser() -> _WatchParser:
         "--compiled", action="store_true", help="run it without and with torch.compile, and compare"
     )
     add("--allow-writes", action="store_true", help="let the script really change your files")
+    add("--show-tokens", action="store_true", help="put one row's token ids into the results")
     timeout = "for each command, such as 10m (default: 1h)"
     add("--timeout", default=DEFAULT_TIMEOUT, metavar="TIME", help=timeout)
     add("--memory", metavar="SIZE", help="for judging, such as 12G (default: most of what is free)")
@@ -114,7 +115,7 @@ def _command(words: list[str]) -> Command:
 
 def _request(given: argparse.Namespace) -> Watch:
     timeout, memory = limits(given.timeout, given.memory)
-    asked = ("steps", "strict", "resume", "same_as", "compiled", "allow_writes")
+    asked = ("steps", "strict", "resume", "same_as", "compiled", "allow_writes", "show_tokens")
     return Watch(
         _command(given.command),
         timeout=timeout,

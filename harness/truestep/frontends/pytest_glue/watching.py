@@ -51,6 +51,7 @@ class WatchFixture:
         cwd: str | os.PathLike[str] | None = None,
         env: Mapping[str, str] | None = None,
         allow_writes: bool = False,
+        show_tokens: bool = False,
         accept_gap: str | Sequence[str] = (),
         check: bool = True,
     ) -> Watched:
@@ -67,7 +68,8 @@ class WatchFixture:
         accepted += filter(link_named, (n.removesuffix(f"[{label}]") for n in self._accepted))
         try:
             asked = steps, strict, resume, same_as, compiled, *limits(timeout, memory)
-            watch = Watch(command, *asked, folder, env, allow_writes, links_named(accepted))
+            gaps = links_named(accepted)
+            watch = Watch(command, *asked, folder, env, allow_writes, gaps, show_tokens)
             watched = self._watcher.watch(watch, label)
         except SetupError as error:
             raise pytest.fail.Exception(f"truestep: {error}", pytrace=False) from None

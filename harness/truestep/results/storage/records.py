@@ -16,6 +16,7 @@ from msgspec import Struct
 from truestep.findings import STAGES, Finding, in_order
 from truestep.findings.operators import Tried
 from truestep.findings.recurrence import Recurrence
+from truestep.findings.rows import TargetRow
 from truestep.findings.training import Training
 from truestep.target import Backend
 
@@ -128,6 +129,8 @@ class CaseRecord(Struct, kw_only=True):
     not_judged: int = 0
     operators: dict[str, int] | None = None
     """How many calls of each operator were judged on their own inputs."""
+    row: TargetRow | None = None
+    """One row of a watched script's batches, with its targets."""
     operators_not_judged: dict[str, str] | None = None
     """The reason for each operator with calls that were not judged."""
     closest: float = 0.0

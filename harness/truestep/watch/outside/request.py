@@ -63,6 +63,7 @@ class Watch:
     allow_writes: bool = False
     accepted_gaps: Sequence[str] = ()
     """The links that need not be judged whole."""
+    show_tokens: bool = False
 
     def __post_init__(self) -> None:
         if not as_line(self.command).strip():
@@ -106,6 +107,7 @@ class Watch:
         words += [f"--timeout={self.timeout:g}"] * (self.timeout != DEFAULT_TIMEOUT)
         words += [f"--memory={self.memory / 2**30:g}GiB"] if self.memory else []
         words += ["--allow-writes"] * self.allow_writes
+        words += ["--show-tokens"] * self.show_tokens
         words += [f"--truestep-accept-gap={link}" for link in self.accepted_gaps]
         for flag, other in (("--resume", self.resume), ("--same-as", self.same_as)):
             words += [flag, as_line(other)] if other is not None else []

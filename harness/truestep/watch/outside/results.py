@@ -67,6 +67,7 @@ def _case(watched: Watched, link: Link, label: str) -> CaseRecord:
         not_judged=link.verdict.blind,
         operators=dict(sorted(link.verdict.operators.items())) or None,
         operators_not_judged=link.verdict.operators_not_judged or None,
+        row=link.verdict.row,
         closest=round(link.verdict.closest, 3),
         bit_exact=link.verdict.bit_exact,
     )

@@ -118,7 +118,10 @@ class _Watching:
         stacks, is_compared = tuple(self._watcher.stacks), bool(watch.comparisons)
         usual = WatchSettings(watch.steps, int(memory), compared=is_compared, stacks=stacks)
         first = dataclasses.replace(
-            usual, compiles=not watch.compiled, one_more=watch.resume is not None
+            usual,
+            compiles=not watch.compiled,
+            one_more=watch.resume is not None,
+            shows_tokens=watch.show_tokens,
         )
         usual = dataclasses.replace(usual, replayed=False)  # only the first command has links
         if problem := self._run("command", "the command", watch.command, first):

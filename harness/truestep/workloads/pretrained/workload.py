@@ -51,6 +51,7 @@ class Pretrained(OwnWorkload, HuggingFaceWorkload):
         is_old = fit["sizes"] == _AS_AT_FIRST if fit else bool(found)
         config = _config(name, shrink, None)
         self.task, self.model_class = task_of(name, config, FIRST_TASKS if is_old else TASKS)
+        self.reads_ahead = self.task == "MASKED_LM"
         self._fit = (
             FittingSizes(fit["sizes"], fit["media"] and Media(**fit["media"])) if fit else None
         )

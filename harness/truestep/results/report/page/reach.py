@@ -12,6 +12,7 @@ from truestep.results.storage.records import CaseRecord, RunRecord
 _QUESTIONS = {
     "kernels": "Is each operator's result right?",
     "backward": "Is the gradient the derivative of the forward pass?",
+    "objective": "Does the loss train what the script means?",
     "loss": "Is the loss divided by the right count?",
     "combine": "Does the optimizer get the step's whole gradient?",
     "update": "Do the weights move by the optimizer's rule?",
