@@ -14,7 +14,7 @@ from torch import nn
 from truestep.capture.script.journal import Journal, unseen
 from truestep.capture.tape.samples import StoredCalls
 from truestep.engine.checks.links.record import Script
-from truestep.engine.checks.links.script import verdict_on
+from truestep.engine.checks.script import verdict_on
 from truestep.engine.views import RankRecord
 from truestep.protocol.watched import Process
 

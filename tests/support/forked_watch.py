@@ -10,7 +10,7 @@ import torch._dynamo  # which every optimizer imports
 import torch.distributed as dist
 
 from truestep.codec import encode
-from truestep.engine.checks.links.script import verdict_on
+from truestep.engine.checks.script import verdict_on
 from truestep.protocol.channel import Channel
 from truestep.protocol.watched import FOLDER_VARIABLE, WatchSettings
 from truestep.watch.inside.install import install

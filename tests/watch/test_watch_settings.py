@@ -9,7 +9,7 @@ import torch
 from forked_watch import outcome, watch
 from torch.optim import lr_scheduler
 
-from truestep.capture.meaning.courses import copy_of, run_ahead
+from truestep.capture.settings.courses import copy_of, run_ahead
 from truestep.findings.training import RateCurve, Training, WeightKind
 from truestep.results.report.digest import Digest
 from truestep.results.report.html import render

@@ -16,7 +16,7 @@ from truestep.engine.checks.kernels.built_script import repeat_built
 from truestep.engine.checks.kernels.operators import judge_calls
 from truestep.engine.checks.kernels.script import repeat_script
 from truestep.engine.checks.links.record import Script
-from truestep.engine.checks.links.script import verdict_on
+from truestep.engine.checks.script import verdict_on
 from truestep.engine.oracles.imitations import imitating
 from truestep.engine.oracles.model import CpuModel
 from truestep.engine.readers.snapshots import call_logs

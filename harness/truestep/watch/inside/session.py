@@ -16,7 +16,6 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 
 from truestep.capture import lines
-from truestep.capture.meaning.setups import Setups
 from truestep.capture.pieces.context import Host
 from truestep.capture.pieces.follower import Follower
 from truestep.capture.pieces.graphs import Graphs
@@ -30,6 +29,7 @@ from truestep.capture.script.journal import Journal, is_in_backward
 from truestep.capture.script.models import Models, is_shared, weights_of
 from truestep.capture.script.steps import Steps
 from truestep.capture.script.taping import Taping
+from truestep.capture.settings.setups import Setups
 from truestep.capture.tape.arguments import draws, tensors_in, written_by
 from truestep.capture.tape.calls import CallLog
 from truestep.capture.tape.own_backward import Listener

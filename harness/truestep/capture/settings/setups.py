@@ -7,12 +7,12 @@ import inspect
 
 from torch.optim import Optimizer
 
-from truestep.capture.meaning.loops import loops_here, own_frames
-from truestep.capture.meaning.options import stray_options
-from truestep.capture.meaning.rows import Embeddings
-from truestep.capture.meaning.schedules import Schedules
 from truestep.capture.script.journal import Journal
 from truestep.capture.script.models import Models
+from truestep.capture.settings.loops import loops_here, own_frames
+from truestep.capture.settings.options import stray_options
+from truestep.capture.settings.rows import Embeddings
+from truestep.capture.settings.schedules import Schedules
 from truestep.errors import Unsupported
 from truestep.protocol.setups import Loops, Setup
 

@@ -14,8 +14,8 @@ from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from truestep.capture import lines
-from truestep.capture.meaning.courses import copy_of, highest_rate, is_schedule, run_ahead
 from truestep.capture.script.journal import Journal
+from truestep.capture.settings.courses import copy_of, highest_rate, is_schedule, run_ahead
 from truestep.protocol.setups import Course, ScheduleState, Tick
 
 _MOST_TICKS, _MOST_COURSES = 4096, 4

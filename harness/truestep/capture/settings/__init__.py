@@ -1,0 +1,1 @@
+"""Observing the settings of a script: its groups, its schedules and its embeddings."""
