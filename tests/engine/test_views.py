@@ -75,10 +75,9 @@ def test_no_check_opens_a_file_or_sets_what_belongs_to_the_process():
     calls = r"(?<![\w.])open\(|\.(read|write|glob)\w*\(|torch\.(save|load|manual_seed|set_\w+)\("
     files = (ROOT / "harness/truestep/engine/checks").rglob("*.py")
     lines = [line for file in files for line in file.read_text().splitlines()]
-    # What is left is in the text of the program that repeats a wrong call.
-    assert [line.partition(" =")[0] for line in lines if re.search(calls, line)] == [
-        "inputs, right"
-    ]
+    # What is left is in the text of the programs that repeat a wrong call.
+    left = sorted(line.partition(" =")[0] for line in lines if re.search(calls, line))
+    assert left == ["inputs, right", "weights, others, right"]
 
 
 def test_a_frozen_weight_that_momentum_still_moves_is_a_warning(tmp_path):

@@ -17,6 +17,7 @@ from truestep.findings import STAGES, Finding, in_order
 from truestep.findings.operators import Tried
 from truestep.findings.recurrence import Recurrence
 from truestep.findings.rows import TargetRow
+from truestep.findings.sights import Sight
 from truestep.findings.training import Training
 from truestep.target import Backend
 
@@ -131,6 +132,8 @@ class CaseRecord(Struct, kw_only=True):
     """How many calls of each operator were judged on their own inputs."""
     row: TargetRow | None = None
     """One row of a watched script's batches, with its targets."""
+    sights: tuple[Sight, ...] | None = None
+    """What the predictions of one row were shown to see."""
     operators_not_judged: dict[str, str] | None = None
     """The reason for each operator with calls that were not judged."""
     closest: float = 0.0

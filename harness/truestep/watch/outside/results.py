@@ -17,6 +17,8 @@ from truestep.watch.outside import text
 from truestep.watch.outside.request import TARGET
 from truestep.watch.outside.verdict import Link, Watched, case_id
 
+_MOST_SIGHTS = 3
+
 
 def results_of(watched: Watched, secrets: Secrets, label: str = "") -> RunRecord:
     """`label` tells apart the scripts of one pytest run."""
@@ -68,6 +70,7 @@ def _case(watched: Watched, link: Link, label: str) -> CaseRecord:
         operators=dict(sorted(link.verdict.operators.items())) or None,
         operators_not_judged=link.verdict.operators_not_judged or None,
         row=link.verdict.row,
+        sights=tuple(dict.fromkeys(link.verdict.sights))[:_MOST_SIGHTS] or None,
         closest=round(link.verdict.closest, 3),
         bit_exact=link.verdict.bit_exact,
     )
