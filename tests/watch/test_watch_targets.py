@@ -4,6 +4,7 @@ import functools
 
 import pytest
 import target_loops as loops
+import torch
 from forked_watch import outcome, record
 
 from truestep.engine.checks.meaning.targets import judge_targets
@@ -80,3 +81,25 @@ def test_a_row_has_positions_and_no_tokens(tmp_path):
 def test_a_row_has_its_tokens_when_they_are_asked_for(tmp_path):
     row = judged(tmp_path, "with_padding", "none", shows_tokens=True).verdict.row
     assert row.targets == (*row.inputs[1:3], loops.END, *[-1] * 9)
+
+
+def without_backward(calls_model, searches):
+    model = torch.nn.Linear(4, 2)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    model(torch.randn(3, 4))  # as to check the shapes
+    for _ in range(5):
+        loss = model(torch.randn(3, 4)).sum() if calls_model else None
+        if searches:
+            model.weight.data -= 0.01 * loss.detach() * torch.randn(2, 4)
+        optimizer.step()
+
+
+@pytest.mark.parametrize(
+    ("calls_model", "searches", "causes"),
+    [(True, False, ["no_backward"]), (False, False, []), (True, True, [])],
+    ids=["forgotten", "winds_forward", "needs_no_gradient"],
+)
+def test_a_loop_that_never_calls_backward_fails(tmp_path, calls_model, searches, causes):
+    train = functools.partial(without_backward, calls_model, searches)
+    (script,) = scripts_in(record(tmp_path / "run", train, replayed=False))
+    assert [finding.cause for finding in judge_targets(script).verdict.findings] == causes

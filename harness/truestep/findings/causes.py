@@ -278,6 +278,7 @@ CAUSES = {
     "takes_logits": "the model gives probabilities, and the loss expects logits",
     "axis_of_one": "one of the two has an axis of length 1 too many or too few",
     "labels_ignored": "every label is ignored, as when the answers are cut off or are not found",
+    "no_backward": "nothing calls backward() before the optimizer steps",
     "weights_zero": "every weight of the loss is zero, as with equal rewards or an empty mask",
     # Slips in a plugin.
     "setting_ignored": "the setting is ignored",

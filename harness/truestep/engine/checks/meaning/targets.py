@@ -54,6 +54,8 @@ def judge_targets(script: Script) -> LinkVerdict:
         for own in view.passes
         if own.targets is not None
     }
+    if not passes and (finding := _never_backward(script)):
+        return LinkVerdict(Verdict([finding], judged=script.steps), summary="no backward pass")
     if not passes:
         why = script.why_not("objective")
         return LinkVerdict(unjudged=why or "no backward pass went into a step", applies=bool(why))
@@ -63,6 +65,26 @@ def judge_targets(script: Script) -> LinkVerdict:
     judge.judge_shifts()
     judge.judge_padding_and_ends()
     return LinkVerdict(judge.verdict, judge.warnings, judge.show())
+
+
+def _never_backward(script: Script) -> Finding | None:
+    """A loop that calls its model and its optimizer, and nothing in between.
+
+    An optimizer that needs no gradients moves the weights, and a loop that only winds a schedule
+    forward calls no model.
+    """
+    views, ranks = list(script.views()), script.ranks.values()
+    if script.steps < 2 or script.why_not("objective") or any(rank.passes for rank in ranks):
+        return None
+    if any(view.gradients for view in views) or not all(1 in rank.openings for rank in ranks):
+        return None
+    first, last = views[0], script.at(script.steps - 1)[0]
+    if not all(
+        name in last.after and own.equal(last.after[name]) for name, own in first.before.items()
+    ):
+        return None
+    finding = Finding.of("trains_on_nothing", ("objective", 1, "the loss"), steps=script.steps)
+    return dataclasses.replace(finding, line=first.step.line).because(cause("no_backward"))
 
 
 class _TargetsJudge:
