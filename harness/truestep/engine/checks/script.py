@@ -48,6 +48,10 @@ def verdict_on(
         if theirs:
             second = _main_job(theirs)
             links[name] = _alone(functools.partial(judge, first, second), name, first, second)
+            if name == "resume" and links[name].unjudged and second.steps:
+                # It may be unlike the first since its optimizers have lost hold of the weights.
+                own = _alone(functools.partial(judge_update, second, None), "update", second)
+                links[name] = own if own.verdict.findings else links[name]
     return ScriptVerdict(links)
 
 

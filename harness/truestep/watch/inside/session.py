@@ -354,6 +354,9 @@ class ScriptRecorder:
                 return self.backwards.run(request)
         finally:
             self.edits.loss_scale = 1.0
+            if not self.journal.steps:  # there may never be a step to write the record
+                self._note_idle_optimizers()
+                self.journal.write_process()
 
     def differentiate(self, run: Callable[[], Any]) -> Any:
         """Run a backward pass that builds a graph, as a part of the forward pass."""
