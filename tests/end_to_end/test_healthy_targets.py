@@ -6,7 +6,7 @@ import pytest
 from driving import SUPPORT, TESTBED, environment, run_suites
 
 FOUR_SUITES = {"loss_match", "checkpoint", "recompute", "masks"}
-QUICKLY = "not bert_text and not throughput"
+QUICKLY = "not bert_text and not throughput and not every_operator"
 
 
 def passed_suites(run):

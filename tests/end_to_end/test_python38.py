@@ -18,12 +18,19 @@ def python():
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("old")
-    return run_suites(folder, "--target=cpu", f"--target-python={python38()}")
+    return run_suites(folder, "--target=cpu", f"--target-python={python38()}", "-k", "not every_op")
 
 
 def test_truestep_is_not_installed_there(python):
     done = subprocess.run([python, "-I", "-c", "import truestep"], capture_output=True, text=True)
     assert "No module named 'truestep'" in done.stderr
+
+
+@pytest.mark.verify
+def test_opinfo_needs_no_expecttest_and_raises_no_alarm(python, tmp_path):
+    run = run_suites(tmp_path, "--target=cpu:eager", f"--target-python={python}", "-k", "every_op")
+    (case,) = run.cases
+    assert (case["outcome"], len(case["operators"]) > 450) == ("passed", True), run.output
 
 
 def in_this_torch(run):

@@ -38,7 +38,7 @@ def test_a_new_plugin_installs_and_passes_as_generated(tmp_path):
     install = ["pip", "install", "--quiet", "--no-build-isolation", "--target", site, project]
     assert command(tmp_path, *install).status == 0
     env = environment(site)
-    run = run_suites(tmp_path, "--target=acme_npu", "-k", "not pretraining", env=env)
+    run = run_suites(tmp_path, "--target=acme_npu", "-k", "not (pretraining or every_op)", env=env)
     assert run.status == 0, run.output
     assert set(run.verdicts.values()) == {"passed", "unsupported"}
     assert run.output.splitlines()[-1].endswith("no acme_npu device ran")

@@ -26,8 +26,8 @@ _RAGGED, _MEDIUM, _LONG, _HUGE = 1500, 4099, 65_539, 2_097_169
 _SUMS = re.compile(r"sum|mean|norm|var|std|softmax|loss|avg_pool|embedding_bag")
 _TIES = re.compile(r"sort|(?<!soft)m(ax|in)|topk|median|mode|kthvalue|unique|\.(eq|ne|[gl][et])$")
 _HAS_POLES = re.compile(r"special_|gamma|\.i0|logit|erfinv|sinc|heaviside|frexp|ldexp|nextafter")
-_NEVER_EMPTY = re.compile(r"batch_norm|pdist|lu_unpack")
-"""Torch keeps empty inputs from the first. Its kernels for the others crash on them."""
+_NEVER_EMPTY = re.compile(r"batch_norm|pdist|lu_unpack|margin_loss")
+"""Torch keeps empty inputs from the first. On the others it crashes, or leaves a result unset."""
 _ONLY_NO_ROWS = re.compile(r"_norm|conv|attention")
 """With no channels or no keys, torch defines no result for these."""
 _GROWS_FAST = re.compile(r"pow|shift|prod|lcm|ldexp|histc|addr")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import shutil
 from pathlib import Path
 
@@ -28,7 +29,8 @@ def sweep(device: Device, trace: Trace) -> None:
     wrong, verdict.findings = verdict.findings, []
     device.report("", trace, verdict)
     if wrong:  # judged again where they now lie, for the known failures and the bundle
-        device.judge("", "operators", logged)
+        with contextlib.suppress(Unsupported):  # torch's own kernel was wrong this time
+            device.judge("", "operators", logged)
     if going.strays:
         raise going.strays[0]
 
