@@ -94,6 +94,7 @@ verify: test-verify released-faults selftest
 	$(BIN)/python benchmarks/warm_workers.py --sample 15
 	$(BIN)/python benchmarks/operator_alarms.py --first-seed 200
 	$(BIN)/python benchmarks/chance.py
+	$(BIN)/python benchmarks/operator_faults.py --seed 100
 	for script in false_alarms leaks timing_overhead slowdowns report_size known_failures \
 		convergence large_models model_sweep traincheck_faults piece_alarms watch_cost speed; \
 		do $(BIN)/python benchmarks/$$script.py || exit; done

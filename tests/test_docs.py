@@ -134,6 +134,7 @@ def test_a_command_plans_its_cases(site, line):
 @pytest.mark.slow
 @pytest.mark.parametrize("line", runnable())
 def test_a_command_runs_a_case_of_each_target(site, line):
+    line = re.sub(r"(--truestep-soak) \S+", r"\1 2s", line)
     plan = typed(site, f"{line} --truestep-plan")
     cases = re.findall(r"^((?:loss_match|damage)::\w+\[(\w+):\S+)$", plan, re.MULTILINE)
     cases = cases or re.findall(r"^(\w+::\w+\[(\w+):\S+)$", plan, re.MULTILINE)
