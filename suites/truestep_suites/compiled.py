@@ -9,13 +9,13 @@ from truestep.testing import Scope
 def for_the_compiler(scope: Scope) -> list[RunSpec]:
     """A plain step, where the configuration compiles.
 
-    If the whole target does, it has one compiler, and so its simplest configuration takes it.
+    If the whole target does, it has one compiler, and so only its simplest configurations take it.
     """
     if scope.shows_calls:
         return []
     able = [own for own in scope.siblings() if own.can_run(_step(own))] if scope.compiles else []
-    simplest = min(able, key=lambda own: _step(own).global_batch, default=scope)
-    return [_step(scope)] if simplest.name == scope.name else []
+    rows = _step(scope).global_batch
+    return [_step(scope)] if all(rows <= _step(own).global_batch for own in able) else []
 
 
 def _step(scope: Scope) -> RunSpec:

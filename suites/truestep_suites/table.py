@@ -231,15 +231,12 @@ OPERATORS = {
 MEMORY = {
     "test_memory_is_steady": Check(
         Row(
-            first_of(
-                Row(
-                    Row("everything", "vision", "experts", share="operators", when=_shows_calls),
-                    Row("plain", level="full"),
-                    Row("fp16", "bf16", "decoder", "dropout", level="full", dealt=True),
-                    when=builds_are_cheap,
-                    then=if_it_runs,
-                ),
-                Row("plain", then=changes.left_alone),  # the benchmark's graph
+            Row("plain", then=changes.left_alone),  # the benchmark's graph
+            Row(
+                Row("everything", "vision", "experts", share="operators", when=_shows_calls),
+                Row("fp16", "bf16", "decoder", "dropout", level="full", dealt=True),
+                when=builds_are_cheap,
+                then=if_it_runs,
             ),
             share="later_steps",
             when=_on_our_workloads,

@@ -64,7 +64,7 @@ def test_the_launcher_left_the_worker_only_the_work_folder(appliance):
 def test_a_target_that_never_repeats_itself_passes(tmp_path):
     run = run_suites(tmp_path, *TESTBED, "--target=jittery", "-k", f"{QUICKLY} and not awkward")
     assert run.status == 0, run.output
-    assert passed_suites(run) == FOUR_SUITES | {"damage", "operators"}
+    assert passed_suites(run) == FOUR_SUITES | {"damage", "operators", "memory"}
     compared = [case["bit_exact"] for case in run.cases if case.get("bit_exact") is not None]
     assert len(compared) > 15
     assert not any(compared)

@@ -101,7 +101,7 @@ def test_to_name_a_compiler_is_to_run_it(tmp_path, compiler):
 def test_a_script_on_a_device_is_watched(tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)
     run = watch(tmp_path, "--", "python", "train.py", env=variables(DEVICE.parent))
-    assert run.output.count("FAILED in combine: 7 links judged, 0 not judged") == 1, run.output
+    assert run.output.count("FAILED in combine: 8 links judged, 0 not judged") == 1, run.output
     assert "ran on standin" in run.output
 
 

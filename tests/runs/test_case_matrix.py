@@ -130,7 +130,7 @@ def test_every_row_is_taken_by_some_configuration(bundled):
     giving = set(bundled.giving)
     [scope] = SCRIPT.scopes_of(REGISTRY, "cpu", "quick", REGISTRY.targets["cpu"].configs[:1])
     asked = dataclasses.replace(
-        scope, chosen_workloads=("gpt", "bert_base"), save_to=ROOT, resume_from=ROOT
+        scope, chosen_workloads=("gpt", "bert_base"), save_to=ROOT, resume_from=ROOT, soak=1
     )
 
     def rows_in(row):

@@ -168,7 +168,7 @@ class FusedSquares(torch.autograd.Function):
 
 
 def loss_of(model, ids, flags, turns):
-    hidden, targets = model(ids).flatten(0, 1), ids.roll(1, 1).flatten()
+    hidden, targets = model(ids).flatten(0, 1), (ids.roll(1, 1).flatten() + 1) % WORDS
     share = 1 if "undivided" in flags else 1 / turns
     fused = functools.partial(FusedLoss.apply, hidden, model.head.weight, targets)
     if "fused_sum" in flags:

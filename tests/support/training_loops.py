@@ -17,7 +17,7 @@ WORDS, WIDTH, LENGTH = 23, 16, 6
 def rows(flags, count=240):
     generator = torch.Generator().manual_seed(1)
     ids = torch.randint(WORDS, (count, LENGTH), generator=generator)
-    labels = ids.roll(1, 1)
+    labels = (ids.roll(1, 1) + 1) % WORDS  # tags, which are no shift of the inputs
     for row in range(count) if "ragged" in flags else ():
         labels[row, 1 + row * 3 % 5 :] = -100
     return ids, labels

@@ -46,7 +46,7 @@ def test_a_shell_script_with_loader_workers_a_daemon_and_its_own_sitecustomize(t
     (tmp_path / "train.sh").write_text(lines)
     run = watch(tmp_path, "--", "bash", "train.sh")
     assert run.status == 0, run.output
-    assert run.output.startswith("SOUND: 7 links judged, 0 not judged")
+    assert run.output.startswith("SOUND: 8 links judged, 0 not judged")
     assert "customized" in set_aside(tmp_path)
     assert "step 3 is done" in log_of(tmp_path)
     assert "is done" not in run.output
@@ -176,7 +176,7 @@ def test_a_gap_gives_status_3_until_it_is_accepted(tmp_path):
     ]
     run = watch(tmp_path, *flags, "--truestep-accept-gap=backward", "--", *TRAIN)
     assert (run.status, run.results["gaps"][0]["accepted"]) == (0, True), run.output
-    assert "6 links judged, 1 not judged" in run.output
+    assert "7 links judged, 1 not judged" in run.output
 
 
 @pytest.mark.slow

@@ -210,7 +210,7 @@ class CallLog:
         ]
         products = narrowing(traits.name, given[0]) if traits.is_product and given else ""
         sample = Sample(
-            traits.name, *encoded, tuple(inputs), (), (), self._where(), products, mishap
+            traits.name, *encoded, tuple(inputs), (), (), self._where(), products, mishap=mishap
         )
         written = written_by(operator, args, kwargs)
         return lambda result: self._keep(

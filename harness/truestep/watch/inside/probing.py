@@ -77,7 +77,8 @@ class Probing:
             return
         if isinstance(module, nn.parallel.DistributedDataParallel):
             return  # the model inside does without the other ranks
-        module = module._modules.get("_orig_mod") or module  # whose call the compiler hides
+        if "_orig_mod" in module._modules:  # whose call the compiler hides
+            module = module.get_submodule("_orig_mod")
         if isinstance(module, nn.parallel.DistributedDataParallel):
             module = module.module
         with self._journal.aside("objective"):
