@@ -51,7 +51,9 @@ def verdict_on(
             if name == "resume" and links[name].unjudged and second.steps:
                 # It may be unlike the first since its optimizers have lost hold of the weights.
                 own = _alone(functools.partial(judge_update, second, None), "update", second)
-                links[name] = own if own.verdict.findings else links[name]
+                if own.verdict.findings:
+                    links[name] = with_variables(own, second.ranks.values())
+            links[name] = with_variables(links[name], first.ranks.values())
     return ScriptVerdict(links)
 
 
@@ -89,7 +91,8 @@ def _links_of(script: Script) -> dict[str, LinkVerdict]:
     judge("settings", judge_settings)
     judge("replicas", judge_replicas, combined.groups)
     judge("loop", judge_loop, combined.mixes)
-    return links
+    # Last of all, since `loss` may add a finding to `combine`.
+    return {name: with_variables(link, script.ranks.values()) for name, link in links.items()}
 
 
 def _alone(judge: Callable[[], LinkVerdict], name: str, *scripts: Script) -> LinkVerdict:
@@ -98,7 +101,7 @@ def _alone(judge: Callable[[], LinkVerdict], name: str, *scripts: Script) -> Lin
     No link is called whole if its record is not, nor sound if it has compared nothing.
     """
     try:
-        link = with_variables(judge(), scripts[0].ranks.values())
+        link = judge()
     except Unsupported as reason:
         return LinkVerdict(unjudged=str(reason) or _NOTHING)
     except Exception as error:

@@ -53,7 +53,11 @@ def judge_calls(
                 first = [] if types else [dataclasses.replace(finding, call=f"{log}#{number}")]
                 verdict.findings += first
                 types.add(sample.dtype)
-        verdict.absorb(judge_quantised(stored, step, verdict.findings))
+        torchs = (
+            name for name, why in verdict.operators_not_judged.items() if why == _TORCH_IS_WRONG
+        )
+        blamed = {*torchs, *(finding.tensor for finding in verdict.findings)}
+        verdict.absorb(judge_quantised(stored, step, blamed))
     verdict.tried = tally(verdict.tried)
     if left_out:
         verdict.note("some operator calls were left out to save memory, first those that repeat")

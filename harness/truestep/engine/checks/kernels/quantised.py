@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from typing import Sequence
+from typing import Iterable
 
 import torch
 from torch import Tensor
@@ -33,9 +33,9 @@ _FEWER_BITS = (1, 3, 7, 15, 31, 63)
 """The largest values of the narrower formats that are kept in int8."""
 
 
-def judge_quantised(stored: StoredCalls, step: int, earlier: Sequence[Finding] = ()) -> Verdict:
-    """What is wrong in each type gets one finding, unless the `earlier` name it or its kernel."""
-    verdict, named = Verdict(), {finding.tensor for finding in earlier}
+def judge_quantised(stored: StoredCalls, step: int, blamed: Iterable[str] = ()) -> Verdict:
+    """What is wrong in each type gets one finding, unless it or its kernel is `blamed` already."""
+    verdict, named = Verdict(), set(blamed)
     for record in stored.samples.quantised:
         is_cast = record.kind == "cast"
         samples = stored.contents[record.content].view(torch.float64).view(2 if is_cast else 6, -1)

@@ -117,6 +117,8 @@ class Rerun:
         inputs = [self._input(place, tensor, way) for place, tensor in enumerate(self.inputs)]
         args, kwargs = self._arguments(inputs, way)
         function: Any = self._function or REMADE.get(self.name) or self._operator
+        if self.name == "_int_mm" and way.dtype:  # on some CPUs, torch's own sums saturate
+            function = _int_mm
         if self.name == "native_dropout":
             function = self._dropout
         try:
@@ -168,6 +170,11 @@ class Rerun:
         if self._is_tanh:
             kwargs["approximate"] = "tanh"
         return adapted(decode(self.sample.args)), kwargs
+
+
+def _int_mm(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
+    product = (left.double() @ right.double()).int()
+    return product if out is None else out.copy_(product)
 
 
 def _laid_out(tensor: Tensor, value: Value) -> Tensor:
