@@ -153,12 +153,12 @@ class Verdict:
     """For each operator, how many of its calls were judged on their own inputs."""
     operators_not_judged: dict[str, str] = field(default_factory=dict)
     """For each operator with calls that could not be, the reason."""
-    sights: tuple[Sight, ...] = ()
-    """What the probes of influence showed of one row."""
     loss_in_doubt: bool = False
     """A loss was over its limit, but so much else was that its noise was not searched for."""
     backward_not_judged: list[str] = field(default_factory=list)
     """Those of the notes that name a part of the model's own backward pass as left out."""
+    sights: tuple[Sight, ...] = ()
+    """What the probes of influence showed of one row."""
     tried: list[Tried] = field(default_factory=list)
     """The rows of the operator table."""
     row: TargetRow | None = None

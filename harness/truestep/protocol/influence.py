@@ -12,6 +12,12 @@ from truestep.protocol.messages import JobRequest
 
 LATER, DOCUMENTS, PADDING, ROWS = "later", "documents", "padding", "rows"
 """The questions: whether a prediction moves with later tokens, other documents, and so on."""
+_CAUSES = {
+    LATER: "open_to_later",
+    DOCUMENTS: "open_to_documents",
+    PADDING: "open_to_padding",
+    ROWS: "open_to_rows",
+}
 WORDS = {
     LATER: "later tokens",
     DOCUMENTS: "other documents",
@@ -55,7 +61,7 @@ class TokenLeak:
         figures = {"row": self.row, "position": self.position, "moved": 100 * self.moved}
         found = Finding.of(kind, ("objective", 0, model), **figures)  # type: ignore[arg-type]
         found = dataclasses.replace(found, module=self.module or model)
-        why = "not_shifted" if self.is_unshifted else f"open_to_{self.question}"
+        why = "not_shifted" if self.is_unshifted else _CAUSES[self.question]
         return found.because(cause(why))
 
 
