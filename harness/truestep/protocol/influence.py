@@ -12,6 +12,12 @@ from truestep.protocol.messages import JobRequest
 
 LATER, DOCUMENTS, PADDING, ROWS = "later", "documents", "padding", "rows"
 """The questions: whether a prediction moves with later tokens, other documents, and so on."""
+_KINDS = {
+    LATER: "sees_later",
+    DOCUMENTS: "sees_documents",
+    PADDING: "sees_padding",
+    ROWS: "sees_rows",
+}
 _CAUSES = {
     LATER: "open_to_later",
     DOCUMENTS: "open_to_documents",
@@ -57,7 +63,7 @@ class TokenLeak:
         return f"predictions move with {WORDS[self.question]} in {where}{why}"
 
     def finding(self, model: str) -> Finding:
-        kind = "sees_its_target" if self.sees_its_target else f"sees_{self.question}"
+        kind = "sees_its_target" if self.sees_its_target else _KINDS[self.question]
         figures = {"row": self.row, "position": self.position, "moved": 100 * self.moved}
         found = Finding.of(kind, ("objective", 0, model), **figures)  # type: ignore[arg-type]
         found = dataclasses.replace(found, module=self.module or model)
