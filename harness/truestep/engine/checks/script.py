@@ -50,9 +50,9 @@ def verdict_on(
             links[name] = _alone(functools.partial(judge, first, second), name, first, second)
             if name == "resume" and links[name].unjudged and second.steps:
                 # It may be unlike the first since its optimizers have lost hold of the weights.
-                own = _alone(functools.partial(judge_update, second, None), "update", second)
-                if own.verdict.findings:
-                    links[name] = with_variables(own, second.ranks.values())
+                update = _alone(functools.partial(judge_update, second, None), "update", second)
+                if update.verdict.findings:
+                    links[name] = with_variables(update, second.ranks.values())
             links[name] = with_variables(links[name], first.ranks.values())
     return ScriptVerdict(links)
 
