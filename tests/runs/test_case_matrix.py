@@ -63,11 +63,13 @@ def test_the_quick_level_touches_every_check_and_setting(tmp_path, target):
     def words(cases):
         runnable = [case for case in cases if "unsupported" not in case]
         found = {word for case in runnable for word in re.split(r"[-\[\]]", case)}
-        return {re.sub(r"^(acc|mb|clip|no_|sparse|serial|rounding).*", r"\1", w) for w in found}
+        families = r"^(acc|mb|clip|no_|sparse|serial|rounding|scheduler).*"
+        return {re.sub(families, r"\1", word) for word in found}
 
     # On an IPU each of these would be one more build.
     spared = (
         {"dropout_probe", "rounding", "kernel_decoder", "kernel_experts", "kernel_vision"}
+        | {"settings.default"}
         if target == "ipu"
         else {"static_scale", "format.dcp"}
     )
