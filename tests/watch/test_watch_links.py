@@ -223,7 +223,8 @@ def test_a_step_that_cannot_be_recorded_still_ends_the_script(tmp_path):
         language_model("wrong_backward", turns=1)
 
     links = watch(tmp_path, train)
-    assert outcome(links) == "backward:not_the_derivative -loss -combine -update -loop"
+    unjudged = "-objective -loss -combine -update -settings -loop"
+    assert outcome(links) == f"backward:not_the_derivative {unjudged}"
     assert "FSDP" in links["update"].unjudged
     assert len(list(tmp_path.glob("*/*/pass*.json"))) == 3
 
