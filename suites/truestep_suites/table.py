@@ -70,6 +70,12 @@ KERNELS = Row(
     when=_has_time_for_kernels,
     then=if_it_runs,
 )
+OUR_OWN_CALLS = Row(
+    Row("probe", share="kernels", when=_on_our_workloads),
+    share="operators",
+    when=_shows_calls,
+    then=if_it_runs,
+)
 OWN = Row(specs.own_cases)
 RAGGED = Row(specs.ragged, when=_on_our_workloads, then=if_it_runs)
 RESUMABLE = Row(
@@ -201,22 +207,8 @@ OPERATORS = {
             then=if_it_runs,
         )
     ),
-    "test_every_operator": Check(
-        Row(
-            Row("probe", share="kernels", when=_on_our_workloads),
-            share="operators",
-            when=_shows_calls,
-            then=if_it_runs,
-        )
-    ),
-    "test_random_operators": Check(
-        Row(
-            Row("probe", share="kernels", when=_on_our_workloads),
-            share="operators",
-            when=_shows_calls,
-            then=if_it_runs,
-        )
-    ),
+    "test_every_operator": Check(OUR_OWN_CALLS),
+    "test_random_operators": Check(OUR_OWN_CALLS),
     "test_soak": Check(
         Row(
             "plain",
