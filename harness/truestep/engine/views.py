@@ -26,6 +26,7 @@ from truestep.capture.tape.format import Recording
 from truestep.capture.tape.samples import StoredCalls
 from truestep.protocol.influence import Influence
 from truestep.protocol.observed import Backward, Edit, Opening, OptimizerCall
+from truestep.protocol.saved import SavedFile
 from truestep.protocol.watched import Process
 
 Tensors = Mapping[str, Tensor]
@@ -123,6 +124,9 @@ class RankRecord:
         self.of_pass: dict[int, Tensors] = {}
         self.openings: dict[int, tuple[Opening, Tensors]] = {}
         self.influence: Influence | None = None
+        self.saves: list[SavedFile] = []
+        self.earlier: RankRecord | None = None
+        """In a guarded job, an earlier look at this rank, which shows what was usual."""
         calls: dict[int, tuple[OptimizerCall, Tensors]] = {}
         self.summands: dict[tuple[type, int, str], Summand] = {}
         """By kind and number of record, and by key. `add_up` puts the sums in their place."""
@@ -137,6 +141,8 @@ class RankRecord:
                 self.passes[record.number], self.of_pass[record.number] = record, tensors
             elif isinstance(record, Influence):
                 self.influence = record
+            elif isinstance(record, SavedFile):
+                self.saves.append(record)
             elif isinstance(record, Opening):
                 self.openings[record.steps] = record, tensors
             elif isinstance(record, OptimizerCall):

@@ -34,6 +34,7 @@ STAGES = {
     "settings": "a setting does not do what it says",
     "loop": "the loop does something odd",
     "objective": "the loss trains something else than is meant",
+    "saved": "what is saved is not what was trained",
 }
 IN_THE_OPTIMIZER = "the optimizer"
 """The `module` of a call that an optimizer's step makes."""
@@ -66,6 +67,10 @@ class Finding:
     """The operator whose wrong result this is, or comes from, such as `aten.mm`."""
     call: str = ""
     """For that operator, the name of the log and the call's place in it: `NAME#PLACE`."""
+    sound_at: int | None = None
+    """In a guarded job, the last step at which a look found this sound."""
+    device: str = ""
+    """In a guarded job, the device of the rank, with its machine."""
 
     @classmethod
     def of(

@@ -10,6 +10,7 @@ from typing import Any, Mapping
 
 from truestep.findings import Verdict
 from truestep.protocol.order import Headway
+from truestep.protocol.saved import Average
 from truestep.protocol.setups import Setup
 from truestep.protocol.targets import LossTargets
 
@@ -261,3 +262,4 @@ class Opening:
     noisy_evaluations: tuple[str, ...] = ()
     variables: Mapping[str, str] = field(default_factory=dict)
     """By label, what the script calls the models that share a class."""
+    averages: tuple[Average, ...] = ()

@@ -22,7 +22,7 @@ WATCH_FORMAT = 1
 FOLDER_VARIABLE = "TRUESTEP_WATCH"
 LINKS = (
     *("kernels", "backward", "objective", "loss", "combine"),
-    *("update", "settings", "replicas", "loop"),
+    *("update", "settings", "replicas", "loop", "saved"),
 )
 COMPARISONS = ("resume", "same-as")
 MOST_IDLE_STEPS = 50

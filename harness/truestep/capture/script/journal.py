@@ -20,6 +20,7 @@ from truestep.capture.tape.aside import unseen
 from truestep.codec import encode
 from truestep.errors import Unsupported
 from truestep.protocol.channel import Channel
+from truestep.protocol.saved import SavedFile
 from truestep.protocol.tensorfile import write_tensors
 from truestep.protocol.watched import Process, WatchSettings
 
@@ -30,7 +31,7 @@ _OF_A_LAUNCH = ("MASTER_PORT", "SLURM_STEP_ID")
 class Journal:
     def __init__(self, root: Path, settings: WatchSettings) -> None:
         self.root, self.settings = root, settings
-        self.passes = self.steps = self.updates = 0
+        self.passes = self.steps = self.updates = self._files_saved = 0
         self.calls_compile = False
         self.idle_optimizers: tuple[str, ...] = ()
         self.saves: list[int] = []
@@ -70,6 +71,10 @@ class Journal:
     def write(self, name: str, record: object, tensors: Mapping[str, Tensor]) -> None:
         write_tensors(self.folder / f"{name}.safetensors", tensors)
         Channel(self.folder).put(f"{name}.json", encode(record))
+
+    def write_save(self, record: SavedFile) -> None:
+        self._files_saved += 1
+        self.write(f"save{self._files_saved}", record, {})
 
     def write_process(self) -> None:
         if dist.is_available() and dist.is_initialized():

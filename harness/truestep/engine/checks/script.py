@@ -18,6 +18,7 @@ from truestep.engine.checks.links.resume import judge_resume
 from truestep.engine.checks.links.same_as import judge_same_as
 from truestep.engine.checks.links.update import judge_update
 from truestep.engine.checks.meaning.objective import judge_objective
+from truestep.engine.checks.meaning.saved import judge_saved
 from truestep.engine.checks.meaning.settings import judge_settings
 from truestep.engine.checks.variables import with_variables
 from truestep.errors import Unsupported
@@ -91,6 +92,7 @@ def _links_of(script: Script) -> dict[str, LinkVerdict]:
     judge("settings", judge_settings)
     judge("replicas", judge_replicas, combined.groups)
     judge("loop", judge_loop, combined.mixes)
+    judge("saved", judge_saved)
     # Last of all, since `loss` may add a finding to `combine`.
     return {name: with_variables(link, script.ranks.values()) for name, link in links.items()}
 

@@ -13,6 +13,7 @@ from truestep.engine.views import RankRecord, Tensors
 from truestep.protocol.channel import Channel
 from truestep.protocol.influence import Influence
 from truestep.protocol.observed import Backward, Opening, OptimizerCall
+from truestep.protocol.saved import SavedFile
 from truestep.protocol.tensorfile import TensorFile
 from truestep.protocol.watched import Process, jobs_of, processes_in
 
@@ -37,7 +38,7 @@ def _rank(folder: Path, process: Process) -> RankRecord:
 
 def _records(folder: Path) -> Iterator[tuple[object, Tensors]]:
     kinds = {"pass": Backward, "opening": Opening, "step": OptimizerCall, "influence": Influence}
-    for kind, record in kinds.items():
+    for kind, record in {**kinds, "save": SavedFile}.items():
         for stem in _stems(folder, kind):
             data = Channel(folder).get(f"{stem.name}.json")
             yield decode(record, data), TensorFile.open(stem.with_suffix(".safetensors"))

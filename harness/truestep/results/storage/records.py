@@ -18,6 +18,7 @@ from truestep.findings.operators import Tried
 from truestep.findings.recurrence import Recurrence
 from truestep.findings.rows import TargetRow
 from truestep.findings.sights import Sight
+from truestep.findings.timeline import Timeline
 from truestep.findings.training import Training
 from truestep.target import Backend
 
@@ -285,6 +286,19 @@ class Gap(Struct):
         return f"{'accepted gap' if self.accepted else 'left out'}: {self.name}: {self.reason}"
 
 
+class ScriptRecord(Struct, kw_only=True):
+    """A command that was watched or guarded. Its links are the cases that have its `label`."""
+
+    command: str = ""
+    label: str = ""
+    """What stands in brackets in the ids of its cases, if a pytest run has several scripts."""
+    headline: str = ""
+    steps: int = 0
+    """How many steps were judged."""
+    timelines: tuple[Timeline, ...] = ()
+    """For a guarded command, one for each of its jobs."""
+
+
 class RunRecord(Struct, kw_only=True):
     format: int = RESULTS_FORMAT
     truestep: str = ""
@@ -302,6 +316,7 @@ class RunRecord(Struct, kw_only=True):
     gaps: list[Gap] = []
     targets: list[TargetRecord]
     cases: list[CaseRecord]
+    scripts: list[ScriptRecord] = []
     operators: dict[str, list[OperatorRow]] = {}
     """The operator table of each target."""
     packed_operators: str = ""

@@ -7,7 +7,6 @@ import dataclasses
 import functools
 import inspect
 import os
-import sys
 from pathlib import Path
 from typing import Any, Callable, Iterator
 
@@ -32,6 +31,7 @@ from truestep.imports import resolve
 from truestep.protocol.channel import Channel
 from truestep.protocol.watched import FOLDER_VARIABLE, WatchSettings
 from truestep.watch.inside.compiled import follow_dynamo, is_compiling, skipped, untraced
+from truestep.watch.inside.saving import follow_saves
 from truestep.watch.inside.session import Mode, ScriptRecorder
 from truestep.watch.inside.settings import follow_methods, follow_settings, note_lookup
 from truestep.watch.inside.splits import follow_splits
@@ -108,9 +108,10 @@ def install() -> None:
         _optimizers,
         _edits,
         _scalers,
-        _files,
+        _loaders,
     ):
         follow(watcher)
+    follow_saves(watcher.around)
     follow_splits(watcher.around)
     follow_settings(watcher.around, lambda: watcher.session)
     for reference in watcher.settings.stacks:
@@ -329,17 +330,7 @@ def _scalers(watcher: _Watcher) -> None:
             steps.scaler = None
 
 
-def _files(watcher: _Watcher) -> None:
-    def save(session: ScriptRecorder, real: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if (journal := session.journal).steps and journal.steps not in journal.saves:
-            journal.saves.append(journal.steps)
-            journal.write_process()
-        return real(*args, **kwargs)
-
-    watcher.around(torch, "save")(save)
-    package = "safetensors"
-    after_import(package, lambda: watcher.around(sys.modules[package], "serialize_file")(save))
-
+def _loaders(watcher: _Watcher) -> None:
     @watcher.around(dataloader._BaseDataLoaderIter, "__next__")
     def fetch(session: ScriptRecorder, real: Any, batches: Any) -> Any:
         session.forwards.epochs += batches._num_yielded == 0

@@ -21,6 +21,8 @@ from truestep.capture.pieces.follower import Follower
 from truestep.capture.pieces.graphs import Graphs
 from truestep.capture.pieces.piece import Place
 from truestep.capture.pieces.uncompiled import DynamoGraph
+from truestep.capture.saved.averages import Averages
+from truestep.capture.saved.files import SavedFiles
 from truestep.capture.script.backwards import BackwardCall, Backwards, ScriptPieces
 from truestep.capture.script.edits import Edits, Hook
 from truestep.capture.script.forwards import Evaluations, Forwards, data_in
@@ -91,6 +93,7 @@ class ScriptRecorder:
         self.steps = Steps(journal, models, self.edits, holdings, self._step_ended)
         self.probing = Probing(journal, self.ending, self.backwards, self._unwatched)
         self.setups = Setups(journal, models)
+        self.saved, self.averages = SavedFiles(journal, models), Averages(models)
         self.thread = _Thread()
         self._sharing = SharedWeights(journal.root)
         self._log: CallLog | None = None
@@ -181,6 +184,8 @@ class ScriptRecorder:
         name, modules = operator.overloadpacket.__name__, self.thread.modules
         if operator._schema.is_mutable:
             self.edits.note_writes(name, written := written_by(operator, args, kwargs))
+            if not (modules or self.steps.open):
+                self.averages.note_writes(written)
             if not (modules or self.models.has_had_optimizer):
                 self.steps.note_writes(written, self.backwards.without_optimizer)
         if "c10d" in operator.namespace and "gather" in name and torch.is_grad_enabled():
@@ -278,6 +283,8 @@ class ScriptRecorder:
             if self._evaluations_left < 0:
                 self.between_steps()
         is_trained = module is not None and any(p.requires_grad for p in module.parameters())
+        if is_trained:
+            self.saved.note_evaluation()
         self.evaluations.is_open = is_trained
         return is_trained
 
@@ -312,6 +319,8 @@ class ScriptRecorder:
             self.ending.listen()
             with self.journal.aside():
                 self.taping.estimate()
+            with self.journal.aside("saved"):
+                self.saved.note_start()
             if self.journal.settings.replayed:
                 # The ranks after the first share one log's worth, so that the disk does not fill.
                 share = _CALL_BYTES // (self.journal.ranks - 1 if self.journal.rank else 1)
@@ -322,7 +331,9 @@ class ScriptRecorder:
         _LIBC.malloc_trim(0)
 
     def _write_opening(self) -> None:
-        models, tensors = self.models, {}
+        models, averages, tensors = self.models, (), {}
+        with self.journal.aside("saved"):
+            averages, tensors = self.averages.take()
         with self.journal.aside("resume"):
             buffers = dict(models.buffers())
             for name, holder, part in models.parts_between_steps():
@@ -337,8 +348,17 @@ class ScriptRecorder:
             noisy = tuple(self.evaluations.noisy)
             resting = tuple(label for label, root in models.roots().items() if not root.training)
             names = models.variables.of(models.roots())
-            record = Opening(self.journal.steps, tuple(buffers), tuple(idle), resting, noisy, names)
+            record = Opening(
+                self.journal.steps, tuple(buffers), tuple(idle), resting, noisy, names, averages
+            )
             self.journal.write(f"opening{self.journal.steps}", record, tensors)
+
+    def note_save(self) -> bool:
+        """The script writes tensors. Return whether to hold them against its weights."""
+        if (journal := self.journal).steps and journal.steps not in journal.saves:
+            journal.saves.append(journal.steps)
+            journal.write_process()
+        return bool(journal.steps)
 
     # Backward passes and steps.
 

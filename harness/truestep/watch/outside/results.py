@@ -8,13 +8,14 @@ from truestep.results.storage.records import (
     CaseRecord,
     Gap,
     RunRecord,
+    ScriptRecord,
     StoredFinding,
     TargetRecord,
     first_explained,
 )
 from truestep.results.storage.secrets import Secrets
 from truestep.watch.outside import text
-from truestep.watch.outside.request import TARGET
+from truestep.watch.outside.request import TARGET, as_line
 from truestep.watch.outside.verdict import Link, Watched, case_id
 
 _MOST_SIGHTS = 3
@@ -49,6 +50,14 @@ def results_of(watched: Watched, secrets: Secrets, label: str = "") -> RunRecord
         ],
         targets=[target],
         cases=cases,
+        scripts=[
+            ScriptRecord(
+                command=as_line(watched.watch.command),
+                label=label,
+                headline=text.headline(watched),
+                steps=max((process.steps for process in watched.processes), default=0),
+            )
+        ],
     )
     return secrets.masked(record)
 
