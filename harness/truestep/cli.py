@@ -14,7 +14,7 @@ import pytest
 
 import truestep
 from truestep.errors import SetupError
-from truestep.frontends.commands import operators, watch
+from truestep.frontends.commands import guard, operators, watch
 from truestep.frontends.commands.judge import judge_again
 from truestep.frontends.commands.nightly_options import add_commands
 from truestep.frontends.commands.selftest import Command
@@ -64,6 +64,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _run(arguments[1:])
     if arguments[:1] == ["watch"]:
         return watch.main(arguments[1:])
+    if arguments[:1] == ["guard"]:
+        return guard.main(arguments[1:])
     parser = _Parser(prog="truestep", description="Judge a training stack.")
     parser.add_argument("--version", action="version", version=truestep.__version__)
     commands = parser.add_subparsers(dest="command", required=True)
@@ -71,6 +73,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         "run", help="run the installed suites; takes pytest's options, and --plan to run nothing"
     )
     commands.add_parser("watch", help="run your own training command, and judge its first steps")
+    commands.add_parser(
+        "guard", help="run it to its end, and judge it all along for 2%% of its time"
+    )
     targets = commands.add_parser(
         "targets", help="what each target finds here, and what it would judge"
     )

@@ -24,6 +24,7 @@ from torch import Tensor
 
 from truestep.capture.tape.format import Recording
 from truestep.capture.tape.samples import StoredCalls
+from truestep.protocol.guarded import Counts
 from truestep.protocol.influence import Influence
 from truestep.protocol.observed import Backward, Edit, Opening, OptimizerCall
 from truestep.protocol.saved import SavedFile
@@ -79,6 +80,8 @@ class StepView:
     previous: StepView | None = None
     neighbours: Sequence[StepView] = ()
     """All the steps of this rank that are on record, which show what is usual."""
+    left: Tensors = field(default_factory=dict)
+    """The gradients that were there as a look began."""
 
     def own(self, name: str, tensor: Tensor) -> Tensor:
         """This rank's elements of a tensor that goes with the weight `name`."""
@@ -125,6 +128,7 @@ class RankRecord:
         self.openings: dict[int, tuple[Opening, Tensors]] = {}
         self.influence: Influence | None = None
         self.saves: list[SavedFile] = []
+        self.counts = Counts()
         self.earlier: RankRecord | None = None
         """In a guarded job, an earlier look at this rank, which shows what was usual."""
         calls: dict[int, tuple[OptimizerCall, Tensors]] = {}
@@ -154,16 +158,17 @@ class RankRecord:
         self.team = tuple(sorted({self.number}.union(*(own.team for own in passes))))
         """The ranks with which this one computes its passes, as in tensor parallelism."""
         self.stages = frozenset(own.stage for own in passes if own.stage)
-        self.views: list[StepView] = []
+        self._calls: list[StepView] = []
         edits: list[Edit] = []
         for step, tensors in calls.values():
             edits += step.edits
-            self.views.append(self._view(step, tensors, edits))
+            self._calls.append(self._view(step, tensors, edits))
+        self.views = [view for view in self._calls if not view.step.is_partly_seen]
 
     def _view(self, step: OptimizerCall, tensors: Tensors, edits: Sequence[Edit]) -> StepView:
-        same = [view for view in self.views if view.step.optimizer == step.optimizer]
+        same = [view for view in self._calls if view.step.optimizer == step.optimizer]
         # An optimizer that is built anew takes over from the last one that had its weights.
-        earlier = (view for view in self.views if view.step.passes < step.passes)
+        earlier = (view for view in self._calls if view.step.passes < step.passes)
         others = [view for view in earlier if not view.step.held.keys().isdisjoint(step.held)]
         previous = next(reversed(same or others), None)
         since = previous.step.last_pass if previous else 0
@@ -189,7 +194,8 @@ class RankRecord:
             of_pass=self.of_pass,
             edits=mine,
             previous=previous,
-            neighbours=self.views,
+            neighbours=self._calls,
+            left=Section(self.openings[min(self.openings)][1], "left") if self.openings else {},
         )
 
     def between_steps(self, steps: int) -> Owned:
@@ -198,8 +204,8 @@ class RankRecord:
         return Section(tensors, "value"), Section(tensors, "owned")
 
     def step_of(self, backward: Backward) -> int:
-        later = (view.step.number for view in self.views if view.step.last_pass >= backward.number)
-        return next(later, len(self.views) + 1)
+        later = (own.step.number for own in self._calls if own.step.last_pass >= backward.number)
+        return next(later, self.process.steps + 1)
 
 
 def add_up(ranks: Mapping[int, RankRecord]) -> bool:

@@ -280,6 +280,10 @@ CAUSES = {
     "labels_ignored": "every label is ignored, as when the answers are cut off or are not found",
     "no_backward": "nothing calls backward() before the optimizer steps",
     "weights_zero": "every weight of the loss is zero, as with equal rewards or an empty mask",
+    # A guarded job.
+    "trained_set_changes": "the script changes which weights it trains",
+    "does_not_repeat": "it does not repeat: the same call on the same inputs was right the other "
+    "time, so {device} computes unreliably, or its kernel has a race",
     # Slips in a plugin.
     "setting_ignored": "the setting is ignored",
     "gradients_not_shown": "the plugin claims 'gradients' and shows none; keep them before they "

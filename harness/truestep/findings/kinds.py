@@ -118,6 +118,9 @@ KINDS = {
     "with it",
     "sees_rows": "lets the rows of a batch see each other: a prediction of row {row} moves by "
     "{moved:.3g}% with row 0",
+    # A guarded job's counters.
+    "stays_not_finite": "has been NaN or infinite in all {steps:,} steps since",
+    "never_stepped": "was not stepped once in {steps:,} steps",
     # What a suite states with `assert_that`.
     "stated": "{otherwise}",
     # Features that must be shown to act.

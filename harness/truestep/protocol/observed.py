@@ -201,6 +201,8 @@ class Held:
     is_master: bool = False
     is_shared: bool = False
     """The weight lies in memory that other processes can write, as in Hogwild training."""
+    has_turn: bool = True
+    """Whether the passes have samples of its gradient. Under `guard`, weights take turns."""
 
 
 @dataclass(frozen=True)
@@ -247,11 +249,16 @@ class OptimizerCall:
     noisy_evaluations: tuple[str, ...] = ()
     """The lines at which a model drew dropout, without gradients and for no loss."""
     setup: Setup = field(default_factory=Setup)
+    is_partly_seen: bool = False
+    """Whether a look began after some of the passes that may go into this step."""
 
 
 @dataclass(frozen=True)
 class Opening:
-    """Every model between two steps. Its tensors are `value/NAME` and `owned/NAME`."""
+    """Every model between two steps. Its tensors are `value/NAME` and `owned/NAME`.
+
+    As a look begins, `left/NAME` is a gradient that is left from before.
+    """
 
     steps: int
     buffers: tuple[str, ...] = ()
@@ -263,3 +270,5 @@ class Opening:
     variables: Mapping[str, str] = field(default_factory=dict)
     """By label, what the script calls the models that share a class."""
     averages: tuple[Average, ...] = ()
+    stepped: tuple[str, ...] = ()
+    """The weights of those optimizers that stepped before a look began."""

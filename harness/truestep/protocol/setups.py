@@ -5,6 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Mapping
 
+DEAD_RATE = 1e-4
+"""A rate below this share of its peak trains nothing any more."""
+
 
 @dataclass(frozen=True)
 class Tick:

@@ -6,6 +6,9 @@ makes a folder of its own in there, with `process`, its steps, and at last `park
 
 from __future__ import annotations
 
+import functools
+import json
+import os
 import shlex
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -48,6 +51,8 @@ class WatchSettings:
     """Keep the ids of one row's inputs and targets, which are the user's data."""
     stacks: tuple[str, ...] = ()
     """Plugins' `StackView` classes, as `module:Class`."""
+    budget: float = 0.0
+    """The share of a job's time that guarding it may take. Zero is for `watch`."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +71,8 @@ class Process:
     ranks: int = 1
     versions: Mapping[str, str] = field(default_factory=dict)
     devices: tuple[str, ...] = ()
+    device: str = ""
+    """Where its last loss lay, such as `cuda:3`."""
     passes: int = 0
     steps: int = 0
     """Calls of any optimizer, skipped ones too."""
@@ -94,13 +101,16 @@ def processes_in(folder: Path) -> dict[Path, Process]:
     """The processes by their folders, in the order in which they began to train."""
     found = {}
     for name in sorted(Channel(folder).names()):
-        own = Channel(folder / name)
-        if own.folder.is_dir() and "process" in own.names():
-            data = own.get("process")
-            if data["format"] != WATCH_FORMAT:
-                raise SetupError(f"{folder} has format {data['format']}; upgrade truestep")
-            found[own.folder] = decode(Process, data)
+        if name[0].isdigit() and _holds(folder / name, "process"):
+            found[folder / name] = _process_of((folder / name / "process").read_bytes())
     return found
+
+
+@functools.lru_cache(maxsize=1024)
+def _process_of(text: bytes) -> Process:
+    if (data := json.loads(text))["format"] != WATCH_FORMAT:
+        raise SetupError(f"a script's record has format {data['format']}; upgrade truestep")
+    return decode(Process, data)
 
 
 def jobs_of(processes: Mapping[Path, Process]) -> list[dict[Path, Process]]:
@@ -118,12 +128,18 @@ def _are_peers(one: Process, other: Process) -> bool:
 
 
 def has_parked(own: Path) -> bool:
-    return "parked" in Channel(own).names()
+    return _holds(own, "parked")
+
+
+def _holds(folder: Path, name: str) -> bool:
+    """NFS caches "no such file" for many seconds, and forgets that when the folder is opened."""
+    os.close(os.open(folder, os.O_RDONLY))
+    return (folder / name).exists()
 
 
 def exit_status(own: Path) -> int | None:
     """The exit status of the process in `own`. None while it runs, or if a signal killed it."""
-    said = (own / "exit").read_bytes() if "exit" in Channel(own).names() else b""
+    said = (own / "exit").read_bytes() if _holds(own, "exit") else b""
     return max(said, default=None)
 
 

@@ -55,6 +55,18 @@ def parse_seconds(value: str | float, option: str, may_be_zero: bool = False) ->
     return length
 
 
+def parse_share(value: str | float, option: str) -> float:
+    """A share above 0 and up to 1, from `2%`, `2` or `0.02`."""
+    found = re.fullmatch(rf"\+?({_NUMBER})\s*(%?)", str(value).strip().lower().replace(",", "."))
+    number = float(found[1]) if found else 0.0
+    share = number / 100 if found and (found[2] or number >= 1) else number
+    if not 0 < share <= 1:
+        raise SetupError(
+            f"{option} is {str(value)[:40]!r}; give a share above 0% and up to 100%, such as 2%"
+        )
+    return share
+
+
 def _length(text: str) -> float:
     """The seconds that `text` means, or NaN."""
     if clock := _CLOCK.fullmatch(text):

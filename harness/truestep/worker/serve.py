@@ -25,6 +25,7 @@ from truestep.findings import imitated
 from truestep.imports import resolve
 from truestep.protocol import builds, chance, influence, requests
 from truestep.protocol.channel import Channel, pause
+from truestep.protocol.guarded import JudgeLook
 from truestep.protocol.messages import Answer, Envelope, WorkerSettings
 from truestep.protocol.watched import JudgeScript
 from truestep.worker.activity import activity
@@ -63,6 +64,7 @@ HANDLERS = {
     requests.WriteRepeats: "truestep.worker.reference:write_repeats",
     requests.FindModule: "truestep.worker.reference:find_module",
     JudgeScript: "truestep.worker.reference:judge_script",
+    JudgeLook: "truestep.worker.looks:judge_look",
 }
 """Each request's handler, by name, so that a worker imports only what it is asked for."""
 

@@ -33,7 +33,7 @@ class Order:
         self._numbers = itertools.count()
         self._sources: list[Callable[[], object]] = []
         self._schedules: list[weakref.ref[Any]] = []
-        self._last: FetchedBatch | None = None
+        self.last: FetchedBatch | None = None
 
     def note_indices(self, batches: Any, indices: Any) -> None:
         """A loader's iterator has taken these from its sampler."""
@@ -48,18 +48,18 @@ class Order:
 
     def note_fetch(self, batches: Any) -> None:
         """The script has asked a loader's iterator for a batch, and got one unless it is over."""
-        self._last, epoch = None, self._epochs.get(batches)
+        self.last, epoch = None, self._epochs.get(batches)
         if epoch and epoch.waiting:
             if own := epoch.waiting.popleft():
                 where = epoch.source, epoch.number, epoch.given
-                self._last = FetchedBatch(*where, len(set(own)), hash(own), epoch.is_shuffled)
+                self.last = FetchedBatch(*where, len(set(own)), hash(own), epoch.is_shuffled)
             epoch.given += 1
 
     def note_schedule(self, schedule: object) -> None:
         self._schedules = [own for own in self._schedules if own()] + [weakref.ref(schedule)]
 
     def take(self) -> Headway:
-        drawn, self._last = self._last, None
+        drawn, self.last = self.last, None
         counts = (getattr(own(), "last_epoch", None) for own in self._schedules)
         return Headway(drawn, tuple(count for count in counts if isinstance(count, int)))
 

@@ -20,7 +20,7 @@ from truestep.capture.pieces.piece import (
     GraphCall,
     Piece,
 )
-from truestep.capture.pieces.setting import Conditions, arithmetic_of
+from truestep.capture.pieces.setting import Conditions, arithmetic_of, random_state
 from truestep.capture.pieces.uncompiled import DynamoGraph, OtherRounding
 from truestep.capture.samples import outline
 from truestep.capture.tape.arguments import is_inexact, tensors_in
@@ -30,6 +30,7 @@ Sketches = Mapping[str, Tensor]
 Observing = Callable[[bool], ContextManager[None]]
 """Puts the host's dispatch mode on the stack for a while, or takes it off."""
 _TWINS_ON_EVERY_RANK = 3
+_CALLS_BETWEEN_SLOPES = 64
 
 
 def sketched(results: Any) -> dict[str, Tensor]:
@@ -99,9 +100,13 @@ class CompiledCall:
         self._seen: dict[str, Tensor] = {}
         self._incoming: dict[int, Tensor] = {}
         self._left = 0
+        self._drawn, self._draws_alike = "", True
+        """The random state that the compiled call left, where the compiler draws in its own way."""
 
     def ran(self, results: Sequence[Any], own: Sequence[Tensor], inner: Sequence[Any]) -> None:
         self._seen = sketched(results)
+        if self._follower.host.only_observes:
+            self._drawn = random_state()
         if not own:
             self.compare()
             return
@@ -169,6 +174,8 @@ class CompiledCall:
             return
         finally:
             follower.thread.is_paused, follower.thread.called = outer
+        if looks.draws and not self._draws_alike:
+            return self._judge_by_calling()
         if follower.is_partial:
             rights = {name: own for name, own in rights.items() if name in self._seen}
 
@@ -190,9 +197,20 @@ class CompiledCall:
                     (lambda number: shared[number % len(shared)]) if shared else twin,
                     looks.is_smooth,
                     self._first_to_differ,
-                    self._opaque if looks.draws else None,
+                    self._opaque if looks.draws and not follower.host.only_observes else None,
                 )
             )
+
+    def _judge_by_calling(self) -> None:
+        """That takes as long as ten steps, so only some of a graph's calls get it."""
+        follower, graph = self._follower, self._graph
+        graph.draws_apart += 1
+        if graph.is_a_cuda_graph:  # whose replay would overwrite what the job still reads
+            why = "it is a CUDA graph that draws its own numbers; leave it to `truestep watch`"
+            follower.host.judge.left_out(graph.name, why)
+        elif graph.draws_apart % _CALLS_BETWEEN_SLOPES == 1:
+            with follower.paused(), self._observing(False):
+                follower.host.judge.piece(self._opaque())
 
     def _inputs(self) -> list[Any]:
         return [
@@ -213,6 +231,8 @@ class CompiledCall:
         with mode, torch.set_grad_enabled(self._was_enabled):
             with self._setting.restored():
                 results = self._graph.run(self._follower, args)
+                with self._follower.paused():
+                    self._draws_alike = not self._drawn or self._drawn == random_state()
             found = sketched(results)
             live = {n: g for n, g in self._incoming.items() if results[n].requires_grad}
             if not (live and leaves):
@@ -247,7 +267,7 @@ class CompiledCall:
 
         is_dynamic = any(isinstance(arg, int) for arg in self._args)
         with contextlib.suppress(Exception):  # the finding stands without its place
-            if not self._graph.communicates:
+            if not (self._graph.communicates or self._follower.host.only_observes):
                 return self._graph.first_to_differ(call, limit, is_dynamic)
         return Divergence()
 

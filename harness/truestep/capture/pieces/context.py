@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from dataclasses import dataclass
-from typing import Any, Callable
+from typing import Any, Callable, Iterator
 
 from truestep.capture.pieces.flow import Flow
 from truestep.capture.pieces.functions import FunctionCall
@@ -25,6 +26,8 @@ class Host:
     broke: Callable[[Exception], None] | None = None
     """Takes an error of truestep's own, which then does not reach the model."""
     judges_operators: bool = True
+    only_observes: bool = False
+    """Whether the job must go on as if it were alone: no collective, and none of its own code."""
 
 
 class _Doing(threading.local):
@@ -71,10 +74,20 @@ class FollowerContext:
         self.repeats = Repeats(self.flow)
         self.is_partial = False
         """Whether the running backward pass leaves out the gradients that were not asked for."""
+        self.is_resting = False
+        """Whether the host has stopped following passes for now, on every thread."""
 
     def paused(self) -> Pause:
         """Leave what happens in here out of every pass."""
         return Pause(self.thread, None)
+
+    @contextlib.contextmanager
+    def unpaused(self) -> Iterator[None]:
+        before, self.thread.is_paused = self.thread.is_paused, False
+        try:
+            yield
+        finally:
+            self.thread.is_paused = before
 
     def aside(self) -> Pause:
         """Do truestep's own work, which is no part of any pass, and whose errors go to the host."""

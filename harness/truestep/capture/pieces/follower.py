@@ -130,6 +130,8 @@ class Follower(FollowerContext):
         kind, number = self.turns.count(key, str(operator.overloadpacket))
         is_wanted = self.host.judges_operators or operator.namespace != "aten"
         is_wanted &= not is_half_of_a_loss(operator, given)
+        if self.host.only_observes and any(hasattr(tensor, "placements") for tensor in given):
+            is_wanted = False  # its tensors would have to be gathered
         if is_wanted and is_simple and self.turns.takes_operator(kind, number):
             try:
                 call = OperatorCall(operator, args, kwargs, self.place(), self.host.memory)
@@ -206,6 +208,7 @@ class Follower(FollowerContext):
         if self.turns.takes_function(kind, number, sum(map(Tensor.numel, tensors))):
             try:
                 self.thread.function = call = FunctionCall(function, args, place, self.host.memory)
+                call.piece.must_wait = self.host.only_observes
                 edges = {call.names[id(t)]: nodes.edge_of(t) for t in tensors if t.requires_grad}
             except Unsupported as reason:
                 self.host.judge.left_out(kind.name, reason)

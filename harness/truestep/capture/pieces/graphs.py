@@ -33,6 +33,7 @@ class Graphs:
         self.waiting: list[CompiledCall] = []
         """The calls whose backward pass has begun."""
         self._turned: list[DynamoGraph] = []
+        self.have_held_a_loss = False
 
     def begin_step(self) -> None:
         while self._turned:
@@ -42,6 +43,7 @@ class Graphs:
     def end_pass(self) -> None:
         while self.waiting:
             self.waiting[-1].compare()
+        self.have_held_a_loss |= any(graph.holds_a_loss for graph in self._turned)
         for graph in self._turned:  # no gradient may ever reach the call that was chosen
             graph.has_had_its_turn = graph.was_compared
 
@@ -51,6 +53,13 @@ class Graphs:
         is_shared = graph.communicates or any(hasattr(t, "placements") for t in tensors)
         is_new = shapes not in graph.shapes and not is_shared and len(graph.shapes) < 8
         is_an_update = graph.written and not torch.is_grad_enabled()  # which `update` judges
+        if (host := self.follower.host).only_observes:
+            is_needed = torch.is_grad_enabled()
+            if is_needed and (is_shared or graph.takes_gradients):
+                why = "has a collective" if is_shared else "takes gradients by itself"
+                host.judge.left_out(graph.name, f"it {why}, which only `truestep watch` can repeat")
+            if is_shared or not is_needed:
+                return False
         if (
             graph.takes_gradients
             or is_an_update
@@ -58,7 +67,7 @@ class Graphs:
         ):
             return False
         graph.has_had_its_turn, graph.communicates = True, is_shared
-        graph.shapes.add(shapes)
+        graph.shapes.update([shapes] * is_new)
         self._turned.append(graph)
         return True
 

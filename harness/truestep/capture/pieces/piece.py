@@ -22,6 +22,10 @@ class TooLarge(Unsupported):
     """A piece would be judged, but for the limit on memory."""
 
 
+class MustWait(Unsupported):
+    """A piece can be judged only by calling the user's code."""
+
+
 def require_room(tensors: Iterable[Tensor], memory: int) -> None:
     """Refuse a call on these tensors that could not even be judged by calling it."""
     if (need := _COPIES_TO_CALL * sum(t.numel() * t.element_size() for t in tensors)) > memory:
@@ -81,6 +85,8 @@ class Piece:
     """Whether its tensors were gathered from the ranks that they are split over."""
     judges_results: bool = False
     """Whether `recording` is a formula, to which the results are held as well."""
+    must_wait: bool = False
+    """Whether `again` runs the user's code in a job that is only to be observed."""
 
     @property
     def is_idle(self) -> bool:

@@ -74,7 +74,8 @@ class Recomputes:
         thread = self._thread
         is_recompute = "checkpoint" in getattr(pack, "__qualname__", "").lower()
         thread.hooked.append(stretch := Stretch("recomputed" if is_recompute else "packed"))
-        if thread.is_paused or thread.is_unpacking or isinstance(pack, torch.nn.Module):
+        is_idle = thread.is_paused or thread.is_unpacking or self._context.is_resting
+        if is_idle or isinstance(pack, torch.nn.Module):
             return pack, unpack  # a compiler looks for hooks that are graphs
 
         @functools.wraps(pack)

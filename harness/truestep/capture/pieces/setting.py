@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import random
 from typing import Any, Iterable, Iterator
 
@@ -20,6 +21,11 @@ def generators() -> list[Any]:
     devices = (getattr(torch, name, None) for name in ("cuda", "xpu", vendors))
     able = (device for device in devices if hasattr(device, "get_rng_state"))
     return [torch, *(device for device in able if getattr(device, "is_initialized", bool)())]
+
+
+def random_state() -> str:
+    states = [owner.get_rng_state() for owner in generators()]
+    return hashlib.sha256(b"".join(state.numpy().tobytes() for state in states)).hexdigest()[:12]
 
 
 def autocast_type(device: str) -> torch.dtype | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import math
 from dataclasses import dataclass, field
 from typing import Hashable
 
@@ -10,6 +11,7 @@ from truestep.capture.pieces.piece import CHEAP_ELEMENTS
 
 _MOST_SPARE_CALLS = 64
 _TURNS_OF_AN_OPERATOR = 3
+_OPERATORS_OF_A_LOOK, _MOST_KINDS = 2, 4096
 
 
 @dataclass
@@ -31,6 +33,9 @@ class Kind:
     shown: set[int] = field(default_factory=set)
     """The chosen calls among `backwards`."""
     was_shown: bool = False
+    is_an_operator: bool = False
+    is_in_use: bool = False
+    """Whether it was called since the operators' round began."""
 
     def judged(self, number: int) -> None:
         self.done.add(number)
@@ -42,6 +47,7 @@ class Turns:
     def __init__(self) -> None:
         self._kinds: dict[Hashable, Kind] = {}
         self._spare_calls = self._spare_elements = 0
+        self._most_spare_calls, self._operators_left = _MOST_SPARE_CALLS, math.inf
 
     def count(self, key: Hashable, name: str) -> tuple[Kind, int]:
         """Count a call, and return its kind and its number."""
@@ -51,13 +57,18 @@ class Turns:
 
     def takes_operator(self, kind: Kind, number: int) -> bool:
         """Whether to judge a call of one of torch's operators, whose formula never changes."""
-        return kind.turns < _TURNS_OF_AN_OPERATOR and self._takes(kind, number, repeats=True)
+        kind.is_an_operator = kind.is_in_use = True
+        most = _TURNS_OF_AN_OPERATOR if self._most_spare_calls else 1
+        is_taken = self._operators_left > 0 and kind.turns < most
+        is_taken = is_taken and self._takes(kind, number, repeats=True)
+        self._operators_left -= is_taken
+        return is_taken
 
     def takes_function(self, kind: Kind, number: int, elements: int) -> bool:
         """Whether to judge a call with a backward pass of its own. Small ones all are."""
         if self._takes(kind, number, repeats=elements <= CHEAP_ELEMENTS) or number in kind.odd:
             return True
-        if self._spare_calls < _MOST_SPARE_CALLS:
+        if self._spare_calls < self._most_spare_calls:
             is_cheap = self._spare_elements + elements <= CHEAP_ELEMENTS
             self._spare_calls += is_cheap
             self._spare_elements += elements * is_cheap
@@ -87,6 +98,19 @@ class Turns:
             kind.calls, kind.backwards, kind.shown = 0, {}, set()
             owed[kind.name] += len(kind.owed)
         return dict(+owed)
+
+    def begin_look(self) -> None:
+        """Go on with the rounds for ever, with no spare calls and few of torch's own operators."""
+        if len(self._kinds) > _MOST_KINDS:  # each length of a text makes new ones
+            self._kinds = {}
+        self._most_spare_calls, self._operators_left = 0, _OPERATORS_OF_A_LOOK
+        kinds = self._kinds.values()
+        if all(kind.turns or not kind.is_in_use for kind in kinds if kind.is_an_operator):
+            for kind in kinds:
+                kind.turns, kind.is_in_use = 0, False
+        for kind in kinds:
+            if len(kind.done) >= kind.most_calls:
+                kind.done.clear()
 
     def begin_step(self) -> None:
         self._spare_calls = self._spare_elements = 0

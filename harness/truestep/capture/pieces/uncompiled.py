@@ -142,6 +142,12 @@ class DynamoGraph:
         self.shapes: set[object] = set()
         """The shapes of the calls that have been compared."""
         self.has_had_its_turn = self.was_compared = self.holds_a_loss = False
+        self.draws_apart = 0
+        """How often the compiled graph was seen to draw other numbers than this form does."""
+        settings = getattr(backend, "config", None) or {}
+        self.is_a_cuda_graph = "cudagraphs" in str(getattr(backend, "compiler_name", "")) or bool(
+            isinstance(settings, dict) and settings.get("triton.cudagraphs")
+        )
 
     def weights(self) -> list[Tensor]:
         """Those that are no inputs, as before torch 2.5."""

@@ -7,7 +7,7 @@ import functools
 import hashlib
 import itertools
 from dataclasses import dataclass
-from typing import Any, Callable, Iterator, Sequence
+from typing import Any, Callable, Container, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -59,8 +59,8 @@ class ScriptPieces:
 class RunningPass:
     """One pass while it runs."""
 
-    def __init__(self, models: Models) -> None:
-        self._models = models
+    def __init__(self, models: Models, out_of_turn: Container[str]) -> None:
+        self._models, self._out_of_turn = models, out_of_turn
         self.tensors: dict[str, Tensor] = {}
         self.summands: dict[str, tuple[int, ...]] = {}
         self.team: set[int] = set()
@@ -78,7 +78,11 @@ class RunningPass:
     def add(self, name: str, weight: Tensor, gradient: Tensor | None) -> None:
         if gradient is None:
             return
-        if members := self._models.members(weight):
+        members = self._models.members(weight)
+        if name in self._out_of_turn and not members:
+            self.types[name] = type_of(gradient)
+            return
+        if members:
             unused = self.unused.pop(id(weight), ())
             used = {n: m for n, m in members.items() if m.whole.offset not in unused}
             found = {n: m.whole.sample(gradient) for n, m in used.items() if m.is_trainable}
@@ -127,6 +131,20 @@ class Backwards:
         """The weights that have had a gradient."""
         self.without_optimizer: dict[str, Tensor] = {}
         """The weights that have had a gradient, for as long as the script has no optimizer."""
+        self.sites: set[str] = set()
+        self.line = ""
+        """Where the last pass was called."""
+        self.takes_gradients_by_hand = False
+        """Whether any pass was one of `torch.autograd.grad`."""
+        self.has_hidden_loss = False
+        """Whether a function has been seen to compute a loss, or a part of one."""
+
+    def rest(self) -> None:
+        self.without_optimizer.clear()
+        self.texts.clear()
+
+    def weights_by_hand(self, models: Models) -> Iterator[Tensor]:
+        return (weight for name, weight in models.weights() if name in self.trained)
 
     @contextlib.contextmanager
     def of_stage(self, stage: StagePlace) -> Iterator[None]:
@@ -144,7 +162,7 @@ class Backwards:
 
     def run(self, request: BackwardCall) -> Any:
         run, journal, site, roots = (
-            RunningPass(self._models),
+            RunningPass(self._models, self._journal.out_of_turn),
             self._journal,
             lines.site(),
             request.roots,
@@ -257,12 +275,16 @@ class Backwards:
         if self._models.has_had_optimizer:
             self.without_optimizer.clear()
         journal.devices.update(root.device.type for root in roots)
+        journal.device = str(roots[0].device)
         terms, sums = run.terms.found() if run.terms else ((), ())
-        follower = self._pieces.follower
+        follower, self.line = self._pieces.follower, lines.line()
+        self.sites.add(site)
+        self.takes_gradients_by_hand |= not request.accumulates
+        self.has_hidden_loss |= bool(run.terms and run.terms.has_met_a_function)
         record = Backward(
             number=journal.passes,
             site=site,
-            line=lines.line(),
+            line=self.line,
             types=run.types,
             loss_scale=edits.loss_scale,
             terms=terms,

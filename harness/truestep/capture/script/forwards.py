@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
 from typing import Any, Iterator, Mapping
 
 import numpy
@@ -13,7 +12,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from truestep.capture import lines
 from truestep.capture.meaning.order import Order
-from truestep.capture.pieces.setting import generators
+from truestep.capture.pieces.setting import random_state
 from truestep.capture.script.models import Models
 from truestep.capture.tape.slots import is_plain, storage_of
 from truestep.protocol.observed import Forward
@@ -72,6 +71,10 @@ class Forwards:
         self._calls, self.random_state, self.draws, self.routes = [], "", False, False
         return taken
 
+    def clear(self) -> None:
+        self._calls, self.random_state, self._wholes, self._set_aside = [], "", {}, {}
+        self.draws = self.routes = self._is_taken_up = False
+
     @contextlib.contextmanager
     def set_aside(self, key: object) -> Iterator[None]:
         """Keep the calls in here for their own backward pass, which a pipeline runs later."""
@@ -95,11 +98,6 @@ class Forwards:
         inner = (m for m in module.modules() if m is not module and not m.training)
         matters = any(isinstance(m, _NORMS) or (isinstance(m, _DROPOUTS) and m.p) for m in inner)
         return (self._models.name_of(trained) or "") if matters and trained is not None else ""
-
-
-def random_state() -> str:
-    states = [owner.get_rng_state() for owner in generators()]
-    return hashlib.sha256(b"".join(state.numpy().tobytes() for state in states)).hexdigest()[:12]
 
 
 def data_in(value: Any, name: str = "", depth: int = 0) -> Iterator[tuple[str, Tensor]]:
@@ -145,6 +143,7 @@ class Evaluations:
         self._suspects: list[str] = []
         self._results: dict[int, StorageWeakRef] = {}
         self._innocent: set[str] = set()
+        self._apart: set[str] = set()
         self.noisy: list[str] = []
 
     @property
@@ -168,6 +167,15 @@ class Evaluations:
         for tensor in filter(is_plain, outputs):
             if storage_of(tensor) not in older:
                 self._results[storage_of(tensor)] = StorageWeakRef(tensor.untyped_storage())
+
+    def set_apart(self) -> None:
+        """Stop following the results. Their lines are noisy unless they later feed a loss."""
+        self._apart.update(self._suspects)
+        self._suspects, self._results = [], {}
+
+    def end_look(self) -> None:
+        self.noisy = list(dict.fromkeys([*self.noisy, *sorted(self._apart - self._innocent)]))
+        self._suspects, self._results, self._apart = [], {}, set()
 
     def settle(self, least: int = 1) -> None:
         """Count as noisy the lines that are still suspect, with `least` calls or more.

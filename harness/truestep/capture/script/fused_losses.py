@@ -43,7 +43,9 @@ class FusedLosses:
     def learn(self, mark: FunctionMark, place: int) -> bool:
         if mark.code not in self._divisors and (piece := mark.piece) and piece.again:
             found = _by_cross_entropy(mark, piece, float(mark.results[place]))
-            if found := found or _by_doubling(piece, float(mark.results[place])):
+            if not (found or piece.must_wait):
+                found = _by_doubling(piece, float(mark.results[place]))
+            if found:
                 self._divisors[mark.code] = found
         return mark.code in self._divisors
 

@@ -52,6 +52,9 @@ class Holdings:
                 found[name_of(weight) or ""] = own
         return found
 
+    def rest(self) -> None:
+        self._working = {}
+
     def _weight_for(self, holder: Tensor) -> Tensor:
         name = self._models.name_of(holder) or ""
         is_loose = name.startswith(":") and name not in self._trained and holder.grad is not None

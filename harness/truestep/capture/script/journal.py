@@ -39,14 +39,23 @@ class Journal:
         self.packages = list(_LIBRARIES)
         self.unjudged: dict[str, str] = {}
         self.rank, self.ranks = 0, 1
-        self._folder: Path | None = None
+        self.device = ""
+        self.out_of_turn: frozenset[str] = frozenset()
+        """The weights of which no samples are taken for now."""
+        self._home: Path | None = None
+
+    @property
+    def home(self) -> Path:
+        """This process's own folder."""
+        if self._home is None:
+            (home := self.root / f"{time.time_ns()}-{uuid.uuid4().hex[:8]}").mkdir()
+            self._home = home
+        return self._home
 
     @property
     def folder(self) -> Path:
-        if self._folder is None:
-            self._folder = self.root / f"{time.time_ns()}-{uuid.uuid4().hex[:8]}"
-            self._folder.mkdir()
-        return self._folder
+        """Where the records go."""
+        return self.home
 
     @contextlib.contextmanager
     def aside(self, *links: str) -> Iterator[None]:
@@ -64,23 +73,34 @@ class Journal:
         elif not isinstance(error, Unsupported):
             why = f"the recorder broke, which is a fault of truestep: {error!r}"
             if not self.unjudged.keys() >= set(links):
-                traceback.print_exception(type(error), error, error.__traceback__)
+                self.show(error)
         for link in links:
             self.unjudged.setdefault(link, why)
 
+    def show(self, error: Exception) -> None:
+        traceback.print_exception(type(error), error, error.__traceback__)
+
     def write(self, name: str, record: object, tensors: Mapping[str, Tensor]) -> None:
-        write_tensors(self.folder / f"{name}.safetensors", tensors)
-        Channel(self.folder).put(f"{name}.json", encode(record))
+        self.write_to(self.folder, name, record, tensors)
+
+    @staticmethod
+    def write_to(folder: Path, name: str, record: object, tensors: Mapping[str, Tensor]) -> None:
+        write_tensors(folder / f"{name}.safetensors", tensors)
+        Channel(folder).put(f"{name}.json", encode(record))
 
     def write_save(self, record: SavedFile) -> None:
         self._files_saved += 1
         self.write(f"save{self._files_saved}", record, {})
 
     def write_process(self) -> None:
+        with contextlib.suppress(OSError):  # a full disk must not end the script
+            Channel(self.folder).put("process", encode(self.process()))
+
+    def process(self) -> Process:
         if dist.is_available() and dist.is_initialized():
             self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
         loaded = {name: vars(sys.modules[name]) for name in self.packages if name in sys.modules}
-        process = Process(
+        return Process(
             python=sys.executable,
             host=socket.gethostname(),
             pid=os.getpid(),
@@ -91,6 +111,7 @@ class Journal:
             ranks=self.ranks,
             versions={n: str(m["__version__"]) for n, m in loaded.items() if "__version__" in m},
             devices=tuple(sorted(self.devices)),
+            device=self.device,
             passes=self.passes,
             steps=self.steps,
             updates=self.updates,
@@ -99,8 +120,6 @@ class Journal:
             idle_optimizers=self.idle_optimizers,
             unjudged=self.unjudged,
         )
-        with contextlib.suppress(OSError):  # a full disk must not end the script
-            Channel(self.folder).put("process", encode(process))
 
 
 def is_in_backward() -> bool:

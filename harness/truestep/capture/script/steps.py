@@ -47,6 +47,8 @@ class _Call:
     summands: dict[str, tuple[int, ...]] = field(default_factory=dict)
     trial: Trial | None = None
     evaluations: int = 0
+    sampled: dict[str, Holding] = field(default_factory=dict)
+    """Those of the holdings whose turn it is, or all of them for a trial."""
 
 
 class _ByHand(Optimizer):
@@ -71,8 +73,10 @@ class Steps:
         self.optimizer: Callable[[], Optimizer | None] = lambda: None
         """That of the call which has just ended."""
         self.open: list[_Call] = []
-        self.calls = 0
+        self.calls = self._passes_at_rest = 0
         self.numbers: Any = WeakIdKeyDictionary()
+        self.names: Any = WeakIdKeyDictionary()
+        """The weights that each optimizer has stepped."""
         self._next_number = itertools.count()
         self._last: OptimizerCall | None = None
         self._names_of_last: set[str] = set()
@@ -108,7 +112,7 @@ class Steps:
 
     def note_writes(self, tensors: Sequence[Tensor], trained: Mapping[str, Tensor]) -> None:
         """In a script without an optimizer, the first write to a trained weight begins a step."""
-        last_pass = self._last.last_pass if self._last else 0
+        last_pass = self._last.last_pass if self._last else self._passes_at_rest
         if self._unfinished or self._journal.passes == last_pass:
             return
         with self._journal.aside(*_LINKS):
@@ -122,6 +126,20 @@ class Steps:
         if call := self._unfinished:
             self._unfinished = None
             self._finish(call)
+
+    def number_of(self, optimizer: Optimizer) -> int:
+        if optimizer not in self.numbers:
+            self.numbers[optimizer] = next(self._next_number)
+        number: int = self.numbers[optimizer]
+        return number
+
+    def rest(self) -> None:
+        """Forget the last step, and let go of what a script may want to free."""
+        self._last, self._unfinished, self._by_hand.param_groups = None, None, []
+        self._holdings.rest()
+
+    def wake(self) -> None:
+        self._passes_at_rest = self._journal.passes
 
     def skip(self, optimizer: Optimizer) -> None:
         """Record a step that was skipped: the optimizer's gradients were thrown away."""
@@ -154,18 +172,20 @@ class Steps:
         optimizer = call.optimizer
         if not (is_by_hand := optimizer is self._by_hand):
             self._models.note_optimizer(optimizer)
-        if optimizer not in self.numbers:
-            self.numbers[optimizer] = next(self._next_number)
         views = (view.step(optimizer, call.kwargs) for view in self._models.views)
         stack = next(filter(None, views), None)
         call.holdings = self._holdings.of(optimizer, stack)
         factor = stack.factor if stack else 1 / _number(getattr(optimizer, "grad_scale", None))
+        rule = "SGD" if is_by_hand else (stack and stack.rule) or _torchs_rule(call)
+        left_out = self._journal.out_of_turn if rule else ()
+        call.sampled = {name: own for name, own in call.holdings.items() if name not in left_out}
         held = {name: self._hold(call, name, stack, factor) for name in call.holdings}
+        self.names.setdefault(optimizer, set()).update(held)
         call.tensors.update(_read(call, "before"))
         scale, growth = self.scaler or (stack.loss_scale if stack else None, None)
         call.record = OptimizerCall(
             number=0,
-            optimizer=self.numbers[optimizer],
+            optimizer=self.number_of(optimizer),
             kind=BY_HAND if is_by_hand else type(optimizer).__name__,
             line=lines.line(),
             passes=self._last_pass(),
@@ -173,7 +193,7 @@ class Steps:
             groups=tuple(map(_hyperparameters, optimizer.param_groups)),
             edits=(*(hook.edit for hook in self._edits.hooks), *self._edits.noted),
             is_skipped=is_skipped,
-            rule="SGD" if is_by_hand else (stack and stack.rule) or _torchs_rule(call),
+            rule=rule,
             is_stacks=stack is not None,
             is_inside_no_sync=not all(w.require_backward_grad_sync for w in self._models.wrappers),
             loss_scale=scale,
@@ -196,11 +216,12 @@ class Steps:
     def _hold(self, call: _Call, name: str, stack: StackStep | None, factor: float) -> Held:
         holding = call.holdings[name]
         holder, part, squares = holding.holder, holding.part, 0.0
-        if not part.is_whole:
+        if name in call.sampled and not part.is_whole:
             call.tensors[f"owned/{name}"] = part.owned()
-        if holder.grad is not None:
+        if name in call.sampled and holder.grad is not None:
             gradient = _sample(call, f"gradient/{name}", holding, holder.grad)
             call.tensors[f"gradient/{name}"] = gradient * factor if factor != 1 else gradient
+        if holder.grad is not None:
             squares = part.squares(holder.grad) * factor**2
             if not (stack or is_in_backward()):
                 self._edits.note_if_replaced(name, holder.grad)
@@ -212,6 +233,7 @@ class Steps:
             is_trainable=holding.weight.requires_grad,
             is_master=holder is not holding.weight,
             is_shared=is_shared(holder),
+            has_turn=name not in self._journal.out_of_turn,
         )
 
     @contextlib.contextmanager
@@ -274,7 +296,7 @@ def _sample(call: _Call, key: str, holding: Holding, tensor: Tensor) -> Tensor:
 
 
 def _read(call: _Call, when: str) -> Iterator[tuple[str, Tensor]]:
-    for name, holding in call.holdings.items():
+    for name, holding in call.sampled.items():
         holder = holding.holder
         yield f"{when}/{name}", holding.part.sample(holder)
         for slot, value in call.optimizer.state.get(holder, {}).items():

@@ -70,7 +70,7 @@ class Terms:
         self._by_labels: dict[Any, Tensor] = {}
         self.function = ""
         """An `autograd.Function` whose result goes straight into the loss."""
-        self.hides_a_term = False
+        self.hides_a_term = self.has_met_a_function = False
 
     def follow(self, roots: Sequence[Tensor], chain: Any = (), depth: int = 0) -> None:
         """Find the terms below these roots, which lie behind `chain` if they are a graph's."""
@@ -90,6 +90,7 @@ class Terms:
                 continue
             self._seen.add((node, mean))
             kind = kind_of_node(node)
+            self.has_met_a_function |= hasattr(node, "_forward_cls") and kind not in _LINEAR
             is_mean = kind == "Mean" or (kind in _REDUCING and node._saved_reduction == _MEAN)
             if kind == "LogSoftmax":
                 self._outer.add(mean)

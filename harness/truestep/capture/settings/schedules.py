@@ -29,6 +29,7 @@ class _Followed:
     """A copy from when it was found."""
     ticks: list[Tick] = field(default_factory=list)
     is_stepping: bool = False
+    has_driven: bool = False
 
 
 class Schedules:
@@ -72,6 +73,14 @@ class Schedules:
                 own.ticks.append(Tick(lines.line(), self._journal.passes, rate, is_told))
         return result
 
+    def forget_ticks(self) -> None:
+        for own in self._followed:
+            own.ticks = []
+
+    def driving(self) -> list[str]:
+        """The classes of the schedules that have been seen to drive an optimizer."""
+        return [own.kind for own in self._followed if own.has_driven]
+
     def take(self, optimizer: Optimizer, is_last: bool) -> tuple[ScheduleState, ...]:
         """A schedule's own functions may have effects, so copies run only after the last step."""
         groups, weights, states = set(map(id, optimizer.param_groups)), _weights(optimizer), []
@@ -82,7 +91,7 @@ class Schedules:
             is_astray = is_idle and not weights.isdisjoint(_weights(theirs))
             course = _course(own) if is_last and place < _MOST_COURSES else None
             states.append(ScheduleState(own.kind, drives, is_astray, tuple(own.ticks), course))
-            own.ticks = []
+            own.ticks, own.has_driven = [], own.has_driven or drives
         return tuple(states)
 
 

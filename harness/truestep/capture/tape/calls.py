@@ -235,6 +235,13 @@ class CallLog:
             while self.bytes_held > self._budget:
                 self._drop(self._repeats.pop() if self._repeats else self._least_missed())
 
+    def forget_last(self) -> None:
+        """Take back the last call, as if it had never been made."""
+        with self._lock:
+            if self._repeats[-1:] == [self._seen]:
+                self._drop(self._repeats.pop())
+                self._seen -= 1
+
     def _least_missed(self) -> int:
         name = max(self._firsts, key=lambda name: sum(size for size, _ in self._firsts[name]))
         self._firsts[name].remove(largest := max(self._firsts[name]))

@@ -19,6 +19,7 @@ from truestep.errors import SetupError
 from truestep.protocol.tensorfile import TensorFile, write_tensors
 
 CALLS_FORMAT = 1
+SAME, FIRST, SECOND = "same", "first", "second"
 _INEXACT = re.compile("float|complex")
 
 
@@ -76,6 +77,8 @@ class Sample:
     """For a call that a compiler built, its trainer's `repeat_with`."""
     mishap: str = ""
     """`crashes`, `hangs` or `overruns`, if the call did that. It then has no results."""
+    again: str = ""
+    """If the call was made twice: `SAME`, or `FIRST` and `SECOND` for two results that differ."""
 
     @property
     def name(self) -> str:

@@ -17,6 +17,8 @@ from truestep.engine.checks.links.replicas import judge_replicas
 from truestep.engine.checks.links.resume import judge_resume
 from truestep.engine.checks.links.same_as import judge_same_as
 from truestep.engine.checks.links.update import judge_update
+from truestep.engine.checks.meaning.counts import judge_counts
+from truestep.engine.checks.meaning.influence import judge_influence
 from truestep.engine.checks.meaning.objective import judge_objective
 from truestep.engine.checks.meaning.saved import judge_saved
 from truestep.engine.checks.meaning.settings import judge_settings
@@ -24,6 +26,7 @@ from truestep.engine.checks.variables import with_variables
 from truestep.errors import Unsupported
 from truestep.findings import Verdict
 from truestep.findings.causes import Cause
+from truestep.protocol.guarded import LAST, SAVES
 from truestep.protocol.watched import LINKS, LinkVerdict, ScriptVerdict
 
 _RACED = "several processes change the same weights in shared memory, at any moment"
@@ -56,6 +59,29 @@ def verdict_on(
                     links[name] = with_variables(update, second.ranks.values())
             links[name] = with_variables(links[name], first.ranks.values())
     return ScriptVerdict(links)
+
+
+def verdict_on_look(script: Script, kind: str) -> dict[str, LinkVerdict]:
+    """Judge a look at a guarded job by the links that it holds enough for."""
+    links: dict[str, LinkVerdict] = {}
+    if kind == SAVES:
+        links["saved"] = _alone(functools.partial(judge_saved, script), "saved", script)
+    elif kind == LAST:
+        if any(rank.passes for rank in script.ranks.values()):
+            links["backward"] = _alone(lambda: judge_backward(script, None), "backward", script)
+        links["objective"] = judge_influence(script)
+    elif len(script.ranks) < script.size or not script.steps:
+        own = _links_of(script) if script.ranks else {}
+        links.update((name, own[name]) for name in own.keys() & {"kernels", "backward"})
+    else:
+        links = _links_of(script)
+    if _shares_its_weights(script):
+        links.update(dict.fromkeys(("kernels", "backward", "update"), LinkVerdict(unjudged=_RACED)))
+    for name, counted in judge_counts(script, kind == LAST).items() if kind != SAVES else ():
+        link = links.setdefault(name, LinkVerdict(applies=False))
+        link.verdict.absorb(counted.verdict)
+        link.warnings.absorb(counted.warnings)
+    return links
 
 
 def _main_job(jobs: Sequence[Script]) -> Script:

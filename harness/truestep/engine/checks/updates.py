@@ -33,6 +33,8 @@ def judge_step(
     """
     step, gauges = view.step, []
     for name, held in step.held.items():
+        if name not in view.before:  # it is not this weight's turn
+            continue
         where = ("update", step.number, shown(name))
         old, new = view.own(name, view.before[name]), view.own(name, view.after[name])
         if step.is_skipped:

@@ -218,7 +218,7 @@ def _by_torchs_rule(view: StepView) -> Tensors:
     if step.rule not in ELEMENTWISE:
         raise Unsupported(f"{step.rule} is no rule of torch.optim")
     kind = getattr(torch.optim, step.rule)
-    weights = {name: view.own(name, view.before[name]) for name in step.held}
+    weights = {name: view.own(name, view.before[name]) for name in view.before}
     state: dict[Tensor, dict[str, Tensor]] = {}
     for key, value in view.state_before.items():
         slot, _, name = key.partition("/")
@@ -229,7 +229,7 @@ def _by_torchs_rule(view: StepView) -> Tensors:
             **attributes["defaults"],
             **({"lr": _fitted_rate(view)} if step.kind == BY_HAND else group),
             **PLAINEST,
-            "params": [weights[name] for name, held in step.held.items() if held.group == place],
+            "params": [own for name, own in weights.items() if step.held[name].group == place],
         }
         for place, group in enumerate(step.groups)
     ]

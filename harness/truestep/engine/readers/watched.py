@@ -11,6 +11,7 @@ from truestep.capture.tape.samples import StoredCalls
 from truestep.codec import decode
 from truestep.engine.views import RankRecord, Tensors
 from truestep.protocol.channel import Channel
+from truestep.protocol.guarded import Look
 from truestep.protocol.influence import Influence
 from truestep.protocol.observed import Backward, Opening, OptimizerCall
 from truestep.protocol.saved import SavedFile
@@ -22,6 +23,13 @@ def read_jobs(folder: Path) -> list[list[RankRecord]]:
     """The ranks of each job that took a step. Without any, there is one job without ranks."""
     stepped = {own: process for own, process in processes_in(folder).items() if process.steps}
     return [[_rank(*item) for item in job.items()] for job in jobs_of(stepped) or [{}]]
+
+
+def read_look(folder: Path) -> tuple[Look, RankRecord]:
+    own = Channel(folder)
+    look, rank = decode(Look, own.get("look")), _rank(folder, decode(Process, own.get("process")))
+    rank.counts = look.counts
+    return look, rank
 
 
 def _rank(folder: Path, process: Process) -> RankRecord:

@@ -34,6 +34,16 @@ def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
     return skipped(call)
 
 
+def traced_as(real: Callable[..., Any], function: Callable[..., Any]) -> Callable[..., Any]:
+    """The function, but for a compiler, which takes `real` into its graph."""
+
+    @functools.wraps(real)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return (real if is_compiling() else function)(*args, **kwargs)
+
+    return skipped(call)
+
+
 _SKIPPED: list[Any] = []
 
 
@@ -88,8 +98,10 @@ def _follow_graphs(builder: Any, session: Callable[[], ScriptRecorder]) -> None:
 
     def compile_(self: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
         own, code = session(), self.root_tx.f_code
-        config: Any = importlib.import_module("torch._inductor.config")
-        config.fallback_random = True  # so that it draws what the uncompiled form draws
+        if not own.follower.host.only_observes:
+            config: Any = importlib.import_module("torch._inductor.config")
+            config.fallback_random = True  # so that it draws what the uncompiled form draws
+        own.note_event("recompile")
         graph = None
         with own.follower.aside():
             number = torch._guards.CompileContext.current_compile_id()
@@ -111,13 +123,14 @@ def _run_compiled(
     """Dynamo gives up under a dispatch mode, so the recorder's is off in a compiled function."""
 
     def run() -> Any:
-        before, session.thread.graphs = Conditions(tensors_in(args)), []
+        may_repeat = session.is_following and not session.follower.host.only_observes
+        before, session.thread.graphs = Conditions(tensors_in(args)) if may_repeat else None, []
         try:
             with session.observing(False):
                 results = compiled(*args, **kwargs)
         finally:
             graphs, session.thread.graphs = session.thread.graphs, None
-        if session.is_following and len(graphs) == 1 and graphs[0].takes_gradients:
+        if before and session.is_following and len(graphs) == 1 and graphs[0].takes_gradients:
             again = functools.partial(plain, *args, **kwargs)
             return session.graphs.in_place_of(graphs[0], again, results, before)
         return results
@@ -126,13 +139,16 @@ def _run_compiled(
     if session.thread.graphs is not None or sys.modules["torch._dynamo"].config.disable:
         return compiled(*args, **kwargs)
     model = next((arg for arg in args if isinstance(arg, nn.Module)), None)
-    is_inner = session.thread.modules or session.follower.thread.is_paused or session.steps.open
+    is_inner = session.thread.modules or session.follower.thread.is_paused or session.is_stepping
+    is_inner = is_inner or session.is_busy
     return run() if is_inner else session.call(model, run, args, kwargs)
 
 
 def _run_graph(
     session: ScriptRecorder, graph: DynamoGraph, compiled: Callable[..., Any], args: Any
 ) -> Any:
+    if session.is_resting:
+        return compiled(*args)
     if session.thread.graphs is not None:
         session.thread.graphs.append(graph)
     if graph.written and not session.steps.open:

@@ -43,9 +43,7 @@ class Ending:
         journal, wanted = self._journal, self._journal.settings.steps
         if step is None:
             self._updates[frozenset()] += 1
-        elif not step.is_skipped and any(
-            step.groups[held.group].get("lr") != 0 for held in step.held.values()
-        ):
+        elif is_an_update(step):
             self._updates[frozenset(step.held)] += 1
         else:
             self._idle += 1
@@ -104,6 +102,11 @@ class Ending:
         while True:
             with contextlib.suppress(Exception):  # such as a data loader's, for its ended workers
                 time.sleep(1)
+
+
+def is_an_update(step: OptimizerCall) -> bool:
+    rates = (step.groups[held.group].get("lr") for held in step.held.values())
+    return not step.is_skipped and any(rate != 0 for rate in rates)
 
 
 def _report_exit(file: Path) -> None:

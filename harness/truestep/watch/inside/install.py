@@ -30,7 +30,10 @@ from truestep.codec import decode
 from truestep.imports import resolve
 from truestep.protocol.channel import Channel
 from truestep.protocol.watched import FOLDER_VARIABLE, WatchSettings
-from truestep.watch.inside.compiled import follow_dynamo, is_compiling, skipped, untraced
+from truestep.watch.inside.compiled import follow_dynamo, is_compiling, skipped, traced_as, untraced
+from truestep.watch.inside.ending import Ending
+from truestep.watch.inside.guard.journal import LookJournal
+from truestep.watch.inside.guard.recorder import GuardRecorder
 from truestep.watch.inside.saving import follow_saves
 from truestep.watch.inside.session import Mode, ScriptRecorder
 from truestep.watch.inside.settings import follow_methods, follow_settings, note_lookup
@@ -45,8 +48,14 @@ class _Watcher(Listener):
         super().__init__()
         self._folder, self.models = folder, Models()
         self.settings = decode(WatchSettings, Channel(folder).get("settings"))
-        self.session = ScriptRecorder(Journal(folder, self.settings), self.models, self)
+        self.session = self._new_session()
         self.patches = contextlib.ExitStack()
+
+    def _new_session(self) -> ScriptRecorder:
+        if self.settings.budget:
+            return GuardRecorder(LookJournal(self._folder, self.settings), self.models, self)
+        journal = Journal(self._folder, self.settings)
+        return ScriptRecorder(journal, self.models, self, Ending(journal))
 
     def after_fork(self) -> None:
         modes = [_pop_mode() for _ in range(torch._C._len_torch_dispatch_stack())]
@@ -54,7 +63,7 @@ class _Watcher(Listener):
             if not isinstance(mode, Mode):
                 _push_mode(mode)
         packages = self.session.journal.packages
-        self.session = ScriptRecorder(Journal(self._folder, self.settings), self.models, self)
+        self.session = self._new_session()
         self.session.journal.packages = packages
 
     def function(self, kind: type, args: tuple[Any, ...], run: Callable[[], Any]) -> Any:
@@ -65,21 +74,25 @@ class _Watcher(Listener):
             tape.hooked(tensor)
 
     def around(
-        self, owner: Any, name: str, is_traced: bool = False
+        self, owner: Any, name: str, is_traced: bool = False, counted: str | None = None
     ) -> Callable[[Callable[..., Any]], None]:
         """Have a function called in place of `owner.name`, with the recorder and the real one.
 
-        What `is_traced` goes into a compiler's graph unseen.
+        What `is_traced` goes into a compiler's graph unseen. Between the looks of `guard`, what is
+        `counted` is only counted under that name, and may go into a graph as it would unguarded.
         """
 
         def patch(function: Callable[..., Any]) -> None:
-            own = self.wrapped(getattr(owner, name), function, is_traced)
-            setattr(owner, name, skipped(own) if is_traced else untraced(own))
+            real = getattr(owner, name)
+            own = self.wrapped(real, function, is_traced, counted)
+            own = skipped(own) if is_traced else untraced(own)
+            is_kept_whole = counted is not None and self.settings.budget and not is_traced
+            setattr(owner, name, traced_as(real, own) if is_kept_whole else own)
 
         return patch
 
     def wrapped(
-        self, real: Any, function: Callable[..., Any], is_traced: bool
+        self, real: Any, function: Callable[..., Any], is_traced: bool, counted: str | None
     ) -> Callable[..., Any]:
         @functools.wraps(real)
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -87,6 +100,10 @@ class _Watcher(Listener):
                 return real(*args, **kwargs)
             if self.session.follower.thread.is_paused or get_worker_info() is not None:
                 return real(*args, **kwargs)
+            if counted is not None:
+                self.session.count(counted)
+                if self.session.is_resting:
+                    return real(*args, **kwargs)
             return function(self.session, real, *args, **kwargs)
 
         return call
@@ -115,8 +132,8 @@ def install() -> None:
     follow_splits(watcher.around)
     follow_settings(watcher.around, lambda: watcher.session)
     for reference in watcher.settings.stacks:
-        view = resolve(reference)(lambda optimizer: watcher.session.steps.skip(optimizer))
-        view.between_steps = lambda: watcher.session.between_steps()
+        view = resolve(reference)(lambda optimizer: watcher.session.skip(optimizer))
+        view.between_steps = lambda: watcher.session.before_a_pipeline()
         watcher.session.journal.packages.append(view.package)
         watcher.models.waiting_views.append(view)
 
@@ -131,12 +148,24 @@ def _models(watcher: _Watcher) -> None:
     watcher.around(nn.Module, "__init__", is_traced=True)(note)
     watcher.around(nn.Module, "__setstate__", is_traced=True)(note)
 
-    @watcher.around(nn.Module, "__call__", is_traced=True)
     def call(
         session: ScriptRecorder, real: Any, module: nn.Module, /, *args: Any, **kwargs: Any
     ) -> Any:
-        note_lookup(session, module, args)
+        if not session.is_resting:
+            note_lookup(session, module, args)
         return session.call(module, functools.partial(real, module, *args, **kwargs), args, kwargs)
+
+    plain = nn.Module.__call__
+    followed = skipped(watcher.wrapped(plain, call, True, None))
+
+    @functools.wraps(plain)
+    def shortest(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        """Every layer comes through here, so between looks it does as little as it can."""
+        if is_compiling() or watcher.session.is_busy:
+            return plain(module, *args, **kwargs)
+        return followed(module, *args, **kwargs)
+
+    nn.Module.__call__ = skipped(shortest)
 
     parallel = nn.parallel.DistributedDataParallel
 
@@ -213,11 +242,21 @@ def _backwards(watcher: _Watcher) -> None:
 
     @watcher.around(torch.autograd, "backward")
     def backward(session: ScriptRecorder, real: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not session.follows_backward():
+            return session.count_backward(
+                args and args[0], functools.partial(real, *args, **kwargs)
+            )
         asked, _ = request(real, args, kwargs)
         return session.backward(asked) if asked.roots else asked.carry_out()
 
     @watcher.around(torch.autograd, "grad")
     def grad(session: ScriptRecorder, real: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if session.is_resting:
+            if kwargs.get("create_graph") or not session.backwards.takes_gradients_by_hand:
+                return real(*args, **kwargs)
+            return session.count_backward(
+                args and args[0], functools.partial(real, *args, **kwargs)
+            )
         asked, named = request(real, args, kwargs)
         # `torch.func.grad` always builds a graph, which is of no use for detached weights.
         is_functional = all(unwrapped(own) is not own for own in asked.inputs)
@@ -239,16 +278,16 @@ def _optimizers(watcher: _Watcher) -> None:
         real(optimizer, *args, **kwargs)
         session.models.note_optimizer(optimizer)
         session.setups.note_built()
+        session.note_event("weights")
         session.engage()
 
-    @untraced
-    def begin(optimizer: Optimizer, real: Any, args: Any, kwargs: Any) -> Any:
-        if watcher.session.ending.is_overdue:
-            watcher.session.between_steps()
-        watcher.session.setups.schedules.stepped[optimizer] = None
-        return watcher.session.steps.begin(optimizer, real, args, kwargs)
+    @watcher.around(Optimizer, "load_state_dict")
+    def load(session: ScriptRecorder, real: Any, /, *args: Any, **kwargs: Any) -> Any:
+        session.note_event("load")
+        return real(*args, **kwargs)
 
-    end = untraced(lambda has_raised: watcher.session.steps.end(has_raised))
+    begin = untraced(lambda *call: watcher.session.begin_step(*call))
+    end = untraced(lambda has_raised: watcher.session.end_step(has_raised))
 
     def watched(real: Any) -> Any:
         @functools.wraps(real)
@@ -275,8 +314,8 @@ def _edits(watcher: _Watcher) -> None:
     def clear(session: ScriptRecorder, real: Any, /, *args: Any, **kwargs: Any) -> Any:
         return session.edits.whole_call("clear", (), functools.partial(real, *args, **kwargs))
 
-    watcher.around(Optimizer, "zero_grad")(clear)
-    watcher.around(nn.Module, "zero_grad")(clear)
+    watcher.around(Optimizer, "zero_grad", counted="clear")(clear)
+    watcher.around(nn.Module, "zero_grad", counted="clear")(clear)
 
     def clipper(kind: str, word: str) -> Callable[..., Any]:
         def clip(
@@ -290,10 +329,13 @@ def _edits(watcher: _Watcher) -> None:
         return clip
 
     for owner in (nn.utils, nn.utils.clip_grad):
-        watcher.around(owner, "clip_grad_norm_")(clipper("clip_norm", "max_norm"))
-        watcher.around(owner, "clip_grad_value_")(clipper("clip_value", "clip_value"))
+        watcher.around(owner, "clip_grad_norm_", counted="clip")(clipper("clip_norm", "max_norm"))
+        watcher.around(owner, "clip_grad_value_", counted="clip")(
+            clipper("clip_value", "clip_value")
+        )
     if hasattr(nn.utils, "clip_grads_with_norm_"):  # from torch 2.6
-        watcher.around(nn.utils, "clip_grads_with_norm_")(clipper("clip_norm", "max_norm"))
+        follow = watcher.around(nn.utils, "clip_grads_with_norm_", counted="clip")
+        follow(clipper("clip_norm", "max_norm"))
 
 
 def _scalers(watcher: _Watcher) -> None:
@@ -303,10 +345,12 @@ def _scalers(watcher: _Watcher) -> None:
     def scale(session: ScriptRecorder, real: Any, scaler: Any, /, *args: Any, **kwargs: Any) -> Any:
         scaled = real(scaler, *args, **kwargs)
         with session.journal.aside("loss", "combine"):
-            session.edits.loss_scale = float(scaler.get_scale())
+            if not session.is_resting:
+                session.edits.loss_scale = float(scaler.get_scale())
+            session.note_scale(scaler)
         return scaled
 
-    @watcher.around(kind, "unscale_")
+    @watcher.around(kind, "unscale_", counted="unscale")
     def unscale(session: ScriptRecorder, real: Any, scaler: Any, /, optimizer: Optimizer) -> Any:
         run = functools.partial(real, scaler, optimizer)
         weights = weights_of(optimizer)
@@ -320,11 +364,12 @@ def _scalers(watcher: _Watcher) -> None:
             return real(scaler, optimizer, *args, **kw)
         steps, before = session.steps, session.steps.calls
         with session.journal.aside("loss", "combine"):
-            steps.scaler = float(scaler.get_scale()), int(scaler._get_growth_tracker())
+            if not session.is_resting:
+                steps.scaler = float(scaler.get_scale()), int(scaler._get_growth_tracker())
         try:
             result = real(scaler, optimizer, *args, **kw)
             if steps.calls == before:
-                steps.skip(optimizer)
+                session.skip(optimizer)
             return result
         finally:
             steps.scaler = None

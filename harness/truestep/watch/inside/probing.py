@@ -6,11 +6,13 @@ import atexit
 import contextlib
 import copy
 import dataclasses
+import functools
 import itertools
 import math
 import os
 import sys
 import time
+import weakref
 from pathlib import Path
 from typing import Any, Callable, ContextManager, Iterator, MutableMapping
 
@@ -39,11 +41,20 @@ _READY, _DONE = "ready_to_probe", "probed"
 
 @dataclasses.dataclass(frozen=True)
 class _KeptCall:
-    module: nn.Module
+    kept: Callable[[], nn.Module | None]
+    """Under `guard` it is a weak reference, since the job may want to free its model."""
     args: Any
     kwargs: Any
     conditions: Conditions
     line: str
+
+    @property
+    def module(self) -> nn.Module:
+        if (module := self.kept()) is None:
+            raise Unsupported(
+                "the job had freed it when it finished; leave that to `truestep watch`"
+            )
+        return module
 
     def __call__(self) -> Any:
         with self.conditions.restored():
@@ -64,6 +75,7 @@ class Probing:
         """The last call with whole numbers, and those inside it, from the outside in."""
         self._depth, self._began = -1, 0.0
         self._communicates = self._is_done = False
+        self._only_observes = bool(journal.settings.budget)
 
     def note_call(self, module: nn.Module | None, depth: int, args: Any, kwargs: Any) -> None:
         if depth > _DEEPEST or is_in_backward() or self._ending.has_enough:
@@ -85,11 +97,15 @@ class Probing:
             if named := _whole_numbers(args, kwargs):
                 if not self._began:
                     self._began = time.monotonic()
-                    atexit.register(self._at_exit)
+                    if not self._only_observes:
+                        atexit.register(self._at_exit)
                 conditions = Conditions(
                     [*named.values(), *itertools.islice(module.parameters(), 1)]
                 )
-                call = _KeptCall(module, _copied(args), _copied(kwargs), conditions, lines.line())
+                kept = (
+                    weakref.ref(module) if self._only_observes else functools.partial(_same, module)
+                )
+                call = _KeptCall(kept, _copied(args), _copied(kwargs), conditions, lines.line())
                 self._calls = [*(self._calls if self._depth >= 0 else ()), call]
                 self._depth = depth
 
@@ -114,7 +130,7 @@ class Probing:
             with self._unwatched():
                 if journal.ranks == 1 or not (self._communicates or journal.calls_compile):
                     found = self._probe(self._calls, lambda: None)
-                elif is_inside_a_step or not dist.is_initialized():
+                elif is_inside_a_step or self._only_observes or not dist.is_initialized():
                     found = Influence(obstacle="its ranks had no moment to call it together")
                 else:
                     self._write(Influence(obstacle="its ranks did not all call it again in time"))
@@ -142,8 +158,9 @@ class Probing:
                     kind = type(error).__name__
                     raise Unsupported(f"it raises {kind} when it is called again") from None
 
-            name = type(kept.module).__name__
+            name = ""
             try:
+                name = type(kept.module).__name__
                 found = probe(kept.module, call, _whole_numbers(kept.args, kept.kwargs), targets)
                 return dataclasses.replace(found, model=name, line=kept.line)
             except Unsupported as reason:
@@ -184,6 +201,10 @@ class Probing:
                 break
             time.sleep(0.01)
         return False
+
+
+def _same(module: nn.Module) -> nn.Module:
+    return module
 
 
 def _whole_numbers(args: Any, kwargs: Any) -> dict[str, Tensor]:

@@ -9,10 +9,11 @@ import functools
 import os
 import sys
 import threading
-from typing import Any, Callable, Iterator
+from typing import Any, Callable, Container, Iterator
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 
 from truestep.capture import lines
@@ -72,18 +73,24 @@ class Mode(TorchDispatchMode):
 
 
 class ScriptRecorder:
-    def __init__(self, journal: Journal, models: Models, listener: Listener) -> None:
+    is_resting = is_busy = False
+    """Under `guard`, whether it is between two looks, and there inside a call of a model."""
+
+    def __init__(
+        self, journal: Journal, models: Models, listener: Listener, ending: Ending
+    ) -> None:
         self.journal, self.models = journal, models
         self.forwards, self.evaluations = Forwards(models), Evaluations()
-        self.edits, self.ending = Edits(journal, models), Ending(journal)
+        self.edits, self.ending = Edits(journal, models), ending
         self.taping = Taping(journal, models, listener, self._run)
         ranks_here = os.environ.get("LOCAL_WORLD_SIZE", "")
         self._memory = journal.settings.memory // max(
             1, int(ranks_here) if ranks_here.isdigit() else 1
         )
-        judge = PieceJudge(self._memory, lambda: journal.steps + 1)
+        self.judge = judge = PieceJudge(self._memory, lambda: journal.steps + 1)
         broke = functools.partial(journal.broke, ["backward"])
         host = Host(judge, models.name_of, self._place, self._memory, broke)
+        host = dataclasses.replace(host, only_observes=bool(journal.settings.budget))
         self.follower = Follower(host)
         self.graphs = Graphs(self.follower, self.observing)
         pieces = ScriptPieces(self.follower, self.graphs, judge.take)
@@ -121,12 +128,12 @@ class ScriptRecorder:
         return was
 
     @contextlib.contextmanager
-    def observing(self, is_on: bool) -> Iterator[None]:
-        was = self._put_mode(0 if is_on else None)
+    def observing(self, is_on: bool, even_at_rest: bool = False) -> Iterator[None]:
+        was = self._put_mode(0 if is_on and (even_at_rest or not self.is_resting) else None)
         try:
             yield
         finally:
-            self._put_mode(was)
+            self._put_mode(None if self.is_resting and not self.evaluations.is_open else was)
 
     @contextlib.contextmanager
     def _unwatched(self) -> Iterator[None]:
@@ -143,6 +150,23 @@ class ScriptRecorder:
     def is_following(self) -> bool:
         is_over = self.ending.has_enough or self.follower.thread.is_paused
         return self.journal.settings.replayed and not is_over
+
+    # What only `guard` needs.
+
+    def count(self, call: str) -> None:
+        """The script makes one of the calls whose order is counted."""
+
+    def note_event(self, reason: str) -> None:
+        """Something happens after which a look is worth its cost."""
+
+    def note_scale(self, scaler: Any) -> None:
+        """A scaler has multiplied a loss."""
+
+    def follows_backward(self) -> bool:
+        return True
+
+    def count_backward(self, root: Any, run: Callable[[], Any]) -> Any:
+        return run()
 
     # Operators.
 
@@ -226,7 +250,7 @@ class ScriptRecorder:
 
     def function(self, kind: type, args: tuple[Any, ...], run: Callable[[], Any]) -> Any:
         is_traced = self.thread.graphs is not None and torch._guards.TracingContext.try_get()
-        if is_traced or self.follower.thread.is_paused:
+        if is_traced or self.is_resting or self.follower.thread.is_paused:
             return run()
         if (tape := self.taping.current) and not (is_in_backward() or self.ending.has_enough):
             run = functools.partial(tape.function, kind, args, run)
@@ -251,7 +275,7 @@ class ScriptRecorder:
     def call(self, module: nn.Module | None, run: Callable[[], Any], args: Any, kwargs: Any) -> Any:
         """Follow a call of a module, or of a compiled function if `module` is None."""
         modules, is_evaluation = self.thread.modules, False
-        if not (modules or is_in_backward()) and _has_weights(module):
+        if not (modules or is_in_backward()) and has_weights(module):
             if torch.is_grad_enabled() or self.thread.functions:
                 self._begin_forward(module, args, kwargs)
             else:
@@ -303,6 +327,9 @@ class ScriptRecorder:
             if any(is_shared(weight) for own in firsts for weight in own):
                 self._sharing.take_turn()
 
+    def before_a_pipeline(self) -> None:
+        self.between_steps()
+
     def park(self) -> None:
         self._sharing.end_turn()
         self.evaluations.settle(least=2)
@@ -322,13 +349,25 @@ class ScriptRecorder:
             with self.journal.aside("saved"):
                 self.saved.note_start()
             if self.journal.settings.replayed:
-                # The ranks after the first share one log's worth, so that the disk does not fill.
-                share = _CALL_BYTES // (self.journal.ranks - 1 if self.journal.rank else 1)
-                budget = max(_LEAST_CALL_BYTES, min(share, self._memory // 2))
-                self._log = CallLog(budget, self._where)
+                self._log = self._new_log()
         self._write_opening()
-        # Samples outlive the large tensors that they lie between, and keep those from merging.
-        _LIBC.malloc_trim(0)
+        if not self.journal.settings.budget:
+            # Samples outlive the large tensors that they lie between, and keep those from merging.
+            _LIBC.malloc_trim(0)
+
+    def _new_log(self) -> CallLog:
+        # The ranks after the first share one log's worth, so that the disk does not fill.
+        share = _CALL_BYTES // (self.journal.ranks - 1 if self.journal.rank else 1)
+        return CallLog(max(_LEAST_CALL_BYTES, min(share, self._memory // 2)), self._where)
+
+    def _between_steps(self, wanted: Container[str] | None = None) -> dict[str, Tensor]:
+        tensors = {}
+        for name, holder, part in self.models.parts_between_steps():
+            with contextlib.suppress(Unsupported):
+                if wanted is None or name in wanted:
+                    tensors[f"value/{name}"] = part.sample(holder)
+                    tensors.update({} if part.is_whole else {f"owned/{name}": part.owned()})
+        return tensors
 
     def _write_opening(self) -> None:
         models, averages, tensors = self.models, (), {}
@@ -336,10 +375,8 @@ class ScriptRecorder:
             averages, tensors = self.averages.take()
         with self.journal.aside("resume"):
             buffers = dict(models.buffers())
-            for name, holder, part in models.parts_between_steps():
-                with contextlib.suppress(Unsupported):
-                    tensors[f"value/{name}"] = part.sample(holder)
-                    tensors.update({} if part.is_whole else {f"owned/{name}": part.owned()})
+            tensors.update(self._between_steps())
+            stepped = tuple(name for own in self.steps.names.values() for name in own)
             idle = [
                 label
                 for label, root in models.roots().items()
@@ -348,9 +385,8 @@ class ScriptRecorder:
             noisy = tuple(self.evaluations.noisy)
             resting = tuple(label for label, root in models.roots().items() if not root.training)
             names = models.variables.of(models.roots())
-            record = Opening(
-                self.journal.steps, tuple(buffers), tuple(idle), resting, noisy, names, averages
-            )
+            listed = tuple(buffers), tuple(idle), resting, noisy, names, averages, stepped
+            record = Opening(self.journal.steps, *listed)
             self.journal.write(f"opening{self.journal.steps}", record, tensors)
 
     def note_save(self) -> bool:
@@ -386,6 +422,23 @@ class ScriptRecorder:
         finally:
             self._is_differentiating = before
 
+    def begin_step(self, optimizer: Optimizer, step: Callable[..., Any], *given: Any) -> Any:
+        """Return the arguments with which to call `step`. Then call `end_step`."""
+        if self.ending.is_overdue:
+            self.between_steps()
+        self.setups.schedules.stepped[optimizer] = None
+        return self.steps.begin(optimizer, step, *given)
+
+    @property
+    def is_stepping(self) -> bool:
+        return bool(self.steps.open)
+
+    def end_step(self, has_raised: bool) -> None:
+        self.steps.end(has_raised)
+
+    def skip(self, optimizer: Optimizer) -> None:
+        self.steps.skip(optimizer)
+
     def _step_ended(
         self, step: OptimizerCall | None, tensors: dict[str, Tensor], is_new: bool
     ) -> None:
@@ -397,7 +450,8 @@ class ScriptRecorder:
             noisy, is_alone = tuple(self.evaluations.noisy), self._sharing.is_alone
             step = dataclasses.replace(step, noisy_evaluations=noisy, had_its_turn=is_alone)
             with journal.aside("settings"):
-                setup = self.setups.take(self.steps.optimizer(), self.ending.has_enough)
+                is_last = self.ending.has_enough and not journal.settings.budget
+                setup = self.setups.take(self.steps.optimizer(), is_last)
                 step = dataclasses.replace(step, setup=setup)
             journal.write(f"step{self._files}", step, tensors)
         self._sharing.end_turn()
@@ -426,7 +480,7 @@ class ScriptRecorder:
         )
 
 
-def _has_weights(module: nn.Module | None) -> bool:
+def has_weights(module: nn.Module | None) -> bool:
     return module is None or next(module.parameters(), None) is not None
 
 

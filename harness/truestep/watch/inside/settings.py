@@ -30,6 +30,7 @@ def follow_settings(around: Callable[..., Any], session: Callable[[], ScriptReco
     def load(session: ScriptRecorder, real: Any, own: Any, /, *args: Any, **kwargs: Any) -> Any:
         if isinstance(own, nn.Embedding) and args[1:] and f"{args[1]}weight" in args[0]:
             session.setups.embeddings.note_rows(own)
+        session.note_event("load")
         return real(own, *args, **kwargs)
 
     def note_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
@@ -52,7 +53,8 @@ def follow_methods(around: Callable[..., Any], session: ScriptRecorder) -> None:
         for kind, name in session.setups.before_backward():
             if (kind, name) not in _FOLLOWED:
                 _FOLLOWED.add((kind, name))
-                around(kind, name)(_step if name == "step" else _clip)
+                follow, counted = (_step, "tick") if name == "step" else (_clip, "clip")
+                around(kind, name, counted=counted)(follow)
 
 
 def _step(session: ScriptRecorder, real: Any, own: Any, /, *args: Any, **kwargs: Any) -> Any:

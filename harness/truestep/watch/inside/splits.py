@@ -13,7 +13,7 @@ from truestep.protocol.observed import StagePlace
 from truestep.watch.inside.session import ScriptRecorder
 from truestep.watch.writes.imports import after_import
 
-Around = Callable[[Any, str], Callable[[Callable[..., Any]], None]]
+Around = Callable[..., Callable[[Callable[..., Any]], None]]
 _LINKS = ("loss", "combine", "update", "replicas", "loop")
 
 
@@ -39,7 +39,7 @@ def _first_fsdp(around: Around, kind: Any) -> None:
             for weight, ranks in session.models.flats.note(model):
                 session.models.note_group(weight, ranks)
 
-    @around(kind, "clip_grad_norm_")
+    @around(kind, "clip_grad_norm_", counted="clip")
     def clip(
         session: ScriptRecorder, real: Any, model: Any, /, max_norm: Any, *args: Any, **kw: Any
     ) -> Any:
@@ -60,14 +60,14 @@ def _first_fsdp(around: Around, kind: Any) -> None:
 def _sharded_scaler(around: Around, kind: Any) -> None:
     """It overrides these two methods of torch's scaler."""
 
-    @around(kind, "scale")
+    @around(kind, "scale", counted="scale")
     def scale(session: ScriptRecorder, real: Any, scaler: Any, /, outputs: Any) -> Any:
         scaled = real(scaler, outputs)
         with session.journal.aside("loss", "combine"):
             session.edits.loss_scale = float(scaler.get_scale())
         return scaled
 
-    @around(kind, "unscale_")
+    @around(kind, "unscale_", counted="unscale")
     def unscale(session: ScriptRecorder, real: Any, scaler: Any, /, optimizer: Any) -> Any:
         run, weights = functools.partial(real, scaler, optimizer), weights_of(optimizer)
         return session.edits.whole_call("unscale", weights, run) if scaler.is_enabled() else run()
@@ -75,11 +75,11 @@ def _sharded_scaler(around: Around, kind: Any) -> None:
 
 def _stages(around: Around, kind: Any) -> None:
     def at(name: str) -> Callable[[Callable[..., Any]], None]:
-        return around(kind, name) if hasattr(kind, name) else lambda _: None
+        return around(kind, name, counted=name) if hasattr(kind, name) else lambda _: None
 
-    @at("clear_runtime_states")
+    @around(kind, "clear_runtime_states")
     def begin(session: ScriptRecorder, real: Any, stage: Any, /) -> None:
-        session.between_steps()  # a later stage would wait for ever for one that has been ended
+        session.before_a_pipeline()  # a later stage would wait for ever for one that has been ended
         real(stage)
 
     @at("forward_one_chunk")

@@ -28,6 +28,8 @@ def _folder() -> str:
 
 
 _FOLDER = _folder()
+_IS_GUARDED = os.path.exists(os.path.join(_FOLDER, "guarded"))
+"""Such a job must go on as if it were alone, whatever becomes of the recorder."""
 
 
 def _mark(name: str, text: str = "") -> None:
@@ -48,11 +50,15 @@ def _mark_exception() -> None:
 
 def _refuse() -> None:
     """The script must not go on, and write where it likes, until the watcher notices."""
+    import contextlib
     import time
     import traceback
 
     _mark("refused.draft", sys.executable + "\n" + traceback.format_exc())
-    os.rename(os.path.join(_FOLDER, "refused.draft"), os.path.join(_FOLDER, "refused"))
+    with contextlib.suppress(OSError):  # the disk is full, or the watcher has gone
+        os.rename(os.path.join(_FOLDER, "refused.draft"), os.path.join(_FOLDER, "refused"))
+    if _IS_GUARDED:
+        return
     while os.path.isdir(_FOLDER):
         time.sleep(0.1)
     os._exit(1)
@@ -118,7 +124,8 @@ def _begin() -> None:
     import atexit
 
     _mark("python")
-    if sys.version_info >= (3, 8):  # noqa: UP036 - an older one is a tool of the system's
+    is_recent = sys.version_info >= (3, 8)  # an older one is a tool of the system's
+    if is_recent and os.path.exists(os.path.join(_FOLDER, "writes")):
         _guard_writes()
     atexit.register(_mark_exception)
     sys.meta_path.insert(0, _AfterTorch())
@@ -128,7 +135,7 @@ def _begin() -> None:
         kept = [entry for entry in os.environ["PATH"].split(os.pathsep) if entry != shims]
         os.environ["PATH"] = os.pathsep.join(kept)
     # The script will be ended by a signal, which flushes nothing.
-    if hasattr(sys.stdout, "reconfigure"):
+    if hasattr(sys.stdout, "reconfigure") and not _IS_GUARDED:
         sys.stdout.reconfigure(line_buffering=True)
 
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import shlex
 import shutil
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from truestep.errors import SetupError
@@ -110,6 +111,16 @@ class Injection:
 
     def _first_in(self, path: str) -> str:
         return os.pathsep.join(filter(None, (str(self.code), path)))
+
+
+@contextlib.contextmanager
+def launching(words: Sequence[str]) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        cure = "; put its interpreter before it" * words[0].endswith((".py", ".sh"))
+        what = error.filename or words[0]
+        raise SetupError(f"{what} cannot be run: {error.strerror}{cure}") from None
 
 
 def is_isolated(command: Command) -> bool:

@@ -15,6 +15,7 @@ TARGET = "watch"
 """The target, and the suite, under which links are stored and known failures name them."""
 DEFAULT_STEPS, MOST_STEPS = 3, 1000
 DEFAULT_TIMEOUT = 3600.0
+DEFAULT_BUDGET = 0.02
 
 Command = str | Sequence[str | Path]
 """A line for the shell, or a program and its arguments."""
@@ -64,23 +65,31 @@ class Watch:
     accepted_gaps: Sequence[str] = ()
     """The links that need not be judged whole."""
     show_tokens: bool = False
+    budget: float = 0.0
+    """For `guard`, the share of the job's time that it may take. Zero is for `watch`."""
+    stop: bool = False
 
     def __post_init__(self) -> None:
         if not as_line(self.command).strip():
-            raise SetupError("give the command to watch, as in: truestep watch -- python train.py")
+            how = f"truestep {self.verb} -- python train.py"
+            raise SetupError(f"give the command to {self.verb}, as in: {how}")
         for flag, command in (("--resume", self.resume), ("--same-as", self.same_as)):
             if command is not None and not as_line(command).strip():
                 raise SetupError(f'{flag} is empty; give a command, as in {flag} "python train.py"')
         for command in self.commands:
             if Path(as_line(command).split()[0]).name == "sbatch":
                 raise SetupError(
-                    "a job that sbatch has queued could not be ended; put `truestep watch --` "
+                    f"a job that sbatch has queued is out of reach; put `truestep {self.verb} --` "
                     "inside the batch script, before its srun, or start the job with srun"
                 )
         if not 1 <= self.steps <= MOST_STEPS:
             raise SetupError(f"--steps is {self.steps}; give a number from 1 to {MOST_STEPS}")
         if self.compiled and self.same_as is not None:
             raise SetupError("--compiled is a --same-as of its own; give one of them at a time")
+
+    @property
+    def verb(self) -> str:
+        return "guard" if self.budget else "watch"
 
     @property
     def project(self) -> Path:
@@ -102,7 +111,9 @@ class Watch:
         return ("resume",) * (self.resume is not None) + ("same-as",) * has_other
 
     def rerun(self) -> str:
-        words = ["truestep", "watch", *["--strict"] * self.strict, *["--compiled"] * self.compiled]
+        words = ["truestep", self.verb, *["--strict"] * self.strict, *["--stop"] * self.stop]
+        words += [f"--budget={100 * self.budget:g}%"] * (self.budget not in (0, DEFAULT_BUDGET))
+        words += ["--compiled"] * self.compiled
         words += [f"--steps={self.steps}"] * (self.steps != DEFAULT_STEPS)
         words += [f"--timeout={self.timeout:g}"] * (self.timeout != DEFAULT_TIMEOUT)
         words += [f"--memory={self.memory / 2**30:g}GiB"] if self.memory else []

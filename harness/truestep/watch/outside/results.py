@@ -55,7 +55,8 @@ def results_of(watched: Watched, secrets: Secrets, label: str = "") -> RunRecord
                 command=as_line(watched.watch.command),
                 label=label,
                 headline=text.headline(watched),
-                steps=max((process.steps for process in watched.processes), default=0),
+                steps=watched.steps_judged,
+                timelines=tuple(watched.timelines),
             )
         ],
     )

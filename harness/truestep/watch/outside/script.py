@@ -13,7 +13,6 @@ from pathlib import Path
 import psutil
 
 from truestep.codec import encode
-from truestep.errors import SetupError
 from truestep.findings.phrases import count
 from truestep.protocol.channel import Channel
 from truestep.protocol.watched import (
@@ -26,17 +25,16 @@ from truestep.protocol.watched import (
 from truestep.runs.running.logs import END, tail
 from truestep.runs.running.waits import Wait, heartbeat
 from truestep.watch.outside.aside import Store
-from truestep.watch.outside.injection import Injection, is_isolated
+from truestep.watch.outside.injection import Injection, is_isolated, launching
 from truestep.watch.outside.others import Others
 from truestep.watch.outside.request import Command, Watch
-from truestep.watch.outside.tree import Tree, has_torch, program_of
+from truestep.watch.outside.tree import Tree, has_torch
 from truestep.watch.writes.saves import REFUSAL
 from truestep.watch.writes.start import SETTINGS
 
 _POLL_SECONDS = 0.05
-_SEARCH_SECONDS = 1
+_SEARCH_SECONDS, _SEARCH_SHARE = 1, 0.002
 _QUIET_SECONDS = 15
-_BACKGROUND_SECONDS = 10
 
 
 class HowItEnded(enum.Enum):
@@ -105,21 +103,16 @@ class CommandRunner:
     ) -> Iterator[subprocess.Popen[bytes]]:
         words, root = self._injection.words(command), None
         try:
-            with log.open("ab") as file:
-                try:
-                    root = subprocess.Popen(
-                        words,
-                        cwd=self._watch.cwd,
-                        env=self._injection.environment(self._channel.folder),
-                        stdin=subprocess.DEVNULL,
-                        stdout=file,
-                        stderr=subprocess.STDOUT,
-                        start_new_session=True,  # out of reach of the terminal's Ctrl-C
-                    )
-                except OSError as error:
-                    cure = "; put its interpreter before it" * words[0].endswith((".py", ".sh"))
-                    what = error.filename or words[0]
-                    raise SetupError(f"{what} cannot be run: {error.strerror}{cure}") from None
+            with log.open("ab") as file, launching(words):
+                root = subprocess.Popen(
+                    words,
+                    cwd=self._watch.cwd,
+                    env=self._injection.environment(self._channel.folder),
+                    stdin=subprocess.DEVNULL,
+                    stdout=file,
+                    stderr=subprocess.STDOUT,
+                    start_new_session=True,  # out of reach of the terminal's Ctrl-C
+                )
             self._tree.adopt(root.pid)
             yield root
         finally:
@@ -145,9 +138,10 @@ class CommandRunner:
     def _wait(
         self, title: str, root: subprocess.Popen[bytes], settings: WatchSettings, log: Path
     ) -> HowItEnded:
-        began = searched = time.monotonic()
+        began = time.monotonic()
+        next_search = began + _SEARCH_SECONDS
         wait = Wait(self._tell, _QUIET_SECONDS)
-        left, others = None, Others(self._tree)
+        others = Others(self._tree)
         while True:
             has_ended, now = root.poll() is not None, time.monotonic()
             processes = processes_in(self._channel.folder)
@@ -158,30 +152,21 @@ class CommandRunner:
                 return HowItEnded.FORBIDDEN
             if parked and not others.are_coming(processes):
                 return HowItEnded.PARKED
-            if has_ended:
-                if root.returncode:
-                    return HowItEnded.BY_ITSELF
-                left = left or now
-                if not self._goes_on_in_the_background(now - left):
-                    return HowItEnded.BY_ITSELF
+            if has_ended and (root.returncode or not self._tree.goes_on_in_the_background()):
+                return HowItEnded.BY_ITSELF
             if now - began > self._watch.timeout:
                 return HowItEnded.TIMED_OUT
-            if not parked and now - searched > _SEARCH_SECONDS:
-                searched = now
+            if not parked and now > next_search:
+                worked = time.process_time()
                 if any(map(self._is_unwatched, self._tree.members())):
                     return HowItEnded.UNWATCHED
+                # Once a process trains, another that would do so unwatched is rare.
+                share = _SEARCH_SHARE if processes else 1
+                next_search = now + max(_SEARCH_SECONDS, (time.process_time() - worked) / share)
             if wait.is_due():
                 doing = self._doing(list(processes.values()), len(parked), settings.steps)
                 wait.goes_on(f"{title} {doing}", tail(log, 1)[:200])
             time.sleep(_POLL_SECONDS)
-
-    def _goes_on_in_the_background(self, seconds: float) -> bool:
-        """Whether a job outlives its command, as after `nohup python train.py &`."""
-        members = self._tree.members()
-        is_starting = seconds < _SEARCH_SECONDS or (
-            seconds < _BACKGROUND_SECONDS and any("python" in program_of(m) for m in members)
-        )
-        return bool(members) and (is_starting or any(map(has_torch, members)))
 
     def _is_unwatched(self, process: psutil.Process) -> bool:
         if not has_torch(process):

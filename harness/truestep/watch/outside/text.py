@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import collections
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 
 from truestep.findings import Finding
 from truestep.findings.phrases import count, listed
+from truestep.findings.timeline import Timeline
 from truestep.findings.training import Training
 from truestep.runs.judging.messages import describe_finding
+from truestep.runs.running.postmortem import ending_of
 from truestep.watch.outside.aside import SetAside
 from truestep.watch.outside.verdict import Link, Status, Watched
 
@@ -27,10 +29,15 @@ def report(watched: Watched) -> str:
     errors = dict.fromkeys(link.summary for link in links if link.outcome == "error")
     # The first line of the only error is in the headline.
     paragraphs += [error.splitlines()[is_all_broken:] for error in errors]
-    paragraphs += [list(_findings(link.name, "fails", link.failures, link)) for link in links]
-    paragraphs += [list(_findings(link.name, "warns", link.warnings, link)) for link in links]
+    if watched.watch.budget:  # each finding was printed when it happened
+        paragraphs.append([line for link in links for line in _reminders(link)])
+        paragraphs.append(list(_course(watched)))
+    else:
+        paragraphs += [list(_findings(link.name, "fails", link.failures, link)) for link in links]
+        paragraphs += [list(_findings(link.name, "warns", link.warnings, link)) for link in links]
     paragraphs.append([line for link in links for line in _known(link)])
-    paragraphs.append([*(line for link in links for line in _gaps(link)), *_way_on(watched)])
+    told = list(unguarded(watched.timelines))
+    paragraphs.append([*(line for link in links for line in _gaps(link, told)), *_way_on(watched)])
     paragraphs += [_trains(own) for link in links for own in link.trains]
     paragraphs.append(list(files(watched.set_aside)))
     paragraphs.append([*(f"note: {note}" for note in notes(watched)), *_footer(watched)])
@@ -55,6 +62,7 @@ def headline(watched: Watched) -> str:
     verdict += f", with a warning in {listed(warned)}" * bool(warned)
     verdict += f", with a known failure in {listed(known)}" * bool(known)
     judged = sum(link.applies for link in links) - len(left_out)
+    verdict += " so far" * (not watched.is_complete)
     return f"{verdict}: {count(judged, 'link')} judged, {len(left_out)} not judged"
 
 
@@ -68,14 +76,40 @@ def state(link: Link) -> str:
 
 def reason(link: Link) -> str:
     """All that is said of one link, for its case. The first line stands for the rest."""
-    lines = [
-        *_findings(link.name, "fails", link.failures, link),
-        *_findings(link.name, "warns", link.warnings, link),
-        *_known(link),
-    ]
+    lines = [*findings_of(link), *_known(link)]
     if link.outcome in ("unsupported", "error"):
         return "\n".join([gap(link), *lines])
     return "\n".join([*(lines or [link.summary]), *_gaps(link)])
+
+
+def findings_of(link: Link) -> Iterator[str]:
+    yield from _findings(link.name, "fails", link.failures, link)
+    yield from _findings(link.name, "warns", link.warnings, link)
+
+
+def unguarded(timelines: Sequence[Timeline]) -> Iterator[str]:
+    """The gap that every link has where a job went on without guard."""
+    lost = (own for own in timelines if own.unguarded_from)
+    return (f"the steps from {own.unguarded_from:,} on, since {own.why_unguarded}" for own in lost)
+
+
+def _reminders(link: Link) -> Iterator[str]:
+    for verb, findings in (("failed", link.failures), ("warned", link.warnings)):
+        for first in findings[:1]:
+            line = f", at {first.line}" * bool(first.line)
+            yield f"{link.name} {verb} from step {first.step:,}{line}, as told above"
+
+
+def _course(watched: Watched) -> Iterator[str]:
+    for own in watched.timelines:
+        job = f"`{own.job}`: " * (len(watched.timelines) > 1)
+        looks = count(sum(look.looks for look in own.looks), "look")
+        cost = f", for {own.spent:.1%} of the time after the first" * (own.spent > 0)
+        yield f"{job}{looks} judged {own.steps_judged:,} of {count(own.steps, 'step')}{cost}"
+        if own.unguarded_from:
+            yield f"{job}unguarded from step {own.unguarded_from:,}, since {own.why_unguarded}"
+    if watched.job_status:
+        yield f"the job {ending_of(watched.job_status)}, and guard ends likewise"
 
 
 def gap(link: Link) -> str:
@@ -90,8 +124,8 @@ def _trains(training: Training) -> list[str]:
     return [f"it trains {first}", *(f"  {line}" for line in others)]
 
 
-def _gaps(link: Link) -> Iterator[str]:
-    return (f"{link.name} did not judge {what}" for what in link.gaps)
+def _gaps(link: Link, told: Container[str] = ()) -> Iterator[str]:
+    return (f"{link.name} did not judge {what}" for what in link.gaps if what not in told)
 
 
 def _way_on(watched: Watched) -> Iterator[str]:
@@ -164,6 +198,9 @@ def _findings(name: str, verb: str, findings: Sequence[Finding], link: Link) -> 
             yield f"  likely cause: {first.hint}"
         if first.line:
             yield f"  at {first.line}"
+        if first.device:
+            since = f"; it was sound at step {first.sound_at}" * (first.sound_at is not None)
+            yield f"  on {first.device}{since}"
     if (more := sum(map(len, list(groups.values())[_MOST_GROUPS:]))) > 0:
         yield f"{name} {verb} in {count(more, 'more finding')}, which --truestep-json lists"
     if findings and findings is link.failures:

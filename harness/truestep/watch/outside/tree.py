@@ -26,11 +26,12 @@ _PATIENCE_SECONDS = 10
 _SAVE_SECONDS = 900
 _SILENT_SECONDS = 60
 _POLL_SECONDS = 0.05
+_FORK_SECONDS, _BACKGROUND_SECONDS = 1, 10
 
 
 class Tree:
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
+        self._folder, self._left_at = folder, 0.0
         self._seen: set[psutil.Process] = set()
         """The members found so far, since one may clear its variables and lose its parent."""
 
@@ -53,6 +54,15 @@ class Tree:
             found += [child for child in children.get(process.pid, ()) if child not in found]
         self._seen.update(found)
         return sorted(found, key=lambda process: process.create_time())
+
+    def goes_on_in_the_background(self) -> bool:
+        """Once the command has ended, whether a job outlives it, as after `nohup python x.py &`."""
+        self._left_at = self._left_at or time.monotonic()
+        members, seconds = self.members(), time.monotonic() - self._left_at
+        is_starting = seconds < _FORK_SECONDS or (
+            seconds < _BACKGROUND_SECONDS and any("python" in program_of(m) for m in members)
+        )
+        return bool(members) and (is_starting or any(map(has_torch, members)))
 
     def _carries_folder(self, process: psutil.Process) -> bool:
         return process.environ().get(FOLDER_VARIABLE) == str(self._folder)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Container, Sequence
 from pathlib import Path
 
 from truestep.findings.phrases import count
 from truestep.protocol.channel import Channel
-from truestep.protocol.watched import MOST_PASSES, exit_status, jobs_of
+from truestep.protocol.watched import MOST_PASSES, Process, exit_status, jobs_of
 from truestep.runs.running.logs import quoted, tail
 from truestep.runs.running.postmortem import ending_of
 from truestep.watch.outside.script import HowItEnded, Ran
@@ -42,11 +43,7 @@ def _what(ran: Ran, timeout: float) -> str:
     steps = max((process.steps for process in processes), default=0)
     progress = f"after {count(steps, 'step')}" if steps else "before its first step"
     if ran.ending is HowItEnded.REFUSED:
-        python, *lines = _text(ran.folder / "refused").splitlines() or [""]
-        return (
-            f"was ended, since the recorder cannot start in {python}, where it needs Python 3.8, "
-            f"torch 2.0 and numpy:\n{quoted(chr(10).join(lines[-4:]))}"
-        )
+        return f"was ended, since {_refusal(ran.folder)}"
     if ran.ending is HowItEnded.UNWATCHED:
         return f"was ended, since it would train without the recorder\n{_KEEP_THE_PATH}"
     if ran.ending is HowItEnded.FORBIDDEN:
@@ -64,8 +61,27 @@ def _what(ran: Ran, timeout: float) -> str:
             return f"crashed {progress}, though its status was 0"
         if failed := next((own for own in _last_job(ran) if exit_status(own) != 0), None):
             return f"crashed {progress}, though its status was 0: {how_it_ended(failed)}"
-    if steps:
-        return ""
+    return "" if steps else _why_no_step(marks, list(processes))
+
+
+def why_unguarded(folder: Path, processes: Sequence[Process], why: str) -> str:
+    """Say why no look at a guarded command was judged. `why` is what guard itself knows."""
+    if "refused" in (marks := Channel(folder).names() if folder.exists() else set()):
+        why = _refusal(folder)
+    if why:
+        return f"the job was unguarded from step 1, since {why}"
+    return f"the command {_why_no_step(marks, processes)}"
+
+
+def _refusal(folder: Path) -> str:
+    python, *lines = _text(folder / "refused").splitlines() or [""]
+    return (
+        f"the recorder cannot start in {python}, where it needs Python 3.8, "
+        f"torch 2.0 and numpy:\n{quoted(chr(10).join(lines[-4:]))}"
+    )
+
+
+def _why_no_step(marks: Container[str], processes: Sequence[Process]) -> str:
     if "python" not in marks:
         return f"started no Python program that the recorder could reach\n{_KEEP_THE_PATH}"
     if "torch" not in marks:

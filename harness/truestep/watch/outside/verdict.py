@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from truestep.findings import Finding, Verdict, in_order
+from truestep.findings.timeline import Timeline
 from truestep.findings.training import Training
 from truestep.protocol.watched import LinkVerdict, Process
 from truestep.results.storage.known import Excused, KnownFailure, sort_out
@@ -83,7 +84,10 @@ class Watched:
     trackers: str = ""
     """What the experiment trackers were told, in words."""
     is_complete: bool = True
-    """False if truestep itself was stopped."""
+    """False if truestep itself was stopped, or the job is still running."""
+    timelines: Sequence[Timeline] = ()
+    job_status: int = 0
+    """How a guarded command ended. A signal's number is negative."""
 
     @property
     def lacking(self) -> list[str]:
@@ -100,6 +104,12 @@ class Watched:
         if any(link.outcome == "failed" for link in self.links.values()):
             return Status.FAILED
         return Status.BROKEN if self.lacking else Status.SOUND
+
+    @property
+    def steps_judged(self) -> int:
+        if self.watch.budget:
+            return sum(own.steps_judged for own in self.timelines)
+        return max((process.steps for process in self.processes), default=0)
 
     @property
     def versions(self) -> dict[str, str]:

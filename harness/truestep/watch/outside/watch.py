@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import os
-import shlex
-import shutil
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from truestep.errors import SetupError, Unsupported, WorkerError
-from truestep.protocol.messages import WorkerSettings
 from truestep.protocol.watched import (
     JudgeScript,
     LinkVerdict,
@@ -24,17 +21,16 @@ from truestep.results.storage.records import now
 from truestep.results.storage.secrets import Secrets
 from truestep.runs.planning import capacity
 from truestep.runs.running.cleanup import Tenancy, sweep
-from truestep.runs.running.pool import FOR_THE_REFERENCE
-from truestep.runs.running.process import Worker
 from truestep.runs.running.workdir import Workdir, new_run_folder
 from truestep.watch.outside import jobs, text, tree
 from truestep.watch.outside.aside import SetAside, Store
 from truestep.watch.outside.injection import Injection
-from truestep.watch.outside.request import TARGET, Command, Watch, as_line
+from truestep.watch.outside.judging import entries_for, keep_repeats, start_reference
+from truestep.watch.outside.request import Command, Watch, as_line
 from truestep.watch.outside.script import CommandRunner, HowItEnded, Ran
 from truestep.watch.outside.trackers import Trackers
 from truestep.watch.outside.trouble import trouble
-from truestep.watch.outside.verdict import Link, Watched, case_id, sort_link, versions_of
+from truestep.watch.outside.verdict import Link, Watched, case_id, sort_link
 from truestep.worker.host import limits
 
 _SHARE_OF_MEMORY = 0.8
@@ -170,25 +166,15 @@ class _Watching:
     def _judge(self) -> Mapping[str, LinkVerdict]:
         folders = {name: ran.folder for name, ran in self._runs.items() if name not in self._broken}
         request = JudgeScript(folders["command"], folders.get("resume"), folders.get("same-as"))
-        settings = WorkerSettings(threads=limits.cores(), environment=FOR_THE_REFERENCE)
-        command = [*_interpreter(self._processes[0]), str(self._injection.boot)]
-        folder, tell = self._workdir.new("workers"), self._watcher.tell
-        worker = Worker("the reference", command, folder, settings, tell)
+        where = self._injection.boot, self._workdir.new("workers")
+        worker = start_reference(self._processes[0], *where, limits.cores(), self._watcher.tell)
         try:
             return worker.receive(worker.send(request), _JUDGING_SECONDS)[0].links
         finally:
             worker.stop(force=True)
 
     def _entries(self, name: str) -> list[KnownFailure]:
-        versions = versions_of(self._processes)
-        return [
-            entry
-            for entry in self._watcher.known
-            if entry.is_for(TARGET, "")
-            and entry.holds_for(versions)
-            and entry.fits("script", {})
-            and (entry.covers(case_id(name)) or entry.covers(case_id(name, self._label)))
-        ]
+        return entries_for(name, self._watcher.known, self._processes, self._label)
 
     def _link(self, name: str, judged: LinkVerdict | None) -> Link:
         if name in self._broken or judged is None:
@@ -196,15 +182,8 @@ class _Watching:
         if name == "update" and (missing := tuple(jobs.missing_updates(self._runs["command"]))):
             judged = dataclasses.replace(judged, gaps=(*judged.gaps, *missing))
         link = sort_link(name, judged, self._entries(name), self._watch.strict)
-        return dataclasses.replace(link, repeats=list(self._repeats(name, judged.scripts)))
-
-    def _repeats(self, link: str, programs: Sequence[str]) -> Iterator[str]:
-        """Keep each program beside its data, and give the command that runs it."""
-        for data in self._runs["command"].folder.glob("*.pt") if programs else ():
-            shutil.move(data, self._kept)
-        for number, program in enumerate(programs, 1):
-            (path := self._kept / f"{link}{number}.py").write_text(program, encoding="utf-8")
-            yield shlex.join([self._processes[0].python, str(path)])
+        where = self._runs["command"].folder, self._kept / name, self._processes[0].python
+        return dataclasses.replace(link, repeats=list(keep_repeats(judged.scripts, *where)))
 
     def _remarks(self, links: Mapping[str, Link]) -> Iterator[str]:
         yield from jobs.remarks(self._runs["command"])
@@ -215,18 +194,3 @@ class _Watching:
         for origin, name in idle.items() if not self._label else ():
             if origin not in met:
                 yield f"a known failure now passes ({origin}): {case_id(name)}"
-
-
-def _interpreter(process: Process) -> list[str]:
-    """The script's own, with the torch and numpy that the script had on its path."""
-    if not os.path.exists(process.python):  # it ran on another machine, or in a container
-        return [sys.executable]
-    prefix = Path(process.python).parent.parent
-    places = [
-        entry
-        for entry in map(Path, process.path)
-        if entry.is_absolute() and not entry.is_relative_to(prefix)
-        if any((entry / package / "__init__.py").exists() for package in ("torch", "numpy"))
-    ]
-    path = os.pathsep.join(filter(None, (*map(str, places), os.environ.get("PYTHONPATH"))))
-    return ["env", f"PYTHONPATH={path}", process.python] if places else [process.python]

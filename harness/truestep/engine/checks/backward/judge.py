@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from typing import Callable, Sequence
 
 import torch
 
-from truestep.capture.pieces.piece import GraphCall, Piece, Repeat, TooLarge
+from truestep.capture.pieces.piece import GraphCall, MustWait, Piece, Repeat, TooLarge
 from truestep.engine.checks.backward.graphs import divergence, explained, judge_graph
 from truestep.engine.checks.backward.invariants import judge_repeats
 from truestep.engine.checks.backward.pieces import is_meant, judge_piece
@@ -17,6 +18,13 @@ from truestep.errors import Unsupported
 from truestep.findings import Finding
 from truestep.findings.causes import cause
 from truestep.protocol.observed import Pieces
+
+_MOST_WAITING_BYTES = 64 << 20
+
+
+def _size(piece: Piece) -> int:
+    tensors = (*piece.inputs.values(), *piece.incoming.values(), *piece.given.values())
+    return sum(own.numel() * own.element_size() for own in tensors)
 
 
 def _is_torchs(name: str) -> bool:
@@ -29,6 +37,8 @@ class PieceJudge:
         self._found = Pieces()
         self._failed: set[str] = set()
         """What has been found wrong. It would fail again, and a failure's twins are slow."""
+        self.waiting: dict[str, tuple[Piece, int]] = {}
+        """By name, the pieces that may not be called yet, each with its step."""
 
     def take(self) -> Pieces:
         """What was judged since the last call."""
@@ -59,7 +69,8 @@ class PieceJudge:
         try:
             outcome = judge_piece(piece, self._step(), self._memory)
         except Unsupported as reason:
-            self.left_out(piece.name, reason)
+            if not (isinstance(reason, MustWait) and self._keeps(piece)):
+                self.left_out(piece.name, reason)
             return
         findings, outcome.verdict.findings = outcome.verdict.findings, []
         self._found.verdict.absorb(outcome.verdict)
@@ -71,6 +82,28 @@ class PieceJudge:
             self._found.verdict.note(CANCELS.format(piece.name))
         elif findings:
             self._report(piece, findings[0], is_torchs)
+
+    def _keeps(self, piece: Piece) -> bool:
+        """Keep the last call of a function, if that holds nothing but small copies."""
+        others = [own for name, (own, _) in self.waiting.items() if name != piece.name]
+        is_live = (
+            name.startswith("weight") or own.requires_grad or isinstance(own, torch.nn.Parameter)
+            for name, own in piece.inputs.items()
+        )
+        if any(is_live) or sum(map(_size, (piece, *others))) > _MOST_WAITING_BYTES:
+            return False
+        given = {name: own.clone() for name, own in piece.given.items()}  # the job clips its own
+        self.waiting[piece.name] = dataclasses.replace(piece, given=given), self._step()
+        return True
+
+    def judge_waiting(self) -> None:
+        """Call it once the job has finished."""
+        now = self._step
+        while self.waiting:
+            piece, step = self.waiting.popitem()[1]
+            self._step = functools.partial(int, step)
+            self.piece(dataclasses.replace(piece, must_wait=False))
+        self._step = now
 
     def _report(self, piece: Piece, measured: Finding, is_torchs: bool) -> None:
         finding, may_be_meant = not_the_derivative(measured), False

@@ -10,7 +10,7 @@ from typing import Any, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from truestep.capture.pieces.piece import BYTES_TO_REPLAY, Arithmetic, Piece, require_room
+from truestep.capture.pieces.piece import BYTES_TO_REPLAY, Arithmetic, MustWait, Piece, require_room
 from truestep.capture.samples import outline
 from truestep.capture.tape.aside import unseen
 from truestep.capture.tape.format import Recording
@@ -68,6 +68,8 @@ def judge_piece(piece: Piece, step: int, memory: int) -> PieceOutcome:
         except Unsupported:
             pass
     require_room(piece.incoming.values(), memory)
+    if piece.must_wait and piece.again:
+        raise MustWait("it must be called, and cannot be kept until the job ends; use `watch`")
     return _called_unquantised(piece, step) if piece.quantises else _called(piece, step)
 
 

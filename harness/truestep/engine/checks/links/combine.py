@@ -87,7 +87,7 @@ class _CombineJudge:
         judge_stages(self.script, self.verdict, self.warnings, view, everyone)
         by_group: dict[tuple[tuple[int, ...], bool], list[str]] = {}
         for name, held in view.step.held.items():
-            if not held.is_trainable and name not in view.gradients:
+            if not held.has_turn or not (held.is_trainable or name in view.gradients):
                 continue
             if not self.script.ranks.keys() >= set(held.ranks):
                 self._leave_out(name, "some of the ranks that share them left no record")

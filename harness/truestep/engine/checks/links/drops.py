@@ -23,7 +23,7 @@ def is_dropped_on_purpose(view: StepView, dropped: Backward, kept: Sequence[Back
     others = [w for w in view.neighbours if w.step.optimizer == view.step.optimizer]
     whole = [w for w in others if len(w.passes) == len(kept) and not _drops(w)]
     # `if i % 4 == 0` gives a first step of one pass, so only a later one shows what is usual.
-    if any(other.previous for other in whole):
+    if any(other.previous or other.step.number > len(view.neighbours) for other in whole):
         return True
     clips = (edit for edit in view.edits if edit.kind == "clip_norm")
     has_looked = any(dropped.number <= edit.after < kept[0].number for edit in clips)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 
+from truestep.capture.tape.samples import FIRST, SECOND, StoredCalls
 from truestep.engine.checks.kernels.operators import judge_calls
 from truestep.engine.checks.kernels.script import repeat_script
 from truestep.engine.checks.links.record import Script
 from truestep.errors import Unsupported
-from truestep.findings import Verdict
+from truestep.findings import Finding, Verdict
+from truestep.findings.causes import cause
 from truestep.findings.phrases import count
 from truestep.protocol.watched import LinkVerdict
 
@@ -27,7 +29,10 @@ def judge_kernels(script: Script) -> LinkVerdict:
                         script.keep(file, data)
                         scripts.append(text)
                     place = dataclasses.replace(finding, module="")
-                    script.add(verdict, place, rank=rank.number)
+                    why = None
+                    if finding.call and _does_not_repeat(log, finding):
+                        why = cause("does_not_repeat", device=rank.process.device)
+                    script.add(verdict, place, cause=why, rank=rank.number)
     if not verdict.judged:
         raise Unsupported(script.why_not("kernels") or "no operator's call was recorded")
     reasons: dict[str, list[str]] = {}
@@ -37,3 +42,12 @@ def judge_kernels(script: Script) -> LinkVerdict:
         verdict.note(f"not judged, since {reason}: {', '.join(sorted(names))}")
     summary = f"{count(verdict.judged, 'call')} of {count(len(verdict.operators), 'operator')}"
     return LinkVerdict(verdict, summary=summary, scripts=tuple(scripts))
+
+
+def _does_not_repeat(log: StoredCalls, finding: Finding) -> bool:
+    """Whether a wrong call was made twice, and was right the other time."""
+    number, calls = int(finding.call.rpartition("#")[2]), log.samples.calls
+    if [call.again for call in calls[number : number + 2]] == [FIRST, SECOND]:
+        second = judge_calls({"": log.only([number + 1])}, finding.step)
+        return bool(second.judged) and not second.findings
+    return calls[number].again == SECOND and calls[number - 1].again == FIRST

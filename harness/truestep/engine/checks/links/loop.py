@@ -15,6 +15,7 @@ from truestep.errors import Unsupported
 from truestep.findings import Finding, Verdict
 from truestep.findings.causes import cause
 from truestep.findings.phrases import count
+from truestep.protocol.guarded import EpochStart
 from truestep.protocol.observed import Backward, Opening, OptimizerCall
 from truestep.protocol.order import FetchedBatch
 from truestep.protocol.watched import LinkVerdict
@@ -48,7 +49,8 @@ def _judge_rank(
         if trained[0] is not own[0] and _has_counted_for_nothing(trained[0]):
             where = ("loop", own[0].step.number, own[0].step.kind)
             script.add(warnings, Finding.of("steps_too_soon", where), own[0].step.line)
-        _judge_weights(script, verdict, warnings, trained)
+        earlier = rank.earlier.views if rank.earlier else ()
+        _judge_weights(script, verdict, warnings, trained, earlier)
         mine = [m for m in mixes if m.view.rank == rank.number and m.view.step.optimizer == number]
         passes = [(mix.view, own) for mix in mine for own in mix.passes[rank.number]]
         _judge_modes(script, warnings, passes)
@@ -60,7 +62,7 @@ def _judge_rank(
     ]
     for line in dict.fromkeys(line for own in records for line in own.noisy_evaluations):
         step = next((w.step.number for w in rank.views if line in w.step.noisy_evaluations), 0)
-        where = ("loop", step or len(rank.views), "a call without gradients")
+        where = ("loop", step or rank.views[-1].step.number, "a call without gradients")
         script.add(warnings, Finding.of("noisy_evaluation", where), line, cause("eval_not_called"))
     for kind in rank.process.idle_optimizers:
         verdict.note(f"an optimizer of the class {kind} never stepped")
@@ -81,8 +83,15 @@ def _has_counted_for_nothing(view: StepView) -> bool:
 
 
 def _judge_weights(
-    script: Script, verdict: Verdict, warnings: Verdict, views: Sequence[StepView]
+    script: Script,
+    verdict: Verdict,
+    warnings: Verdict,
+    recent: Sequence[StepView],
+    earlier: Sequence[StepView],
 ) -> None:
+    """`earlier` are the steps of an earlier look, which show the weights that used to train."""
+    optimizer = recent[0].step.optimizer
+    views = [*(w for w in earlier if w.step.optimizer == optimizer and w.passes), *recent]
     first, last = views[0], views[-1]
     routes = any(backward.routes or backward.draws for w in views for backward in w.passes)
     never = []
@@ -99,20 +108,22 @@ def _judge_weights(
         elif not has[-1] and (is_frozen or not (routes and _may_be_passed_over(name))):
             at = own[len(has) - has[::-1].index(True)]
             how = "is frozen" if is_frozen else "no longer gets a gradient"
-        elif len(own) > 1 and all(map(_is_undone, own, own[1:], [name] * len(own))):
-            if len(own[0].before[name]) > 1:
+        elif _is_put_back([view for view in recent if name in view.before], name):
+            if len(last.before[name]) > 1:
                 how = "is put back after each update"
             else:  # as CLIP's logit scale is
                 verdict.note(f"the script holds {script.shown(name)} at a bound")
         if how:
+            at = at if at in recent else recent[0]
             where = ("loop", at.step.number, script.shown(name))
-            script.add(warnings, Finding.of("stops_training", where, how=how), at.step.line)
+            why = cause("trained_set_changes") if is_dropped or is_frozen else None
+            script.add(warnings, Finding.of("stops_training", where, how=how), at.step.line, why)
     if never:
         verdict.note(f"no gradient reached {some(never)}")
     resting = [
         script.shown(name)
         for name in last.step.held
-        if all(w.hyperparameters(name).get("lr") == 0 for w in views if name in w.step.held)
+        if all(w.hyperparameters(name).get("lr") == 0 for w in recent if name in w.step.held)
     ]
     if resting:
         verdict.note(f"the rate is zero for {some(resting)}")
@@ -128,9 +139,12 @@ def _may_be_passed_over(name: str) -> bool:
     return any(word.isdigit() or "expert" in word for word in words)
 
 
-def _is_undone(view: StepView, later: StepView, name: str) -> bool:
-    before, after = view.before[name], view.after[name]
-    return not torch.equal(before, after) and torch.equal(before, later.before[name])
+def _is_put_back(views: Sequence[StepView], name: str) -> bool:
+    return len(views) > 1 and all(
+        not torch.equal(view.before[name], view.after[name])
+        and torch.equal(view.before[name], later.before[name])
+        for view, later in zip(views, views[1:])
+    )
 
 
 def _judge_modes(
@@ -165,10 +179,13 @@ def _judge_batches(
 
 def _judge_epochs(script: Script, verdict: Verdict, warnings: Verdict, rank: RankRecord) -> None:
     """Warn of a loader that means to shuffle, and gives one order in every epoch."""
-    sources: dict[int, dict[int, dict[FetchedBatch, Backward]]] = {}
-    for backward in rank.passes.values():
-        if drawn := backward.headway.drawn:
-            sources.setdefault(drawn.source, {}).setdefault(drawn.epoch, {})[drawn] = backward
+    sources: dict[int, dict[int, dict[FetchedBatch, int]]] = {}
+    passes = rank.passes.values()
+    seen = (EpochStart(b.headway.drawn, rank.step_of(b)) for b in passes if b.headway.drawn)
+    for own in (*rank.counts.epoch_starts, *seen):
+        epoch = sources.setdefault(own.batch.source, {}).setdefault(own.batch.epoch, {})
+        epoch[own.batch] = own.step
+    line = next((call.line for own in passes for call in (*own.forwards, own)), "")
     for source in sources.values():
         # An evaluation's loader may be the last before one pass, but not before two.
         epochs = [own for own in source.values() if len(own) > 1]
@@ -178,9 +195,8 @@ def _judge_epochs(script: Script, verdict: Verdict, warnings: Verdict, rank: Ran
         if not drawn.is_shuffled:
             verdict.note("each epoch has its rows in the same order")
         elif odds > _UNLIKELY:
-            where = ("loop", rank.step_of(again), "the order of the rows")
-            finding = Finding.of("order_repeats", where, earlier=rank.step_of(first))
-            line = next((call.line for call in again.forwards), again.line)
+            where = ("loop", again, "the order of the rows")
+            finding = Finding.of("order_repeats", where, earlier=first)
             script.add(warnings, finding, line, cause("shuffle_not_renewed"))
 
 

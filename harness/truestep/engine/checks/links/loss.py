@@ -293,7 +293,11 @@ class _LossJudge:
     def _innocent_reading(
         self, loss: _Loss, main: _Sum, terms: Sequence[_Sum], total: float
     ) -> str:
-        full = max(other.micro_batches for other in self._losses)
+        earlier = (
+            w for rank in self._script.ranks.values() if rank.earlier for w in rank.earlier.views
+        )
+        usual = (len(w.passes) for w in earlier if w.step.optimizer == loss.mix.view.step.optimizer)
+        full = max([*(other.micro_batches for other in self._losses), *usual])
         if loss.micro_batches < full and main.near(total * full, loss.micro_batches):
             return f"a short window of {loss.micro_batches} micro-batches is divided by {full}"
         weights = main.token_weights

@@ -8,7 +8,7 @@ import torch
 
 from truestep.engine.checks.links.record import Script, epsilon, gaps_by_reason, some
 from truestep.engine.measure.floors import distance, forgiven_norm, norm, spacing
-from truestep.engine.views import Owned, RankRecord
+from truestep.engine.views import Owned, RankRecord, StepView
 from truestep.errors import Unsupported
 from truestep.findings import Finding, Verdict
 from truestep.findings.causes import cause
@@ -55,7 +55,7 @@ def judge_replicas(
                         where = ("replica", step, script.shown(name))
                         finding = Finding.of("unlike_rank_0", where, error=error)
                         script.add(verdict, finding, rank=second)
-        trained = {n for w in one.views for n, held in w.step.held.items() if held.squares}
+        trained = {name for view in one.views for name in _trained(view)}
         # Ranks that split a model's layers do share their rows.
         if second in one.team:
             verdict.judged += 1
@@ -66,13 +66,17 @@ def judge_replicas(
     unknown = [
         script.shown(name)
         for view in script.views()
-        for name, own in view.step.held.items()
-        if own.squares and not any(name in shared[ranks] for ranks in sharing[view.rank])
+        for name in _trained(view)
+        if not any(name in shared[ranks] for ranks in sharing[view.rank])
     ]
     gaps = gaps_by_reason({_UNKNOWN: unknown} if unknown else {})
     if silent := sorted(set(range(script.size)) - script.ranks.keys()):
         gaps += (f"rank {some(list(map(str, silent)))}, since no step is on record there",)
     return LinkVerdict(verdict, warnings, f"{what} compared on {script.size} ranks", gaps=gaps)
+
+
+def _trained(view: StepView) -> list[str]:
+    return [name for name, held in view.step.held.items() if held.squares and held.has_turn]
 
 
 def _pairs(
@@ -143,7 +147,9 @@ def _judge_rows(
     if is_wasted or has_same_rows:
         kind, subject = "same_rows", "the rows" if has_same_rows else "the unreduced gradients"
         finding = Finding.of(
-            kind, ("replica", 1, subject), ranks=f"{one.number} and {other.number}"
+            kind,
+            ("replica", one.views[0].step.number, subject),
+            ranks=f"{one.number} and {other.number}",
         )
         line = mine[0][1] if mine else passes[0].line
         script.add(verdict if is_wasted else warnings, finding, line, cause("data_not_split"))
@@ -155,6 +161,8 @@ def _get_equal_gradients(one: RankRecord, other: RankRecord) -> bool:
     for mine, theirs in zip(one.passes.values(), other.passes.values()):
         first, second = one.of_pass[mine.number], other.of_pass[theirs.number]
         for key in (f"gradient/{name}" for name in {**mine.types, **theirs.types}):
+            if key not in first and key not in second:  # it is not this weight's turn
+                continue
             if key not in first or key not in second or first[key].shape != second[key].shape:
                 return False
             if torch.isfinite(first[key]).all():

@@ -69,7 +69,7 @@ class Sums:
 
     def _left_over(self, name: str) -> Tensor | None:
         previous = self.view.previous
-        own = previous.gradients.get(name) if previous else None
+        own = (previous.gradients if previous else self.view.left).get(name)
         if own is None:
             return None
         return (
@@ -108,7 +108,7 @@ class Sums:
         own, every = (self.view.rank,), tuple(self._peers)
         groups = dict.fromkeys([every, own] if self._is_known else [own, every])
         drops = range(len(self.view.passes) + 1)
-        staleness = (False, True) if self.view.previous else (False,)
+        staleness = (False, True) if self.view.previous or self.view.left else (False,)
         for is_stale, dropped, ranks in itertools.product(staleness, drops, groups):
             yield Guess(ranks, dropped, is_stale)
 

@@ -12,7 +12,7 @@ from truestep.engine.checks.updates import judge_step, wrong_scale
 from truestep.engine.measure.floors import distance, forgiven_norm, norm, spacing
 from truestep.engine.oracles.natives import readings
 from truestep.engine.oracles.updates import ByClass
-from truestep.engine.views import RankRecord, StepView
+from truestep.engine.views import RankRecord, Section, StepView
 from truestep.errors import Unsupported
 from truestep.findings import Finding, Verdict
 from truestep.findings.causes import Cause, cause
@@ -131,8 +131,8 @@ class _StepJudge:
     def _judge_masters(self, view: StepView) -> None:
         values, owned = self._script.ranks[view.rank].between_steps(view.step.number)
         for name, held in view.step.held.items():
-            working, master = values.get(name), view.after[name]
-            if working is None or working.shape != master.shape:
+            working, master = values.get(name), view.after.get(name)
+            if working is None or master is None or working.shape != master.shape:
                 continue
             both = torch.ones_like(master, dtype=torch.bool)
             both &= view.owned.get(name, both) & owned.get(name, both)
@@ -156,7 +156,8 @@ class _StepJudge:
         views = list(self._script.views())
         for number in dict.fromkeys(view.step.optimizer for view in views):
             own = [view for view in views if view.step.optimizer == number]
-            if not any(view.passes or view.gradients for view in own):
+            has_gradients = any(held.squares for view in own for held in view.step.held.values())
+            if not (has_gradients or any(view.passes or view.gradients for view in own)):
                 is_only = not self.steps and bool(self._script.ranks[own[0].rank].passes)
                 finding = Finding.of(
                     "no_gradients", ("update", own[0].step.number, own[0].step.kind)
@@ -172,9 +173,11 @@ class _StepJudge:
         if self._script.why_not("update") or not rank.openings:
             return
         (opening, first), (_, last) = (rank.openings[at(rank.openings)] for at in (min, max))
+        held.update(opening.stepped)
         models = {name.partition(":")[0] for name in held}
         for backward in (own for own in rank.passes.values() if own.accumulates):
-            for name in (name for name in backward.types if name not in held):
+            sampled = Section(rank.of_pass[backward.number], "gradient")
+            for name in (name for name in backward.types if name not in held and name in sampled):
                 model, key = name.partition(":")[0], f"value/{name}"
                 if key in first and key in last and distance(first[key], last[key]):
                     self._leave_out(name, "the script moves these weights, and no optimizer does")

@@ -27,7 +27,7 @@ def overview(script: Script, rates: Sequence[str], curves: Sequence[RateCurve]) 
             if held.is_trainable:
                 decay = view.hyperparameters(name).get("weight_decay")
                 decays[name] = decay if isinstance(decay, (int, float)) else 0.0
-                sizes.setdefault(name, len(view.before[name]))
+                sizes.setdefault(name, len(view.before.get(name, ())))
     # A model that is neither trained nor called, such as an average of the weights, is left out.
     lasts = (
         rank.openings[max(rank.openings)][0] for rank in script.ranks.values() if rank.openings

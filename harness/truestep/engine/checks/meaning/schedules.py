@@ -12,11 +12,9 @@ from truestep.findings import Finding, Verdict
 from truestep.findings.causes import Cause, cause
 from truestep.findings.phrases import count, listed
 from truestep.findings.training import RateCurve
-from truestep.protocol.setups import Course, ScheduleState, Tick
+from truestep.protocol.setups import DEAD_RATE, Course, ScheduleState, Tick
 
-_DEAD = 1e-4
-"""A rate below this share of its peak trains nothing any more."""
-_EARLY = 0.55
+EARLY = 0.55
 """A schedule that is over within this share of a run was not made for it, as at twice its pace."""
 _FOR_GOOD = 1_000_000
 _DRAWN = 240
@@ -174,7 +172,7 @@ class _ScheduleJudge:
     def _judge_course(self, course: Course, planned: int) -> None:
         points, pace = course.points, self._own.pace
         top = max(rate for _, rate in points)
-        alive = max((n for n, (_, rate) in enumerate(points) if rate > _DEAD * top), default=-1)
+        alive = max((n for n, (_, rate) in enumerate(points) if rate > DEAD_RATE * top), default=-1)
         if _turns_round(course):
             how, steps = "is over, and its rate rises again,", points[course.low][0]
         elif alive + 1 < len(points):
@@ -182,7 +180,7 @@ class _ScheduleJudge:
         else:
             return
         updates = math.ceil(steps / pace)
-        if updates <= _EARLY * planned and updates + 2 < planned:
+        if updates <= EARLY * planned and updates + 2 < planned:
             why = cause(
                 "schedule_for_each_rank" if 1 < pace == self._script.size else "schedule_too_short"
             )

@@ -76,14 +76,15 @@ def _never_backward(script: Script) -> Finding | None:
     views, ranks = list(script.views()), script.ranks.values()
     if script.steps < 2 or script.why_not("objective") or any(rank.passes for rank in ranks):
         return None
-    if any(view.gradients for view in views) or not all(1 in rank.openings for rank in ranks):
+    if any(view.gradients for view in views) or not all(len(rank.openings) > 1 for rank in ranks):
         return None
     first, last = views[0], script.at(script.steps - 1)[0]
     if not all(
         name in last.after and own.equal(last.after[name]) for name, own in first.before.items()
     ):
         return None
-    finding = Finding.of("trains_on_nothing", ("objective", 1, "the loss"), steps=script.steps)
+    where = ("objective", first.step.number, "the loss")
+    finding = Finding.of("trains_on_nothing", where, steps=script.steps)
     return dataclasses.replace(finding, line=first.step.line).because(cause("no_backward"))
 
 

@@ -1,0 +1,201 @@
+"""What `guard` notes at every step, and the signs in that which call for a look."""
+
+from __future__ import annotations
+
+import collections
+import math
+import time
+import weakref
+from typing import Any, Hashable, Iterable, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from truestep.protocol.guarded import Counts, EpochStart
+from truestep.protocol.order import FetchedBatch
+from truestep.protocol.setups import DEAD_RATE
+
+_MOST_SEEN, _MOST_POINTS = 256, 200
+_FIRST_BATCHES, _EPOCHS_KEPT = 4, 3
+_ELEMENTS_OF_A_GRADIENT = 4096
+_READ_SECONDS = 1.0
+"""How long numbers may wait on a device, since to read them stalls it."""
+_WALK_SHARE = 0.002
+"""The share of the job's time that reading its modules' modes may take."""
+_LAZY = ("xla", "lazy", "meta")
+_CALM_STEPS, _SPREADS, _LEAST_SPIKE = 8, 6, math.log(1.5)
+
+
+class Curve:
+    """Means over stretches of steps, which double in length as the job goes on."""
+
+    def __init__(self) -> None:
+        self._points: list[tuple[int, float]] = []
+        self._length, self._count, self._sum, self._step = 1, 0, 0.0, 0
+
+    def add(self, step: int, value: float) -> None:
+        self._count, self._sum, self._step = self._count + 1, self._sum + value, step
+        if self._count == self._length:
+            self._points, self._count, self._sum = list(self.points()), 0, 0.0
+        if len(points := self._points) == _MOST_POINTS:
+            pairs = zip(points[::2], points[1::2])
+            self._points = [(last, (one + other) / 2) for (_, one), (last, other) in pairs]
+            self._length *= 2
+
+    def points(self) -> tuple[tuple[int, float], ...]:
+        rest = [(self._step, self._sum / self._count)] if self._count else []
+        return (*self._points, *rest)
+
+
+class Level:
+    """The usual size of a number, on a scale of ratios."""
+
+    def __init__(self) -> None:
+        self._count, self._mean, self._variance = 0, 0.0, 0.0
+
+    def is_a_spike(self, value: float) -> bool:
+        if not 0 < abs(value) < math.inf:
+            return not math.isfinite(value)
+        self._count += 1
+        off, weight = math.log(abs(value)) - self._mean, 1 / min(self._count, 32)
+        limit = max(_LEAST_SPIKE, _SPREADS * math.sqrt(self._variance))
+        self._mean += weight * off
+        self._variance = (1 - weight) * (self._variance + weight * off**2)
+        return self._count > _CALM_STEPS and abs(off) > limit
+
+
+class Counters:
+    def __init__(self) -> None:
+        self.signs: set[str] = set()
+        """The ids of the reasons for a look that have come up, until someone takes them."""
+        self._seen: dict[str, set[Hashable]] = collections.defaultdict(set)
+        self._order = self._ticks = 0
+        self._modules: list[weakref.ref[nn.Module]] = []
+        self._next_walk = self._next_read = 0.0
+        self._losses: list[Tensor] = []
+        self._unread: list[tuple[int, int, list[Tensor], Tensor | None]] = []
+        self._levels: dict[Hashable, Level] = collections.defaultdict(Level)
+        self._loss_curve, self._rate_curve = Curve(), Curve()
+        self._rates: dict[int, float] = {}
+        self._top_rate, self._rateless_since = 0.0, 0
+        self._not_finite = self._first_not_finite = self._not_finite_since = 0
+        self._starts: collections.deque[EpochStart] = collections.deque(
+            maxlen=_FIRST_BATCHES * _EPOCHS_KEPT
+        )
+        self.loss_scale = 1.0
+
+    def _note(self, reason: str, state: Hashable) -> None:
+        seen = self._seen[reason]
+        if state not in seen and len(seen) < _MOST_SEEN:
+            seen.add(state)
+            self.signs.add(reason)
+
+    def call(self, name: str) -> None:
+        self._order = hash((self._order, name))
+        self._ticks += name == "tick"
+
+    def follow(self, roots: Iterable[nn.Module]) -> None:
+        """Read the modes of these models from now on."""
+        self._modules = [weakref.ref(own) for root in roots for own in root.modules()]
+
+    def first_forward(self, args: Sequence[Any], kwargs: Any, is_due: bool) -> None:
+        """A step calls its first model. With `is_due`, the modes are read whatever that costs."""
+        first = next((own for own in (*args, *kwargs.values()) if type(own) is Tensor), None)
+        if first is not None and not first.is_nested:
+            self._note("shape", first.shape)
+        if (began := time.monotonic()) < self._next_walk and not is_due:
+            return
+        modules = [own for ref in self._modules if (own := ref()) is not None]
+        self._note("modes", hash(tuple([own.training for own in modules])))
+        weights = (weight for own in modules for weight in own._parameters.values())
+        self._note("weights", hash(tuple([w is not None and w.requires_grad for w in weights])))
+        self._next_walk = began + (time.monotonic() - began) / _WALK_SHARE
+
+    def backward(self, root: Any, step: int, drawn: FetchedBatch | None) -> None:
+        self.call("backward")
+        if _is_readable(root) and not root.ndim and len(self._losses) < _MOST_SEEN:
+            self._losses.append(root.detach())
+        if drawn and drawn.place < _FIRST_BATCHES:
+            self._starts.append(EpochStart(drawn, step))
+
+    def before_step(self, optimizer: Optimizer, number: int, step: int) -> None:
+        """`number` is the optimizer's own, and stands for it."""
+        weights = optimizer.param_groups[0]["params"] if optimizer.param_groups else ()
+        gradient = getattr(weights[-1].grad, "_local_tensor", weights[-1].grad) if weights else None
+        size = None
+        if _is_readable(gradient) and gradient.is_contiguous():
+            size = torch.linalg.vector_norm(gradient.detach().view(-1)[:_ELEMENTS_OF_A_GRADIENT])
+        self._note_numbers(step, number, size)
+        rates = (group.get("lr") for group in optimizer.param_groups)
+        rate = max((own for own in rates if isinstance(own, (int, float))), default=None)
+        if rate is None:
+            return
+        last, self._rates[number % _MOST_SEEN] = self._rates.get(number % _MOST_SEEN), rate
+        if last and not last / 4 <= rate <= last * 4:
+            self.signs.add("rate")
+        self._rate_curve.add(step, rate)
+        self._top_rate = max(self._top_rate, rate)
+        is_dead = rate < DEAD_RATE * self._top_rate
+        self._rateless_since = (self._rateless_since or step) if is_dead else 0
+
+    def end_step(self, number: int, step: int) -> None:
+        """An optimizer has stepped, or was passed over."""
+        if self._losses:
+            self._note_numbers(step, number, None)
+        self._note("order", (self._order, number))
+        self._order = 0
+
+    def _note_numbers(self, step: int, number: int, size: Tensor | None) -> None:
+        self._unread.append((step, number, self._losses, size))
+        is_here = all(own.is_cpu for own in (*self._losses[:1], *([size] * (size is not None))))
+        self._losses = []
+        if is_here or time.monotonic() > self._next_read:
+            self._read()
+
+    def _read(self) -> None:
+        unread, self._unread, self._next_read = self._unread, [], time.monotonic() + _READ_SECONDS
+        for step, number, losses, size in unread:
+            if size is not None and self._levels["size", number % _MOST_SEEN].is_a_spike(
+                float(size)
+            ):
+                self.signs.add("spike")
+            if not losses:
+                continue
+            loss = sum(map(float, losses)) / self.loss_scale
+            if self._levels["loss", number % _MOST_SEEN].is_a_spike(loss):
+                self.signs.add("spike")
+            if math.isfinite(loss):
+                self._not_finite_since = 0
+                self._loss_curve.add(step, loss)
+            else:
+                self._not_finite += 1
+                self._first_not_finite = self._first_not_finite or step
+                self._not_finite_since = self._not_finite_since or step
+
+    def counts(self, schedules: Sequence[str], line: str) -> Counts:
+        self._read()
+        return Counts(
+            self._loss_curve.points(),
+            self._rate_curve.points(),
+            self._not_finite,
+            self._first_not_finite,
+            self._not_finite_since,
+            self._rateless_since,
+            self._ticks,
+            tuple(schedules),
+            tuple(self._starts),
+            line,
+        )
+
+
+def _is_readable(tensor: Any) -> bool:
+    """To read a lazy tensor would cut its graph in two."""
+    return (
+        type(tensor) is Tensor
+        and tensor.layout == torch.strided
+        and tensor.is_floating_point()
+        and tensor.element_size() > 1
+        and (tensor.is_cpu or tensor.device.type not in _LAZY)
+        and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    )

@@ -1,0 +1,1 @@
+"""Running a guarded job to its own end, and judging each look as it comes."""

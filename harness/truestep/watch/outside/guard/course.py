@@ -1,0 +1,111 @@
+"""One job along its steps: what each look judged, and when each thing was last found sound."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from truestep.findings.timeline import Looked, Timeline
+from truestep.protocol.guarded import SAVES, STEPS, Counts, Judged, LookVerdict, Pulse
+from truestep.watch.outside.guard.doubts import Doubts, Found
+from truestep.watch.outside.guard.looks import FinishedLook
+
+_MOST_LOOKS, _MOST_REMEMBERED = 400, 256
+_BY_TURNS = ("combine", "update", "replicas")
+
+
+class JobCourse:
+    def __init__(self, title: str) -> None:
+        self.title, self.doubts, self.judged = title, Doubts(), Judged()
+        self.earlier: tuple[Path, ...] = ()
+        self.waiting: tuple[str, ...] = ()
+        self.steps_judged = self.last_judged = 0
+        self._looks: list[Looked] = []
+        self._counts = Counts()
+        self._sound: dict[str, collections.deque[int]] = collections.defaultdict(
+            lambda: collections.deque(maxlen=_MOST_REMEMBERED)
+        )
+        """By link or operator, the first steps of the looks that found it sound."""
+
+    def found_in(self, own: FinishedLook, verdict: LookVerdict) -> Iterator[Found]:
+        """A look's findings, each with its place among the steps and the devices."""
+        for name, link in verdict.links.items():
+            for is_failure, part in ((True, link.verdict), (False, link.warnings)):
+                for finding in part.findings:
+                    process = own.processes.get(finding.rank or 0, own.first_process)
+                    step = finding.step or own.look.first
+                    sound = self._sound[finding.operator if name == "kernels" else name]
+                    back = own.look.shares if name in _BY_TURNS else 1
+                    before = [at for at in sound if at < step]
+                    placed = dataclasses.replace(
+                        finding,
+                        step=step,
+                        sound_at=before[max(0, len(before) - back)] if before else None,
+                        device=f"{process.device}, rank {process.rank} on {process.host}",
+                    )
+                    yield Found(name, placed, is_failure)
+
+    def take(
+        self, own: FinishedLook, verdict: LookVerdict, judged: Sequence[str], told: Sequence[Found]
+    ) -> None:
+        """`told` are those of the look's findings that count."""
+        look = own.look
+        for name in judged:
+            link = verdict.links[name]
+            if name == "kernels":
+                wrong = {finding.operator for finding in link.verdict.findings}
+                for operator in link.verdict.operators.keys() - wrong:
+                    self._sound[operator].append(look.first)
+            elif not (link.verdict.findings or link.warnings.findings) or not self._sound[name]:
+                self._sound[name].extend([look.first] * (not link.verdict.findings))
+        if look.kind != SAVES:
+            self.waiting = look.waiting
+            self._counts = look.counts if look.counts.losses else self._counts
+        last = max(look.first, own.first_process.steps if look.kind == STEPS else 0)
+        if look.kind == STEPS:
+            self.steps_judged, self.last_judged = self.steps_judged + len(verdict.steps), last
+        failed, warned = (
+            tuple(dict.fromkeys(found.link for found in told if found.is_failure is is_failure))
+            for is_failure in (True, False)
+        )
+        if judged or told:
+            self._looks.append(
+                Looked(look.first, last, look.reasons, tuple(judged), failed, warned)
+            )
+        if len(self._looks) > _MOST_LOOKS:
+            self._looks = list(_thinned(self._looks))
+
+    def timeline(self, pulse: Pulse) -> Timeline:
+        return Timeline(
+            self.title,
+            max(pulse.steps, self.last_judged),
+            self.steps_judged,
+            tuple(self._looks),
+            self._counts.losses,
+            self._counts.rates,
+            pulse.spent,
+            pulse.unguarded_from or None,
+            pulse.why,
+        )
+
+
+def _thinned(looks: Sequence[Looked]) -> Iterator[Looked]:
+    """Join the neighbours that stand for fewest looks, but for where a finding first shows."""
+    seen: set[tuple[str, ...]] = set()
+    most = 2 * -(-sum(own.looks for own in looks) // len(looks))
+    held: Looked | None = None
+    for own in looks:
+        is_news = (outcome := (*own.failed, "", *own.warned)) not in seen
+        seen.add(outcome)
+        if held and not is_news and held.looks + own.looks <= most:
+            both = (
+                tuple(dict.fromkeys((*getattr(held, name), *getattr(own, name))))
+                for name in ("reasons", "judged", "failed", "warned")
+            )
+            held = Looked(held.first, own.last, *both, looks=held.looks + own.looks)  # type: ignore[misc]
+        else:
+            yield from [held] if held else ()
+            held = own
+    yield from [held] if held else ()
