@@ -24,7 +24,7 @@ def record(folder, train, ranks=1, **settings):
     channel = Channel(folder)
     channel.put("settings", encode(WatchSettings(**settings)))
     channel.put("heartbeat", 0)
-    running = {os.fork() or _run(folder, train, rank, ranks) for rank in range(ranks)}
+    running = {os.fork() or run_rank(folder, train, rank, ranks) for rank in range(ranks)}
     began = time.monotonic()
     try:
         while len(list(folder.glob("*/parked"))) < len(running):
@@ -42,7 +42,7 @@ def record(folder, train, ranks=1, **settings):
     return folder
 
 
-def _run(folder, train, rank, ranks):
+def run_rank(folder, train, rank, ranks):
     status = 1
     try:
         torch.set_num_threads(1)

@@ -149,7 +149,8 @@ def build(flags):
     return model, inner, weights, held, optimizer
 
 
-def language_model(*words, turns=3, size=2, file=None, resumes=False):
+def language_model(*words, turns=3, size=2, file=None, resumes=False, steps=30, at_step=None):
+    """`at_step` is called before each step with its number and the flags, which it may change."""
     flags = set(words)
     rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
     model, inner, weights, held, optimizer = build(flags)
@@ -157,8 +158,8 @@ def language_model(*words, turns=3, size=2, file=None, resumes=False):
         state_dict.get_optimizer_state_dict(inner, optimizer)  # which takes a hidden step
     for state in optimizer.state.values() if "resets_count" in flags else ():
         state["step"].zero_()
-    warms = "warmup" in flags
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: n / 4 if warms else 0.9**n)
+    warms, fall = "warmup" in flags, 1.0 if "steady" in flags else 0.9
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: n / 4 if warms else fall**n)
     scaler = torch.amp.GradScaler(
         "cpu", 2.0 ** (24 if "overflow" in flags else 12), enabled="fp16" in flags
     )
@@ -172,7 +173,10 @@ def language_model(*words, turns=3, size=2, file=None, resumes=False):
         torch.set_rng_state(torch.get_rng_state() if "lose_random" in flags else saved["random"])
     inner.train("left_in_eval" not in flags)
     narrow = torch.float16 if "fp16" in flags else torch.bfloat16
-    for step in range(first, 30):
+    for step in range(first, steps):
+        if at_step:
+            at_step(step + 1, flags)
+            labels = rows(flags)[1]
         now = turns - ("short_window" in flags and step == 1)
         whole = torch.arange(seen, seen + now * size * ranks) % len(ids)
         seen += len(whole) * ("same_batch" not in flags)
@@ -251,7 +255,9 @@ def after_step(flags, model, weights, held, step, rank, ids):
         dist.all_reduce(weight.div_(2))
     if "drifts" in flags and rank:
         weights[2].mul_(0.999)
-    if "freezes" in flags and step == 0:
+    if "left_in_eval" in flags:
+        model.eval()
+    if "freezes" in flags:
         weights[0].requires_grad_(False)
     if flags & {"evaluates", "evaluates_noisily"}:
         model.train("evaluates_noisily" in flags)

@@ -33,9 +33,8 @@ class Kind:
     shown: set[int] = field(default_factory=set)
     """The chosen calls among `backwards`."""
     was_shown: bool = False
-    is_an_operator: bool = False
     is_in_use: bool = False
-    """Whether it was called since the operators' round began."""
+    """Whether it is an operator's, and was called since the last look began."""
 
     def judged(self, number: int) -> None:
         self.done.add(number)
@@ -57,7 +56,7 @@ class Turns:
 
     def takes_operator(self, kind: Kind, number: int) -> bool:
         """Whether to judge a call of one of torch's operators, whose formula never changes."""
-        kind.is_an_operator = kind.is_in_use = True
+        kind.is_in_use = True
         most = _TURNS_OF_AN_OPERATOR if self._most_spare_calls else 1
         is_taken = self._operators_left > 0 and kind.turns < most
         is_taken = is_taken and self._takes(kind, number, repeats=True)
@@ -105,10 +104,9 @@ class Turns:
             self._kinds = {}
         self._most_spare_calls, self._operators_left = 0, _OPERATORS_OF_A_LOOK
         kinds = self._kinds.values()
-        if all(kind.turns or not kind.is_in_use for kind in kinds if kind.is_an_operator):
-            for kind in kinds:
-                kind.turns, kind.is_in_use = 0, False
+        is_round_over = all(kind.turns for kind in kinds if kind.is_in_use)
         for kind in kinds:
+            kind.turns, kind.is_in_use = 0 if is_round_over else kind.turns, False
             if len(kind.done) >= kind.most_calls:
                 kind.done.clear()
 

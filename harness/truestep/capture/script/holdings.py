@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
-from typing import Container
+from typing import Callable, Container
 
 import torch
 from torch import Tensor
@@ -28,13 +29,14 @@ class Holding:
 class Holdings:
     def __init__(self, models: Models, trained: Container[str]) -> None:
         self._models, self._trained = models, trained
-        self._working: dict[int, tuple[Tensor, Tensor]] = {}
-        """Each master with the model's weight, where the script keeps masters by hand."""
+        self._working: dict[str, str] = {}
+        """By each master's name, that of the model's weight, where masters are kept by hand."""
 
     def of(self, optimizer: Optimizer, stack: StackStep | None) -> dict[str, Holding]:
         groups = optimizer.param_groups
         places = {id(holder): n for n, group in enumerate(groups) for holder in group["params"]}
         found, name_of = {}, self._models.name_of
+        weights = functools.lru_cache(maxsize=None)(lambda: dict(self._models.weights()))
         for share in stack.shares if stack else ():
             own = Holding(
                 share.weight, share.holder, part_in(share), places.get(id(share.holder), 0)
@@ -47,24 +49,21 @@ class Holdings:
             elif hasattr(holder, "_fsdp_flattened") or type(holder).__name__ == "FlatParameter":
                 raise Unsupported("the flat shards of this FSDP are not followed")
             else:
-                weight = self._weight_for(holder)
+                weight = self._weight_for(holder, weights)
                 own = Holding(weight, holder, part_of(holder), places[id(holder)])
                 found[name_of(weight) or ""] = own
         return found
 
-    def rest(self) -> None:
-        self._working = {}
-
-    def _weight_for(self, holder: Tensor) -> Tensor:
+    def _weight_for(self, holder: Tensor, weights: Callable[[], dict[str, Tensor]]) -> Tensor:
         name = self._models.name_of(holder) or ""
         is_loose = name.startswith(":") and name not in self._trained and holder.grad is not None
-        if is_loose and id(holder) not in self._working:
-            taken = {id(weight) for _, weight in self._working.values()}
+        if is_loose and name not in self._working:
+            taken = set(self._working.values())
             values = sample(holder)
-            for other, weight in self._models.weights():
-                is_free = other in self._trained and id(weight) not in taken
+            for other, weight in weights().items():
+                is_free = other in self._trained and other not in taken
                 is_alike = is_free and weight.shape == holder.shape
                 if is_alike and torch.equal(values.to(weight.dtype), sample(weight)):
-                    self._working[id(holder)] = holder, weight
+                    self._working[name] = other
                     break
-        return self._working.get(id(holder), (holder, holder))[1]
+        return weights().get(self._working[name], holder) if name in self._working else holder

@@ -6,7 +6,7 @@ import collections
 import contextlib
 import math
 import sys
-from typing import Any, Iterable, Iterator
+from typing import Any, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -68,6 +68,22 @@ class Models:
 
     def note_group(self, weight: Tensor, ranks: tuple[int, ...]) -> None:
         self._groups[weight._cdata] = _mark(weight), ranks
+
+    @contextlib.contextmanager
+    def swapping(self, tensors: Sequence[Tensor]) -> Iterator[None]:
+        """torch swaps no tensors that have a weak reference, as `model.to` may have it do."""
+        names, groups = (
+            [own.pop(t._cdata, (0, None))[1] for t in tensors]
+            for own in (self._names, self._groups)
+        )
+        are_loose = [self._loose.pop(tensor._cdata, None) is not None for tensor in tensors]
+        try:
+            yield
+        finally:
+            for tensor, name, ranks, is_loose in zip(tensors, names, groups, are_loose):
+                self._names.update({tensor._cdata: (_mark(tensor), name)} if name else {})
+                self._groups.update({tensor._cdata: (_mark(tensor), ranks)} if ranks else {})
+                self._loose.update({tensor._cdata: _mark(tensor)} if is_loose else {})
 
     def name_of(self, tensor: Tensor) -> str | None:
         """A weight's name, or None for a tensor that is no weight."""

@@ -136,15 +136,13 @@ class Steps:
     def rest(self) -> None:
         """Forget the last step, and let go of what a script may want to free."""
         self._last, self._unfinished, self._by_hand.param_groups = None, None, []
-        self._holdings.rest()
 
     def wake(self) -> None:
         self._passes_at_rest = self._journal.passes
 
     def skip(self, optimizer: Optimizer) -> None:
         """Record a step that was skipped: the optimizer's gradients were thrown away."""
-        while isinstance(inner := vars(optimizer).get("optimizer"), Optimizer):
-            optimizer = inner
+        optimizer = innermost(optimizer)
         call = _Call(optimizer, type(optimizer).step, {})
         with self._journal.aside(*_LINKS):
             self._begin(call, is_skipped=True)
@@ -284,6 +282,12 @@ class Steps:
                 call.record = dataclasses.replace(
                     call.record, is_trial_partial=not is_whole, is_native=is_native
                 )
+
+
+def innermost(optimizer: Optimizer) -> Optimizer:
+    while isinstance(inner := vars(optimizer).get("optimizer"), Optimizer):
+        optimizer = inner
+    return optimizer
 
 
 def _sample(call: _Call, key: str, holding: Holding, tensor: Tensor) -> Tensor:

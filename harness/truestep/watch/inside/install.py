@@ -167,6 +167,13 @@ def _models(watcher: _Watcher) -> None:
 
     nn.Module.__call__ = skipped(shortest)
 
+    def swap(session: ScriptRecorder, real: Any, t1: Tensor, t2: Tensor) -> None:
+        with session.models.swapping((t1, t2)):
+            real(t1, t2)
+
+    if hasattr(torch.utils, "swap_tensors"):  # from torch 2.2
+        watcher.around(torch.utils, "swap_tensors")(swap)
+
     parallel = nn.parallel.DistributedDataParallel
 
     @watcher.around(parallel, "__init__")

@@ -50,7 +50,9 @@ def judge_backward(script: Script, wrong_kernel: Cause | None) -> LinkVerdict:
             why = f"{count(calls, 'call')} of it ran other code than the rest; raise --steps"
             gaps.setdefault(name, why)
     _note(verdict, ways["called"])
-    summary = _summary(ways, sum(own.pieces.compared for _, own in passes))
+    summary = _summary(ways, compared := sum(own.pieces.compared for _, own in passes))
+    if any(rank.earlier for rank in script.ranks.values()):  # it may be no piece's turn
+        verdict.judged += bool(compared)
     summary += f", in {count(len(passes), 'pass', 'passes')}"
     left_out = tuple(f"{name}, since {why}" for name, why in gaps.items())
     return LinkVerdict(verdict, warnings, summary, gaps=left_out)

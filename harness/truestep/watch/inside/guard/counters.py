@@ -83,7 +83,7 @@ class Counters:
         self._starts: collections.deque[EpochStart] = collections.deque(
             maxlen=_FIRST_BATCHES * _EPOCHS_KEPT
         )
-        self.loss_scale = 1.0
+        self.loss_scale: Tensor | None = None
 
     def _note(self, reason: str, state: Hashable) -> None:
         seen = self._seen[reason]
@@ -115,7 +115,9 @@ class Counters:
     def backward(self, root: Any, step: int, drawn: FetchedBatch | None) -> None:
         self.call("backward")
         if _is_readable(root) and not root.ndim and len(self._losses) < _MOST_SEEN:
-            self._losses.append(root.detach())
+            scale = self.loss_scale if _is_readable(self.loss_scale) else None
+            self._losses.append(root.detach() if scale is None else root.detach() / scale)
+        self.loss_scale = None
         if drawn and drawn.place < _FIRST_BATCHES:
             self._starts.append(EpochStart(drawn, step))
 
@@ -162,7 +164,7 @@ class Counters:
                 self.signs.add("spike")
             if not losses:
                 continue
-            loss = sum(map(float, losses)) / self.loss_scale
+            loss = sum(map(float, losses))
             if self._levels["loss", number % _MOST_SEEN].is_a_spike(loss):
                 self.signs.add("spike")
             if math.isfinite(loss):

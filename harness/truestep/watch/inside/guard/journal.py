@@ -29,6 +29,9 @@ class LookJournal(Journal):
         self._saves: Path | None = None
         self._numbers, self._tracebacks = itertools.count(), 0
         self._pulse, self._guarded_to = Pulse(), 0
+        self._lasting: dict[str, str] = {}
+        """By link, why it could not be judged even before the first look."""
+        self._saved_at = 0
         self._lost: OSError | None = None
         """Why a part of the open look could not be written."""
 
@@ -66,7 +69,8 @@ class LookJournal(Journal):
 
     def open_look(self, look: Look) -> bool:
         """Return whether its folder could be made."""
-        if self._look is None and self._guarded_to == 0:
+        if self._home is None:
+            self._lasting = dict(self.unjudged)
             self.write_process()
             self.write_pulse(0.0)
         self._lost = None
@@ -76,8 +80,7 @@ class LookJournal(Journal):
             self._lose(error)
         return self._look is not None
 
-    def close_look(self, look: Look, lasting: Sequence[str] = ()) -> None:
-        """What kept a link from being judged is forgotten, but for the links that are `lasting`."""
+    def close_look(self, look: Look) -> None:
         folder, self._look = self._look, None
         try:
             if folder and not self._lost:
@@ -87,7 +90,7 @@ class LookJournal(Journal):
             self._lost = error
         if self._lost:
             self._lose(self._lost)
-        self.unjudged = {link: why for link, why in self.unjudged.items() if link in lasting}
+        self.unjudged = dict(self._lasting)
         self.write_process()
 
     def _close(self, folder: Path, look: Look) -> None:

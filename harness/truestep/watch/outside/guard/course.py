@@ -77,6 +77,11 @@ class JobCourse:
         if len(self._looks) > _MOST_LOOKS:
             self._looks = list(_thinned(self._looks))
 
+    def takes_as_usual(self, own: FinishedLook, verdict: LookVerdict) -> bool:
+        """Whether later looks are to be held against this one."""
+        is_whole = own.look.kind == STEPS and own.is_whole and bool(verdict.steps)
+        return is_whole and not (self.doubts and self.earlier)
+
     def timeline(self, pulse: Pulse) -> Timeline:
         return Timeline(
             self.title,

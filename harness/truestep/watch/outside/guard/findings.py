@@ -8,7 +8,7 @@ from pathlib import Path
 
 from truestep.findings import Verdict
 from truestep.findings.phrases import listed
-from truestep.protocol.guarded import STEPS, LookVerdict
+from truestep.protocol.guarded import LookVerdict
 from truestep.protocol.watched import LINKS, LinkVerdict, Process
 from truestep.results.storage.known import KnownFailure
 from truestep.watch.outside import text
@@ -42,7 +42,7 @@ class Findings:
 
     def take(self, own: FinishedLook, verdict: LookVerdict) -> None:
         course, look, self._processes = self.course_of(own), own.look, [own.first_process]
-        how = look.first, look.kind == STEPS, own.is_whole and bool(verdict.steps)
+        how = look.first, look.kind, own.is_whole and bool(verdict.steps)
         judged = [
             name for name, link in verdict.links.items() if self._ledgers[name].take(link, *how)
         ]
@@ -50,7 +50,7 @@ class Findings:
         if len(self.courses) > 1:
             found = [_of_its_job(each, course.title) for each in found]
         new = [each for each in found if each.key not in self._told]
-        cleared = judged if look.kind == STEPS else ()
+        cleared = judged if len(verdict.steps) > 1 else ()
         sure = list(course.doubts.sift(new, cleared, "start" in look.reasons, len(verdict.steps)))
         kernels = verdict.links.get("kernels", LinkVerdict())
         if any(each.link == "kernels" for each in sure):

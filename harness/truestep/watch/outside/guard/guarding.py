@@ -200,12 +200,7 @@ class _Guarding:
         if course.doubts and is_of_steps:
             course.judged = dataclasses.replace(course.judged, doubts=course.judged.doubts + 1)
         spent = own.paths
-        if (
-            is_of_steps
-            and own.is_whole
-            and verdict.steps
-            and not (course.doubts and course.earlier)
-        ):
+        if course.takes_as_usual(own, verdict):
             spent = course.earlier
             course.earlier = tuple(p.rename(p.with_name(f"earlier.{p.name}")) for p in own.paths)
         for folder in spent:

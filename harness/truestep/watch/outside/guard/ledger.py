@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from truestep.findings import Finding, Verdict
 from truestep.findings.phrases import count
+from truestep.protocol.guarded import LAST, STEPS
 from truestep.protocol.watched import LinkVerdict
 
 _MOST_FINDINGS, _MOST_NOTES, _MOST_GAPS = 200, 12, 32
@@ -36,16 +37,20 @@ class LinkLedger:
         self._looks = self._tries = 0
         self._troubles: dict[str, _Trouble] = {}
         self._last_gaps: tuple[str, ...] = ()
+        self._more = ""
         self._notes: set[str] = set()
 
-    def take(self, link: LinkVerdict, step: int, is_of_steps: bool, is_whole: bool) -> bool:
+    def take(self, link: LinkVerdict, step: int, kind: str, is_whole: bool) -> bool:
         """Add all but the findings, and return whether the look has judged the link."""
+        is_of_steps, is_last = kind == STEPS, kind == LAST
         is_judged = link.applies and not link.unjudged and bool(link.verdict.judged)
         for line in (*link.verdict.notes, *link.warnings.notes):
             self.note(line, is_late=self._first is not None and is_of_steps)
         self.verdict.absorb(dataclasses.replace(link.verdict, findings=[], notes=[], tried=[]))
         if is_judged:
-            self._looks += is_of_steps or self._first is None or not self._tries
+            # A probe at the job's end adds to what the steps showed.
+            is_more = self._first is not None and link.summary and is_last
+            self._more, self._looks = link.summary if is_more else "", self._looks + (not is_more)
             self._first = self._first or link
         elif is_of_steps and is_whole and (link.applies or not self._tries):
             self._idle = link
@@ -56,9 +61,10 @@ class LinkLedger:
         return is_judged
 
     def note(self, line: str, is_late: bool = False) -> None:
-        is_new = _form(line) not in self._notes
+        form = _form(line.partition(": ")[0])  # what follows is a list that differs by look
+        is_new = form not in self._notes
         if is_new and len(self._notes) < _MOST_NOTES * (1 if is_late else 3):
-            self._notes.add(_form(line))
+            self._notes.add(form)
             self.verdict.note(line)
 
     def _take_troubles(self, link: LinkVerdict, step: int) -> None:
@@ -102,5 +108,6 @@ class LinkLedger:
         summary = first.summary
         if self._looks > 1:
             summary = f"{count(self._looks, 'look')}; in the first, {summary}"
+        summary += f"; at the end, {self._more}" * bool(self._more)
         every = (*own, *self._last_gaps, *gaps)
         return LinkVerdict(verdict, self.warnings, summary, gaps=every, trains=first.trains)
