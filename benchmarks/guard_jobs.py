@@ -6,6 +6,7 @@ The first rank prints the seconds of each step as JSON, and a digest of the weig
 """
 
 import hashlib
+import itertools
 import json
 import os
 import sys
@@ -62,7 +63,7 @@ def main(width: int, layers: int, steps: int) -> None:
         clock.append(time.perf_counter())
     if not int(os.environ.get("RANK", "0")):
         weights = b"".join(own.detach().numpy().tobytes() for own in plain.parameters())
-        seconds = [round(later - earlier, 6) for earlier, later in zip(clock, clock[1:])]
+        seconds = [round(later - earlier, 6) for earlier, later in itertools.pairwise(clock)]
         print(json.dumps({"seconds": seconds, "weights": hashlib.sha256(weights).hexdigest()}))
 
 

@@ -16,7 +16,7 @@ from truestep.protocol.guarded import Counts, EpochStart
 from truestep.protocol.order import FetchedBatch
 from truestep.protocol.setups import DEAD_RATE
 
-_MOST_SEEN, _MOST_POINTS = 256, 200
+_MOST_SEEN, _MOST_POINTS, _TIMES_OF_A_HABIT = 256, 200, 3
 _FIRST_BATCHES, _EPOCHS_KEPT = 4, 3
 _ELEMENTS_OF_A_GRADIENT = 4096
 _READ_SECONDS = 1.0
@@ -65,11 +65,34 @@ class Level:
         return self._count > _CALM_STEPS and abs(off) > limit
 
 
+class Habit:
+    """The states that something has had, and the one in which it usually is."""
+
+    def __init__(self) -> None:
+        self._seen: set[Hashable] = set()
+        self._last: Hashable = None
+        self._usual: Hashable = None
+        self._times, self._has_told = 0, False
+
+    def is_news(self, state: Hashable) -> bool:
+        """Whether the state is new, or was rare and now stays."""
+        self._times, self._last = self._times + 1 if state == self._last else 1, state
+        if state not in self._seen and len(self._seen) < _MOST_SEEN:
+            self._seen.add(state)
+            self._has_told = True
+            return True
+        self._has_told &= self._times > 1
+        if self._times != _TIMES_OF_A_HABIT:
+            return False
+        before, self._usual = self._usual, state
+        return before not in (None, state) and not self._has_told
+
+
 class Counters:
     def __init__(self) -> None:
         self.signs: set[str] = set()
         """The ids of the reasons for a look that have come up, until someone takes them."""
-        self._seen: dict[str, set[Hashable]] = collections.defaultdict(set)
+        self._habits: dict[str, Habit] = collections.defaultdict(Habit)
         self._order = self._ticks = 0
         self._modules: list[weakref.ref[nn.Module]] = []
         self._next_walk = self._next_read = 0.0
@@ -86,9 +109,7 @@ class Counters:
         self.loss_scale: Tensor | None = None
 
     def _note(self, reason: str, state: Hashable) -> None:
-        seen = self._seen[reason]
-        if state not in seen and len(seen) < _MOST_SEEN:
-            seen.add(state)
+        if self._habits[reason].is_news(state):
             self.signs.add(reason)
 
     def call(self, name: str) -> None:
@@ -145,7 +166,8 @@ class Counters:
         """An optimizer has stepped, or was passed over."""
         if self._losses:
             self._note_numbers(step, number, None)
-        self._note("order", (self._order, number))
+        if step > 1:  # what a loop does after its step counts towards the next
+            self._note("order", (self._order, number))
         self._order = 0
 
     def _note_numbers(self, step: int, number: int, size: Tensor | None) -> None:
