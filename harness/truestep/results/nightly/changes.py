@@ -10,7 +10,8 @@ from truestep.errors import SetupError
 from truestep.results.nightly import trends
 from truestep.results.nightly.jobs import NightlyJob, jobs_of
 from truestep.results.report.changes import CHANGES, change_of
-from truestep.results.report.digest import Change, Digest, MissingTarget, Trend, suite_of
+from truestep.results.report.digest import Change, Digest, MissingTarget, suite_of
+from truestep.results.report.levels import Trend
 from truestep.results.storage.history import Night, Past, Series
 from truestep.results.storage.records import CaseRecord, Outcome
 

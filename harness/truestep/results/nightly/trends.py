@@ -11,7 +11,7 @@ import math
 from msgspec.structs import replace
 
 from truestep.results.nightly import detect
-from truestep.results.report.digest import Point, Shift, Trend, counted
+from truestep.results.report.levels import Point, Shift, Trend, counted
 from truestep.results.storage.history import Past, Series
 from truestep.results.storage.records import CaseRecord, Speed
 

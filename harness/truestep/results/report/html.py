@@ -14,7 +14,8 @@ from truestep.results import units
 from truestep.results.operators import forms
 from truestep.results.operators.table import STATES, tables_of
 from truestep.results.report import summary, words
-from truestep.results.report.digest import Digest, Trend
+from truestep.results.report.digest import Digest
+from truestep.results.report.levels import Trend
 from truestep.results.report.page import anchors, causes, charts, grid, reach, search, training
 from truestep.results.storage.history import Series
 

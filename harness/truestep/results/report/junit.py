@@ -6,7 +6,8 @@ from collections.abc import Container, Iterable, Iterator
 from xml.etree import ElementTree
 
 from truestep.results.report import words
-from truestep.results.report.digest import Digest, counted
+from truestep.results.report.digest import Digest
+from truestep.results.report.levels import counted
 from truestep.results.storage.records import CaseRecord, TargetRecord
 
 _TAGS = {"failed": "failure", "error": "error", "known": "skipped", "unsupported": "skipped"}

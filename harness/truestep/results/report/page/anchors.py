@@ -6,7 +6,8 @@ import hashlib
 from urllib.parse import quote
 
 from truestep.results.report import words
-from truestep.results.report.digest import Digest, Trend
+from truestep.results.report.digest import Digest
+from truestep.results.report.levels import Trend
 from truestep.results.storage.history import Series
 from truestep.results.storage.records import CaseRecord
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable
 
 from truestep.results.report import words
-from truestep.results.report.digest import Point, Trend
+from truestep.results.report.levels import Point, Trend
 from truestep.results.report.page import anchors
 from truestep.results.storage.records import CaseRecord
 

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from truestep.results import units
 from truestep.results.report import words
-from truestep.results.report.digest import Digest, counted
+from truestep.results.report.digest import Digest
+from truestep.results.report.levels import counted
 from truestep.results.report.page import anchors
 from truestep.results.storage.records import CaseRecord
 
