@@ -103,6 +103,7 @@ class Account:
         run.judged += tuple(name for script in scripts for name in script.judged)
         run.gaps = run.gaps + [gap for script in scripts for gap in script.gaps]
         run.cases += [case for script in scripts for case in script.cases]
+        run.scripts = [own for script in scripts for own in script.scripts]
         return run
 
     def of_targets(self, complete: bool) -> RunRecord:
