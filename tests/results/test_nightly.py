@@ -1,6 +1,8 @@
 """`truestep nightly` as a scheduler runs it."""
 
 import json
+import re
+import shlex
 import signal
 import subprocess
 import sys
@@ -46,6 +48,11 @@ def test_a_planted_slowdown_of_a_fifth_is_flagged_dated_and_accepted(tmp_path):
     assert "1 benchmark is slower" in summary
     assert "Changed then: sdk 1.0 → 2.0, commit none → abc" in summary
     assert "testbed, not hardware" in summary
+
+    again = re.search("Measure it again: (.*)", slow.output)[1]
+    env = environment(tmp_path, PACE="0.01", PACED_SDK="2.0")
+    measured = command(tmp_path, *shlex.split(again), env=env)
+    assert (measured.status, "samples/s" in measured.output) == (0, True), measured.output
 
     assert command(tmp_path, "truestep", "accept").output.startswith("accepted throughput::")
     assert "Nothing broke or slowed" in command(tmp_path, "truestep", "report").output

@@ -221,4 +221,9 @@ def test_the_page_searches_the_table(tmp_path):
         page.find("#find").send_keys("aten::mm")
         page.click("#operators-found a")
         assert page.every(".grid code") == ["aten.mm"]
+        page.click(".operators a.refused")
+        assert page.every(".grid code") == ["aten.add"]
         assert browser.faint_text(driver) == []
+        rare = [OperatorRow("aten.add", name, "right", calls=1) for name in ("int8", "bool")]
+        page.after(results([*ROWS, *rare, OperatorRow("aten.add", "uint16", "refused")]))
+        assert page.every(".grid .shared p") == ["refused in uint16", "right in bool, int8"]

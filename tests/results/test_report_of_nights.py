@@ -92,7 +92,7 @@ def test_a_gap_is_not_green_until_it_is_accepted(page):
 
 def test_each_of_two_drops_has_its_date_size_and_versions(page):
     page.after(*nights(6, 100), *nights(5, 90, "2.0"), *nights(4, 72, "3.0"))
-    assert page[".group.slower li"].splitlines()[1:] == [
+    assert page[".group.slower li"].splitlines()[1:-1] == [
         "−28.0% in 2 steps, from 100 to 72.0 samples/s",
         "−10.0% on 7 Jan 2026. Changed then: sdk 1.0 → 2.0",
         "−20.0% on 12 Jan 2026. Changed then: sdk 2.0 → 3.0",

@@ -91,7 +91,7 @@ def test_links_lead_to_the_same_entries_on_the_next_night(page):
         assert shows in page[".linked[open] > summary"]
         assert 0 <= page.driver.execute_script(TOP) < 900
     page.follow(links[B])
-    assert page.every("#rows li") == [f"{B} passed"]
+    assert page.every("#rows li") == [f"{B} passed\n\nLink to this"]
     page.follow(links[C])
     assert page.every("#rows .tag") == ["not run"]
     page.follow("#case=never")
@@ -161,7 +161,8 @@ def test_two_targets_share_a_chart_with_a_ratio_and_a_table_to_copy(page):
 
     page.after(night(100.125), night(110, valid=False), night(123.456))
     assert page["#ratio"] == (
-        "A, on npu, is 2.47 times as fast as B, on sim (emulator, not hardware): "
+        "A, npu:default-gpt-fp32-sgd, is 2.47 times as fast as "
+        "B, sim:default-gpt-fp32-sgd (emulator, not hardware): "
         "123.5 against 50 samples/s on 3 Jan 2026."
     )
     page.click("nav [href='#compare']")
@@ -178,12 +179,17 @@ def test_two_targets_share_a_chart_with_a_ratio_and_a_table_to_copy(page):
     box = page.driver.execute_script("return document.body.appendChild(make('textarea'))")
     box.send_keys(Keys.CONTROL, "v")
     assert [line.split("\t") for line in box.get_property("value").splitlines()] == [
-        ["Night", "A: samples/s on npu", "B: samples/s on sim (emulator, not hardware)", "A ÷ B"],
+        [
+            "Night",
+            "A: samples/s of npu:default-gpt-fp32-sgd",
+            "B: samples/s of sim:default-gpt-fp32-sgd (emulator, not hardware)",
+            "A ÷ B",
+        ],
         ["3 Jan 2026", "123.456", "50", "2.47"],
         ["2 Jan 2026", "110", "invalid", ""],
         ["1 Jan 2026", "100.125", "50", "2"],
     ]
-    Select(page.find("#second")).select_by_index(1)
+    Select(page.find("#second")).select_by_visible_text("sim:default bf16")
     assert "only A has fp32; only B has bf16" in page["#caveats"]
     chosen = "#" + page.driver.current_url.partition("#")[2]
     page.after(night(300))

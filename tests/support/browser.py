@@ -80,3 +80,11 @@ def faint_text(driver):
             return contrast < 4.5 ? [[part.textContent, contrast]] : [];
         })"""
     return driver.execute_script(script)
+
+
+def small_targets(driver):
+    """The text of each link or control that is too low for a finger, as WCAG 2.2 has it."""
+    script = """return [...document.querySelectorAll("a, button, select, summary, input")]
+        .filter((part) => part.checkVisibility() && part.getBoundingClientRect().height < 24)
+        .map((part) => part.textContent)"""
+    return driver.execute_script(script)

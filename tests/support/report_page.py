@@ -1,5 +1,7 @@
 """The report of a history, open in a browser."""
 
+import json
+
 import browser
 from nights import store
 
@@ -14,6 +16,12 @@ class Page:
         store(self.folder, *runs)
         assert main(["report", str(self.folder)]) == 0
         browser.show(self.driver, self.folder / "report.html")
+
+    def of(self, results, **view):
+        """The report of one results file."""
+        (self.folder / "report.json").write_text(json.dumps(results))
+        assert main(["report", str(self.folder / "report.json")]) == 0
+        browser.show(self.driver, self.folder / "report.html", **view)
 
     def find(self, selector):
         return self.driver.find_element("xpath" if selector[0] == "/" else "css selector", selector)

@@ -102,7 +102,8 @@ def settle_report(
     if outcome == "failed":
         _add_cause(record, device if isinstance(error, Mismatch) else None)
     is_skipped = outcome in ("known", "unsupported") or record.quiet
-    if not is_skipped and outcome != "passed":
+    # A benchmark that passes may still turn out to be slower than it was.
+    if record.throughput or not (is_skipped or outcome == "passed"):
         record.rerun = rerun_command(run, item, case, record.id)
     secrets = run.secrets.without_env()
     record = secrets.masked(record)

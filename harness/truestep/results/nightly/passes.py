@@ -122,6 +122,7 @@ class Passes:
                 run.operators.pop(name, None)
         run.targets = list(targets.values())
         run.operators = results.operators | run.operators
+        run.scripts = list({own.label: own for own in (*run.scripts, *results.scripts)}.values())
         cases = {case.id: case for case in (*run.cases, *results.cases)}
         run.cases = [cases[name] for name in sorted(cases)]
         mark_invalid(run.cases)

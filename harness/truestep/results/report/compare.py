@@ -18,7 +18,7 @@ class Comparison:
         self.changes: dict[str, list[CaseRecord]] = {}
         before, now = ({case.id: case for case in run.cases} for run in (old, new))
         self.shared = len(before.keys() & now.keys())
-        for name in sorted({*before, *now}):
+        for name in sorted({*before, *now}, key=words.natural):
             outcomes = (run[name].outcome if name in run else None for run in (before, now))
             if change := change_of(*outcomes):
                 self.changes.setdefault(change, []).append(now.get(name) or before[name])

@@ -14,6 +14,7 @@ from truestep.findings.phrases import listed
 from truestep.results.report import words
 from truestep.results.report.changes import BAD_CHANGES
 from truestep.results.report.levels import Shift, Trend
+from truestep.results.report.scripts import STILL_RUNNING, ScriptView, scripts_of
 from truestep.results.storage.records import OUTCOMES, CaseRecord, RunRecord, TargetRecord
 from truestep.results.units import figure
 
@@ -127,7 +128,7 @@ class Digest:
             cells[suite_of(case_id), target].append(state)
         return {
             suite: {target: _tally(cells[suite, target]) for target in self.targets}
-            for suite in sorted({suite for suite, _ in cells})
+            for suite in sorted({suite for suite, _ in cells}, key=words.natural)
         }
 
     @functools.cached_property
@@ -135,12 +136,34 @@ class Digest:
         return _tally(case.outcome for case in self.run.cases)
 
     @functools.cached_property
+    def scripts(self) -> list[ScriptView]:
+        return scripts_of(self.run)
+
+    @functools.cached_property
+    def script(self) -> ScriptView | None:
+        """The script that the run is all about, if there is one. Its verdict is then the run's."""
+        if len(self.scripts) != 1 or self.nights or self.run.problems:
+            return None
+        script = self.scripts[0]
+        is_all = len(script.links) == len(self.run.cases) and len(self.run.targets) == 1
+        # A pytest run that stopped early has more to tell than its script's verdict.
+        return script if is_all and (self.run.complete or not script.record.label) else None
+
+    @property
+    def is_running(self) -> bool:
+        return any(script.is_running for script in self.scripts)
+
+    @functools.cached_property
     def problems(self) -> list[str]:
         """Why the run cannot be taken as whole."""
         problems = list(self.run.problems)
+        if self.is_running:
+            return [*problems, STILL_RUNNING]
         if not self.run.complete and not problems:
             problems.append("the run stopped early")
-        problems += self.run.shortfalls()
+        links = (link for script in self.scripts for link in script.left_out)
+        worded = {k.gap.line(): f"{k.reach}: {k.gap.name}: {k.gap.reason}" for k in links if k.gap}
+        problems += [worded.get(line, line) for line in self.run.shortfalls()]
         return problems or ([] if self.run.cases else ["no case ran"])
 
     @property
@@ -203,6 +226,9 @@ class Digest:
 
     @property
     def headline(self) -> str:
+        if self.script:
+            return self.script.headline
+
         def number(*kinds: str, outcome: str) -> int:
             changes = (change for kind in kinds for change in self.changes.get(kind, ()))
             return sum(change.case.outcome == outcome for change in changes)
@@ -297,6 +323,14 @@ class Digest:
         label = "" if trend.target.hardware else f" [{words.backend(trend.target)}]"
         first = f"{trend.memory_loss}{label}, since {self.when(trend.rise.fell)}"
         return [first, _changed_then(trend.rise.fell), *self.doubts(trend)]
+
+    def measure_again(self, trend: Trend) -> str:
+        """The command that times one benchmark as a night does. Older nights kept no `rerun`."""
+        target, level = trend.target, self.run.level
+        parts = ["truestep", "run", f"--target={target.name}", f"--truestep-case={trend.case.id}"]
+        parts += [f"--truestep-level={level}"] * bool(level)
+        parts += [f"--target-option={key}={own}" for key, own in target.options.items() if own]
+        return f"{trend.case.rerun or shlex.join(parts)} --benchmark-only -n0"
 
     def doubts(self, trend: Trend) -> list[str]:
         """Why tonight has not shown whether a slowdown is over."""

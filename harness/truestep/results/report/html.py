@@ -16,7 +16,16 @@ from truestep.results.operators.table import STATES, tables_of
 from truestep.results.report import summary, words
 from truestep.results.report.digest import Digest
 from truestep.results.report.levels import Trend
-from truestep.results.report.page import anchors, causes, charts, grid, reach, search, training
+from truestep.results.report.page import (
+    anchors,
+    causes,
+    charts,
+    course,
+    grid,
+    reach,
+    search,
+    training,
+)
 from truestep.results.storage.history import Series
 
 _STATE_ORDER = ("slower", "invalid", "suspect", "faster")
@@ -34,7 +43,8 @@ def render(digest: Digest) -> str:
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     run, groups, failures = digest.run, summary.groups(digest), causes.causes(digest)
-    learning = [case for case in run.cases if case.curves and case.outcome != "failed"]
+    cases = sorted(run.cases, key=lambda case: words.natural(case.id))
+    learning = [case for case in cases if case.curves and case.outcome != "failed"]
     in_turns = causes.in_turns(failures)
     charted = in_turns[:_MOST_CHARTED] + learning
     tables = tables_of(run)
@@ -46,12 +56,15 @@ def render(digest: Digest) -> str:
         "curves": {case.id: charts.curves(case) for case in charted if case.curves},
         "operators": grid.for_script(tables.values()),
     }
-    own = ["page.js", *["operators.js"] * bool(tables)]
+    courses = [(script, own) for script in digest.scripts for own in course.courses(script)]
+    own = ["page.js", *["operators.js"] * bool(tables), *["course.js"] * bool(courses)]
+    styles = ["page.css", *["scripts.css"] * bool(digest.scripts), "print.css"]
     scripts = ["".join(map(_asset, own))]
     # The library is 200 KiB, which a page without charts can do without.
     has_lines = digest.trends[1:] or any(trend.points[1:] for trend in digest.trends)
     if has_lines or data["layers"] or data["curves"]:
-        scripts = [_chart_library(), "".join(map(_asset, (*own, "charts.js", "figures.js")))]
+        own += ["charts.js", "figures.js", "compare.js"]
+        scripts = [_chart_library(), "".join(map(_asset, own))]
     trends = list(enumerate(digest.trends))
     return environment.get_template("page.html").render(
         digest=digest,
@@ -65,7 +78,9 @@ def render(digest: Digest) -> str:
         failures=failures,
         detailed={case.id for case in in_turns[:_MOST_DETAILED]},
         released_numbers=anchors.released_numbers(digest),
-        watched=reach.scripts(run),
+        course=course,
+        courses=courses,
+        reaches={k.case.id: k.reach for script in digest.scripts for k in script.left_out},
         training=training,
         trainings=training.trainings(run),
         tables=tables,
@@ -75,13 +90,13 @@ def render(digest: Digest) -> str:
         left_out=reach.left_out(run),
         known=reach.by_reason(run.cases, "known"),
         unsupported=reach.by_reason(run.cases, "unsupported"),
-        noisy=[case for case in run.cases if case.not_judged],
+        noisy=[case for case in cases if case.not_judged],
         places=_places(digest.trends),
         series={t.case.id: i for i, t in trends if (t.state != "absent" or t.rise) and not t.job},
         learning=learning,
         data=data,
         for_script=_visible(data),
-        style=Markup(_asset("page.css")),
+        style=Markup("".join(map(_asset, styles))),
         scripts=list(map(Markup, scripts)),
         hashes=list(map(_hash, scripts)),
     )
@@ -121,10 +136,10 @@ def _hash(script: str) -> str:
 def _places(trends: list[Trend]) -> list[list[tuple[int, Trend]]]:
     """Series by what they ran on, so that a stand-in's figures never sit among hardware's."""
 
-    def order(entry: tuple[int, Trend]) -> tuple[bool, bool, int, str]:
+    def order(entry: tuple[int, Trend]) -> tuple[bool, bool, int, list[tuple[int, str]]]:
         state = "slower" if entry[1].rise else entry[1].state
         rank = _STATE_ORDER.index(state) if state in _STATE_ORDER else len(_STATE_ORDER)
-        return bool(entry[1].job), state == "absent", rank, entry[1].case.id
+        return bool(entry[1].job), state == "absent", rank, words.natural(entry[1].case.id)
 
     places: dict[Series, list[tuple[int, Trend]]] = collections.defaultdict(list)
     for index, trend in sorted(enumerate(trends), key=order):

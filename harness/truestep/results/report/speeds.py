@@ -15,7 +15,8 @@ _TITLES = (
 
 
 def rows(cases: Sequence[CaseRecord]) -> list[Sequence[str]]:
-    timed = [_row(case.id, case.throughput) for case in cases if case.throughput]
+    in_order = sorted(cases, key=lambda case: words.natural(case.id))
+    timed = [_row(case.id, case.throughput) for case in in_order if case.throughput]
     table: list[Sequence[str]] = [_TITLES, *timed] if timed else []
     return table if any(row[-1] for row in timed) else [row[:-1] for row in table]
 

@@ -19,6 +19,8 @@ STATES = {
 }
 ACCEPTABLE = ("gone", "dropped", "unrun", "slower", "heavier")
 """The groups that `truestep accept` can clear."""
+MEASURABLE = ("slower", "heavier", "suspect")
+"""The groups whose benchmarks are worth measuring again."""
 ALARMS = (*BAD_CHANGES, *ACCEPTABLE)
 _MOST_LISTED, _MOST_OTHERS = 10, 3
 _MARKS = {
@@ -34,6 +36,8 @@ class Item(NamedTuple):
     lines: list[str]
     past: str = ""
     """The line of `lines` that says since when the case has been so, and what changed then."""
+    again: str = ""
+    """The command that measures a benchmark again."""
 
 
 class SummaryGroup(NamedTuple):
@@ -58,10 +62,17 @@ def groups(digest: Digest) -> list[SummaryGroup]:
     }
     for state, title in STATES.items():
         story = digest.memory_story if state == "heavier" else digest.story
-        items = [Item(trend.case.id, story(trend)) for trend in digest.having(state)]
+        items = [
+            Item(
+                trend.case.id, story(trend), "", digest.measure_again(trend) * (state in MEASURABLE)
+            )
+            for trend in digest.having(state)
+        ]
         found[state] = SummaryGroup(state, title, items)
     gone = [Item(f"target {target.name}", [target.story]) for target in digest.missing]
     found["gone"] = SummaryGroup("gone", "Missing targets", gone)
+    for group in found.values():
+        group.items.sort(key=lambda item: words.natural(item.case))
     first = ("gone", *BAD_CHANGES[:-1], "slower", "heavier", "still", "unrun", "fixed")
     order = dict.fromkeys((*first, *STATES, *CHANGES))
     return [found[kind] for kind in order if kind in found and found[kind].items]
@@ -98,7 +109,7 @@ def text(digest: Digest) -> str:
 
 
 def markdown(digest: Digest) -> str:
-    lines = [f"## {_MARKS[digest.overall]} {digest.banner}", ""]
+    lines = [f"## {_MARKS[digest.overall]} {_plain(digest.banner)}", ""]
     lines += [f"{words.day(digest.started)}: {counts(digest.totals) or 'no cases'}", ""]
     lines += [f"- {_plain(line[:1000])}" for line in (*_remarked(digest), *digest.warnings)]
     form = _Form("\n**{}: {}**\n", "- {}", "  - ", _code, _plain)
@@ -117,7 +128,9 @@ def markdown(digest: Digest) -> str:
 
 def _remarked(digest: Digest) -> list[str]:
     cure = [f"if that is intended, add {digest.accept_gaps}"] if digest.accept_gaps else []
-    return [*_notices(digest), *cure, *digest.remarks]
+    own = (digest.script.record.command, digest.script.extent) if digest.script else ()
+    script = [": ".join(filter(None, own))] * any(own)
+    return [*script, *_notices(digest), *cure, *digest.remarks]
 
 
 def _notices(digest: Digest) -> list[str]:
@@ -148,6 +161,8 @@ def _news(digest: Digest, form: _Form) -> Iterator[str]:
         for item in group.items[:most]:
             yield bullet.format(code(item.case))
             yield from (indent + plain(line[:1000]) for line in item.lines)
+            if item.again and group.kind in ALARMS:
+                yield f"{indent}Measure it again: {code(item.again)}"
         if len(group.items) > most:
             yield bullet.format(f"and {len(group.items) - most} more in the HTML report")
         if group.kind in ACCEPTABLE:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import datetime
 import re
 
-from truestep.findings import Finding
+from truestep.findings import STAGES, Finding
 from truestep.findings.phrases import count as count
+from truestep.findings.phrases import listed as listed
 from truestep.results.storage.records import CaseRecord, Speed, TargetRecord
 from truestep.results.units import percent
 
@@ -24,6 +25,12 @@ def visible(text: str) -> str:
 
 def one_line(text: str) -> str:
     return visible(text).replace("\n", "\\n")
+
+
+def natural(text: str) -> list[tuple[int, str]]:
+    """A key that sorts the numbers in names by their size: batch9 before batch10."""
+    parts = re.split(r"([0-9]+)", text)
+    return [(len(part.lstrip("0")) * (index % 2), part) for index, part in enumerate(parts)]
 
 
 def change(ratio: float) -> str:
@@ -55,6 +62,15 @@ def finding(found: Finding) -> str:
         parts.insert(0, f"off by {percent(found.error)}, limit {percent(found.limit)}")
     where = f"{found.stage} at step {found.step}{rank}, {found.tensor}"
     return f"{where}: {'; '.join(filter(None, parts))}"
+
+
+def difference(found: Finding) -> str:
+    """What is wrong, without the step, the rank and the cause."""
+    parts = [f"{found.tensor} {found.detail}".strip() or STAGES.get(found.stage, found.stage)]
+    if found.error is not None:
+        parts.append(f"off by {percent(found.error)}")
+        parts += [f"limit {percent(found.limit)}"] * bool(found.limit)
+    return ", ".join(parts)
 
 
 def backend(target: TargetRecord) -> str:

@@ -5,6 +5,7 @@ Files are only ever added, each under a name of its own, so writers need no lock
 
 from __future__ import annotations
 
+import dataclasses
 import datetime
 import json
 import secrets
@@ -24,6 +25,7 @@ from truestep.results.storage.records import (
     JobRecord,
     Outcome,
     RunRecord,
+    ScriptRecord,
     TargetRecord,
     differences,
 )
@@ -102,7 +104,7 @@ class Night:
         self.name, self.started = name, run.start()
         self.level, self.complete = run.level, run.complete
         self.job = run.job or _job_of(run)
-        head = replace(run, cases=[], gaps=[], operators={})
+        head = replace(run, cases=[], gaps=[], scripts=[], operators={})
         self.targets = without_secrets(head).targets_by_name()
         self.stopped = set(run.stopped_targets())
         self.common = {"truestep": run.truestep or None, "level": run.level, "seed": run.seed}
@@ -187,7 +189,9 @@ class History:
         packed = {"packed_operators": pack_operators(run)} if run.operators else {}
         # A target's table has the counts of its cases.
         own = [replace(c, operators=None) if c.target in run.operators else c for c in run.cases]
-        head, cases = json.dumps(plain_head(run) | packed), ",\n".join(map(_line, _trimmed(own)))
+        head = json.dumps(plain_head(replace(run, scripts=list(map(_brief, run.scripts)))) | packed)
+        gaps = {gap.name for gap in run.gaps}
+        cases = ",\n".join(_line(case, case.id in gaps) for case in _trimmed(own))
         return self._add("nights", f'{head[:-1]}, "cases": [\n{cases}\n]}}\n')
 
     def accept(self, nights: dict[Series, str], note: str, retired: Sequence[Retired] = ()) -> None:
@@ -216,11 +220,18 @@ def new_name() -> str:
     return f"{now:%Y-%m-%dT%H%M%S.%f}Z-{secrets.token_hex(3)}"
 
 
+def _brief(script: ScriptRecord) -> ScriptRecord:
+    """A script with the totals of its jobs, and without their looks and curves."""
+    jobs = (dataclasses.replace(job, looks=(), losses=(), rates=()) for job in script.timelines)
+    return replace(script, timelines=tuple(jobs))
+
+
 def _trimmed(cases: Sequence[CaseRecord]) -> Iterator[CaseRecord]:
     detailed = 0
     for case in cases:
         if case.outcome not in ("failed", "error"):
-            yield replace(case, findings=(), more_findings=None, layers=None, rerun=None)
+            rerun = case.rerun if case.throughput else None
+            yield replace(case, findings=(), more_findings=None, layers=None, rerun=rerun)
             continue
         detailed += case.outcome == "failed"
         is_detailed = detailed <= _MOST_DETAILED
@@ -230,9 +241,10 @@ def _trimmed(cases: Sequence[CaseRecord]) -> Iterator[CaseRecord]:
         yield short if is_detailed else replace(short, layers=None, curves=None)
 
 
-def _line(case: CaseRecord) -> str:
+def _line(case: CaseRecord, has_a_gap: bool) -> str:
     data = plain_case(case)
-    kept = {key: data[key] for key in _KEPT if data.get(key)}
+    # The count tells a link that was judged in part from one that was not judged.
+    kept = {key: data[key] for key in (*_KEPT, *["judged"] * has_a_gap) if data.get(key)}
     if case.more_findings is not None:
         kept.update({key: data[key] for key in _KEPT_OF_FAILURES})
     return json.dumps(kept, separators=(",", ":"))

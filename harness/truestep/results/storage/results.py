@@ -149,6 +149,8 @@ def read_run(path: Path) -> RunRecord:
 def without_secrets(run: RunRecord) -> RunRecord:
     """The run masked, for a report of results that may have been stored with their secrets."""
     secrets = Secrets().learn(*{case.rerun for case in run.cases})
+    for script in run.scripts:
+        secrets.learn(script.command, *(timeline.job for timeline in script.timelines))
     for target in run.targets:
         secrets.learn([f"{name}={value}" for name, value in target.options.items()])
     # Of a table's many texts, only these are free.

@@ -30,6 +30,7 @@ T = TypeVar("T")
 _IDS = frozenset(
     {"id", "suite", "target", "config", "workload", "outcome", "stage", "cause", "kind", "name"}
     | {"tensor", "judged", "started", "level", "truestep", "backend", "known_hit", "bundle"}
+    | {"label", "reasons", "failed", "warned"}
 )
 """The fields whose text programs read."""
 # To mask these wherever they occur would shred a log, and hide nothing.

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from truestep.results.report import grouping, summary
+from truestep.results.report import grouping, summary, words
 from truestep.results.report.changes import BAD_CHANGES
 from truestep.results.report.digest import Digest
 from truestep.results.report.page import anchors
@@ -49,7 +49,7 @@ def causes(digest: Digest) -> list[CauseRow]:
     broke = {change.case.id for change in digest.changes.get("broke", ())}
     stopped = digest.run.stopped_targets()
     found: dict[str, list[CaseRecord]] = collections.defaultdict(list)
-    for case in sorted(digest.run.cases, key=lambda case: case.id not in broke):
+    for case in sorted(digest.run.cases, key=lambda c: (c.id not in broke, words.natural(c.id))):
         # Of the cases that a failed preflight stops, only the one that says why can be rerun.
         if case.outcome in ("failed", "error") and (case.rerun or case.target not in stopped):
             found[_name(case)].append(case)

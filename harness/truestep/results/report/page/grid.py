@@ -36,7 +36,10 @@ def for_script(tables: Iterable[OperatorTable]) -> dict[str, object]:
         {
             "target": table.target.name,
             "types": list(map(forms.type_name, table.types)),
-            "lines": [[line.operator, line.way, *map(cell, line.cells)] for line in table.lines()],
+            "lines": [
+                [k.operator, k.way, states.index(table.states[k.operator]), *map(cell, k.cells)]
+                for k in table.lines()
+            ],
         }
         for table in tables
     ]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -14,7 +15,10 @@ from truestep.results.report.page import anchors
 from truestep.results.storage.records import CaseRecord
 
 NOT_RUN = "not run"
-_LONGEST_NOTE = 400
+_LONGEST_NOTE, _MOST_NAMES = 400, 1000
+_FILE = re.compile(
+    r"(?<![\w./-])[\w./-]+\.(?:py|log|json|toml|ya?ml|pt|bin|safetensors)\b(?::\d+)?"
+)
 
 
 class _Kind(NamedTuple):
@@ -26,24 +30,29 @@ class _Kind(NamedTuple):
     outcome: str
     state: str
     """The state under which the table of suites counts the row."""
+    tags: tuple[tuple[str, str], ...] = ()
+    """What is shown in place of the outcome and the state, each with its CSS class."""
 
 
 class _Row(NamedTuple):
     kind: _Kind
     case: str
     note: str
+    names: str = ""
+    """The tensors, modules and files that the case names, one to a line."""
     benchmark: str = ""
     """The name of a series' entry, if tonight's cases do not lead to it."""
 
 
 def index(digest: Digest) -> dict[str, object]:
-    """The search index for page.js. A row is the end of a case's id, and the number of its note."""
+    """The search index for page.js. A row is the end of a case's id, and its texts by number."""
     notes: dict[str, int] = {}
     groups: dict[tuple[_Kind, str], list[list[str | int]]] = collections.defaultdict(list)
-    for kind, case, note, benchmark in _rows(digest):
+    for kind, case, note, names, benchmark in _rows(digest):
         check, bracket, rest = case.partition("[")
         note = note if len(note) <= _LONGEST_NOTE else f"{note[:_LONGEST_NOTE]}…"
         row: list[str | int] = [rest, notes.setdefault(note, len(notes))]
+        row += [notes.setdefault(names, len(notes))] if names or benchmark else []
         groups[kind, check + bracket].append([*row, benchmark] if benchmark else row)
     listed = [
         {**kind._asdict(), "start": start, "rows": own} for (kind, start), own in groups.items()
@@ -61,9 +70,17 @@ def _jobs(digest: Digest) -> list[tuple[str, Digest]]:
 
 def _rows(digest: Digest) -> Iterator[_Row]:
     for job, own in _jobs(digest):
+        tags = {
+            trend.case.id: ((trend.case.outcome, trend.case.outcome), (state, state))
+            for state in ("suspect", "faster")
+            for trend in own.having(state)
+            if not trend.rise
+        }
+        links = {k.case.id: (tuple(k.tags), s.record.command) for s in own.scripts for k in s.links}
         for case in own.run.cases:
-            state = own.states[case.target, case.id]
-            yield _Row(_Kind(job, case.target, case.outcome, state), case.id, _note(case))
+            shown, command = links.get(case.id, (tags.get(case.id, ()), ""))
+            kind = _Kind(job, case.target, case.outcome, own.states[case.target, case.id], shown)
+            yield _Row(kind, case.id, _note(case), _names(case, command))
     timed = {trend.case.id for trend in digest.trends if trend.is_absent}
     for kind, note in (("unrun", "it failed when it last ran"), ("missing", "it ran last time")):
         for case in (c.case for c in digest.changes.get(kind, ()) if c.case.id not in timed):
@@ -76,7 +93,15 @@ def _rows(digest: Digest) -> Iterator[_Row]:
         state = "slower" if trend.state == "slower" else "heavier" if trend.rise else NOT_RUN
         has_a_case = (trend.target.name, trend.case.id) in ran
         absent = _Kind(trend.job, trend.target.name, NOT_RUN, NOT_RUN if has_a_case else state)
-        yield _Row(absent, trend.case.id, note, anchors.of_trend(trend))
+        yield _Row(absent, trend.case.id, note, "", anchors.of_trend(trend))
+
+
+def _names(case: CaseRecord, command: str) -> str:
+    found = (*case.findings, *(case.warnings or ()))
+    names = [command, case.bundle or "", *_FILE.findall(case.reason)]
+    names += [name for f in found for name in (f.line, f.module, f.operator, f.device)]
+    names += [finding.tensor for finding in found]
+    return "\n".join(list(dict.fromkeys(filter(None, names)))[:_MOST_NAMES])
 
 
 def _note(case: CaseRecord) -> str:

@@ -4,8 +4,10 @@ const colour = (name) => getComputedStyle(document.documentElement).getPropertyV
 const faint = (name, alpha = "70") => colour(name) + alpha;
 const figure = (value) => value.toLocaleString("en", { maximumSignificantDigits: 4 });
 const share = (value) => (value < 1e-6 && value > 0 ? (100 * value).toExponential(0) : figure(100 * value)) + "%";
-const placed = (series) => series.target + (series.standIn && ` (${series.standIn})`);
+const scoped = (series) => series.target + (series.config && `:${series.config}`);
+const placed = (series) => scoped(series) + (series.standIn && ` (${series.standIn})`);
 const SPARK_NIGHTS = 60;
+const MARK_WIDTH = 19;
 
 function unpack(series) {
   const rows = { values: [], levels: [], invalid: [] };
@@ -28,7 +30,7 @@ function calmRange(points) {
 }
 
 function nightAxis() {
-  const ticks = { precision: 0, maxTicksLimit: 7, maxRotation: 0, autoSkipPadding: 20, callback: (night) => data.nights[night] };
+  const ticks = { precision: 0, maxTicksLimit: 7, maxRotation: 0, autoSkipPadding: 20, includeBounds: false, callback: (night) => data.nights[night] };
   return { type: "linear", bounds: "data", grid: { display: false }, ticks };
 }
 
@@ -110,10 +112,23 @@ function layers(key) {
     const size = rows[dataIndex][dataset.label === "limit" ? "limit" : "error"];
     return size === null ? "no measure: see the findings" : `${dataset.label}: ${share(size)}`;
   };
-  // Names do not fit side by side, and one near a red bar would be taken for its own.
-  const excess = rows.map((row) => (row.error ?? Infinity) / row.limit);
-  const worst = excess.indexOf(Math.max(...excess));
-  const name = (index) => (index === worst ? rows[index].tensor : "");
+  // Names do not fit side by side, so a red bar has a number, and its name is below the chart.
+  const marks = {
+    id: "marks",
+    afterDatasetsDraw({ ctx, scales, chartArea }) {
+      const named = rows.flatMap((row, index) => (row.mark ? { mark: row.mark, bar: scales.x.getPixelForValue(index) } : []));
+      // Numbers that would overlap move apart, and a line leads to each one's bar.
+      named.forEach((own, index) => (own.x = Math.max(own.bar, index ? named[index - 1].x + MARK_WIDTH : 0)));
+      named.reduceRight((right, own) => (own.x = Math.min(own.x, right)) - MARK_WIDTH, chartArea.right - MARK_WIDTH / 2);
+      ctx.save();
+      Object.assign(ctx, { font: `600 12px ${Chart.defaults.font.family}`, textAlign: "center", fillStyle: colour("bad"), strokeStyle: colour("bad"), lineWidth: 1 });
+      for (const { mark, bar, x } of named) {
+        ctx.stroke(new Path2D(`M${bar} ${chartArea.bottom}v3L${x} ${chartArea.bottom + 12}`));
+        ctx.fillText(mark, x, chartArea.bottom + 24);
+      }
+      ctx.restore();
+    },
+  };
   const decades = (axis) => {
     const step = Math.ceil(Math.log10(most / least) / 6);
     axis.ticks = [];
@@ -122,10 +137,11 @@ function layers(key) {
   const kinds = [bars("over its limit", faint("bad", "d0")), bars("within it", faint("quiet")), bars("no measure", faint("bad", "40"))];
   return {
     data: { labels: rows.map((row) => row.tensor), datasets: [limit, ...kinds.filter((bar) => bar.data.some(Boolean))] },
+    plugins: [marks],
     options: {
       plugins: { tooltip: { filter: (item) => item.raw !== null, callbacks: { label } } },
       scales: {
-        x: { grid: { display: false }, ticks: { maxRotation: 0, autoSkip: false, callback: name } },
+        x: { grid: { display: false }, ticks: { display: false }, afterFit: (axis) => (axis.height = 28) },
         y: { type: "logarithmic", min: least, max: most, afterBuildTicks: decades, ticks: { callback: share } },
       },
     },
@@ -158,13 +174,24 @@ function curves(key) {
   };
 }
 
+const chartOf = ({ dataset }) => ({ spark, trend, pair, layers, curves })[dataset.chart](dataset.key);
+
 const watcher = new IntersectionObserver((entries) => {
   for (const { target, isIntersecting } of entries) {
-    if (!isIntersecting) continue;
+    if (!isIntersecting || Chart.getChart(target)) continue;
     watcher.unobserve(target);
-    new Chart(target, { spark, trend, pair, layers, curves }[target.dataset.chart](target.dataset.key));
+    new Chart(target, chartOf(target));
   }
 }, { rootMargin: "300px" });
+
+// Paper has no view to wait for, and a resize after the pages are laid out would wipe the chart.
+function drawForPaper(canvas) {
+  Chart.getChart(canvas)?.destroy();
+  if (!canvas.checkVisibility()) return;
+  const chart = chartOf(canvas);
+  [canvas.width, canvas.height] = [canvas.parentElement.clientWidth, canvas.parentElement.clientHeight];
+  new Chart(canvas, { ...chart, options: { ...chart.options, responsive: false, devicePixelRatio: 2 } });
+}
 
 function redraw(canvas) {
   Chart.getChart(canvas)?.destroy();
@@ -178,9 +205,10 @@ function drawInTheme() {
   Object.assign(Chart.defaults.plugins.legend, { position: "bottom" });
   Object.assign(Chart.defaults.plugins.legend.labels, { usePointStyle: true, boxHeight: 7 });
   Chart.defaults.font.family = getComputedStyle(document.body).fontFamily;
-  document.querySelectorAll("canvas").forEach(redraw);
+  document.querySelectorAll("canvas").forEach(document.documentElement.matches(".printing") ? drawForPaper : redraw);
 }
 
-matchMedia("(prefers-color-scheme: dark)").addEventListener("change", drawInTheme);
+matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => document.documentElement.matches(".printing") || drawInTheme());
+for (const kind of ["beforeprint", "afterprint"]) addEventListener(kind, drawInTheme);
 drawInTheme();
 

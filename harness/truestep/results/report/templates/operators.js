@@ -1,11 +1,13 @@
 // The operator tables. They have thousands of cells, so only the lines in view are made.
 const GRID_PAGE = 15;
+// The types of training have a column each. The others share one, or they would push the reasons out of sight.
+const OWN_COLUMNS = 3;
 const wordsIn = (text) => text.toLowerCase().replaceAll("::", ".").split(/\s+/).filter(Boolean);
 
 function linesOf({ types, lines }) {
   const { texts, states } = data.operators;
-  return lines.map(([operator, way, ...own]) => ({
-    operator, way,
+  return lines.map(([operator, way, whole, ...own]) => ({
+    operator, way, state: states[whole][0],
     cells: own.map((cell, place) => {
       const [index, calls, worst, layouts, reason] = cell || [states.length - 1, 0, null, 0, 0];
       const [state, said] = states[index];
@@ -16,9 +18,10 @@ function linesOf({ types, lines }) {
 }
 
 // The words must meet in one cell, and a type's name is matched whole: float16 is not bfloat16.
+// A word such as is:refused asks for the state of the operator as a whole.
 function matching(table, words) {
   const fits = (cell, word) => (table.types.includes(word) ? cell.type === word : cell.text.includes(word));
-  return (table.all ??= linesOf(table)).filter((line) => line.cells.some((cell) => words.every((word) => fits(cell, word))));
+  return (table.all ??= linesOf(table)).filter((line) => line.cells.some((cell) => words.every((word) => word === `is:${line.state}` || fits(cell, word))));
 }
 
 function gridLine({ operator, way, cells }) {
@@ -28,10 +31,16 @@ function gridLine({ operator, way, cells }) {
     "td", { className: state, title: [calls && count(calls, "call"), layouts, reason].filter(Boolean).join("; ") },
     worst === null ? said : `${said} ${worst}`,
   );
+  const others = data.operators.states.slice(0, -1).map(([state]) => cells.slice(OWN_COLUMNS).filter((cell) => cell.state === state));
+  const shared = others.filter((own) => own.length).map((own) => make(
+    "p", { className: own[0].state, title: own.map((cell) => `${cell.type} ${cell.worst ?? ""}`.trim()).join(", ") },
+    `${own[0].said} in ${own.map((cell) => cell.type).join(", ")}`,
+  ));
   return make("tbody", {}, make(
     "tr", {},
     make("th", { scope: "row" }, make("code", {}, operator), ...(way === "eager" ? [] : [make("small", {}, way)])),
-    ...cells.map(box),
+    ...cells.slice(0, OWN_COLUMNS).map(box),
+    ...(cells.length > OWN_COLUMNS ? [make("td", { className: "shared" }, ...shared)] : []),
     make("td", {}, layouts, ...reasons.map((reason) => make("small", {}, reason))),
   ));
 }
@@ -39,7 +48,8 @@ function gridLine({ operator, way, cells }) {
 function showGrid(card, most = GRID_PAGE) {
   const table = data.operators.tables[card.dataset.table];
   const found = matching(table, wordsIn(card.querySelector("input").value));
-  const titles = ["Operator", ...table.types, "Layouts, and why calls were left"].map((title) => make("th", { scope: "col" }, title));
+  const types = table.types.slice(0, OWN_COLUMNS + 1).map((type, place) => (place < OWN_COLUMNS ? type : "Other types"));
+  const titles = ["Operator", ...types, "Layouts, and why calls were left"].map((title) => make("th", { scope: "col" }, title));
   card.querySelector("table").replaceChildren(make("thead", {}, make("tr", {}, ...titles)), ...found.slice(0, most).map(gridLine));
   card.querySelector("[role=status]").textContent = count(new Set(found.map((line) => line.operator)).size, "operator");
   const more = card.querySelector("button");

@@ -6,10 +6,11 @@ const data = JSON.parse(byId("data").textContent);
 const count = (number, word) => `${number.toLocaleString("en")} ${word}${number === 1 ? "" : "s"}`;
 const linkTo = (parts) => `#${new URLSearchParams(parts)}`.replaceAll("%3A", ":").replaceAll("%40", "@");
 const caseOf = (benchmark) => benchmark.replace(/@[0-9a-f]{8}$/, "");
+const naturally = new Intl.Collator("en", { numeric: true }).compare;
 const FILTERS = ["case", "job", "suite", "target", "outcome", "state"];
 const WORST_FIRST = ["failed", "error", "dropped", "slower", "heavier", "invalid", "known", "unsupported", "passed", "not run"];
 const PAGE = 25;
-// What a link of each kind does, besides those that name an element. figures.js adds to it.
+// What a link of each kind does, besides those that name an element. compare.js adds to it.
 const routes = {};
 // What else is searched for the words in the box. operators.js adds to it.
 const searchers = [];
@@ -23,42 +24,56 @@ function make(tag, properties, ...children) {
 let rows;
 function everyRow() {
   return (rows ??= data.search.groups
-    .flatMap(({ start, rows, ...kind }) => rows.map(([end, note, benchmark]) => {
-      const row = { ...kind, case: start + end, suite: (start + end).split("::")[0], note: data.search.notes[note], benchmark };
-      return { ...row, text: [row.case, row.job, row.target, row.outcome, row.state, row.note].join(" ").toLowerCase() };
+    .flatMap(({ start, rows, ...kind }) => rows.map(([end, note, names, benchmark]) => {
+      const row = { ...kind, case: start + end, suite: (start + end).split("::")[0], note: data.search.notes[note], names: data.search.notes[names] ?? "", benchmark };
+      if (!row.tags.length) row.tags = [...new Set([row.outcome, row.state])].map((state) => [state, state === "not run" ? "absent" : state]);
+      const shown = [row.case, row.job, row.target, row.outcome, ...row.tags.map(([state]) => state), row.note].join(" ").toLowerCase();
+      return { ...row, shown, text: `${shown} ${row.names.toLowerCase()}` };
     }))
-    .sort((a, b) => WORST_FIRST.indexOf(a.state) - WORST_FIRST.indexOf(b.state)));
+    .sort((a, b) => WORST_FIRST.indexOf(a.state) - WORST_FIRST.indexOf(b.state) || naturally(a.case, b.case)));
 }
 
-function result(row) {
+function result(row, words) {
   const tag = (text, tone) => [" ", make("span", { className: `tag ${tone}` }, text)];
   const href = linkTo(row.benchmark ? { benchmark: row.benchmark } : { case: row.case, ...(row.job && { job: row.job }) });
   const standIn = data.search.standIns[row.job]?.[row.target];
+  const unseen = words.filter((word) => !row.shown.includes(word));
+  const names = row.names.split("\n").filter((name) => unseen.some((word) => name.toLowerCase().includes(word)));
+  // Such a row is all that the page has of its case.
+  const isAlone = !row.benchmark && (row.job || !entryOf("case", row.case));
   return make(
     "li", { className: "row" },
     make("a", { href }, make("code", {}, row.case)),
-    ...[...new Set([row.outcome, row.state])].flatMap((state) => tag(state, state === "not run" ? "absent" : state)),
+    ...row.tags.flatMap(([state, tone]) => tag(state, tone)),
     ...(standIn && !row.benchmark ? tag(standIn, "stand-in") : []),
     ...(row.job ? tag(`job ${row.job}`, "absent") : []),
     make("p", { className: "quiet" }, row.note),
+    ...(names.length ? [make("p", { className: "quiet" }, `names ${names.slice(0, 3).join(", ")}${names.length > 3 ? ` and ${names.length - 3} more` : ""}`)] : []),
+    ...(isAlone ? [make("p", { className: "links" }, make("a", { href }, "Link to this"))] : []),
   );
 }
 
 let filters = {};
 function search(most = PAGE) {
   const words = byId("find").value.toLowerCase().split(/\s+/).filter(Boolean);
-  const wanted = Object.entries(filters);
-  byId("results").hidden = !words.length && !wanted.length;
+  const among = Object.entries(filters).map(([key, value]) => (key === "outcome" || key === "state" ? value : `${key} ${value}`)).join(", ");
+  byId("filter").hidden = !among;
+  byId("filter").firstChild.textContent = `Only ${among} ✕`;
+  byId("results").hidden = !words.length && !among;
   if (byId("results").hidden) return;
   searchers.forEach((searcher) => searcher(words));
   // A count is of one job, and names none if that is the job that the page shows.
   const exact = Object.entries(filters.outcome || filters.state ? { job: "", ...filters } : filters);
-  const found = everyRow().filter((row) => exact.every(([key, value]) => row[key] === value) && words.every((word) => row.text.includes(word)));
-  const among = wanted.map(([key, value]) => (key === "outcome" || key === "state" ? value : `${key} ${value}`)).join(", ");
+  const anywhere = everyRow().filter((row) => words.every((word) => row.text.includes(word)));
+  const within = anywhere.filter((row) => exact.every(([key, value]) => row[key] === value));
+  // A filter must not hide the one case that the reader has typed.
+  const found = within.length || !words.length ? within : anywhere;
+  const others = words.length && anywhere.length - within.length;
   byId("found").textContent = "case" in filters && !found.length && !words.length
     ? `${filters.case} is not in this report. It was not run, or it has another name now.`
-    : (found.length ? count(found.length, "case") : "No case matches") + (among && `: ${among}`);
-  byId("rows").replaceChildren(...found.slice(0, most).map(result));
+    : found.length > within.length ? `${count(found.length, "case")} outside the filter, and none in it`
+    : (found.length ? count(found.length, "case") : "No case matches") + (among && `: ${among}`) + (others ? `; ${others} more outside the filter` : "");
+  byId("rows").replaceChildren(...found.slice(0, most).map((row) => result(row, words)));
   const more = byId("more");
   more.parentElement.hidden = found.length <= most;
   more.textContent = `Show ${Math.min(found.length - most, 10 * PAGE)} more`;
@@ -131,6 +146,11 @@ byId("find").addEventListener("input", () => {
   if ("case" in filters) filters = {};
   searchAndRemember();
 });
+byId("filter").firstChild.addEventListener("click", () => {
+  filters = {};
+  searchAndRemember();
+  byId("find").focus();
+});
 byId("clear").addEventListener("click", () => {
   [filters, byId("find").value] = [{}, ""];
   searchAndRemember();
@@ -140,4 +160,16 @@ byId("clear").addEventListener("click", () => {
 document.addEventListener("click", ({ target }) => target.closest("a")?.hash === location.hash && setTimeout(follow));
 addEventListener("hashchange", follow);
 addEventListener("DOMContentLoaded", follow);
+
+// Nothing can be opened on paper, so the news and the first case of each cause are opened for it.
+const opened = [];
+addEventListener("beforeprint", () => {
+  document.documentElement.classList.add("printing");
+  opened.push(...document.querySelectorAll(":is(.group:not(.missing), .cause, .cause > summary + .failure, .brief .more, .more.cure, .rest):not([open])"));
+  opened.forEach((entry) => (entry.open = true));
+});
+addEventListener("afterprint", () => {
+  document.documentElement.classList.remove("printing");
+  opened.splice(0).forEach((entry) => (entry.open = false));
+});
 
