@@ -164,6 +164,8 @@ def test_the_fixture_puts_the_links_into_a_runs_results(tmp_path):
     assert done.status == 1, done.output
     assert "combine fails at step 2" in done.output
     assert "watch::combine[" in (tmp_path / "results.json").read_text()
+    (script,) = json.loads((tmp_path / "results.json").read_text())["scripts"]
+    assert (script["label"], script["command"][-5:]) == ("mine::test_mine", "stale")
 
 
 @pytest.mark.slow
