@@ -324,14 +324,6 @@ class Digest:
         first = f"{trend.memory_loss}{label}, since {self.when(trend.rise.fell)}"
         return [first, _changed_then(trend.rise.fell), *self.doubts(trend)]
 
-    def measure_again(self, trend: Trend) -> str:
-        """The command that times one benchmark as a night does. Older nights kept no `rerun`."""
-        target, level = trend.target, self.run.level
-        parts = ["truestep", "run", f"--target={target.name}", f"--truestep-case={trend.case.id}"]
-        parts += [f"--truestep-level={level}"] * bool(level)
-        parts += [f"--target-option={key}={own}" for key, own in target.options.items() if own]
-        return f"{trend.case.rerun or shlex.join(parts)} --benchmark-only -n0"
-
     def doubts(self, trend: Trend) -> list[str]:
         """Why tonight has not shown whether a slowdown is over."""
         if trend.is_absent:

@@ -57,7 +57,8 @@ def render(digest: Digest) -> str:
 def _beyond_the_cases(digest: Digest, told: Container[str]) -> Iterator[tuple[str, str, str, str]]:
     """The name, tag, message and text of each alarm that no case of tonight carries."""
     if problems := [*digest.staleness, *digest.problems]:
-        yield "the run is whole", "error", "the run is broken", "\n".join(problems)
+        message = "the job was still running" if digest.is_running else "the run is broken"
+        yield "the run is whole", "error", message, "\n".join(problems)
     for target in digest.missing:
         tag = "failure" if target.failing else "error"
         yield f"target {target.name}", tag, "the target is missing", target.story

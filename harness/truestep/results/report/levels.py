@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import shlex
 import statistics
 from dataclasses import dataclass, field
 
@@ -64,6 +65,14 @@ class Trend:
     @property
     def counted(self) -> Speed:
         return counted(self.throughput)
+
+    def measure_again(self, level: str | None) -> str:
+        """The command that times one benchmark as a night does. Older nights kept no `rerun`."""
+        target = self.target
+        parts = ["truestep", "run", f"--target={target.name}", f"--truestep-case={self.case.id}"]
+        parts += [f"--truestep-level={level}"] * bool(level)
+        parts += [f"--target-option={key}={own}" for key, own in target.options.items() if own]
+        return f"{self.case.rerun or shlex.join(parts)} --benchmark-only -n0"
 
     @property
     def loss(self) -> str:

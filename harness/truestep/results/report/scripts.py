@@ -30,7 +30,7 @@ STILL_RUNNING = "the job was still running when this was written, so this is the
 _WATCH = "watch::"
 
 
-class Fault(NamedTuple):
+class LinkFault(NamedTuple):
     """The first of a link's findings that share a kind, a cause and a line."""
 
     link: LinkRow
@@ -85,7 +85,7 @@ class LinkRow:
         tags += [(self.reach, "warning")] * bool(self.reach)
         return tags or [("passed" if self.applies else "does not apply", outcome)]
 
-    def faults(self) -> list[Fault]:
+    def faults(self) -> list[LinkFault]:
         own = "failed" if self.case.outcome == "failed" else "known"
         # With --strict, a warning is among the findings too.
         states = dict.fromkeys(self.case.warnings or (), "warning")
@@ -94,7 +94,7 @@ class LinkRow:
         for found in sorted(states, key=lambda found: (found.step, -found.excess)):
             cause = found.cause or found.hint
             groups[states[found], found.stage, found.kind, cause, found.line].append(found)
-        return [Fault(self, key[0], own[0], len(own) - 1) for key, own in groups.items()]
+        return [LinkFault(self, key[0], own[0], len(own) - 1) for key, own in groups.items()]
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ class ScriptView:
     is_running: bool
 
     @functools.cached_property
-    def faults(self) -> list[Fault]:
+    def faults(self) -> list[LinkFault]:
         """Failures before warnings and known failures, and the earliest of each first."""
         order = ("failed", "warning", "known")
         found = (fault for link in self.links for fault in link.faults())

@@ -60,13 +60,12 @@ def groups(digest: Digest) -> list[SummaryGroup]:
         kind: SummaryGroup(kind, CHANGES[kind], [_item(kind, change) for change in changes])
         for kind, changes in digest.changes.items()
     }
+    level = digest.run.level
     for state, title in STATES.items():
         story = digest.memory_story if state == "heavier" else digest.story
         items = [
-            Item(
-                trend.case.id, story(trend), "", digest.measure_again(trend) * (state in MEASURABLE)
-            )
-            for trend in digest.having(state)
+            Item(own.case.id, story(own), "", own.measure_again(level) * (state in MEASURABLE))
+            for own in digest.having(state)
         ]
         found[state] = SummaryGroup(state, title, items)
     gone = [Item(f"target {target.name}", [target.story]) for target in digest.missing]

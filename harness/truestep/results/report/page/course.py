@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from truestep.findings.timeline import REASONS, Looked, Timeline
-from truestep.results.report.scripts import Fault, ScriptView
+from truestep.results.report.scripts import LinkFault, ScriptView
 
 _MOST_PINS = 20
 # A spike this many times the least loss would flatten the rest of a linear curve.
@@ -26,7 +26,7 @@ class StepCurve(NamedTuple):
     is_logarithmic: bool
 
 
-class Marks(NamedTuple):
+class LaneMarks(NamedTuple):
     """The looks of one lane that ended alike, as SVG paths."""
 
     state: str
@@ -36,17 +36,17 @@ class Marks(NamedTuple):
     """The stretches that stand for several looks, and have steps between those."""
 
 
-class Pin(NamedTuple):
+class FaultPin(NamedTuple):
     number: int
-    fault: Fault
+    fault: LinkFault
     start: float
     end: float
 
 
-class Lane(NamedTuple):
+class StepLane(NamedTuple):
     name: str
-    marks: list[Marks]
-    pins: Sequence[Pin] = ()
+    marks: list[LaneMarks]
+    pins: Sequence[FaultPin] = ()
 
 
 class JobCourse:
@@ -64,10 +64,10 @@ class JobCourse:
         """Step N fills the stretch from `place(N - 1)` to `place(N)`."""
         return round(100 * min(max(step, 0), self.end) / self.end, 3)
 
-    def _pin(self, number: int, fault: Fault) -> Pin:
+    def _pin(self, number: int, fault: LinkFault) -> FaultPin:
         step, sound = fault.finding.step, fault.finding.sound_at
         start = step - 1 if sound is None else min(sound, step - 1)
-        return Pin(number, fault, self.place(start), self.place(step))
+        return FaultPin(number, fault, self.place(start), self.place(step))
 
     @property
     def looks(self) -> int:
@@ -97,26 +97,28 @@ class JobCourse:
         # A lone point is drawn only as a line to itself.
         return StepCurve(title, " ".join([pairs[0], *pairs]), top, bottom, is_logarithmic)
 
-    def link_lanes(self) -> list[Lane]:
-        def lane(name: str) -> Lane:
+    def link_lanes(self) -> list[StepLane]:
+        def lane(name: str) -> StepLane:
             # In the order of painting, so that a failure is never covered.
             marks = [
                 self._marks(state, [look for look in self.job.looks if _state(look, name) == state])
                 for state in ("passed", "warning", "failed")
             ]
             pins = [pin for pin in self.pins if pin.fault.link.name == name]
-            return Lane(name, [own for own in marks if own.sure], pins)
+            return StepLane(name, [own for own in marks if own.sure], pins)
 
         return list(map(lane, self._links))
 
-    def reason_lanes(self) -> list[Lane]:
+    def reason_lanes(self) -> list[StepLane]:
         given = [reason for look in self.job.looks for reason in look.reasons]
         return [
-            Lane(why(name), [self._marks("why", [k for k in self.job.looks if name in k.reasons])])
+            StepLane(
+                why(name), [self._marks("why", [k for k in self.job.looks if name in k.reasons])]
+            )
             for name in dict.fromkeys([*(name for name in REASONS if name in given), *given])
         ]
 
-    def _marks(self, state: str, looks: Sequence[Looked]) -> Marks:
+    def _marks(self, state: str, looks: Sequence[Looked]) -> LaneMarks:
         def box(first: int, last: int) -> str:
             left = self.place(first - 1)
             return f"M{left:g} 0H{self.place(last):g}V1H{left:g}z"
@@ -124,7 +126,7 @@ class JobCourse:
         several = [look for look in looks if look.looks > 1]
         sure = [box(look.first, look.last) for look in looks if look.looks <= 1]
         sure += [box(step, step) for look in several for step in (look.first, look.last)]
-        return Marks(state, "".join(sure), "".join(box(k.first, k.last) for k in several))
+        return LaneMarks(state, "".join(sure), "".join(box(k.first, k.last) for k in several))
 
 
 def why(reason: str) -> str:
@@ -137,7 +139,7 @@ def _state(look: Looked, link: str) -> str:
     return "warning" if link in look.warned else "passed" * (link in look.judged)
 
 
-def _job_of(script: ScriptView, fault: Fault) -> Timeline | None:
+def _job_of(script: ScriptView, fault: LinkFault) -> Timeline | None:
     """The job whose look met the fault. A finding does not name its job."""
     step, link = fault.finding.step, fault.link.name
 

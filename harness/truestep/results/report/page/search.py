@@ -79,8 +79,8 @@ def _rows(digest: Digest) -> Iterator[_Row]:
         links = {k.case.id: (tuple(k.tags), s.record.command) for s in own.scripts for k in s.links}
         for case in own.run.cases:
             shown, command = links.get(case.id, (tags.get(case.id, ()), ""))
-            kind = _Kind(job, case.target, case.outcome, own.states[case.target, case.id], shown)
-            yield _Row(kind, case.id, _note(case), _names(case, command))
+            alike = _Kind(job, case.target, case.outcome, own.states[case.target, case.id], shown)
+            yield _Row(alike, case.id, _note(case), _names(case, command))
     timed = {trend.case.id for trend in digest.trends if trend.is_absent}
     for kind, note in (("unrun", "it failed when it last ran"), ("missing", "it ran last time")):
         for case in (c.case for c in digest.changes.get(kind, ()) if c.case.id not in timed):

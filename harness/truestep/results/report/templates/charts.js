@@ -30,8 +30,10 @@ function calmRange(points) {
 }
 
 function nightAxis() {
-  const ticks = { precision: 0, maxTicksLimit: 7, maxRotation: 0, autoSkipPadding: 20, includeBounds: false, callback: (night) => data.nights[night] };
-  return { type: "linear", bounds: "data", grid: { display: false }, ticks };
+  const ticks = { precision: 0, maxTicksLimit: 7, maxRotation: 0, autoSkipPadding: 20, callback: (night) => data.nights[night] };
+  // The last night always has a label, which the one before may be too near to.
+  const afterBuildTicks = ({ ticks: own }) => own.length > 2 && own.at(-1).value - own.at(-2).value < own.at(-2).value - own.at(-3).value && own.splice(-2, 1);
+  return { type: "linear", bounds: "data", grid: { display: false }, ticks, afterBuildTicks };
 }
 
 function spark(key) {
