@@ -87,7 +87,7 @@ def test_a_suspect_does_not_reverse_the_winner(page):
         "A, npu:zero3-gpt_mini-bf16-adamw-mb9, is 1.2 times as fast as "
         "B, sim:zero3-gpt_mini-bf16-adamw-mb10: 120 against 100 samples/s on 10 Jan 2026."
     )
-    assert "of A, 60, is a suspect, so the ratio uses its level of 120" in page["#caveats"]
+    assert "measured 60 that night, so the ratio uses its level of 120" in page["#caveats"]
     page.click("#paired > summary")
     assert "npu:zero3-gpt_mini-bf16-adamw-mb9" in page["#paired thead"]
     assert page.every("#paired td")[:6] == ["60", "100", "A is a suspect", "120", "100", "1.2"]

@@ -84,7 +84,7 @@ def test_a_guarded_run_is_drawn_along_its_steps(page):
     assert page.every(".pins p") == [
         "loop warns: first seen at step 250,000",
         "combine fails: began after step 400,000, which was sound, and by step 601,504 "
-        "at train.py:88 on rank 1, cuda:1 on node7",
+        "at train.py:88 on cuda:1, rank 1 on node7",
     ]
     assert "from step 900,001: disk full" in page["header"]
     ActionChains(page.driver, 0).move_to_element(page.find(".pin.failed")).perform()
@@ -174,6 +174,16 @@ def test_a_file_without_scripts_has_a_scripts_headline():
     page = html.render(Digest.of_run(record(data)))
     assert "<h1>FAILED in combine: 7 links judged, 1 not judged</h1>" in page
     assert "train.py:88" in page.partition("<header")[2].partition("</header>")[0]
+
+
+def test_a_gap_in_every_link_takes_one_line_of_the_header():
+    names = LINKS[:8]
+    links = [link(name, "unsupported", judged=1) for name in names]
+    data = watched(*links, gaps=[(name, "not the last steps") for name in names])
+    header, _, rest = html.render(Digest.of_run(record(data))).partition("</header>")
+    assert header.count(">judged in part<") == 1
+    assert ", ".join(names) in header
+    assert rest.count("not the last steps") == 8
 
 
 def test_a_script_beside_other_cases_keeps_its_own_verdict():

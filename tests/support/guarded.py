@@ -44,7 +44,7 @@ def stale(step, sound_at, **more):
     """The link `combine`, failing from some step after `sound_at`."""
     found = {"stage": "combine", "step": step, "sound_at": sound_at, "rank": 1}
     found |= {"detail": "has an earlier step's gradient in it", "hint": "it is never cleared"}
-    found |= {"line": "train.py:88", "device": "cuda:1 on node7", **more}
+    found |= {"line": "train.py:88", "device": "cuda:1, rank 1 on node7", **more}
     findings = [{**found, "tensor": f"blocks.{n}.weight"} for n in range(3)]
     reason = f"combine fails at step {step}\n  at {found['line']}"
     return link("combine", "failed", reason=reason, findings=findings, rerun="truestep guard")

@@ -43,7 +43,7 @@ function verdictOn(both) {
 
 function caveatsOf(both) {
   const differences = apart(...both).map((words, side) => words.length && `only ${"AB"[side]} has ${words.join(", ")}`).filter(Boolean);
-  const suspect = (series, side) => `The newest figure of ${"AB"[side]}, ${figure(series.first)}, is a suspect, so the ratio uses its level of ${figure(standing(series).y)}.`;
+  const suspect = (series, side) => `${"AB"[side]} is a suspect, since it once measured ${figure(series.first)} that night, so the ratio uses its level of ${figure(standing(series).y)}.`;
   return [
     differences.length && `Their settings differ: ${differences.join("; ")}.`,
     ...both.map((series, side) => series.state === "suspect" && suspect(series, side)),
