@@ -1,7 +1,7 @@
 """A CPU stand-in for the part of PopTorch 3.4 that the IPU plugin calls.
 
 Use it as ``from truestep_ipu import emulator as poptorch``. It keeps PopTorch's rules, so that a
-plugin which would break them on an IPU breaks here too. It is not an IPU: see docs/emulator.md.
+plugin which would break them on an IPU breaks here too. It is not an IPU: see docs/ipu.md.
 """
 
 from __future__ import annotations
