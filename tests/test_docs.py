@@ -224,6 +224,21 @@ def test_the_readme_lists_every_page():
     assert {ROOT / path for path in listed} == set(PAGES[1:])
 
 
+def test_the_manual_stays_short():
+    manual = [page.read_text("utf-8") for page in (ROOT / "docs").glob("*.md")]
+    assert len(manual) <= 22
+    assert sum(len(text.split()) for text in manual) <= 36_000
+
+
+def test_the_pages_that_the_source_names_exist():
+    folders = ("benchmarks", "examples", "harness", "plugins", "scripts", "suites")
+    files = [file for folder in folders for file in (ROOT / folder).rglob("*") if file.is_file()]
+    texts = (file.read_bytes() for file in files if "__pycache__" not in file.parts)
+    named = {name.decode() for text in texts for name in re.findall(rb"docs/[\w-]+\.md", text)}
+    assert named
+    assert not {name for name in named if not (ROOT / name).exists()}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):

@@ -53,7 +53,7 @@ def test_the_guides_commands_find_the_first_bad_commit(tmp_path):
         (repository / "Makefile").write_text(f"install:\n\t{str(scale != 'unbuilt').lower()}\n")
         shell(f"git add . && git commit --quiet --allow-empty -m 'change {number}'")
     shell(f"git tag v1.4 HEAD~{len(HISTORY) - 1}")
-    guide = (ROOT / "docs/upgrades.md").read_text()
+    guide = (ROOT / "docs/regressions.md").read_text()
     (block,) = re.findall(r"^```bash\n(git bisect .*?)^```", guide, re.MULTILINE | re.DOTALL)
     block = block.replace("~/", shlex.quote(f"{tmp_path}/"))
     block = block.replace("--target npu", "--target npu --truestep-plugin npu_plugin")

@@ -81,7 +81,7 @@ def test_the_scenario_table_names_real_cases(tmp_path):
     ids = [c.split()[0] for t in targets for c in planned(tmp_path, t, "full")]
     cluster = ["--target-option=mgmt_address=127.0.0.1:9", "--target-option=compile_only=true"]
     ids += planned(tmp_path, "cerebras", "full", *cluster)
-    named = re.findall(r"`(\w+::test_[^`]+)`", (ROOT / "docs" / "scenarios.md").read_text())
+    named = re.findall(r"`(\w+::test_[^`]+)`", (ROOT / "docs" / "suites.md").read_text())
     assert len(named) >= 7
     for pattern in named:
         expression = re.escape(pattern).replace(r"\*", ".*")
@@ -164,7 +164,7 @@ def test_the_table_and_the_suites_have_the_same_checks():
 
 @pytest.mark.slow
 def test_the_coverage_page_is_current(bundled):
-    written = SCRIPT.page(REGISTRY, bundled.plans)
+    written = SCRIPT.page(bundled.plans)
     assert (ROOT / "docs" / "coverage.md").read_text() == written, "run scripts/coverage-page"
 
 
