@@ -2,9 +2,10 @@
 
     python benchmarks/guard_jobs.py WIDTH LAYERS STEPS [compile] [evaluate]
 
-The first rank prints the seconds of each step as JSON, and a digest of the weights.
+The first rank writes the seconds of each step, and a digest of the weights, to the file `$TIMES`.
 """
 
+import array
 import hashlib
 import itertools
 import json
@@ -48,7 +49,7 @@ def main(width: int, layers: int, steps: int) -> None:
         model = nn.parallel.DistributedDataParallel(model)
         torch.manual_seed(dist.get_rank())
     model = torch.compile(model) if "compile" in sys.argv else model
-    clock = [time.perf_counter()]
+    clock = array.array("d", [time.perf_counter()])
     for step in range(steps):
         text = torch.randint(WORDS, (ROWS, LENGTH + 1))
         F.cross_entropy(model(text[:, :-1]).flatten(0, 1), text[:, 1:].flatten()).backward()
@@ -64,7 +65,8 @@ def main(width: int, layers: int, steps: int) -> None:
     if not int(os.environ.get("RANK", "0")):
         weights = b"".join(own.detach().numpy().tobytes() for own in plain.parameters())
         seconds = [round(later - earlier, 6) for earlier, later in itertools.pairwise(clock)]
-        print(json.dumps({"seconds": seconds, "weights": hashlib.sha256(weights).hexdigest()}))
+        with open(os.environ.get("TIMES", os.devnull), "w") as file:
+            json.dump({"seconds": seconds, "weights": hashlib.sha256(weights).hexdigest()}, file)
 
 
 if __name__ == "__main__":

@@ -45,6 +45,6 @@ class Channel:
         return self.folder / f"rank{rank}.log"
 
 
-def pause(waiting_since: float) -> None:
+def pause(waiting_since: float, longest: float = 0.0) -> None:
     """Poll often at first and rarely later: a short wait stays short and a long one is cheap."""
-    time.sleep(min(0.02, 0.0005 + (time.monotonic() - waiting_since) / 25))
+    time.sleep(min(longest or 0.02, 0.0005 + (time.monotonic() - waiting_since) / 25))

@@ -29,6 +29,8 @@ class WorkerSettings:
     """The optimizers that plugins have added."""
     imitations: tuple[Imitation, ...] = ()
     """The imitations that plugins have added."""
+    idle_seconds: float = 0.0
+    """The longest pause while no request comes, where waiting must cost next to nothing."""
 
 
 @dataclass(frozen=True)

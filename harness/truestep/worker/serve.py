@@ -87,7 +87,7 @@ def serve(folder: Path, rank: int, settings: WorkerSettings) -> None:
         while f"{number}.request" not in (names := channel.names()):
             if "stop" in names:
                 os._exit(0)  # tearing torch down takes longer than most cases
-            pause(idle_since)
+            pause(idle_since, settings.idle_seconds)
         answer = _answer(this, channel.get(f"{number}.request"))
         channel.put(f"{number}.reply.{rank}", encode(answer))
 

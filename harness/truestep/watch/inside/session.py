@@ -39,6 +39,7 @@ from truestep.capture.tape.own_backward import Listener
 from truestep.engine.checks.backward.judge import PieceJudge
 from truestep.errors import Unsupported
 from truestep.protocol.observed import Opening, OptimizerCall
+from truestep.protocol.saved import Average
 from truestep.watch.inside.ending import Ending
 from truestep.watch.inside.probing import Probing
 from truestep.watch.inside.sharing import SharedWeights
@@ -370,7 +371,9 @@ class ScriptRecorder:
         return tensors
 
     def _write_opening(self) -> None:
-        models, averages, tensors = self.models, (), {}
+        models = self.models
+        averages: tuple[Average, ...] = ()
+        tensors: dict[str, Tensor] = {}
         with self.journal.aside("saved"):
             averages, tensors = self.averages.take()
         with self.journal.aside("resume"):

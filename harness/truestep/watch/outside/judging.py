@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import shlex
 import shutil
@@ -16,18 +17,23 @@ from truestep.runs.running.pool import FOR_THE_REFERENCE
 from truestep.runs.running.process import Worker
 from truestep.watch.outside.request import TARGET
 from truestep.watch.outside.verdict import case_id, versions_of
+from truestep.worker.host import limits
+
+_IDLE_SECONDS = 0.4
 
 
 def start_reference(
     process: Process,
     boot: Path,
     folder: Path,
-    threads: int,
     tell: Callable[[str], None],
-    launcher: Sequence[str] = (),
+    is_beside_a_job: bool = False,
 ) -> Worker:
-    settings = WorkerSettings(threads=threads, environment=FOR_THE_REFERENCE)
-    command = [*launcher, *_interpreter(process), str(boot)]
+    settings = WorkerSettings(threads=limits.cores(), environment=FOR_THE_REFERENCE)
+    command = [*_interpreter(process), str(boot)]
+    if is_beside_a_job:
+        settings = dataclasses.replace(settings, threads=1, idle_seconds=_IDLE_SECONDS)
+        command[:0] = ["nice"] * bool(shutil.which("nice"))
     return Worker("the reference", command, folder, settings, tell)
 
 

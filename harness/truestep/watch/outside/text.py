@@ -63,7 +63,8 @@ def headline(watched: Watched) -> str:
     verdict += f", with a known failure in {listed(known)}" * bool(known)
     judged = sum(link.applies for link in links) - len(left_out)
     verdict += " so far" * (not watched.is_complete)
-    return f"{verdict}: {count(judged, 'link')} judged, {len(left_out)} not judged"
+    ending = f"; the job {ending_of(watched.job_status)}" if watched.job_status else ""
+    return f"{verdict}: {count(judged, 'link')} judged, {len(left_out)} not judged{ending}"
 
 
 def state(link: Link) -> str:
@@ -106,10 +107,12 @@ def _course(watched: Watched) -> Iterator[str]:
         looks = count(sum(look.looks for look in own.looks), "look")
         cost = f", for {own.spent:.1%} of the time after the first" * (own.spent > 0)
         yield f"{job}{looks} judged {own.steps_judged:,} of {count(own.steps, 'step')}{cost}"
+        for what, points in (("loss", own.losses), ("highest rate", own.rates)):
+            if len({value for _, value in points}) > 1:
+                (_, first), (_, last) = points[0], points[-1]
+                yield f"{job}the {what} went from {first:.3g} to {last:.3g}"
         if own.unguarded_from:
             yield f"{job}unguarded from step {own.unguarded_from:,}, since {own.why_unguarded}"
-    if watched.job_status:
-        yield f"the job {ending_of(watched.job_status)}, and guard ends likewise"
 
 
 def gap(link: Link) -> str:

@@ -31,7 +31,6 @@ from truestep.watch.outside.script import CommandRunner, HowItEnded, Ran
 from truestep.watch.outside.trackers import Trackers
 from truestep.watch.outside.trouble import trouble
 from truestep.watch.outside.verdict import Link, Watched, case_id, sort_link
-from truestep.worker.host import limits
 
 _SHARE_OF_MEMORY = 0.8
 _JUDGING_SECONDS = 24 * 3600.0
@@ -167,7 +166,7 @@ class _Watching:
         folders = {name: ran.folder for name, ran in self._runs.items() if name not in self._broken}
         request = JudgeScript(folders["command"], folders.get("resume"), folders.get("same-as"))
         where = self._injection.boot, self._workdir.new("workers")
-        worker = start_reference(self._processes[0], *where, limits.cores(), self._watcher.tell)
+        worker = start_reference(self._processes[0], *where, self._watcher.tell)
         try:
             return worker.receive(worker.send(request), _JUDGING_SECONDS)[0].links
         finally:

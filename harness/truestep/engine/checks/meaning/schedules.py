@@ -209,7 +209,7 @@ def _title(script: Script, view: StepView) -> str:
 
 def _seen(title: str, views: Sequence[StepView]) -> str:
     rates = [_rate(view) for view in views]
-    if len(set(rates)) == 1:
+    if len({f"{rate:.3g}" for rate in rates}) == 1:
         return f"{title} is {rates[0]:.3g} so far"
     return f"{title} goes from {rates[0]:.3g} to {rates[-1]:.3g} in {len(rates)} updates"
 

@@ -8,7 +8,7 @@ from typing import Collection
 
 from truestep.protocol.guarded import Judged
 
-_FOR_LOOKS = 0.85
+_FOR_LOOKS = 0.8
 """The share of the budget that looks may take. The counters need the rest."""
 _FIRST_GUESS = 0.1
 _MOST_OWED, _MOST_SAVED = 4, 2
@@ -84,7 +84,7 @@ class Budget:
         left = self._left(now)
         if any(self._urgent[reason] > 0 for reason in reasons):
             return left > -_MOST_OWED
-        return left >= (0 if reasons else 1)
+        return left >= (0 if reasons else 0.5)
 
     def note_reasons(self, reasons: Collection[str]) -> None:
         self._urgent.subtract(list(reasons))

@@ -20,7 +20,8 @@ from truestep.watch.inside.guard.budget import Budget
 from truestep.watch.inside.guard.journal import LookJournal
 from truestep.watch.writes.saves import END
 
-_NEWS_SECONDS = 0.25
+_NEWS_SECONDS = 0.5
+_CHOICE_SECONDS = 0.05
 _SILENT_SECONDS = 120
 _POLL_SHARE = 0.003
 """The share of the job's time that listening for the first rank may take."""
@@ -71,7 +72,7 @@ class Plans:
 
     def _choose(self, now: float) -> None:
         journal, budget = self._journal, self._budget
-        self._next_choice = now + _NEWS_SECONDS / 4
+        self._next_choice = now + _CHOICE_SECONDS
         if not budget.allows(now, self._reasons) or journal.waiting() >= MOST_WAITING:
             return
         budget.note_reasons(self._reasons)

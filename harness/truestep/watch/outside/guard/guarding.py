@@ -37,7 +37,7 @@ from truestep.watch.outside.verdict import Link, Watched
 from truestep.watch.outside.watch import Watcher
 from truestep.watch.writes.start import SETTINGS
 
-_POLL_SECONDS = 0.2
+_POLL_SECONDS = 0.3
 _SHARE_OF_MEMORY = 0.25
 _JUDGING_SECONDS = 3600.0
 _MOST_RESTARTS = 3
@@ -114,7 +114,7 @@ class _Guarding:
     def _goes_on(self, status: int) -> bool:
         """Whether a job outlives its command, as after `nohup python train.py &`."""
         if goes_on := not status and self._tree.goes_on_in_the_background():
-            time.sleep(5 * _POLL_SECONDS)
+            time.sleep(3 * _POLL_SECONDS)
         return goes_on
 
     @contextlib.contextmanager
@@ -163,12 +163,9 @@ class _Guarding:
     def _reference(self) -> Worker:
         if self._worker is None or not self._worker.alive:
             self._starts, self._cpu_seconds = self._starts + 1, 0.0
-            process, folder = (
-                next(iter(self._looks.processes.values())),
-                self._workdir.new("workers"),
-            )
-            boot, nice = self._injection.boot, ["nice"] * bool(shutil.which("nice"))
-            self._worker = start_reference(process, boot, folder, 1, lambda _: None, nice)
+            process = next(iter(self._looks.processes.values()))
+            where = self._injection.boot, self._workdir.new("workers")
+            self._worker = start_reference(process, *where, lambda _: None, is_beside_a_job=True)
         return self._worker
 
     def _stop_reference(self) -> None:
