@@ -259,6 +259,18 @@ CAUSES = {
     "other_shuffle": "the epoch is shuffled in another way, which loses no row",
     "shuffle_not_renewed": "each epoch is shuffled with one seed, as when a sampler's set_epoch "
     "is never called",
+    # Saves of a script.
+    "other_copy_saved": "the save is given another model than the optimizer trains, or a copy "
+    "that was made too early",
+    "keys_filtered": "a filter on the names drops too much",
+    "shards_not_gathered": "the weights are sharded, and are not gathered before the save",
+    "untie_first": "the two were one matrix in the base model, and were trained apart; untie "
+    "them, in the config too, before the merge",
+    "merge_first": "the model inside the adapter's wrapper is saved without a merge",
+    "decay_swapped": "the decay and one minus the decay have changed places",
+    "parameters_alone": "the update goes over parameters(), and nothing copies the buffers",
+    "blend_rounds_away": "each update is smaller than the type's spacing; keep the average in "
+    "float32",
     # What a prediction sees.
     "not_shifted": "the targets are the inputs themselves, and neither the data nor the model "
     "shifts them",

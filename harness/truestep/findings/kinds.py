@@ -107,6 +107,27 @@ KINDS = {
     "trains_on_nothing": "trains on nothing: every gradient is zero in all {steps} steps",
     "no_targets": "has no target in any of {steps} steps, so only its other terms train",
     "other_setting": "is {found}, not {right}",
+    # Saves of a script.
+    "saves_initial": "holds the initial weights, not the trained ones",
+    "saves_untrained": "holds a copy of the model that was never trained",
+    "saves_older": "holds the weights of step {earlier}, not the present ones",
+    "saves_mixed": "mixes steps: it holds older values for {keys}",
+    "saves_changed": "holds {what} for {keys}",
+    "saves_swapped": "holds the values of {other} as {key}",
+    "saves_nothing": "holds none of the trained weights",
+    "saves_placeholders": "holds empty tensors for {keys}",
+    "saves_too_little": "lacks {names}, which training has changed{elsewhere}",
+    "merged_wrongly": "has ×{times:.3g} of the trained adapter merged into {keys}",
+    "merged_into_tied": "loads as another model: {key} has an adapter merged into it, and "
+    "{other} shares that matrix",
+    "tied_by_config": "loads as another model: its config ties {key} to {other}, and they differ",
+    "not_merged": "loads as another model: it keeps an adapter beside {keys}, and its config "
+    "knows of none",
+    "average_too_quick": "keeps only {decay:.3g} of itself at each update, so it averages nothing",
+    "average_without_buffers": "follows the weights, and leaves {names} behind",
+    "average_stuck": "is updated in {dtype}, and does not move",
+    "average_in_part": "follows some of the weights, but not {names}",
+    "average_stopped": "followed the weights at step {earlier}, and no longer does",
     # What a prediction sees.
     "sees_its_target": "lets a prediction see its own target: at position {position} of row {row}, "
     "it moves by {moved:.3g}% when only that token is changed",

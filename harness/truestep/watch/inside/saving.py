@@ -2,20 +2,92 @@
 
 from __future__ import annotations
 
+import io
+import os
+import pathlib
 import sys
+import threading
+import types
 from typing import Any, Callable
 
 import torch
+from torch import nn
 
 from truestep.watch.inside.session import ScriptRecorder
 from truestep.watch.writes.imports import after_import
 
+_DISTRIBUTED = "torch.distributed.checkpoint.state_dict_saver"
+
+
+class _Depth(threading.local):
+    saves = 0
+    """A save may make others on its way, which are parts of it."""
+
+
+_DEPTH = _Depth()
+
 
 def follow_saves(around: Callable[..., Any]) -> None:
-    def save(session: ScriptRecorder, real: Any, /, *args: Any, **kwargs: Any) -> Any:
-        session.note_save()
+    def follow(module: str, name: str, what: str, where: str) -> None:
+        """`what` and `where` are the names of the function's first two arguments."""
+
+        def save(session: ScriptRecorder, real: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if session.note_save() and not _DEPTH.saves:
+                given = {**dict(zip((what, where), args)), **kwargs}
+                with session.journal.aside("saved"):
+                    saved, path = given.get(what), _path_of(given.get(where))
+                    if path or not isinstance(saved, torch.Tensor):
+                        session.saved.note_file(saved, path)
+            _DEPTH.saves += 1
+            try:
+                return real(*args, **kwargs)
+            finally:
+                _DEPTH.saves -= 1
+
+        def patch() -> None:
+            if hasattr(sys.modules[module], name):
+                around(sys.modules[module], name)(save)
+
+        after_import(module, patch)
+
+    follow("torch", "save", "obj", "f")
+    follow("safetensors", "serialize_file", "", "")  # for the other frameworks' tensors
+    follow("safetensors.torch", "save_file", "tensors", "filename")
+    follow("safetensors.torch", "save", "tensors", "metadata")
+    follow(_DISTRIBUTED, "_save_state_dict", "state_dict", "storage_writer")
+    _follow_copies(around)
+
+
+def _path_of(target: Any) -> str:
+    if isinstance(target, (io.BufferedWriter, io.BufferedRandom, io.FileIO)):
+        target = target.name
+    elif not isinstance(target, (str, pathlib.PurePath)):  # the writer of a distributed checkpoint
+        target = getattr(target, "__dict__", {}).get("path")
+    return os.path.normpath(target) if isinstance(target, (str, pathlib.PurePath)) else ""
+
+
+def _follow_copies(around: Callable[..., Any]) -> None:
+    def state_dict(
+        session: ScriptRecorder, real: Any, module: nn.Module, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        if not kwargs.get("prefix"):
+            session.saved.note_copy(module)
+        return real(module, *args, **kwargs)
+
+    def deepcopy(session: ScriptRecorder, real: Any, /, *args: Any, **kwargs: Any) -> Any:
+        session.saved.note_copy(None)
         return real(*args, **kwargs)
 
-    around(torch, "save")(save)
-    package = "safetensors"
-    after_import(package, lambda: around(sys.modules[package], "serialize_file")(save))
+    def replace(
+        session: ScriptRecorder, _: Any, parent: nn.Module, name: str, new: object, /
+    ) -> None:
+        """A merge takes an adapter out of its model, and its factors go with it."""
+        if adapter := session.saved.adapters.of(parent._modules.get(name)):
+            with session.journal.aside("saved"):
+                adapter.measure()
+
+    hooks = types.SimpleNamespace(replace=lambda parent, name, new: None)
+    around(hooks, "replace", is_traced=True)(replace)
+    nn.modules.module.register_module_module_registration_hook(hooks.replace)
+    around(nn.Module, "state_dict", is_traced=True)(state_dict)
+    around(nn.Parameter, "__deepcopy__", is_traced=True)(deepcopy)
