@@ -264,8 +264,8 @@ CAUSES = {
     "that was made too early",
     "keys_filtered": "a filter on the names drops too much",
     "shards_not_gathered": "the weights are sharded, and are not gathered before the save",
-    "untie_first": "the two were one matrix in the base model, and were trained apart; untie "
-    "them, in the config too, before the merge",
+    "untie_first": "the two are one matrix in the base model, and were trained apart; untie "
+    "them first, in the config too",
     "merge_first": "the model inside the adapter's wrapper is saved without a merge",
     "decay_swapped": "the decay and one minus the decay have changed places",
     "parameters_alone": "the update goes over parameters(), and nothing copies the buffers",

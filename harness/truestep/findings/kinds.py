@@ -120,7 +120,7 @@ KINDS = {
     "merged_wrongly": "has ×{times:.3g} of the trained adapter merged into {keys}",
     "merged_into_tied": "loads as another model: {key} has an adapter merged into it, and "
     "{other} shares that matrix",
-    "tied_by_config": "loads as another model: its config ties {key} to {other}, and they differ",
+    "tied_by_config": "may load as another model: its config ties {key} to {other}, which differs",
     "not_merged": "loads as another model: it keeps an adapter beside {keys}, and its config "
     "knows of none",
     "average_too_quick": "keeps only {decay:.3g} of itself at each update, so it averages nothing",

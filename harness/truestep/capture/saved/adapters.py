@@ -1,4 +1,4 @@
-"""Low-rank adapters, found by their shapes, and whether an export has merged them rightly."""
+"""Low-rank adapters, which are found by their shapes."""
 
 from __future__ import annotations
 
@@ -11,13 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from truestep.capture.samples import local, places
-from truestep.capture.saved.contents import Written
-from truestep.capture.saved.matching import Pairing
-from truestep.capture.saved.weights import Live, Remembered, Sampled, Words
-from truestep.protocol.saved import Lack, Oddity
-
-_SPACINGS = 2
-"""The rounding of a merge, in the coarsest type's spacings."""
+from truestep.capture.saved.weights import Live, Remembered, Words
 
 
 @dataclass(eq=False)
@@ -60,15 +54,6 @@ class Adapter:
         self.scale = float(scale) if type(scale) in (int, float) else None
 
 
-@dataclass
-class Merges:
-    keys: set[str] = field(default_factory=set)
-    """The keys of matrices that have an adapter in them, rightly or not."""
-    held: list[Remembered] = field(default_factory=list)
-    lacks: list[Lack] = field(default_factory=list)
-    oddities: list[Oddity] = field(default_factory=list)
-
-
 class Adapters:
     def __init__(self) -> None:
         self._by_path: dict[Words, Adapter] = {}
@@ -106,85 +91,12 @@ class Adapters:
         own = self._by_module.get(id(module))
         return own if own and own.module() is module else None
 
-    def read(self, pairings: Sequence[Pairing], steps: int, is_export: bool) -> Merges:
-        """`is_export` says that a config beside the file describes a model without adapters."""
-        merges = Merges()
-        there = {id(live.known) for p in pairings for live in (*p.equal, p.named) if live}
-        keys = {own.written.words[:-1]: own for own in pairings if own.written.tensor.ndim == 2}
-        nested = {id(e.known): own for own in pairings for e in own.equal}
-        for adapter in list(self._by_path.values()):
-            if all(id(factor) in there for factor in adapter.factors):
-                if is_export and (own := nested.get(id(adapter.base))):
-                    way = "beside_factors" if _key_at(keys, adapter.words) else "unmerged"
-                    merges.oddities.append(Oddity(way, (own.written.key,)))
-            elif (own := _key_at(keys, adapter.words)) and not adapter.base.is_trained:
-                self._read_one(adapter, own.written, keys, steps, merges)
-        return merges
-
-    def _read_one(
-        self,
-        adapter: Adapter,
-        written: Written,
-        keys: Mapping[Words, Pairing],
-        steps: int,
-        merges: Merges,
-    ) -> None:
-        saved, start = written.sampled, adapter.base.start
-        if saved is None or start is None or written.tensor.shape != adapter.shape:
-            return
-        adapter.measure()
-        if saved.owned is not None or start.owned is not None or not adapter.products:
-            return
-        change = saved.values.double() - start.values.double()
-        coarsest = max(torch.finfo(own.values.dtype).eps for own in (saved, start))
-        noise = _SPACINGS * (coarsest * _norm(saved.values) + adapter.epsilon * _norm(change))
-        fits = [(own, _factor(change, own)) for own in adapter.products]
-        product, factor = min(fits, key=lambda fit: _norm(change - fit[1] * fit[0]))
-        right = product * (factor if adapter.scale is None else adapter.scale)
-        if not change.any() and _norm(product * (adapter.scale or 1)) > noise:
-            for own in adapter.factors:
-                was_held = own.held_at is not None and own.held_at < steps
-                merges.lacks.append(Lack(own.name, adapter.elements // 2, was_held))
-            return
-        merges.keys.add(written.key)
-        merges.held += adapter.factors
-        if _norm(change - right) <= noise:
-            for words in self._surprised(adapter, written, keys, change, noise):
-                merges.oddities.append(Oddity("tied_merge", (written.key,), other=_short(words)))
-        elif adapter.scale and _norm(change - factor * product) <= noise:
-            merges.oddities.append(Oddity("other_scale", (written.key,), factor / adapter.scale))
-        else:  # some other form of adapter, unless the rest is that of a tied module
-            for words in adapter.tied:
-                if self._is_own(words, change - right, noise, default=False):
-                    oddity = Oddity("tied_merge", (written.key,), other=_short(words))
-                    merges.oddities.append(oddity)
-
-    def _surprised(
-        self,
-        adapter: Adapter,
-        written: Written,
-        keys: Mapping[Words, Pairing],
-        change: Tensor,
-        noise: float,
-    ) -> Iterator[Words]:
-        """The tied modules that get this matrix too, though they were trained with another."""
-        for words in adapter.tied:
-            other = self._above(words)
-            own = _key_at(keys, other.words if other else words)
-            is_same = own is None or _equal(own.written.sampled, written.sampled)
-            if is_same and not self._is_own(words, change, noise, default=_norm(change) <= noise):
-                yield words
-
-    def _above(self, words: Words) -> Adapter | None:
+    def at(self, words: Words) -> Adapter | None:
+        """The adapter of the module that owns a matrix, or of the one that wraps that module."""
         return self._by_path.get(words) or self._by_path.get(words[:-1])
 
-    def _is_own(self, words: Words, change: Tensor, noise: float, default: bool) -> bool:
-        """Whether a change is that of this module's adapter; `default` if it has none."""
-        if (adapter := self._above(words)) is None:
-            return default
-        adapter.measure()
-        scaled = (own * (adapter.scale or _factor(change, own)) for own in adapter.products)
-        return any(_norm(change - own) <= noise for own in scaled)
+    def __iter__(self) -> Iterator[Adapter]:
+        return iter(list(self._by_path.values()))
 
 
 def _parts(weights: Sequence[Live]) -> tuple[Live, Live, Live] | None:
@@ -211,25 +123,3 @@ def _module_at(module: Any, words: Words) -> nn.Module:
             module = child
         module = module._modules[word]
     return module  # type: ignore[no-any-return]
-
-
-def _key_at(keys: Mapping[Words, Pairing], words: Words) -> Pairing | None:
-    """The matrix of the module at this path, in a file whose keys may start further down."""
-    endings = (words[cut:] for cut in range(len(words) or 1))
-    return next((keys[own] for own in endings if own in keys), None)
-
-
-def _equal(one: Sampled | None, other: Sampled | None) -> bool:
-    return one is not None and one.equals(other)
-
-
-def _short(words: Words) -> str:
-    return ".".join(words)
-
-
-def _norm(values: Tensor) -> float:
-    return float(values.double().norm())
-
-
-def _factor(change: Tensor, product: Tensor) -> float:
-    return float(change @ product) / (float(product @ product) or 1.0)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from truestep.capture.meshes import part_of
-from truestep.capture.saved.weights import Sampled, Words, words_of
+from truestep.capture.saved.weights import Sampled, Words, is_wide, words_of
 from truestep.errors import Unsupported
 
 _DEEPEST, _MOST_ITEMS = 6, 200_000
@@ -30,7 +30,7 @@ class Written:
     @functools.cached_property
     def sampled(self) -> Sampled | None:
         """None for what cannot be held against a weight, such as a quantised tensor."""
-        if not self.tensor.is_floating_point() or self.tensor.element_size() == 1:
+        if not (is_wide(self.tensor) and self.tensor.numel()):
             return None
         try:
             return Sampled.of(self.tensor, part_of(self.tensor))

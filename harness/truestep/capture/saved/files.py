@@ -16,9 +16,10 @@ from truestep.capture import lines
 from truestep.capture.saved.adapters import Adapters
 from truestep.capture.saved.contents import Contents, Written
 from truestep.capture.saved.matching import Matcher, Pairing
+from truestep.capture.saved.merges import Merges
 from truestep.capture.saved.sections import Reading
 from truestep.capture.saved.snapshots import Snapshots
-from truestep.capture.saved.weights import Inventory, Live
+from truestep.capture.saved.weights import Inventory
 from truestep.capture.script.journal import Journal
 from truestep.capture.script.models import Models
 from truestep.protocol.saved import GOOD, SHARD, Oddity, SavedFile, SavedSection
@@ -87,7 +88,6 @@ class SavedFiles:
             sections = []
             if is_empty or is_a_shard or 0 in sizes or sizes & self._sizes:
                 sections = list(self._sections(contents, path))
-                sections = [own for own in sections if own.holds != "other" or is_a_shard]
             if sections or contents.has_optimizer or contents.has_shapes:
                 record = SavedFile(
                     steps,
@@ -103,10 +103,11 @@ class SavedFiles:
                 self._journal.write_save(record)
 
     def _sections(self, contents: Contents, path: str) -> Iterator[SavedSection]:
-        matcher, config = Matcher(self._inventory.take()), self._config_beside(path)
+        present = self._inventory.take()
+        matcher = Matcher([*present, *self._past.gone(self._journal.steps, present)])
         for name, tensors in contents.mappings.items():
             if tensors:
-                yield self._section(name, tensors, matcher, {} if name else config)
+                yield self._section(name, tensors, matcher, path)
             elif not self._journal.rank:  # the others are given none when a model is gathered
                 yield SavedSection(name, "nothing")
         loose = [
@@ -116,22 +117,25 @@ class SavedFiles:
             for live in matcher.alike(own.sampled, own.tensor.numel())
             if live.is_trained
         ]
-        self._note_held(matcher.live if contents.has_shapes else loose)
+        for live in matcher.live if contents.has_shapes else loose:
+            live.known.note_held(self._journal.steps)
         if loose:
             yield SavedSection("", "trained", len(loose), tuple(own.known.name for own in loose))
 
     def _section(
-        self, name: str, tensors: Sequence[Written], matcher: Matcher, config: Mapping[str, object]
+        self, name: str, tensors: Sequence[Written], matcher: Matcher, path: str
     ) -> SavedSection:
         pairings, steps = matcher.pair(tensors), self._journal.steps
+        config = {} if name else self._config_beside(path)
         has_adapters = any(word in json.dumps(config).lower() for word in ("lora", "adapter"))
-        merges = self.adapters.read(pairings, steps, "architectures" in config and not has_adapters)
+        drops_tied = config.get("tie_word_embeddings", not SHARD.search(path))
+        merges = Merges(self.adapters, pairings, bool(drops_tied))
+        merges.read(steps, is_export="architectures" in config and not has_adapters)
         reading = Reading(pairings, matcher, self._past, merges.keys)
         own = reading.section(name, steps)
         if own.holds in GOOD:
-            self._note_held(list(reading.held.values()))
-            for known in merges.held:
-                known.held_at = steps if known.held_at is None else known.held_at
+            for known in (*(live.known for live in reading.held.values()), *merges.held):
+                known.note_held(steps)
         merged = {known.name for known in merges.held}
         lacks = {lack.name: lack for lack in (*own.lacks, *merges.lacks) if lack.name not in merged}
         return dataclasses.replace(
@@ -141,11 +145,6 @@ class SavedFiles:
             is_a_part=own.is_a_part and not merges.lacks,
             oddities=(*own.oddities, *merges.oddities, *_tied_by(config, pairings)),
         )
-
-    def _note_held(self, live: Sequence[Live]) -> None:
-        for own in live:
-            if own.known.held_at is None:
-                own.known.held_at = self._journal.steps
 
     def _config_beside(self, path: str) -> Mapping[str, object]:
         """The `config.json` that says how a file of weights will be loaded."""

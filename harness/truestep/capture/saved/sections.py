@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import math
-import os
 from typing import Sequence
 
 from truestep.capture.saved.matching import Matcher, Pairing
@@ -35,11 +35,12 @@ class Reading:
         self._found: dict[str, list[tuple[str, float, str]]] = collections.defaultdict(list)
         self._distrust_names()
         self.held: dict[int, Live] = {
-            id(live.known): live
+            id(tied.known): tied
             for own in pairings
             for live in (*own.equal, own.named)
             # A key that has another weight's values does not hold its own.
             if live and (live is not own.named or not _has_others(own))
+            for tied in matcher.tied_to(live)
         }
 
     def _distrust_names(self) -> None:
@@ -68,7 +69,7 @@ class Reading:
         return SavedSection(
             name,
             holds,
-            compared=sum(bool(p.written.sampled and (p.named or p.equal)) for p in self._all),
+            compared=sum(bool((p.named or p.equal) and p.written.sampled) for p in self._all),
             held=tuple(live.known.name for live in self.held.values() if _counts(live)),
             oddities=tuple(
                 Oddity(way, tuple(key for key, _, _ in own[:_MOST_KEYS]), *own[0][1:])
@@ -158,25 +159,22 @@ class Reading:
     def _lacks(self, steps: int) -> tuple[list[Lack], bool]:
         """What is trained under the module that the keys start from, and is not there."""
         placed = [p.named or p.equal[0] for p in self._all if p.named or p.equal]
-        if not placed or any(_is_averaged(live) for p in self._all for live in p.equal[:1]):
+        if not placed or any(_is_averaged(live) for p in self._pairings for live in p.equal[:1]):
             return [], False
         root = collections.Counter(live.root for live in placed).most_common(1)[0][0]
         above = _common([live.words[:-1] for live in placed if live.root == root])
         anchors = [p.anchor.words for p in self._all if p.anchor and p.anchor.root == root]
         scope = _common([above, *anchors])
-        modules = {id(live.module) for live in self.held.values() if live.is_trained}
+        modules = {live.words[:-1] for live in self.held.values() if live.is_trained}
         lacks, is_a_part = {}, True
         for live in self._matcher.live:
             if id(live.known) in self.held or not live.is_under(root, scope):
                 continue
             is_a_part &= not live.is_under(root, above)
-            is_due = id(live.module) in modules if live.is_buffer else live.is_trained
+            is_due = live.words[:-1] in modules if live.is_buffer else live.is_trained
             if is_due and live.known.start and live.has_moved:
-                tied = self._matcher.alike(live.now, live.part.total)
-                if not any(id(other.known) in self.held for other in tied):
-                    was_held = live.known.held_at is not None and live.known.held_at < steps
-                    name = live.known.name
-                    lacks[name] = Lack(name, live.part.total, was_held, live.is_buffer)
+                name, was_held = live.known.name, live.known.was_held(steps)
+                lacks[name] = Lack(name, live.part.total, was_held, live.is_buffer)
         return list(lacks.values()), is_a_part
 
 
@@ -185,7 +183,8 @@ def _counts(live: Live) -> bool:
 
 
 def _common(paths: list[Words]) -> Words:
-    return tuple(os.path.commonprefix(paths))
+    shared = itertools.takewhile(lambda words: len(set(words)) == 1, zip(*paths))
+    return tuple(words[0] for words in shared)
 
 
 def _has_others(own: Pairing) -> bool:

@@ -19,8 +19,11 @@ class Snapshots:
     def __init__(self) -> None:
         self.evaluated: dict[int, bool] = {}
         """For each step that is kept, whether a model was evaluated in it."""
-        self.untrained: collections.deque[dict[Words, Sampled]] = collections.deque([], _UNTRAINED)
+        self.untrained: collections.deque[dict[Words, Sampled]] = collections.deque(
+            maxlen=_UNTRAINED
+        )
         """Models that were built late and never trained, which may be gone before the save."""
+        self._last: tuple[int, list[Live]] = -1, []
         self._taken, self._next = 0, 0.0
 
     @property
@@ -35,10 +38,19 @@ class Snapshots:
         self.evaluated[steps] = was_evaluated
         if len(self.evaluated) > _FIRST + _LAST:
             del self.evaluated[list(self.evaluated)[_FIRST]]
+        roots = {own.root for own in live if own.is_trained}
+        kept = (own for own in live if own.root in roots and (own.is_trained or own.is_buffer))
+        self._last = steps, [own.remains() for own in kept]
         for own in live:
             if own.is_trained:
-                kept = {at: old for at, old in own.known.earlier.items() if at in self.evaluated}
-                own.known.earlier = {**kept, steps: own.now.thumb()}
+                olds = {at: old for at, old in own.known.earlier.items() if at in self.evaluated}
+                own.known.earlier = {**olds, steps: own.now.thumb()}
+
+    def gone(self, steps: int, live: Sequence[Live]) -> list[Live]:
+        """The models that gave their state in this step, and that the script has since dropped."""
+        roots = {own.root for own in live}
+        is_lost = self._last[0] == steps and not any(own.is_trained for own in live)
+        return [own for own in self._last[1] if own.root not in roots] if is_lost else []
 
     def take_untrained(self, live: Sequence[Live]) -> None:
         self.untrained.append({own.words: own.now.thumb() for own in live if not own.is_buffer})

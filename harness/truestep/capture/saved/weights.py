@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 import functools
 import math
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from truestep.capture.samples import Part, local
 from truestep.capture.script.models import Models, _plain, weights_of
+from truestep.capture.tape.slots import storage_of
 from truestep.errors import Unsupported
 
 Words = Tuple[str, ...]
@@ -35,9 +37,9 @@ class Sampled:
     def of(cls, holder: Tensor, part: Part) -> Sampled:
         return cls(part.sample(holder), None if part.is_whole else part.owned())
 
-    def thumb(self) -> Sampled:
+    def thumb(self, most: int = _THUMB) -> Sampled:
         """A few of its values, to be kept for long."""
-        stride = -(-len(self.values) // _THUMB) or 1
+        stride = -(-len(self.values) // most) or 1
         owned = None if self.owned is None else self.owned[::stride].clone()
         return Sampled(self.values[::stride].clone(), owned)
 
@@ -84,6 +86,12 @@ class Remembered:
     earlier: dict[int, Sampled] = field(default_factory=dict)
     """By step, a few of its values as the script took a snapshot."""
 
+    def note_held(self, steps: int) -> None:
+        self.held_at = steps if self.held_at is None else self.held_at
+
+    def was_held(self, steps: int) -> bool:
+        return self.held_at is not None and self.held_at < steps
+
 
 @dataclass(eq=False)
 class Live:
@@ -91,7 +99,7 @@ class Live:
 
     root: str
     words: Words
-    module: nn.Module
+    module: nn.Module | None
     short: str
     tensor: Tensor
     holder: Tensor
@@ -109,9 +117,23 @@ class Live:
     def has_moved(self) -> bool:
         return not self.now.equals(self.known.start)
 
+    @functools.cached_property
+    def memory(self) -> object:
+        """The same for tied weights."""
+        own = local(self.holder)
+        return storage_of(own), own.storage_offset(), self.part.offset, self.part.total
+
     @property
     def is_trained(self) -> bool:
         return self.known.is_trained
+
+    def remains(self) -> Live:
+        """A stand-in with today's sample, which holds nothing of the user's."""
+        shape = self.tensor.shape if self.holder is self.tensor else (0,)
+        hollow = torch.empty(shape, device="meta", requires_grad=self.tensor.requires_grad)
+        own = dataclasses.replace(self, module=None, tensor=hollow, holder=hollow)
+        own.now, own.memory = self.now, self.memory
+        return own
 
     def fits(self, shape: Sequence[int]) -> bool:
         is_flat = self.tensor.numel() != self.part.total or self.holder is not self.tensor
@@ -146,7 +168,7 @@ class Inventory:
             own = [(short, shard, shard, part) for short, shard, part in shards.get(id(module), ())]
             for short, tensor in (*module._parameters.items(), *buffers.items()):
                 is_flat = tensor is not None and tensor in self._models.flats.members
-                if tensor is None or is_flat or short in skipped or not _is_wide(tensor):
+                if tensor is None or is_flat or short in skipped or not is_wide(tensor):
                     continue
                 try:
                     holder, part = self._models.part_between_steps(tensor)
@@ -184,7 +206,7 @@ def _first_of_twins(weights: Iterable[Live]) -> list[Live]:
     return list(firsts.values())
 
 
-def _is_wide(tensor: Tensor) -> bool:
+def is_wide(tensor: Tensor) -> bool:
     return tensor.is_floating_point() and tensor.element_size() > 1
 
 

@@ -16,6 +16,7 @@ from torch import nn
 from truestep.watch.inside.session import ScriptRecorder
 from truestep.watch.writes.imports import after_import
 
+_SAFETENSORS = "safetensors.torch"
 _DISTRIBUTED = "torch.distributed.checkpoint.state_dict_saver"
 
 
@@ -28,15 +29,14 @@ _DEPTH = _Depth()
 
 
 def follow_saves(around: Callable[..., Any]) -> None:
-    def follow(module: str, name: str, what: str, where: str) -> None:
-        """`what` and `where` are the names of the function's first two arguments."""
+    def follow(module: str, name: str, given: Callable[..., tuple[Any, Any]]) -> None:
+        """`given` takes the function's arguments, and returns what is saved and where."""
 
         def save(session: ScriptRecorder, real: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if session.note_save() and not _DEPTH.saves:
-                given = {**dict(zip((what, where), args)), **kwargs}
+            if not _DEPTH.saves and session.note_save():
                 with session.journal.aside("saved"):
-                    saved, path = given.get(what), _path_of(given.get(where))
-                    if path or not isinstance(saved, torch.Tensor):
+                    saved, target = given(*args, **kwargs)
+                    if (path := _path_of(target)) or not isinstance(saved, torch.Tensor):
                         session.saved.note_file(saved, path)
             _DEPTH.saves += 1
             try:
@@ -50,12 +50,28 @@ def follow_saves(around: Callable[..., Any]) -> None:
 
         after_import(module, patch)
 
-    follow("torch", "save", "obj", "f")
-    follow("safetensors", "serialize_file", "", "")  # for the other frameworks' tensors
-    follow("safetensors.torch", "save_file", "tensors", "filename")
-    follow("safetensors.torch", "save", "tensors", "metadata")
-    follow(_DISTRIBUTED, "_save_state_dict", "state_dict", "storage_writer")
+    follow("torch", "save", lambda obj=None, f=None, *_, **__: (obj, f))
+    for module in ("safetensors", *filter(sys.modules.get, [_SAFETENSORS])):
+        follow(module, "serialize_file", _of_safetensors)
+        follow(module, "serialize", _of_safetensors)
+    follow(
+        _DISTRIBUTED,
+        "_save_state_dict",
+        lambda state_dict, storage_writer, *_, **__: (state_dict, storage_writer),
+    )
     _follow_copies(around)
+
+
+def _of_safetensors(*_: Any, **__: Any) -> tuple[Any, Any]:
+    """The arguments of `save_file` or `save`, whose writer is given only addresses.
+
+    Those two cannot be replaced, since their module may be the one that imports torch.
+    """
+    frame: types.FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_globals.get("__name__") != _SAFETENSORS:
+        frame = frame.f_back
+    given = frame.f_locals if frame else {}
+    return given.get("tensors"), given.get("filename")
 
 
 def _path_of(target: Any) -> str:

@@ -85,6 +85,8 @@ class _SavesOfStep:
     ) -> None:
         self._script, self._verdict, self._warnings = script, verdict, warnings
         self._files = [file for file, _ in files]
+        self._is_a_checkpoint = any(file.has_optimizer for file in self._files)
+        """Such a one is loaded into the model that wrote it, and not by its config."""
         self._all = [_Saved(file, own, rank) for file, rank in files for own in file.sections]
         self._good = [own for own in self._all if own.section.holds in GOOD and own.section.held]
 
@@ -113,6 +115,11 @@ class _SavesOfStep:
         into = self._verdict if is_sure else self._warnings
         self._script.add(into, finding, own.file.line, why, own.rank)
 
+    def _note(self, own: _Saved, words: str) -> None:
+        """It goes by the line, so that a long job's saves share a note."""
+        part = f"{own.section.name!r} in " * bool(own.section.name)
+        self._verdict.note(f"{part}the save at {own.file.line} {words}")
+
     def _beside(self, own: _Saved) -> list[_Saved]:
         """The other sections of this step that have the same weights, as training left them."""
         names = set(own.section.held)
@@ -126,19 +133,22 @@ class _SavesOfStep:
         is_average = own.section.holds == "unlike" and own.is_called(_AVERAGE)
         is_average &= all(oddity.way != "not_finite" for oddity in own.section.oddities)
         if is_derived := own.is_called(_DERIVED) or is_average:
-            self._verdict.note(f"{own.title} has other values than the weights, as its name says")
+            self._note(own, "holds other values than the weights, as its name says")
         return is_derived
 
     def _judge_moment(self, own: _Saved) -> None:
         section, beside = own.section, self._beside(own)
         if section.holds == "near":
-            self._verdict.note(f"{own.title} is near the trained weights, as an average would be")
+            self._note(own, "is near the trained weights, as an average would be")
+        elif section.holds == "other" and not any(each.section.compared for each in self._all):
+            self._note(own, "holds nothing that can be compared with a weight")
         # One line that saves each of a job's models has not mistaken one for another.
         if any(other.file.site == own.file.site for other in beside):
             return
         if section.holds == "snapshot":
-            if section.was_evaluated or own.file.is_async or own.is_called(_BEST):
-                self._verdict.note(f"{own.title} holds the weights of step {section.taken_at}")
+            is_recent = own.file.is_async or section.taken_at == own.file.steps
+            if section.was_evaluated or is_recent or own.is_called(_BEST):
+                self._note(own, "holds a snapshot that was taken earlier")
             elif not own.is_called(_AVERAGE):
                 self._add(own, False, "saves_older", earlier=section.taken_at)
         elif section.holds in ("initial", "untrained"):
@@ -157,9 +167,9 @@ class _SavesOfStep:
             return
         is_named = bool(_WEIGHTS.search(own.section.name or own.file.path.rpartition("/")[2]))
         is_alone = not any(other.section.compared for other in self._all)
-        if is_named or (is_alone and own.file.follows_state_dict and own.file.path):
-            if not any(other.file is own.file for other in self._good):
-                self._add(own, is_alone and is_named, "saves_nothing", cause("keys_filtered"))
+        is_meant = is_named or (is_alone and own.file.follows_state_dict and own.file.path)
+        if is_meant and not any(other.file is own.file for other in self._good):
+            self._add(own, is_alone and is_named, "saves_nothing", cause("keys_filtered"))
 
     def _judge_oddity(self, own: _Saved, oddity: Oddity) -> None:
         way, key = oddity.way, oddity.keys[0]
@@ -182,12 +192,12 @@ class _SavesOfStep:
         elif way == "other_scale":
             self._add(own, True, "merged_wrongly", times=oddity.size, keys=keys)
         elif way in ("tied_merge", "tied_by_config"):
+            # Some loaders keep two matrices that differ, whatever the config says.
             kind = "merged_into_tied" if way == "tied_merge" else "tied_by_config"
-            self._add(own, True, kind, cause("untie_first"), key=key, other=oddity.other)
-        elif way in ("unmerged", "beside_factors"):
-            # A checkpoint is loaded into the model that wrote it, and not by its config.
-            if not any(file.has_optimizer for file in self._files):
-                self._add(own, way == "unmerged", "not_merged", cause("merge_first"), keys=keys)
+            why = cause("untie_first")
+            self._add(own, way == "tied_merge", kind, why, key=key, other=oddity.other)
+        elif way in ("unmerged", "beside_factors") and not self._is_a_checkpoint:
+            self._add(own, way == "unmerged", "not_merged", cause("merge_first"), keys=keys)
 
     def _judge_lacks(self, own: _Saved) -> None:
         shards = [other for other in self._all if other.whole == own.whole and own.file.path]
@@ -199,7 +209,7 @@ class _SavesOfStep:
         if not lacks or any(file.has_shapes for file in self._files if file is own.file):
             return
         if 2 * sum(o.section.strange for o in shards) >= sum(lack.elements for lack in lacks):
-            self._verdict.note(f"{own.title} has {self._names(lacks)} in another form, if at all")
+            self._note(own, f"has {self._names(lacks)} in another form, if at all")
             return
         elsewhere = {name for other in self._good for name in other.section.held}
         lost = [lack for lack in lacks if not (lack.was_held or lack.name in elsewhere)]
