@@ -80,6 +80,7 @@ def checkpoints():
     torch.save({n: p.grad for n, p in job.model.named_parameters()}, "grads.pt")
     torch.save({"weight": torch.randn(16, 16), "labels": torch.randn(16)}, "features.pt")
     torch.save({}, "scaler.pt")
+    torch.save({}, "non_lora_trainables.bin")
     torch.save(state, io.BytesIO())
 
 
@@ -160,6 +161,21 @@ def second_fold():
     jobs[1].evaluate()
     jobs[1].step()
     torch.save(state, "model.pt")
+
+
+def grown():
+    job = Job().step()
+    job.model.head = nn.Linear(16, 5)
+    job.model.body[3].weight = nn.Parameter(torch.randn(32, 16))
+    torch.save(job.state(), "model.pt")
+
+
+def fused():
+    job = Job().step(2)
+    own = copy.deepcopy(job.model).eval()
+    own.body[0], own.body[1] = nn.utils.fusion.fuse_linear_bn_eval(*own.body[:2]), nn.Identity()
+    torch.save(own.state_dict(), "model.pt")
+    torch.save({"body.0.weight": job.model.body[0].weight}, "embeddings.pt")
 
 
 def only_the_optimizer():

@@ -12,7 +12,7 @@ GOOD = ("trained", "average", "snapshot", "near")
 
 
 @dataclass(frozen=True)
-class Oddity:
+class Unlike:
     """Tensors of a section that are unlike the trained ones, all in one way."""
 
     way: str
@@ -26,7 +26,7 @@ class Oddity:
 
 
 @dataclass(frozen=True)
-class Lack:
+class Absent:
     """A trained tensor that belongs to a section's module, and is not in the section."""
 
     name: str
@@ -48,8 +48,8 @@ class SavedSection:
     compared: int = 0
     held: tuple[str, ...] = ()
     """The trained weights for which it has a tensor, right or wrong."""
-    oddities: tuple[Oddity, ...] = ()
-    lacks: tuple[Lack, ...] = ()
+    oddities: tuple[Unlike, ...] = ()
+    lacks: tuple[Absent, ...] = ()
     strange: int = 0
     """The elements that belong to no known weight, and may be some in another form."""
     is_a_part: bool = False

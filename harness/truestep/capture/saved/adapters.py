@@ -68,8 +68,8 @@ class Adapters:
                 for cut in range(len(own.words)):
                     under[own.root, own.words[:cut]].append(own)
         found: dict[int, Adapter] = {}
-        for (root, words), own in sorted(under.items(), key=lambda item: -len(item[0][1])):
-            if (parts := _parts(own)) and id(parts[1]) not in found:
+        for (root, words), weights in sorted(under.items(), key=lambda item: -len(item[0][1])):
+            if (parts := _parts(weights)) and id(parts[1]) not in found:
                 base, left, right = parts
                 module = _module_at(roots[root], words)
                 others = (o for o in users[id(base.tensor)] if o is not base and o.root == root)

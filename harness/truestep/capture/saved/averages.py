@@ -11,7 +11,7 @@ from typing import Any, Iterator, Sequence, TypeVar
 from torch import Tensor, nn
 
 from truestep.capture.samples import Part
-from truestep.capture.saved.weights import Inventory, Live, Remembered, Sampled, Words
+from truestep.capture.saved.weights import Glimpse, Inventory, Live, Remembered, Words
 from truestep.capture.script.models import Models, weights_of
 from truestep.capture.tape.slots import is_plain, storage_of
 from truestep.errors import Unsupported
@@ -62,7 +62,7 @@ class Averages:
 
     def _twins(
         self, live: Sequence[Live]
-    ) -> Iterator[tuple[str, list[tuple[Tensor, Sampled, Live]]]]:
+    ) -> Iterator[tuple[str, list[tuple[Tensor, Glimpse, Live]]]]:
         """The outermost untrained modules that have a trained one's names and shapes."""
         if all(own.is_trained or own.is_buffer for own in live):
             return
@@ -73,9 +73,9 @@ class Averages:
         least = _LEAST_SHARE * sum(own.part.total for own in live if own.is_trained)
         trained: dict[object, list[tuple[str, Words]]] = collections.defaultdict(list)
         untrained = []
-        for place, own_ in under.items():
-            build = frozenset((w, e.part.total) for w, e in own_.items() if not e.is_buffer)
-            if any(each.is_trained for each in own_.values()):
+        for place, tensors in under.items():
+            build = frozenset((w, e.part.total) for w, e in tensors.items() if not e.is_buffer)
+            if any(each.is_trained for each in tensors.values()):
                 trained[build].append(place)
             elif (size := sum(total for _, total in build)) > least:
                 untrained.append((-size, len(place[1]), place, build))
@@ -88,7 +88,7 @@ class Averages:
             if options and not is_inside and len(found) < _MOST_COPIES:
                 found.append((root, words))
                 copy, name = under[root, words], ".".join((root, *words))
-                if (place := originals.get(name)) not in options:
+                if (place := originals.get(name, ("", ()))) not in options:
                     place = min(options, key=lambda own: _apart(copy, under[own]))
                 self._originals[name] = place
                 pairs = [(copy[w], own) for w, own in under[place].items() if w in copy]
@@ -98,7 +98,7 @@ class Averages:
 
     def _shadows_of(
         self, live: Sequence[Live]
-    ) -> Iterator[tuple[str, list[tuple[Tensor, Sampled, Live]]]]:
+    ) -> Iterator[tuple[str, list[tuple[Tensor, Glimpse, Live]]]]:
         if self._shadows is None:
             self._shadows = self._find_shadows(live)
         by_known = {id(own.known): own for own in live}
@@ -108,7 +108,7 @@ class Averages:
                 copy, own = reference(), by_known.get(id(known))
                 with contextlib.suppress(Unsupported):
                     if copy is not None and own is not None and own.fits(copy.shape):
-                        pairs.append((copy, Sampled.of(copy, Part.whole(copy)), own))
+                        pairs.append((copy, Glimpse.of(copy, Part.whole(copy)), own))
             if pairs:
                 yield f"copy {number} of {pairs[0][2].root}'s weights", pairs
 
@@ -128,7 +128,7 @@ class Averages:
             for copy in tensors:
                 if copy.shape in by_shape and is_plain(copy) and storage_of(copy) not in taken:
                     with contextlib.suppress(Unsupported):
-                        sampled = Sampled.of(copy, Part.whole(copy))
+                        sampled = Glimpse.of(copy, Part.whole(copy))
                         alike = (e for e in by_shape[copy.shape] if sampled.equals(e.now))
                         if copy.is_floating_point() and (weight := next(alike, None)):
                             shadows.append((weakref.ref(copy), weight.known))
@@ -139,13 +139,17 @@ class Averages:
 
 
 def _collections_of_tensors() -> Iterator[list[Tensor]]:
-    kinds = {list: list.__iter__, dict: dict.values, collections.OrderedDict: dict.values}
+    kinds: dict[type, Any] = {
+        list: list.__iter__,
+        dict: dict.values,
+        collections.OrderedDict: dict.values,
+    }
     plain = (Tensor, nn.Parameter)
     for each in gc.get_objects():
         if (values := kinds.get(type(each))) is not None and len(each):
             with contextlib.suppress(RuntimeError):  # another thread changes it
-                if type(next(iter(values(each)), None)) in plain:  # type: ignore[operator]
-                    yield [own for own in list(values(each)) if type(own) in plain]  # type: ignore[operator]
+                if type(next(iter(values(each)), None)) in plain:
+                    yield [own for own in list(values(each)) if type(own) in plain]
 
 
 def _spread(items: list[_Item], most: int = _MOST_TENSORS) -> list[_Item]:

@@ -7,11 +7,12 @@ import re
 from dataclasses import dataclass, field
 from typing import Any, Iterator
 
+import numpy
 import torch
 from torch import Tensor, nn
 
 from truestep.capture.meshes import part_of
-from truestep.capture.saved.weights import Sampled, Words, is_wide, words_of
+from truestep.capture.saved.weights import Glimpse, Words, is_wide, words_of
 from truestep.errors import Unsupported
 
 _DEEPEST, _MOST_ITEMS = 6, 200_000
@@ -28,12 +29,12 @@ class Written:
         return words_of(self.key)
 
     @functools.cached_property
-    def sampled(self) -> Sampled | None:
+    def sampled(self) -> Glimpse | None:
         """None for what cannot be held against a weight, such as a quantised tensor."""
         if not (is_wide(self.tensor) and self.tensor.numel()):
             return None
         try:
-            return Sampled.of(self.tensor, part_of(self.tensor))
+            return Glimpse.of(self.tensor, part_of(self.tensor))
         except Unsupported:
             return None
 
@@ -44,6 +45,8 @@ class Contents:
     """By its place in the object, each mapping of names to tensors and each module's state."""
     loose: list[Written] = field(default_factory=list)
     """The tensors without names, as in a list."""
+    packed: set[str] = field(default_factory=set)
+    """The mappings that have some weights in another form than tensors."""
     has_optimizer: bool = False
     has_shapes: bool = False
     _left: int = _MOST_ITEMS
@@ -84,6 +87,8 @@ class Contents:
         for key, inner in items:
             if type(key) is str and issubclass(type(inner), Tensor):
                 self.mappings.setdefault(place, []).append(Written(key, inner))
+            elif type(key) is str and "." in key and type(inner) in (tuple, numpy.ndarray):
+                self.packed.add(place)
             elif type(key) in (str, int):
                 self._read(f"{place}.{key}".lstrip("."), inner, depth + 1)
 

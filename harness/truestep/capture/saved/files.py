@@ -10,6 +10,7 @@ import threading
 import time
 from typing import Iterator, Mapping, Sequence
 
+import torch
 from torch import nn
 
 from truestep.capture import lines
@@ -17,12 +18,12 @@ from truestep.capture.saved.adapters import Adapters
 from truestep.capture.saved.contents import Contents, Written
 from truestep.capture.saved.matching import Matcher, Pairing
 from truestep.capture.saved.merges import Merges
-from truestep.capture.saved.sections import Reading
+from truestep.capture.saved.sections import SectionReading
 from truestep.capture.saved.snapshots import Snapshots
 from truestep.capture.saved.weights import Inventory
 from truestep.capture.script.journal import Journal
 from truestep.capture.script.models import Models
-from truestep.protocol.saved import GOOD, SHARD, Oddity, SavedFile, SavedSection
+from truestep.protocol.saved import GOOD, SHARD, SavedFile, SavedSection, Unlike
 
 _CONFIG_BYTES = 1 << 20
 _CONFIG_SECONDS = 600
@@ -60,7 +61,12 @@ class SavedFiles:
         self._asked_at = self._asked_at if module is None else steps
         is_new = steps not in self._past.evaluated
         is_late = module is not None and not self._inventory.knows(module)
-        if steps and (is_new or is_late) and self._past.is_due:
+        if (
+            steps
+            and (is_new or is_late)
+            and self._past.is_due
+            and not torch._C._get_tracing_state()
+        ):
             with self._journal.aside("saved"), self._alone():
                 began, live = time.monotonic(), self._inventory.take()
                 if is_new:
@@ -107,7 +113,8 @@ class SavedFiles:
         matcher = Matcher([*present, *self._past.gone(self._journal.steps, present)])
         for name, tensors in contents.mappings.items():
             if tensors:
-                yield self._section(name, tensors, matcher, path)
+                section = self._section(name, tensors, matcher, path)
+                yield dataclasses.replace(section, lacks=()) if name in contents.packed else section
             elif not self._journal.rank:  # the others are given none when a model is gathered
                 yield SavedSection(name, "nothing")
         loose = [
@@ -131,7 +138,7 @@ class SavedFiles:
         drops_tied = config.get("tie_word_embeddings", not SHARD.search(path))
         merges = Merges(self.adapters, pairings, bool(drops_tied))
         merges.read(steps, is_export="architectures" in config and not has_adapters)
-        reading = Reading(pairings, matcher, self._past, merges.keys)
+        reading = SectionReading(pairings, matcher, self._past, merges.keys)
         own = reading.section(name, steps)
         if own.holds in GOOD:
             for known in (*(live.known for live in reading.held.values()), *merges.held):
@@ -160,7 +167,7 @@ class SavedFiles:
         return {}
 
 
-def _tied_by(config: Mapping[str, object], pairings: Sequence[Pairing]) -> Iterator[Oddity]:
+def _tied_by(config: Mapping[str, object], pairings: Sequence[Pairing]) -> Iterator[Unlike]:
     """The config ties the head to the embedding, and the file has two different matrices."""
     if config.get("tie_word_embeddings") is not True:
         return
@@ -171,4 +178,4 @@ def _tied_by(config: Mapping[str, object], pairings: Sequence[Pairing]) -> Itera
     if tables and len(heads) == 1 and (head := heads[0].written).sampled:
         alike = [p.written for p in tables if p.written.tensor.shape == head.tensor.shape]
         if alike and not any(head.sampled.equals(own.sampled) for own in alike):
-            yield Oddity("tied_by_config", (head.key,), other=alike[0].key)
+            yield Unlike("tied_by_config", (head.key,), other=alike[0].key)

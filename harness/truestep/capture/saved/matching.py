@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from truestep.capture.saved.contents import Written
-from truestep.capture.saved.weights import Live, Sampled, Words
+from truestep.capture.saved.weights import Glimpse, Live, Words
 
 _MOST_NAMESAKES = 16
 _GLANCE = 16
@@ -102,7 +102,7 @@ class Matcher:
         """The tensor under each of its names."""
         return self._by_memory[live.memory]
 
-    def alike(self, sampled: Sampled, elements: int) -> list[Live]:
+    def alike(self, sampled: Glimpse, elements: int) -> list[Live]:
         """The live tensors with these values, whatever their names."""
         if not (group := self._by_size.get(elements)) or sampled.is_constant:
             return []

@@ -11,7 +11,7 @@ from truestep.capture.saved.adapters import Adapter, Adapters
 from truestep.capture.saved.contents import Written
 from truestep.capture.saved.matching import Pairing
 from truestep.capture.saved.weights import Remembered, Words
-from truestep.protocol.saved import Lack, Oddity
+from truestep.protocol.saved import Absent, Unlike
 
 _SPACINGS = 2
 """The rounding of a merge, in the coarsest type's spacings."""
@@ -27,8 +27,8 @@ class Merges:
         self.keys: set[str] = set()
         """Those of the matrices that have an adapter in them, rightly or not."""
         self.held: list[Remembered] = []
-        self.lacks: list[Lack] = []
-        self.oddities: list[Oddity] = []
+        self.lacks: list[Absent] = []
+        self.oddities: list[Unlike] = []
 
     def read(self, steps: int, is_export: bool) -> None:
         """`is_export` says that a config beside the file describes a model without adapters."""
@@ -38,7 +38,7 @@ class Merges:
             own = self._matrix_at(adapter.words)
             if all(id(factor) in there for factor in adapter.factors):
                 if is_export and (key := keys.get(id(adapter.base))):
-                    self.oddities.append(Oddity("beside_factors" if own else "unmerged", (key,)))
+                    self.oddities.append(Unlike("beside_factors" if own else "unmerged", (key,)))
             elif not adapter.base.is_trained:
                 tied = map(self._matrix_at, adapter.tied if self._drops_tied else ())
                 if own := own or next(filter(None, tied), None):
@@ -64,7 +64,7 @@ class Merges:
         product, factor = min(fits, key=lambda fit: _norm(change - fit[1] * fit[0]))
         if saved.equals(start) and _norm(product * (adapter.scale or 1)) > noise:
             for own in adapter.factors:
-                self.lacks.append(Lack(own.name, adapter.elements // 2, own.was_held(steps)))
+                self.lacks.append(Absent(own.name, adapter.elements // 2, own.was_held(steps)))
             return
         self.keys.add(written.key)
         self.held += adapter.factors
@@ -72,14 +72,14 @@ class Merges:
         if _norm(rest) <= noise:
             wronged = [w for w in adapter.tied if self._is_wronged(w, written, change, noise)]
         elif adapter.scale and _norm(change - factor * product) <= noise:
-            self.oddities.append(Oddity("other_scale", (written.key,), factor / adapter.scale))
+            self.oddities.append(Unlike("other_scale", (written.key,), factor / adapter.scale))
             return
         else:  # another form of adapter, unless the rest is the adapter of a tied module
             wronged = [words for words in adapter.tied if self._is_own(words, rest, noise)]
         for words in wronged:
             other = adapter.words if self._matrix_at(words) is written else words
             other = theirs.words if (theirs := self._adapters.at(other)) else other
-            self.oddities.append(Oddity("tied_merge", (written.key,), other=".".join(other)))
+            self.oddities.append(Unlike("tied_merge", (written.key,), other=".".join(other)))
 
     def _is_wronged(self, words: Words, written: Written, change: Tensor, noise: float) -> bool:
         """Whether a tied module gets this matrix too, though it was trained with another."""

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import collections
+import functools
 import itertools
 import math
-from typing import Sequence
+from typing import Callable, Sequence, Tuple
 
 from truestep.capture.saved.matching import Matcher, Pairing
 from truestep.capture.saved.snapshots import Snapshots
-from truestep.capture.saved.weights import Live, Sampled, Words
-from truestep.protocol.saved import Lack, Oddity, SavedSection
+from truestep.capture.saved.weights import Glimpse, Live, Words
+from truestep.protocol.saved import Absent, SavedSection, Unlike
 
 _NOW, _START = -1, -2
 """Beside the steps of snapshots, the moments whose values a tensor may have."""
@@ -18,11 +19,14 @@ _FAR, _OFF = 0.4, 0.02
 """Shares of a weight's norm, beyond what its own movement could explain."""
 _ROAMS = 3
 """How much further than its net movement a weight may have strayed on the way."""
+_RELATED = 0.5
+"""The least cosine of a weight and what has been made from it."""
 _FEW = 8
-_MOST_KEYS = 16
+_MOST_KEYS = 1024
+_Named = Tuple[Pairing, Live, Glimpse]
 
 
-class Reading:
+class SectionReading:
     """`merged` are the keys that adapters account for."""
 
     def __init__(
@@ -31,7 +35,7 @@ class Reading:
         self._matcher, self._past = matcher, past
         self._all = pairings
         self._pairings = [own for own in pairings if own.written.key not in merged]
-        self._has_merged = bool(merged)
+        self._has_merged, self._is_reworked = bool(merged), False
         self._found: dict[str, list[tuple[str, float, str]]] = collections.defaultdict(list)
         self._distrust_names()
         self.held: dict[int, Live] = {
@@ -62,8 +66,9 @@ class Reading:
             if own.named and own.named.is_trained and own.named.part.total:
                 self._add("empty", own)
         holds, taken_at = ("nothing", 0) if "empty" in self._found else self._holds()
-        lacks, is_a_part = [], False
-        if holds in ("trained", "snapshot", "frozen"):
+        lacks: list[Absent] = []
+        is_a_part = False
+        if holds in ("trained", "snapshot", "frozen") and not self._is_reworked:
             lacks, is_a_part = self._lacks(steps)
         strange = (p.written.tensor for p in self._pairings if not (p.named or p.equal))
         return SavedSection(
@@ -72,7 +77,7 @@ class Reading:
             compared=sum(bool((p.named or p.equal) and p.written.sampled) for p in self._all),
             held=tuple(live.known.name for live in self.held.values() if _counts(live)),
             oddities=tuple(
-                Oddity(way, tuple(key for key, _, _ in own[:_MOST_KEYS]), *own[0][1:])
+                Unlike(way, tuple(key for key, _, _ in own[:_MOST_KEYS]), *own[0][1:])
                 for way, own in self._found.items()
             ),
             lacks=tuple(lacks),
@@ -118,35 +123,52 @@ class Reading:
             return "initial", 0
         weights = [each for each in named if each[0] in moments]
         unlike = [each for each in weights if _NOW not in moments[each[0]]]
-        of_twin = all(own.equal for own, _, _ in unlike)
-        if of_twin and is_average:
+        if is_average and all(own.equal for own, _, _ in unlike):
             return "average", 0
         if common:
             return "snapshot", max(common)
-        of_twin = of_twin or all(self._past.is_untrained(live, s.thumb()) for _, live, s in unlike)
-        sharp = [own for own, live, _ in weights if _is_sharp(live, moments[own])]
-        if of_twin and not sharp:
+        sharp = sum(_is_sharp(live, moments[own]) for own, live, _ in weights)
+        if not sharp and all(map(self._is_of_a_twin, unlike)):
             is_still = all(any(e.known.start for e in own.equal) for own, _, _ in unlike)
-            return "untrained" if is_still or _share_beyond(unlike, _FAR) > 0.5 else "near", 0
+            return "untrained" if is_still or _most(unlike, _is_unrelated) else "near", 0
         if all(moments.values()):
             for own, _, _ in unlike:
                 self._add("older", own)
             return "unlike", 0
-        unknown = [each for each in unlike if not moments[each[0]]]
-        for own, live, saved in unknown:
-            way = _damage(live, saved)
-            if not way and len(sharp) >= len(unknown):
-                way = "far" if _is_beyond(live, saved, _FAR / 4) else "off"
-            if way:
-                self._add(way, own, _error(live, saved))
-        for way, share in (("far", _FAR), ("off", _OFF)):
-            if not self._found and _share_beyond(unknown, share) > 0.5:
-                for own, live, saved in unknown:
-                    if _is_beyond(live, saved, share):
-                        self._add(way, own, _error(live, saved))
-        return "trained" if len(sharp) >= len(unknown) else "unlike" if self._found else "near", 0
+        return self._measure([each for each in unlike if not moments[each[0]]], sharp), 0
 
-    def _look_at_untrained(self, named: Sequence[tuple[Pairing, Live, Sampled]]) -> None:
+    def _is_of_a_twin(self, each: _Named) -> bool:
+        own, live, saved = each
+        return bool(own.equal) or self._past.is_untrained(live, saved.thumb())
+
+    def _measure(self, unknown: Sequence[_Named], sharp: int) -> str:
+        """The tensors that no moment explains, beside so many that are the present ones."""
+        is_present, rest = sharp >= len(unknown), []
+        for each in unknown:
+            own, live, saved = each
+            if way := _damage(live, saved):
+                self._add(way, own)
+            elif not self._is_of_a_twin(each):
+                rest.append(each)
+            # A copy of the model may have been fused or pruned for the export.
+            elif own.written.tensor.ndim > 1 and _is_unrelated(live, saved):
+                self._add("off", own, _error(live, saved))
+            else:
+                self._is_reworked = True
+        if is_present:
+            for own, live, saved in rest:
+                way = "far" if _is_beyond(live, saved, _FAR / 4) else "off"
+                self._add(way, own, _error(live, saved))
+            return "trained"
+        for way, share in (("far", _FAR), ("off", _OFF)):
+            is_beyond = functools.partial(_is_beyond, share=share)
+            if rest and not self._found and _most(rest, is_beyond):
+                for own, live, saved in rest:
+                    if is_beyond(live, saved):
+                        self._add(way, own, _error(live, saved))
+        return "unlike" if self._found else "near"
+
+    def _look_at_untrained(self, named: Sequence[_Named]) -> None:
         """The frozen weights and the buffers that go with the trained weights."""
         for own, live, saved in named:
             if live.is_trained or live in own.equal:
@@ -156,7 +178,7 @@ class Reading:
             elif not own.equal and (way := _damage(live, saved)):
                 self._add(way, own)
 
-    def _lacks(self, steps: int) -> tuple[list[Lack], bool]:
+    def _lacks(self, steps: int) -> tuple[list[Absent], bool]:
         """What is trained under the module that the keys start from, and is not there."""
         placed = [p.named or p.equal[0] for p in self._all if p.named or p.equal]
         if not placed or any(_is_averaged(live) for p in self._pairings for live in p.equal[:1]):
@@ -174,7 +196,7 @@ class Reading:
             is_due = live.words[:-1] in modules if live.is_buffer else live.is_trained
             if is_due and live.known.start and live.has_moved:
                 name, was_held = live.known.name, live.known.was_held(steps)
-                lacks[name] = Lack(name, live.part.total, was_held, live.is_buffer)
+                lacks[name] = Absent(name, live.part.total, was_held, live.is_buffer)
         return list(lacks.values()), is_a_part
 
 
@@ -199,7 +221,7 @@ def _is_averaged(live: Live) -> bool:
     return not (live.is_trained or live.is_buffer) and bool(live.known.start) and live.has_moved
 
 
-def _moments(live: Live, saved: Sampled) -> set[int]:
+def _moments(live: Live, saved: Glimpse) -> set[int]:
     thumb = saved.thumb()
     found = {steps for steps, old in live.known.earlier.items() if thumb.equals(old)}
     present = {_NOW: live.now, _START: live.known.start}
@@ -215,7 +237,7 @@ def _is_sharp(live: Live, moments: set[int]) -> bool:
     )
 
 
-def _damage(live: Live, saved: Sampled) -> str:
+def _damage(live: Live, saved: Glimpse) -> str:
     ours, theirs = saved.beside(live.now)
     if bool((theirs.isfinite() & ~ours.isfinite()).any()):
         return "not_finite"
@@ -223,18 +245,24 @@ def _damage(live: Live, saved: Sampled) -> str:
     return "zeros" if theirs.any() and began.values.any() and not ours.any() else ""
 
 
-def _error(live: Live, saved: Sampled) -> float:
+def _error(live: Live, saved: Glimpse) -> float:
     return saved.distance(live.now) / (float(live.now.values.double().norm()) or 1.0)
 
 
-def _is_beyond(live: Live, saved: Sampled, share: float) -> bool:
+def _is_beyond(live: Live, saved: Glimpse, share: float) -> bool:
     if live.known.start is None or len(saved.beside(live.now)[0]) < _FEW:
         return False
     size = float(live.now.values.double().norm())
     return saved.distance(live.now) > _ROAMS * live.now.distance(live.known.start) + share * size
 
 
-def _share_beyond(tensors: Sequence[tuple[Pairing, Live, Sampled]], share: float) -> float:
+def _is_unrelated(live: Live, saved: Glimpse) -> bool:
+    ours, theirs = (own.double() for own in saved.beside(live.now))
+    is_alike = ours @ theirs > _RELATED * ours.norm() * theirs.norm()
+    return not is_alike and _is_beyond(live, saved, _FAR)
+
+
+def _most(tensors: Sequence[_Named], test: Callable[[Live, Glimpse], bool]) -> bool:
     """It goes by the matrices, since norms and biases begin alike in every model."""
     matrices = [each for each in tensors if each[0].written.tensor.ndim > 1] or tensors
-    return sum(_is_beyond(live, saved, share) for _, live, saved in matrices) / len(matrices)
+    return 2 * sum(test(live, saved) for _, live, saved in matrices) > len(matrices)

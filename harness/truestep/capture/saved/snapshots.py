@@ -6,7 +6,7 @@ import collections
 import time
 from typing import Sequence
 
-from truestep.capture.saved.weights import Live, Sampled, Words
+from truestep.capture.saved.weights import Glimpse, Live, Words
 
 _FIRST, _LAST, _UNTRAINED = 4, 12, 4
 _FREE = 16
@@ -19,7 +19,7 @@ class Snapshots:
     def __init__(self) -> None:
         self.evaluated: dict[int, bool] = {}
         """For each step that is kept, whether a model was evaluated in it."""
-        self.untrained: collections.deque[dict[Words, Sampled]] = collections.deque(
+        self.untrained: collections.deque[dict[Words, Glimpse]] = collections.deque(
             maxlen=_UNTRAINED
         )
         """Models that were built late and never trained, which may be gone before the save."""
@@ -55,5 +55,5 @@ class Snapshots:
     def take_untrained(self, live: Sequence[Live]) -> None:
         self.untrained.append({own.words: own.now.thumb() for own in live if not own.is_buffer})
 
-    def is_untrained(self, live: Live, thumb: Sampled) -> bool:
+    def is_untrained(self, live: Live, thumb: Glimpse) -> bool:
         return any(thumb.equals(own.get(live.words)) for own in list(self.untrained))

@@ -27,30 +27,30 @@ def words_of(path: str) -> Words:
 
 
 @dataclass(frozen=True, eq=False)
-class Sampled:
+class Glimpse:
     """A sample of a whole tensor, of which this rank may own only a part."""
 
     values: Tensor
     owned: Tensor | None = None
 
     @classmethod
-    def of(cls, holder: Tensor, part: Part) -> Sampled:
+    def of(cls, holder: Tensor, part: Part) -> Glimpse:
         return cls(part.sample(holder), None if part.is_whole else part.owned())
 
-    def thumb(self, most: int = _THUMB) -> Sampled:
+    def thumb(self, most: int = _THUMB) -> Glimpse:
         """A few of its values, to be kept for long."""
         stride = -(-len(self.values) // most) or 1
         owned = None if self.owned is None else self.owned[::stride].clone()
-        return Sampled(self.values[::stride].clone(), owned)
+        return Glimpse(self.values[::stride].clone(), owned)
 
-    def beside(self, other: Sampled) -> tuple[Tensor, Tensor]:
+    def beside(self, other: Glimpse) -> tuple[Tensor, Tensor]:
         """Both samples, at the places that both have."""
         masks = [own for own in (self.owned, other.owned) if own is not None]
         if not masks:
             return self.values, other.values
         return self.values[masks[0] & masks[-1]], other.values[masks[0] & masks[-1]]
 
-    def equals(self, other: Sampled | None) -> bool:
+    def equals(self, other: Glimpse | None) -> bool:
         """Whether one is the other, or its cast to a coarser type."""
         if other is None or len(self.values) != len(other.values):
             return False
@@ -59,7 +59,7 @@ class Sampled:
             return _same(ours, theirs)
         return _same(ours.to(theirs.dtype), theirs) or _same(ours, theirs.to(ours.dtype))
 
-    def distance(self, other: Sampled) -> float:
+    def distance(self, other: Glimpse) -> float:
         ours, theirs = self.beside(other)
         return float((ours.double() - theirs.double()).norm())
 
@@ -79,11 +79,12 @@ class Remembered:
     """What is known of one weight or buffer. It goes when its module does."""
 
     name: str
-    start: Sampled | None = None
+    elements: int
+    start: Glimpse | None = None
     is_trained: bool = False
     held_at: int | None = None
     """The first step at which a file held it."""
-    earlier: dict[int, Sampled] = field(default_factory=dict)
+    earlier: dict[int, Glimpse] = field(default_factory=dict)
     """By step, a few of its values as the script took a snapshot."""
 
     def note_held(self, steps: int) -> None:
@@ -110,8 +111,8 @@ class Live:
     """Its path without the keys of module dicts, by which a library selects one of its adapters."""
 
     @functools.cached_property
-    def now(self) -> Sampled:
-        return Sampled.of(self.holder, self.part)
+    def now(self) -> Glimpse:
+        return Glimpse.of(self.holder, self.part)
 
     @functools.cached_property
     def has_moved(self) -> bool:
@@ -178,8 +179,8 @@ class Inventory:
                 own.append((short, tensor, holder, part))
             for short, tensor, holder, part in own:
                 words = (*path, short)
-                if short not in known:
-                    known[short] = Remembered(f"{label}:{'.'.join(words)}")
+                if short not in known or known[short].elements != part.total:
+                    known[short] = Remembered(f"{label}:{'.'.join(words)}", part.total)
                 alias = chosen if isinstance(module, nn.ParameterDict) else (*chosen, short)
                 held = tensor, holder, part
                 yield Live(
@@ -201,13 +202,14 @@ class Inventory:
 def _first_of_twins(weights: Iterable[Live]) -> list[Live]:
     """Where optimizers hold masters or flat shards, the original is taken for the trained one."""
     firsts: dict[tuple[Words, int], Live] = {}
-    for own in sorted(weights, key=lambda own: not own.module.training):
+    for own in sorted(weights, key=lambda own: not (own.module is None or own.module.training)):
         firsts.setdefault((own.words, own.part.total), own)
     return list(firsts.values())
 
 
 def is_wide(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() and tensor.element_size() > 1
+    is_dense = tensor.layout == torch.strided and not tensor.is_nested
+    return is_dense and tensor.is_floating_point() and tensor.element_size() > 1
 
 
 def _modules_of(root: nn.Module) -> Iterator[tuple[Words, Words, nn.Module]]:

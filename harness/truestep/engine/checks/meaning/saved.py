@@ -12,7 +12,7 @@ from truestep.engine.checks.meaning.averages import judge_averages
 from truestep.findings import Finding, Verdict
 from truestep.findings.causes import Cause, cause
 from truestep.findings.phrases import count, listed
-from truestep.protocol.saved import GOOD, SHARD, Lack, Oddity, SavedFile, SavedSection
+from truestep.protocol.saved import GOOD, SHARD, Absent, SavedFile, SavedSection, Unlike
 from truestep.protocol.watched import LinkVerdict
 
 
@@ -30,6 +30,8 @@ _DERIVED = _words(
     *("exp_avg", "buffer", "residual", "error", "control", "pruned", "quantized", "quantised"),
 )
 _WEIGHTS = _words("model", "adapter", "lora", "weight", "state_dict")
+_CHECKPOINT = _words("checkpoint", "ckpt", "final", "best", "last", "export")
+_ONLY_WEIGHTS = re.compile(r"(\w+_model|model|adapter|lora|weights|state_dict)(\.\w+)?")
 _DAMAGE = {"zeros": "zeros", "not_finite": "NaN or infinity"}
 
 
@@ -139,7 +141,7 @@ class _SavesOfStep:
     def _judge_moment(self, own: _Saved) -> None:
         section, beside = own.section, self._beside(own)
         if section.holds == "near":
-            self._note(own, "is near the trained weights, as an average would be")
+            self._note(own, "is no further from the trained weights than an average could be")
         elif section.holds == "other" and not any(each.section.compared for each in self._all):
             self._note(own, "holds nothing that can be compared with a weight")
         # One line that saves each of a job's models has not mistaken one for another.
@@ -165,13 +167,15 @@ class _SavesOfStep:
             why = cause("shards_not_gathered")
             self._add(own, True, "saves_placeholders", why, keys=some(oddities[0].keys))
             return
-        is_named = bool(_WEIGHTS.search(own.section.name or own.file.path.rpartition("/")[2]))
+        name = own.section.name or own.file.path.rpartition("/")[2]
         is_alone = not any(other.section.compared for other in self._all)
+        # Beside the weights, a file for whatever else is trained may well be empty.
+        is_named = bool(_WEIGHTS.search(name) if is_alone else _ONLY_WEIGHTS.fullmatch(name))
         is_meant = is_named or (is_alone and own.file.follows_state_dict and own.file.path)
         if is_meant and not any(other.file is own.file for other in self._good):
             self._add(own, is_alone and is_named, "saves_nothing", cause("keys_filtered"))
 
-    def _judge_oddity(self, own: _Saved, oddity: Oddity) -> None:
+    def _judge_oddity(self, own: _Saved, oddity: Unlike) -> None:
         way, key = oddity.way, oddity.keys[0]
         keys = some([k for each in own.section.oddities if each.way == way for k in each.keys])
         if way in _DAMAGE:
@@ -211,6 +215,10 @@ class _SavesOfStep:
         if 2 * sum(o.section.strange for o in shards) >= sum(lack.elements for lack in lacks):
             self._note(own, f"has {self._names(lacks)} in another form, if at all")
             return
+        is_meant = bool(shard) or own.is_called(_WEIGHTS) or own.is_called(_CHECKPOINT)
+        if not is_meant and own.section.compared <= len(lacks):
+            self._note(own, "holds a few chosen weights")
+            return
         elsewhere = {name for other in self._good for name in other.section.held}
         lost = [lack for lack in lacks if not (lack.was_held or lack.name in elsewhere)]
         # Such a section is an average or a derived value as often as it is a model.
@@ -229,5 +237,5 @@ class _SavesOfStep:
             if not (names and names <= set(other.section.held)):
                 yield other
 
-    def _names(self, lacks: Sequence[Lack]) -> str:
+    def _names(self, lacks: Sequence[Absent]) -> str:
         return some([lack.name.partition(":")[2] for lack in lacks])
