@@ -70,7 +70,8 @@ def judge_saved(script: Script) -> LinkVerdict:
     counts = {"file": files, "average": averages}
     if not (files or averages or verdict.findings or warnings.findings):
         why = script.why_not("saved")
-        unjudged = why or "it saved no weights, and keeps no average of them"
+        what = "nothing that can be compared with its weights" if by_step else "no weights"
+        unjudged = why or f"it saved {what}, and keeps no average of them"
         return LinkVerdict(verdict, unjudged=unjudged, applies=bool(why))
     verdict.judged = max(verdict.judged, 1)
     summary = listed([count(number, what) for what, number in counts.items() if number])
