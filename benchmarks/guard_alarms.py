@@ -3,7 +3,7 @@
     python benchmarks/guard_alarms.py [--steps N] [--budget SHARE] [RECIPE ...]
 
 Their steps take milliseconds, so the default budget here is far above guard's own. That gives each
-job as many looks as a real one of that length would get. The exit status is 1 on any finding or gap.
+job as many looks as a real one of that length would get. A finding or a gap gives the status 1.
 """
 
 from __future__ import annotations

@@ -9,7 +9,6 @@ from forked_watch import run_rank
 
 from truestep.codec import encode
 from truestep.protocol.channel import Channel
-from truestep.protocol.guarded import JudgeLook
 from truestep.protocol.watched import WatchSettings
 from truestep.watch.inside.guard.budget import Budget
 from truestep.watch.inside.guard.plans import Plans
@@ -85,10 +84,9 @@ def guard(folder, train, ranks=1, every=4):
     findings = Findings((), False, folder / "kept", told.append)
     for own in looks.ready(has_ended=True):
         course = findings.course_of(own)
-        findings.take(own, verdict := verdict_on(JudgeLook(own.paths, course.earlier)))
+        findings.take(own, verdict := verdict_on(course.request(own)))
         assert "fault of truestep" not in repr(verdict)
-        if course.takes_as_usual(own, verdict):
-            course.earlier = own.paths
+        course.put_away(own, verdict)
     findings.settle()
     ((job, course),) = findings.courses.items()
     return Guarded(findings.links((), True), course.timeline(looks.pulse(job)), told)

@@ -1,5 +1,6 @@
 """What `truestep guard` finds in looks that begin in the middle of a job, and what it leaves be."""
 
+import copy
 import functools
 import gc
 import sys
@@ -60,7 +61,7 @@ def test_a_late_fault_is_placed_between_two_looks(tmp_path, both, fault, right):
         ("ddp no_sync clip", "", ""),
         ("fsdp2", "stale", "combine:stale"),
         ("ddp", "drifts", "replicas:unlike_rank_0"),
-        ("by_hand", "same_rows", "replicas:same_rows"),
+        ("by_hand", "but_one", "combine:unreduced"),
     ],
 )
 def test_ranks_look_at_the_same_steps(tmp_path, both, fault, right):
@@ -266,6 +267,40 @@ def test_between_looks_it_holds_nothing_and_is_not_in_the_way(tmp_path):
         assert [own() for own in kept] == [None] * 3
 
     assert guard(tmp_path, train, every=1000).outcome == ""
+
+
+def test_a_look_survives_what_a_job_does_between_its_steps(tmp_path):
+    def train():
+        model, optimizer = classifier()
+        rows = torch.randn(6, 8)
+        for number in range(14):
+            step(model, optimizer)
+            model.eval()
+            with torch.inference_mode():
+                for _ in range(1 + 20 * (number % 3 == 0)):
+                    model(rows)
+            copy.deepcopy(model.state_dict())
+            if number % 2:
+                assert torch.equal(torch.jit.trace(model, rows)(rows), model(rows))
+            if number in (1, 8):
+                torch.export.export(model, (rows,))
+                torch.fx.symbolic_trace(model)
+            model.train()
+
+    assert guard(tmp_path, train, every=1).outcome == ""
+
+
+@pytest.mark.parametrize(("kept", "right"), [(False, ""), (True, "saved:saves_initial")])
+def test_a_save_between_looks_is_judged(tmp_path, kept, right):
+    def train():
+        model, optimizer = classifier()
+        start = copy.deepcopy(model.state_dict())
+        for _ in range(10):
+            step(model, optimizer)
+        torch.save(start if kept else model.state_dict(), tmp_path / "model.pt")
+
+    guarded = guard(tmp_path, train, every=1000)
+    assert (guarded.outcome, guarded.links["saved"].applies) == (right, True)
 
 
 def test_no_bit_of_the_weights_and_no_random_number_changes(tmp_path):

@@ -129,8 +129,9 @@ class RankRecord:
         self.influence: Influence | None = None
         self.saves: list[SavedFile] = []
         self.counts = Counts()
+        self.first: RankRecord | None = None
         self.earlier: RankRecord | None = None
-        """In a guarded job, an earlier look at this rank, which shows what was usual."""
+        """In a guarded job, this rank's first look, and a later one that shows what is usual."""
         calls: dict[int, tuple[OptimizerCall, Tensors]] = {}
         self.summands: dict[tuple[type, int, str], Summand] = {}
         """By kind and number of record, and by key. `add_up` puts the sums in their place."""

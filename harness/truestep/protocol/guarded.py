@@ -104,5 +104,6 @@ class JudgeLook(Request[LookVerdict]):
     """Judge one look. Each path is a rank's folder of that look."""
 
     folders: tuple[Path, ...]
+    first: tuple[Path, ...] = ()
     earlier: tuple[Path, ...] = ()
-    """A look that shows what was usual before."""
+    """The job's first look, and a later one that shows what was usual before."""

@@ -26,14 +26,14 @@ def verdict_on(request: JudgeLook) -> LookVerdict:
         torch.save(data, request.folders[0] / name)
 
     looks, ranks = zip(*map(read_look, request.folders))
-    earlier = _earlier(request.earlier)
+    first, earlier = _earlier(request.first), _earlier(request.earlier)
     for rank in ranks:
-        rank.earlier = earlier.get(rank.number)
+        rank.first, rank.earlier = first.get(rank.number), earlier.get(rank.number)
     script = Script(ranks, len(ranks[0].views), keep)
     steps = tuple(view.step.number for view in ranks[0].views[: script.steps])
     return LookVerdict(verdict_on_look(script, looks[0].kind), steps, time.process_time())
 
 
-@functools.lru_cache(maxsize=1)
+@functools.lru_cache(maxsize=2)
 def _earlier(folders: tuple[Path, ...]) -> dict[int, RankRecord]:
     return {rank.number: rank for _, rank in map(read_look, folders)}

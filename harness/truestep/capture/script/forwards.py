@@ -32,6 +32,7 @@ class Forwards:
         self._models = models
         self._wholes: dict[int, StorageWeakRef] = {}
         self._calls: list[Forward] = []
+        self._evaluated: set[int] = set()
         self._set_aside: dict[object, tuple[tuple[Forward, ...], str, bool, bool]] = {}
         self.random_state = ""
         self.draws = self.routes = self.gathers = self.splits = self._is_taken_up = False
@@ -43,6 +44,11 @@ class Forwards:
             self.narrowest = "bfloat16"  # the coarser of the two
 
     def note(self, module: nn.Module | None, args: Any, kwargs: Mapping[str, Any]) -> None:
+        if module is not None and module.training and id(module) in self._evaluated:
+            # What went before was an evaluation that did not switch gradients off.
+            self._calls, self._evaluated = [], set()
+        elif module is not None and not module.training:
+            self._evaluated.add(id(module))
         self.random_state = self.random_state or random_state()
         named = dict(data_in({"": args, **kwargs}))
         inputs = [named[name] for name in _MAIN_INPUTS if name in named] or list(named.values())
@@ -66,7 +72,7 @@ class Forwards:
 
     def take(self) -> tuple[tuple[Forward, ...], str, bool, bool]:
         draws = self.draws or not (self._is_taken_up or self.random_state in ("", random_state()))
-        self._is_taken_up = False
+        self._is_taken_up, self._evaluated = False, set()
         taken = tuple(self._calls), self.random_state, draws, self.routes
         self._calls, self.random_state, self.draws, self.routes = [], "", False, False
         return taken

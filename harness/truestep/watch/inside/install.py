@@ -120,6 +120,7 @@ def install() -> None:
     for follow in (
         _models,
         _compilers,
+        _exports,
         _graph_captures,
         _backwards,
         _optimizers,
@@ -207,6 +208,21 @@ def _models(watcher: _Watcher) -> None:
 def _compilers(watcher: _Watcher) -> None:
     is_on = watcher.settings.compiles
     after_import("torch._dynamo", lambda: follow_dynamo(lambda: watcher.session, is_on))
+
+
+def _exports(watcher: _Watcher) -> None:
+    def export(session: ScriptRecorder, real: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return session.outside(functools.partial(real, *args, **kwargs))
+
+    tracers = ("jit", ("trace", "trace_module", "_get_trace_graph")), ("export", ("export",))
+    for package, names in tracers:
+        for name in (name for name in names if hasattr(getattr(torch, package, None), name)):
+            watcher.around(getattr(torch, package), name, is_traced=True)(export)
+
+    @watcher.around(torch.inference_mode, "__exit__", is_traced=True)
+    def leave(session: ScriptRecorder, real: Any, /, *args: Any) -> None:
+        real(*args)
+        session.put_keys_right()
 
 
 def _graph_captures(watcher: _Watcher) -> None:

@@ -37,7 +37,7 @@ def follow_saves(around: Callable[..., Any]) -> None:
                 with session.journal.aside("saved"):
                     saved, target = given(*args, **kwargs)
                     if (path := _path_of(target)) or not isinstance(saved, torch.Tensor):
-                        session.saved.note_file(saved, path)
+                        session.note_file(saved, path)
             _DEPTH.saves += 1
             try:
                 return real(*args, **kwargs)

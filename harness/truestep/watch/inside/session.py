@@ -141,6 +141,15 @@ class ScriptRecorder:
         with self.follower.paused(), self.observing(False):
             yield
 
+    def outside(self, run: Callable[[], Any]) -> Any:
+        """Make a call that is no part of training, and that a dispatch mode would break."""
+        with self._unwatched():
+            return run()
+
+    def put_keys_right(self) -> None:
+        """`inference_mode` restores the dispatcher's keys, though the mode may have gone."""
+        self._put_mode(self._put_mode(0))
+
     def engage(self) -> None:
         if self.thread.graphs is None and not is_in_backward():
             self._put_mode(0)
@@ -398,6 +407,9 @@ class ScriptRecorder:
             journal.saves.append(journal.steps)
             journal.write_process()
         return bool(journal.steps)
+
+    def note_file(self, saved: object, path: str) -> None:
+        self.saved.note_file(saved, path)
 
     # Backward passes and steps.
 

@@ -124,12 +124,20 @@ class _CombineJudge:
         if _get_nearly_one_gradient(team, name):
             # A team's passes are one, so each member stands for the whole team.
             is_plain = not any(f"gradient/{name}" in each.summands for each in view.passes)
-            self.groups[own.team].update([name] * (not is_plain or _began_alike(team, name)))
+            self.groups[own.team].update([name] * (not is_plain or self._began_alike(team, name)))
             return self.script.lane(view.rank, ranks if is_known else has_it), is_known
         is_apart = is_known and not set(own.team) <= set(ranks)
-        if is_apart and _began_alike(team, name) and _are_given_others(team, name):
+        if is_apart and self._began_alike(team, name) and _are_given_others(team, name):
             self._add(self.warnings, view, [name], "unreduced", cause("never_reduced"))
         return ranks if is_known else has_it, is_known
+
+    def _began_alike(self, peers: Sequence[StepView], name: str) -> bool:
+        def start(peer: StepView) -> torch.Tensor:
+            first = self.script.ranks[peer.rank].first
+            views = (*(first.views if first else ()), *peer.neighbours)
+            return next(view.before[name] for view in views if name in view.before)
+
+        return _are_equal(list(map(start, peers)))
 
     def _explain(
         self, sums: Sums, peers: Sequence[StepView], names: list[str], is_known: bool
@@ -232,7 +240,7 @@ class _CombineJudge:
             line, names = view.passes[-1].line, list(fit.names)
             if not is_known:
                 # Tensor parallelism leaves a norm's weight whole, with one gradient on all ranks.
-                alike = [name for name in names if _began_alike(peers, name)]
+                alike = [name for name in names if self._began_alike(peers, name)]
                 whole = [name for name in alike if _get_one_gradient(peers, name)]
                 self.groups[tuple(w.rank for w in peers)].update(whole)
                 self._whole.update(whole)
@@ -320,11 +328,6 @@ def _trained_another(view: StepView, backward: Backward) -> bool:
 def _is_alike(one: Backward, other: Backward) -> bool:
     lines = [[term.line for term in own.terms] for own in (one, other)]
     return one.site == other.site or (bool(lines[0]) and lines[0] == lines[1])
-
-
-def _began_alike(peers: Sequence[StepView], name: str) -> bool:
-    starts = (next(w for w in p.neighbours if name in w.step.held) for p in peers)
-    return _are_equal([start.before[name] for start in starts])
 
 
 def _get_one_gradient(peers: Sequence[StepView], name: str) -> bool:

@@ -110,6 +110,11 @@ class GuardRecorder(LookRecorder):
         is_spared = self._saves[line] > _FREE_SAVES and self._budget.is_in_debt(time.monotonic())
         return not is_spared and self.journal.waiting() < 2 * MOST_WAITING
 
+    def note_file(self, saved: object, path: str) -> None:
+        began = time.monotonic()
+        super().note_file(saved, path)
+        self._budget.charge((time.monotonic() - began) * self.is_resting)
+
     # Models.
 
     def call(self, module: nn.Module | None, run: Callable[[], Any], args: Any, kwargs: Any) -> Any:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from truestep.findings.timeline import Looked, Timeline
-from truestep.protocol.guarded import SAVES, STEPS, Counts, Judged, LookVerdict, Pulse
+from truestep.protocol.guarded import SAVES, STEPS, Counts, Judged, JudgeLook, LookVerdict, Pulse
 from truestep.watch.outside.guard.doubts import Doubts, Found
 from truestep.watch.outside.guard.looks import FinishedLook
 
@@ -19,7 +20,8 @@ _BY_TURNS = ("combine", "update", "replicas")
 class JobCourse:
     def __init__(self, title: str) -> None:
         self.title, self.doubts, self.judged = title, Doubts(), Judged()
-        self.earlier: tuple[Path, ...] = ()
+        self._first: tuple[Path, ...] = ()
+        self._earlier: tuple[Path, ...] = ()
         self.waiting: tuple[str, ...] = ()
         self.steps_judged = self.last_judged = 0
         self._looks: list[Looked] = []
@@ -27,7 +29,8 @@ class JobCourse:
         self._sound: dict[str, collections.deque[int]] = collections.defaultdict(
             lambda: collections.deque(maxlen=_MOST_REMEMBERED)
         )
-        """By link or operator, the first steps of the looks that found it sound."""
+        """By link or operator, the first steps of the looks that found it sound. A link with a `?`
+        before it also had no warning there."""
 
     def found_in(self, own: FinishedLook, verdict: LookVerdict) -> Iterator[Found]:
         """A look's findings, each with its place among the steps and the devices."""
@@ -36,7 +39,8 @@ class JobCourse:
                 for finding in part.findings:
                     process = own.processes.get(finding.rank or 0, own.first_process)
                     step = finding.step or own.look.first
-                    sound = self._sound[finding.operator if name == "kernels" else name]
+                    subject = finding.operator if name == "kernels" else name
+                    sound = self._sound[subject if is_failure else f"?{subject}"]
                     back = own.look.shares if name in _BY_TURNS else 1
                     before = [at for at in sound if at < step]
                     placed = dataclasses.replace(
@@ -58,8 +62,9 @@ class JobCourse:
                 wrong = {finding.operator for finding in link.verdict.findings}
                 for operator in link.verdict.operators.keys() - wrong:
                     self._sound[operator].append(look.first)
-            elif not (link.verdict.findings or link.warnings.findings) or not self._sound[name]:
-                self._sound[name].extend([look.first] * (not link.verdict.findings))
+            elif not link.verdict.findings:
+                self._sound[name].append(look.first)
+                self._sound[f"?{name}"].extend([look.first] * (not link.warnings.findings))
         if look.kind != SAVES:
             self.waiting = look.waiting
             self._counts = look.counts if look.counts.losses else self._counts
@@ -77,10 +82,20 @@ class JobCourse:
         if len(self._looks) > _MOST_LOOKS:
             self._looks = list(_thinned(self._looks))
 
-    def takes_as_usual(self, own: FinishedLook, verdict: LookVerdict) -> bool:
-        """Whether later looks are to be held against this one."""
-        is_whole = own.look.kind == STEPS and own.is_whole and bool(verdict.steps)
-        return is_whole and not (self.doubts and self.earlier)
+    def request(self, own: FinishedLook) -> JudgeLook:
+        return JudgeLook(own.paths, self._first, self._earlier)
+
+    def put_away(self, own: FinishedLook, verdict: LookVerdict) -> None:
+        """Remove a judged look's files, unless later looks are to be held against it."""
+        spent, is_whole = own.paths, own.look.kind == STEPS and own.is_whole and verdict.steps
+        if is_whole and not (self.doubts and self._earlier):
+            spent = self._earlier if self._earlier != self._first else ()
+            self._earlier = tuple(p.rename(p.with_name(f"kept.{p.name}")) for p in own.paths)
+            self._first = self._first or self._earlier
+            for log in (log for folder in self._earlier for log in folder.glob("calls*")):
+                log.unlink()
+        for folder in spent:
+            shutil.rmtree(folder, ignore_errors=True)
 
     def timeline(self, pulse: Pulse) -> Timeline:
         return Timeline(

@@ -13,7 +13,7 @@ from truestep.findings import Finding
 
 _LASTING, _SEVERAL, _AGAIN = 5, 3, 2
 """In how many looks in a row a finding must be."""
-_ABSENCES = {"trains_on_nothing", "no_targets", "no_gradients", "stops_training", "average_stops"}
+_ABSENCES = {"trains_on_nothing", "no_targets", "no_gradients", "stops_training", "average_stopped"}
 _OF_THE_DATA = {
     *("mean_of_means", "other_divisor", "batch_repeats", "same_rows", "swallowed"),
     *("counts_padding", "never_ends", "misaligned", "schedule_pace"),

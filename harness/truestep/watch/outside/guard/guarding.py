@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import shutil
 import sys
 import time
 import traceback
@@ -184,7 +183,7 @@ class _Guarding:
     def _judge(self, own: FinishedLook) -> None:
         self._watcher.secrets.learn(own.first_process.command)
         course = self._findings.course_of(own)
-        verdict = self._ask(JudgeLook(own.paths, course.earlier))
+        verdict = self._ask(course.request(own))
         self._findings.take(own, verdict)
         used, before = verdict.seconds + time.process_time(), self._cpu_seconds
         self._cpu_seconds, is_of_steps = used, own.look.kind == STEPS
@@ -196,12 +195,7 @@ class _Guarding:
             )
         if course.doubts and is_of_steps:
             course.judged = dataclasses.replace(course.judged, doubts=course.judged.doubts + 1)
-        spent = own.paths
-        if course.takes_as_usual(own, verdict):
-            spent = course.earlier
-            course.earlier = tuple(p.rename(p.with_name(f"earlier.{p.name}")) for p in own.paths)
-        for folder in spent:
-            shutil.rmtree(folder, ignore_errors=True)
+        course.put_away(own, verdict)
         with contextlib.suppress(OSError):
             Channel(self._looks.jobs[own.job][0]).put("judged", encode(course.judged))
 
