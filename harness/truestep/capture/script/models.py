@@ -72,10 +72,8 @@ class Models:
     @contextlib.contextmanager
     def swapping(self, tensors: Sequence[Tensor]) -> Iterator[None]:
         """torch swaps no tensors that have a weak reference, as `model.to` may have it do."""
-        names, groups = (
-            [own.pop(t._cdata, (0, None))[1] for t in tensors]
-            for own in (self._names, self._groups)
-        )
+        names = [self._names.pop(tensor._cdata, (None, ""))[1] for tensor in tensors]
+        groups = [self._groups.pop(tensor._cdata, (None, ()))[1] for tensor in tensors]
         are_loose = [self._loose.pop(tensor._cdata, None) is not None for tensor in tensors]
         try:
             yield

@@ -166,7 +166,7 @@ def _models(watcher: _Watcher) -> None:
             return plain(module, *args, **kwargs)
         return followed(module, *args, **kwargs)
 
-    nn.Module.__call__ = skipped(shortest)
+    nn.Module.__call__ = skipped(shortest)  # type: ignore[method-assign]
 
     def swap(session: ScriptRecorder, real: Any, t1: Tensor, t2: Tensor) -> None:
         with session.models.swapping((t1, t2)):

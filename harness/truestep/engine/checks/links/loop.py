@@ -185,7 +185,7 @@ def _judge_epochs(script: Script, verdict: Verdict, warnings: Verdict, rank: Ran
     for own in (*rank.counts.epoch_starts, *seen):
         epoch = sources.setdefault(own.batch.source, {}).setdefault(own.batch.epoch, {})
         epoch[own.batch] = own.step
-    line = next((call.line for own in passes for call in (*own.forwards, own)), "")
+    line = next((own.forwards[0].line if own.forwards else own.line for own in passes), "")
     for source in sources.values():
         # An evaluation's loader may be the last before one pass, but not before two.
         epochs = [own for own in source.values() if len(own) > 1]

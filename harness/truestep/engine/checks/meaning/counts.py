@@ -35,9 +35,9 @@ def judge_counts(script: Script, is_over: bool) -> dict[str, LinkVerdict]:
             script.add(settings.warnings, finding)
         elif 0 < counts.rateless_since <= EARLY * steps:
             where = ("settings", counts.rateless_since, schedule)
-            figures = {"updates": counts.rateless_since - 1, "planned": steps}
+            how, updates = "leaves next to no rate", counts.rateless_since - 1
             finding = Finding.of(
-                "schedule_ends_early", where, how="leaves next to no rate", **figures
-            )  # type: ignore[arg-type]
+                "schedule_ends_early", where, how=how, updates=updates, planned=steps
+            )
             script.add(settings.warnings, finding, "", cause("schedule_too_short"))
     return {"loop": loop, "settings": settings}

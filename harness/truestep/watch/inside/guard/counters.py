@@ -145,7 +145,8 @@ class Counters:
     def before_step(self, optimizer: Optimizer, number: int, step: int) -> None:
         """`number` is the optimizer's own, and stands for it."""
         weights = optimizer.param_groups[0]["params"] if optimizer.param_groups else ()
-        gradient = getattr(weights[-1].grad, "_local_tensor", weights[-1].grad) if weights else None
+        gradient: Any = weights[-1].grad if weights else None
+        gradient = getattr(gradient, "_local_tensor", gradient)
         size = None
         if _is_readable(gradient) and gradient.is_contiguous():
             size = torch.linalg.vector_norm(gradient.detach().view(-1)[:_ELEMENTS_OF_A_GRADIENT])
@@ -172,7 +173,7 @@ class Counters:
 
     def _note_numbers(self, step: int, number: int, size: Tensor | None) -> None:
         self._unread.append((step, number, self._losses, size))
-        is_here = all(own.is_cpu for own in (*self._losses[:1], *([size] * (size is not None))))
+        is_here = all(own is None or own.is_cpu for own in (*self._losses[:1], size))
         self._losses = []
         if is_here or time.monotonic() > self._next_read:
             self._read()

@@ -120,12 +120,16 @@ def _thinned(looks: Sequence[Looked]) -> Iterator[Looked]:
         is_news = (outcome := (*own.failed, "", *own.warned)) not in seen
         seen.add(outcome)
         if held and not is_news and held.looks + own.looks <= most:
-            both = (
-                tuple(dict.fromkeys((*getattr(held, name), *getattr(own, name))))
-                for name in ("reasons", "judged", "failed", "warned")
-            )
-            held = Looked(held.first, own.last, *both, looks=held.looks + own.looks)  # type: ignore[misc]
+            held = _joined(held, own)
         else:
             yield from [held] if held else ()
             held = own
     yield from [held] if held else ()
+
+
+def _joined(one: Looked, other: Looked) -> Looked:
+    reasons, judged, failed, warned = (
+        tuple(dict.fromkeys((*getattr(one, name), *getattr(other, name))))
+        for name in ("reasons", "judged", "failed", "warned")
+    )
+    return Looked(one.first, other.last, reasons, judged, failed, warned, one.looks + other.looks)
