@@ -10,6 +10,7 @@ import zlib
 from typing import Any, Container
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from truestep.capture.looks.bits import hide_derivatives, hiding_composites
@@ -84,7 +85,8 @@ class LookRecorder(ScriptRecorder):
         self.follower.settle()
         self.evaluations.settle(least=2)
         self.evaluations.end_look()
-        self._write_opening()
+        if journal.ranks == 1 or dist.is_initialized():  # a mesh needs its process group
+            self._write_opening()
         if self._log:
             with journal.aside("kernels"):
                 self._log.write(journal.folder / f"calls{journal.steps + 1}_{self._files + 1}")

@@ -29,8 +29,8 @@ class JobCourse:
         self._sound: dict[str, collections.deque[int]] = collections.defaultdict(
             lambda: collections.deque(maxlen=_MOST_REMEMBERED)
         )
-        """By link or operator, the first steps of the looks that found it sound. A link with a `?`
-        before it also had no warning there."""
+        """By operator, or by link and kind of look, the first steps of the looks that found it
+        sound. With a `?` before it, those that had no warning either."""
 
     def found_in(self, own: FinishedLook, verdict: LookVerdict) -> Iterator[Found]:
         """A look's findings, each with its place among the steps and the devices."""
@@ -39,7 +39,7 @@ class JobCourse:
                 for finding in part.findings:
                     process = own.processes.get(finding.rank or 0, own.first_process)
                     step = finding.step or own.look.first
-                    subject = finding.operator if name == "kernels" else name
+                    subject = finding.operator if name == "kernels" else f"{name} {own.look.kind}"
                     sound = self._sound[subject if is_failure else f"?{subject}"]
                     back = own.look.shares if name in _BY_TURNS else 1
                     before = [at for at in sound if at < step]
@@ -63,8 +63,9 @@ class JobCourse:
                 for operator in link.verdict.operators.keys() - wrong:
                     self._sound[operator].append(look.first)
             elif not link.verdict.findings:
-                self._sound[name].append(look.first)
-                self._sound[f"?{name}"].extend([look.first] * (not link.warnings.findings))
+                subject = f"{name} {look.kind}"
+                self._sound[subject].append(look.first)
+                self._sound[f"?{subject}"].extend([look.first] * (not link.warnings.findings))
         if look.kind != SAVES:
             self.waiting = look.waiting
             self._counts = look.counts if look.counts.losses else self._counts
