@@ -106,8 +106,11 @@ class Sweeper(TorchDispatchMode):
         with _disable_current_modes():
             given, written = self._laid_out(example)
             tensors = [own.tensor for own in given]
-            wanted = (own.is_differentiable and example.backward for own in example.operands)
-            leaves = [tensor.requires_grad_() for tensor, own in zip(tensors, wanted) if own]
+            leaves = [
+                tensors[place].requires_grad_()
+                for place, own in enumerate(example.operands)
+                if own.is_differentiable and example.backward and place not in written
+            ]
         args, kwargs = example.arguments(tensors, self._device)
         if example.name in POOLS_OF_ROWS:  # torch takes them apart before a mode could see them
             self.log.call(example.function, args, kwargs)
@@ -122,7 +125,7 @@ class Sweeper(TorchDispatchMode):
             layout = example.layout.replace("others_", "")
             draws = (torch.randn(own.shape, generator=generator).to(own.dtype) for own in roots)
             seeds = [placed(own, layout, self._device, False).tensor for own in draws]
-        if roots:
+        if roots and leaves:
             torch.autograd.grad(roots, leaves, seeds, allow_unused=True)
 
     def _laid_out(self, example: Example) -> tuple[list[Placed], list[int]]:

@@ -13,7 +13,13 @@ from torch import Tensor
 from truestep.capture.tape.arguments import is_inexact, is_product
 from truestep.capture.tape.scales import is_8_bit
 from truestep.engine.checks.kernels.choices import is_unordered, wrong_choices
-from truestep.engine.checks.kernels.measures import Deviation, Measure, Precision, wrong_elements
+from truestep.engine.checks.kernels.measures import (
+    Deviation,
+    Measure,
+    Precision,
+    as_real,
+    wrong_elements,
+)
 from truestep.engine.checks.kernels.quantised import wrong_cast
 from truestep.engine.checks.kernels.rerun import Place, Rerun, Results, Way
 from truestep.engine.measure.floors import BEYOND_REACH, FLOAT32_EPSILON, MOST_TWINS
@@ -71,7 +77,7 @@ def judge_call(call: Rerun, numerics: Numerics | None) -> CallOutcome:
         elif is_8_bit(actual.dtype) and call.name in ("_to_copy", "copy_"):
             fault = wrong_cast(actual, exact, bool(numerics and numerics.stochastic_rounding))
             outcome.fault = (place, fault) if fault else None
-        elif not torch.equal(actual, exact.to(actual.dtype)):  # most are the nearest number
+        elif not _is_nearest(actual, exact):  # as most are
             if is_unordered(call.name, call.named):
                 actual, exact = (t.sort(call.named["dim"]).values for t in (actual, exact))
             is_update = place[0] == "input" and _UPDATES.fullmatch(call.name)
@@ -82,6 +88,11 @@ def judge_call(call: Rerun, numerics: Numerics | None) -> CallOutcome:
     if measures:
         _settle(call, measures, _precision(call, numerics), outcome)
     return outcome
+
+
+def _is_nearest(actual: Tensor, exact: Tensor) -> bool:
+    pair = actual, exact.to(actual.dtype)
+    return torch.equal(*(map(as_real, pair) if actual.is_complex() else pair))  # as for complex32
 
 
 def _whole_numbers(call: Rerun, place: Place, exact: Tensor) -> tuple[Place, Deviation] | None:
@@ -155,7 +166,7 @@ def _settle(
 def _narrowest(call: Rerun) -> torch.dtype:
     read = (t for t, value in zip(call.inputs, call.sample.inputs) if value.content)
     read = (t for t in read if t.element_size() > 1)  # 8-bit operands are widened, with no rounding
-    types = {t.dtype for t in (*read, *call.actual.values()) if t.is_floating_point()}
+    types = {t.real.dtype for t in (*read, *call.actual.values()) if is_inexact(t)}
     return max(types | {torch.float32}, key=lambda dtype: torch.finfo(dtype).eps)
 
 

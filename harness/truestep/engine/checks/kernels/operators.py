@@ -13,6 +13,7 @@ from typing import Any, Mapping
 import torch
 
 from truestep.capture.tape.arguments import is_product
+from truestep.capture.tape.calls import gist
 from truestep.capture.tape.places import ON_THE_TOUR
 from truestep.capture.tape.samples import Sample, StoredCalls
 from truestep.engine.checks.kernels.call import CallOutcome, judge_call
@@ -27,6 +28,7 @@ from truestep.findings import Finding, Verdict
 from truestep.findings.causes import Cause, cause
 from truestep.findings.operators import Tried, tally
 from truestep.numerics import Numerics
+from truestep.protocol.tensorfile import bytes_of
 from truestep.workloads.kernels.examples import WORDS
 
 _TORCH_IS_WRONG = "this torch's own CPU kernel is wrong on the tour's inputs too"
@@ -79,9 +81,10 @@ def _judge(
             outcome = judge_call(call, numerics)
             if outcome.fault and _is_torchs_own(call, numerics):
                 raise Unsupported(_TORCH_IS_WRONG)
-    except Unsupported as reason:
-        verdict.operators_not_judged.setdefault(sample.name, str(reason))
-        verdict.tried.append(Tried(sample.name, sample.dtype, "not_judged", reason=str(reason)))
+    except Exception as error:  # torch lacks many kernels for its rarer types
+        reason = str(error) if isinstance(error, Unsupported) else _failure(error)
+        verdict.operators_not_judged.setdefault(sample.name, reason)
+        verdict.tried.append(Tried(sample.name, sample.dtype, "not_judged", reason=reason))
         return None
     verdict.twins += outcome.twins
     if outcome.is_blind:
@@ -98,6 +101,10 @@ def _judge(
     if not outcome.fault:
         return None
     return _finding(call, step, *outcome.fault).because(_likely_cause(call, outcome))
+
+
+def _failure(error: Exception) -> str:
+    return f"judging it raised {type(error).__name__} ({gist(error)})"
 
 
 def _likely_cause(call: Rerun, outcome: CallOutcome) -> Cause | None:
@@ -137,7 +144,7 @@ def _is_torchs_own(call: Rerun, numerics: Numerics | None) -> bool:
     """
     if not call.sample.where.startswith(ON_THE_TOUR):
         return False
-    with contextlib.suppress(Unsupported):
+    with contextlib.suppress(Exception):  # the fault then stands
         plain = copy.copy(call)
         results = call.run(Way(None, keeps_strides=True))
         plain.actual = {
@@ -145,8 +152,17 @@ def _is_torchs_own(call: Rerun, numerics: Numerics | None) -> bool:
             for (kind, n), own in results.items()
             if kind == "result" or n in call.written
         }
-        return judge_call(plain, numerics).fault is not None
+        return _are_alike(plain.actual, call.actual) or bool(judge_call(plain, numerics).fault)
     return False
+
+
+def _are_alike(these: Results, those: Results) -> bool:
+    """Whether they have the same bits, so that the twins need not run again."""
+
+    def bits(results: Results) -> object:
+        return {p: (t.dtype, t.shape, bytes_of(t).tobytes()) for p, t in results.items()}
+
+    return bits(these) == bits(those)
 
 
 def _fits_tf32(call: Rerun, place: Place, exact: Results) -> bool:
@@ -158,7 +174,7 @@ def _fits_tf32(call: Rerun, place: Place, exact: Results) -> bool:
     def narrowed(cuts: bool, _: int, tensor: torch.Tensor) -> torch.Tensor:
         return round_to_tf32(tensor.float(), cuts).double() if tensor.ndim > 1 else tensor
 
-    with contextlib.suppress(Unsupported, KeyError, RuntimeError), torch.no_grad():
+    with contextlib.suppress(Exception), torch.no_grad():
         ways = (Way(nudge=functools.partial(narrowed, cuts)) for cuts in (False, True))
         left = min(distance(actual, call.run(way)[place]) for way in ways)
         return left < distance(actual, exact[place]) / 2
