@@ -34,8 +34,9 @@ def test_faults_are_caught_and_explained_in_a_target_that_shows_only_weights(tmp
 @pytest.mark.slow
 def test_likely_causes_and_the_first_wrong_module(tmp_path):
     faults = ["norm_eps", "one_block", "step_ahead", "stale_checkpoint", "statistics_twice"]
-    done = selftest(tmp_path, "--target=cpu:eager", faults=faults)
-    assert "5 of 5 faults caught; likely cause right for 5" in done.output
+    done = selftest(tmp_path, "--target=cpu:eager", faults=[*faults, "attention_leaks"])
+    assert "6 of 6 faults caught; likely cause right for 6" in done.output
+    assert "caught by loss_match::test_objective" in done.output
     assert "goes wrong in bert.encoder.layer.0.attention.output.LayerNorm" in done.output
 
 

@@ -123,6 +123,11 @@ def attention_diagonal(real: Kernel, *args: Any, **kwargs: Any) -> Any:
     return real(*others, False, **{**kwargs, "attn_mask": mask}) if is_causal else None
 
 
+@_wrong("_softmax")
+def attention_leaks(real: Kernel, scores: Tensor, *rest: Any) -> Any:
+    return real(scores.clamp(min=-8), *rest) if scores.ndim == 4 else None
+
+
 def _shortened(real: Kernel, args: Any, kwargs: Any, lost: int) -> Any:
     *bias, left, right = args
     return real(*bias, left[..., :-lost], right[..., :-lost, :], **kwargs) if lost else None
@@ -248,3 +253,9 @@ class WrongKernel(Planted):
             raise no_place("before torch 2.8, the CPU may lack the products in 8 bits")
         with _lowest(_Device(self.setting)):
             super().run(batches, after_step)
+
+
+class WrongInEvaluationToo(WrongKernel):
+    def evaluate(self, batch: Batch) -> float:
+        with _lowest(_Device(self.setting)):
+            return self.inner.evaluate(batch)
