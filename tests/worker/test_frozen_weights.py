@@ -8,11 +8,13 @@ import pytest
 import safetensors.torch
 import torch
 from driving import TESTBED, run_suites
+from in_process import Bench
 from torch import nn
 
+from truestep import RunSpec
 from truestep.cli import main
 from truestep.protocol.tensorfile import TensorFile, write_tensors
-from truestep.worker.frozen import SnapshotWriter
+from truestep.worker.snapshots import SnapshotWriter
 
 ADAPTED = """
 import torch
@@ -53,6 +55,19 @@ def test_a_frozen_weight_is_stored_again_only_when_it_has_changed(tmp_path, mode
     for file, state in zip(files, states):
         read = dict(TensorFile.open(file).section("weights"))
         torch.testing.assert_close(read, dict(state), rtol=0, atol=0)
+
+
+def test_a_save_and_a_build_that_change_nothing_add_no_large_tensor(tmp_path, monkeypatch):
+    monkeypatch.setattr("truestep.worker.snapshots._WORTH_SHARING", 1)
+    bench = Bench(tmp_path)
+    trace = bench.train(RunSpec("gpt", optimizer="adamw"), steps=2, save=(1,))
+    held = {f.stem: safetensors.torch.load_file(f) for f in trace.folder.glob("*.rank0.*")}
+    assert {name for name in held if not held[name]} == {"built.rank0", "saved0.rank0"}
+    assert bench.compare("gradients", trace).findings == []
+    for fault, is_stored in (None, False), ("weights_narrowed", True):
+        trace = bench.train(RunSpec("gpt"), fault, steps=1)
+        stages = {finding.stage for finding in bench.compare("gradients", trace).findings}
+        assert ("start" in stages) == is_stored
 
 
 def test_a_tensor_file_cannot_name_one_in_another_folder(tmp_path):

@@ -31,10 +31,10 @@ from truestep.trace import (
 from truestep.trainer import Batch, Progress, Trainer
 from truestep.worker import compiled, contract
 from truestep.worker.calls import CallLogger
-from truestep.worker.frozen import SnapshotWriter
 from truestep.worker.outputs import tapped
 from truestep.worker.rank import Rank
 from truestep.worker.session import PreparedModel
+from truestep.worker.snapshots import SnapshotWriter
 from truestep.workloads.recompute import watch_recompute
 from truestep.workloads.text import GptOnText
 
@@ -103,7 +103,7 @@ class TraceWriter:
 
     def __post_init__(self) -> None:
         self.spec, self.context = self.trainer.spec, self.trainer.context
-        self.progress = Progress()
+        self.progress = self.written_at = Progress()
         self.start = "built"
         self.latest: str | None = None
         """The snapshot that shows the trainer as it is now, if there is one."""
@@ -278,7 +278,8 @@ class TraceWriter:
         if self.context.rank:
             sections = {"weights": sections["weights"]}
         state = State(self.folder, name, self.progress.step)
-        self.writer.write(state.file(self.context.rank), sections)
+        self.writer.write(state.file(self.context.rank), sections, self.progress != self.written_at)
+        self.written_at = self.progress
         scale = float(trainer.loss_scale())
         self.states[name] = StateEntry(self.progress.step, self.progress.position, scale)
         self.latest = name

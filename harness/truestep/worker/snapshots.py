@@ -1,4 +1,4 @@
-"""Writing a run's snapshots, with each large frozen weight stored only when it has changed."""
+"""Writing a run's snapshots, with each large tensor stored only when it has changed."""
 
 from __future__ import annotations
 
@@ -18,12 +18,15 @@ class SnapshotWriter:
         self._frozen = {
             f"weights/{name}"
             for name, parameter in model.named_parameters(remove_duplicate=False)
-            if not parameter.requires_grad and parameter.numel() >= _WORTH_SHARING
+            if not parameter.requires_grad
         }
         self._latest: dict[str, Path] = {}
         self.has_shared = False
 
-    def write(self, path: Path, sections: Mapping[str, Mapping[str, Tensor]]) -> None:
+    def write(
+        self, path: Path, sections: Mapping[str, Mapping[str, Tensor]], has_trained: bool = True
+    ) -> None:
+        """If it `has_trained` since the last snapshot, only frozen weights are worth comparing."""
         tensors = {
             f"{section}/{name}": tensor
             for section, named in sections.items()
@@ -32,11 +35,12 @@ class SnapshotWriter:
         elsewhere = {
             key: file.name
             for key, file in self._latest.items()
-            if key in tensors and file != path and _is_stored(tensors[key], file, key)
+            if key in tensors and file != path and (key in self._frozen or not has_trained)
+            if _is_stored(tensors[key], file, key)
         }
         own = {key: tensor for key, tensor in tensors.items() if key not in elsewhere}
         write_tensors(path, own, elsewhere)
-        self._latest.update(dict.fromkeys((key for key in own if key in self._frozen), path))
+        self._latest.update({key: path for key in own if own[key].numel() >= _WORTH_SHARING})
         self.has_shared |= bool(elsewhere)
 
 
