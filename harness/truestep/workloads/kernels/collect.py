@@ -13,7 +13,7 @@ import sys
 import tempfile
 import warnings
 from pathlib import Path
-from typing import Any, Mapping
+from typing import Any, Callable, Mapping
 
 import torch
 
@@ -24,6 +24,8 @@ from truestep.workloads.kernels.examples import Example, Examples, write_example
 from truestep.workloads.kernels.variations import in_place_twin, variations
 
 _MOST_CRASHES = 8
+_OPERATORS_OF_A_PROCESS = 100
+"""A crash loses the work on at most so many."""
 
 
 def cached_file(level: str, cache: Path) -> Path:
@@ -82,14 +84,35 @@ def _with_twins(pools: Mapping[str, Pool]) -> dict[str, Pool]:
     return dict(sorted(found.items()))
 
 
-def _write(
-    file: Path, pools: Mapping[str, Pool], is_full: bool, left_out: Mapping[str, str], turn: Any
+def _go_on_in_a_child(blame: Callable[[], None]) -> None:
+    """Return in a new process, and after a crash of that one in another. This one only waits."""
+    for _ in range(_MOST_CRASHES):
+        if not (child := os.fork()):
+            return
+        if os.WIFEXITED(status := os.waitpid(child, 0)[1]):
+            os._exit(os.WEXITSTATUS(status))
+        blame()
+    sys.exit("the CPU's kernels keep crashing")
+
+
+def write_variations(
+    file: Path, pools: Mapping[str, Pool], is_full: bool, left_out: dict[str, str]
 ) -> None:
+    """Write the examples, and end the process. The CPU's kernels may not survive a new input."""
     calls: list[Example] = []
     names = {operator.rpartition(".")[0] for operator in pools}
-    for turn.value, (operator, pool) in enumerate(pools.items()):
+    turn: Any = multiprocessing.RawValue("i")
+
+    def blame() -> None:
+        left_out[list(pools)[turn.value]] = "the CPU's kernel crashes on inputs beyond OpInfo's own"
+
+    for number, (operator, pool) in enumerate(pools.items()):
+        if not number % _OPERATORS_OF_A_PROCESS:
+            _go_on_in_a_child(blame)
+        turn.value = number
         calls += pool.few(8) if operator in left_out else variations(pool, is_full, names)
     write_examples(file, Examples(calls, left_out))
+    os._exit(0)
 
 
 def _main(level: str, file: Path) -> None:
@@ -98,16 +121,7 @@ def _main(level: str, file: Path) -> None:
     gc.disable()  # importing OpInfo makes millions of lasting objects
     found = Pools(keeps_all=level == "full")
     left_out = opinfo.walk(found.notice)
-    pools, forks = _with_twins(found.by_operator), multiprocessing.get_context("fork")
-    for _ in range(_MOST_CRASHES):  # the CPU's kernels may not survive an input that is new to them
-        turn: Any = forks.RawValue("i")
-        child = forks.Process(target=_write, args=(file, pools, level == "full", left_out, turn))
-        child.start()
-        child.join()
-        if (status := child.exitcode or 0) >= 0:
-            os._exit(status)
-        left_out[list(pools)[turn.value]] = "the CPU's kernel crashes on inputs beyond OpInfo's own"
-    sys.exit("the CPU's kernels keep crashing")
+    write_variations(file, _with_twins(found.by_operator), level == "full", left_out)
 
 
 if __name__ == "__main__":
