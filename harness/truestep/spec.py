@@ -106,7 +106,13 @@ class RunSpec:
                 raise SetupError(f"{name} is {count}; it must be 1 or more, and at most {most}")
 
     def replace(self, **changes: Any) -> RunSpec:
-        return dataclasses.replace(self, **changes)
+        if not changes.keys() <= vars(self).keys():
+            return dataclasses.replace(self, **changes)  # which names the unknown field
+        # Planning the full level makes thousands, and `__init__` is slow in a frozen class.
+        other = object.__new__(type(self))
+        vars(other).update(vars(self), **changes)
+        other.__post_init__()
+        return other
 
     def with_other_weights(self) -> RunSpec:
         """The same run from other starting weights and another random state."""
