@@ -94,12 +94,18 @@ def changed(scope: Scope, spec: RunSpec, **changes: Any) -> RunSpec:
 def _all_pairs(scope: Scope) -> list[RunSpec]:
     workloads = [{"workload": name} for name in scope.chosen_workloads or WORKLOADS]
     axes = (workloads, *_AXES)
-    variants = list(scope.config.variants.items())
+    plain, variants = RunSpec(), list(scope.config.variants.items())
+
+    @functools.cache
+    def without_variants(row: pairwise.Row) -> RunSpec:
+        settings = {key: value for axis, i in zip(axes, row) for key, value in axis[i].items()}
+        return scope.shape(plain.replace(**settings))
 
     def spec_of(row: pairwise.Row) -> RunSpec:
-        settings = {key: value for axis, i in zip(axes, row) for key, value in axis[i].items()}
+        spec = without_variants(row[: len(axes)])
         own = [(name, values[i]) for (name, values), i in zip(variants, row[len(axes) :]) if i]
-        return scope.shape(RunSpec(**settings, variants=tuple(sorted(own))))
+        is_free = own and "variants" not in scope.config.fixed
+        return spec.replace(variants=tuple(sorted(own))) if is_free else spec
 
     @functools.cache
     def allowed(row: pairwise.Row) -> bool:

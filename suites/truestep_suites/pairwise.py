@@ -37,10 +37,13 @@ def cover(sizes: Sequence[int], allowed: Callable[[Row], bool]) -> list[Row]:
 def _rows_with(pair: Pair, sizes: Sequence[int]) -> Iterator[Row]:
     fixed = dict(pair)
     free = [(a, v) for a, size in enumerate(sizes) if a not in fixed for v in range(1, size)]
+    plainest = [fixed.get(axis, 0) for axis in range(len(sizes))]
     for count in range(3):
         for others in itertools.combinations(free, count):
-            values = {**dict(others), **fixed}
-            yield tuple(values.get(axis, 0) for axis in range(len(sizes)))
+            row = plainest.copy()
+            for axis, value in others:
+                row[axis] = value
+            yield tuple(row)
 
 
 def _improve(
@@ -52,5 +55,13 @@ def _improve(
 ) -> Row:
     for axis in 2 * [axis for axis in range(len(sizes)) if axis not in fixed]:
         choices = [(*row[:axis], value, *row[axis + 1 :]) for value in range(sizes[axis])]
-        row = max(filter(allowed, choices), key=lambda choice: len(pairs_in(choice) & missing))
+        # The first of the best that is allowed. Asking that costs the most.
+        choices.sort(key=lambda choice: -_news(choice, axis, missing))
+        row = next(filter(allowed, choices))
     return row
+
+
+def _news(row: Row, axis: int, missing: set[Pair]) -> int:
+    """How many missing pairs the row holds with its setting on this axis."""
+    own = axis, row[axis]
+    return sum((min(own, other), max(own, other)) in missing for other in enumerate(row))

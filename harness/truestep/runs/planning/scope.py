@@ -158,7 +158,8 @@ class Scope:
             loss_scale=self.workloads[spec.workload].loss_scale,
             one_shape=self.compiles and self.workloads[spec.workload].shapes > 1,
         )
-        spec = spec.replace(**self.config.fixed)
+        if self.config.fixed:
+            spec = spec.replace(**self.config.fixed)
         options = self.selection.options if pinned else {}
         if "accumulation" in options:
             spec = spec.replace(accumulation=int(options["accumulation"]))

@@ -87,9 +87,10 @@ class Workdir:
                 shutil.copy2(spec.origin, code)
             elif not (code / package).exists():
                 # Named only once it is whole, since the disk may fill.
-                draft, hidden = code / f".{package}", shutil.ignore_patterns(".*")
+                draft = code / f".{package}"
+                unread = shutil.ignore_patterns(".*", "*-pytest-*.pyc")
                 for location in spec.submodule_search_locations:
-                    shutil.copytree(location, draft, ignore=hidden, dirs_exist_ok=True)
+                    shutil.copytree(location, draft, ignore=unread, dirs_exist_ok=True)
                 draft.rename(code / package)
         return code / "truestep" / "worker" / "boot.py"
 
