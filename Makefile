@@ -96,7 +96,8 @@ verify: test-verify released-faults selftest
 	$(BIN)/python benchmarks/chance.py
 	$(BIN)/python benchmarks/operator_faults.py --seed 100
 	for script in false_alarms leaks timing_overhead slowdowns report_size known_failures \
-		convergence large_models model_sweep traincheck_faults piece_alarms watch_cost speed; \
+		convergence large_models model_sweep traincheck_faults piece_alarms watch_cost \
+		guard_cost guard_faults guard_alarms speed; \
 		do $(BIN)/python benchmarks/$$script.py || exit; done
 
 # Workers run a copy of the code, so bytecode that they wrote would be lost with it.

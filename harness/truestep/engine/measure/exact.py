@@ -21,6 +21,14 @@ def identical(one: Tensor, other: Tensor) -> bool:
     return one.shape == other.shape and torch.equal(one, other)
 
 
+def same_bits(one: Tensor, other: Tensor) -> bool:
+    """Unlike `identical`, it holds for NaN, and for types that torch cannot compare."""
+    if (one.dtype, one.shape) != (other.dtype, other.shape):
+        return False
+    dense = (torch.empty(t.shape, dtype=t.dtype).copy_(t.detach()) for t in (one, other))
+    return torch.equal(*(t.reshape(-1).view(torch.uint8) for t in dense))
+
+
 def rounded_to(pairs: Sequence[tuple[Tensor, Tensor]]) -> str | None:
     """The 16-bit type through which the second tensor of each pair became the first."""
     for name in ("bf16", "fp16"):

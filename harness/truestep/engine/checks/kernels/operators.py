@@ -22,13 +22,13 @@ from truestep.engine.checks.kernels.quantised import judge_quantised
 from truestep.engine.checks.kernels.rerun import Place, Rerun, Results, Way
 from truestep.engine.checks.kernels.rows import layouts_of
 from truestep.engine.measure.arithmetic import round_to_tf32
+from truestep.engine.measure.exact import same_bits
 from truestep.engine.measure.floors import distance
 from truestep.errors import Unsupported
 from truestep.findings import Finding, Verdict
 from truestep.findings.causes import Cause, cause
 from truestep.findings.operators import Tried, tally
 from truestep.numerics import Numerics
-from truestep.protocol.tensorfile import bytes_of
 from truestep.workloads.kernels.examples import WORDS
 
 _TORCH_IS_WRONG = "this torch's own CPU kernel is wrong on the tour's inputs too"
@@ -158,11 +158,7 @@ def _is_torchs_own(call: Rerun, numerics: Numerics | None) -> bool:
 
 def _are_alike(these: Results, those: Results) -> bool:
     """Whether they have the same bits, so that the twins need not run again."""
-
-    def bits(results: Results) -> object:
-        return {p: (t.dtype, t.shape, bytes_of(t).tobytes()) for p, t in results.items()}
-
-    return bits(these) == bits(those)
+    return these.keys() == those.keys() and all(same_bits(t, those[p]) for p, t in these.items())
 
 
 def _fits_tf32(call: Rerun, place: Place, exact: Results) -> bool:
