@@ -23,9 +23,11 @@ RUN, FULL = "truestep run --require-hardware", "--truestep-level=full"
 HEALTHY = f"pytest {shlex.quote(str(HERE / 'healthy'))} --require-hardware --truestep-seed=70000"
 WATCH = f"truestep watch -- {shlex.join([sys.executable, str(HERE / 'gpu_script.py')])} cuda"
 JOB = WATCH.replace("gpu_script.py", "gpu_jobs.py")
+GUARDED = JOB.replace("truestep watch", "truestep guard --budget=30%")
 PIECES = {
     **{f"watch_{job}": f"{JOB} {job}" for job in ("trainer", "flash", "compiled", "triton")},
     "watch_largest": f"{JOB} largest",
+    **{f"guard_{job}": f"{GUARDED} {job}" for job in ("flash", "compiled", "triton")},
     "deepspeed": f"{RUN} --target=deepspeed --benchmark-skip",
     "operators": f"{RUN} --target=gpu:eager {FULL} --target-option=deterministic=off -k operators",
     "tape": f"{RUN} --target=gpu:eager --target=gpu:ddp -k 'dropout or kernel_'",
@@ -78,7 +80,7 @@ def take_turn(folder, piece, words, seconds):
     stem = f"{folder / piece}.{len(earlier) + 1:03}"
     (judged := folder / "judged.json").write_text(json.dumps(list(cases_of(earlier))))
     more = [f"--truestep-json={stem}.json", f"--truestep-workdir={folder / 'work'}"]
-    more += ["-pgpu_check"] * (words[1] != "watch")
+    more += ["-pgpu_check"] * (words[1] not in ("watch", "guard"))
     path = os.pathsep.join([str(HERE), *filter(None, [os.environ.get("PYTHONPATH")])])
     variables = {"HF_HUB_OFFLINE": "1", "MOST_SEEDS": "10", "GPU_CHECK_JUDGED": str(judged)}
     with open(f"{stem}.log", "w") as log:

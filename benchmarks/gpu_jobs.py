@@ -1,4 +1,4 @@
-"""Sound jobs as people run them on a GPU, for gpu_check.py to watch.
+"""Sound jobs as people run them on a GPU, for gpu_check.py to watch and to guard.
 
 python benchmarks/gpu_jobs.py DEVICE trainer|flash|compiled|triton|largest
 """
