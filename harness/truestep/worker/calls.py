@@ -8,8 +8,9 @@ from typing import Any, Iterator
 
 import torch
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
+from torch.utils._python_dispatch import TorchDispatchMode
 
+from truestep.capture.modes import put_modes_on, take_modes_off
 from truestep.capture.tape.calls import DEFAULT_BUDGET, CallLog, gist
 from truestep.capture.tape.places import IN_THE_LOOP, ON_THE_TOUR, Whereabouts, in_backward
 from truestep.errors import Unsupported
@@ -94,14 +95,10 @@ class CallLogger(TorchDispatchMode):
 @contextlib.contextmanager
 def _lifted(mode: TorchDispatchMode) -> Iterator[None]:
     """Without this mode, and with all others as they are."""
-    above = [_pop_mode() for _ in range(torch._C._len_torch_dispatch_stack())][::-1]
-    others = [own for own in above if own is not mode]
-    for own in others:
-        _push_mode(own)
+    modes = take_modes_off()
+    put_modes_on(own for own in modes if own is not mode)
     try:
         yield
     finally:
-        for _ in others:
-            _pop_mode()
-        for own in above:
-            _push_mode(own)
+        take_modes_off()
+        put_modes_on(modes)

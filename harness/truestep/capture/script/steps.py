@@ -245,6 +245,7 @@ class Steps:
     def _finish(self, call: _Call) -> None:
         journal = self._journal
         self._edits.noted, self.optimizer = [], weakref.ref(call.optimizer)
+        self.number_of(call.optimizer)  # it is not idle, even if its step cannot be recorded
         record, is_new = None, not (call.record and self._continues(call.record))
         journal.steps += is_new  # one that cannot be recorded counts too, or the script would go on
         with journal.aside(*_LINKS):

@@ -12,8 +12,9 @@ from typing import Any, Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
+from torch.utils._python_dispatch import TorchDispatchMode
 
+from truestep.capture.modes import put_modes_on, take_modes_off
 from truestep.frontends.selftest.planted import AfterStep, Planted, no_place
 from truestep.trainer import Batch
 
@@ -229,20 +230,11 @@ class _Device(TorchDispatchMode):
 
 @contextlib.contextmanager
 def _lowest(mode: TorchDispatchMode) -> Iterator[None]:
-    def lifted() -> list[Any]:
-        return [_pop_mode() for _ in range(count)][::-1]
-
-    count = torch._C._len_torch_dispatch_stack()
-    above = lifted()
-    for each in (mode, *above):
-        _push_mode(each)
+    put_modes_on([mode, *take_modes_off()])
     try:
         yield
     finally:
-        above = lifted()
-        _pop_mode()
-        for each in above:
-            _push_mode(each)
+        put_modes_on(own for own in take_modes_off() if own is not mode)
 
 
 class WrongKernel(Planted):

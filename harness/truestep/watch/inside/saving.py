@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from truestep.watch.inside.session import ScriptRecorder
+from truestep.watch.inside.watcher import Around
 from truestep.watch.writes.imports import after_import
 
 _SAFETENSORS = "safetensors.torch"
@@ -28,7 +29,7 @@ class _Depth(threading.local):
 _DEPTH = _Depth()
 
 
-def follow_saves(around: Callable[..., Any]) -> None:
+def follow_saves(around: Around) -> None:
     def follow(module: str, name: str, given: Callable[..., tuple[Any, Any]]) -> None:
         """`given` takes the function's arguments, and returns what is saved and where."""
 
@@ -82,7 +83,7 @@ def _path_of(target: Any) -> str:
     return os.path.normpath(target) if isinstance(target, (str, pathlib.PurePath)) else ""
 
 
-def _follow_copies(around: Callable[..., Any]) -> None:
+def _follow_copies(around: Around) -> None:
     def state_dict(
         session: ScriptRecorder, real: Any, module: nn.Module, /, *args: Any, **kwargs: Any
     ) -> Any:

@@ -14,9 +14,10 @@ from typing import Any, Callable, Container, Iterator
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from truestep.capture import lines
+from truestep.capture.modes import put_modes_on, take_modes_off
 from truestep.capture.pieces.context import Host
 from truestep.capture.pieces.follower import Follower
 from truestep.capture.pieces.graphs import Graphs
@@ -118,14 +119,13 @@ class ScriptRecorder:
 
         Return where it was. It begins under any others, since the script will pop those again.
         """
-        modes = [_pop_mode() for _ in range(torch._C._len_torch_dispatch_stack())][::-1]
+        modes = take_modes_off()
         was = next((place for place, mode in enumerate(modes) if isinstance(mode, Mode)), None)
         if depth is None and was is not None:
             del modes[was]
         elif depth is not None and was is None:
             modes.insert(depth, Mode(self))
-        for mode in modes:
-            _push_mode(mode)
+        put_modes_on(modes)
         return was
 
     @contextlib.contextmanager

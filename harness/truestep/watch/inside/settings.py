@@ -11,11 +11,12 @@ from torch.optim import lr_scheduler
 
 from truestep.watch.inside.compiled import is_compiling
 from truestep.watch.inside.session import ScriptRecorder
+from truestep.watch.inside.watcher import Around
 
 _FOLLOWED: set[tuple[type, str]] = set()
 
 
-def follow_settings(around: Callable[..., Any], session: Callable[[], ScriptRecorder]) -> None:
+def follow_settings(around: Around, session: Callable[[], ScriptRecorder]) -> None:
     @around(lr_scheduler.LRScheduler, "__init__")  # type: ignore[untyped-decorator]
     def build(session: ScriptRecorder, real: Any, /, *args: Any, **kwargs: Any) -> None:
         real(*args, **kwargs)
@@ -47,7 +48,7 @@ def note_lookup(session: ScriptRecorder, module: nn.Module, args: tuple[Any, ...
             embeddings.note_lookup(module, callers[-1] if callers else None, args[0])
 
 
-def follow_methods(around: Callable[..., Any], session: ScriptRecorder) -> None:
+def follow_methods(around: Around, session: ScriptRecorder) -> None:
     """Call it before a backward pass, when a script has built all that it trains with."""
     with session.journal.aside("settings"):
         for kind, name in session.setups.before_backward():

@@ -8,12 +8,12 @@ import sys
 from typing import Any, Callable
 
 from truestep.capture.script.edits import Hook
-from truestep.capture.script.models import weights_of
 from truestep.protocol.observed import StagePlace
 from truestep.watch.inside.session import ScriptRecorder
+from truestep.watch.inside.training import follow_scaling
+from truestep.watch.inside.watcher import Around
 from truestep.watch.writes.imports import after_import
 
-Around = Callable[..., Callable[[Callable[..., Any]], None]]
 _LINKS = ("loss", "combine", "update", "replicas", "loop")
 
 
@@ -27,7 +27,7 @@ def follow_splits(around: Around) -> None:
 
     fsdp = "torch.distributed.fsdp"
     when(f"{fsdp}.fully_sharded_data_parallel", "FullyShardedDataParallel", _first_fsdp)
-    when(f"{fsdp}.sharded_grad_scaler", "ShardedGradScaler", _sharded_scaler)
+    when(f"{fsdp}.sharded_grad_scaler", "ShardedGradScaler", follow_scaling)
     when("torch.distributed.pipelining.stage", "_PipelineStageBase", _stages)
 
 
@@ -55,22 +55,6 @@ def _first_fsdp(around: Around, kind: Any) -> None:
 
         real(model, state, communicate if callable(hook) else hook)
         session.edits.hooks.append(own)
-
-
-def _sharded_scaler(around: Around, kind: Any) -> None:
-    """It overrides these two methods of torch's scaler."""
-
-    @around(kind, "scale", counted="scale")
-    def scale(session: ScriptRecorder, real: Any, scaler: Any, /, outputs: Any) -> Any:
-        scaled = real(scaler, outputs)
-        with session.journal.aside("loss", "combine"):
-            session.edits.loss_scale = float(scaler.get_scale())
-        return scaled
-
-    @around(kind, "unscale_", counted="unscale")
-    def unscale(session: ScriptRecorder, real: Any, scaler: Any, /, optimizer: Any) -> Any:
-        run, weights = functools.partial(real, scaler, optimizer), weights_of(optimizer)
-        return session.edits.whole_call("unscale", weights, run) if scaler.is_enabled() else run()
 
 
 def _stages(around: Around, kind: Any) -> None:

@@ -49,7 +49,7 @@ class StepLane(NamedTuple):
     pins: Sequence[FaultPin] = ()
 
 
-class JobCourse:
+class CourseChart:
     def __init__(self, script: ScriptView, job: Timeline) -> None:
         self.job = job
         faults = [fault for fault in script.faults if _job_of(script, fault) is job]
@@ -150,5 +150,5 @@ def _job_of(script: ScriptView, fault: LinkFault) -> Timeline | None:
     return max(script.record.timelines, key=fit) if step else None
 
 
-def courses(script: ScriptView) -> list[JobCourse]:
-    return [JobCourse(script, job) for job in script.record.timelines]
+def courses(script: ScriptView) -> list[CourseChart]:
+    return [CourseChart(script, job) for job in script.record.timelines]

@@ -48,7 +48,7 @@ class Curve:
         return (*self._points, *rest)
 
 
-class Level:
+class UsualSize:
     """The usual size of a number, on a scale of ratios."""
 
     def __init__(self) -> None:
@@ -98,7 +98,7 @@ class Counters:
         self._next_walk = self._next_read = 0.0
         self._losses: list[Tensor] = []
         self._unread: list[tuple[int, int, list[Tensor], Tensor | None]] = []
-        self._levels: dict[Hashable, Level] = collections.defaultdict(Level)
+        self._levels: dict[Hashable, UsualSize] = collections.defaultdict(UsualSize)
         self._loss_curve, self._rate_curve = Curve(), Curve()
         self._rates: dict[int, float] = {}
         self._top_rate, self._rateless_since = 0.0, 0
