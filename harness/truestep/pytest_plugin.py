@@ -95,6 +95,9 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers", "truestep_new_process: the check replaces its worker, so start one early"
     )
+    config.addinivalue_line(
+        "markers", "truestep_rehearsed: the check may be called ahead, to learn what it will train"
+    )
     if config.option.help:
         return
     named = [_part_of_the_suites(config, argument) for argument in config.args]

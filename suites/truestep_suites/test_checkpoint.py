@@ -17,6 +17,7 @@ from truestep.testing import (
 from truestep_suites.table import from_table
 from truestep_suites.themes import SAVE_AFTER, STEPS
 
+pytestmark = pytest.mark.truestep_rehearsed
 REST = STEPS - SAVE_AFTER
 RESUMED = "the resumed run with an unbroken one"
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import pytest
+
 from truestep import RunSpec, Trace
 from truestep.testing import (
     Device,
@@ -11,6 +13,8 @@ from truestep.testing import (
 )
 from truestep_suites.table import from_table
 from truestep_suites.themes import SAVE_AFTER, STEPS
+
+pytestmark = pytest.mark.truestep_rehearsed
 
 
 def for_the_cpu(spec: RunSpec) -> RunSpec:

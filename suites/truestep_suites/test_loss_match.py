@@ -25,6 +25,8 @@ from truestep_suites.themes import (
     steps_for,
 )
 
+pytestmark = pytest.mark.truestep_rehearsed
+
 
 @from_table
 def test_gradients(device: Device, spec: RunSpec) -> None:

@@ -6,6 +6,8 @@ model, so the checkpoint's is restored.
 
 from __future__ import annotations
 
+import pytest
+
 from truestep import RunSpec
 from truestep.testing import (
     Device,
@@ -19,6 +21,7 @@ from truestep.testing import (
 from truestep_suites.table import from_table
 from truestep_suites.themes import SAVE_AFTER, STEPS
 
+pytestmark = pytest.mark.truestep_rehearsed
 REST = STEPS - SAVE_AFTER
 
 

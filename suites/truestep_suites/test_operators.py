@@ -15,6 +15,8 @@ from truestep.testing import (
 )
 from truestep_suites.table import from_table
 
+pytestmark = pytest.mark.truestep_rehearsed
+
 
 @from_table
 def test_operators(device: Device, spec: RunSpec) -> None:

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import pytest
+
 from truestep import RunSpec
 from truestep.testing import Device, assert_loaded, assert_same, assert_that
 from truestep_suites.table import from_table
 from truestep_suites.themes import SAVE_AFTER, STEPS
+
+pytestmark = pytest.mark.truestep_rehearsed
 
 
 @from_table

@@ -13,7 +13,7 @@ from truestep.frontends.live import terminal
 from truestep.frontends.live.account import Account
 from truestep.frontends.pytest_glue import again, watching
 from truestep.frontends.pytest_glue.collection import Collection
-from truestep.frontends.pytest_glue.lookahead import look_ahead
+from truestep.frontends.pytest_glue.lookahead import looking_ahead
 from truestep.frontends.pytest_glue.options import any_given, read_settings
 from truestep.frontends.pytest_glue.outcomes import (
     DEVICE,
@@ -112,13 +112,13 @@ class Session:
         if case is None:
             return (yield)
         client = self.run.client(case.scope)
-        with client.workers.on_duty():
+        with client.workers.on_duty(), contextlib.ExitStack() as stack:
             if not self.is_xdist_worker and not case.why_not():
                 client.preflight(case)  # here, so that the backend is named above the first dot
                 if client.backend:
                     self._announce(case.scope.selection.name, client.backend)
                 if not (self.run.settings.fresh_workers or client.problem):
-                    look_ahead(client.workers, item)
+                    stack.enter_context(looking_ahead(client, item))
             result = yield
         if self.run.settings.fresh_workers or (
             following and following.scope.selection is not case.scope.selection

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Generic
 
 from truestep.errors import SetupError, Unsupported, WorkerError
 from truestep.protocol.chance import Draw
@@ -15,7 +17,7 @@ from truestep.protocol.requests import Plan, Record, Resume
 from truestep.runs.planning.scope import Case, Scope
 from truestep.runs.planning.settings import Settings
 from truestep.runs.running.pool import WorkerPool
-from truestep.runs.running.process import Worker
+from truestep.runs.running.process import Pending, Worker
 from truestep.runs.running.space import DiskFull
 from truestep.runs.running.traces import Key, Origin, TraceCache
 from truestep.runs.running.workdir import Workdir
@@ -41,6 +43,23 @@ class Allowance:
         return self.seconds > 60 + self.first_seconds / 2
 
 
+@dataclasses.dataclass(frozen=True)
+class _Sent(Generic[ReplyT]):
+    worker: Worker
+    pending: Pending[ReplyT]
+    scratch: Path
+
+
+@dataclasses.dataclass(frozen=True)
+class _Recording:
+    """A run that the target has been asked for."""
+
+    key: Key
+    origin: Origin
+    folder: Path
+    sent: _Sent[TraceFile]
+
+
 class TargetClient:
     def __init__(self, workers: WorkerPool, settings: Settings, workdir: Workdir) -> None:
         self.workers, self.settings, self.workdir = workers, settings, workdir
@@ -51,6 +70,10 @@ class TargetClient:
         self.traces = TraceCache()
         self._allowances: dict[tuple[str, TrainerWrapper | None], Allowance] = {}
         self._has_stepped = False
+        self.coming: Callable[[], Iterable[Origin]] = tuple
+        """Gives the runs that later cases will ask for, the most urgent first."""
+        self._early: _Recording | None = None
+        self._refused: set[Key] = set()
 
     @property
     def backend(self) -> Backend | None:
@@ -109,6 +132,16 @@ class TargetClient:
         wrapper: TrainerWrapper | None = None,
     ) -> list[ReplyT]:
         """Send a request to the target's worker, and return each rank's reply."""
+        self._end_early_run()
+        return self._receive(self._send(scope, spec, request, wrapper))
+
+    def _send(
+        self,
+        scope: Scope,
+        spec: RunSpec,
+        request: JobRequest[ReplyT],
+        wrapper: TrainerWrapper | None,
+    ) -> _Sent[ReplyT]:
         worker = self._worker(scope, spec)
         job = Job(
             trainer=scope.selection.target.trainer,
@@ -122,19 +155,22 @@ class TargetClient:
             data=scope.config.data,
             wrapper=wrapper,
         )
-        pending = worker.send(request, job)
+        return _Sent(worker, worker.send(request, job), job.scratch)
+
+    def _receive(self, sent: _Sent[ReplyT]) -> list[ReplyT]:
+        limits = self.settings.timeout, self.settings.compile_timeout
         try:
             with self.workdir.watching_space():  # before the scratch files make room
-                return worker.receive(pending, self.settings.timeout, self.settings.compile_timeout)
+                return sent.worker.receive(sent.pending, *limits)
         finally:
-            shutil.rmtree(job.scratch, ignore_errors=True)
+            shutil.rmtree(sent.scratch, ignore_errors=True)
 
     def ask_reference(self, scope: Scope, request: Request[ReplyT]) -> ReplyT:
         # The target's limit is not the CPU's: a replay in float64 may take much longer.
         limit = max(3600.0, 10 * self.settings.timeout)
         with self.workdir.watching_space():
             reference = self.workers.reference(scope)
-            return reference.receive(reference.send(request), limit)[0]
+            return reference.receive(reference.send(request), limit, meanwhile=self._run_ahead)[0]
 
     def record(
         self,
@@ -145,28 +181,66 @@ class TargetClient:
         turn: int = 0,
     ) -> Trace:
         """Run `plan`, or give the trace that an earlier case made of it."""
-        key = Key(wrapper, repr((scope.name, scope.workloads[spec.workload], spec, plan)), turn)
+        origin = Origin(scope, spec, plan, wrapper)
+        if (key := origin.key(turn)) not in self.traces:
+            self._end_early_run()
         if trace := self.traces.find(key):
             return trace
         if plan.new_process:
             self.workers.retire_workers()
-        folder = self.workdir.made("traces")
+        return self._end_run(self._begin_run(origin, turn))
+
+    def _begin_run(self, origin: Origin, turn: int = 0) -> _Recording:
+        scope, spec, plan, wrapper = origin
+        key, folder = origin.key(turn), self.workdir.made("traces")
         request = Draw(plan, folder) if plan.draws else Record(plan, folder)
+        with self._unless_it_fails(key, folder):
+            return _Recording(key, origin, folder, self._send(scope, spec, request, wrapper))
+
+    def _end_run(self, run: _Recording) -> Trace:
+        scope, _, plan, wrapper = run.origin
+        with self._unless_it_fails(run.key, run.folder):
+            record = merged(self._receive(run.sent))
+        if plan.resume and not plan.weights_only:
+            record = dataclasses.replace(record, resumed_from=plan.resume.trace)
+        if run.key.turn:
+            self.allowance(scope, wrapper).seconds += record.seconds["total"]
+        else:
+            self.allowance(scope, wrapper).first_seconds += record.seconds["total"]
+        self.traces.origins[run.folder.name] = run.origin
+        return self.store(run.key, record, run.folder)
+
+    @contextlib.contextmanager
+    def _unless_it_fails(self, key: Key, folder: Path) -> Iterator[None]:
         try:
-            record = merged(self.ask_target(scope, spec, request, wrapper))
+            yield
         except BaseException as error:
             shutil.rmtree(folder, ignore_errors=True)
             if isinstance(error, WorkerError):
                 self.traces.add_error(key, error)
             raise
-        if plan.resume and not plan.weights_only:
-            record = dataclasses.replace(record, resumed_from=plan.resume.trace)
-        if turn:
-            self.allowance(scope, wrapper).seconds += record.seconds["total"]
-        else:
-            self.allowance(scope, wrapper).first_seconds += record.seconds["total"]
-        self.traces.origins[folder.name] = Origin(scope, spec, plan, wrapper)
-        return self.store(key, record, folder)
+
+    def _run_ahead(self) -> None:
+        """While the reference judges, keep the target busy with what later cases will ask for."""
+        if self._early and self._early.sent.worker.has_answered(self._early.sent.pending):
+            self._end_early_run()
+        for origin in () if self._early else self.coming():
+            scope, spec, plan, _ = origin
+            is_ready = self.workers.is_ready_for(scope, spec) and not plan.new_process
+            if is_ready and origin.key() not in self._refused:
+                self._early = self._begin_run(origin)
+                return
+
+    def _end_early_run(self) -> None:
+        """Whatever goes wrong in it is left for the case that asks for that run."""
+        run, self._early = self._early, None
+        if run and run.sent.worker.alive:
+            try:
+                self._end_run(run)
+            except (WorkerError, SetupError, Unsupported):
+                self._refused.add(run.key)
+        elif run:
+            shutil.rmtree(run.folder, ignore_errors=True)
 
     def allowance(self, scope: Scope, wrapper: TrainerWrapper | None) -> Allowance:
         return self._allowances.setdefault((scope.name, wrapper), Allowance())
@@ -188,6 +262,7 @@ class TargetClient:
 
     def retire(self) -> None:
         self.workers.retire()
+        self._end_early_run()
         self.traces.clear()
 
 

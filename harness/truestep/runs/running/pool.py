@@ -79,16 +79,14 @@ class WorkerPool:
 
     def worker(self, scope: Scope, spec: RunSpec) -> Worker:
         """The target's worker for this run, with its stack imported and its device found."""
+        if running := self._running(scope, spec):
+            return running
         ranks, pool = scope.processes(spec.replicas, spec.model_ranks), self.selection.pool
-        devices = min(scope.devices(spec.replicas, spec.model_ranks), len(pool.ids)) if pool else 0
-        fits = devices == (len(self._lease.ids) if self._lease else 0)
-        if ranks in self._workers and self._workers[ranks].alive and fits:
-            return self._workers[ranks]
         if pool or self.selection.launcher or (self.backend and self.backend.hardware):
             self.retire_workers()  # they may hold the devices that this one needs
         if pool:
             self._give_up_leases()
-            self._lease = self._wait_for(pool, devices)
+            self._lease = self._wait_for(pool, self._devices(scope, spec))
             threading.Thread(target=self._watch, args=(self._lease,), daemon=True).start()
         worker = self._spares.pop(ranks, None) or self._start(
             "worker", self.selection.launcher, ranks, scope, self._lease
@@ -101,6 +99,20 @@ class WorkerPool:
         pending = worker.send(Describe(self.selection.target.trainer, site, tuple(features)))
         self.backend = worker.receive(pending, self._startup_limit)[0]
         return worker
+
+    def is_ready_for(self, scope: Scope, spec: RunSpec) -> bool:
+        """Whether this run could begin at once, with nothing to start or to import."""
+        worker = self._running(scope, spec) if scope.selection is self.selection else None
+        return worker is not None and spec.workload in self._prepared[worker]
+
+    def _running(self, scope: Scope, spec: RunSpec) -> Worker | None:
+        worker = self._workers.get(scope.processes(spec.replicas, spec.model_ranks))
+        fits = self._devices(scope, spec) == (len(self._lease.ids) if self._lease else 0)
+        return worker if worker and worker.alive and fits else None
+
+    def _devices(self, scope: Scope, spec: RunSpec) -> int:
+        pool = self.selection.pool
+        return min(scope.devices(spec.replicas, spec.model_ranks), len(pool.ids)) if pool else 0
 
     def _wait_for(self, pool: DevicePool, devices: int) -> Lease:
         wait, title = (

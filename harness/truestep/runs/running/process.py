@@ -76,13 +76,21 @@ class Worker:
         self._channel.put(f"{number}.request", encode(envelope))
         return Pending(number, request)
 
+    def has_answered(self, pending: Pending[ReplyT]) -> bool:
+        names = self._channel.names()
+        return all(f"{pending.number}.reply.{rank}" in names for rank in range(self.ranks))
+
     def receive(
-        self, pending: Pending[ReplyT], limit: float, compile_limit: float = 0.0
+        self,
+        pending: Pending[ReplyT],
+        limit: float,
+        compile_limit: float = 0.0,
+        meanwhile: Callable[[], None] = lambda: None,
     ) -> list[ReplyT]:
         """Wait for a request to be answered, and return each rank's reply."""
         number = pending.number
         try:
-            replies = self._wait(pending, limit, compile_limit or limit)
+            replies = self._wait(pending, limit, compile_limit or limit, meanwhile)
         except BaseException:
             self.stop(force=True)
             raise
@@ -103,7 +111,11 @@ class Worker:
         raise failure
 
     def _wait(
-        self, pending: Pending[ReplyT], limit: float, compile_limit: float
+        self,
+        pending: Pending[ReplyT],
+        limit: float,
+        compile_limit: float,
+        meanwhile: Callable[[], None],
     ) -> dict[int, Answer]:
         number, wait = pending.number, Wait(self._tell, _QUIET_SECONDS)
         replies: dict[int, Answer] = {}
@@ -137,6 +149,7 @@ class Worker:
             if spent["compiling"] > compile_limit:
                 what = f"was still compiling after {compile_limit:g} s (--target-compile-timeout)"
                 raise self._time_out(replies, what)
+            meanwhile()
             pause(began)
 
     def _logged(self) -> list[int]:

@@ -30,6 +30,10 @@ class Origin(NamedTuple):
     plan: Plan
     wrapper: TrainerWrapper | None
 
+    def key(self, turn: int = 0) -> Key:
+        workload = self.scope.workloads[self.spec.workload]
+        return Key(self.wrapper, repr((self.scope.name, workload, self.spec, self.plan)), turn)
+
 
 class TraceCache:
     def __init__(self) -> None:
@@ -37,6 +41,9 @@ class TraceCache:
         self._errors: dict[Key, WorkerError] = {}
         self.origins: dict[str, Origin] = {}
         """By the name of each recorded trace's folder."""
+
+    def __contains__(self, key: Key) -> bool:
+        return key in self._traces or key in self._errors
 
     def find(self, key: Key) -> Trace | None:
         """The cached trace of a run, if any.

@@ -12,26 +12,26 @@ from torch import Tensor, nn
 
 from truestep.capture.script.edits import Hook
 from truestep.watch.inside.compiled import follow_dynamo, is_compiling, skipped
+from truestep.watch.inside.patcher import Patcher
 from truestep.watch.inside.session import ScriptRecorder
 from truestep.watch.inside.settings import note_lookup
-from truestep.watch.inside.watcher import Watcher
 from truestep.watch.writes.imports import after_import
 
 
-def follow_modules(watcher: Watcher) -> None:
+def follow_modules(patcher: Patcher) -> None:
     for follow in (_models, _compilers, _exports, _graph_captures):
-        follow(watcher)
+        follow(patcher)
 
 
-def _models(watcher: Watcher) -> None:
+def _models(patcher: Patcher) -> None:
     def note(
         session: ScriptRecorder, real: Any, module: nn.Module, /, *args: Any, **kwargs: Any
     ) -> None:
         real(module, *args, **kwargs)
         session.models.note_module(module)
 
-    watcher.around(nn.Module, "__init__", is_traced=True)(note)
-    watcher.around(nn.Module, "__setstate__", is_traced=True)(note)
+    patcher.around(nn.Module, "__init__", is_traced=True)(note)
+    patcher.around(nn.Module, "__setstate__", is_traced=True)(note)
 
     def call(
         session: ScriptRecorder, real: Any, module: nn.Module, /, *args: Any, **kwargs: Any
@@ -41,12 +41,12 @@ def _models(watcher: Watcher) -> None:
         return session.call(module, functools.partial(real, module, *args, **kwargs), args, kwargs)
 
     plain = nn.Module.__call__
-    followed = skipped(watcher.wrapped(plain, call, True, None))
+    followed = skipped(patcher.wrapped(plain, call, True, None))
 
     @functools.wraps(plain)
     def shortest(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         """Every layer comes through here, so between looks it does as little as it can."""
-        if is_compiling() or watcher.session.is_busy:
+        if is_compiling() or patcher.session.is_busy:
             return plain(module, *args, **kwargs)
         return followed(module, *args, **kwargs)
 
@@ -57,11 +57,11 @@ def _models(watcher: Watcher) -> None:
             real(t1, t2)
 
     if hasattr(torch.utils, "swap_tensors"):  # from torch 2.2
-        watcher.around(torch.utils, "swap_tensors")(swap)
+        patcher.around(torch.utils, "swap_tensors")(swap)
 
     parallel = nn.parallel.DistributedDataParallel
 
-    @watcher.around(parallel, "__init__")
+    @patcher.around(parallel, "__init__")
     def replicate(
         session: ScriptRecorder, real: Any, model: Any, /, *args: Any, **kwargs: Any
     ) -> None:
@@ -72,7 +72,7 @@ def _models(watcher: Watcher) -> None:
             if name not in model.parameters_to_ignore:
                 session.models.note_group(weight, ranks)
 
-    @watcher.around(parallel, "register_comm_hook")
+    @patcher.around(parallel, "register_comm_hook")
     def register(session: ScriptRecorder, real: Any, model: Any, /, state: Any, hook: Any) -> None:
         own = Hook()
 
@@ -83,37 +83,37 @@ def _models(watcher: Watcher) -> None:
         real(model, state, communicate)
         session.edits.hooks.append(own)
 
-    @watcher.around(parallel, "_register_builtin_comm_hook")
+    @patcher.around(parallel, "_register_builtin_comm_hook")
     def choose(session: ScriptRecorder, real: Any, model: Any, /, comm_hook_type: Any) -> None:
         real(model, comm_hook_type)
         session.edits.hooks.append(Hook(*["float16"] * ("FP16" in str(comm_hook_type))))
 
 
-def _compilers(watcher: Watcher) -> None:
-    is_on = watcher.settings.compiles
-    after_import("torch._dynamo", lambda: follow_dynamo(lambda: watcher.session, is_on))
+def _compilers(patcher: Patcher) -> None:
+    is_on = patcher.settings.compiles
+    after_import("torch._dynamo", lambda: follow_dynamo(lambda: patcher.session, is_on))
 
 
-def _exports(watcher: Watcher) -> None:
+def _exports(patcher: Patcher) -> None:
     def export(session: ScriptRecorder, real: Any, /, *args: Any, **kwargs: Any) -> Any:
         return session.outside(functools.partial(real, *args, **kwargs))
 
     tracers = ("jit", ("trace", "trace_module", "_get_trace_graph")), ("export", ("export",))
     for package, names in tracers:
         for name in (name for name in names if hasattr(getattr(torch, package, None), name)):
-            watcher.around(getattr(torch, package), name, is_traced=True)(export)
+            patcher.around(getattr(torch, package), name, is_traced=True)(export)
 
-    @watcher.around(torch.inference_mode, "__exit__", is_traced=True)
+    @patcher.around(torch.inference_mode, "__exit__", is_traced=True)
     def leave(session: ScriptRecorder, real: Any, /, *args: Any) -> None:
         real(*args)
         session.put_keys_right()
 
 
-def _graph_captures(watcher: Watcher) -> None:
+def _graph_captures(patcher: Patcher) -> None:
     """Nothing may be copied to the host while a CUDA graph is captured."""
     capturing = contextlib.ExitStack()
 
-    @watcher.around(torch.cuda.CUDAGraph, "capture_begin")
+    @patcher.around(torch.cuda.CUDAGraph, "capture_begin")
     def begin(session: ScriptRecorder, real: Any, /, *args: Any, **kwargs: Any) -> None:
         session.follower.settle()
         real(*args, **kwargs)
@@ -124,7 +124,7 @@ def _graph_captures(watcher: Watcher) -> None:
 
     @functools.wraps(real_end)
     def end(graph: Any) -> None:
-        watcher.session.is_capturing = False
+        patcher.session.is_capturing = False
         capturing.close()
         real_end(graph)
 

@@ -13,8 +13,8 @@ from typing import Any, Callable
 import torch
 from torch import nn
 
+from truestep.watch.inside.patcher import Around
 from truestep.watch.inside.session import ScriptRecorder
-from truestep.watch.inside.watcher import Around
 from truestep.watch.writes.imports import after_import
 
 _SAFETENSORS = "safetensors.torch"

@@ -10,24 +10,24 @@ from torch import nn
 from torch.optim import lr_scheduler
 
 from truestep.watch.inside.compiled import is_compiling
+from truestep.watch.inside.patcher import Around
 from truestep.watch.inside.session import ScriptRecorder
-from truestep.watch.inside.watcher import Around
 
 _FOLLOWED: set[tuple[type, str]] = set()
 
 
 def follow_settings(around: Around, session: Callable[[], ScriptRecorder]) -> None:
-    @around(lr_scheduler.LRScheduler, "__init__")  # type: ignore[untyped-decorator]
+    @around(lr_scheduler.LRScheduler, "__init__")
     def build(session: ScriptRecorder, real: Any, /, *args: Any, **kwargs: Any) -> None:
         real(*args, **kwargs)
         session.setups.note_built()
 
-    @around(nn.Embedding, "__init__", is_traced=True)  # type: ignore[untyped-decorator]
+    @around(nn.Embedding, "__init__", is_traced=True)
     def embed(session: ScriptRecorder, real: Any, own: Any, /, *args: Any, **kwargs: Any) -> None:
         real(own, *args, **kwargs)
         session.setups.embeddings.note_rows(own)
 
-    @around(nn.Module, "_load_from_state_dict")  # type: ignore[untyped-decorator]
+    @around(nn.Module, "_load_from_state_dict")
     def load(session: ScriptRecorder, real: Any, own: Any, /, *args: Any, **kwargs: Any) -> Any:
         if isinstance(own, nn.Embedding) and args[1:] and f"{args[1]}weight" in args[0]:
             session.setups.embeddings.note_rows(own)

@@ -9,9 +9,9 @@ from typing import Any, Callable
 
 from truestep.capture.script.edits import Hook
 from truestep.protocol.observed import StagePlace
+from truestep.watch.inside.patcher import Around
 from truestep.watch.inside.session import ScriptRecorder
 from truestep.watch.inside.training import follow_scaling
-from truestep.watch.inside.watcher import Around
 from truestep.watch.writes.imports import after_import
 
 _LINKS = ("loss", "combine", "update", "replicas", "loop")

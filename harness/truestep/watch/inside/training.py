@@ -19,24 +19,24 @@ from truestep.capture.script.models import weights_of
 from truestep.capture.tape.arguments import tensors_in
 from truestep.capture.tape.slots import is_plain
 from truestep.watch.inside.compiled import is_compiling, untraced
+from truestep.watch.inside.patcher import Around, Patcher
 from truestep.watch.inside.session import ScriptRecorder
 from truestep.watch.inside.settings import follow_methods
-from truestep.watch.inside.watcher import Around, Watcher
 
 
-def follow_training(watcher: Watcher) -> None:
+def follow_training(patcher: Patcher) -> None:
     for follow in (_backwards, _optimizers, _edits, _scalers, _loaders):
-        follow(watcher)
+        follow(patcher)
 
 
-def _backwards(watcher: Watcher) -> None:
+def _backwards(patcher: Patcher) -> None:
     def request(real: Any, args: Any, kwargs: Any) -> tuple[BackwardCall, Any]:
         call = inspect.signature(real).bind(*args, **kwargs)
         named = call.arguments
         if isinstance(named.get("inputs"), Iterator):
             named["inputs"] = tuple(named["inputs"])
-        inputs, session = named.get("inputs"), watcher.session
-        follow_methods(watcher.around, session)
+        inputs, session = named.get("inputs"), patcher.session
+        follow_methods(patcher.around, session)
         told = functools.partial(told_of, session.follower, real) if session.is_following else real
         return BackwardCall(
             roots=tensors_in([next(iter(named.values()))]),
@@ -45,7 +45,7 @@ def _backwards(watcher: Watcher) -> None:
             inputs=tensors_in([list(inputs.values()) if isinstance(inputs, dict) else inputs]),
         ), named
 
-    @watcher.around(torch.autograd, "backward")
+    @patcher.around(torch.autograd, "backward")
     def backward(session: ScriptRecorder, real: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not session.follows_backward():
             return session.count_backward(
@@ -54,7 +54,7 @@ def _backwards(watcher: Watcher) -> None:
         asked, _ = request(real, args, kwargs)
         return session.backward(asked) if asked.roots else asked.carry_out()
 
-    @watcher.around(torch.autograd, "grad")
+    @patcher.around(torch.autograd, "grad")
     def grad(session: ScriptRecorder, real: Any, /, *args: Any, **kwargs: Any) -> Any:
         if session.is_resting:
             if kwargs.get("create_graph") or not session.backwards.takes_gradients_by_hand:
@@ -75,8 +75,8 @@ def _backwards(watcher: Watcher) -> None:
         return asked.carry_out()
 
 
-def _optimizers(watcher: Watcher) -> None:
-    @watcher.around(Optimizer, "add_param_group")
+def _optimizers(patcher: Patcher) -> None:
+    @patcher.around(Optimizer, "add_param_group")
     def add(
         session: ScriptRecorder, real: Any, optimizer: Any, /, *args: Any, **kwargs: Any
     ) -> None:
@@ -86,18 +86,18 @@ def _optimizers(watcher: Watcher) -> None:
         session.note_event("weights")
         session.engage()
 
-    @watcher.around(Optimizer, "load_state_dict")
+    @patcher.around(Optimizer, "load_state_dict")
     def load(session: ScriptRecorder, real: Any, /, *args: Any, **kwargs: Any) -> Any:
         session.note_event("load")
         return real(*args, **kwargs)
 
-    begin = untraced(lambda *call: watcher.session.begin_step(*call))
-    end = untraced(lambda has_raised: watcher.session.end_step(has_raised))
+    begin = untraced(lambda *call: patcher.session.begin_step(*call))
+    end = untraced(lambda has_raised: patcher.session.end_step(has_raised))
 
     def watched(real: Any) -> Any:
         @functools.wraps(real)
         def step(optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
-            if not is_compiling() and watcher.session.is_capturing:
+            if not is_compiling() and patcher.session.is_capturing:
                 return real(optimizer, *args, **kwargs)
             args, kwargs = begin(optimizer, real, args, kwargs)
             has_raised = True
@@ -115,12 +115,12 @@ def _optimizers(watcher: Watcher) -> None:
     Optimizer.profile_hook_step = patched  # type: ignore[method-assign, assignment]
 
 
-def _edits(watcher: Watcher) -> None:
+def _edits(patcher: Patcher) -> None:
     def clear(session: ScriptRecorder, real: Any, /, *args: Any, **kwargs: Any) -> Any:
         return session.edits.whole_call("clear", (), functools.partial(real, *args, **kwargs))
 
-    watcher.around(Optimizer, "zero_grad", counted="clear")(clear)
-    watcher.around(nn.Module, "zero_grad", counted="clear")(clear)
+    patcher.around(Optimizer, "zero_grad", counted="clear")(clear)
+    patcher.around(nn.Module, "zero_grad", counted="clear")(clear)
 
     def clipper(kind: str, word: str) -> Callable[..., Any]:
         def clip(
@@ -134,12 +134,12 @@ def _edits(watcher: Watcher) -> None:
         return clip
 
     for owner in (nn.utils, nn.utils.clip_grad):
-        watcher.around(owner, "clip_grad_norm_", counted="clip")(clipper("clip_norm", "max_norm"))
-        watcher.around(owner, "clip_grad_value_", counted="clip")(
+        patcher.around(owner, "clip_grad_norm_", counted="clip")(clipper("clip_norm", "max_norm"))
+        patcher.around(owner, "clip_grad_value_", counted="clip")(
             clipper("clip_value", "clip_value")
         )
     if hasattr(nn.utils, "clip_grads_with_norm_"):  # from torch 2.6
-        follow = watcher.around(nn.utils, "clip_grads_with_norm_", counted="clip")
+        follow = patcher.around(nn.utils, "clip_grads_with_norm_", counted="clip")
         follow(clipper("clip_norm", "max_norm"))
 
 
@@ -162,11 +162,11 @@ def follow_scaling(around: Around, kind: Any) -> None:
         return session.edits.whole_call("unscale", weights, run) if scaler.is_enabled() else run()
 
 
-def _scalers(watcher: Watcher) -> None:
+def _scalers(patcher: Patcher) -> None:
     kind = getattr(torch.amp, "GradScaler", torch.cuda.amp.GradScaler)
-    follow_scaling(watcher.around, kind)
+    follow_scaling(patcher.around, kind)
 
-    @watcher.around(kind, "step")
+    @patcher.around(kind, "step")
     def step(
         session: ScriptRecorder, real: Any, scaler: Any, optimizer: Any, *args: Any, **kw: Any
     ) -> Any:
@@ -185,8 +185,8 @@ def _scalers(watcher: Watcher) -> None:
             steps.scaler = None
 
 
-def _loaders(watcher: Watcher) -> None:
-    @watcher.around(dataloader._BaseDataLoaderIter, "__next__")
+def _loaders(patcher: Patcher) -> None:
+    @patcher.around(dataloader._BaseDataLoaderIter, "__next__")
     def fetch(session: ScriptRecorder, real: Any, batches: Any) -> Any:
         session.forwards.epochs += batches._num_yielded == 0
         try:
@@ -195,14 +195,14 @@ def _loaders(watcher: Watcher) -> None:
             with session.journal.aside("loop"):
                 session.forwards.order.note_fetch(batches)
 
-    @watcher.around(dataloader._BaseDataLoaderIter, "_next_index")
+    @patcher.around(dataloader._BaseDataLoaderIter, "_next_index")
     def draw(session: ScriptRecorder, real: Any, batches: Any) -> Any:
         indices = real(batches)
         with session.journal.aside("loop"):
             session.forwards.order.note_indices(batches, indices)
         return indices
 
-    @watcher.around(torch.optim.lr_scheduler.LRScheduler, "_initial_step")
+    @patcher.around(torch.optim.lr_scheduler.LRScheduler, "_initial_step")
     def begin(session: ScriptRecorder, real: Any, schedule: Any) -> Any:
         with session.journal.aside("resume"):
             session.forwards.order.note_schedule(schedule)

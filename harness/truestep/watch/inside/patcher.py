@@ -24,7 +24,7 @@ from truestep.watch.inside.guard.recorder import GuardRecorder
 from truestep.watch.inside.session import Mode, ScriptRecorder
 
 
-class Watcher(Listener):
+class Patcher(Listener):
     """The state that outlasts a fork. A child gets its own `ScriptRecorder`, should it train."""
 
     def __init__(self, folder: Path) -> None:
@@ -90,4 +90,4 @@ class Watcher(Listener):
 
 
 Around = Callable[..., Callable[[Callable[..., Any]], None]]
-"""The type of `Watcher.around`."""
+"""The type of `Patcher.around`."""
