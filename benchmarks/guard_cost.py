@@ -5,9 +5,10 @@
 The job's steps are timed by the clock. To that comes the CPU time of guard and its judge, for each
 rank, though they run beside the job. Steps vary by more than the 2% to be shown, so the sum is in
 three parts: what the looks add to the guarded run's own median step, the other processes, and the
-median step against that of the job alone. `fast` has steps of 5 ms, and `flat` follows memory and
-disk over 100,000 steps. BIN is the `bin` folder of an environment with TrainCheck. The exit status
-is 1 if a goal is missed, or if any weight differs from that of the job alone.
+median step against that of the job alone, which runs at the same time and never counts as a gain.
+`fast` has steps of 5 ms, and `flat` follows memory and disk over 100,000 steps. BIN is the `bin`
+folder of an environment with TrainCheck. The exit status is 1 if a goal is missed, or if any weight
+differs from that of the job alone.
 """
 
 from __future__ import annotations
@@ -30,8 +31,8 @@ SCRIPT = Path(__file__).with_name("guard_jobs.py")
 LAUNCHER = ("-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2")
 # The script's words, the ranks, and the most that guard may add.
 JOBS = {
-    "eager": ("384 6 400 evaluate", 1, 0.02),
-    "compiled": ("384 6 400 evaluate compile", 1, 0.02),
+    "eager": ("384 6 800 evaluate", 1, 0.02),
+    "compiled": ("384 6 800 evaluate compile", 1, 0.02),
     "ranks": ("384 6 400 evaluate", 2, 0.02),
     "fast": ("32 2 4000 evaluate", 1, 0.10),
 }
@@ -68,6 +69,12 @@ class Run:
                     seconds += sum(each.cpu_times()[:2])
         return seconds
 
+    def move_to(self, core: int) -> None:
+        for each in self.family():
+            with contextlib.suppress(psutil.Error):
+                if each.cmdline()[1:2] == [SCRIPT.name]:
+                    each.cpu_affinity([core])
+
     def has_a_verdict(self) -> bool:
         return (self.folder / "results.json").exists()
 
@@ -83,13 +90,17 @@ def job(words: str, ranks: int = 1) -> list[str]:
 
 def added(words: str, ranks: int) -> tuple[float, bool]:
     """The share that guard adds, and whether the weights are the same."""
-    alone = Run(*job(words, ranks)).finish()
-    run, marks = Run(*GUARD, *job(words, ranks)), []
+    beside, run, marks = Run(*job(words, ranks)), Run(*GUARD, *job(words, ranks)), []
+    cores = psutil.Process().cpu_affinity()[:2]
     while run.process.poll() is None and not (run.folder / "times.json").exists():
+        cores.reverse()  # the cores of a shared machine differ in speed
+        if ranks == 1:
+            beside.move_to(cores[0])
+            run.move_to(cores[-1])
         if run.has_a_verdict():
             marks.append((time.monotonic(), run.others_seconds()))
         time.sleep(0.5)
-    guarded = run.finish()
+    alone, guarded = beside.finish(), run.finish()
     bare, steps = (own["seconds"][FIRST_STEPS:] for own in (alone, guarded))
     (timeline,) = json.loads((run.folder / "results.json").read_text())["scripts"][0]["timelines"]
     # A look ends as the step after it begins.
@@ -104,7 +115,7 @@ def added(words: str, ranks: int) -> tuple[float, bool]:
     }
     said = ", ".join(f"{name} {share:+.1%}" for name, share in parts.items())
     print(f"steps of {usual * 1000:.1f} ms, {len(timeline['looks'])} looks: {said}", end="; ")
-    return sum(parts.values()), alone["weights"] == guarded["weights"]
+    return sum(max(0, share) for share in parts.values()), alone["weights"] == guarded["weights"]
 
 
 def is_flat() -> bool:
@@ -171,7 +182,7 @@ def main() -> int:
         print(f"in all {share:+.1%}, with {'the same' if is_same else 'OTHER'} weights", flush=True)
         is_met &= share <= goal and is_same
         if name == "eager" and given.traincheck:
-            theirs = traincheck_adds(given.traincheck.absolute(), words.replace(" 400", " 105"))
+            theirs = traincheck_adds(given.traincheck.absolute(), words.replace(" 800", " 105"))
             print(f"TrainCheck adds {theirs:+.1%} to its steps, without its checker's own time")
             is_met &= share <= theirs / 2
     return int(not is_met)

@@ -128,9 +128,9 @@ class Steps:
             self._finish(call)
 
     def number_of(self, optimizer: Optimizer) -> int:
-        if optimizer not in self.numbers:
-            self.numbers[optimizer] = next(self._next_number)
-        number: int = self.numbers[optimizer]
+        number: int | None = self.numbers.get(optimizer)
+        if number is None:
+            number = self.numbers[optimizer] = next(self._next_number)
         return number
 
     def rest(self) -> None:

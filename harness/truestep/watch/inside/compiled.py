@@ -18,6 +18,8 @@ from truestep.watch.inside.session import ScriptRecorder
 
 is_compiling: Callable[[], bool] = getattr(getattr(torch, "compiler", None), "is_compiling", bool)
 CAN_FOLLOW = is_compiling is not bool  # from torch 2.3
+_has_compiled = False
+"""Whether the script has given anything to dynamo."""
 
 
 def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -28,8 +30,8 @@ def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        # That would import dynamo, which takes a second.
-        return (disabled if "torch._dynamo" in sys.modules else function)(*args, **kwargs)
+        # That would import dynamo, which takes a second, and it slows every call.
+        return (disabled if is_compiling() or _has_compiled else function)(*args, **kwargs)
 
     return skipped(call)
 
@@ -77,6 +79,8 @@ def _follow_functions(dynamo: Any, session: Callable[[], ScriptRecorder]) -> Non
         return optimize(*args, **{**kwargs, "nopython": False})
 
     def decorated(self: Any, plain: Any) -> Any:
+        global _has_compiled
+        _has_compiled = True
         compiled = decorate(self, plain)
         if not inspect.isfunction(compiled):
             return compiled  # a module, whose `forward` has come through here

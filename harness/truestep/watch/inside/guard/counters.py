@@ -21,6 +21,8 @@ _FIRST_BATCHES, _EPOCHS_KEPT = 4, 3
 _ELEMENTS_OF_A_GRADIENT = 4096
 _READ_SECONDS = 1.0
 """How long numbers may wait on a device, since to read them stalls it."""
+_HOST_SECONDS = 0.05
+"""The same for the host, where many are read as quickly as one. A gradient is sized this often."""
 _WALK_SHARE = 0.002
 """The share of the job's time that reading its modules' modes may take."""
 _LAZY = ("xla", "lazy", "meta")
@@ -95,7 +97,8 @@ class Counters:
         self._habits: dict[str, Habit] = collections.defaultdict(Habit)
         self._order = self._ticks = 0
         self._modules: list[weakref.ref[nn.Module]] = []
-        self._next_walk = self._next_read = 0.0
+        self._next_walk = self._read_at = 0.0
+        self._next_size: dict[int, float] = {}
         self._losses: list[Tensor] = []
         self._unread: list[tuple[int, int, list[Tensor], Tensor | None]] = []
         self._levels: dict[Hashable, UsualSize] = collections.defaultdict(UsualSize)
@@ -144,12 +147,10 @@ class Counters:
 
     def before_step(self, optimizer: Optimizer, number: int, step: int) -> None:
         """`number` is the optimizer's own, and stands for it."""
-        weights = optimizer.param_groups[0]["params"] if optimizer.param_groups else ()
-        gradient: Any = weights[-1].grad if weights else None
-        gradient = getattr(gradient, "_local_tensor", gradient)
-        size = None
-        if _is_readable(gradient) and gradient.is_contiguous():
-            size = torch.linalg.vector_norm(gradient.detach().view(-1)[:_ELEMENTS_OF_A_GRADIENT])
+        size, now = None, time.monotonic()
+        if now >= self._next_size.get(number % _MOST_SEEN, 0):
+            self._next_size[number % _MOST_SEEN] = now + _HOST_SECONDS
+            size = _size_of_a_gradient(optimizer)
         self._note_numbers(step, number, size)
         rates = (group.get("lr") for group in optimizer.param_groups)
         rate = max((own for own in rates if isinstance(own, (int, float))), default=None)
@@ -173,13 +174,13 @@ class Counters:
 
     def _note_numbers(self, step: int, number: int, size: Tensor | None) -> None:
         self._unread.append((step, number, self._losses, size))
-        is_here = all(own is None or own.is_cpu for own in (*self._losses[:1], size))
-        self._losses = []
-        if is_here or time.monotonic() > self._next_read:
+        first, self._losses = self._losses[0] if self._losses else size, []
+        patience = _HOST_SECONDS if first is not None and first.is_cpu else _READ_SECONDS
+        if time.monotonic() > self._read_at + patience:
             self._read()
 
     def _read(self) -> None:
-        unread, self._unread, self._next_read = self._unread, [], time.monotonic() + _READ_SECONDS
+        unread, self._unread, self._read_at = self._unread, [], time.monotonic()
         for step, number, losses, size in unread:
             if size is not None and self._levels["size", number % _MOST_SEEN].is_a_spike(
                 float(size)
@@ -212,6 +213,16 @@ class Counters:
             tuple(self._starts),
             line,
         )
+
+
+def _size_of_a_gradient(optimizer: Optimizer) -> Tensor | None:
+    weights = optimizer.param_groups[0]["params"] if optimizer.param_groups else ()
+    gradient: Any = weights[-1].grad if weights else None
+    gradient = getattr(gradient, "_local_tensor", gradient)
+    if not (_is_readable(gradient) and gradient.is_contiguous()):
+        return None
+    size: Tensor = torch.linalg.vector_norm(gradient.detach().view(-1)[:_ELEMENTS_OF_A_GRADIENT])
+    return size
 
 
 def _is_readable(tensor: Any) -> bool:

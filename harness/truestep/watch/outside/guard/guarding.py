@@ -36,7 +36,7 @@ from truestep.watch.outside.verdict import Link, Watched
 from truestep.watch.outside.watch import Watcher
 from truestep.watch.writes.start import SETTINGS
 
-_POLL_SECONDS = 0.3
+_POLL_SECONDS = 0.5
 _SHARE_OF_MEMORY = 0.25
 _JUDGING_SECONDS = 3600.0
 _MOST_RESTARTS = 3
@@ -113,7 +113,7 @@ class _Guarding:
     def _goes_on(self, status: int) -> bool:
         """Whether a job outlives its command, as after `nohup python train.py &`."""
         if goes_on := not status and self._tree.goes_on_in_the_background():
-            time.sleep(3 * _POLL_SECONDS)
+            time.sleep(2 * _POLL_SECONDS)
         return goes_on
 
     @contextlib.contextmanager
