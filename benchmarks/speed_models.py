@@ -46,10 +46,6 @@ def small_llama():
     return _llama(64, 2, 256)
 
 
-def lora_100m():
-    return _with_lora(*_llama(768, 8, 32000))
-
-
 def lora_1b():
     return _with_lora(*_llama(2048, 19, 32000))
 
