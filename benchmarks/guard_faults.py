@@ -2,9 +2,9 @@
 
     python benchmarks/guard_faults.py [--seed N] [--at-once N] [FAULT ...]
 
-Each step is padded to 0.2 s with a sleep, so that several jobs can run at once. A fault counts if
-it is named within 200 steps, and placed between the last sound look and the first bad one. The exit
-status is 1 if fewer than 95% do.
+Each step is padded to 0.2 s with a sleep. One job runs for each core, since a look that waits for a
+core costs more of the budget. A fault counts if it is named within 200 steps, and placed between
+the last sound look and the first bad one. The exit status is 1 if fewer than 95% do.
 """
 
 from __future__ import annotations
@@ -105,7 +105,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("faults", nargs="*", default=list(FAULTS), metavar="FAULT")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--at-once", type=int, default=4)
+    parser.add_argument("--at-once", type=int, default=os.cpu_count())
     given = parser.parse_args()
     draws = random.Random(given.seed)
     lates = [draws.randrange(*LATE) for _ in given.faults]

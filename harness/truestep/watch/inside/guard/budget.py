@@ -20,7 +20,9 @@ _URGENT = {
     "doubt": 16,
 }
 """How often each reason gets a look before the budget has been earned."""
-_STEPS_TO_KNOW = 3
+_STEPS_TO_KNOW, _LOOKS_TO_KNOW = 3, 5
+_RESERVE = 0.5
+"""In looks, what is kept back for a look with a reason."""
 
 
 class Budget:
@@ -31,7 +33,7 @@ class Budget:
         self._began: float | None = None
         self._earned_at = 0.0
         self._steps: collections.deque[float] = collections.deque(maxlen=15)
-        self._costs: collections.deque[float] = collections.deque(maxlen=5)
+        self._costs: collections.deque[float] = collections.deque(maxlen=_LOOKS_TO_KNOW)
         self._unpaid: list[tuple[float, int]] = []
         """The seconds and the steps of looks, until it is known what a plain step takes."""
         self._judged, self._judging = Judged(), 0.0
@@ -84,7 +86,9 @@ class Budget:
         left = self._left(now)
         if any(self._urgent[reason] > 0 for reason in reasons):
             return left > -_MOST_OWED
-        return left >= (0 if reasons else 0.5)
+        # Put by all at once, the reserve would leave one long stretch without a look.
+        reserve = _RESERVE * (len(self._costs) or _LOOKS_TO_KNOW) / _LOOKS_TO_KNOW
+        return left >= (0 if reasons else reserve)
 
     def note_reasons(self, reasons: Collection[str]) -> None:
         self._urgent.subtract(list(reasons))
