@@ -194,6 +194,18 @@ def test_a_few_steps_that_train_nothing_are_no_alarm_but_many_are(tmp_path, idle
     assert guard(tmp_path, train, every=1).outcome.partition(" ~")[0] == right
 
 
+@pytest.mark.parametrize(
+    ("dropped", "right"), [(range(8, 16, 2), ""), (range(8, 60, 2), "?combine:dropped")]
+)
+def test_a_few_dropped_batches_in_turn_are_no_alarm_but_many_are(tmp_path, dropped, right):
+    def train():
+        one_step = unusual_loops.dropping(classifier()[0], 2, dropped, looks=True)
+        for rows in torch.randn(50, 6, 8):
+            one_step(rows, rows[:, :3].argmax(1))
+
+    assert guard(tmp_path, train, every=1).outcome == right
+
+
 def test_the_counters_see_what_no_look_does(tmp_path):
     def train():
         model, optimizer = classifier()

@@ -10,7 +10,7 @@ from typing import Sequence
 import torch
 
 from truestep.engine.checks.links.clipping import judge_clipping
-from truestep.engine.checks.links.drops import is_dropped_on_purpose
+from truestep.engine.checks.links.drops import is_as_whole_as_at_first, is_dropped_on_purpose
 from truestep.engine.checks.links.record import Script, epsilon, gaps_by_reason, some
 from truestep.engine.checks.links.stages import judge_stages
 from truestep.engine.checks.links.sums import Fit, Sums
@@ -196,7 +196,8 @@ class _CombineJudge:
                 self.verdict.note(f"the script takes away the gradient of {shown}")
                 return
             is_alike = not kept or any(_is_alike(one, other) for one in lost for other in kept)
-            verdict = self.verdict if is_all and is_alike else self.warnings
+            is_whole = is_as_whole_as_at_first(view, kept, self.script.ranks[view.rank].first)
+            verdict = self.verdict if is_all and is_alike and not is_whole else self.warnings
             why = cause("cleared_too_soon")
             counts = {"lost": len(lost), "count": len(lost) + len(kept)}
             self._add(verdict, view, fit.names, "dropped", why, line, **counts)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Sequence
 
-from truestep.engine.views import StepView
+from truestep.engine.views import RankRecord, StepView
 from truestep.protocol.observed import Backward, Edit
 
 
@@ -15,11 +15,8 @@ def is_dropped_on_purpose(view: StepView, dropped: Backward, kept: Sequence[Back
     The step must be a whole one without it. A fault leaves a part of one, and in every step.
     """
     between = _clears(view, dropped.number, kept[0].number) if kept else []
-    if not between:
+    if not between or _were_all_to_count(view, kept):
         return False
-    weight = view.weight_of(kept)
-    if math.isclose(weight * len(view.passes), len(kept), rel_tol=0.02):
-        return False  # the loss is divided by all of the passes, so all were meant to count
     others = [w for w in view.neighbours if w.step.optimizer == view.step.optimizer]
     whole = [w for w in others if len(w.passes) == len(kept) and not _drops(w)]
     # `if i % 4 == 0` gives a first step of one pass, so only a later one shows what is usual.
@@ -31,6 +28,23 @@ def is_dropped_on_purpose(view: StepView, dropped: Backward, kept: Sequence[Back
     has_own_line = bool(usual) and usual.isdisjoint(edit.line for edit in between)
     is_regular = len(others) > 1 and len({len(other.passes) for other in others}) == 1
     return (has_own_line or has_looked) and not is_regular
+
+
+def is_as_whole_as_at_first(
+    view: StepView, kept: Sequence[Backward], first: RankRecord | None
+) -> bool:
+    """Whether a guarded job's step keeps as many passes as a whole step of its first look.
+
+    In a long job, the two steps of a look may well both drop a batch on purpose.
+    """
+    others = [w for w in (first.views if first else ()) if w.step.optimizer == view.step.optimizer]
+    is_whole = any(w.previous and len(w.passes) == len(kept) and not _drops(w) for w in others)
+    return is_whole and not _were_all_to_count(view, kept)
+
+
+def _were_all_to_count(view: StepView, kept: Sequence[Backward]) -> bool:
+    """Whether the loss is divided by all of the step's passes."""
+    return math.isclose(view.weight_of(kept) * len(view.passes), len(kept), rel_tol=0.02)
 
 
 def _clears(view: StepView, first: int, last: int) -> list[Edit]:
