@@ -31,7 +31,7 @@ def looks_of(cost, steps, reasons_at=lambda step: ()):
 @pytest.mark.parametrize("reasons", [(), ("evaluation",), ("doubt",)])
 def test_a_long_job_uses_most_of_its_budget_and_no_more(cost, reasons):
     _, spent = looks_of(cost, 50_000, lambda step: reasons)
-    assert 0.7 * SHARE < spent < SHARE
+    assert 0.6 * SHARE < spent < SHARE
 
 
 @pytest.mark.parametrize("cost", [0.3, 5])

@@ -8,8 +8,9 @@ from typing import Collection
 
 from truestep.protocol.guarded import Judged
 
-_FOR_LOOKS = 0.8
-"""The share of the budget that looks may take. The counters need the rest."""
+_FOR_LOOKS = 0.7
+"""The share of the budget that looks may take. The rest is for the counters, and for a last look
+that is not earned yet."""
 _FIRST_GUESS = 0.1
 _MOST_OWED, _MOST_SAVED = 4, 2
 """In looks, how far a job may run into debt for something new, and how much it may put by."""
