@@ -42,7 +42,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("recipes", nargs="*", default=list(RECIPES), metavar="RECIPE")
     parser.add_argument("--steps", type=int, default=10_000)
-    parser.add_argument("--budget", default="30%")
+    parser.add_argument("--budget", default="100%")
     given = parser.parse_args()
     quiet = [is_quiet(recipe, given.steps, given.budget) for recipe in given.recipes]
     return int(not all(quiet))

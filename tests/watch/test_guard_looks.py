@@ -183,15 +183,20 @@ def test_a_fault_that_does_not_repeat_is_told_with_its_device(tmp_path, period, 
 
 
 @pytest.mark.parametrize(
-    ("idle", "right"), [(range(8, 13), ""), (range(8, 40), "objective:trains_on_nothing")]
+    ("idle", "right"),
+    [
+        (range(8, 13), ""),
+        ([number for number in range(5, 60) if number % 9 > 1], ""),
+        (range(8, 60), "objective:trains_on_nothing"),
+    ],
 )
 def test_a_few_steps_that_train_nothing_are_no_alarm_but_many_are(tmp_path, idle, right):
     def train():
         model, optimizer = classifier()
-        for number in range(30):
+        for number in range(47):
             step(model, optimizer, float(number not in idle))
 
-    assert guard(tmp_path, train, every=1).outcome.partition(" ~")[0] == right
+    assert guard(tmp_path, train, every=1).outcome == right
 
 
 @pytest.mark.parametrize(

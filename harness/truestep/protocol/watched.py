@@ -143,6 +143,10 @@ def exit_status(own: Path) -> int | None:
     return max(said, default=None)
 
 
+ALL_ZERO = "every gradient is zero"
+"""Why a link judged nothing, if there was nothing in those steps to judge."""
+
+
 @dataclass(frozen=True)
 class LinkVerdict:
     verdict: Verdict = field(default_factory=Verdict)

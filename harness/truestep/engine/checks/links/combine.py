@@ -20,7 +20,7 @@ from truestep.findings import Finding, Verdict
 from truestep.findings.causes import Cause, cause, cause_of_factor
 from truestep.findings.phrases import count
 from truestep.protocol.observed import Backward
-from truestep.protocol.watched import LinkVerdict
+from truestep.protocol.watched import ALL_ZERO, LinkVerdict
 
 
 @dataclass
@@ -54,7 +54,9 @@ def judge_combine(script: Script) -> Combined:
                 judge.follow(view, script.at(place))
     verdict = judge.verdict
     if not (verdict.judged or verdict.findings):
-        idle = "every step was skipped" if not judge.steps else "no backward pass gave a gradient"
+        has_passes = any(view.passes for view in script.views())
+        idle = ALL_ZERO if has_passes else "no backward pass gave a gradient"
+        idle = idle if judge.steps else "every step was skipped"
         why = script.why_not("combine") or next(iter(judge.unjudged), idle)
         return Combined(LinkVerdict(unjudged=why), judge.mixes, judge.groups)
     if skipped := sum(script.at(place)[0].step.is_skipped for place in range(script.steps)):
