@@ -47,6 +47,7 @@ STORIES = {
     },
 }
 # These need something first, and each has a test below.
+SCRIPTS = r"truestep (watch|guard)"
 BUNDLES, ACCEPT, SLURM = r"truestep (judge|pack) ", r"truestep accept", r"sudo scripts/with-slurm"
 
 
@@ -66,7 +67,7 @@ TOLD = {line for story in STORIES.values() for line in story}
 ON_THEIR_OWN = [
     line
     for line in COMMANDS
-    if line not in TOLD and not re.match(f"make |truestep watch|{BUNDLES}|{ACCEPT}|{SLURM}", line)
+    if line not in TOLD and not re.match(f"make |{SCRIPTS}|{BUNDLES}|{ACCEPT}|{SLURM}", line)
 ]
 
 
@@ -118,6 +119,14 @@ def test_watch_takes_the_options_and_starts_the_command(line, site):
     """test_watch_command.py runs such commands on a real script."""
     (site / "torchrun").symlink_to("/bin/true")
     assert "NOT JUDGED: the command" in typed(site, line, status=3)
+
+
+@pytest.mark.parametrize("line", documented("truestep guard"))
+def test_guard_takes_the_options_and_gives_the_jobs_status(line, site):
+    (site / "train.py").write_text("raise SystemExit(7)")
+    (site / "torchrun").write_text("#!/bin/sh\nexit 7")
+    (site / "torchrun").chmod(0o755)
+    assert "NOT JUDGED" in typed(site, line, status=7)
 
 
 @pytest.mark.parametrize("line", documented("make "))

@@ -30,6 +30,12 @@ def is_gone(process):
         return True
 
 
+def heed_signals():
+    """A shell's background jobs inherit an ignored SIGINT, and those of nohup an ignored SIGHUP."""
+    for ignored in (signal.SIGINT, signal.SIGHUP):
+        signal.signal(ignored, signal.SIG_DFL)
+
+
 class HungRun:
     """One case has passed, and the worker hangs in the next while it holds the only device."""
 
@@ -41,8 +47,7 @@ class HungRun:
             cwd=folder,
             env=environment(cold=True, TMPDIR=str(folder), PYTHONUNBUFFERED="1"),
             stdout=(folder / "output").open("w"),
-            # A shell's background jobs inherit an ignored SIGINT.
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+            preexec_fn=heed_signals,
         )
         wait_for(self._hangs)
         self.family = self.process.children(recursive=True)

@@ -303,6 +303,8 @@ def gan(*words):
         makers.step()
         for mean, weight in zip(average.parameters(), maker.parameters()):
             mean.lerp_(weight.detach(), 0.1)
+        for kept, buffer in zip(average.buffers(), maker.buffers()):
+            kept.copy_(buffer)
 
 
 class Recurrent(nn.LSTM):

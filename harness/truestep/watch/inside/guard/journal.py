@@ -15,7 +15,7 @@ from typing import Sequence
 from truestep.capture.script.journal import Journal
 from truestep.codec import encode
 from truestep.protocol.channel import Channel
-from truestep.protocol.guarded import OPEN, PULSE_BYTES, SAVES, Look, Pulse
+from truestep.protocol.guarded import OPEN, PULSE_BYTES, SAVES, STEPS, Look, Pulse
 from truestep.protocol.saved import SavedFile
 from truestep.protocol.watched import WatchSettings
 
@@ -85,7 +85,8 @@ class LookJournal(Journal):
         try:
             if folder and not self._lost:
                 self._close(folder, look)
-                self._guarded_to, self._pulse = self.steps, Pulse(self.steps, self._pulse.spent)
+                if look.kind == STEPS:  # the last look is small, and makes up for no lost steps
+                    self._guarded_to, self._pulse = self.steps, Pulse(self.steps, self._pulse.spent)
         except OSError as error:
             self._lost = error
         if self._lost:
