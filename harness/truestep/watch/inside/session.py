@@ -104,6 +104,8 @@ class ScriptRecorder:
         self.setups = Setups(journal, models)
         self.saved, self.averages = SavedFiles(journal, models), Averages(models)
         self.thread = _Thread()
+        self._mode = Mode(self)
+        """Held here, since torch 2.10 frees a mode that only its stack holds as it pops it."""
         self._sharing = SharedWeights(journal.root)
         self._log: CallLog | None = None
         self._origins: dict[int, Place] = {}
@@ -124,7 +126,7 @@ class ScriptRecorder:
         if depth is None and was is not None:
             del modes[was]
         elif depth is not None and was is None:
-            modes.insert(depth, Mode(self))
+            modes.insert(depth, self._mode)
         put_modes_on(modes)
         return was
 
