@@ -370,6 +370,7 @@ def average(decay=lambda _: 0.99, buffers=True, dtype=torch.float32, leave=0, ev
 
 def shadows(decay):
     job = Job()
+    job.others = [[next(job.model.parameters()).detach().clone()] for _ in range(4)]
     kept = [weight.detach().clone() for weight in job.model.parameters()]
     while job.step():
         for own, weight in zip(kept, job.model.parameters()):

@@ -135,7 +135,7 @@ class Averages:
                             taken.add(storage_of(copy))
             if shadows:
                 found.append(_spread(list({id(each[1]): each for each in shadows}.values())))
-        return found[:_MOST_COPIES]
+        return sorted(found, key=len, reverse=True)[:_MOST_COPIES]
 
 
 def _collections_of_tensors() -> Iterator[list[Tensor]]:

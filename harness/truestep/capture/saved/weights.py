@@ -26,12 +26,13 @@ def words_of(path: str) -> Words:
     return tuple(filter(None, _plain(path).split(".")))
 
 
-@dataclass(frozen=True, eq=False)
 class Glimpse:
     """A sample of a whole tensor, of which this rank may own only a part."""
 
-    values: Tensor
-    owned: Tensor | None = None
+    __slots__ = ("owned", "values")  # a `__dict__` would pass for a script's copy of its weights
+
+    def __init__(self, values: Tensor, owned: Tensor | None = None) -> None:
+        self.values, self.owned = values, owned
 
     @classmethod
     def of(cls, holder: Tensor, part: Part) -> Glimpse:
