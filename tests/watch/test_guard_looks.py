@@ -320,7 +320,7 @@ def test_a_save_between_looks_is_judged(tmp_path, kept, right):
     assert (guarded.outcome, guarded.links["saved"].applies) == (right, True)
 
 
-def test_no_bit_of_the_weights_and_no_random_number_changes(tmp_path):
+def test_no_bit_of_the_weights_and_no_random_number_changes(tmp_path, request):
     def train(name):
         model, optimizer = classifier()
         model.insert(1, nn.BatchNorm1d(8))
@@ -340,6 +340,8 @@ def test_no_bit_of_the_weights_and_no_random_number_changes(tmp_path):
     assert (
         guard(tmp_path, functools.partial(train, "guarded.pt"), every=1).timeline.steps_judged > 6
     )
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(1)  # as the guarded job has, since BatchNorm's sums depend on it
     with torch.random.fork_rng():
         train("alone.pt")
     both = (torch.load(tmp_path / name) for name in ("guarded.pt", "alone.pt"))
