@@ -54,9 +54,12 @@ def judge_combine(script: Script) -> Combined:
                 judge.follow(view, script.at(place))
     verdict = judge.verdict
     if not (verdict.judged or verdict.findings):
-        has_passes = any(view.passes for view in script.views())
-        idle = ALL_ZERO if has_passes else "no backward pass gave a gradient"
-        idle = idle if judge.steps else "every step was skipped"
+        if not judge.steps:
+            idle = "every step was skipped"
+        elif any(view.passes for view in script.views()):
+            idle = ALL_ZERO
+        else:
+            idle = "no backward pass gave a gradient"
         why = script.why_not("combine") or next(iter(judge.unjudged), idle)
         return Combined(LinkVerdict(unjudged=why), judge.mixes, judge.groups)
     if skipped := sum(script.at(place)[0].step.is_skipped for place in range(script.steps)):

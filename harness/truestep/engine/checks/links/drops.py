@@ -17,8 +17,8 @@ def is_dropped_on_purpose(view: StepView, dropped: Backward, kept: Sequence[Back
     between = _clears(view, dropped.number, kept[0].number) if kept else []
     if not between or _were_all_to_count(view, kept):
         return False
-    others = [w for w in view.neighbours if w.step.optimizer == view.step.optimizer]
-    whole = [w for w in others if len(w.passes) == len(kept) and not _drops(w)]
+    others = _of_its_optimizer(view, view.neighbours)
+    whole = _whole_steps(others, len(kept))
     # `if i % 4 == 0` gives a first step of one pass, so only a later one shows what is usual.
     if any(other.previous or other.step.number > len(view.neighbours) for other in whole):
         return True
@@ -37,9 +37,19 @@ def is_as_whole_as_at_first(
 
     In a long job, the two steps of a look may well both drop a batch on purpose.
     """
-    others = [w for w in (first.views if first else ()) if w.step.optimizer == view.step.optimizer]
-    is_whole = any(w.previous and len(w.passes) == len(kept) and not _drops(w) for w in others)
-    return is_whole and not _were_all_to_count(view, kept)
+    if first is None or _were_all_to_count(view, kept):
+        return False
+    whole = _whole_steps(_of_its_optimizer(view, first.views), len(kept))
+    return any(other.previous for other in whole)
+
+
+def _of_its_optimizer(view: StepView, steps: Sequence[StepView]) -> list[StepView]:
+    return [other for other in steps if other.step.optimizer == view.step.optimizer]
+
+
+def _whole_steps(steps: Sequence[StepView], passes: int) -> list[StepView]:
+    """Those that have so many passes, and drop none."""
+    return [other for other in steps if len(other.passes) == passes and not _drops(other)]
 
 
 def _were_all_to_count(view: StepView, kept: Sequence[Backward]) -> bool:
