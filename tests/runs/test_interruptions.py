@@ -7,7 +7,7 @@ import time
 
 import psutil
 import pytest
-from driving import SUITES, TESTBED, environment
+from driving import SUITES, TESTBED, environment, heed_signals
 
 from truestep.runs.planning.leases import DevicePool
 from truestep.runs.running.cleanup import Tenancy, sweep
@@ -28,12 +28,6 @@ def is_gone(process):
         return process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
-
-
-def heed_signals():
-    """A shell's background jobs inherit an ignored SIGINT, and those of nohup an ignored SIGHUP."""
-    for ignored in (signal.SIGINT, signal.SIGHUP):
-        signal.signal(ignored, signal.SIG_DFL)
 
 
 class HungRun:

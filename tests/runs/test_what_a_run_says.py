@@ -11,7 +11,7 @@ import threading
 
 import psutil
 import pytest
-from driving import SUITES, command, environment, run_suites
+from driving import SUITES, command, environment, heed_signals, run_suites
 
 from truestep.errors import WorkerError
 from truestep.runs.planning.leases import DevicePool
@@ -170,7 +170,7 @@ def test_a_wait_is_shown_and_a_closed_terminal_loses_nothing(tmp_path):
         env=environment(tmp_path, HERE=str(tmp_path), TMPDIR=str(tmp_path)),
         stdout=terminal,
         stderr=terminal,
-        preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL),
+        preexec_fn=heed_signals,
     )
     os.close(terminal)
 

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -47,6 +48,12 @@ def environment(*paths, cold=False, **variables):
     path = os.pathsep.join(map(str, (SUPPORT, *paths, *([] if cold else [WARM]))))
     own = {"PYTHONPATH": path, "COLUMNS": "200", "PYTEST_ADDOPTS": WITHOUT_OTHERS}
     return {**inherited, **own, **variables}
+
+
+def heed_signals():
+    """A shell's background jobs inherit an ignored SIGINT, and those of nohup an ignored SIGHUP."""
+    for ignored in (signal.SIGINT, signal.SIGHUP):
+        signal.signal(ignored, signal.SIG_DFL)
 
 
 def command(folder, *words, env=None):

@@ -5,7 +5,6 @@ import functools
 import json
 import os
 import shutil
-import signal
 import subprocess
 import sys
 import time
@@ -13,7 +12,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from driving import ROOT, SUITES, Outcome, environment
+from driving import ROOT, SUITES, Outcome, environment, heed_signals
 
 _HUNG_SECONDS = 900
 _CANNOT_BE_BUILT_HERE = 69
@@ -59,8 +58,7 @@ class Slurm:
         return psutil.Popen(
             [*self._enter, *map(str, words)],
             env=environment(cold=True, PYTHONUNBUFFERED="1", **self.variables),
-            # A shell's background jobs inherit an ignored SIGINT.
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+            preexec_fn=heed_signals,
             **{"stdin": subprocess.DEVNULL, **arguments},
         )
 

@@ -3,14 +3,13 @@
 import contextlib
 import json
 import os
-import signal
 import subprocess
 import sys
 import time
 from pathlib import Path
 
 import psutil
-from driving import SUPPORT, Outcome, environment
+from driving import SUPPORT, Outcome, environment, heed_signals
 
 SCRIPT = SUPPORT / "watched_script.py"
 
@@ -30,8 +29,7 @@ def start(folder, *words, env=None):
             env=env or variables(),
             stdout=output,
             stderr=subprocess.STDOUT,
-            # A shell's background jobs inherit an ignored SIGINT.
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+            preexec_fn=heed_signals,
         )
 
 

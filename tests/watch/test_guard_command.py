@@ -9,7 +9,7 @@ import sys
 
 import psutil
 import pytest
-from driving import SUPPORT
+from driving import SUPPORT, heed_signals
 from watching import processes_of, variables, wait_until
 
 from truestep.errors import SetupError
@@ -29,7 +29,7 @@ def start(folder, *words, options=()):
             stdout=out,
             stderr=err,
             start_new_session=True,
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+            preexec_fn=heed_signals,
         )
 
 
