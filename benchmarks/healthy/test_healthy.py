@@ -63,7 +63,7 @@ def healthy(scope):
 def test_no_alarm(device, spec):
     for seed in seeds_of(spec):
         trace = device.train(spec.replace(seed=seed), steps=STEPS)
-        assert_gradients_match(trace)
+        device.judge("", "gradients", trace, with_twin=True)
         assert_updates_match(trace)
         if "buffers" in trace.workload.traits and not spec.dropout:
             assert_buffers_match(trace)

@@ -45,6 +45,10 @@ class Channel:
         return self.folder / f"rank{rank}.log"
 
 
-def pause(waiting_since: float, longest: float = 0.0) -> None:
+def pause_seconds(waiting_since: float) -> float:
     """Poll often at first and rarely later: a short wait stays short and a long one is cheap."""
-    time.sleep(min(longest or 0.02, 0.0005 + (time.monotonic() - waiting_since) / 25))
+    return min(0.02, 0.0005 + (time.monotonic() - waiting_since) / 25)
+
+
+def pause(waiting_since: float) -> None:
+    time.sleep(pause_seconds(waiting_since))

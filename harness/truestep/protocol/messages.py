@@ -29,8 +29,9 @@ class WorkerSettings:
     """The optimizers that plugins have added."""
     imitations: tuple[Imitation, ...] = ()
     """The imitations that plugins have added."""
-    idle_seconds: float = 0.0
-    """The longest pause while no request comes, where waiting must cost next to nothing."""
+    bell: str = ""
+    """With a rank's number, the name of the bell that tells it of a request."""
+    callers_bell: str = ""
 
 
 @dataclass(frozen=True)

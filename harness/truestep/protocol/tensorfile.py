@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import json
+import mmap
 import struct
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,6 +38,7 @@ _NEWER = {
 }
 _CODES.update((getattr(torch, name), code) for name, code in _NEWER.items() if hasattr(torch, name))
 _DTYPES = {code: dtype for dtype, code in _CODES.items()}
+_SIZES = {dtype: torch.empty(0, dtype=torch.uint8).view(dtype).element_size() for dtype in _CODES}
 _LENGTH = struct.Struct("<Q")
 _SMALL_BYTES = 1 << 20
 _METADATA = "__metadata__"
@@ -70,20 +72,30 @@ def write_tensors(
         }
         offset = end
     encoded = json.dumps(header).encode()
+    encoded += b" " * (-len(encoded) % 8)  # so that the tensors can be used where they lie
     with path.open("wb") as file:
         file.write(_LENGTH.pack(len(encoded)) + encoded)
         for tensor in tensors.values():
             file.write(bytes_of(tensor).data)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Contents:
     path: Path
     start: int
-    data: bytes | None
-    """All that follows the header, if the file is small."""
+    data: bytes | memoryview | None
+    """All that follows the header, if the file is small or mapped."""
 
-    def read(self, begin: int, end: int) -> Any:
+    def mapped(self) -> _Contents:
+        if self.data is not None:
+            return self
+        with self.path.open("rb") as file:
+            whole = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+        return _Contents(self.path, self.start, memoryview(whole)[self.start :])
+
+    def read(self, begin: int, end: int, alignment: int) -> Any:
+        if isinstance(self.data, memoryview) and (self.start + begin) % alignment == 0:
+            return self.data[begin:end]
         if self.data is not None:
             return bytearray(self.data[begin:end])
         data = torch.empty(end - begin, dtype=torch.uint8).numpy().data  # not zeroed first
@@ -132,14 +144,26 @@ class TensorFile(Mapping[str, Tensor]):
     def without(self, names: Container[str]) -> TensorFile:
         return TensorFile({k: v for k, v in self._entries.items() if k not in names})
 
+    def mapped(self) -> TensorFile:
+        """The same tensors without a copy of each. A change to one shows only in this mapping."""
+        maps = {own: own.mapped() for own in {own for own, _ in self._entries.values()}}
+        return TensorFile({k: (maps[own], entry) for k, (own, entry) in self._entries.items()})
+
+    def shares(self, name: str, other: TensorFile) -> bool:
+        """Whether both have this tensor from one place, so that it is equal without being read."""
+        if name not in self or name not in other:
+            return False
+        (here, entry), (there, its) = self._entries[name], other._entries[name]
+        return here.path == there.path and entry == its
+
     def shape(self, name: str) -> torch.Size:
         """A tensor's shape, found without reading the tensor."""
         return torch.Size(self._entries[name][1]["shape"])
 
     def __getitem__(self, name: str) -> Tensor:
         contents, entry = self._entries[name]
-        data, dtype = contents.read(*entry["data_offsets"]), _DTYPES[entry["dtype"]]
-        if not data:
+        (begin, end), dtype = entry["data_offsets"], _DTYPES[entry["dtype"]]
+        if not (data := contents.read(begin, end, _SIZES[dtype])):
             return torch.empty(entry["shape"], dtype=dtype)
         return torch.frombuffer(data, dtype=dtype).view(entry["shape"])
 

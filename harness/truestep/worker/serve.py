@@ -24,7 +24,8 @@ from truestep.errors import SetupError, Unsupported
 from truestep.findings import imitated
 from truestep.imports import resolve
 from truestep.protocol import builds, chance, influence, requests
-from truestep.protocol.channel import Channel, pause
+from truestep.protocol.bell import Bell, ring
+from truestep.protocol.channel import Channel
 from truestep.protocol.guarded import JudgeLook
 from truestep.protocol.messages import Answer, Envelope, WorkerSettings
 from truestep.protocol.watched import JudgeScript
@@ -82,14 +83,16 @@ def serve(folder: Path, rank: int, settings: WorkerSettings) -> None:
     gc.set_threshold(50_000)
     optimizers.add(*settings.optimizers)
     imitated.add(*settings.imitations)
+    bell, has_rung = Bell(f"{settings.bell}.{rank}"), False
     for number in itertools.count():
         idle_since = time.monotonic()
         while f"{number}.request" not in (names := channel.names()):
             if "stop" in names:
                 os._exit(0)  # tearing torch down takes longer than most cases
-            pause(idle_since, settings.idle_seconds)
+            has_rung |= bell.wait(idle_since, has_rung)
         answer = _answer(this, channel.get(f"{number}.request"))
         channel.put(f"{number}.reply.{rank}", encode(answer))
+        ring(settings.callers_bell)
 
 
 def _answer(this: Rank, message: Any) -> Answer:

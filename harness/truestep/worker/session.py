@@ -114,7 +114,6 @@ def convert(this: Rank, job: Job, request: Convert) -> Done:
 
 def prepare(this: Rank, request: Prepare) -> Done:
     open_workload(request.workload)
-    gc.collect()
     gc.freeze()  # later collections then skip all that the imports made
     return Done()
 

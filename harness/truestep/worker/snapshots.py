@@ -45,6 +45,9 @@ class SnapshotWriter:
 
 
 def _is_stored(tensor: Tensor, file: Path, key: str) -> bool:
-    stored = TensorFile.open(file)[key]
-    is_alike = (stored.dtype, stored.shape) == (tensor.dtype, tensor.shape)
-    return is_alike and numpy.array_equal(bytes_of(stored), bytes_of(tensor))
+    stored = TensorFile.open(file).mapped()[key]
+    if (stored.dtype, stored.shape) != (tensor.dtype, tensor.shape):
+        return False
+    ours, theirs = bytes_of(tensor), bytes_of(stored)
+    word = "u1" if len(ours) % 8 else "u8"
+    return numpy.array_equal(ours.view(word), theirs.view(word))

@@ -26,6 +26,7 @@ from truestep.worker.rank import Rank
 from truestep.workloads.base import Workload, open_workload
 from truestep.workloads.own import OwnWorkload, explained, set_dropout
 from truestep.workloads.own.layout import find_layout
+from truestep.workloads.own.pattern import SURVEYED
 from truestep.workloads.own.plain import eager_attention, no_recompute
 from truestep.workloads.own.trials import RecomputeTrials, Size, gradient_sizes, seed_everything
 from truestep.workloads.recompute import watch_recompute
@@ -117,15 +118,21 @@ class _Checkpoints(Listener):
 
 
 def survey(this: Rank, request: Survey) -> WorkloadInfo:
-    with contextlib.suppress(_Heavy):
-        return _survey(this, request.workload, is_heavy=False)
-    return _survey(this, request.workload, is_heavy=True)
-
-
-def _survey(this: Rank, info: WorkloadInfo, is_heavy: bool) -> WorkloadInfo:
-    title, rows = info.summary, _ROWS_IF_HEAVY if is_heavy else _ROWS
-    own, spec = open_workload(info), RunSpec(info.name, micro_batch=rows)
+    own, info = open_workload(request.workload), None
     assert isinstance(own, OwnWorkload)
+    own.seeks_a_pattern = True
+    with contextlib.suppress(_Heavy):
+        info = _survey(this, own, request.workload, is_heavy=False)
+    info = info or _survey(this, own, request.workload, is_heavy=True)
+    if own.pattern:
+        own.pattern.forget_values()
+        SURVEYED[info] = own.pattern
+    return info
+
+
+def _survey(this: Rank, own: OwnWorkload, info: WorkloadInfo, is_heavy: bool) -> WorkloadInfo:
+    title, rows = info.summary, _ROWS_IF_HEAVY if is_heavy else _ROWS
+    spec = RunSpec(info.name, micro_batch=rows)
     with explained(title):
         model = own.build(spec)
         if _is_lazy(model):
@@ -140,6 +147,8 @@ def _survey(this: Rank, info: WorkloadInfo, is_heavy: bool) -> WorkloadInfo:
                 "them; `truestep watch` judges the casts of the script that trains it"
             )
         inputs, *_ = batches = [own.batch(spec, index).inputs for index in range(3)]
+        if own.pattern and not is_heavy and not _copies_agree(own, spec, model, inputs):
+            own.pattern = None
         buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
         operations = _Operations(math.inf if is_heavy else _HEAVY_FROM * rows)
         rerun = watch_recompute(model, [name for name, _ in model.named_modules() if name])
@@ -166,8 +175,7 @@ def _survey(this: Rank, info: WorkloadInfo, is_heavy: bool) -> WorkloadInfo:
         }
         parameters, frozen = _counts(model)
         set_dropout(model, 0.5)
-        few = _part(inputs, 0, 1) if is_heavy and not has_buffers else inputs
-        has_dropout = _loss(model, few, 1) != _loss(model, few, 2)
+        has_dropout = is_random or _loss(model, inputs, 1) != loss
         set_dropout(model, 0.0)
         obstacle = _randomness(operations) if is_random else ""
         remarks = [*own.remarks(), *_without_gradients(model, uses)]
@@ -199,6 +207,16 @@ def _survey(this: Rank, info: WorkloadInfo, is_heavy: bool) -> WorkloadInfo:
         remarks=tuple(remarks),
         shapes=own.shapes(),
     )
+
+
+def _copies_agree(
+    own: OwnWorkload, spec: RunSpec, model: nn.Module, inputs: Mapping[str, Tensor]
+) -> bool:
+    """A copy may have lost its share in something outside the model, such as a global list."""
+    few = _part(inputs, 0, _ROWS_IF_HEAVY)
+    with contextlib.suppress(Exception):
+        return _loss(own.build(spec), few) == _loss(model, few)
+    return False
 
 
 def _is_lazy(model: nn.Module) -> bool:

@@ -57,8 +57,10 @@ def check_start(verdict: Verdict, cpu: CpuModel, buffers_only: bool = False) -> 
     start = given(trace)
     weights, masters = tensors(trace.built, "weights"), tensors(trace.built, "masters")
     for name in cpu.buffers if buffers_only else (*cpu.parameters, *cpu.buffers):
-        expected = start[name]
         is_frozen = name in cpu.parameters and name not in cpu.trainable
+        if is_frozen and name not in masters and weights.shares(name, start):
+            continue
+        expected = start[name]
         # A stack may narrow only the tensors that it trains.
         if expected.is_floating_point() and not (is_frozen and identical(weights[name], expected)):
             declared = numerics.buffers if name in cpu.buffers else numerics.storage

@@ -17,6 +17,7 @@ from truestep.engine.measure.floors import (
     LEAST_FLOOR,
     Gauge,
     distance,
+    needs_no_twin,
     norm,
     report,
     settle,
@@ -32,19 +33,24 @@ from truestep.findings.causes import cause
 from truestep.trace import Evaluation, Step
 
 
-def judge_gradients(cpu: CpuModel, whole_batch: bool = False) -> Verdict:
-    """Judge losses and gradients. With `whole_batch`, the exact model sees all rows at once."""
+def judge_gradients(cpu: CpuModel, whole_batch: bool = False, with_twin: bool = False) -> Verdict:
+    """Judge losses and gradients. With `whole_batch`, the exact model sees all rows at once.
+
+    `with_twin` runs a twin even where none is needed, to count the steps that are unlike it.
+    """
     verdict = Verdict()
     if not states.check_weight_names(verdict, cpu, "start", cpu.trace.built):
         return verdict
     states.check_start(verdict, cpu)
     verdict.judged = 0  # equal starting weights must not make up for blind gradients
     for step in cpu.trace.steps:
-        _judge_step(verdict, cpu, step, whole_batch)
+        _judge_step(verdict, cpu, step, whole_batch, with_twin)
     return verdict
 
 
-def _judge_step(verdict: Verdict, cpu: CpuModel, step: Step, whole_batch: bool) -> None:
+def _judge_step(
+    verdict: Verdict, cpu: CpuModel, step: Step, whole_batch: bool, with_twin: bool
+) -> None:
     oracle = Oracle(cpu, step)
     exact = oracle.outcome(whole_batch=whole_batch)
     verdict.curves.setdefault("CPU, from the same weights", []).append(
@@ -88,7 +94,8 @@ def _judge_step(verdict: Verdict, cpu: CpuModel, step: Step, whole_batch: bool) 
             rounded = oracle.outcome(0).gradients
         for gauge in zeros:
             gauge.widen(clip * norm(rounded.get(gauge.name, torch.zeros(()))))
-    verdict.twins += settle(gauges, run_twin, cpu.workload.smooth, len(failed))
+    if with_twin or not _is_clear(cpu, gauges):
+        verdict.twins += settle(gauges, run_twin, cpu.workload.smooth, len(failed))
     tally(verdict, gauges)
     if step.number != cpu.spec.overflow_step:
         if cpu.quantises:
@@ -102,6 +109,11 @@ def _judge_step(verdict: Verdict, cpu: CpuModel, step: Step, whole_batch: bool) 
         verdict.backward_not_judged += oracle.verdict.backward_not_judged
     if cpu.shows_gradients and cpu.numerics.compute != "fp32":
         _require_narrow_arithmetic(verdict, cpu, gauges)
+
+
+def _is_clear(cpu: CpuModel, gauges: Sequence[Gauge]) -> bool:
+    """In fewer bits so small an error is luck or a fault, and the limit is the twin's to tell."""
+    return cpu.numerics.compute == "fp32" and not cpu.numerics.tf32 and needs_no_twin(gauges)
 
 
 def _require_narrow_arithmetic(verdict: Verdict, cpu: CpuModel, gauges: Sequence[Gauge]) -> None:
@@ -171,7 +183,8 @@ def _judge_buffers(verdict: Verdict, cpu: CpuModel, step: Step) -> None:
         for gauge in gauges:
             gauge.widen(distance(buffers[gauge.name], exact[gauge.name]))
 
-    verdict.twins += settle(gauges, run_twin, cpu.workload.smooth)
+    if not _is_clear(cpu, gauges):
+        verdict.twins += settle(gauges, run_twin, cpu.workload.smooth)
     tally(verdict, gauges)
 
 

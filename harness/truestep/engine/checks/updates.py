@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Callable, Collection, Mapping
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from truestep.engine.checks import states
 from truestep.engine.measure.exact import Where, unequal
-from truestep.engine.measure.floors import Gauge, report, tally
+from truestep.engine.measure.floors import MARGIN, Gauge, report, tally
 from truestep.engine.oracles.model import CpuModel
 from truestep.engine.oracles.updates import ByRule, Expected, UpdateOracle
 from truestep.engine.readers import snapshots
@@ -78,17 +79,32 @@ def judge_updates(cpu: CpuModel, clipping_bites: bool = False) -> Verdict:
         return verdict
     if not (cpu.shows_gradients or cpu.workload.known_gradient):
         raise Unsupported("without gradients an optimizer can be judged only on the probe")
-    oracle, scales = ByRule(cpu), _ScaleRule(cpu)
-    held = {name: Held(0, "", is_trainable=p.requires_grad) for name, p in cpu.parameters.items()}
+    numerics = cpu.numerics
+    is_plain = cpu.shows_gradients and not numerics.gradients_recombined
+    if is_plain and numerics.optimizer == numerics.adam_step == numerics.clip_norm == "fp32":
+        # A twin can only widen the limits, so a run that is within the least floors needs none.
+        with contextlib.suppress(_NeedsTwin):
+            return _judge_by_rule(cpu, clipping_bites, has_twin=False)
+    return _judge_by_rule(cpu, clipping_bites, has_twin=True)
+
+
+class _NeedsTwin(Exception):
+    pass
+
+
+def _judge_by_rule(cpu: CpuModel, clipping_bites: bool, has_twin: bool) -> Verdict:
+    verdict, oracle, scales = Verdict(), ByRule(cpu, has_twin), _ScaleRule(cpu)
     for step in snapshots.history(cpu.trace):
         assert step.before and step.after  # noqa: PT018
         own = verdict if step in cpu.trace.steps else Verdict()
-        view = snapshots.step_view(cpu.trace, step, held, gradients_for_update(cpu, step))
+        view = snapshots.step_view(cpu.trace, step, _held(cpu, step), gradients_for_update(cpu, step))
         old, new = step.before.loss_scale, step.after.loss_scale
         if new not in (allowed := scales.allowed(old, new, view.step.is_skipped)):
             report(own, wrong_scale(view, new, allowed[0]))
         oracle.begin(view)
         judge_step(own, own, view, oracle)
+        if not has_twin and (own.findings or own.closest > 1 / MARGIN):
+            raise _NeedsTwin
         counted = own.judged  # equal copies must not make up for blind updates
         states.check_copies(own, cpu, step.after, "update")
         own.judged = counted
@@ -104,6 +120,17 @@ def judge_updates(cpu: CpuModel, clipping_bites: bool = False) -> Verdict:
         where = ("activity", 0, "clipping")
         verdict.findings.append(Finding.of("never_clipped", where, clip=cpu.spec.clip))
     return verdict
+
+
+def _held(cpu: CpuModel, step: Step) -> dict[str, Held]:
+    """The step's weights, less the frozen ones that were not stored again: those have not moved."""
+    before, after = (snapshots.tensors(state, "weights") for state in (step.before, step.after))
+    masters = snapshots.tensors(step.after, "masters")
+    return {
+        name: Held(0, "", is_trainable=weight.requires_grad)
+        for name, weight in cpu.parameters.items()
+        if weight.requires_grad or name in masters or not after.shares(name, before)
+    }
 
 
 def _note_slots(verdict: Verdict, shown: Mapping[str, Tensor], kept: Collection[str]) -> None:

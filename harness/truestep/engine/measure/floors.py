@@ -19,8 +19,8 @@ FLOAT32_EPSILON = 2.0**-23
 MOST_TWINS = 64
 BEYOND_REACH, TWINS_TO_BE_SURE = 8.0, 3
 """An error of so many limits, after so many twins, is one that no further twin would explain."""
-_PIECE = 1 << 16
-"""A large tensor is measured in pieces that stay in the cache."""
+_PIECE = 1 << 19
+"""A large tensor is measured in pieces that stay in the cache, and are worth waking threads for."""
 
 
 def pieces(tensor: Tensor) -> Sequence[Tensor]:
@@ -140,6 +140,11 @@ class Gauge:
         factor = self.fit[0] if self.fit and fits else None
         error, limit = self.error / self.size, self.limit / self.size
         return Finding.of("over_limit", where, error=error, limit=limit, factor=factor)
+
+
+def needs_no_twin(gauges: Iterable[Gauge]) -> bool:
+    """Whether all lie well within their least floors, which a twin could only widen."""
+    return all(gauge.error <= gauge.floor / MARGIN for gauge in gauges)
 
 
 def run_twins(run_twin: Callable[[int], None], is_settled: Callable[[int], bool], most: int) -> int:

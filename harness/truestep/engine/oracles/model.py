@@ -16,6 +16,7 @@ from truestep.capture.tape.recorder import Recorder, names_in
 from truestep.engine.measure.arithmetic import forward_rules, twin_kernels
 from truestep.engine.oracles.optimizer import CpuOptimizer
 from truestep.engine.oracles.tape import Replay
+from truestep.engine.oracles.widened import widening
 from truestep.engine.readers import snapshots
 from truestep.errors import Unsupported
 from truestep.protocol.tensorfile import TensorFile
@@ -26,10 +27,13 @@ from truestep.trace import Step, Trace
 from truestep.trainer import Batch
 from truestep.workloads.base import Workload, derive_seed, open_workload
 from truestep.workloads.own import OwnWorkload
+from truestep.workloads.own.pattern import SURVEYED
 
 _WORTH_FREEING = 1 << 16
 _NARROW: set[WorkloadInfo] = set()
 """Workloads that have turned out not to run in float64."""
+_WIDE_AT_ONCE: set[WorkloadInfo] = set()
+"""Those that have turned out to need their frozen weights as plain tensors."""
 NUDGES = {"fp32": 2.0**-19, "bf16": 2.0**-8, "fp16": 2.0**-11}
 
 
@@ -45,6 +49,8 @@ class StepOutcome:
 def _skeleton(info: WorkloadInfo, types: tuple[str, str] | None) -> tuple[Workload, nn.Module]:
     """A model whose tensors each replay overwrites. Building one costs more than a step."""
     workload = open_workload(info)
+    if isinstance(workload, OwnWorkload):
+        workload.pattern = SURVEYED.get(info)
     model = workload.plain_form(workload.build(RunSpec(workload=info.name)))
     for buffer in model.buffers():
         if buffer.is_floating_point():
@@ -131,17 +137,19 @@ class CpuModel:
             loss_scale = nudged_scale(loss_scale, generator)
         replay = functools.partial(self._replay, weights, batch, training, generator, twin)
         arguments = (shares or self.shares(batch), loss_scale, masks)
-        if twin is None and self.trace.workload not in _NARROW:
+        info = self.trace.workload
+        while twin is None and info not in _NARROW:
             try:
                 outcome = replay(*arguments, taped=False)
             except (RuntimeError, TypeError, AssertionError):
-                _NARROW.add(self.trace.workload)
+                (_NARROW if info in _WIDE_AT_ONCE or not info.frozen else _WIDE_AT_ONCE).add(info)
             else:
                 # A mask made of float64's least value is infinite once the model narrows it.
                 # A row that is all masked may then leave the loss finite, but not the gradients.
-                finite = (t.isfinite().all() for t in (outcome.loss, *outcome.gradients.values()))
+                finite = (t.sum().isfinite() for t in (outcome.loss, *outcome.gradients.values()))
                 if not isinstance(self.workload, OwnWorkload) or all(finite):
                     return outcome
+                break
         return replay(*arguments, taped=twin is None)
 
     def replay_step(self, step: Step, twin: int | None = None) -> StepOutcome:
@@ -164,6 +172,7 @@ class CpuModel:
         taped: bool,
     ) -> StepOutcome:
         model = self._in_float32(weights) if taped else self._load(weights, twin, generator)
+        frozen = [] if taped or twin is not None else filter(self._stays_narrow, model.parameters())
         model.train(training)
         buffers: dict[str, Tensor] = {}
 
@@ -180,7 +189,7 @@ class CpuModel:
             return found
 
         try:
-            with self.workload.plain_kernels():
+            with self.workload.plain_kernels(), widening(model, frozen):
                 outcome = self.combined(one_pass, shares, twin, loss_scale, masks)
         finally:
             _hollow_out(model)
@@ -283,7 +292,7 @@ class CpuModel:
             del sums
         for name, gradient in outcome.gradients.items():
             if is_twin:
-                gradient = gradient.float() / loss_scale
+                gradient = gradient.float() if loss_scale == 1 else gradient.float() / loss_scale
             if masks and name in masks:
                 gradient = gradient * masks[name]
             outcome.gradients[name] = gradient
@@ -314,10 +323,11 @@ class CpuModel:
         self, weights: Mapping[str, Tensor], twin: int | None, generator: torch.Generator
     ) -> nn.Module:
         model = self.skeleton(twin)
-        for name, parameter in model.named_parameters():
-            value = weights[name]
+        for parameter, value in _paired(model, weights):
             if twin is None:
-                parameter.data = self._as_worked_with(value).double()
+                parameter.data = self._as_worked_with(value)
+                if not self._stays_narrow(parameter):
+                    parameter.data = parameter.data.double()
                 continue
             if twin:
                 signs = 2 * torch.rand(value.shape, generator=generator) - 1
@@ -325,15 +335,33 @@ class CpuModel:
             parameter.data = value.to(DTYPES[self._working_type])
         return model
 
+    def _stays_narrow(self, weight: nn.Parameter) -> bool:
+        """Whether the exact model widens this weight only while it uses it."""
+        info = self.trace.workload
+        return _is_large_and_frozen(weight) and info.frozen > 0 and info not in _WIDE_AT_ONCE
+
     def _as_worked_with(self, weight: Tensor) -> Tensor:
         """A weight in the working type. A free-running exact model's stay in float64."""
         return weight if weight.dtype == torch.float64 else weight.to(DTYPES[self._working_type])
 
     def _in_float32(self, weights: Mapping[str, Tensor]) -> nn.Module:
         model = _skeleton(self.trace.workload, ("fp32", "fp32"))[1]
-        for name, parameter in model.named_parameters():
-            parameter.data = self._as_worked_with(weights[name]).float()
+        for parameter, value in _paired(model, weights):
+            parameter.data = self._as_worked_with(value).float()
         return model
+
+
+def _paired(
+    model: nn.Module, weights: Mapping[str, Tensor]
+) -> Iterator[tuple[nn.Parameter, Tensor]]:
+    """Each parameter and its value. A large frozen one is used where it lies in its file."""
+    mapped = weights.mapped() if isinstance(weights, TensorFile) else weights
+    for name, parameter in model.named_parameters():
+        yield parameter, (mapped if _is_large_and_frozen(parameter) else weights)[name]
+
+
+def _is_large_and_frozen(weight: nn.Parameter) -> bool:
+    return not weight.requires_grad and weight.numel() >= _WORTH_FREEING
 
 
 def nudged_scale(loss_scale: float, generator: torch.Generator) -> float:
@@ -358,6 +386,7 @@ def _in_float64(inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _add(sums: dict[str, Tensor], terms: Mapping[str, Tensor | None], dtype: torch.dtype) -> None:
+    """The terms' memory becomes that of the sums."""
     for name, term in terms.items():
         if term is not None:
-            sums[name] = sums[name] + term.to(dtype) if name in sums else term.to(dtype)
+            sums[name] = sums[name].add_(term.to(dtype)) if name in sums else term.to(dtype)

@@ -54,8 +54,9 @@ class UpdateOracle(Protocol):
 class ByRule:
     """Runs a spec's rule beside a trace, with a state of its own. Call `begin` at each step."""
 
-    def __init__(self, cpu: CpuModel) -> None:
-        self.cpu = cpu
+    def __init__(self, cpu: CpuModel, has_twin: bool) -> None:
+        """Without a twin, the floors are the least that there can be."""
+        self.cpu, self._has_twin = cpu, has_twin
         self.exact, self.twin = cpu.optimizer(is_twin=False), cpu.optimizer(is_twin=True)
         self.generator = torch.Generator().manual_seed(0)
         self.has_clipped = False
@@ -79,10 +80,10 @@ class ByRule:
         if not self._view.step.held[name].is_trainable:
             return None
         gradient = self._view.gradients.get(name)
-        right = self.exact.update(name, old, gradient, self._clip)
-        twin = self.twin.update(name, old, self._blur(gradient), self._twin_clip)
-        if name in self._masks:
-            right, twin = right * self._masks[name], twin * self._masks[name]
+        right, noise = self._masked(name, self.exact.update(name, old, gradient, self._clip)), 0.0
+        if self._has_twin:
+            twin = self.twin.update(name, old, self._blur(gradient), self._twin_clip)
+            noise = distance(self._masked(name, twin), right)
         stride = self.exact.rate(old) if self.cpu.spec.algorithm.is_adaptive else 0.0
         slack = None
         if new.element_size() < 4:
@@ -90,11 +91,14 @@ class ByRule:
             slack = spacing(torch.maximum(right.abs(), new.double().abs()), new.dtype) * gaps
         move = right - old.double()
         floor = max(
-            distance(twin, right),
+            noise,
             FLOAT32_EPSILON * _norm_with(right, stride),
             self.rounding * _norm_with(move, stride),
         )
         return Expected(move, floor=floor, slack=slack)
+
+    def _masked(self, name: str, weight: Tensor) -> Tensor:
+        return weight * self._masks[name] if name in self._masks else weight
 
     def state(self) -> Iterator[tuple[str, Expected]]:
         if not self._view.step.is_skipped:
@@ -102,7 +106,7 @@ class ByRule:
             self.twin.finish_step()
         for slot, exact in self.exact.state.items():
             for name, right in exact.items() if Section(self._view.state_after, slot) else ():
-                noise = distance(self.twin.state[slot][name], right)
+                noise = distance(self.twin.state[slot][name], right) if self._has_twin else 0.0
                 noises = noise, self.rounding * self.exact.bulk[slot, name]
                 # Behind a mask, a stack may keep old momentum or clear it.
                 yield f"{slot}/{name}", Expected(right, noises, mask=self._masks.get(name))

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
+import os
 import time
+import uuid
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Generic
 
 from truestep.codec import decode, encode
 from truestep.errors import Unsupported, WorkerError
+from truestep.protocol.bell import Bell, ring
 from truestep.protocol.channel import Channel, pause
 from truestep.protocol.messages import Answer, Envelope, Job, ReplyT, Request, WorkerSettings
 from truestep.runs.running.launch import Launch
@@ -61,6 +65,11 @@ class Worker:
         self.title, self.ranks = title, settings.ranks
         self.alive = True
         self._channel = Channel(folder)
+        callers_bell, self._bell = _bell_of(os.getpid())
+        settings = replace(settings, bell=uuid.uuid4().hex, callers_bell=callers_bell)
+        self._bells = [f"{settings.bell}.{rank}" for rank in range(self.ranks)]
+        self._is_near = False
+        """Whether all ranks have been within reach of a ring, and so can ring back."""
         self._channel.put("settings", encode(settings))
         self._numbers = itertools.count()
         self._postmortem = Postmortem(title, self.ranks, self._channel)
@@ -74,7 +83,11 @@ class Worker:
         number = next(self._numbers)
         envelope = Envelope(type(request).__name__, request, job)
         self._channel.put(f"{number}.request", encode(envelope))
+        self._ring()
         return Pending(number, request)
+
+    def _ring(self) -> None:
+        self._is_near = sum(map(ring, self._bells)) == self.ranks
 
     def has_answered(self, pending: Pending[ReplyT]) -> bool:
         names = self._channel.names()
@@ -150,7 +163,9 @@ class Worker:
                 what = f"was still compiling after {compile_limit:g} s (--target-compile-timeout)"
                 raise self._time_out(replies, what)
             meanwhile()
-            pause(began)
+            if not self._is_near and "launched" in names:
+                self._ring()
+            self._bell.wait(began, self._is_near)
 
     def _logged(self) -> list[int]:
         """The size of each rank's log, and last of the launcher's."""
@@ -208,9 +223,17 @@ class Worker:
         grace = 0
         with contextlib.suppress(OSError):
             self._channel.put("stop", None)
+            self._ring()
             if not force and "launched" in self._channel.names():
                 grace = _STOP_SECONDS
         self._launch.end(grace)
+
+
+@functools.cache
+def _bell_of(process: int) -> tuple[str, Bell]:
+    """One for all of a process's workers, since a wait for one also serves another's reply."""
+    name = uuid.uuid4().hex
+    return name, Bell(name)
 
 
 def _phase(names: set[str], replies: Mapping[int, Answer]) -> str:

@@ -19,8 +19,6 @@ from truestep.watch.outside.request import TARGET
 from truestep.watch.outside.verdict import case_id, versions_of
 from truestep.worker.host import limits
 
-_IDLE_SECONDS = 0.4
-
 
 def start_reference(
     process: Process,
@@ -32,7 +30,7 @@ def start_reference(
     settings = WorkerSettings(threads=limits.cores(), environment=FOR_THE_REFERENCE)
     command = [*_interpreter(process), str(boot)]
     if is_beside_a_job:
-        settings = dataclasses.replace(settings, threads=1, idle_seconds=_IDLE_SECONDS)
+        settings = dataclasses.replace(settings, threads=1)
         command[:0] = ["nice"] * bool(shutil.which("nice"))
     return Worker("the reference", command, folder, settings, tell)
 

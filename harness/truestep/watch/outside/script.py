@@ -32,7 +32,7 @@ from truestep.watch.outside.tree import Tree, has_torch
 from truestep.watch.writes.saves import REFUSAL
 from truestep.watch.writes.start import SETTINGS
 
-_POLL_SECONDS = 0.05
+_POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.05, 0.5
 _SEARCH_SECONDS, _SEARCH_SHARE = 1, 0.002
 _QUIET_SECONDS = 15
 
@@ -166,7 +166,7 @@ class CommandRunner:
             if wait.is_due():
                 doing = self._doing(list(processes.values()), len(parked), settings.steps)
                 wait.goes_on(f"{title} {doing}", tail(log, 1)[:200])
-            time.sleep(_POLL_SECONDS)
+            time.sleep(min(_LONGEST_POLL_SECONDS, max(_POLL_SECONDS, (now - began) / 100)))
 
     def _is_unwatched(self, process: psutil.Process) -> bool:
         if not has_torch(process):

@@ -22,6 +22,7 @@ from torch import Tensor, nn
 from truestep.errors import SetupError, Unsupported
 from truestep.spec import RunSpec
 from truestep.workloads.base import Layout, Workload
+from truestep.workloads.own.pattern import Pattern, pattern_of
 from truestep.workloads.own.plain import PLAINER, math_attention, own_configs
 from truestep.workloads.own.rows import OwnRows
 from truestep.workloads.own.trials import seed_everything
@@ -31,6 +32,10 @@ _SHAPE = "return (model, batches) or (model, batches, loss)"
 
 
 class OwnWorkload(Workload):
+    pattern: Pattern | None = None
+    """What models are copied from, where nothing trains them."""
+    seeks_a_pattern = False
+
     def __init__(
         self,
         layout: Mapping[str, Any] | None = None,
@@ -59,7 +64,9 @@ class OwnWorkload(Workload):
             return self.as_given()
 
     def module(self, spec: RunSpec) -> nn.Module:
-        model = self.as_given().to("cpu", torch.float32)
+        model = self.pattern.copy() if self.pattern else self.as_given().to("cpu", torch.float32)
+        if self.seeks_a_pattern:
+            self.pattern, self.seeks_a_pattern = pattern_of(model), False
         if self.lazy:
             self.first_pass(model)
         set_dropout(model, spec.dropout)
