@@ -77,3 +77,20 @@ def test_each_case_gets_its_own_outcome_whenever_its_run_is_made(tmp_path, is_ea
     notes = log.read_text().split()
     assert (notes.index("run2") < notes.index("judged")) == is_early
     assert [notes.count(f"run{seed}") for seed in (1, 2, 3, 5)] == [1, 1, 1, 1]
+
+
+def test_a_run_that_was_made_for_the_next_configuration_is_kept_for_it(tmp_path):
+    configs = "(config, dataclasses.replace(config, name='second'))"
+    (tmp_path / "noted.py").write_text("import dataclasses" + PLUGIN.replace("(config,)", configs))
+    trainer = TRAINER.format(log=str(log := tmp_path / "log"), patience=60)
+    (tmp_path / "noted_trainer.py").write_text(trainer.replace('"run2"', '"run3"'))
+    first = CHECKS.replace("seed=1)]", "seed=1)] * (scope.config.name == 'default')")
+    later = LATER.replace('("gpt")]', """("gpt")] * (scope.config.name == "second")""")
+    text = (first + later).format(marker="truestep_rehearsed", seed=3)
+    (checks := tmp_path / "test_checks.py").write_text(text)
+    words = "--truestep-plugin=noted", "--target=noted:default", "--target=noted:second"
+    run = run_suites(tmp_path, *words, paths=[checks])
+    assert run.case("test_seed_3")["outcome"] == "passed", run.output
+    assert [note for note in log.read_text().split() if note != "run0"] == [
+        *("run1", "run3", "judged")
+    ]

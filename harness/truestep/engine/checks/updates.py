@@ -97,7 +97,9 @@ def _judge_by_rule(cpu: CpuModel, clipping_bites: bool, has_twin: bool) -> Verdi
     for step in snapshots.history(cpu.trace):
         assert step.before and step.after  # noqa: PT018
         own = verdict if step in cpu.trace.steps else Verdict()
-        view = snapshots.step_view(cpu.trace, step, _held(cpu, step), gradients_for_update(cpu, step))
+        view = snapshots.step_view(
+            cpu.trace, step, _held(cpu, step), gradients_for_update(cpu, step)
+        )
         old, new = step.before.loss_scale, step.after.loss_scale
         if new not in (allowed := scales.allowed(old, new, view.step.is_skipped)):
             report(own, wrong_scale(view, new, allowed[0]))

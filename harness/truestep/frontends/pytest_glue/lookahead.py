@@ -17,7 +17,7 @@ NEW_PROCESS = "truestep_new_process"
 """The marker of a check that replaces its worker."""
 REHEARSED = "truestep_rehearsed"
 """The marker of a check that does nothing but through its device, so it may be called ahead."""
-_CASES, _REHEARSED_CASES = 40, 12
+_CASES = 40
 _REHEARSAL = pytest.StashKey[Rehearsal | None]()
 
 _Cases = Sequence[tuple[pytest.Item, Case]]
@@ -33,14 +33,14 @@ def looking_ahead(client: TargetClient, item: pytest.Item) -> Iterator[None]:
         for later in items[index + 1 : index + _CASES]
         if (case := case_of(later))
         and case.scope.selection is client.workers.selection
+        and case.scope.config.name not in client.stopped
         and not case.why_not()
     ]
-    _start_a_worker(client.workers, current, coming)
+    _start_a_worker(client.workers, current, [(item, current), *coming])
     is_wrapped = item.config.hook.pytest_truestep_wrap_trainer(item=item)
     # Any other check may time the target, or rely on what its last request left in the worker.
     if _rehearsal(client, item, current) and not is_wrapped:
-        near = [(item, current), *coming[:_REHEARSED_CASES]]
-        known = [_rehearsal(client, *own) for own in near if own[1].scope is current.scope]
+        known = [_rehearsal(client, *own) for own in ((item, current), *coming)]
         client.coming = lambda: filter(None, (own.next_run() for own in known if own))
     try:
         yield

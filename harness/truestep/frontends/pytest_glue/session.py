@@ -125,7 +125,7 @@ class Session:
         ):
             client.retire()
         elif following and following.scope is not case.scope:
-            client.traces.trim(0)
+            client.traces.leave(case.scope)
         else:
             client.traces.trim()
         return result

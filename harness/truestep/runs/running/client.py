@@ -90,6 +90,7 @@ class TargetClient:
         is_its_own = False
         try:
             with self.workdir.watching_space():
+                self._prepare_reference(scope, case.specs[0])  # so that both import at once
                 self.workers.worker(scope, spec)
             assert self.backend is not None
             if self.settings.require_hardware and not self.backend.hardware:
@@ -113,9 +114,13 @@ class TargetClient:
                 self.problem = problem
                 self.retire()
 
-    def _worker(self, scope: Scope, spec: RunSpec) -> Worker:
+    def _prepare_reference(self, scope: Scope, spec: RunSpec) -> Worker:
         reference = self.workers.reference(scope)
         self.workers.prepare(reference, scope, spec, wait=False)
+        return reference
+
+    def _worker(self, scope: Scope, spec: RunSpec) -> Worker:
+        reference = self._prepare_reference(scope, spec)
         if scope.selection is not self.workers.selection:
             return reference  # plain PyTorch for a handover, with the target's own model code
         if why := scope.lacks_devices(spec.replicas, spec.model_ranks):

@@ -72,6 +72,13 @@ class TraceCache:
         while sum(size for _, size in self._traces.values()) > keep_bytes:
             self._delete(next(iter(self._traces)))
 
+    def leave(self, scope: Scope) -> None:
+        """Delete all traces but those that were made early for the target's other scopes."""
+        for key, (trace, _) in list(self._traces.items()):
+            own = self.origins[name].scope if (name := trace.folder.name) in self.origins else scope
+            if own is scope or own.selection is not scope.selection:
+                self._delete(key)
+
     def forget(self, wrapper: TrainerWrapper) -> None:
         for key in [key for key in self._traces if key.wrapper == wrapper]:
             self._delete(key)
