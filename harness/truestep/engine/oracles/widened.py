@@ -73,8 +73,8 @@ def widening(model: nn.Module, frozen: Iterable[nn.Parameter]) -> Iterator[None]
         vars(own).update(vars(weight))
     with contextlib.ExitStack() as stack:
         for module in model.modules() if wide else ():
-            for name, weight in module._parameters.items():
-                if weight in wide:
-                    stack.callback(module._parameters.__setitem__, name, weight)
-                    module._parameters[name] = wide[weight]
+            for name, held in module._parameters.items():
+                if held in wide:
+                    stack.callback(module._parameters.__setitem__, name, held)
+                    module._parameters[name] = wide[held]
         yield

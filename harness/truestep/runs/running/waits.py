@@ -45,7 +45,7 @@ class Wait:
 
     def goes_on(self, what: str, words: str = "") -> None:
         now = time.monotonic()
-        self._due, silence = now + _LOOK_SECONDS, now - self._told
+        self._due, silence = now + max(_LOOK_SECONDS, (now - self._began) / 10), now - self._told
         # A program that counts the seconds aloud is quoted less and less often.
         is_news = (what, words) != self._said and silence > (now - self._began) / 4
         if is_news or silence > _REMINDER_SECONDS:

@@ -45,7 +45,7 @@ class Pattern:
         weights = [_like(weight, weight.data) for weight in self._weights]
 
         class Unpickler(pickle.Unpickler):
-            def persistent_load(self, place: Any) -> Tensor:
+            def persistent_load(self, place: int) -> Tensor:
                 return weights[place]
 
         model: nn.Module = Unpickler(io.BytesIO(self._pickled)).load()
