@@ -85,6 +85,13 @@ def test_nudged_twins_run_only_while_they_could_matter(error, smooth, twins):
     assert settle([gauge(ONES * (1 + error))], lambda twin: None, smooth) == twins
 
 
+@pytest.mark.parametrize(("turned", "twins"), [(0, 8), (1, MOST_TWINS)])
+def test_no_kink_is_searched_for_where_every_gradient_has_its_direction(turned, twins):
+    one_element = ONES + 0.1 * (torch.arange(ONES.numel()) == 0).view(ONES.shape)
+    gauges = [*(gauge(ONES * 1.01) for _ in range(5)), *[gauge(one_element)] * turned]
+    assert settle(gauges, lambda twin: None, smooth=False) == twins
+
+
 @pytest.mark.parametrize(("far_off", "failed_before"), [(2, 0), (0, 2)])
 def test_a_tensor_that_is_let_go_does_not_count_as_judged(far_off, failed_before):
     doubtful, verdict = gauge(ONES * (1 + 2e-4)), Verdict()

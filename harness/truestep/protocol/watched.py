@@ -143,10 +143,6 @@ def exit_status(own: Path) -> int | None:
     return max(said, default=None)
 
 
-ALL_ZERO = "every gradient is zero"
-"""Why a link judged nothing, if there was nothing in those steps to judge."""
-
-
 @dataclass(frozen=True)
 class LinkVerdict:
     verdict: Verdict = field(default_factory=Verdict)
@@ -165,6 +161,8 @@ class LinkVerdict:
     """For `kernels`, a program that repeats each wrong call. Its data lies in the `folder`."""
     trains: tuple[Training, ...] = ()
     """For `settings`, what each job trains."""
+    had_only_zeros: bool = False
+    """Nothing was judged only because every gradient was zero."""
 
 
 @dataclass(frozen=True)

@@ -120,14 +120,23 @@ class Gauge:
     def over(self) -> bool:
         return not self.error <= self.limit
 
-    def beyond_reach(self, twins: int, smooth: bool) -> bool:
-        """Whether more twins would be wasted. Near a kink, one twin in many shows the noise."""
+    @property
+    def factor(self) -> float | None:
+        """What the right value was multiplied by, if that is all that is wrong."""
+        fits = self.fit is not None and self.fit[1] <= self.limit * max(1, abs(self.fit[0]))
+        return self.fit[0] if self.fit and fits else None
+
+    def beyond_reach(self, twins: int, smooth: bool, is_scaled: bool) -> bool:
+        """Whether more twins would be wasted. Near a kink, one twin in many shows the noise.
+
+        A kink turns some gradient, so it is no excuse where the whole step `is_scaled`.
+        """
         if not math.isfinite(self.error):
             return True
         far = self.error > BEYOND_REACH * self.limit
         if smooth:
             return far and twins >= TWINS_TO_BE_SURE
-        return far and twins >= 8 and self.error > 0.5 * self.size
+        return far and twins >= 8 and (is_scaled or self.error > 0.5 * self.size)
 
     def finding(self) -> Finding:
         where = (self.stage, self.step, self.name)
@@ -136,10 +145,8 @@ class Gauge:
         if self.size == 0:
             kind = "should_not_move" if self.stage == "update" else "should_be_zero"
             return Finding.of(kind, where, norm=self.error)
-        fits = self.fit is not None and self.fit[1] <= self.limit * max(1, abs(self.fit[0]))
-        factor = self.fit[0] if self.fit and fits else None
         error, limit = self.error / self.size, self.limit / self.size
-        return Finding.of("over_limit", where, error=error, limit=limit, factor=factor)
+        return Finding.of("over_limit", where, error=error, limit=limit, factor=self.factor)
 
 
 def needs_no_twin(gauges: Iterable[Gauge]) -> bool:
@@ -171,7 +178,9 @@ def settle(
 
     def is_settled(twins: int) -> bool:
         over = [gauge for gauge in gauges if gauge.over]
-        doubtful = [gauge for gauge in over if not gauge.beyond_reach(twins, smooth)]
+        factors = [gauge.factor for gauge in over if gauge.stage == "gradient"]
+        is_scaled = len(factors) > max(2, len(gauges) / 2) and all(factors)
+        doubtful = [gauge for gauge in over if not gauge.beyond_reach(twins, smooth, is_scaled)]
         wrong = failed_before + len(over) - len(doubtful)
         if gives_up and wrong > (failed_before + len(gauges)) / 2:
             # More twins would only lengthen the list. A later step's loss is still worth them.

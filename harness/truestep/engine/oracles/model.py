@@ -15,21 +15,19 @@ from truestep.capture.tape.own_backward import Listener, listening
 from truestep.capture.tape.recorder import Recorder, names_in
 from truestep.engine.measure.arithmetic import forward_rules, twin_kernels
 from truestep.engine.oracles.optimizer import CpuOptimizer
+from truestep.engine.oracles.skeletons import hollow_out, is_large_and_frozen, paired, skeleton_of
 from truestep.engine.oracles.tape import Replay
 from truestep.engine.oracles.widened import widening
 from truestep.engine.readers import snapshots
 from truestep.errors import Unsupported
 from truestep.protocol.tensorfile import TensorFile
-from truestep.spec import RunSpec
 from truestep.target import WorkloadInfo
 from truestep.toolkit import DTYPES
 from truestep.trace import Step, Trace
 from truestep.trainer import Batch
-from truestep.workloads.base import Workload, derive_seed, open_workload
+from truestep.workloads.base import derive_seed
 from truestep.workloads.own import OwnWorkload
-from truestep.workloads.own.pattern import SURVEYED
 
-_WORTH_FREEING = 1 << 16
 _NARROW: set[WorkloadInfo] = set()
 """Workloads that have turned out not to run in float64."""
 _WIDE_AT_ONCE: set[WorkloadInfo] = set()
@@ -45,33 +43,12 @@ class StepOutcome:
     buffers: dict[str, Tensor]
 
 
-@functools.lru_cache(maxsize=16)
-def _skeleton(info: WorkloadInfo, types: tuple[str, str] | None) -> tuple[Workload, nn.Module]:
-    """A model whose tensors each replay overwrites. Building one costs more than a step."""
-    workload = open_workload(info)
-    if isinstance(workload, OwnWorkload):
-        workload.pattern = SURVEYED.get(info)
-    model = workload.plain_form(workload.build(RunSpec(workload=info.name)))
-    for buffer in model.buffers():
-        if buffer.is_floating_point():
-            buffer.data = buffer.data.to(DTYPES[types[1]] if types else torch.float64)
-    _hollow_out(model)
-    return workload, model
-
-
-def _hollow_out(model: nn.Module) -> None:
-    """Free a large model's weights, of which only the shapes are needed between replays."""
-    for parameter in model.parameters():
-        if parameter.numel() >= _WORTH_FREEING:
-            parameter.data = parameter.new_zeros(()).expand(parameter.shape)
-
-
 class CpuModel:
     """Replays the steps of one trace. Dropout is always off: a device's stream is its own."""
 
     def __init__(self, trace: Trace) -> None:
         self.trace, self.spec, self.numerics = trace, trace.spec, trace.numerics
-        self.workload, self.exact = _skeleton(trace.workload, None)
+        self.workload, self.exact = skeleton_of(trace.workload, None)
         self._listener = Listener()
         self.parameters = dict(self.exact.named_parameters())
         self.trainable = [name for name, p in self.parameters.items() if p.requires_grad]
@@ -192,7 +169,7 @@ class CpuModel:
             with self.workload.plain_kernels(), widening(model, frozen):
                 outcome = self.combined(one_pass, shares, twin, loss_scale, masks)
         finally:
-            _hollow_out(model)
+            hollow_out(model)
         outcome.buffers = buffers
         return outcome
 
@@ -254,7 +231,7 @@ class CpuModel:
                 )
         finally:
             model.zero_grad(set_to_none=True)
-            _hollow_out(model)
+            hollow_out(model)
 
     @property
     def quantises(self) -> bool:
@@ -313,7 +290,7 @@ class CpuModel:
     def skeleton(self, twin: int | None) -> nn.Module:
         """The module in which the exact model, or a twin, is replayed."""
         types = None if twin is None else (self._working_type, self.numerics.buffers)
-        return _skeleton(self.trace.workload, types)[1]
+        return skeleton_of(self.trace.workload, types)[1]
 
     @property
     def _working_type(self) -> str:
@@ -323,7 +300,7 @@ class CpuModel:
         self, weights: Mapping[str, Tensor], twin: int | None, generator: torch.Generator
     ) -> nn.Module:
         model = self.skeleton(twin)
-        for parameter, value in _paired(model, weights):
+        for parameter, value in paired(model, weights):
             if twin is None:
                 parameter.data = self._as_worked_with(value)
                 if not self._stays_narrow(parameter):
@@ -338,30 +315,17 @@ class CpuModel:
     def _stays_narrow(self, weight: nn.Parameter) -> bool:
         """Whether the exact model widens this weight only while it uses it."""
         info = self.trace.workload
-        return _is_large_and_frozen(weight) and info.frozen > 0 and info not in _WIDE_AT_ONCE
+        return is_large_and_frozen(weight) and info.frozen > 0 and info not in _WIDE_AT_ONCE
 
     def _as_worked_with(self, weight: Tensor) -> Tensor:
         """A weight in the working type. A free-running exact model's stay in float64."""
         return weight if weight.dtype == torch.float64 else weight.to(DTYPES[self._working_type])
 
     def _in_float32(self, weights: Mapping[str, Tensor]) -> nn.Module:
-        model = _skeleton(self.trace.workload, ("fp32", "fp32"))[1]
-        for parameter, value in _paired(model, weights):
+        model = skeleton_of(self.trace.workload, ("fp32", "fp32"))[1]
+        for parameter, value in paired(model, weights):
             parameter.data = self._as_worked_with(value).float()
         return model
-
-
-def _paired(
-    model: nn.Module, weights: Mapping[str, Tensor]
-) -> Iterator[tuple[nn.Parameter, Tensor]]:
-    """Each parameter and its value. A large frozen one is used where it lies in its file."""
-    mapped = weights.mapped() if isinstance(weights, TensorFile) else weights
-    for name, parameter in model.named_parameters():
-        yield parameter, (mapped if _is_large_and_frozen(parameter) else weights)[name]
-
-
-def _is_large_and_frozen(weight: nn.Parameter) -> bool:
-    return not weight.requires_grad and weight.numel() >= _WORTH_FREEING
 
 
 def nudged_scale(loss_scale: float, generator: torch.Generator) -> float:

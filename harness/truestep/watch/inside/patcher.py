@@ -21,7 +21,8 @@ from truestep.watch.inside.compiled import is_compiling, skipped, traced_as, unt
 from truestep.watch.inside.ending import Ending
 from truestep.watch.inside.guard.journal import LookJournal
 from truestep.watch.inside.guard.recorder import GuardRecorder
-from truestep.watch.inside.session import Mode, ScriptRecorder
+from truestep.watch.inside.mode import Mode
+from truestep.watch.inside.session import ScriptRecorder
 
 
 class Patcher(Listener):

@@ -14,10 +14,8 @@ from typing import Any, Callable, Container, Iterator
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from truestep.capture import lines
-from truestep.capture.modes import put_modes_on, take_modes_off
 from truestep.capture.pieces.context import Host
 from truestep.capture.pieces.follower import Follower
 from truestep.capture.pieces.graphs import Graphs
@@ -42,6 +40,8 @@ from truestep.errors import Unsupported
 from truestep.protocol.observed import Opening, OptimizerCall
 from truestep.protocol.saved import Average
 from truestep.watch.inside.ending import Ending
+from truestep.watch.inside.mode import Mode
+from truestep.watch.inside.origins import Origins, latest_node
 from truestep.watch.inside.probing import Probing
 from truestep.watch.inside.sharing import SharedWeights
 from truestep.watch.writes.saves import is_saving, note_training_frames
@@ -61,17 +61,6 @@ class _Thread(threading.local):
         self.hook: Hook | None = None
         self.graphs: list[DynamoGraph] | None = None
         """Inside a compiled function, the graphs that it has run."""
-
-
-class Mode(TorchDispatchMode):
-    supports_higher_order_operators = True
-
-    def __init__(self, session: ScriptRecorder) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.session = session
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self.session.dispatch(func, args, kwargs or {})
 
 
 class ScriptRecorder:
@@ -94,49 +83,34 @@ class ScriptRecorder:
         host = Host(judge, models.name_of, self._place, self._memory, broke)
         host = dataclasses.replace(host, only_observes=bool(journal.settings.budget))
         self.follower = Follower(host)
+        self._origins = Origins(self.follower, lambda: bool(self.thread.modules))
         self.graphs = Graphs(self.follower, self.observing)
         pieces = ScriptPieces(self.follower, self.graphs, judge.take)
         parts = self.forwards, self.edits, self.taping, pieces
-        self.backwards = Backwards(journal, models, *parts, self._line_of)
+        self.backwards = Backwards(journal, models, *parts, self._origins.line_of)
         holdings = Holdings(models, self.backwards.trained)
         self.steps = Steps(journal, models, self.edits, holdings, self._step_ended)
         self.probing = Probing(journal, self.ending, self.backwards, self._unwatched)
         self.setups = Setups(journal, models)
         self.saved, self.averages = SavedFiles(journal, models), Averages(models)
         self.thread = _Thread()
-        self._mode = Mode(self)
+        self._mode = Mode(self.dispatch)
         """Held here, since torch 2.10 frees a mode that only its stack holds as it pops it."""
         self._sharing = SharedWeights(journal.root)
         self._log: CallLog | None = None
-        self._origins: dict[int, Place] = {}
-        """By the number of its node, the module and the line of each differentiated call."""
         self._called: set[int] = set()
         self._stepped: set[int] = set()
         self._opened_at: int | None = None
         self._files = self._evaluations_left = 0
         self._is_differentiating = self.is_capturing = False
 
-    def _put_mode(self, depth: int | None) -> int | None:
-        """Put the mode above so many others unless it is there, or with None take it away.
-
-        Return where it was. It begins under any others, since the script will pop those again.
-        """
-        modes = take_modes_off()
-        was = next((place for place, mode in enumerate(modes) if isinstance(mode, Mode)), None)
-        if depth is None and was is not None:
-            del modes[was]
-        elif depth is not None and was is None:
-            modes.insert(depth, self._mode)
-        put_modes_on(modes)
-        return was
-
     @contextlib.contextmanager
     def observing(self, is_on: bool, even_at_rest: bool = False) -> Iterator[None]:
-        was = self._put_mode(0 if is_on and (even_at_rest or not self.is_resting) else None)
+        was = self._mode.put(0 if is_on and (even_at_rest or not self.is_resting) else None)
         try:
             yield
         finally:
-            self._put_mode(None if self.is_resting and not self.evaluations.is_open else was)
+            self._mode.put(None if self.is_resting and not self.evaluations.is_open else was)
 
     @contextlib.contextmanager
     def _unwatched(self) -> Iterator[None]:
@@ -150,11 +124,11 @@ class ScriptRecorder:
 
     def put_keys_right(self) -> None:
         """`inference_mode` restores the dispatcher's keys, though the mode may have gone."""
-        self._put_mode(self._put_mode(0))
+        self._mode.put(self._mode.put(0))
 
     def engage(self) -> None:
         if self.thread.graphs is None and not is_in_backward():
-            self._put_mode(0)
+            self._mode.put(0)
         if self._opened_at is None:
             self.taping.begin_step()
 
@@ -235,30 +209,16 @@ class ScriptRecorder:
         elif modules:
             self.forwards.routes |= name in _ROUTING
             self.forwards.draws |= draws(operator, args, kwargs)
-        node = _next_node() - 1 if _next_node and torch.is_grad_enabled() else None
+        node = latest_node()
         self.backwards.texts.note_operator(name, args, node)
         if torch.is_grad_enabled() and self._opened_at is not None:
             self.forwards.splits |= bool(modules and args) and hasattr(args[0], "placements")
             if node is not None:
-                self._origins.setdefault(node, self.follower.place())
+                self._origins.note(node)
 
     def _place(self) -> Place:
         module = self.thread.modules[-1] if self.thread.modules else None
         return Place("" if module is None else self.models.path_of(module), lines.nearest_line())
-
-    def _origin(self, node: Any) -> Place:
-        return self._origins.get(node._sequence_nr(), Place()) if _next_node else Place()
-
-    def _line_of(self, node: Any) -> str:
-        return self._origin(node).line
-
-    def _where(self) -> str:
-        place = self.follower.place()
-        node = torch._C._current_autograd_node() if is_in_backward() else None
-        if node is None or self.follower.thread.place:
-            return str(place)
-        place = place if self.thread.modules else self._origin(node)
-        return f"the backward pass of {str(place) or node.name()}"
 
     def function(self, kind: type, args: tuple[Any, ...], run: Callable[[], Any]) -> Any:
         is_traced = self.thread.graphs is not None and torch._guards.TracingContext.try_get()
@@ -266,8 +226,7 @@ class ScriptRecorder:
             return run()
         if (tape := self.taping.current) and not (is_in_backward() or self.ending.has_enough):
             run = functools.partial(tape.function, kind, args, run)
-        if _next_node:  # a function may call no operator at all
-            self._origins.setdefault(_next_node(), self.follower.place())
+        self._origins.note_function()
         self.thread.functions += 1
         try:
             with contextlib.nullcontext() if self.thread.graphs is None else self.observing(True):
@@ -370,7 +329,7 @@ class ScriptRecorder:
     def _new_log(self) -> CallLog:
         # The ranks after the first share one log's worth, so that the disk does not fill.
         share = _CALL_BYTES // (self.journal.ranks - 1 if self.journal.rank else 1)
-        return CallLog(max(_LEAST_CALL_BYTES, min(share, self._memory // 2)), self._where)
+        return CallLog(max(_LEAST_CALL_BYTES, min(share, self._memory // 2)), self._origins.where)
 
     def _between_steps(self, wanted: Container[str] | None = None) -> dict[str, Tensor]:
         tensors = {}
@@ -499,6 +458,3 @@ class ScriptRecorder:
 
 def has_weights(module: nn.Module | None) -> bool:
     return module is None or next(module.parameters(), None) is not None
-
-
-_next_node: Callable[[], int] | None = getattr(torch._C._autograd, "_get_sequence_nr", None)

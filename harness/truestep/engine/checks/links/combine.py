@@ -20,7 +20,7 @@ from truestep.findings import Finding, Verdict
 from truestep.findings.causes import Cause, cause, cause_of_factor
 from truestep.findings.phrases import count
 from truestep.protocol.observed import Backward
-from truestep.protocol.watched import ALL_ZERO, LinkVerdict
+from truestep.protocol.watched import LinkVerdict
 
 
 @dataclass
@@ -54,14 +54,15 @@ def judge_combine(script: Script) -> Combined:
                 judge.follow(view, script.at(place))
     verdict = judge.verdict
     if not (verdict.judged or verdict.findings):
-        if not judge.steps:
-            idle = "every step was skipped"
+        if why := script.why_not("combine") or next(iter(judge.unjudged), ""):
+            link = LinkVerdict(unjudged=why)
+        elif not judge.steps:
+            link = LinkVerdict(unjudged="every step was skipped")
         elif any(view.passes for view in script.views()):
-            idle = ALL_ZERO
+            link = LinkVerdict(unjudged="every gradient is zero", had_only_zeros=True)
         else:
-            idle = "no backward pass gave a gradient"
-        why = script.why_not("combine") or next(iter(judge.unjudged), idle)
-        return Combined(LinkVerdict(unjudged=why), judge.mixes, judge.groups)
+            link = LinkVerdict(unjudged="no backward pass gave a gradient")
+        return Combined(link, judge.mixes, judge.groups)
     if skipped := sum(script.at(place)[0].step.is_skipped for place in range(script.steps)):
         verdict.note(f"{count(skipped, 'step was', 'steps were')} skipped after an overflow")
     most = max((len(mix.passes[mix.view.rank]) for mix in judge.mixes), default=0)

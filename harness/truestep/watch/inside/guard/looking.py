@@ -51,7 +51,7 @@ class LookRecorder(ScriptRecorder):
     def rest(self) -> None:
         self.is_resting = self.follower.is_resting = self.ending.is_done = True
         self._patches.close()
-        self._put_mode(None)
+        self._mode.put(None)
 
     def begin_look(self, plan: LookPlan) -> None:
         journal, trained, is_first = self.journal, self.backwards.trained, not self.looks
@@ -74,14 +74,14 @@ class LookRecorder(ScriptRecorder):
         if not is_first:
             self._opened_at = -1
             self.follower.turns.begin_look()
-            self._log = self._log or LookLog(_LOG_BYTES, self._where)
+            self._log = self._log or LookLog(_LOG_BYTES, self._origins.where)
             self._log.turns.begin_look()
             self.setups.schedules.forget_ticks()
         self.engage()
 
     def end_look(self) -> None:
         journal = self.journal
-        self._put_mode(None)
+        self._mode.put(None)
         self.follower.settle()
         self.evaluations.settle(least=2)
         self.evaluations.end_look()
@@ -142,7 +142,7 @@ class LookRecorder(ScriptRecorder):
                 self.follower.flow.clear()
 
     def _new_log(self) -> LookLog:
-        return LookLog(_FIRST_LOG_BYTES // min(self.journal.ranks, 8), self._where)
+        return LookLog(_FIRST_LOG_BYTES // min(self.journal.ranks, 8), self._origins.where)
 
     def _run(self, operator: Any, args: Any, kwargs: Any) -> Any:
         if self._log is None or self.ending.has_enough:

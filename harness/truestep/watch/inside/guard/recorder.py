@@ -280,7 +280,7 @@ class GuardRecorder(LookRecorder):
         super()._step_ended(step, tensors, is_new)
         self._safely(self._after_step, optimizer, is_new)
         if self.ending.has_enough and not is_in_backward():
-            self._put_mode(None)
+            self._mode.put(None)
 
     def _after_step(self, optimizer: Optimizer | None, is_new: bool) -> None:
         journal, now, number = self.journal, time.monotonic(), 0

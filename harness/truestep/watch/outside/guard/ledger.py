@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from truestep.findings import Finding, Verdict
 from truestep.findings.phrases import count
 from truestep.protocol.guarded import LAST, STEPS
-from truestep.protocol.watched import ALL_ZERO, LinkVerdict
+from truestep.protocol.watched import LinkVerdict
 
 _MOST_FINDINGS, _MOST_NOTES, _MOST_GAPS = 200, 12, 32
 _LASTING = 3
@@ -56,7 +56,7 @@ class LinkLedger:
             self._idle = link
         if not is_of_steps:
             self._last_gaps = (*self._last_gaps, *link.gaps)[:_MOST_GAPS]
-        elif is_whole and link.unjudged != ALL_ZERO:  # `objective` fails if that lasts
+        elif is_whole and not link.had_only_zeros:  # `objective` fails if that lasts
             self._take_troubles(link, step)
         return is_judged
 
