@@ -31,11 +31,12 @@ _IDLE_SECONDS = 1.0
 _LEASE_QUIET_SECONDS = 4
 # A new worker costs seconds, so a busy one keeps its devices this long though others wait.
 _TURN_SECONDS = 60.0
-# Page faults cost a large replay more than its arithmetic. A target's speed is left as it is.
+# Page faults cost a large replay more than its arithmetic, so freed memory is kept for use again
+# until a request ends. A target's speed is left as it is.
 FOR_THE_REFERENCE = {
     "THP_MEM_ALLOC_ENABLE": "1",
-    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold=33554432"
-    ":glibc.malloc.trim_threshold=1073741824",
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1:glibc.malloc.mmap_max=0"
+    ":glibc.malloc.trim_threshold=17179869184",
     "OMP_WAIT_POLICY": "PASSIVE",
     **NO_GPUS,
 }
