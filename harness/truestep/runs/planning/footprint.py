@@ -14,7 +14,7 @@ from truestep.target import WorkloadInfo
 # Bytes to a parameter under AdamW in fp32, from benchmarks/large_models.py.
 _REFERENCE_BYTES, _RANK_BYTES, _STATE_BYTES = 40, 36, 20
 # A frozen one has no gradient and no state, and is stored once to a trace.
-_FROZEN_BYTES, _FROZEN_STATE_BYTES = 12, 4
+_FROZEN_BYTES, _FROZEN_STATE_BYTES = 8, 4
 # To a number that a forward pass makes for one row: two rows in float64, of which half are kept.
 _ACTIVATION_BYTES = 8
 _PROCESS_BYTES = 500 << 20
