@@ -59,6 +59,7 @@ def test_frozen_weights_that_are_widened_in_use_give_the_exact_gradients(bench, 
     [
         *(("linear", True), ("unsaved", True), ("listed", True)),
         *(("with_a_closure", False), ("with_a_weights_hook", False), ("with_a_global", False)),
+        ("with_an_observer", False),
     ],
 )
 def test_the_reference_builds_a_model_once_unless_a_copy_would_differ(bench, name, is_copied):

@@ -125,6 +125,12 @@ def with_a_global():
     return model, rows
 
 
+def with_an_observer():
+    model, rows = given()
+    model.register_buffer("range", torch.empty(0))
+    return model, rows
+
+
 def leave_out_the_frozen(module, state, prefix, metadata):
     state.pop("frozen.weight", None)
 

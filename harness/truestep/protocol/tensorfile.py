@@ -40,7 +40,7 @@ _CODES.update((getattr(torch, name), code) for name, code in _NEWER.items() if h
 _DTYPES = {code: dtype for dtype, code in _CODES.items()}
 _SIZES = {dtype: torch.empty(0, dtype=torch.uint8).view(dtype).element_size() for dtype in _CODES}
 _LENGTH = struct.Struct("<Q")
-_SMALL_BYTES = 1 << 20
+_SMALL_BYTES, _BLOCK_BYTES = 1 << 20, 1 << 16
 _METADATA = "__metadata__"
 
 
@@ -148,6 +148,19 @@ class TensorFile(Mapping[str, Tensor]):
         """The same tensors without a copy of each. A change to one shows only in this mapping."""
         maps = {own: own.mapped() for own in {own for own, _ in self._entries.values()}}
         return TensorFile({k: (maps[own], entry) for k, (own, entry) in self._entries.items()})
+
+    def holds(self, name: str, tensor: Tensor) -> bool:
+        """Whether what is stored as `name` is this tensor, bit for bit."""
+        contents, entry = self._entries[name]
+        if (_DTYPES[entry["dtype"]], self.shape(name)) != (tensor.dtype, tensor.shape):
+            return False
+        ours = bytes_of(tensor)
+        blocks = (
+            ours[at : at + _BLOCK_BYTES].tobytes() for at in range(0, len(ours), _BLOCK_BYTES)
+        )
+        with contents.path.open("rb") as file:
+            file.seek(contents.start + entry["data_offsets"][0])
+            return all(file.read(len(block)) == block for block in blocks)
 
     def shares(self, name: str, other: TensorFile) -> bool:
         """Whether both have this tensor from one place, so that it is equal without being read."""

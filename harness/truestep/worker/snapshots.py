@@ -5,10 +5,9 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Mapping
 
-import numpy
 from torch import Tensor, nn
 
-from truestep.protocol.tensorfile import TensorFile, bytes_of, write_tensors
+from truestep.protocol.tensorfile import TensorFile, write_tensors
 
 _WORTH_SHARING = 1 << 16
 
@@ -36,18 +35,9 @@ class SnapshotWriter:
             key: file.name
             for key, file in self._latest.items()
             if key in tensors and file != path and (key in self._frozen or not has_trained)
-            if _is_stored(tensors[key], file, key)
+            if TensorFile.open(file).holds(key, tensors[key])
         }
         own = {key: tensor for key, tensor in tensors.items() if key not in elsewhere}
         write_tensors(path, own, elsewhere)
         self._latest.update({key: path for key in own if own[key].numel() >= _WORTH_SHARING})
         self.has_shared |= bool(elsewhere)
-
-
-def _is_stored(tensor: Tensor, file: Path, key: str) -> bool:
-    stored = TensorFile.open(file).mapped()[key]
-    if (stored.dtype, stored.shape) != (tensor.dtype, tensor.shape):
-        return False
-    ours, theirs = bytes_of(tensor), bytes_of(stored)
-    word = "u1" if len(ours) % 8 else "u8"
-    return numpy.array_equal(ours.view(word), theirs.view(word))

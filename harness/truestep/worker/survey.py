@@ -136,7 +136,7 @@ def _survey(this: Rank, own: OwnWorkload, info: WorkloadInfo, is_heavy: bool) ->
     with explained(title):
         model = own.build(spec)
         if _is_lazy(model):
-            own.lazy = True
+            own.lazy, own.pattern = True, None  # its first pass needs the weights' values
             model = own.build(spec)
         use_threads(model, this.threads)
         if not any(parameter.requires_grad for parameter in model.parameters()):
@@ -175,7 +175,8 @@ def _survey(this: Rank, own: OwnWorkload, info: WorkloadInfo, is_heavy: bool) ->
         }
         parameters, frozen = _counts(model)
         set_dropout(model, 0.5)
-        has_dropout = is_random or _loss(model, inputs, 1) != loss
+        few = _part(inputs, 0, 1) if is_heavy and not has_buffers else inputs
+        has_dropout = _loss(model, few, 1) != _loss(model, few, 2)
         set_dropout(model, 0.0)
         obstacle = _randomness(operations) if is_random else ""
         remarks = [*own.remarks(), *_without_gradients(model, uses)]

@@ -350,7 +350,7 @@ def _in_float64(inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _add(sums: dict[str, Tensor], terms: Mapping[str, Tensor | None], dtype: torch.dtype) -> None:
-    """The terms' memory becomes that of the sums."""
+    """Not in place, since autograd may give two weights the same memory for their gradients."""
     for name, term in terms.items():
         if term is not None:
-            sums[name] = sums[name].add_(term.to(dtype)) if name in sums else term.to(dtype)
+            sums[name] = sums[name] + term.to(dtype) if name in sums else term.to(dtype)

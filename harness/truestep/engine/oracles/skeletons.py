@@ -44,7 +44,8 @@ def paired(
     model: nn.Module, weights: Mapping[str, Tensor]
 ) -> Iterator[tuple[nn.Parameter, Tensor]]:
     """Each parameter and its value. A large frozen one is used where it lies in its file."""
-    mapped = weights.mapped() if isinstance(weights, TensorFile) else weights
+    has_such = any(map(is_large_and_frozen, model.parameters()))
+    mapped = weights.mapped() if has_such and isinstance(weights, TensorFile) else weights
     for name, parameter in model.named_parameters():
         yield parameter, (mapped if is_large_and_frozen(parameter) else weights)[name]
 
