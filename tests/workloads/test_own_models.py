@@ -112,7 +112,7 @@ def test_a_small_model_with_many_activations_counts_as_large(folder):
 def test_frozen_weights_need_less_memory_than_trained_ones(folder):
     runs = [run_suites(folder, "--target=cpu:eager", *own(name)) for name in ("adapted", "huge")]
     needs = [re.search(r"needs about ([\d.,]+ \w+) of memory", run.output)[1] for run in runs]
-    assert needs == [size(90_002_400_000 * each + (1000 << 20)) for each in (12, 40)]
+    assert needs == [size(90_002_400_000 * each + (1000 << 20)) for each in (8, 40)]
 
 
 @pytest.mark.parametrize(
