@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
+from truestep.capture.tape.arguments import written_by
+
 _VIEWS = {"t", "transpose", "permute", "detach", "alias", "view", "expand", "select", "slice"}
 _BLOCK = 1 << 19
 """A product widens so many elements at a time, which then stay in the cache."""
@@ -38,10 +40,8 @@ class Widened(Tensor):
             return func(args[0].stored, *args[1:], **kwargs).double()
         if func is torch.ops.aten.mm.default and not isinstance(args[0], Widened):
             return _product(args[0], args[1].stored)
-        given = {**{own.name: value for own, value in zip(func._schema.arguments, args)}, **kwargs}
-        for own in func._schema.arguments:
-            if own.alias_info and own.alias_info.is_write:
-                tree_map(_refuse, given.get(own.name))
+        if any(isinstance(tensor, Widened) for tensor in written_by(func, args, kwargs)):
+            raise RuntimeError("the model writes to a frozen weight")
         return func(*tree_map(_whole, args), **tree_map(_whole, kwargs))
 
 
@@ -54,11 +54,6 @@ def _product(rows: Tensor, matrix: Tensor) -> Tensor:
     for part, block in zip(rows.split(count, 1), matrix.split(count)):
         result.addmm_(part, block.double())
     return result
-
-
-def _refuse(value: object) -> None:
-    if isinstance(value, Widened):
-        raise RuntimeError("the model writes to a frozen weight")
 
 
 def _whole(value: Any) -> Any:
