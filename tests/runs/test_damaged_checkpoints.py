@@ -1,5 +1,6 @@
 """A guarantee that is kept passes, and one that is not claimed is only reported."""
 
+import pytest
 from driving import SUITES, TESTBED, run_suites
 
 
@@ -20,3 +21,15 @@ def test_the_table_shows_what_each_stack_does(tmp_path):
         "does": "refused",
         "promise": "required",
     }
+
+
+@pytest.mark.slow
+def test_a_crash_after_a_hidden_error_is_no_refusal(tmp_path):
+    run = run_suites(
+        tmp_path,
+        *(*TESTBED, "--target=hiding", "-k", "damaged_files or cut_short"),
+        paths=[SUITES / "truestep_suites" / "test_damage.py"],
+    )
+    assert list(run.verdicts.values()) == ["failed"] * 2, run.output
+    assert "full disk: reports success for a broken checkpoint" in run.output
+    assert "truncated file, missing file: loads silently" in run.output

@@ -17,6 +17,7 @@ from typing import Any, Callable, Iterator
 import numpy
 import torch
 
+from truestep.codec import encode
 from truestep.protocol.channel import Channel, pause
 from truestep.protocol.messages import Job
 from truestep.protocol.requests import Attempt, Plan, Resume, TryLoad, TrySave
@@ -52,7 +53,8 @@ def try_load(this: Rank, job: Job, request: TryLoad) -> Attempt:
             go_on = functools.partial(recorder.trainer.run, batches, losses.append)
             _, raised = _together(recorder.context, "train", go_on)
         fetched = tuple(None if loss is None else float(loss) for loss in losses)
-        return Attempt(raised) if raised else Attempt("", record, None, generators, fetched)
+        attempt = Attempt(raised) if raised else Attempt("", record, None, generators, fetched)
+        return _told_early(this, request.folder, attempt)
 
 
 def _generators() -> str:
@@ -78,7 +80,17 @@ def try_save(this: Rank, job: Job, request: TrySave) -> Attempt:
                 return recorder.trainer.save(request.root, recorder.progress)
 
         saved, raised = _together(recorder.context, "save", save)
-        return Attempt(raised) if raised else Attempt(record=record, saved=saved)
+        attempt = Attempt(raised) if raised else Attempt(record=record, saved=saved)
+        return _told_early(this, request.folder, attempt)
+
+
+def _told_early(this: Rank, folder: Path, attempt: Attempt) -> Attempt:
+    """Leave the answer in a file, since the process may not live to give it.
+
+    A library that met the damage can crash when its objects are freed, which is no refusal.
+    """
+    Channel(folder).put(f"attempt.{this.rank}", encode(attempt))
+    return attempt
 
 
 def _together(context: Context, name: str, action: Callable[[], Any]) -> tuple[Any, str]:

@@ -153,6 +153,31 @@ class Careful(TorchTrainer):
         ).hexdigest()
 
 
+class Hiding(Careful):
+    """Hides an error, and crashes once it has answered, as HDF5 does after a failed write."""
+
+    is_unsound = False
+
+    def save(self, root, progress):
+        try:
+            return super().save(root, progress)
+        except (OSError, RuntimeError):
+            self.is_unsound = True
+            return truestep.new_checkpoint_folder(root, progress.step)
+
+    def load(self, path, weights_only):
+        try:
+            return super().load(path, weights_only)
+        except (OSError, ValueError):
+            self.is_unsound = True
+            return truestep.Progress()
+
+    def close(self):
+        if self.is_unsound:
+            ctypes.string_at(0)
+        super().close()
+
+
 class Fragile(TorchTrainer):
     def __init__(self, model, spec, context):
         self.weakness = context.config.replace("rank_", "")

@@ -83,6 +83,12 @@ def truestep_targets():
             (_like(CPU, "eager", "default", ("atomic_saves", "detects_corruption")),),
         ),
         Target(
+            "hiding",
+            "hides a failed save or load, and crashes later",
+            "testbed.odd:Hiding",
+            (_like(CPU, "eager", "default", ("atomic_saves",)),),
+        ),
+        Target(
             "unruly",
             "floods, babbles or runs out of memory on the awkward workload",
             "testbed.odd:Fragile",

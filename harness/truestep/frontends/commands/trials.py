@@ -158,7 +158,7 @@ class Selftest:
             place = fault.suspects.index(check) if check in fault.suspects else len(fault.suspects)
             is_narrow = case.specs[0].precision != "fp32"
             unsuspected = check not in fault.suspects
-            return check in _SLOW, unsuspected, self._scopes.index(case.scope), is_narrow, place
+            return unsuspected, check in _SLOW, self._scopes.index(case.scope), is_narrow, place
 
         return sorted(
             (

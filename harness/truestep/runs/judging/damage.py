@@ -8,14 +8,17 @@ import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from truestep.codec import decode
 from truestep.errors import Unsupported, WorkerError
 from truestep.findings import Finding, Verdict
 from truestep.findings.causes import cause
+from truestep.protocol.channel import Channel
 from truestep.protocol.requests import Attempt, TryLoad, TrySave
 from truestep.runs.judging import harm
 from truestep.runs.judging.device import device_of
 from truestep.runs.judging.judge import comparison
 from truestep.runs.running.postmortem import TimedOut
+from truestep.spec import RunSpec
 from truestep.trace import Trace
 
 __tracebackhide__ = True
@@ -204,7 +207,7 @@ class _Trials:
         traces = self.device.workdir.made("traces")
         try:
             request = TrySave(traces, path, folder / "checkpoints", half, kill)
-            attempt = self.device.ask(self.saving.spec, request)[0]
+            attempt = self._attempt(self.saving.spec, request)[0]
         except WorkerError as error:
             if isinstance(error, TimedOut) or "saving" not in os.listdir(folder):
                 raise
@@ -225,12 +228,26 @@ class _Trials:
         spec, folder = self.saving.spec, self.device.workdir.made("traces")
         request = TryLoad(folder, path, weights_only, latest_under, steps * spec.device_iterations)
         try:
-            self._ranks[folder] = self.device.ask(spec.with_other_weights(), request)
+            self._ranks[folder] = self._attempt(spec.with_other_weights(), request)
         except TimedOut:
             raise
         except WorkerError as error:  # a crash is a rude refusal, but nobody trains on after it
             self._ranks[folder] = [Attempt(str(error))]
         return self._trace(self._ranks[folder][0], folder)
+
+    def _attempt(self, spec: RunSpec, request: TryLoad | TrySave) -> list[Attempt]:
+        """Each rank's answer, even if the worker died after all of them had one."""
+        channel = Channel(request.folder)
+        names = [f"attempt.{rank}" for rank in range(self.saving.ranks)]
+        try:
+            return self.device.ask(spec, request)
+        except WorkerError as error:
+            if isinstance(error, TimedOut) or not channel.names() >= set(names):
+                raise
+            return [decode(Attempt, channel.get(name)) for name in names]
+        finally:
+            for name in names:
+                channel.drop(name)
 
     def _trace(self, attempt: Attempt, folder: Path) -> Trace | str:
         if attempt.record:
