@@ -4,17 +4,14 @@ import json
 
 import pytest
 import torch
-from driving import ROOT, SUPPORT
+from driving import ROOT
 from in_process import Bench
 
 from truestep import RunSpec, Unsupported
 from truestep.capture.tape.arguments import operator_named
 from truestep.engine.oracles.model import CpuModel
 from truestep.engine.oracles.taped import Oracle
-from truestep.protocol.requests import Survey
 from truestep.results.storage.known import read_known_failures
-from truestep.runs.planning.own_models import OwnModel
-from truestep.worker.survey import survey
 
 
 @pytest.fixture
@@ -22,14 +19,11 @@ def bench(tmp_path):
     return Bench(tmp_path)
 
 
-def surveyed(bench, name):
-    model = OwnModel(f"tape_models.py:{name}", name, SUPPORT)
-    return survey(bench.rank, Survey(model.unsurveyed(bench.folder / "sources")))
-
-
 def judged(bench, name, tape=False, fault=None, **settings):
     spec = RunSpec(name, micro_batch=8, accumulation=2, **settings)
-    trace = bench.train(spec, fault, workload=surveyed(bench, name), steps=2, tape=tape)
+    trace = bench.train(
+        spec, fault, workload=bench.surveyed("tape_models.py", name), steps=2, tape=tape
+    )
     return trace, bench.compare("gradients", trace)
 
 
@@ -104,7 +98,10 @@ def test_what_transformers_models_do_raises_no_alarm_and_hides_no_fault(bench, n
 def test_a_stack_that_does_not_run_a_custom_backward_is_told_from_one_that_scales(
     bench, monkeypatch
 ):
-    info, spec = surveyed(bench, "crossed_near_copies"), RunSpec("crossed", accumulation=2)
+    info, spec = (
+        bench.surveyed("tape_models.py", "crossed_near_copies"),
+        RunSpec("crossed", accumulation=2),
+    )
     with monkeypatch.context() as patch:
         patch.setattr(torch.autograd.Function, "apply", classmethod(lambda _, x: x.clone()))
         ignoring = bench.train(spec, workload=info, steps=1)
@@ -121,8 +118,10 @@ def test_a_difference_that_reaches_no_parameter_is_only_stated(bench):
 
 
 def test_parameters_without_a_gradient_are_named(bench):
-    assert surveyed(bench, "detached").remarks[0].endswith(": stem.weight, stem.bias")
-    assert surveyed(bench, "right_function").remarks == ()
+    assert (
+        bench.surveyed("tape_models.py", "detached").remarks[0].endswith(": stem.weight, stem.bias")
+    )
+    assert bench.surveyed("tape_models.py", "right_function").remarks == ()
 
 
 @pytest.mark.parametrize("name", ["noisy", "gradient_penalty"])

@@ -4,7 +4,6 @@ import sys
 
 import pytest
 import torch
-from driving import SUPPORT
 from in_process import Bench
 
 from truestep import RunSpec
@@ -12,9 +11,6 @@ from truestep.engine.oracles import model as oracle
 from truestep.engine.oracles import widened
 from truestep.engine.oracles.model import CpuModel
 from truestep.engine.oracles.optimizer import CpuOptimizer
-from truestep.protocol.requests import Survey
-from truestep.runs.planning.own_models import OwnModel
-from truestep.worker.survey import survey
 
 ONLY_IN_USE = "linear", "without_bias", "convolution", "attention", "table", "normed"
 ANY_WAY = "recurrent", "listed", "through_numpy", "written"
@@ -25,11 +21,6 @@ def bench(tmp_path, monkeypatch):
     monkeypatch.setattr("truestep.workloads.own.pattern._WORTH_COPYING", 1)
     monkeypatch.setattr(widened, "_BLOCK", 1)
     return Bench(tmp_path)
-
-
-def surveyed(bench, name):
-    model = OwnModel(f"frozen_models.py:{name}", name, SUPPORT)
-    return survey(bench.rank, Survey(model.unsurveyed(bench.folder / "sources")))
 
 
 def trained(bench, info, fault=None):
@@ -44,7 +35,7 @@ def assert_right_verdicts(bench, info):
 
 @pytest.mark.parametrize("name", [*ONLY_IN_USE, *ANY_WAY])
 def test_frozen_weights_that_are_widened_in_use_give_the_exact_gradients(bench, name, monkeypatch):
-    assert_right_verdicts(bench, info := surveyed(bench, name))
+    assert_right_verdicts(bench, info := bench.surveyed("frozen_models.py", name))
     assert info not in oracle._NARROW
     assert name in ANY_WAY or info not in oracle._WIDE_AT_ONCE
     cpu = CpuModel(trained(bench, info))
@@ -63,7 +54,7 @@ def test_frozen_weights_that_are_widened_in_use_give_the_exact_gradients(bench, 
     ],
 )
 def test_the_reference_builds_a_model_once_unless_a_copy_would_differ(bench, name, is_copied):
-    info = surveyed(bench, name)
+    info = bench.surveyed("frozen_models.py", name)
     trace, built = trained(bench, info), sys.modules["own_frozen_models"].BUILT
     built.clear()
     bench.compare("gradients", trace, with_twin=True)

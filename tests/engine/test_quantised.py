@@ -25,9 +25,7 @@ from truestep.engine.measure.formats import rounded_to
 from truestep.engine.oracles.unquantised import Unquantised
 from truestep.engine.readers.snapshots import call_logs
 from truestep.errors import Unsupported
-from truestep.protocol.requests import Logging, Survey
-from truestep.runs.planning.own_models import OwnModel
-from truestep.worker.survey import survey
+from truestep.protocol.requests import Logging
 
 SUPPORT = Path(quantising.__file__).parent
 FORMATS = [torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz]
@@ -173,19 +171,16 @@ def bench(tmp_path_factory):
 
 
 @functools.cache
-def surveyed(bench, name):
-    model = OwnModel(f"quantising:{name}", name, SUPPORT)
-    return survey(bench.rank, Survey(model.unsurveyed(bench.folder / f"sources_{name}")))
-
-
 def test_weights_in_8_bits_are_refused_with_the_way_to_judge_them(bench):
     with pytest.raises(Unsupported, match="truestep watch"):
-        surveyed(bench, "narrow_weights")
+        bench.surveyed("quantising", "narrow_weights")
 
 
 def gradients(bench, name, **settings):
     spec = RunSpec(name, micro_batch=4, **settings)
-    trace = bench.train(spec, workload=surveyed(bench, name), steps=1, tape=bool(spec.dropout))
+    trace = bench.train(
+        spec, workload=bench.surveyed("quantising", name), steps=1, tape=bool(spec.dropout)
+    )
     return bench.compare("gradients", trace)
 
 

@@ -1,14 +1,17 @@
 """A worker's handlers, called in the test's own process: no start-up, and no channel."""
 
 import itertools
+from pathlib import Path
 
 from truestep.protocol.channel import Channel
 from truestep.protocol.messages import Job, TrainerWrapper
-from truestep.protocol.requests import Diagnose, Plan, Record
+from truestep.protocol.requests import Diagnose, Plan, Record, Survey
 from truestep.runs.judging.judge import comparison
+from truestep.runs.planning.own_models import OwnModel
 from truestep.worker.rank import Rank
 from truestep.worker.record import record
 from truestep.worker.reference import compare, diagnose
+from truestep.worker.survey import survey
 from truestep.workloads.catalog import BUILT_IN
 from truestep_torch.plugin import CPU
 
@@ -41,6 +44,11 @@ class Bench:
         made = record(self.rank, job, Record(plan, folder))
         made.write(folder)
         return made.trace(folder)
+
+    def surveyed(self, source, name):
+        """The workload that the function `name` of a support module builds."""
+        model = OwnModel(f"{source}:{name}", name, Path(__file__).parent)
+        return survey(self.rank, Survey(model.unsurveyed(self.folder / f"sources_{name}")))
 
     def compare(self, check, *traces, **settings):
         return compare(self.rank, comparison(check, *traces, **settings))

@@ -11,9 +11,7 @@ from in_process import Bench
 from truestep import RunSpec, Unsupported, recompute_blocks
 from truestep.engine.oracles.model import CpuModel
 from truestep.imports import resolve
-from truestep.protocol.requests import Resume, Survey
-from truestep.runs.planning.own_models import OwnModel
-from truestep.worker.survey import survey
+from truestep.protocol.requests import Resume
 from truestep.workloads.base import open_workload
 from truestep_torch.plugin import CPU
 
@@ -35,18 +33,13 @@ def bench(tmp_path_factory):
 
 
 @functools.cache
-def surveyed(bench, name):
-    model = OwnModel(f"given_models.py:{name}", name, SUPPORT)
-    return survey(bench.rank, Survey(model.unsurveyed(bench.folder / f"sources_{name}")))
-
-
 def trained(bench, name, fault=None, steps=1, **settings):
     spec = RunSpec(name, micro_batch=4, **settings)
-    return bench.train(spec, fault, workload=surveyed(bench, name), steps=steps)
+    return bench.train(spec, fault, workload=bench.surveyed("given_models.py", name), steps=steps)
 
 
 def layout(bench, name):
-    return open_workload(surveyed(bench, name)).layout
+    return open_workload(bench.surveyed("given_models.py", name)).layout
 
 
 @pytest.mark.parametrize("variants", [(), REENTRANT], ids=["non_reentrant", "reentrant"])
@@ -63,7 +56,7 @@ def test_every_block_recomputes_and_the_gradients_are_right(bench, name, variant
 
 @pytest.mark.parametrize("name", ["cached", "adapters", "own_switch"])
 def test_a_models_own_switch_is_used(bench, name):
-    workload = open_workload(surveyed(bench, name))
+    workload = open_workload(bench.surveyed("given_models.py", name))
     model = workload.build(RunSpec(name, recompute=True))
     recompute_blocks(model, workload.layout)
     blocks = [model.get_submodule(block) for block in workload.layout.blocks]
@@ -103,7 +96,7 @@ def test_a_difference_from_the_plain_form_is_named(bench, name, cause):
 
 @pytest.mark.parametrize("check", ["evaluations", "loss_curve"])
 def test_checks_of_the_loss_give_the_same_cause(bench, check):
-    info = surveyed(bench, "leaky_attention")
+    info = bench.surveyed("given_models.py", "leaky_attention")
     trace = bench.train(RunSpec(info.name), workload=info, steps=1, evaluate=(1,))
     assert bench.diagnose(check, trace).cause.id == "fused_attention_differs"
 
@@ -174,13 +167,13 @@ def test_ragged_batches_are_all_drawn_from(bench):
 
 
 def test_rows_that_are_left_out_are_owned_up_to(bench):
-    assert "only the first 512 rows" in surveyed(bench, "endless").remarks[0]
-    assert surveyed(bench, "tower").remarks == ()
+    assert "only the first 512 rows" in bench.surveyed("given_models.py", "endless").remarks[0]
+    assert bench.surveyed("given_models.py", "tower").remarks == ()
 
 
 @pytest.mark.parametrize("name", ["saves_adapters", "adapters"])
 def test_a_checkpoint_may_hold_only_what_trains(bench, name):
-    spec, info = RunSpec(name, optimizer="adamw"), surveyed(bench, name)
+    spec, info = RunSpec(name, optimizer="adamw"), bench.surveyed("given_models.py", name)
     saving = bench.train(spec, workload=info, steps=3, save=(1,))
     file = saving.checkpoint.path / "state.pt"
     state, other = torch.load(file), open_workload(info).build(spec.with_other_weights())
