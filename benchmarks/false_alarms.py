@@ -15,6 +15,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 HEALTHY = Path(__file__).with_name("healthy")
@@ -54,6 +55,7 @@ def pieces(targets, first_seed, scale):
 
 
 def run(target, seed, test, results):
+    print(f"running {target} from seed {seed}: {test}", flush=True)
     partial = results.with_suffix(".partial")  # so that a piece that is cut short is run again
     words = [python_for(target), "-m", "pytest", HEALTHY, "-q", f"--target={target}", "-k", test]
     words += ["--truestep-plugin=other_kernels", f"--truestep-seed={seed}"]
@@ -115,9 +117,10 @@ def main():
             piece: folder / "{}.{}.{}.json".format(*piece).replace(":", "-")
             for piece in pieces(arguments.targets, arguments.first_seed, arguments.scale)
         }
-        for piece in [piece for piece in files if not files[piece].exists()][: arguments.most]:
-            print("running {} from seed {}: {}".format(*piece), flush=True)
-            run(*piece, files[piece])
+        left = [piece for piece in files if not files[piece].exists()][: arguments.most]
+        # A piece's processes take turns, and so fill one core.
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+            list(pool.map(lambda piece: run(*piece, files[piece]), left))
         finished = [
             (p[0], json.loads(file.read_text())) for p, file in files.items() if file.exists()
         ]
