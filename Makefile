@@ -15,7 +15,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: ipu test test-rest test-slow test-browser test-slurm test-environment test-verify lint quick \
 	cerebras cerebras-env environments second-device torchax onebit install released-faults selftest verify compiled \
-	gpu-check
+	gpu-check full-level full-timed full-torchax
 
 ipu: compiled
 	$(BIN)/pytest suites/ --target ipu
@@ -86,19 +86,32 @@ GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 gpu-check:
 	$(GPU_PYTHON) benchmarks/gpu_check.py $(GPU_CHECK)
 
-verify: test-verify released-faults selftest
+BENCHMARKS := false_alarms operator_alarms chance piece_alarms guard_alarms convergence model_sweep \
+	operator_faults traincheck_faults unseen_faults guard_faults slowdowns leaks known_failures \
+	footprint warm_workers large_models watch_cost guard_cost timing_overhead report_size speed
+# What docs/measurements.md gives each of them. The seeds were not used for tuning.
+operator_alarms_WORDS := --first-seed 200
+piece_alarms_WORDS := --first-seed 100 --seeds 6
+operator_faults_WORDS := --seed 100
+guard_faults_WORDS := --seed 1
+footprint_WORDS := cpu ipu deepspeed
+warm_workers_WORDS := --sample 15
+
+# It takes hours. Each part can be made alone, and `make -k` goes on after one that fails.
+verify: test-verify released-faults selftest full-level full-timed full-torchax \
+	$(BENCHMARKS:%=benchmark-%)
+
+full-level: compiled cerebras-env
 	$(BIN)/pytest suites/ --truestep-level full -n 2 $(EVERY_TARGET)
+
+full-timed: compiled cerebras-env
 	$(BIN)/pytest suites/ --truestep-level full --benchmark-only $(EVERY_TARGET)
-	$(TORCHAX) -m truestep run --target torchax --truestep-level full
-	$(BIN)/python benchmarks/footprint.py cpu ipu deepspeed
-	$(BIN)/python benchmarks/warm_workers.py --sample 15
-	$(BIN)/python benchmarks/operator_alarms.py --first-seed 200
-	$(BIN)/python benchmarks/chance.py
-	$(BIN)/python benchmarks/operator_faults.py --seed 100
-	for script in false_alarms leaks timing_overhead slowdowns report_size known_failures \
-		convergence large_models model_sweep traincheck_faults piece_alarms watch_cost \
-		guard_cost guard_faults guard_alarms speed; \
-		do $(BIN)/python benchmarks/$$script.py || exit; done
+
+full-torchax: compiled
+	$(TORCHAX) -m truestep run --target torchax --truestep-level full -n 2
+
+benchmark-%: compiled
+	$(BIN)/python benchmarks/$*.py $($*_WORDS)
 
 # Workers run a copy of the code, so bytecode that they wrote would be lost with it.
 compiled: $(INSTALLED)
