@@ -1,5 +1,6 @@
 """The sweep through every operator finds faults of size, layout, type and memory, and survives."""
 
+import dataclasses
 import math
 import subprocess
 import sys
@@ -171,3 +172,24 @@ def test_a_crash_costs_its_operator_alone_and_each_fault_has_a_script(tmp_path):
             for modules in (["vendor"], [])
         )
         assert [bool(done.returncode) for done in runs] == [True, False]
+
+
+@pytest.mark.parametrize(("most", "kept"), [(1, 2), (2, 4)])
+def test_each_example_logs_only_so_many_calls_of_one_operator(tmp_path, monkeypatch, most, kept):
+    """cumprod's backward pass calls cumprod again, and in torch 2.4 once for each element."""
+    monkeypatch.setattr("truestep.worker.kernels.sweep._MOST_CALLS", most)
+    (x,) = drawn((2, 10))
+    pools = Pools(keeps_all=False)
+    pools.notice(aten.cumprod.default, [x], {"dim": 1})
+    (pool,) = pools.by_operator.values()
+    plain = next(iter(variations(pool, False, ())))
+    operands = (dataclasses.replace(plain.operands[0], is_differentiable=True),)
+    example = plain.replace(operands=operands, backward=True)
+    write_examples(file := tmp_path / "examples.json", Examples([example] * 2, {}))
+    leg = Leg(file, tmp_path, 0, math.inf, every_backward=True)
+    sweeper = Sweeper(leg, torch.device("cpu"))
+    for number in (0, 1):
+        sweeper.take(number)
+    sweeper.log.write(tmp_path / "log")
+    log = call_logs([tmp_path / "log"])["log"].samples
+    assert [own.name for own in log.calls].count("aten.cumprod") == kept

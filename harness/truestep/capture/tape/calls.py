@@ -6,6 +6,7 @@ import collections
 import dataclasses
 import functools
 import hashlib
+import heapq
 import math
 import re
 import threading
@@ -96,7 +97,8 @@ class CallLog:
         self._signatures: set[Hashable] = set()
         self._repeats: list[int] = []
         self._firsts: dict[str, list[tuple[int, int]]] = {}
-        """By operator, the bytes and the number of each call whose shapes were new."""
+        """By operator, a heap of the calls whose shapes were new: bytes and number, negated."""
+        self._bytes_of_firsts: collections.Counter[str] = collections.Counter()
         self._not_kept: dict[str, str] = {}
         self._refusals: dict[tuple[str, str], str] = {}
         self._seen = self.bytes_held = 0
@@ -231,7 +233,9 @@ class CallLog:
                 self._repeats.append(self._seen)
             else:
                 self._signatures.add(signature)
-                self._firsts.setdefault(sample.name, []).append((copies.size, self._seen))
+                firsts = self._firsts.setdefault(sample.name, [])
+                heapq.heappush(firsts, (-copies.size, -self._seen))
+                self._bytes_of_firsts[sample.name] += copies.size
             while self.bytes_held > self._budget:
                 self._drop(self._repeats.pop() if self._repeats else self._least_missed())
 
@@ -243,12 +247,13 @@ class CallLog:
                 self._seen -= 1
 
     def _least_missed(self) -> int:
-        name = max(self._firsts, key=lambda name: sum(size for size, _ in self._firsts[name]))
-        self._firsts[name].remove(largest := max(self._firsts[name]))
+        name = max(self._firsts, key=self._bytes_of_firsts.__getitem__)
+        size, number = (-own for own in heapq.heappop(self._firsts[name]))
+        self._bytes_of_firsts[name] -= size
         if not self._firsts[name]:
             del self._firsts[name]
             self._not_kept.setdefault(name, "the log had no room for it")
-        return largest[1]
+        return number
 
     def _drop(self, number: int) -> None:
         self.bytes_held -= _BYTES_OF_A_RECORD

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import os
 import time
 import traceback
@@ -25,6 +26,8 @@ from truestep.workloads.kernels.tour import without_autocast
 _PART_BYTES, _MOST_PARTS = 24 << 20, 24
 """A crash loses the calls since the last part. After so many, the reference frees the disk."""
 _BUDGET = 2 << 30
+_MOST_CALLS = 256
+"""Of one operator in one example. In torch 2.4, cumprod's backward pass loops over elements."""
 
 
 class _Abandoned(Exception):
@@ -41,6 +44,7 @@ class Sweeper(TorchDispatchMode):
         self._mishaps = {mishap.operator: mishap for mishap in wanted.mishaps}
         self.log = CallLog(_BUDGET, lambda: self._where)
         self._number, self._where = wanted.start, ""
+        self._calls: collections.Counter[str] = collections.Counter()
         self._calling = os.open(wanted.folder / "calling", os.O_WRONLY | os.O_CREAT)
 
     def run(self) -> None:
@@ -72,8 +76,10 @@ class Sweeper(TorchDispatchMode):
                 raise _Abandoned
             return filler(operator, args, kwargs)
         self._announce(name)
+        self._calls[name] += 1
+        is_known = is_backward and name in self._forward and not self._wanted.every_backward
         try:
-            if is_backward and name in self._forward and not self._wanted.every_backward:
+            if is_known or self._calls[name] > _MOST_CALLS:
                 return operator(*args, **kwargs)
             return self.log.call(operator, args, kwargs, even_a_view=not is_backward)
         except Exception as error:
@@ -93,6 +99,7 @@ class Sweeper(TorchDispatchMode):
             return
         self._where = f"{ON_THE_TOUR}example {number}: {WORDS[example.kind]}"
         self._announce(example.name)
+        self._calls.clear()
         try:
             with self:
                 self._both_ways(example)
