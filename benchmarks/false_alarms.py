@@ -18,6 +18,8 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from truestep.worker.host.machine import usable_cores
+
 HEALTHY = Path(__file__).with_name("healthy")
 # How many pieces each target gets, and the most seeds that a workload has in one.
 PIECES = {
@@ -119,7 +121,7 @@ def main():
         }
         left = [piece for piece in files if not files[piece].exists()][: arguments.most]
         # A piece's processes take turns, and so fill one core.
-        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        with ThreadPoolExecutor(usable_cores()) as pool:
             list(pool.map(lambda piece: run(*piece, files[piece]), left))
         finished = [
             (p[0], json.loads(file.read_text())) for p, file in files.items() if file.exists()
