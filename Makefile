@@ -108,7 +108,7 @@ full-timed: compiled cerebras-env
 	$(BIN)/pytest suites/ --truestep-level full --benchmark-only $(EVERY_TARGET)
 
 full-torchax: compiled
-	$(TORCHAX) -m truestep run --target torchax --truestep-level full -n 2
+	$(TORCHAX) -m truestep run --target torchax --truestep-level full
 
 benchmark-%: compiled
 	$(BIN)/python benchmarks/$*.py $($*_WORDS)
